@@ -1,0 +1,3 @@
+from avdialog.cli.main import main
+
+main()

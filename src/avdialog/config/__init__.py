@@ -1,0 +1,1 @@
+"""HOCON files and overrides become validated, frozen settings."""

@@ -1,0 +1,375 @@
+"""Every setting, with its help. The defaults are the published recipe."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Split = Literal["train", "val", "test"]
+
+AVSD_STREAMS: dict[str, Any] = {
+    "i3d_rgb": {"width": 2048, "token": "<s1>"},
+    "i3d_flow": {"width": 2048, "token": "<s0>"},
+    "sam": {"width": 512, "token": "<s2>", "timed": False},
+    "vggish": {"width": 128, "token": "<s3>", "row_seconds": 0.48},
+}
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+class StreamSettings(Block):
+    """One array of rows for each video."""
+
+    width: PositiveInt
+    """Numbers in a row."""
+    token: str | None = None
+    """The state token; `<name>` if unset."""
+    path: str | None = None
+    """A folder or HDF5 file to look in first. `{features}` stands for `dataset.features`; `*` matches several files."""
+    test_path: str | None = None
+    """The same, for test videos."""
+    pattern: Annotated[str, Field(pattern=r"\{video\}")] = "{video}"
+    """A video's file name (the extension is optional) or HDF5 key, such as `{video}_rgb.npy`."""
+    key: str | None = None
+    """The array to take from a `.npz`, `.pt` or HDF5 group that holds several."""
+    columns: tuple[NonNegativeInt, PositiveInt] | None = None
+    """Take only columns [from, to) of each row."""
+    optional: bool = False
+    """Mask the stream for videos whose file is missing or empty, instead of stopping."""
+    timed: bool = True
+    """Whether the rows follow one another in time, and so can place an answer's evidence."""
+    row_seconds: PositiveFloat | None = None
+    """Seconds from one row to the next, for durations where there is no table."""
+
+
+class ColumnSettings(Block):
+    """Which columns of a table hold what."""
+
+    question: str = "question"
+    """The question's column."""
+    answer: str = "answer"
+    """The answer's column."""
+    history: str | None = None
+    """A column of earlier rounds: [question, answer] pairs, or objects with those keys."""
+    caption: str | None = None
+    """The caption's column."""
+    video: str | None = None
+    """The column that names the video."""
+    messages: str | None = None
+    """A column of chat messages (`role`, `content`), in place of question, answer and history."""
+
+
+class DatasetSettings(Block):
+    """Where dialogs and features are, and how to read them."""
+
+    reader: str = "avsd"
+    """`avsd`, `nextqa`, `table`, or the dotted path of your own function."""
+    train: UserPath = Path("data/raw/train_set4DSTC7-AVSD.json")
+    """Training dialogs."""
+    val: UserPath | None = Path("data/raw/valid_set4DSTC7-AVSD.json")
+    """Validation dialogs; unused with `holdout`. With neither, nothing is validated."""
+    test: UserPath | None = None
+    """Test dialogs; if unset, the file of the edition that `dstc` picks."""
+    dstc: Literal[7, 8, 10] = 7
+    """The edition to test on."""
+    dstc7: UserPath = Path("data/raw/test_set4DSTC7-AVSD.json")
+    """DSTC7's test file."""
+    dstc8: UserPath = Path("data/raw/test_set4DSTC8-AVSD.json")
+    """DSTC8's test file."""
+    dstc10: UserPath = Path("data/raw/test_set4DSTC10-AVSD.json")
+    """DSTC10's test file."""
+    references: UserPath | None = None
+    """The test references; if unset, looked for beside the test file and in `dstc*avsd_eval/data/` there."""
+    extra_references: UserPath | None = None
+    """NExT-QA's second test references."""
+    durations: UserPath | None = None
+    """A table of each video's name and seconds, for time spans."""
+    features: UserPath = Path("data/features")
+    """The folder that holds a folder for each stream."""
+    streams: tuple[str, ...] | None = None
+    """The streams that this dataset has, if not all; the others are masked."""
+    holdout: Annotated[float, Field(ge=0)] = 0
+    """Validate on videos held out of the training file: a share if under 1, else a number. No seed changes them."""
+    max_examples: PositiveInt | None = None
+    """Train on the first so many turns only."""
+    max_val_examples: PositiveInt | None = None
+    """Validate on the first so many turns only."""
+    drop_longer_than: PositiveInt | None = None
+    """Leave out training and validation turns whose uncut input has more positions than this."""
+    transform: str | None = None
+    """The dotted path of a function that returns a dialog rewritten, or None to drop it."""
+    columns: ColumnSettings = ColumnSettings()
+    """For the `table` reader."""
+    subset: str | None = None
+    """The subset of a Hugging Face dataset."""
+    splits: dict[Split, str] = {"train": "train", "val": "validation", "test": "test"}
+    """What a Hugging Face dataset calls each of our splits."""
+    weight: PositiveFloat | None = None
+    """This dataset's part of a mixture, against the others' weights; with no weights, each counts by its size."""
+    max_unreadable: Share = 0
+    """The share of training dialogs that may be unreadable; each of their turns is replaced by another, and logged."""
+
+    def source(self, split: Split) -> Path | None:
+        if split == "test":
+            return self.test or {7: self.dstc7, 8: self.dstc8, 10: self.dstc10}[self.dstc]
+        return self.train if split == "train" or self.holdout else self.val
+
+
+class InputSettings(Block):
+    """What the model reads."""
+
+    rows: PositiveInt = 36
+    """The most rows that a stream keeps."""
+    alignment: Literal["shortest", "per_stream"] = "shortest"
+    """Whether all of a video's streams keep as many rows as its shortest one."""
+    history: NonNegativeInt | None = 3
+    """Earlier rounds to read; null for all."""
+    caption: Literal["cap_sum", "cap", "sum", "none"] = "cap_sum"
+    """Which of caption and summary to read."""
+    caption_drop_rate: Share = 0
+    """The chance of training on an example without them, drawn anew each time."""
+    max_length: PositiveInt = 1024
+    """Longer inputs lose their oldest rounds, then the caption's tail."""
+    state_tokens: bool = True
+    """Give each modality its state token. The mixer needs them."""
+    history_token: str | None = "<s4>"
+    """The state token of caption and history; null leaves both out of BART's input."""
+    question_token: str = "<s5>"
+    """The question's state token."""
+    one_pass: bool = True
+    """Decoder-only models with `history = null`: train on all of a dialog's answers at once."""
+    pack_length: NonNegativeInt = 1024
+    """Decoder-only models: pack training examples into rows of up to this length; 0 for no packing."""
+
+
+class LoraSettings(Block):
+    """Low-rank adapters in place of training the whole backbone."""
+
+    rank: NonNegativeInt = 0
+    """The adapters' rank; 0 trains the whole backbone."""
+    alpha: PositiveFloat = 32
+    """An adapter's output is scaled by alpha / rank."""
+    dropout: Share = 0
+    """Dropout before each adapter."""
+    targets: tuple[str, ...] | None = None
+    """Names of the layers to adapt; if unset, every linear layer but the output."""
+
+
+class BackboneSettings(Block):
+    """The pretrained language model."""
+
+    name: str = "facebook/bart-large"
+    """A Hugging Face name or a folder. Its `model_type` picks the family."""
+    pretrained: bool = True
+    """False starts from random weights."""
+    config: dict[str, Any] = {}
+    """Changes to the model's own configuration, such as `dropout`."""
+    lora: LoraSettings = LoraSettings()
+    """Low-rank adapters."""
+
+
+class MixerSettings(Block):
+    """State tracking and graph learning."""
+
+    kind: str = "mst"
+    """`mst`, `knn` (no learned graphs), `none`, or the dotted path of your own class."""
+    every: PositiveInt = 4
+    """Run before every so many layers, from the first, and before the last."""
+    selector: str = "attention"
+    """How nodes are chosen: `attention`, or the dotted path of your own function."""
+    top_k: PositiveInt = 10
+    """Nodes for each modality."""
+    neighbours: PositiveInt = 4
+    """Neighbours of a node in the initial graph, itself included."""
+    stages: Literal["both", "local", "global"] = "both"
+    """Which graphs are learned: each modality's, the one over all, or both."""
+    random_graphs: bool = False
+    """Replace each learner by noise."""
+    conditioning: bool = False
+    """Multi-modal conditioning: a local graph is the mean of what all modalities' networks give."""
+    learner_heads: PositiveInt = 8
+    """Heads of a graph learner."""
+    gnn: str = "appnp"
+    """`appnp`, `gcn`, `gat`, `sage`, or the dotted path of your own class."""
+    gnn_steps: PositiveInt = 2
+    """APPNP's propagation steps, K."""
+    teleport: Share = 0.1
+    """The share of its first state that APPNP restores at each step."""
+    mlp_layers: Literal[1, 2] = 1
+    """Layers of the prior's MLP."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Dropout in the GNNs and MLPs."""
+    initial_ratio: Share = 0.5
+    """r: the initial graph's share of a posterior's graphs."""
+    second_ratio: Share = 0.5
+    """s: the second learner's share of a network's graph."""
+    keep: Share = 0.9
+    """The share of a hidden state that write-back keeps."""
+
+
+class OptimSettings(Block):
+    """AdamW and its schedule: linear warm-up, then linear decay."""
+
+    backbone_rate: NonNegativeFloat = 1e-5
+    """The peak learning rate of the backbone and its embeddings."""
+    rate: NonNegativeFloat = 1e-4
+    """The peak learning rate of the mixer, the projections and LoRA."""
+    min_rate: NonNegativeFloat = 0
+    """The rate that the decay ends at."""
+    warmup: Share = 0.1
+    """The share of the steps that warm up."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Weight decay, on all but norms and biases."""
+    clip_value: NonNegativeFloat = 1
+    """Clip each gradient entry to this; 0 for no clipping."""
+
+
+class TrainSettings(Block):
+    """The training loop."""
+
+    epochs: PositiveInt = 12
+    """Passes over the training data."""
+    max_steps: PositiveInt | None = None
+    """End after so many optimiser steps, if that is sooner; the schedule shrinks to fit."""
+    effective_batch: PositiveInt | None = None
+    """Examples in an optimiser step, on any number of devices."""
+    batch_size: PositiveInt = 16
+    """The most examples that one process runs at once."""
+    accumulation: PositiveInt | None = None
+    """Batches that each process runs in a step; the other way to set the effective batch."""
+    precision: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
+    """`auto` is bfloat16 where the hardware has it, float16 on older GPUs, and else float32."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """With several processes: a copy of the model in each, or a shard."""
+    checkpoint_activations: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
+    compile: bool = False
+    """Run the mixer through `torch.compile`."""
+    workers: NonNegativeInt = 0
+    """Processes that prepare batches ahead."""
+    save_every: PositiveInt = 500
+    """Steps between checkpoints to resume from."""
+    keep_epochs: NonNegativeInt = 0
+    """Keep the weights of the last so many epochs, to average."""
+    select_by: Literal["gen_loss", "CIDEr", "Bleu_4", "ROUGE_L", "WUPS"] = "gen_loss"
+    """The validation figure that picks the best checkpoint."""
+    init_from: UserPath | None = None
+    """A run whose best weights to start from; weights that it lacks are listed."""
+
+
+class DecodeSettings(Block):
+    """How answers are generated."""
+
+    method: Literal["beam", "sample", "consensus"] = "beam"
+    """Beam search, one sample, or the candidate that agrees best with many samples."""
+    batch_size: PositiveInt = 32
+    """Questions answered together."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 is faster where the hardware has it, and changes some answers."""
+    beams: PositiveInt = 5
+    """Live hypotheses in beam search."""
+    max_length: Annotated[int, Field(ge=2, le=512)] = 20
+    """The most tokens in an answer, with its end token."""
+    min_length: NonNegativeInt = 1
+    """The fewest tokens in an answer, without it."""
+    length_reward: float = 0.3
+    """Added to a hypothesis's log-probability for each token."""
+    samples: Annotated[int, Field(ge=1, le=4096)] = 64
+    """Samples that consensus draws."""
+    temperature: PositiveFloat = 1
+    """Sampling: divides the log-probabilities."""
+    epsilon: Share = 0.02
+    """Sampling: tokens less likely than this are never drawn, unless none is likelier."""
+    metric: Literal["CIDEr", "Bleu_4", "ROUGE_L"] = "CIDEr"
+    """What consensus measures agreement by."""
+    span_threshold: PositiveFloat = 0.8
+    """An answer's time span covers where its attention is above this many times the mean."""
+
+    @model_validator(mode="after")
+    def _lengths_leave_room(self) -> Self:
+        if self.min_length >= self.max_length:
+            raise ValueError("min_length must be less than max_length")
+        return self
+
+
+class WandbSettings(Block):
+    """Weights & Biases."""
+
+    mode: Literal["offline", "online", "disabled"] = "offline"
+    """`online` needs a key in `WANDB_API_KEY`, or an earlier `wandb login`."""
+    project: str = "avdialog"
+    """The project's name."""
+
+
+class Settings(Block):
+    """The top level."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 54
+    """Seeds new weights, the order of examples, dropout and sampling."""
+    cpu: bool = False
+    """Use the CPU even where there is a GPU."""
+    processed: UserPath = Path("processed/avsd")
+    """Where stores are written."""
+    runs: UserPath = Path("models")
+    """Where runs are written."""
+    loss_weights: dict[str, NonNegativeFloat] = {"gen_loss": 1, "elbo_local": 100, "elbo_global": 100}
+    """The weight of each named loss; 1 for one that is not listed."""
+    dataset: DatasetSettings = DatasetSettings()
+    """The dataset to train, validate and test on."""
+    mixture: dict[str, DatasetSettings] = {}
+    """More datasets to train and validate on, by name."""
+    streams: dict[Annotated[str, Field(pattern=r"^\w+$")], StreamSettings] = {}
+    """The streams in the order that they are read, by name; null removes one, or all."""
+    input: InputSettings = InputSettings()
+    backbone: BackboneSettings = BackboneSettings()
+    mixer: MixerSettings = MixerSettings()
+    optim: OptimSettings = OptimSettings()
+    train: TrainSettings = TrainSettings()
+    decode: DecodeSettings = DecodeSettings()
+    wandb: WandbSettings = WandbSettings()
+
+    @property
+    def datasets(self) -> dict[str, DatasetSettings]:
+        return {"dataset": self.dataset, **self.mixture}
+
+    @property
+    def stream_tokens(self) -> list[str]:
+        return [stream.token or f"<{name}>" for name, stream in self.streams.items()]
+
+    @property
+    def state_tokens(self) -> list[str]:
+        text_tokens = [self.input.history_token, self.input.question_token]
+        return self.stream_tokens + [token for token in text_tokens if token]
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.mixer.kind != "none" and not self.input.state_tokens:
+            raise ValueError("the mixer needs input.state_tokens; set mixer.kind=none to go without")
+        if len(set(self.state_tokens)) < len(self.state_tokens):
+            raise ValueError(f"two modalities share a state token: {', '.join(self.state_tokens)}")
+        if taken := {"history", "question", "caption", "streams"} & self.streams.keys():
+            raise ValueError(f"a stream cannot be named {taken.pop()}")
+        if "dataset" in self.mixture:
+            raise ValueError("a dataset in the mixture cannot be named dataset")
+        for name, dataset in self.datasets.items():
+            if unknown := set(dataset.streams or ()) - self.streams.keys():
+                raise ValueError(f"{name}.streams names {unknown.pop()}, which is not in streams")
+        if len({dataset.weight is None for dataset in self.datasets.values()}) > 1:
+            raise ValueError("give a weight to dataset and to every dataset in the mixture, or to none")
+        return self

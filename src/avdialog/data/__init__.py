@@ -1,0 +1,1 @@
+"""From dialogs and features to batches."""

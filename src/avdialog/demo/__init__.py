@@ -1,0 +1,1 @@
+"""A synthetic corpus, and a walk through the real commands on it."""

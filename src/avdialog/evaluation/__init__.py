@@ -1,0 +1,1 @@
+"""Answering a split, scoring it, and reporting on it."""

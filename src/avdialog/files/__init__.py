@@ -1,0 +1,1 @@
+"""Reading what users have, and writing so that nothing is lost."""

@@ -1,0 +1,46 @@
+"""Loading by name from the Hugging Face cache, or the hub if it can be reached."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from avdialog.errors import UserError
+
+Loaded = TypeVar("Loaded")
+HUB_TIMEOUT_SECONDS = 10
+
+
+def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> Loaded:
+    """Call a `from_pretrained` on a folder or a hub name. What is cached needs no network."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        name = str(folder)
+    elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"The model folder {name} does not exist.")
+    try:
+        try:
+            return load(name, local_files_only=True, **options)
+        except OSError:
+            if folder.is_dir():
+                raise
+        _check_reachable(name)
+        return load(name, **options)
+    except UserError:
+        raise
+    except Exception as error:  # each file format's library has errors of its own
+        raise UserError(f"Cannot load the model {name}: {str(error).strip().partition(chr(10))[0]}") from error
+
+
+def _check_reachable(name: str) -> None:
+    """Ask once: the library's own downloads retry for minutes."""
+    from huggingface_hub import constants, get_session, hf_hub_url
+
+    try:
+        if constants.HF_HUB_OFFLINE:
+            raise ConnectionError("HF_HUB_OFFLINE is set")
+        get_session().head(hf_hub_url(name, "config.json"), timeout=HUB_TIMEOUT_SECONDS)
+    except Exception as error:
+        raise UserError(
+            f"The model {name} is not a folder, is not cached, and the Hugging Face hub cannot be reached ({error}). "
+            "Run `avdialog check --model NAME --download` where there is a network, or name a folder."
+        ) from error

@@ -1,0 +1,125 @@
+"""Text and JSON, however they were saved."""
+
+import codecs
+import gzip
+import json
+import zlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from avdialog.errors import UserError
+
+MAX_FILE_BYTES = 512 << 20
+MAX_UTTERANCE_CHARACTERS = 10_000
+
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+]
+
+
+def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
+    """The file's text with `\\n` line ends, from UTF-8, UTF-16 or Windows-1252, gzipped or not."""
+    data = _read_bytes(path, max_bytes)
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: byte {error.start} is not valid text. Save the file as UTF-8.") from error
+    if "\0" in text:
+        raise UserError(f"{path} is not a text file.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
+    too_large = UserError(f"{path} is larger than the limit of {max_bytes >> 20} MiB.")
+    try:
+        if path.stat().st_size > max_bytes:
+            raise too_large
+        with path.open("rb") as file:
+            if file.peek(2)[:2] != b"\x1f\x8b":
+                return file.read()
+            with gzip.open(file) as unpacked:
+                # Seeking unpacks without keeping, so a huge file is refused in little memory.
+                if unpacked.seek(max_bytes + 1) > max_bytes:
+                    raise too_large
+                unpacked.seek(0)
+                return unpacked.read()
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: the gzip data is damaged or cut short ({error}).") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    if data[1:2] == b"\0":
+        return "utf-16-le"
+    if data[:1] == b"\0":
+        return "utf-16-be"
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        # With valid multi-byte characters too, it is damaged UTF-8, which Windows-1252 would garble silently.
+        return "cp1252" if data.decode(errors="ignore").isascii() else "utf-8"
+    return "utf-8"
+
+
+class _SpelledFloat(float):
+    """A JSON number that remembers its spelling: `50E06` is a video's name."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> "_SpelledFloat":
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f"the key {key!r} is repeated in one object")
+    return entries
+
+
+def read_json(path: Path) -> Any:
+    """The file's JSON value; a list of them if it has one on each line."""
+    text = read_text(path).rstrip()
+    decoder = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=_SpelledFloat, strict=False)
+    values, position = [], 0
+    try:
+        while position < len(text):
+            while text[position].isspace():
+                position += 1
+            value, position = decoder.raw_decode(text, position)
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}).") from error
+    except RecursionError:
+        raise UserError(f"{path}: the JSON is nested too deeply.") from None
+    except ValueError as error:
+        raise UserError(f"{path}: {error}.") from error
+    if not values:
+        raise UserError(f"{path} is empty.")
+    return values[0] if len(values) == 1 else values
+
+
+def as_text(value: Any, place: str) -> str:
+    """An utterance or a name from a parsed file. Numbers keep their spelling, and null is empty."""
+    if value is None:
+        return ""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise UserError(f"{place} must be text, not {type(value).__name__}.")
+    text = value.spelling if isinstance(value, _SpelledFloat) else str(value)
+    if len(text) > MAX_UTTERANCE_CHARACTERS:
+        raise UserError(f"{place} has {len(text):,} characters; the limit is {MAX_UTTERANCE_CHARACTERS:,}.")
+    if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
+        raise UserError(f"{place} holds half of a Unicode surrogate pair.")
+    return text

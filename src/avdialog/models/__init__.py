@@ -1,0 +1,1 @@
+"""The mixer, the backbones that carry it, and their files."""

@@ -1,0 +1,1 @@
+"""The published program's names and files. No other package knows them."""

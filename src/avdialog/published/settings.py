@@ -1,0 +1,52 @@
+"""Loading settings in which published names and ours may be mixed."""
+
+import logging
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+
+from avdialog.config.hocon import parse_override
+from avdialog.config.presets import Layer, preset_layers
+from avdialog.config.resolve import merge, resolve
+from avdialog.config.settings import AVSD_STREAMS, Settings
+from avdialog.published.names import ALIASES, translate
+
+log = logging.getLogger(__name__)
+
+
+def load_settings(model: str, overrides: Sequence[str] = (), config: str | Path | None = None) -> Settings:
+    """The preset `model`, from the file `config` if given, changed by `key=value` overrides."""
+    return from_layers([*preset_layers(model, Path(config) if config else None), override_layer(overrides)])
+
+
+def change_settings(settings: Settings, overrides: Sequence[str]) -> Settings:
+    return from_layers([Layer("the run", settings.model_dump(mode="json")), override_layer(overrides)])
+
+
+def override_layer(overrides: Sequence[str]) -> Layer:
+    return translate(Layer("The command line", reduce(merge, map(parse_override, overrides), {})))
+
+
+def from_layers(layers: list[Layer]) -> Settings:
+    if "streams" not in layers[0].values:  # a published block takes the four streams for granted
+        layers = [Layer("the defaults", {"streams": AVSD_STREAMS}), *layers]
+    return _with_turn_pickles(resolve([translate(layer) for layer in layers], ALIASES))
+
+
+def _with_turn_pickles(settings: Settings) -> Settings:
+    """Where a split's dialog file is absent, read the published program's pickles of it instead."""
+    dataset = settings.dataset
+    if dataset.reader not in ("avsd", "turn_pickles"):
+        return settings
+    found: dict[str, Path] = {}
+    for split in ("train", "val", "test"):
+        source = dataset.source(split)
+        pickles = settings.processed / f"hist_with_{settings.input.history}_rounds" / split
+        if source and source.is_dir():
+            found[split] = source
+        elif source and not source.exists() and pickles.is_dir():
+            log.info("%s is absent, so the %s split is read from the pickles in %s.", source, split, pickles)
+            found[split] = pickles
+    if not found:
+        return settings
+    return settings.model_copy(update={"dataset": dataset.model_copy(update={"reader": "turn_pickles", **found})})

@@ -1,0 +1,1 @@
+"""The official scores and their error bars. Nothing here imports torch."""
