@@ -1,0 +1,110 @@
+"""Examples, and the batch that they are collated into.
+
+Shapes: E examples, R rows of the batch (fewer than E if packed), L positions, M modalities.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+IGNORED = -100  # a label that takes no part in the loss
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: list[int]
+    labels: list[int]
+    # For each modality, streams first: its state token's position, and its candidates' first position and count.
+    modalities: list[tuple[int, int, int]]
+    streams: list[np.ndarray]
+    noise: np.ndarray | None = None  # a uniform number for each position, for training's random first nodes
+    cut: bool = False  # whether it lost rounds or caption to the length limit
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor  # [R, L]
+    mask: Tensor  # [R, L], false at padding
+    positions: Tensor  # [R, L], counted from each example's start
+    labels: Tensor  # [R, answer length], or [R, L] for a decoder-only model
+    rows: Tensor  # [E], the row that holds each example
+    states: Tensor  # [E, M], each state token's position in its row
+    starts: Tensor  # [E, M], each modality's first candidate
+    counts: Tensor  # [E, M], and how many it has: 0 for an absent stream
+    streams: list[Tensor]  # for each stream, all examples' rows: [n, width]
+    slots: list[Tensor]  # and where they go in the flattened ids: [n]
+    noise: Tensor | None  # [R, L]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def packed(self) -> bool:
+        return len(self.ids) < len(self.rows)
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def pin_memory(self) -> "Batch":
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        def apply(value: Any) -> Any:
+            return [change(part) for part in value] if isinstance(value, list) else None if value is None else change(value)
+
+        return Batch(*(apply(getattr(self, field.name)) for field in fields(self)))
+
+
+def collate(examples: Sequence[Example], pad_id: int, pack_length: int = 0) -> Batch:
+    """Pad at the end. With `pack_length`, examples share rows of up to that length, and their labels follow their ids."""
+    rows, offsets = _place([len(example.ids) for example in examples], pack_length)
+    shape = max(rows) + 1, max(offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True))
+    label_length = shape[1] if pack_length else max(len(example.labels) for example in examples)
+    ids, labels = np.full(shape, pad_id), np.full((shape[0], label_length), IGNORED)
+    mask, positions, noise = np.zeros(shape, bool), np.zeros(shape, np.int64), np.zeros(shape, np.float32)
+    for example, row, offset in zip(examples, rows, offsets, strict=True):
+        span = row, slice(offset, offset + len(example.ids))
+        ids[span], mask[span], positions[span] = example.ids, True, np.arange(len(example.ids))
+        labels[row, offset : offset + len(example.labels)] = example.labels
+        if example.noise is not None:
+            noise[span] = example.noise
+
+    states, starts, counts = np.array([example.modalities for example in examples], np.int64).transpose(2, 0, 1)
+    states, starts = states + np.array(offsets)[:, None], starts + np.array(offsets)[:, None]
+    flat_starts = starts + np.array(rows)[:, None] * shape[1]
+    streams, slots = [], []
+    for index in range(len(examples[0].streams)):
+        streams.append(torch.from_numpy(np.concatenate([example.streams[index] for example in examples])))
+        spans = zip(flat_starts[:, index], counts[:, index], strict=True)
+        slots.append(torch.from_numpy(np.concatenate([np.arange(start, start + count) for start, count in spans])))
+    return Batch(
+        ids=torch.from_numpy(ids),
+        mask=torch.from_numpy(mask),
+        positions=torch.from_numpy(positions),
+        labels=torch.from_numpy(labels),
+        rows=torch.tensor(rows),
+        states=torch.from_numpy(states),
+        starts=torch.from_numpy(starts),
+        counts=torch.from_numpy(counts.copy()),
+        streams=streams,
+        slots=slots,
+        noise=None if examples[0].noise is None else torch.from_numpy(noise),
+    )
+
+
+def _place(lengths: list[int], pack_length: int) -> tuple[list[int], list[int]]:
+    """Each example's row and offset: the first row that it fits in."""
+    filled: list[int] = []
+    rows, offsets = [], []
+    for length in lengths:
+        row = next((row for row, used in enumerate(filled) if used + length <= pack_length), len(filled))
+        if row == len(filled):
+            filled.append(0)
+        rows.append(row)
+        offsets.append(filled[row])
+        filled[row] += length
+    return rows, offsets

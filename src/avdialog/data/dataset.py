@@ -1,0 +1,146 @@
+"""A split's examples, made from its store when they are asked for."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from avdialog.config.settings import DatasetSettings, Split
+from avdialog.data.batch import IGNORED, Example
+from avdialog.data.dialog import Dialog, TokenDialog
+from avdialog.data.layout import Layout
+from avdialog.data.store import Store
+from avdialog.errors import UserError
+from avdialog.files.dialogs import UNDISCLOSED
+
+log = logging.getLogger(__name__)
+
+
+class Question(NamedTuple):
+    """One turn to answer, with all that a model may read. Nothing here holds its answer."""
+
+    key: str  # names it within its split
+    dialog: TokenDialog
+    streams: list[np.ndarray]
+
+
+class DialogDataset:
+    def __init__(self, store: Store, layout: Layout, settings: DatasetSettings, split: Split) -> None:
+        self.store, self.layout, self.settings, self.split = store, layout, settings, split
+        self.source = settings.source(split)
+        self.turns = self._limited(list(self._asked_turns()))  # (dialog, turn) pairs
+        if not self.turns:
+            raise UserError(f"{self.source} has no turn to use for the {split} split.")
+        self.items = self._items()  # (dialog, turns) pairs: what one example asks
+        self.lengths = self._measure()
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def example(self, index: int, rng: np.random.Generator | None = None) -> Example:
+        return self._encode(*self.items[index], rng)
+
+    def dialog(self, turn_index: int) -> tuple[Dialog, int]:
+        dialog, turn = self.turns[turn_index]
+        return self.store.dialogs[dialog], turn
+
+    def questions(self) -> list[Question]:
+        return [
+            Question(f"{self.store.dialogs[d].video}/{d}/{turn}", self.store.tokens[d].asking(turn), self._rows(d))
+            for d, turn in self.turns
+        ]
+
+    def _rows(self, dialog: int) -> list[np.ndarray]:
+        return self.store.rows(self.store.dialogs[dialog].video)
+
+    def _encode(self, dialog: int, turns: list[int], rng: np.random.Generator | None = None) -> Example:
+        tokens = self.store.tokens[dialog].asking(turns[0]) if self.split == "test" else self.store.tokens[dialog]
+        try:
+            return self.layout.encode(tokens, turns, self._rows(dialog), rng)
+        except UserError as error:
+            place = f"{self.source}, video {self.store.dialogs[dialog].video}, turn {turns[-1] + 1}"
+            raise UserError(f"{place}: {error}.") from error
+
+    def _asked_turns(self) -> Iterator[tuple[int, int]]:
+        held_out = held_out_videos(self.store.dialogs, self.settings.holdout if self.split != "test" else 0)
+        blank = 0
+        for index, dialog in enumerate(self.store.dialogs):
+            if held_out and (dialog.video in held_out) != (self.split == "val"):
+                continue
+            for turn in range(dialog.first_asked, len(dialog.turns)):
+                question, answer, _ = dialog.turns[turn]
+                if self.split != "test" and answer is None:
+                    raise UserError(
+                        f"{self.source}: the answer of video {dialog.video}, turn {turn + 1}, is {UNDISCLOSED}. "
+                        "Never train or validate on a test file."
+                    )
+                if self.split == "test" or (question and answer):
+                    yield index, turn
+                else:
+                    blank += 1
+        if blank:
+            log.info("%s: %d turns with a blank question or answer serve as history only.", self.source, blank)
+
+    def _limited(self, turns: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        if self.split == "test":
+            return turns
+        turns = self._readable(turns)
+        if longest := self.settings.drop_longer_than:
+            kept = [(dialog, turn) for dialog, turn in turns if self._uncut_length(dialog, turn) <= longest]
+            log.info("%s: drop_longer_than dropped %d of %d turns.", self.split, len(turns) - len(kept), len(turns))
+            turns = kept
+        most = self.settings.max_examples if self.split == "train" else self.settings.max_val_examples
+        if most and most < len(turns):
+            log.info("%s: kept the first %d turns and dropped %d.", self.split, most, len(turns) - most)
+        return turns[:most]
+
+    def _readable(self, turns: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Training replaces each turn of an unreadable video by another; validation leaves it out."""
+        good = [turn for turn in turns if self.store.dialogs[turn[0]].video in self.store.extents]
+        lost = len(turns) - len(good)
+        if lost:
+            fate = "replaced by others" if self.split == "train" else "left out"
+            log.warning("%s: %d of %d %s turns are unreadable, and %s.", self.source, lost, len(turns), self.split, fate)
+        if self.split != "train" or not good:
+            return good
+        return good + [good[index] for index in np.random.default_rng(0).choice(len(good), lost, lost > len(good))]
+
+    def _uncut_length(self, dialog: int, turn: int) -> int:
+        tokens, layout = self.store.tokens[dialog], self.layout
+        return layout.arrange(tokens, layout.first_round(turn), [turn], self._rows(dialog), layout.caption(tokens))[1]
+
+    def _items(self) -> list[tuple[int, list[int]]]:
+        items: list[tuple[int, list[int]]] = []
+        for dialog, turn in self.turns:
+            follows = self.layout.one_pass and self.split != "test" and items and items[-1][0] == dialog
+            if follows and items[-1][1][-1] < turn and self._uncut_length(dialog, turn) <= self.layout.input.max_length:
+                items[-1][1].append(turn)
+            else:
+                items.append((dialog, [turn]))
+        return items
+
+    def _measure(self) -> np.ndarray:
+        """Every example is laid out once, so that one that cannot be stops the command before it starts."""
+        lengths = np.empty(len(self), np.int64)
+        self.cut_count = self.longest_answer = 0
+        for index in range(len(self)):
+            example = self.example(index)
+            lengths[index] = len(example.ids)
+            self.cut_count += example.cut
+            self.longest_answer = max(self.longest_answer, len(example.labels) - example.labels.count(IGNORED))
+        if self.cut_count:
+            log.info("%s: %d of %d turns are cut to input.max_length.", self.source, self.cut_count, len(self.turns))
+        return lengths
+
+
+def held_out_videos(dialogs: list[Dialog], holdout: float) -> set[str]:
+    """The videos whose names hash lowest, so that neither the seed nor the file's order matters."""
+    if not holdout:
+        return set()
+    videos = sorted({dialog.video for dialog in dialogs}, key=lambda video: hashlib.sha256(video.encode()).digest())
+    count = max(1, round(holdout * len(videos) if holdout < 1 else holdout))
+    if count >= len(videos):
+        raise UserError(f"dataset.holdout = {holdout:g} leaves none of the {len(videos)} videos to train on.")
+    return set(videos[:count])

@@ -1,0 +1,146 @@
+"""Finding and reading each video's streams."""
+
+import glob
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from avdialog.config.settings import DatasetSettings, StreamSettings
+from avdialog.data.arrays import ARRAY_SUFFIXES, HDF5_SUFFIXES, Location, as_rows, open_hdf5, read_rows
+from avdialog.data.dialog import Dialog
+from avdialog.errors import UserError, some_of
+from avdialog.files.dialogs import video_key
+
+log = logging.getLogger(__name__)
+
+
+class StreamFiles:
+    """Where one stream's files are. A video is taken from the first place that has it."""
+
+    def __init__(self, name: str, stream: StreamSettings, root: Path, for_test: bool) -> None:
+        self.name = name
+        self.stream = stream
+        before, _, after = stream.pattern.partition("{video}")
+        suffixes = "|".join(map(re.escape, ARRAY_SUFFIXES))
+        self._file_name = re.compile(f"{re.escape(before)}(.+?){re.escape(after)}(?i:{suffixes})?")
+        self.places = self._places(root, for_test)
+        self._found: dict[str, list[tuple[Path, str, Location]]] = {}
+        for place in self.places:
+            for video, location in self._list(place):
+                self._found.setdefault(video_key(video), []).append((place, video, location))
+
+    def find(self, video: str) -> Location | None:
+        found = self._found.get(video_key(video), [])
+        found = [entry for entry in found if entry[1] == video] or found
+        rivals = [location for place, _, location in found if place == found[0][0]]
+        if len(rivals) > 1:
+            raise UserError(f"The video {video} has two files of {self.name}: {rivals[0]} and {rivals[1]}.")
+        return rivals[0] if rivals else None
+
+    def _places(self, root: Path, for_test: bool) -> list[Path]:
+        def named(pattern: str | None) -> list[Path]:
+            if not pattern:
+                return []
+            path = str(Path(pattern.replace("{features}", str(root))).expanduser())
+            matches = sorted(map(Path, glob.glob("*".join(map(glob.escape, path.split("*"))))))  # noqa: PTH207
+            if not matches:
+                log.info("%s, named for the stream %s, does not exist.", path, self.name)
+            return matches
+
+        def usual(*endings: str) -> list[Path]:
+            return [root / f"{self.name}{ending}{suffix}" for ending in endings for suffix in ("", *HDF5_SUFFIXES)]
+
+        main, test = named(self.stream.path), named(self.stream.test_path)
+        if for_test:
+            places = [*test, *main, *usual("_testset", "", "_all")]
+        else:
+            places = [*main, *test, *usual("", "_all", "_testset")]
+        return [place for place in dict.fromkeys(places) if place.exists()]
+
+    def _list(self, place: Path) -> Iterator[tuple[str, Location]]:
+        if place.is_dir():
+            for path in sorted(place.glob("/".join("*" for _ in self.stream.pattern.split("/")))):
+                match = self._file_name.fullmatch(path.relative_to(place).as_posix())
+                if match and (path.suffix.lower() in ARRAY_SUFFIXES or path.suffix == Path(self.stream.pattern).suffix != ""):
+                    yield match[1], Location(path)
+            return
+        with open_hdf5(place) as file:
+            if "ids" in file and "feat" in file:
+                for index, video in enumerate(file["ids"][()].tolist()):
+                    yield video.decode() if isinstance(video, bytes) else str(video), Location(place, index)
+            else:
+                yield from ((m[1], Location(place, key)) for key in file if (m := self._file_name.fullmatch(key)))
+
+
+class Features:
+    """The streams of one dataset's videos, read one video at a time."""
+
+    def __init__(self, streams: dict[str, StreamSettings], dataset: DatasetSettings, for_test: bool) -> None:
+        self.streams = streams
+        self.root = dataset.features
+        self.files = {
+            name: StreamFiles(name, stream, dataset.features, for_test)
+            for name, stream in streams.items()
+            if dataset.streams is None or name in dataset.streams
+        }
+
+    def signature(self, dialog: Dialog) -> list[tuple[str, int, int] | None]:
+        """Changes when one of the video's files does."""
+        locations = [None if dialog.features else files.find(dialog.video) for files in self.files.values()]
+        return [location and _file_signature(location) for location in locations]
+
+    def read(self, dialog: Dialog, problems: "Problems") -> list[np.ndarray]:
+        """Every stream's rows; none for a stream that is absent or has a problem."""
+        carried = dialog.features() if dialog.features and self.files else None
+        streams = []
+        for name, stream in self.streams.items():
+            rows = np.empty((0, stream.width), np.float32)
+            if name in self.files:
+                try:
+                    if carried is not None:
+                        rows = as_rows(np.asarray(carried.get(name, rows)), f"{name} of {dialog.video}", name, stream)
+                    elif location := self.files[name].find(dialog.video):
+                        rows = read_rows(location, name, stream)
+                    if not len(rows) and not stream.optional:
+                        problems.missing.setdefault(name, []).append(dialog.video)
+                except UserError as error:
+                    problems.broken.append(str(error))
+            streams.append(rows)
+        return streams
+
+    def describe(self, problems: "Problems", video_count: int) -> str:
+        lines = []
+        for name, videos in problems.missing.items():
+            places = ", ".join(map(str, self.files[name].places)) or f"{self.root / name}, which does not exist"
+            lines.append(
+                f"{name}: {len(videos)} of {video_count} videos have a missing or empty file ({some_of(videos)}). "
+                f"Looked in {places}. To mask the stream for them, set streams.{name}.optional=true."
+            )
+        if problems.missing:
+            lines.append("docs/data.md says where to get features; the presets mixer_text and bart_text need none.")
+        if problems.broken:
+            lines.append(f"{len(problems.broken)} feature files cannot be used:")
+            lines.extend(f"  {message}" for message in problems.broken[:10])
+        return "\n".join(lines)
+
+
+class Problems:
+    """What is wrong with a split's features, gathered so that all is reported at once."""
+
+    def __init__(self) -> None:
+        self.missing: dict[str, list[str]] = {}
+        self.broken: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self.broken) + sum(map(len, self.missing.values()))
+
+
+def _file_signature(location: Location) -> tuple[str, int, int] | None:
+    try:
+        status = location.path.stat()
+    except OSError:  # a dangling link; reading reports it
+        return None
+    return f"{location.path.parent.name}/{location.path.name}", status.st_size, status.st_mtime_ns

@@ -1,0 +1,118 @@
+"""Making a split's store, or finding it made and still true."""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from avdialog.config.settings import DatasetSettings, Settings, Split
+from avdialog.data.arrays import align
+from avdialog.data.dialog import Dialog
+from avdialog.data.features import Features, Problems
+from avdialog.data.readers import read_dialogs
+from avdialog.data.store import Store, VideoRows, as_built_in_types, check_store, write_store
+from avdialog.data.vocabulary import Vocabulary
+from avdialog.errors import UserError
+from avdialog.files.atomic import locked, remove_drafts, replacing
+from avdialog.files.formats import NewerFormatError, fingerprint
+
+log = logging.getLogger(__name__)
+
+
+class Source:
+    """A split's dialogs and feature files, before any tokenising."""
+
+    def __init__(self, settings: Settings, dataset: DatasetSettings, split: Split) -> None:
+        path = dataset.source(split)
+        if path is None:
+            raise UserError("There is nothing to validate on: set dataset.val or dataset.holdout.")
+        self.settings, self.dataset, self.path = settings, dataset, path
+        self.split: Split = "train" if split == "val" and dataset.holdout else split
+        self.dialogs = read_dialogs(path, self.split, dataset)
+        self.videos = {dialog.video: dialog for dialog in self.dialogs}
+        self.features = Features(settings.streams, dataset, for_test=split == "test")
+
+    def read_videos(self) -> Iterator[VideoRows]:
+        """Each readable video's aligned rows. At the end, raise for all the others at once."""
+        problems, unreadable = Problems(), 0
+        present = dict.fromkeys(self.features.files, 0)
+        quiet = None if self.features.files else True
+        for video, dialog in tqdm(self.videos.items(), f"Reading {self.split}", unit="video", disable=quiet):
+            known = len(problems)
+            streams = self.features.read(dialog, problems)
+            if len(problems) > known:
+                unreadable += 1
+                continue
+            for name, rows in zip(self.settings.streams, streams, strict=True):
+                if len(rows):
+                    present[name] += 1
+            kept = align(streams, self.settings.input.rows, self.settings.input.alignment)
+            yield VideoRows(video, kept, [len(rows) for rows in streams])
+        if unreadable:
+            report = f"The features of {self.path} are not all usable.\n"
+            report += self.features.describe(problems, len(self.videos))
+            if self.split != "train" or unreadable > self.dataset.max_unreadable * len(self.videos):
+                raise UserError(report)
+            log.warning(report)
+        for name, count in present.items():
+            if count == 0 and not self.features.files[name].places:
+                raise UserError(
+                    f"{self.features.root / name} does not exist, so no video of {self.path} has the stream {name}. "
+                    f"To go without it, set streams.{name}=null."
+                )
+            if masked := len(self.videos) - unreadable - count:
+                log.info("%s: %s is masked for %d of %d videos.", self.path, name, masked, len(self.videos))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for dialog in self.dialogs:
+            digest.update(repr(as_built_in_types(dialog)).encode())
+        for dialog in self.videos.values():
+            digest.update(repr(self.features.signature(dialog)).encode())
+        if any(dialog.features for dialog in self.dialogs):
+            for path in sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]:
+                digest.update(repr((path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None).encode())
+        return digest.hexdigest()
+
+    def store(self, vocabulary: Vocabulary) -> Store:
+        settings, dataset = self.settings, self.dataset
+        shape = {
+            "source": str(self.path),
+            "split": self.split,
+            "tokenizer": vocabulary.fingerprint,
+            "dataset": dataset.model_dump(mode="json", include=_SHAPING),
+            "streams": [[name, stream.model_dump(mode="json")] for name, stream in settings.streams.items()],
+            "input": settings.input.model_dump(include={"rows", "alignment"}),
+        }
+        widths = {name: stream.width for name, stream in settings.streams.items()}
+        description = {"shaped_by": shape, "inputs": self.fingerprint(), "widths": widths}
+        folder = settings.processed / f"store-{fingerprint(shape)}"
+        if not _is_current(folder, description, announce=True):
+            with locked(folder, wait=True):
+                if not _is_current(folder, description, announce=False):  # another process may have made it
+                    remove_drafts(folder.parent, folder.name)
+                    with replacing(folder) as draft:
+                        tokens = map(vocabulary.encode_dialog, self.dialogs)
+                        write_store(draft, self.dialogs, tokens, self.read_videos(), description)
+                        shutil.rmtree(folder, ignore_errors=True)
+        return Store(folder)
+
+
+_SHAPING = {"reader", "features", "streams", "transform", "columns", "subset", "splits", "max_unreadable"}
+
+
+def _is_current(folder: Path, description: dict[str, object], announce: bool) -> bool:
+    if not folder.exists():
+        return False
+    try:
+        check_store(folder, description)
+    except NewerFormatError:
+        raise
+    except UserError as error:
+        if announce:
+            log.info("Rebuilding %s: %s", folder, error)
+        return False
+    return True

@@ -1,0 +1,107 @@
+"""The processed store of one dialog file: its dialogs tokenised, and each video's rows once.
+
+store-<hash>/manifest.json   format, what shaped the store, a fingerprint of its inputs, and checksums
+store-<hash>/dialogs.pkl     built-in types only
+store-<hash>/<stream>.f32    little-endian float32 rows, one video after another
+"""
+
+import pickle
+import zlib
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from avdialog.data.dialog import Dialog, TokenDialog, Turn
+from avdialog.errors import UserError
+from avdialog.files.atomic import write_json
+from avdialog.files.formats import read_stamped, stamp
+from avdialog.files.pickles import read_pickle
+
+
+class VideoRows(NamedTuple):
+    video: str
+    rows: list[np.ndarray]
+    original_lengths: list[int]
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = read_stamped(folder / "manifest.json", "store")
+        content = read_pickle(folder / "dialogs.pkl")
+        self.dialogs = [
+            Dialog(video, tuple(Turn(*turn) for turn in turns), caption, summary, first_asked)
+            for video, turns, caption, summary, first_asked in content["dialogs"]
+        ]
+        self.tokens = [TokenDialog(*ids) for ids in content["tokens"]]
+        # For each video and stream: first row, rows kept, rows in the original file.
+        self.extents: dict[str, list[tuple[int, int, int]]] = content["extents"]
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Store, (self.folder,)  # a worker process maps the arrays again instead of copying them
+
+    def rows(self, video: str) -> list[np.ndarray]:
+        extents = zip(self._arrays, self.extents[video], strict=True)
+        return [array[first : first + count] for array, (first, count, _) in extents]
+
+    @cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        arrays = []
+        for name, width in self.manifest["widths"].items():
+            path = self.folder / f"{name}.f32"
+            flat = np.memmap(path, "<f4", "r") if path.stat().st_size else np.empty(0, "<f4")
+            arrays.append(np.asarray(flat).reshape(-1, width))
+        return arrays
+
+
+def as_built_in_types(dialog: Dialog) -> tuple[object, ...]:
+    return dialog.video, [tuple(turn) for turn in dialog.turns], dialog.caption, dialog.summary, dialog.first_asked
+
+
+def write_store(
+    folder: Path,
+    dialogs: list[Dialog],
+    tokens: Iterable[TokenDialog],
+    videos: Iterable[VideoRows],
+    description: dict[str, Any],
+) -> None:
+    folder.mkdir()
+    extents: dict[str, list[tuple[int, int, int]]] = {}
+    with ExitStack() as stack:
+        files = [stack.enter_context((folder / f"{name}.f32").open("wb")) for name in description["widths"]]
+        for video, streams, original_lengths in videos:
+            extents[video] = []
+            for file, rows, original_length in zip(files, streams, original_lengths, strict=True):
+                extents[video].append((file.tell() // (4 * rows.shape[1]), len(rows), original_length))
+                file.write(rows.astype("<f4", copy=False).tobytes())
+    content = {
+        "dialogs": [as_built_in_types(dialog) for dialog in dialogs],
+        "tokens": [tuple(ids) for ids in tokens],
+        "extents": extents,
+    }
+    with (folder / "dialogs.pkl").open("wb") as file:
+        pickle.dump(content, file, protocol=5)
+    checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
+    write_json(folder / "manifest.json", {**stamp("store"), **description, "checksums": checksums})
+
+
+def check_store(folder: Path, expected: dict[str, Any]) -> None:
+    """Raise unless the store is whole and its manifest has the expected entries."""
+    manifest = read_stamped(folder / "manifest.json", "store")
+    if any(manifest.get(key) != value for key, value in expected.items()):
+        raise UserError("its inputs have changed.")
+    for name in ["dialogs.pkl", *(f"{stream}.f32" for stream in manifest["widths"])]:
+        if not (folder / name).is_file() or _checksum(folder / name) != manifest.get("checksums", {}).get(name):
+            raise UserError(f"{name} is damaged.")
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

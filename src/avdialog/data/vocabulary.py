@@ -1,0 +1,82 @@
+"""Text to ids and back, with the state tokens added."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from avdialog.config.settings import Settings
+from avdialog.data.dialog import Dialog, TokenDialog
+from avdialog.errors import UserError
+from avdialog.files.formats import fingerprint
+from avdialog.files.hub import from_pretrained
+
+PLACEHOLDER = "<place_holder>"
+ADDED_TOKENS = [PLACEHOLDER, "<s0>", "<s1>", "<s2>", "<s3>", "<s4>", "<s5>"]
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, state_tokens: Sequence[str] = ()) -> None:
+        added = list(dict.fromkeys([*ADDED_TOKENS, *state_tokens]))
+        tokenizer.add_tokens(added, special_tokens=True)
+        self.tokenizer = tokenizer
+        self.added_ids = [self.id(token) for token in added]
+        self._plain = copy.deepcopy(tokenizer.backend_tokenizer)
+        self._plain.no_truncation()
+        self._plain.no_padding()
+        self._plain.encode_special_tokens = True  # text that spells </s> stays text
+
+    @classmethod
+    def load(cls, settings: Settings, folder: Path | None = None) -> "Vocabulary":
+        return cls(load_tokenizer(str(folder or settings.backbone.name)), settings.state_tokens)
+
+    def __len__(self) -> int:
+        return len(self.tokenizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer, "added": self.tokenizer.convert_ids_to_tokens(self.added_ids)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickled tokenizer forgets `encode_special_tokens`.
+        Vocabulary.__init__(self, state["tokenizer"], state["added"])
+
+    def id(self, token: str) -> int:
+        return self.tokenizer.convert_tokens_to_ids(token)
+
+    def encode(self, text: str) -> list[int]:
+        return self._plain.encode(text, add_special_tokens=False).ids
+
+    def encode_dialog(self, dialog: Dialog) -> TokenDialog:
+        return TokenDialog(
+            [self.encode(turn.question) for turn in dialog.turns],
+            [None if turn.answer is None else self.encode(turn.answer) for turn in dialog.turns],
+            self.encode(dialog.caption),
+            self.encode(dialog.summary),
+        )
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text as spelled, untidied: the scores depend on the data's spacing."""
+        return self._plain.decode(list(ids), skip_special_tokens=True)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give ordinary text the same ids, also after saving and loading."""
+        added = set(self.added_ids)
+        words = sorted(entry for entry in self.tokenizer.get_vocab().items() if entry[1] not in added)
+        return fingerprint([words, self.encode("Isn't it  5:30 , é ?\n")])
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    def load(source: str, **options: Any) -> Any:
+        tokenizer: Any = AutoTokenizer.from_pretrained(source, **options)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # the library makes one up if files are missing
+            raise OSError("its tokenizer files are missing")
+        return tokenizer
+
+    tokenizer = from_pretrained(load, name)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UserError(f"{name} has no tokenizer that the `tokenizers` library can run.")
+    return tokenizer
