@@ -10,6 +10,14 @@ class UserError(Exception):
     """Bad input or a bad set-up. Commands print the message and exit with code 2."""
 
 
+class Interrupted(Exception):
+    """Training has saved and stopped."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -30,8 +30,9 @@ class Source:
         if path is None:
             raise UserError("There is nothing to validate on: set dataset.val or dataset.holdout.")
         self.settings, self.dataset, self.path = settings, dataset, path
-        self.split: Split = "train" if split == "val" and dataset.holdout else split
-        self.dialogs = read_dialogs(path, self.split, dataset)
+        self.split = split
+        self.file_split: Split = "train" if split == "val" and dataset.holdout else split  # one store serves both
+        self.dialogs = read_dialogs(path, self.file_split, dataset)
         self.videos = {dialog.video: dialog for dialog in self.dialogs}
         self.features = Features(settings.streams, dataset, for_test=split == "test")
 
@@ -54,7 +55,7 @@ class Source:
         if unreadable:
             report = f"The features of {self.path} are not all usable.\n"
             report += self.features.describe(problems, len(self.videos))
-            if self.split != "train" or unreadable > self.dataset.max_unreadable * len(self.videos):
+            if self.file_split != "train" or unreadable > self.dataset.max_unreadable * len(self.videos):
                 raise UserError(report)
             log.warning(report)
         for name, count in present.items():
@@ -81,7 +82,7 @@ class Source:
         settings, dataset = self.settings, self.dataset
         shape = {
             "source": str(self.path),
-            "split": self.split,
+            "split": self.file_split,
             "tokenizer": vocabulary.fingerprint,
             "dataset": dataset.model_dump(mode="json", include=_SHAPING),
             "streams": [[name, stream.model_dump(mode="json")] for name, stream in settings.streams.items()],

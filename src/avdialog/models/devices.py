@@ -1,14 +1,30 @@
-"""Choosing the device and the precision."""
+"""Choosing the devices and the precision."""
 
 import logging
+import os
 import shutil
 import subprocess
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from accelerate import Accelerator
+from accelerate.utils import DistributedDataParallelKwargs
+
+from avdialog.errors import UserError
 
 log = logging.getLogger(__name__)
+
+
+def start_accelerator(cpu: bool) -> Accelerator:
+    """Join the other processes, if a launcher started any. Precision is ours to set, as it is for FSDP."""
+    ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True, broadcast_buffers=False)
+    # Without `cpu=True`, processes on the CPU would each train alone, silently.
+    accelerator = Accelerator(cpu=not use_gpu(cpu), mixed_precision="no", kwargs_handlers=[ddp])
+    launched = int(os.environ.get("WORLD_SIZE", 1))
+    if accelerator.num_processes != launched:
+        raise UserError(f"{launched} processes were launched, but {accelerator.num_processes} joined.")
+    return accelerator
 
 
 def use_gpu(cpu: bool) -> bool:

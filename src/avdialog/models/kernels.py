@@ -4,6 +4,8 @@ Torch draws dropout masks one number at a time, and sends float32 products to MK
 processor's vector width unused. oneDNN, which torch also ships, uses all of it.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -113,3 +115,13 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.linear: linear,
     torch.baddbmm: baddbmm,
 }
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default it returns each to the system, and every step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)

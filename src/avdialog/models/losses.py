@@ -1,6 +1,7 @@
 """Named losses, and how they become one number."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -28,7 +29,7 @@ def count(batches: list[Batch]) -> tuple[int, int]:
     return sum(int((batch.labels != IGNORED).sum()) for batch in batches), sum(map(len, batches))
 
 
-def means(sums: Losses, tokens: int, examples: int) -> Losses:
+def means(sums: Mapping[str, Any], tokens: int, examples: int) -> dict[str, Any]:
     """Cross-entropy is a mean over label tokens, and every other loss over examples."""
     return {name: loss / (tokens if name == GENERATION else examples) for name, loss in sums.items()}
 

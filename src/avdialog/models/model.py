@@ -127,6 +127,12 @@ class Model(nn.Module, ABC):
             flat = flat.index_copy(0, torch.cat(batch.slots), torch.cat(rows).to(flat.dtype))
         return flat.unflatten(0, batch.ids.shape)
 
+    def use_sparse_lookups(self) -> None:
+        """Where the output layer gives the embeddings a dense gradient anyway, let lookups add just their rows."""
+        for module in self.backbone.modules():
+            if isinstance(module, nn.Embedding) and module.weight is self.backbone.lm_head.weight:
+                module.sparse = True
+
     def logits(self, states: Tensor) -> Tensor:
         return at_least_float32(self.backbone.lm_head(states))
 

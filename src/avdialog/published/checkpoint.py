@@ -132,6 +132,9 @@ def _convert(name: str, theirs: dict[str, Tensor], settings: Settings) -> Tensor
         rest = f"fcs.{min(int(index), 1)}.{kind}"
     rest = rest.replace("project.", "fc.")
     if stage == "global":
-        return theirs[f"{prefix}.{part.replace('learner', 'graph_learner_')}.{rest}"][None]
-    module = f"mm_graph_learners_{part[-1]}" if part.startswith("learner") else f"mm_{part}_modules"
-    return torch.stack([theirs[f"{prefix}.{module}.{index}.{rest}"] for index in range(len(settings.state_tokens))])
+        names = [f"{prefix}.{part.replace('learner', 'graph_learner_')}.{rest}"]
+    else:
+        module = f"mm_graph_learners_{part[-1]}" if part.startswith("learner") else f"mm_{part}_modules"
+        names = [f"{prefix}.{module}.{index}.{rest}" for index in range(len(settings.state_tokens))]
+    stacked = torch.stack([theirs[name] for name in names])
+    return stacked.mT if name.endswith(".weight") else stacked

@@ -1,0 +1,87 @@
+"""The `avdialog` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from avdialog import __version__
+from avdialog.errors import Interrupted, UserError
+
+COMMANDS = ["train"]
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="avdialog",
+        description="Audio-visual dialog: train, answer and score.",
+        epilog="example: avdialog demo",
+    )
+    parser.add_argument("--version", action="version", version=f"avdialog {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f"avdialog.cli.{name.replace('-', '_')}")
+        summary, _, example = (module.__doc__ or "").partition("\n\n")
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=example,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(execute=module.execute, parser=command)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command in this process, and give its exit code."""
+    args, rest = make_parser().parse_known_args(arguments)
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+        args.parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # settings may come between the flags
+        args.overrides += rest
+    _set_up_output()
+    try:
+        args.execute(args)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        return stop.exit_code
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:  # a full disk or a closed folder, wherever it is met
+        print(f"error: {error.filename or 'A file'}: {error.strerror or error}.", file=sys.stderr)
+        return 2
+    return 0
+
+
+def main(command: str | None = None) -> None:
+    sys.exit(run([command, *sys.argv[1:]] if command else sys.argv[1:]))
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def _set_up_output() -> None:
+    log = logging.getLogger("avdialog")
+    log.handlers = [_Messages()]
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

@@ -1,0 +1,30 @@
+"""A model's losses on a split."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from tqdm import tqdm
+
+from avdialog.data.dataset import DialogDataset
+from avdialog.models.losses import count, means
+from avdialog.models.model import Model
+
+
+@torch.no_grad()
+def measure_losses(model: Model, dataset: DialogDataset, batch_size: int, accelerator: Accelerator) -> dict[str, float]:
+    """Cross-entropy for each label token of the split, and the other losses as means over its examples."""
+    order = np.argsort(-dataset.lengths, kind="stable")[accelerator.process_index :: accelerator.num_processes]
+    results = []
+    quiet = None if accelerator.is_main_process else True
+    for start in tqdm(range(0, len(order), batch_size), "Validating", unit="batch", leave=False, disable=quiet):
+        batch = model.layout.collate([dataset.example(index) for index in order[start : start + batch_size]])
+        losses, _ = model(batch.to(model.device))
+        results.append(({name: loss.item() for name, loss in losses.items()}, *count([batch])))
+    sums, tokens, examples = zip(*gather_object(results), strict=True)
+    total: Counter[str] = Counter()
+    for part in sums:
+        total.update(part)
+    return means(total, sum(tokens), sum(examples))
