@@ -1,0 +1,58 @@
+"""WUPS, NExT-QA's similarity of two short answers, by way of WordNet."""
+
+from functools import cache
+from typing import Any
+
+from avdialog.errors import UserError, import_extra
+
+NLTK_DATA = ["wordnet", "averaged_perceptron_tagger_eng", "stopwords"]
+_KEPT_STOP_WORDS = (
+    "above after against before below between both by down few in more no nor not off on once out over same under up"
+)
+_WORD_CLASSES = {"NN": "n", "JJ": "a", "VB": "v", "RB": "r"}
+
+
+class Wups:
+    def __init__(self) -> None:
+        nltk = import_extra("nltk", "datasets", "WUPS")
+        self._tokenizer = nltk.NLTKWordTokenizer()
+        self._stemmer, self._lemmatizer = nltk.PorterStemmer(), nltk.WordNetLemmatizer()
+        try:
+            self._tagger = nltk.PerceptronTagger()
+            self._wordnet = nltk.corpus.wordnet
+            self._wordnet.ensure_loaded()
+            self._stop_words = set(nltk.corpus.stopwords.words("english")) - set(_KEPT_STOP_WORDS.split())
+        except LookupError as error:
+            raise UserError(f"WUPS needs NLTK's data: python -m nltk.downloader {' '.join(NLTK_DATA)}") from error
+        self.normalise = cache(self._normalise)
+        self._similarity = cache(self._word_similarity)
+
+    def _normalise(self, text: str) -> str:
+        lemmas = (self._lemma(word.lower(), tag) for word, tag in self._tagger.tag(self._tokenizer.tokenize(text)))
+        return " ".join(lemma for lemma in lemmas if lemma not in self._stop_words)
+
+    def _lemma(self, word: str, tag: str) -> str:
+        word_class = _WORD_CLASSES.get(tag[:2]) or _WORD_CLASSES.get(self._tagger.tag([word])[0][1][:2], "n")
+        forms = self._lemmatizer.lemmatize(word, word_class), self._stemmer.stem(word)
+        return next((form for form in forms if self._wordnet.synsets(form)), word)
+
+    def score(self, first: str, second: str) -> float:
+        """Of two normalised texts."""
+        ours, theirs = self._tokenizer.tokenize(first), self._tokenizer.tokenize(second)
+        return min(self._one_way(ours, theirs), self._one_way(theirs, ours))
+
+    def _one_way(self, words: list[str], others: list[str]) -> float:
+        product = 0.0
+        for word in words:
+            if best := max((self._similarity(word, other) for other in others), default=0):
+                product = (product or 1) * best
+        return product
+
+    def _word_similarity(self, first: str, second: str) -> float:
+        if first == second:
+            return 1.0
+        senses: list[Any] = [self._wordnet.synsets(word) for word in (first, second)]
+        if not all(senses):
+            return 0.0
+        # The benchmark pins NLTK 3.3, which joins WordNet's trees at a virtual root only if the first sense is a verb.
+        return senses[0][0].wup_similarity(senses[1][0], simulate_root=senses[0][0].pos() == "v") or 0.0
