@@ -1,6 +1,6 @@
 """Arguments that several commands share."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,3 +32,26 @@ def preset_settings(args: Namespace, **flags: str) -> "Settings":
     from avdialog.published.settings import load_settings
 
     return load_settings(args.model, flag_overrides(args, **flags), args.config)
+
+
+def add_scoring(parser: ArgumentParser, required: bool = True) -> None:
+    parser.add_argument("--references", type=user_path, required=required, metavar="FILE", help="JSON, or NExT-QA's CSV")
+    parser.add_argument("--extra-references", type=user_path, metavar="FILE", help="NExT-QA's second test references")
+    parser.add_argument("--durations", type=user_path, metavar="FILE", help="a table of the videos' seconds")
+    parser.add_argument("--no-meteor", action="store_true", help="leave METEOR out; it takes Java and a few seconds")
+    parser.add_argument("--json", action="store_true", help="print JSON, on the official scale")
+
+
+def add_bootstrap(parser: ArgumentParser) -> None:
+    parser.add_argument("--dstc", type=int, choices=[7, 8, 10], help="the edition's rules, for references of your own")
+    parser.add_argument("--seed", type=_seed, default=0, help="seeds the bootstrap (default: 0)")
+
+
+def add_format(parser: ArgumentParser) -> None:
+    parser.add_argument("--format", choices=["text", "markdown", "latex", "csv"], default="text", help="default: text")
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)

@@ -370,6 +370,11 @@ class Settings(Block):
         for name, dataset in self.datasets.items():
             if unknown := set(dataset.streams or ()) - self.streams.keys():
                 raise ValueError(f"{name}.streams names {unknown.pop()}, which is not in streams")
+        if self.train.select_by != "gen_loss":
+            if not self.dataset.source("val"):
+                raise ValueError("train.select_by needs dataset.val or dataset.holdout")
+            if (self.train.select_by == "WUPS") != (self.dataset.reader == "nextqa"):
+                raise ValueError("train.select_by: NExT-QA is scored by WUPS, and no other dataset is")
         if len({dataset.weight is None for dataset in self.datasets.values()}) > 1:
             raise ValueError("give a weight to dataset and to every dataset in the mixture, or to none")
         return self

@@ -3,27 +3,18 @@
 import hashlib
 import logging
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from avdialog.config.settings import DatasetSettings, Split
 from avdialog.data.batch import IGNORED, Example
-from avdialog.data.dialog import Dialog, TokenDialog
+from avdialog.data.dialog import Dialog
 from avdialog.data.layout import Layout
 from avdialog.data.store import Store
 from avdialog.errors import UserError
 from avdialog.files.dialogs import UNDISCLOSED
 
 log = logging.getLogger(__name__)
-
-
-class Question(NamedTuple):
-    """One turn to answer, with all that a model may read. Nothing here holds its answer."""
-
-    key: str  # names it within its split
-    dialog: TokenDialog
-    streams: list[np.ndarray]
 
 
 class DialogDataset:
@@ -42,15 +33,8 @@ class DialogDataset:
     def example(self, index: int, rng: np.random.Generator | None = None) -> Example:
         return self._encode(*self.items[index], rng)
 
-    def dialog(self, turn_index: int) -> tuple[Dialog, int]:
-        dialog, turn = self.turns[turn_index]
-        return self.store.dialogs[dialog], turn
-
-    def questions(self) -> list[Question]:
-        return [
-            Question(f"{self.store.dialogs[d].video}/{d}/{turn}", self.store.tokens[d].asking(turn), self._rows(d))
-            for d, turn in self.turns
-        ]
+    def answers(self) -> list[str]:
+        return [self.store.dialogs[dialog].turns[turn].answer or "" for dialog, turn in self.turns]
 
     def _rows(self, dialog: int) -> list[np.ndarray]:
         return self.store.rows(self.store.dialogs[dialog].video)

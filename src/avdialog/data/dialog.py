@@ -1,7 +1,7 @@
 """The one dialog type, as text and as token ids."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,10 @@ class Dialog:
     first_asked: int = 0
     # For sources that carry their own features: called when they are needed, to keep one video in memory.
     features: Callable[[], Mapping[str, np.ndarray]] | None = field(default=None, compare=False)
+
+    def asking(self, turn: int) -> "Dialog":
+        """The dialog up to `turn`, with that answer hidden."""
+        return replace(self, turns=(*self.turns[:turn], self.turns[turn]._replace(answer=None)), first_asked=turn)
 
 
 class TokenDialog(NamedTuple):

@@ -117,3 +117,33 @@ def _is_current(folder: Path, description: dict[str, object], announce: bool) ->
             log.info("Rebuilding %s: %s", folder, error)
         return False
     return True
+
+
+def present_splits(settings: Settings, only: Split | None = None) -> list[tuple[DatasetSettings, Split]]:
+    """The named split, or every one whose file is there, with each DSTC edition as a test split of its own."""
+    wanted: list[tuple[DatasetSettings, Split]] = []
+    for dataset in settings.datasets.values():
+        wanted += [(dataset, "train"), (dataset, "val")]
+    main = settings.dataset
+    editions = dict.fromkeys([main.dstc, 7, 8, 10]) if main.reader == "avsd" and not main.test else [main.dstc]
+    wanted += [(main.model_copy(update={"dstc": edition}), "test") for edition in editions]
+    wanted = [(dataset, split) for dataset, split in wanted if only in (None, split)]
+    present = [entry for entry in wanted if _is_there(*entry)]
+    absent = [str(dataset.source(split)) for dataset, split in wanted if dataset.source(split) and not _is_there(dataset, split)]
+    if present and absent:
+        log.info("Leaving out what does not exist: %s.", ", ".join(dict.fromkeys(absent)))
+    return present or wanted[:1]  # with nothing there, reading the first says what to do
+
+
+def _is_there(dataset: DatasetSettings, split: Split) -> bool:
+    path = dataset.source(split)
+    # Other readers may be given a dataset's name instead of a file.
+    named = dataset.reader not in ("avsd", "nextqa", "turn_pickles") and path != DatasetSettings(dstc=dataset.dstc).source(split)
+    return path is not None and (path.exists() or named)
+
+
+def preprocess(settings: Settings, split: Split | None = None) -> Iterator[tuple[Source, Store]]:
+    sources = [Source(settings, *present) for present in present_splits(settings, split)]
+    vocabulary = Vocabulary.load(settings)
+    for source in sources:
+        yield source, source.store(vocabulary)

@@ -1,4 +1,4 @@
-"""A model's losses on a split."""
+"""A model's losses and scores on a split."""
 
 from collections import Counter
 
@@ -8,7 +8,11 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from tqdm import tqdm
 
+from avdialog.config.settings import Settings
 from avdialog.data.dataset import DialogDataset
+from avdialog.evaluation.answerer import ModelAnswerer
+from avdialog.evaluation.answering import answer_all
+from avdialog.evaluation.exam import Exam
 from avdialog.models.losses import count, means
 from avdialog.models.model import Model
 
@@ -28,3 +32,10 @@ def measure_losses(model: Model, dataset: DialogDataset, batch_size: int, accele
     for part in sums:
         total.update(part)
     return means(total, sum(tokens), sum(examples))
+
+
+def measure_scores(model: Model, dataset: DialogDataset, settings: Settings, accelerator: Accelerator) -> dict[str, float]:
+    """The scores of beam search's answers, without METEOR."""
+    exam = Exam.of(dataset, settings)
+    answerer = ModelAnswerer(model, settings.decode.model_copy(update={"method": "beam"}), settings.seed)
+    return exam.score(answer_all(answerer, exam.questions, accelerator), meteor=False).scores

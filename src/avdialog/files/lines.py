@@ -9,8 +9,10 @@ from avdialog.errors import UserError
 
 def append_lines(path: Path, records: list[Any]) -> None:
     try:
-        with path.open("a", encoding="utf-8") as file:
-            file.write("".join(json.dumps(record) + "\n" for record in records))
+        with path.open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            start = "" if file.read() in (b"", b"\n") else "\n"  # after a line that a kill cut short
+            file.write((start + "".join(json.dumps(record) + "\n" for record in records)).encode())
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
 

@@ -1,8 +1,9 @@
 """A run folder, which describes itself and can be moved.
 
-run.json             format, resolved settings, versions and the git commit
-backbone/            the backbone's configuration and the tokenizer
-<name>.safetensors   checkpoints: best, last, epoch-N, average
+run.json                format, resolved settings, versions and the git commit
+backbone/               the backbone's configuration and the tokenizer
+training_answers.json   for consensus decoding's n-gram weights
+<name>.safetensors      checkpoints: best, last, epoch-N, average
 """
 
 import subprocess
@@ -17,6 +18,7 @@ from avdialog.config.settings import Settings
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing, write_json
 from avdialog.files.formats import read_stamped, stamp
+from avdialog.files.text import read_json
 from avdialog.models.build import Blueprint
 from avdialog.models.model import Model
 from avdialog.models.weights import load_strictly, read_tensors
@@ -33,7 +35,7 @@ class Run:
         self.settings = resolve([Layer(str(self.folder / "run.json"), self.description["settings"])])
 
     @classmethod
-    def create(cls, folder: Path, blueprint: Blueprint, **facts: Any) -> "Run":
+    def create(cls, folder: Path, blueprint: Blueprint, training_answers: list[str], **facts: Any) -> "Run":
         check_free(folder)
         description = {
             **stamp("run"),
@@ -46,7 +48,12 @@ class Run:
             blueprint.config.save_pretrained(draft / "backbone")
             blueprint.vocabulary.tokenizer.save_pretrained(draft / "backbone")
             write_json(draft / "run.json", description)
+            write_json(draft / "training_answers.json", training_answers)
         return cls(folder)
+
+    def training_answers(self) -> list[str]:
+        path = self.folder / "training_answers.json"
+        return read_json(path) if path.exists() else []
 
     def path(self, checkpoint: str) -> Path:
         return self.folder / f"{checkpoint}.safetensors"

@@ -56,7 +56,7 @@ def import_checkpoint(checkpoint: Path, model_config: Path, out: Path) -> Run:
         raise UserError(f"{checkpoint}: lm_head.weight differs from the embeddings, to which BART ties it.")
     load_strictly(model, ours, checkpoint)
     with replacing(out) as draft:
-        run = Run.create(draft, blueprint, imported_from=checkpoint.name)
+        run = Run.create(draft, blueprint, [], imported_from=checkpoint.name)
         write_checkpoint(run.path("best"), saved_tensors(model), {})
     return Run(out)
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from avdialog.data.dataset import DialogDataset
 from avdialog.errors import Interrupted
-from avdialog.evaluation.validation import measure_losses
+from avdialog.evaluation.validation import measure_losses, measure_scores
 from avdialog.files.atomic import write_text
 from avdialog.models.losses import GENERATION
 from avdialog.models.run import Run
@@ -78,6 +78,8 @@ def _validate(engine: Engine, validation: dict[str, DialogDataset]) -> dict[str,
     with engine.evaluating() as model:
         for name, dataset in validation.items():
             found = measure_losses(model, dataset, engine.settings.train.batch_size, engine.accelerator)
+            if engine.settings.train.select_by != GENERATION:
+                found |= measure_scores(model, dataset, engine.settings, engine.accelerator)
             prefix = "val/" if name == "dataset" else f"val/{name}/"
             figures |= {prefix + key: value for key, value in found.items()}
     if figures:

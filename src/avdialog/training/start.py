@@ -70,7 +70,10 @@ def train(settings: Settings, tag: str) -> Run:
         if accelerator.is_main_process:
             remove_drafts(folder.parent, folder.name)
             remove_drafts(folder)
-            run = run or Run.create(folder, blueprint)
+            if not run:
+                answers = [answer for dataset in training for answer in dataset.answers()]
+                captions = any(dialog.caption or dialog.summary for source in sources for dialog in source.dialogs)
+                Run.create(folder, blueprint, answers, saw_captions=captions)
         accelerator.wait_for_everyone()
         run = Run(folder)
         if progress:

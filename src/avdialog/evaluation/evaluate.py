@@ -1,0 +1,135 @@
+"""Evaluating a run on a split: answers, scores, blind tests and the report."""
+
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from avdialog.config.resolve import flatten
+from avdialog.config.settings import Settings, Split
+from avdialog.data.preprocess import Source
+from avdialog.errors import UserError
+from avdialog.evaluation.answerer import ModelAnswerer, Question
+from avdialog.evaluation.answering import answer_all
+from avdialog.evaluation.blind import blind_tests, summarise
+from avdialog.evaluation.datasets import open_split
+from avdialog.evaluation.exam import Exam
+from avdialog.evaluation.pictures import choose_examples, picture_of
+from avdialog.evaluation.report import write_report
+from avdialog.evaluation.validation import measure_losses
+from avdialog.files.atomic import locked, remove_drafts, write_json
+from avdialog.files.formats import fingerprint
+from avdialog.models.build import Blueprint
+from avdialog.models.devices import start_accelerator
+from avdialog.models.run import Run
+
+log = logging.getLogger(__name__)
+
+
+class Evaluation(NamedTuple):
+    folder: Path
+    summary: dict[str, Any] | None  # as in scores.json; None without references, and in all processes but the first
+
+
+def evaluate(
+    run: Run,
+    settings: Settings | None = None,
+    *,
+    split: Split = "test",
+    checkpoint: str | None = None,
+    out: Path | None = None,
+    blind: bool = False,
+    meteor: bool = True,
+    pictured: Sequence[str] = (),
+) -> Evaluation:
+    """Write `answers.json` and `report.html`, and `scores.json` if there are references. `settings` default to the run's."""
+    settings = settings or run.settings
+    weights = run.checkpoint(checkpoint)
+    source = Source(settings, settings.dataset, split)
+    blueprint = run.blueprint(settings)
+    dataset = open_split(source, blueprint)
+    exam = Exam.of(dataset, settings)
+    if blind and exam.scorer is None:
+        raise UserError(f"Blind tests need references, and there are none for {exam.source}. Use --references.")
+    exam.check_references()
+    pictured_indices = choose_examples(exam.questions, pictured)
+    marks = _marks(run, settings, exam.questions)
+    out = out or run.folder / _default_name(exam.name, run, settings, checkpoint)
+
+    with locked(out, wait=False) if os.environ.get("RANK", "0") == "0" else nullcontext():
+        answerer = load_answerer(run, blueprint, checkpoint)
+        accelerator = start_accelerator(settings.cpu)
+        answerer.model.to(accelerator.device)
+        status = weights.stat()
+        task = [weights.name, status.st_size, status.st_mtime_ns, dataset.store.manifest["inputs"], split, _choices(settings)]
+        notes = out / ".unfinished"
+        answers = answer_all(answerer, exam.questions, accelerator, notes / fingerprint(task))
+        blinded = [
+            (name, spoiled, answer_all(answerer, questions, accelerator, notes / fingerprint([task, name]), f"With {name}"))
+            for name, spoiled, questions in (blind_tests(exam.questions, settings) if blind else ())
+        ]
+        losses = measure_losses(answerer.model, dataset, settings.train.batch_size, accelerator) if split == "val" else {}
+        if not accelerator.is_main_process:
+            return Evaluation(out, None)
+
+        remove_drafts(out)
+        for name in ("scores.json", "report.html", "references.json"):  # they would describe earlier answers
+            (out / name).unlink(missing_ok=True)
+        write_json(out / "answers.json", exam.submission(answers))
+        if exam.own_references:
+            write_json(out / "references.json", exam.own_references)
+        scored = summary = None
+        if exam.scorer:
+            scored = exam.score(answers, meteor)
+            scored.marks += marks
+            summary = scored.summary() | losses | {"checkpoint": weights.stem, "decode": settings.decode.model_dump()}
+            if blind:
+                results = [(name, spoiled, exam.score(theirs, meteor=False)) for name, spoiled, theirs in blinded]
+                summary["blind"] = summarise(scored, results)
+            write_json(out / "scores.json", summary)
+        else:
+            log.info("No references were found for %s, so there are no scores. Name them with --references.", exam.source)
+        pictures = [picture_of(answerer, exam.questions[index], answers[index]) for index in pictured_indices]
+        write_report(out / "report.html", run, exam, answers, scored, summary, pictures)
+        shutil.rmtree(notes, ignore_errors=True)
+    return Evaluation(out, summary)
+
+
+def load_answerer(run: Run, blueprint: Blueprint, checkpoint: str | None = None) -> ModelAnswerer:
+    settings = blueprint.settings
+    training_answers: list[str] = []
+    if settings.decode.method == "consensus" and settings.decode.metric == "CIDEr":
+        training_answers = run.training_answers()
+        if not training_answers:  # an imported run
+            log.info("Consensus takes its n-gram weights from the answers in dataset.train.")
+            text_only = settings.model_copy(update={"streams": {}})
+            training_answers = open_split(Source(text_only, settings.dataset, "train"), run.blueprint(text_only)).answers()
+    return ModelAnswerer(run.load(checkpoint, blueprint), settings.decode, settings.seed, training_answers)
+
+
+def _marks(run: Run, settings: Settings, questions: list[Question]) -> list[str]:
+    has_captions = settings.input.caption != "none" and any(q.dialog.caption or q.dialog.summary for q in questions)
+    if has_captions or run.settings.input.caption == "none" or not run.description.get("saw_captions", True):
+        return []
+    log.warning(
+        "%s was trained with captions and is tested without, which lowers its scores. "
+        "For DSTC10, train with input.caption=none, as the preset mixer_dstc10 does.",
+        run.folder,
+    )
+    return ["trained-with-captions-tested-without"]
+
+
+def _choices(settings: Settings) -> dict[str, Any]:
+    """The settings that can change an answer."""
+    chosen = flatten(settings.model_dump(mode="json", include={"seed", "dataset", "streams", "input", "mixer", "decode"}))
+    return {key: value for key, value in chosen.items() if key not in ("decode.batch_size", "dataset.dstc")}
+
+
+def _default_name(exam: str, run: Run, settings: Settings, checkpoint: str | None) -> str:
+    """Evaluations with other choices do not overwrite one another."""
+    before = _choices(run.settings)
+    changes = {key: value for key, value in _choices(settings).items() if before.get(key) != value}
+    return "-".join(filter(None, [exam, checkpoint, fingerprint(changes, 6) if changes else None]))

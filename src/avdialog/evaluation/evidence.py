@@ -1,0 +1,48 @@
+"""When in the video an answer's evidence lies, from the answer's attention to the streams' rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from avdialog.config.settings import StreamSettings
+from avdialog.data.arrays import row_indices
+from avdialog.scoring.spans import Span
+
+_CELLS = 200
+
+
+class Timeline(NamedTuple):
+    duration: float
+    row_times: list[np.ndarray | None]  # for each stream, the second that each kept row stands for
+
+
+def timeline(streams: list[StreamSettings], kept: list[int], original: list[int], duration: float | None) -> Timeline | None:
+    """Rows are spread evenly over the duration, which without a table comes from a stream's row rate."""
+    by_rate = (total * s.row_seconds for s, total in zip(streams, original, strict=True) if total and s.row_seconds)
+    duration = duration or next(by_rate, None)
+    if not duration:
+        return None
+    times = [
+        (row_indices(total, count) + 0.5) / total * duration if stream.timed and count else None
+        for stream, count, total in zip(streams, kept, original, strict=True)
+    ]
+    return Timeline(duration, times)
+
+
+def attended_span(attention: list[np.ndarray], timeline: Timeline, threshold: float) -> Span | None:
+    """The stretch whose attention most exceeds `threshold` times the mean. Even attention gives the whole video."""
+    instants = (np.arange(_CELLS) + 0.5) / _CELLS * timeline.duration
+    density = np.zeros(_CELLS)
+    for weights, times in zip(attention, timeline.row_times, strict=True):
+        if times is not None and len(weights):
+            nearest = np.abs(instants[:, None] - times).argmin(1)
+            density += weights[nearest] * len(weights)
+    if not density.any():
+        return None
+    running = np.concatenate([[0], np.cumsum(density - threshold * density.mean())])
+    gains = running - np.minimum.accumulate(running)
+    if gains.max() <= 0:
+        return 0.0, round(timeline.duration, 3)
+    end = int(gains.argmax())
+    start = int(running[:end].argmin())
+    return round(start / _CELLS * timeline.duration, 3), round(end / _CELLS * timeline.duration, 3)
