@@ -94,7 +94,7 @@ def _expand(text: str, path: Path, included: list[Path], depth: int) -> str:
 
 def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key.strip('"'): plain(entry) for key, entry in dict.items(value)}  # type: ignore[arg-type]
+        return {key.strip('"'): plain(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return [plain(entry) for entry in value]
     if isinstance(value, str):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from avdialog.config.hocon import read_hocon
 from avdialog.errors import UserError, suggestion
+from avdialog.workspace import shipped_root
 
 
 class Layer(NamedTuple):
@@ -15,15 +16,9 @@ class Layer(NamedTuple):
     values: dict[str, Any]
 
 
-def shipped_folder() -> Path:
-    package = Path(__file__).parents[1]
-    in_wheel = package / "presets"
-    return in_wheel if in_wheel.is_dir() else package.parents[1] / "config"
-
-
 def preset_layers(name: str, config_file: Path | None = None) -> list[Layer]:
     """The preset and its ancestors, oldest first."""
-    folders = dict.fromkeys([Path("config").resolve(), shipped_folder().resolve()])
+    folders = dict.fromkeys([Path("config").resolve(), shipped_root().resolve() / "config"])
     places = [_blocks(sorted(folder.glob("*.conf"))) for folder in folders]
     if config_file:
         own = _blocks([config_file.expanduser()])

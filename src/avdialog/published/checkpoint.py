@@ -22,8 +22,8 @@ from avdialog.models.run import Run, check_free
 from avdialog.models.weights import load_strictly, saved_tensors, write_checkpoint
 from avdialog.published.names import MODEL_ALIASES
 from avdialog.published.settings import from_layers
+from avdialog.published.turn_pickles import TOKENIZER
 
-TOKENIZER = "facebook/bart-base"
 BATCH_NORM_EPSILON = 1e-5
 
 # What their training loop saves beside the weights: numpy's scalars are data, not code.

@@ -1,11 +1,13 @@
 """WUPS, NExT-QA's similarity of two short answers, by way of WordNet."""
 
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from avdialog.errors import UserError, import_extra
+from avdialog.files.pickles import read_pickle
 
-NLTK_DATA = ["wordnet", "averaged_perceptron_tagger_eng", "stopwords"]
+NLTK_DATA = ["wordnet", "omw-1.4", "averaged_perceptron_tagger_eng", "stopwords"]
 _KEPT_STOP_WORDS = (
     "above after against before below between both by down few in more no nor not off on once out over same under up"
 )
@@ -18,7 +20,7 @@ class Wups:
         self._tokenizer = nltk.NLTKWordTokenizer()
         self._stemmer, self._lemmatizer = nltk.PorterStemmer(), nltk.WordNetLemmatizer()
         try:
-            self._tagger = nltk.PerceptronTagger()
+            self._tagger = _load_tagger(nltk)
             self._wordnet = nltk.corpus.wordnet
             self._wordnet.ensure_loaded()
             self._stop_words = set(nltk.corpus.stopwords.words("english")) - set(_KEPT_STOP_WORDS.split())
@@ -56,3 +58,14 @@ class Wups:
             return 0.0
         # The benchmark pins NLTK 3.3, which joins WordNet's trees at a virtual root only if the first sense is a verb.
         return senses[0][0].wup_similarity(senses[1][0], simulate_root=senses[0][0].pos() == "v") or 0.0
+
+
+def _load_tagger(nltk: Any) -> Any:
+    try:
+        return nltk.PerceptronTagger()
+    except LookupError:
+        # Older copies of the data, such as conda-forge's, hold the same model as a pickle, which NLTK no longer reads.
+        path = Path(str(nltk.data.find("taggers/averaged_perceptron_tagger/averaged_perceptron_tagger.pickle")))
+        tagger = nltk.PerceptronTagger(load=False)
+        tagger.decode_json_params(read_pickle(path, {"__builtin__.set": set}))
+        return tagger

@@ -1,0 +1,11 @@
+"""The published program's dataset class and helpers, for scripts that import them from here."""
+
+from avdialog.published.dataset import (
+    ADDITIONAL_SPECIAL_TOKENS,
+    AVSDDataset,
+    build_input_from_segments,
+    get_dataset,
+    tokenize,
+)
+
+__all__ = ["ADDITIONAL_SPECIAL_TOKENS", "AVSDDataset", "build_input_from_segments", "get_dataset", "tokenize"]

@@ -1,0 +1,50 @@
+"""The demo's workspace: the usual top level, a synthetic corpus, and a small BART with a tokenizer of its own."""
+
+from pathlib import Path
+
+from tokenizers import ByteLevelBPETokenizer
+
+from avdialog.demo.corpus import WIDTHS, write_corpus
+from avdialog.errors import UserError
+from avdialog.files.atomic import write_json, write_text
+from avdialog.workspace import write_workspace
+
+PRESET_FILE = "config/demo.conf"
+
+_PRESET = """\
+# The shipped `mixer`, made small for the synthetic corpus. Here the other presets extend this one.
+mixer {
+  extends = mixer
+  backbone { name = "backbone", pretrained = false }
+  streams { %s }
+  input { rows = 12, max_length = 256 }
+  mixer { every = 1, top_k = 4, learner_heads = 2, dropout = 0 }
+  optim { backbone_rate = 2e-3, rate = 2e-3 }
+  train { epochs = 2, effective_batch = 32, batch_size = 32, save_every = 50, precision = float32 }
+  decode.batch_size = 128
+}
+"""
+
+_BACKBONE = {
+    **{"model_type": "bart", "d_model": 64, "max_position_embeddings": 256, "init_std": 0.06, "dropout": 0.0},
+    **{"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 128},
+    **{"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 128},
+}
+
+
+def make_demo_workspace(folder: Path, **sizes: int) -> None:
+    """A workspace that is there already is kept, with its runs."""
+    if (folder / PRESET_FILE).exists():
+        return
+    begun = folder / ".demo"
+    if folder.exists() and any(folder.iterdir()) and not begun.exists():
+        raise UserError(f"{folder} is not empty, and is not a demo's workspace. Give another --out.")
+    write_text(begun, "")
+    write_workspace(folder, presets=False)
+    tokenizer = ByteLevelBPETokenizer()
+    text = write_corpus(folder / "data", **sizes)
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    tokenizer.train_from_iterator(text, min_frequency=1, special_tokens=special, show_progress=False)
+    write_json(folder / "backbone/config.json", _BACKBONE | {"vocab_size": tokenizer.get_vocab_size()})
+    tokenizer.save_model(str(folder / "backbone"))
+    write_text(folder / PRESET_FILE, _PRESET % ", ".join(f"{name}.width = {width}" for name, width in WIDTHS.items()))

@@ -1,0 +1,24 @@
+"""The top level that researchers work in: scripts, presets and folders."""
+
+import shutil
+from pathlib import Path
+
+FILES = [
+    *("train.py", "evaluate.py", "data/preprocess.py", "data/dataset.py"),
+    *("data/README.md", "processed/README.md", "models/README.md"),
+]
+
+
+def shipped_root() -> Path:
+    """The build copies the checkout's top level into the wheel."""
+    package = Path(__file__).parent
+    return package / "top_level" if (package / "top_level").is_dir() else package.parents[1]
+
+
+def write_workspace(folder: Path, presets: bool = True) -> list[Path]:
+    """Give the files that were written. One that exists is left as it is."""
+    root = shipped_root()
+    names = FILES + [f"config/{path.name}" for path in sorted(root.glob("config/*.conf")) if presets]
+    for name in ("config", "data/raw", "data/features", "processed", "models"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    return [shutil.copyfile(root / name, folder / name) for name in names if not (folder / name).exists()]
