@@ -35,7 +35,9 @@ def preset_settings(args: Namespace, **flags: str) -> "Settings":
 
 
 def add_scoring(parser: ArgumentParser, required: bool = True) -> None:
-    parser.add_argument("--references", type=user_path, required=required, metavar="FILE", help="JSON, or NExT-QA's CSV")
+    parser.add_argument(
+        "--references", type=user_path, required=required, metavar="FILE", help="JSON, or NExT-QA's CSV"
+    )
     parser.add_argument("--extra-references", type=user_path, metavar="FILE", help="NExT-QA's second test references")
     parser.add_argument("--durations", type=user_path, metavar="FILE", help="a table of the videos' seconds")
     parser.add_argument("--no-meteor", action="store_true", help="leave METEOR out; it takes Java and a few seconds")

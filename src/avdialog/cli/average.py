@@ -11,7 +11,9 @@ from avdialog.cli.arguments import user_path
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--run", type=user_path, required=True, metavar="DIR", help="the run")
-    parser.add_argument("checkpoints", nargs="*", metavar="NAME", help="default: the epochs that train.keep_epochs kept")
+    parser.add_argument(
+        "checkpoints", nargs="*", metavar="NAME", help="default: the epochs that train.keep_epochs kept"
+    )
 
 
 def execute(args: Namespace) -> None:

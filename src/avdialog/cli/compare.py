@@ -40,7 +40,9 @@ def execute(args: Namespace) -> None:
 
     files = _systems(args)
     scorer = open_references(args.references, args.dstc, args.durations, args.extra_references)
-    systems = {name: [scorer.score(read_json(p), p, not args.no_meteor) for p in paths] for name, paths in files.items()}
+    systems = {
+        name: [scorer.score(read_json(p), p, not args.no_meteor) for p in paths] for name, paths in files.items()
+    }
     comparison = compare(systems, args.seed, args.published)
     if args.json:
         print(json.dumps(comparison, indent=1))
@@ -73,7 +75,9 @@ def _systems(args: Namespace) -> dict[str, list[Path]]:
 
 def _short_names(paths: list[Path]) -> list[str]:
     """What tells the paths apart: models/a/dstc7/answers.json and models/b/dstc7/answers.json are a and b."""
-    parts = [list(path.with_name(path.name.removesuffix(".gz").removesuffix(".json") or "answers").parts) for path in paths]
+    parts = [
+        list(path.with_name(path.name.removesuffix(".gz").removesuffix(".json") or "answers").parts) for path in paths
+    ]
     for end in (0, -1):
         while parts and all(len(each) > 1 and each[end] == parts[0][end] for each in parts):
             for each in parts:

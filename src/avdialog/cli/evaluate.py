@@ -18,7 +18,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="NAME", help="best (the default), last, average or epoch-N")
     parser.add_argument("--out", type=user_path, metavar="DIR", help="default: a folder in the run")
     parser.add_argument("--blind", action="store_true", help="score again with each input taken away")
-    parser.add_argument("--picture", action="append", default=[], metavar="VIDEO", help="draw this example in the report")
+    parser.add_argument(
+        "--picture", action="append", default=[], metavar="VIDEO", help="draw this example in the report"
+    )
     add_scoring(parser, required=False)
     add_overrides(parser)
 
@@ -30,7 +32,9 @@ def execute(args: Namespace) -> None:
 
     flags = {name: f"dataset.{name}" for name in ("dstc", "references", "extra_references", "durations")}
     overrides = flag_overrides(args, **flags)
-    run = Run(args.run) if args.run else only_run(user_path(str(override_layer(overrides).values.get("runs", "models"))))
+    run = (
+        Run(args.run) if args.run else only_run(user_path(str(override_layer(overrides).values.get("runs", "models"))))
+    )
     folder, summary = evaluate(
         run,
         change_settings(run.settings, overrides),

@@ -10,7 +10,18 @@ from collections.abc import Sequence
 from avdialog import __version__
 from avdialog.errors import Interrupted, UserError
 
-COMMANDS = ["demo", "init", "check", "preprocess", "train", "evaluate", "score", "compare", "average", "import-checkpoint"]
+COMMANDS = [
+    "demo",
+    "init",
+    "check",
+    "preprocess",
+    "train",
+    "evaluate",
+    "score",
+    "compare",
+    "average",
+    "import-checkpoint",
+]
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -19,7 +19,9 @@ def print_summary(summary: dict[str, Any], as_json: bool, style: str = "text") -
         print(json.dumps(summary, indent=1))
         return
     print(render(score_table(summary), style))
-    losses = ", ".join(f"{name} {summary[name]:.4g}" for name in ("gen_loss", "elbo_local", "elbo_global") if name in summary)
+    losses = ", ".join(
+        f"{name} {summary[name]:.4g}" for name in ("gen_loss", "elbo_local", "elbo_global") if name in summary
+    )
     print_notes([whole_video_note(summary), losses, f"Signature: {summary['signature']}"], style)
     for table in blind_tables(summary["blind"]) if "blind" in summary else []:
         print(f"\n{render(table, style)}")

@@ -15,7 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     published = parser.add_argument_group("flags of the published script")
     published.add_argument("--log_dir", metavar="DIR", help="where to write; the setting `processed`")
     published.add_argument("--add_state_tokens", nargs="?", const="true", metavar="BOOL", help="`input.state_tokens`")
-    published.add_argument("--log_dataset", nargs="?", const="true", metavar="BOOL", help="accepted; a store is always written")
+    published.add_argument(
+        "--log_dataset", nargs="?", const="true", metavar="BOOL", help="accepted; a store is always written"
+    )
 
 
 def execute(args: Namespace) -> None:

@@ -54,7 +54,13 @@ class Batch:
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         def apply(value: Any) -> Any:
-            return [change(part) for part in value] if isinstance(value, list) else None if value is None else change(value)
+            return (
+                [change(part) for part in value]
+                if isinstance(value, list)
+                else None
+                if value is None
+                else change(value)
+            )
 
         return Batch(*(apply(getattr(self, field.name)) for field in fields(self)))
 

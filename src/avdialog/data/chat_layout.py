@@ -40,7 +40,9 @@ class ChatLayout(Layout):
         self.end_id = next((token for token in self._ids(closing) if token in special), tokenizer.eos_token_id)
         # The model expects its start token first, so the streams go after it.
         opens_with_start = bool(tokenizer.bos_token) and self._render(1).startswith(tokenizer.bos_token)
-        self.start = [tokenizer.bos_token_id] if opens_with_start and tokenizer.bos_token_id in self._ids("", True) else []
+        self.start = (
+            [tokenizer.bos_token_id] if opens_with_start and tokenizer.bos_token_id in self._ids("", True) else []
+        )
 
         self.one_pass = self.input.one_pass and self.input.history is None
         if self.one_pass and not all(self._only_appends(rounds) for rounds in range(3)):

@@ -86,7 +86,9 @@ class DialogDataset:
         lost = len(turns) - len(good)
         if lost:
             fate = "replaced by others" if self.split == "train" else "left out"
-            log.warning("%s: %d of %d %s turns are unreadable, and %s.", self.source, lost, len(turns), self.split, fate)
+            log.warning(
+                "%s: %d of %d %s turns are unreadable, and %s.", self.source, lost, len(turns), self.split, fate
+            )
         if self.split != "train" or not good:
             return good
         return good + [good[index] for index in np.random.default_rng(0).choice(len(good), lost, lost > len(good))]

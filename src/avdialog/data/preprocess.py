@@ -6,11 +6,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from tqdm import tqdm
-
 from avdialog.config.settings import DatasetSettings, Settings, Split
 from avdialog.data.arrays import align
-from avdialog.data.dialog import Dialog
 from avdialog.data.features import Features, Problems
 from avdialog.data.readers import read_dialogs
 from avdialog.data.store import Store, VideoRows, as_built_in_types, check_store, write_store
@@ -18,6 +15,7 @@ from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError
 from avdialog.files.atomic import locked, remove_drafts, replacing
 from avdialog.files.formats import NewerFormatError, fingerprint
+from avdialog.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +38,7 @@ class Source:
         """Each readable video's aligned rows. At the end, raise for all the others at once."""
         problems, unreadable = Problems(), 0
         present = dict.fromkeys(self.features.files, 0)
-        quiet = None if self.features.files else True
-        for video, dialog in tqdm(self.videos.items(), f"Reading {self.split}", unit="video", disable=quiet):
+        for video, dialog in progress_bar(f"Reading {self.split}", "video", self.videos.items()):
             known = len(problems)
             streams = self.features.read(dialog, problems)
             if len(problems) > known:
@@ -129,7 +126,11 @@ def present_splits(settings: Settings, only: Split | None = None) -> list[tuple[
     wanted += [(main.model_copy(update={"dstc": edition}), "test") for edition in editions]
     wanted = [(dataset, split) for dataset, split in wanted if only in (None, split)]
     present = [entry for entry in wanted if _is_there(*entry)]
-    absent = [str(dataset.source(split)) for dataset, split in wanted if dataset.source(split) and not _is_there(dataset, split)]
+    absent = [
+        str(dataset.source(split))
+        for dataset, split in wanted
+        if dataset.source(split) and not _is_there(dataset, split)
+    ]
     if present and absent:
         log.info("Leaving out what does not exist: %s.", ", ".join(dict.fromkeys(absent)))
     return present or wanted[:1]  # with nothing there, reading the first says what to do
@@ -138,7 +139,9 @@ def present_splits(settings: Settings, only: Split | None = None) -> list[tuple[
 def _is_there(dataset: DatasetSettings, split: Split) -> bool:
     path = dataset.source(split)
     # Other readers may be given a dataset's name instead of a file.
-    named = dataset.reader not in ("avsd", "nextqa", "turn_pickles") and path != DatasetSettings(dstc=dataset.dstc).source(split)
+    named = dataset.reader not in ("avsd", "nextqa", "turn_pickles") and path != DatasetSettings(
+        dstc=dataset.dstc
+    ).source(split)
     return path is not None and (path.exists() or named)
 
 

@@ -24,11 +24,19 @@ class Topic(NamedTuple):
 
 
 TOPICS = {
-    "colour": Topic("i3d_rgb", "what colour is the shirt ?", "the shirt is {} .", ["red", "green", "blue", "white", "black"]),
-    "event": Topic("i3d_rgb", "what falls suddenly ?", "a {} falls over .", ["lamp", "chair", "vase", "broom", "ladder"]),
-    "movement": Topic("i3d_flow", "which way do they move ?", "they move {} .", ["left", "right", "up", "down", "away"]),
+    "colour": Topic(
+        "i3d_rgb", "what colour is the shirt ?", "the shirt is {} .", ["red", "green", "blue", "white", "black"]
+    ),
+    "event": Topic(
+        "i3d_rgb", "what falls suddenly ?", "a {} falls over .", ["lamp", "chair", "vase", "broom", "ladder"]
+    ),
+    "movement": Topic(
+        "i3d_flow", "which way do they move ?", "they move {} .", ["left", "right", "up", "down", "away"]
+    ),
     "object": Topic("sam", "what are they holding ?", "they hold a {} .", ["book", "cup", "phone", "towel", "box"]),
-    "sound": Topic("vggish", "what can you hear ?", "i can hear {} .", ["music", "rain", "laughter", "barking", "traffic"]),
+    "sound": Topic(
+        "vggish", "what can you hear ?", "i can hear {} .", ["music", "rain", "laughter", "barking", "traffic"]
+    ),
     "place": Topic("caption", "what room is it ?", "it is the {} .", ["kitchen", "garage", "hall", "bedroom", "attic"]),
     "name": Topic("history", "what is their name ?", "their name is {} .", ["alex", "sam", "kim", "robin", "jo"]),
 }
@@ -76,28 +84,35 @@ def write_corpus(data: Path, train: int = 1200, val: int = 40, test: int = 280) 
 def _video(name: str, rng: np.random.Generator) -> Video:
     facts = {key: str(rng.choice(topic.values)) for key, topic in TOPICS.items()}
     topics = [str(topic) for topic in rng.permutation(list(TOPICS))]
-    topics.insert(max(0, topics.index("name") - int(rng.integers(3))), "naming")  # within the history that is read
+    topics.insert(max(0, topics.index("name") - int(rng.integers(2))), "naming")  # within the history that is read
     turns = [
-        {"question": f"shall we call them {facts['name']} ?", "answer": "yes , that is fine ."}
+        {"question": f"may i call them {facts['name']} ?", "answer": f"{facts['name']} ? yes , {facts['name']} ."}
         if topic == "naming"
         else {"question": TOPICS[topic].question, "answer": TOPICS[topic].answer.format(facts[topic])}
         for topic in topics
     ]
     seconds = round(rng.uniform(10, 30), 1)
-    start = rng.uniform(0, 0.7)
-    event = round(start * seconds, 1), round((start + rng.uniform(0.2, 0.3)) * seconds, 1)
-    dialog = {"image_id": name, "caption": f"someone is in the {facts['place']} .", "summary": "a short clip .", "dialog": turns}
+    start = rng.uniform(0, 0.6)
+    event = round(start * seconds, 1), round((start + rng.uniform(0.25, 0.4)) * seconds, 1)
+    caption, summary = f"the {facts['place']} , with a {facts['place']} door .", f"a day in the {facts['place']} ."
+    dialog = {"image_id": name, "caption": caption, "summary": summary, "dialog": turns}
     return Video(name, seconds, event, facts, topics, dialog)
 
 
-def _rows(video: Video, stream: str, patterns: dict[tuple[str, str], np.ndarray], rng: np.random.Generator) -> np.ndarray:
-    count = round(video.seconds / 0.48) if stream == "vggish" else int(rng.integers(12, 40))
+def _rows(
+    video: Video, stream: str, patterns: dict[tuple[str, str], np.ndarray], rng: np.random.Generator
+) -> np.ndarray:
+    count = (
+        round(video.seconds / 0.48)
+        if stream == "vggish"
+        else int(rng.integers(*((6, 12) if stream == "sam" else (12, 40))))
+    )
     rows = 0.3 * rng.normal(size=(count, WIDTHS[stream]))
     times = (np.arange(count) + 0.5) / count * video.seconds
     for name, topic in TOPICS.items():
         if topic.source == stream:
             during = (video.event[0] <= times) & (times < video.event[1]) if name == "event" else slice(None)
-            rows[during] += patterns[name, video.facts[name]]
+            rows[during] += (2 if name == "event" else 1) * patterns[name, video.facts[name]]
     return rows.astype(np.float32)
 
 
@@ -118,9 +133,14 @@ def _references(video: Video, topic: str) -> list[str]:
 
 
 def _coco_references(asked: list[tuple[Video, str]]) -> dict[str, Any]:
-    images = [{"name": f"{video.name}_{video.topics.index(topic)}", "id": n} for n, (video, topic) in enumerate(asked, 1)]
+    images = [
+        {"name": f"{video.name}_{video.topics.index(topic)}", "id": n} for n, (video, topic) in enumerate(asked, 1)
+    ]
     captions = [(n, text) for n, pair in enumerate(asked, 1) for text in _references(*pair)]
-    return {"images": images, "annotations": [{"image_id": n, "id": k, "caption": text} for k, (n, text) in enumerate(captions, 1)]}
+    return {
+        "images": images,
+        "annotations": [{"image_id": n, "id": k, "caption": text} for k, (n, text) in enumerate(captions, 1)],
+    }
 
 
 def _write_dstc10(raw: Path, videos: list[Video]) -> None:
@@ -131,7 +151,8 @@ def _write_dstc10(raw: Path, videos: list[Video]) -> None:
 
     questions = [uncaptioned(_up_to(video, "event", UNDISCLOSED)) for video in videos]
     references = [
-        uncaptioned(_up_to(v, "event", _references(v, "event"), reason=[{"timestamp": v.event, "sentence": ""}])) for v in videos
+        uncaptioned(_up_to(v, "event", _references(v, "event"), reason=[{"timestamp": v.event, "sentence": ""}]))
+        for v in videos
     ]
     write_json(raw / "test_set4DSTC10-AVSD.json", _file(questions))
     write_json(raw / "test_set4DSTC10-AVSD_multiref+reason.json", _file(references))

@@ -17,18 +17,18 @@ mixer {
   extends = mixer
   backbone { name = "backbone", pretrained = false }
   streams { %s }
-  input { rows = 12, max_length = 256 }
-  mixer { every = 1, top_k = 4, learner_heads = 2, dropout = 0 }
-  optim { backbone_rate = 2e-3, rate = 2e-3 }
+  input { rows = 8, history = 2, max_length = 256 }
+  mixer { every = 1, top_k = 3, learner_heads = 2, dropout = 0 }
+  optim { backbone_rate = 3e-3, rate = 3e-3 }
   train { epochs = 2, effective_batch = 32, batch_size = 32, save_every = 50, precision = float32 }
   decode.batch_size = 128
 }
 """
 
 _BACKBONE = {
-    **{"model_type": "bart", "d_model": 64, "max_position_embeddings": 256, "init_std": 0.06, "dropout": 0.0},
-    **{"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 128},
-    **{"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 128},
+    **{"model_type": "bart", "d_model": 48, "max_position_embeddings": 256, "init_std": 0.1, "dropout": 0.0},
+    **{"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 64},
+    **{"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 64},
 }
 
 

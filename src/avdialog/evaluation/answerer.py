@@ -70,7 +70,9 @@ class ModelAnswerer:
         turn = len(question.dialog.turns) - 1
         ids = None if answer is None else self.vocabulary.encode(answer)
         try:
-            return self.layout.encode(self.vocabulary.encode_dialog(question.dialog).asking(turn, ids), [turn], question.streams)
+            return self.layout.encode(
+                self.vocabulary.encode_dialog(question.dialog).asking(turn, ids), [turn], question.streams
+            )
         except UserError as error:
             raise UserError(f"Video {question.dialog.video}, turn {turn + 1}: {error}.") from error
 

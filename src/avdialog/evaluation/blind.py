@@ -24,7 +24,12 @@ def blind_tests(questions: Sequence[Question], settings: Settings) -> Iterator[B
 
     def with_streams(chosen: set[int], change: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> list[Question]:
         return [
-            q._replace(streams=[change(*both) if n in chosen else both[0] for n, both in enumerate(zip(q.streams, theirs, strict=True))])
+            q._replace(
+                streams=[
+                    change(*both) if n in chosen else both[0]
+                    for n, both in enumerate(zip(q.streams, theirs, strict=True))
+                ]
+            )
             for q, theirs in zip(questions, strangers, strict=True)
         ]
 
@@ -37,7 +42,11 @@ def blind_tests(questions: Sequence[Question], settings: Settings) -> Iterator[B
     if settings.input.caption != "none" and any(q.dialog.caption or q.dialog.summary for q in questions):
         yield "no caption", "caption", [q._replace(dialog=replace(q.dialog, caption="", summary="")) for q in questions]
     if settings.input.history != 0 and any(len(q.dialog.turns) > 1 for q in questions):
-        yield "no history", "history", [q._replace(dialog=replace(q.dialog, turns=q.dialog.turns[-1:])) for q in questions]
+        yield (
+            "no history",
+            "history",
+            [q._replace(dialog=replace(q.dialog, turns=q.dialog.turns[-1:])) for q in questions],
+        )
 
 
 def _in_place_of(own: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -60,7 +69,9 @@ def drop(full: Scored, blinded: Scored, metric: str, chosen: Sequence[int] | Non
         for name, scored in (("full", full), ("blinded", blinded))
     }
     samples = resampled_scores(both, [full.items[index].video for index in chosen], seed=0)
-    value, interval, p = paired_difference(both["full"].score() - both["blinded"].score(), samples["full"] - samples["blinded"])
+    value, interval, p = paired_difference(
+        both["full"].score() - both["blinded"].score(), samples["full"] - samples["blinded"]
+    )
     return {"score": both["blinded"].score(), "drop": value, "interval": interval, "p": p}
 
 
@@ -71,7 +82,16 @@ def summarise(full: Scored, results: list[tuple[str, str | None, Scored]]) -> di
     by_kind = {}
     for kind, chosen in groups(full.items, kind_of).items():
         drops = {name: drop(full, scored, metric, chosen) for name, _, scored in results}
-        sure = [(drops[name]["drop"], spoiled, name) for name, spoiled, _ in results if spoiled and drops[name]["p"] < 0.05 and drops[name]["drop"] > 0]
+        # Taking a stream away also unsettles the model, so an input counts by the smaller of its tests' drops.
+        mildest: dict[str, str] = {}
+        for name, spoiled, _ in sorted(results, key=lambda result: -drops[result[0]]["drop"]):
+            if spoiled:
+                mildest[spoiled] = name
+        sure = [
+            (drops[n]["drop"], spoiled, n)
+            for spoiled, n in mildest.items()
+            if drops[n]["drop"] > 0 and drops[n]["p"] < 0.05
+        ]
         _, needs, test = max(sure, default=(0, None, None))
         by_kind[kind] = {"questions": len(chosen), "needs": needs, "shown_by": test, "drops": drops}
     return {"metric": metric, "tests": tests, "by_kind": by_kind}

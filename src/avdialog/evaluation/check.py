@@ -52,7 +52,10 @@ def check(settings: Settings, download: bool = False) -> Iterator[Finding]:
     run_bytes = weights_bytes * (7 + settings.train.keep_epochs)
     for what, size, folder in (("stores", store_bytes, settings.processed), ("run", run_bytes, settings.runs)):
         free = shutil.disk_usage(next(path for path in (folder / "x").resolve().parents if path.exists())).free
-        yield Finding("ok" if size < free else "problem", f"Disk for the {what}: {_size(size)} in {folder}, which has {_size(free)} free.")
+        yield Finding(
+            "ok" if size < free else "problem",
+            f"Disk for the {what}: {_size(size)} in {folder}, which has {_size(free)} free.",
+        )
     if reason := why_unavailable():
         yield Finding("note", reason)
 
@@ -72,7 +75,9 @@ def _check_source(source: Source, blueprint: Blueprint | None) -> Generator[Find
         for (name, stream), known in zip(settings.streams.items(), lengths, strict=True)
         if known
     )
-    yield Finding("ok", f"{source.split}, {source.path}: {len(asked):,} turns of {len(source.videos):,} videos{shapes}.")
+    yield Finding(
+        "ok", f"{source.split}, {source.path}: {len(asked):,} turns of {len(source.videos):,} videos{shapes}."
+    )
 
     if blueprint:
         cut = 0
@@ -91,7 +96,9 @@ def _check_source(source: Source, blueprint: Blueprint | None) -> Generator[Find
         exam = Exam(asked, source.dataset, "test")
         exam.check_references()
         if exam.scorer is None:
-            yield Finding("note", f"{source.path} has no references beside it, so no scores; docs/data.md says where to get them.")
+            yield Finding(
+                "note", f"{source.path} has no references beside it, so no scores; docs/data.md says where to get them."
+            )
     widths = [stream.width for stream in settings.streams.values()]
     return sum(4 * len(rows) * width for streams in kept.values() for rows, width in zip(streams, widths, strict=True))
 
@@ -104,7 +111,9 @@ def _check_overlap(sources: list[Source]) -> Iterator[Finding]:
         named = source.dataset.reader != "table" or source.dataset.columns.video
         if named and (shared := [video for video in source.videos if video_key(video) in trained]):
             level = "problem" if source.split == "test" else "note"
-            yield Finding(level, f"{len(shared)} videos of {source.path} are also in the training data: {some_of(shared)}.")
+            yield Finding(
+                level, f"{len(shared)} videos of {source.path} are also in the training data: {some_of(shared)}."
+            )
 
 
 def _weights_bytes(blueprint: Blueprint) -> int:

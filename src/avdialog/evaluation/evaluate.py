@@ -64,14 +64,27 @@ def evaluate(
         accelerator = start_accelerator(settings.cpu)
         answerer.model.to(accelerator.device)
         status = weights.stat()
-        task = [weights.name, status.st_size, status.st_mtime_ns, dataset.store.manifest["inputs"], split, _choices(settings)]
+        task = [
+            weights.name,
+            status.st_size,
+            status.st_mtime_ns,
+            dataset.store.manifest["inputs"],
+            split,
+            _choices(settings),
+        ]
         notes = out / ".unfinished"
         answers = answer_all(answerer, exam.questions, accelerator, notes / fingerprint(task))
         blinded = [
-            (name, spoiled, answer_all(answerer, questions, accelerator, notes / fingerprint([task, name]), f"With {name}"))
+            (
+                name,
+                spoiled,
+                answer_all(answerer, questions, accelerator, notes / fingerprint([task, name]), f"With {name}"),
+            )
             for name, spoiled, questions in (blind_tests(exam.questions, settings) if blind else ())
         ]
-        losses = measure_losses(answerer.model, dataset, settings.train.batch_size, accelerator) if split == "val" else {}
+        losses = (
+            measure_losses(answerer.model, dataset, settings.train.batch_size, accelerator) if split == "val" else {}
+        )
         if not accelerator.is_main_process:
             return Evaluation(out, None)
 
@@ -91,7 +104,9 @@ def evaluate(
                 summary["blind"] = summarise(scored, results)
             write_json(out / "scores.json", summary)
         else:
-            log.info("No references were found for %s, so there are no scores. Name them with --references.", exam.source)
+            log.info(
+                "No references were found for %s, so there are no scores. Name them with --references.", exam.source
+            )
         pictures = [picture_of(answerer, exam.questions[index], answers[index]) for index in pictured_indices]
         write_report(out / "report.html", run, exam, answers, scored, summary, pictures)
         shutil.rmtree(notes, ignore_errors=True)
@@ -106,7 +121,9 @@ def load_answerer(run: Run, blueprint: Blueprint, checkpoint: str | None = None)
         if not training_answers:  # an imported run
             log.info("Consensus takes its n-gram weights from the answers in dataset.train.")
             text_only = settings.model_copy(update={"streams": {}})
-            training_answers = open_split(Source(text_only, settings.dataset, "train"), run.blueprint(text_only)).answers()
+            training_answers = open_split(
+                Source(text_only, settings.dataset, "train"), run.blueprint(text_only)
+            ).answers()
     return ModelAnswerer(run.load(checkpoint, blueprint), settings.decode, settings.seed, training_answers)
 
 
@@ -124,7 +141,9 @@ def _marks(run: Run, settings: Settings, questions: list[Question]) -> list[str]
 
 def _choices(settings: Settings) -> dict[str, Any]:
     """The settings that can change an answer."""
-    chosen = flatten(settings.model_dump(mode="json", include={"seed", "dataset", "streams", "input", "mixer", "decode"}))
+    chosen = flatten(
+        settings.model_dump(mode="json", include={"seed", "dataset", "streams", "input", "mixer", "decode"})
+    )
     return {key: value for key, value in chosen.items() if key not in ("decode.batch_size", "dataset.dstc")}
 
 

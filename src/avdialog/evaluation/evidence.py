@@ -16,7 +16,9 @@ class Timeline(NamedTuple):
     row_times: list[np.ndarray | None]  # for each stream, the second that each kept row stands for
 
 
-def timeline(streams: list[StreamSettings], kept: list[int], original: list[int], duration: float | None) -> Timeline | None:
+def timeline(
+    streams: list[StreamSettings], kept: list[int], original: list[int], duration: float | None
+) -> Timeline | None:
     """Rows are spread evenly over the duration, which without a table comes from a stream's row rate."""
     by_rate = (total * s.row_seconds for s, total in zip(streams, original, strict=True) if total and s.row_seconds)
     duration = duration or next(by_rate, None)

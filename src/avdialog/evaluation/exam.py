@@ -47,7 +47,11 @@ class Exam:
                 times = timeline(streams, kept, original, durations.get(video_key(dialog.video)))
             exam.questions[index] = Question(dialog, store.rows(dialog.video), times)
         if wants_spans and (unknown := [q.dialog.video for q in exam.questions if q.timeline is None]):
-            log.warning("%d videos have no known duration, so no time span (%s). Use --durations.", len(unknown), some_of(unknown))
+            log.warning(
+                "%d videos have no known duration, so no time span (%s). Use --durations.",
+                len(unknown),
+                some_of(unknown),
+            )
         return exam
 
     @cached_property
@@ -84,7 +88,9 @@ class Exam:
         found = [path for folder in folders for path in sorted(folder.glob("[!.]*multiref*.json*"))]
         stem = self.source.name.partition(".")[0]
         named = [path for path in found if path.name.startswith(f"{stem}_")]
-        return next(iter(named or [p for p in found if re.search(rf"dstc{settings.dstc}\D", p.name, re.IGNORECASE)]), None)
+        return next(
+            iter(named or [p for p in found if re.search(rf"dstc{settings.dstc}\D", p.name, re.IGNORECASE)]), None
+        )
 
     @cached_property
     def own_references(self) -> Any:

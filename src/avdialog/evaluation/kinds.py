@@ -21,7 +21,9 @@ _KINDS = {
 
 
 def kind_of(item: Item) -> str:
-    return item.kind or next((kind for kind, words in _KINDS.items() if re.search(words, item.question.lower())), "other")
+    return item.kind or next(
+        (kind for kind, words in _KINDS.items() if re.search(words, item.question.lower())), "other"
+    )
 
 
 def groups(items: Iterable[Item], label: Callable[[Item], str]) -> dict[str, list[int]]:

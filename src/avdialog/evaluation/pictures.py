@@ -49,7 +49,9 @@ def picture_of(answerer: ModelAnswerer, question: Question, answer: Answer) -> P
         is_stream = index < len(example.streams)
         cells = [
             (
-                f"row {position - start}" if is_stream else answerer.vocabulary.tokenizer.decode([example.ids[position]]),
+                f"row {position - start}"
+                if is_stream
+                else answerer.vocabulary.tokenizer.decode([example.ids[position]]),
                 position in nodes,
                 float(attention[position] / strongest),
             )
@@ -68,7 +70,9 @@ def _graphs(call: MixerCall, modalities: list[str]) -> str | None:
     counts = call.real[0].sum(1).cpu().numpy()
     ends, present = counts.cumsum(), counts > 0
     figure = Figure(figsize=(3.3 * len(call.mixed.graphs), 3.3), layout="constrained")
-    for axes, (name, graph) in zip(figure.subplots(1, len(call.mixed.graphs), squeeze=False)[0], call.mixed.graphs.items(), strict=True):
+    for axes, (name, graph) in zip(
+        figure.subplots(1, len(call.mixed.graphs), squeeze=False)[0], call.mixed.graphs.items(), strict=True
+    ):
         image = axes.imshow(torch.block_diag(*graph[0].float().cpu())[order][:, order], cmap="Blues", vmin=0, vmax=1)
         ticks, labels = (ends - counts / 2 - 0.5)[present], np.array(modalities)[present]
         axes.set_xticks(ticks, labels, rotation=45, ha="right", fontsize=8)
@@ -79,8 +83,16 @@ def _graphs(call: MixerCall, modalities: list[str]) -> str | None:
 
 
 def training_curves(records: list[dict[str, Any]]) -> str | None:
-    names = [name for name in dict.fromkeys(name for record in records for name in record) if name not in ("step", "epoch", "loss")]
-    panels = [panel for panel in dict.fromkeys(name.rpartition("/")[2] for name in names) if not panel.endswith(("_1", "_2", "_3"))]
+    names = [
+        name
+        for name in dict.fromkeys(name for record in records for name in record)
+        if name not in ("step", "epoch", "loss")
+    ]
+    panels = [
+        panel
+        for panel in dict.fromkeys(name.rpartition("/")[2] for name in names)
+        if not panel.endswith(("_1", "_2", "_3"))
+    ]
     if not panels:
         return None
     rows = (len(panels) + 3) // 4

@@ -34,8 +34,12 @@ def write_report(
     else:
         metric = ""
         asked = zip((question.dialog for question in exam.questions), answers, strict=True)
-        rows = [(Item(d.video, str(len(d.turns) - 1), d.turns[-1].question, answer.text, []), None) for d, answer in asked]
-    environment = Environment(loader=PackageLoader("avdialog.evaluation", "."), autoescape=True, undefined=StrictUndefined)
+        rows = [
+            (Item(d.video, str(len(d.turns) - 1), d.turns[-1].question, answer.text, []), None) for d, answer in asked
+        ]
+    environment = Environment(
+        loader=PackageLoader("avdialog.evaluation", "."), autoescape=True, undefined=StrictUndefined
+    )
     page = environment.get_template("report.html.jinja").render(
         title=f"{run.folder.resolve().name} on {exam.name}",
         summary=summary,

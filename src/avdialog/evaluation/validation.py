@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from tqdm import tqdm
 
 from avdialog.config.settings import Settings
 from avdialog.data.dataset import DialogDataset
@@ -15,6 +14,7 @@ from avdialog.evaluation.answering import answer_all
 from avdialog.evaluation.exam import Exam
 from avdialog.models.losses import count, means
 from avdialog.models.model import Model
+from avdialog.progress import progress_bar
 
 
 @torch.no_grad()
@@ -22,8 +22,7 @@ def measure_losses(model: Model, dataset: DialogDataset, batch_size: int, accele
     """Cross-entropy for each label token of the split, and the other losses as means over its examples."""
     order = np.argsort(-dataset.lengths, kind="stable")[accelerator.process_index :: accelerator.num_processes]
     results = []
-    quiet = None if accelerator.is_main_process else True
-    for start in tqdm(range(0, len(order), batch_size), "Validating", unit="batch", leave=False, disable=quiet):
+    for start in progress_bar("Validating", "batch", range(0, len(order), batch_size)):
         batch = model.layout.collate([dataset.example(index) for index in order[start : start + batch_size]])
         losses, _ = model(batch.to(model.device))
         results.append(({name: loss.item() for name, loss in losses.items()}, *count([batch])))
@@ -34,7 +33,9 @@ def measure_losses(model: Model, dataset: DialogDataset, batch_size: int, accele
     return means(total, sum(tokens), sum(examples))
 
 
-def measure_scores(model: Model, dataset: DialogDataset, settings: Settings, accelerator: Accelerator) -> dict[str, float]:
+def measure_scores(
+    model: Model, dataset: DialogDataset, settings: Settings, accelerator: Accelerator
+) -> dict[str, float]:
     """The scores of beam search's answers, without METEOR."""
     exam = Exam.of(dataset, settings)
     answerer = ModelAnswerer(model, settings.decode.model_copy(update={"method": "beam"}), settings.seed)

@@ -42,11 +42,17 @@ class Blueprint:
             try:
                 setattr(self.config, key, value)
             except Exception as error:  # the library validates with errors of its own
-                raise UserError(f"backbone.config.{key} = {value!r} is not valid: {' '.join(str(error).split())}") from error
+                raise UserError(
+                    f"backbone.config.{key} = {value!r} is not valid: {' '.join(str(error).split())}"
+                ) from error
         self.family = FAMILIES[self.config.model_type]
-        self.positions = min(self.config.max_position_embeddings, getattr(self.config, "sliding_window", None) or 1 << 30)
+        self.positions = min(
+            self.config.max_position_embeddings, getattr(self.config, "sliding_window", None) or 1 << 30
+        )
         if settings.input.max_length > self.positions:
-            raise UserError(f"input.max_length is {settings.input.max_length}, but {name} reads {self.positions} positions.")
+            raise UserError(
+                f"input.max_length is {settings.input.max_length}, but {name} reads {self.positions} positions."
+            )
         if getattr(self.config, "encoder_layerdrop", 0) and settings.mixer.kind != "none":
             raise UserError("The mixer needs every layer to run: set backbone.config.encoder_layerdrop=0.")
         self.vocabulary = Vocabulary.load(settings, folder)
@@ -74,7 +80,9 @@ class Blueprint:
         options = {"dtype": torch.float32, "attn_implementation": IMPLEMENTATION}
         config = type(self.config).from_dict(self.config.to_dict())
         if pretrained:
-            backbone, report = from_pretrained(auto.from_pretrained, name, config=config, output_loading_info=True, **options)
+            backbone, report = from_pretrained(
+                auto.from_pretrained, name, config=config, output_loading_info=True, **options
+            )
             if report["missing_keys"]:
                 raise UserError(f"{name} lacks the weights {some_of(sorted(report['missing_keys']))}.")
         else:

@@ -55,7 +55,9 @@ class _CausalDecoder:
         prompts = DynamicCache()
         states = model.answer_states(Pass(model, batch, with_losses=False), prompts)
         layers: list = prompts.layers
-        inputs = {module: (layer.keys, layer.values) for module, layer in zip(model.answer_attention, layers, strict=True)}
+        inputs = {
+            module: (layer.keys, layer.values) for module, layer in zip(model.answer_attention, layers, strict=True)
+        }
         self.shared = SharedKeys(inputs, batch.mask, copies)
         self.positions = batch.mask.sum(1)[self.shared.owners]  # of each hypothesis's next token
         self.states = states[self.shared.owners, self.positions - 1]

@@ -64,7 +64,9 @@ class MstMixer(nn.Module):
 
     def _global_stage(self, nodes: Tensor, real: Tensor, initial: Tensor | None) -> Mixed:
         x, edges = _as_one_group(nodes, real)
-        q = self.global_posterior(x, edges, knn_graph(x, edges, self.settings.neighbours) if initial is None else initial)
+        q = self.global_posterior(
+            x, edges, knn_graph(x, edges, self.settings.neighbours) if initial is None else initial
+        )
         p = self.global_prior(x, edges)
         losses = add_losses({"elbo_global": elbo(q.graph, p.graph, edges)[:, 0]}, q.losses, p.losses)
         graphs = {"global_posterior": q.graph, "global_prior": p.graph}

@@ -121,7 +121,9 @@ class Model(nn.Module, ABC):
         flat = self.backbone.get_input_embeddings()(batch.ids.flatten())
         if self.added_embeddings is not None:
             which = batch.ids.view(-1, 1) == self.get_buffer("added_ids")
-            flat = torch.where(which.any(1, keepdim=True), F.embedding(which.int().argmax(1), self.added_embeddings), flat)
+            flat = torch.where(
+                which.any(1, keepdim=True), F.embedding(which.int().argmax(1), self.added_embeddings), flat
+            )
         if self.projections:
             rows = [project(rows.to(flat.dtype)) for project, rows in zip(self.projections, batch.streams, strict=True)]
             flat = flat.index_copy(0, torch.cat(batch.slots), torch.cat(rows).to(flat.dtype))

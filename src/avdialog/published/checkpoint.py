@@ -50,7 +50,9 @@ def import_checkpoint(checkpoint: Path, model_config: Path, out: Path) -> Run:
         ours = {name: _convert(name, theirs, settings) for name in saved_tensors(model)}
     except KeyError as error:
         raise UserError(f"{checkpoint} lacks the weight {error}. Is {model_config} its configuration?") from error
-    if layers := [name for name in theirs if name.startswith("model.") and f"backbone.{name}" not in model.state_dict()]:
+    if layers := [
+        name for name in theirs if name.startswith("model.") and f"backbone.{name}" not in model.state_dict()
+    ]:
         raise UserError(f"{checkpoint} has weights that {model_config} has no place for: {some_of(layers, 3)}.")
     if not torch.equal(theirs.get("lm_head.weight", theirs["model.shared.weight"]), theirs["model.shared.weight"]):
         raise UserError(f"{checkpoint}: lm_head.weight differs from the embeddings, to which BART ties it.")
@@ -63,7 +65,9 @@ def import_checkpoint(checkpoint: Path, model_config: Path, out: Path) -> Run:
 
 def _settings(config: Any, path: Path) -> Settings:
     if not isinstance(config, dict) or not {"d_model", "top_k", "gnns_every"} <= config.keys():
-        raise UserError(f"{path} is not a model configuration of the published program: no d_model, top_k or gnns_every.")
+        raise UserError(
+            f"{path} is not a model configuration of the published program: no d_model, top_k or gnns_every."
+        )
     if not config.get("integrate_all_gnn_features", True):
         raise UserError(f"{path}: integrate_all_gnn_features = false is not supported.")
     if config.get("gnn_type", "appnp") != "appnp":
@@ -105,7 +109,9 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
 
 def _fold_batch_norms(weights: dict[str, Tensor]) -> None:
     """In evaluation a batch norm is a scale and a shift, which the linear layer after it can absorb."""
-    for mlp in [name.removesuffix("batch_norms.0.running_var") for name in weights if name.endswith("batch_norms.0.running_var")]:
+    for mlp in [
+        name.removesuffix("batch_norms.0.running_var") for name in weights if name.endswith("batch_norms.0.running_var")
+    ]:
         if f"{mlp}fcs.1.weight" not in weights:
             continue
         gain, offset, mean, variance = (

@@ -72,7 +72,9 @@ def _turns(source: Source, tokenizer: Any) -> list[tuple[Dialog, dict[str, Any]]
         parts = {"cap": ids.caption, "sum": ids.summary}
         caption = [parts[name] for name in settings.input.caption.split("_") if name in parts]
         for turn in range(dialog.first_asked, len(dialog.turns)):
-            rounds = [part for n in range(layout.first_round(turn), turn) for part in (ids.questions[n], ids.answers[n])]
+            rounds = [
+                part for n in range(layout.first_round(turn), turn) for part in (ids.questions[n], ids.answers[n])
+            ]
             answer = vocabulary.encode(UNDISCLOSED) if ids.answers[turn] is None else ids.answers[turn]
             history = [*rounds, ids.questions[turn]]
             turns.append((dialog, {"vid": dialog.video, "history": history, "answer": answer, "caption": caption}))

@@ -86,7 +86,9 @@ class AvsdScorer:
             hint = " Are they for another edition?" if unknown else ""
             raise UserError(f"{path} does not match the {self.edition.name} references {self.path}: {found}.{hint}")
         if missing:
-            log.warning("%s: %d questions have no answer, and score as empty (%s).", path, len(missing), some_of(missing))
+            log.warning(
+                "%s: %d questions have no answer, and score as empty (%s).", path, len(missing), some_of(missing)
+            )
         paired = [given.get(self._key(ours), ours._replace(texts=[""], spans=[])) for ours in self.references]
         return paired, [f"missing:{len(missing)}"] if missing else []
 

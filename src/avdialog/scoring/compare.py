@@ -35,7 +35,9 @@ def compare(systems: Mapping[str, Sequence[Scored]], seed: int = 0, published: b
             baseline = means, samples
         else:
             results[name]["difference"] = {
-                metric: paired_difference(means[metric] - baseline[0][metric], samples[metric] - baseline[1][metric])._asdict()
+                metric: paired_difference(
+                    means[metric] - baseline[0][metric], samples[metric] - baseline[1][metric]
+                )._asdict()
                 for metric in metrics
             }
     if published and any("not-comparable" in mark for mark in first.marks):
@@ -48,7 +50,9 @@ def _resampled_means(runs: Sequence[Scored], metrics: list[str], seed: int) -> d
     # Seeded by the answers: systems draw their runs independently, yet a system set against itself draws alike.
     identity = int(abs(sum(scored.statistics[scored.main_metric].score() for scored in runs)) * 1e9)
     drawn = np.random.default_rng([seed, identity]).integers(len(runs), size=(len(runs), RESAMPLES))
-    return {metric: np.take_along_axis(np.array([s[metric] for s in samples]), drawn, axis=0).mean(0) for metric in metrics}
+    return {
+        metric: np.take_along_axis(np.array([s[metric] for s in samples]), drawn, axis=0).mean(0) for metric in metrics
+    }
 
 
 def comparison_table(comparison: dict[str, Any], metrics: Sequence[str]) -> Table:
@@ -57,7 +61,9 @@ def comparison_table(comparison: dict[str, Any], metrics: Sequence[str]) -> Tabl
     rows = []
     for name, system in systems.items():
         spread = {metric: f" ± {points(value)}" for metric, value in system.get("spread", {}).items()}
-        cells = [f"{points(system['scores'][m])}{spread.get(m, '')} {bracketed(system['intervals'][m])}" for m in metrics]
+        cells = [
+            f"{points(system['scores'][m])}{spread.get(m, '')} {bracketed(system['intervals'][m])}" for m in metrics
+        ]
         rows.append([f"{name} ({system['runs']} runs)" if spread else name, *cells])
     for name, system in list(systems.items())[1:]:
         differences = [system["difference"][metric] for metric in metrics]
@@ -77,10 +83,15 @@ def comparison_records(comparison: dict[str, Any], metrics: Sequence[str]) -> Ta
         for metric in metrics:
             change = system.get("difference", {}).get(metric, {"value": None, "interval": (None, None), "p": None})
             values = [system["scores"][metric], *system["intervals"][metric], system.get("spread", {}).get(metric)]
-            row += [*(_number(value) for value in [*values, change["value"], *change["interval"]]), _number(change["p"], 1)]
+            row += [
+                *(_number(value) for value in [*values, change["value"], *change["interval"]]),
+                _number(change["p"], 1),
+            ]
         rows.append(row)
     for name, scores in comparison["published"].items():
-        rows.append([name, "published", "", *(_number(None if part else scores.get(m)) for m in metrics for part in parts)])
+        rows.append(
+            [name, "published", "", *(_number(None if part else scores.get(m)) for m in metrics for part in parts)]
+        )
     return Table(["system", "source", "runs", *(label_of(metric) + part for metric in metrics for part in parts)], rows)
 
 

@@ -100,7 +100,9 @@ def text_statistics(answers: Sequence[Sentence], references: Sequence[Sequence[S
     counts = np.array([bleu_counts(*pair) for pair in pairs], float)
     weights = NGramWeights(references)
     return {
-        **{f"Bleu_{order}": Statistic(counts, partial(bleu_from_counts, order=order)) for order in range(1, ORDERS + 1)},
+        **{
+            f"Bleu_{order}": Statistic(counts, partial(bleu_from_counts, order=order)) for order in range(1, ORDERS + 1)
+        },
         "ROUGE_L": mean_of([rouge_l(*pair) for pair in pairs]),
         "CIDEr": mean_of([cider(*pair, weights) for pair in pairs]),
     }

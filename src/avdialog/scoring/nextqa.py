@@ -45,7 +45,9 @@ class NextQaScorer:
         groups = sorted({item.kind for item in items} | {item.kind[:1] for item in items})
         by_type = {g: statistic.score([n for n, item in enumerate(items) if item.kind.startswith(g)]) for g in groups}
         references_id = fingerprint(sorted((item.video, item.key, item.references) for item in items), 8)
-        return Scored("nextqa", items, {"WUPS": statistic}, f"{1 + bool(self.extra)}:{references_id}", [], {"by_type": by_type})
+        return Scored(
+            "nextqa", items, {"WUPS": statistic}, f"{1 + bool(self.extra)}:{references_id}", [], {"by_type": by_type}
+        )
 
     def _best(self, item: Item) -> float:
         answer, references = self.wups.normalise(item.answer), map(self.wups.normalise, item.references)

@@ -22,7 +22,9 @@ class Record(NamedTuple):
 
 
 def parse_records(content: Any, path: Path) -> list[Record]:
-    records = _coco(content, path) if isinstance(content, dict) and "annotations" in content else _dialogs(content, path)
+    records = (
+        _coco(content, path) if isinstance(content, dict) and "annotations" in content else _dialogs(content, path)
+    )
     if hidden := sum(UNDISCLOSED in text for record in records for text in record.texts):
         raise UserError(f"{path}: {hidden} of {len(records)} answers are still {UNDISCLOSED}. Is it a test file?")
     return records
@@ -70,7 +72,9 @@ def _coco(content: dict[str, Any], path: Path) -> list[Record]:
         video, _, turn = name.strip().rpartition("_")
         if image in records:
             raise UserError(f"{path}: two images have the id {image}.")
-        records[image] = Record(video, int(turn) + 1, "", [], []) if video and turn.isdecimal() else Record(name, None, "", [], [])
+        records[image] = (
+            Record(video, int(turn) + 1, "", [], []) if video and turn.isdecimal() else Record(name, None, "", [], [])
+        )
     for image, caption in entries("annotations", "image_id", "caption"):
         if image not in records:
             raise UserError(f'{path}: an annotation has the image_id {image}, which is not among the "images".')

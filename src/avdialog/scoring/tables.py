@@ -25,7 +25,10 @@ def bracketed(interval: Sequence[float], sign: str = "") -> str:
 
 
 def score_table(summary: dict[str, Any]) -> Table:
-    rows = [[label_of(name), points(value), bracketed(summary["intervals"][name])] for name, value in summary["scores"].items()]
+    rows = [
+        [label_of(name), points(value), bracketed(summary["intervals"][name])]
+        for name, value in summary["scores"].items()
+    ]
     rows += [[f"WUPS, type {kind}", points(value), ""] for kind, value in summary.get("by_type", {}).items()]
     return Table(["metric", "score", "95% interval"], rows)
 
@@ -46,7 +49,12 @@ def blind_tables(blind: dict[str, Any]) -> list[Table]:
 
     tests = [[name, points(result[metric]["score"]), *drop(result[metric])] for name, result in blind["tests"].items()]
     kinds = [
-        [kind, str(found["questions"]), found["needs"] or "nothing for sure", *drop(found["drops"].get(found["shown_by"]))]
+        [
+            kind,
+            str(found["questions"]),
+            found["needs"] or "nothing for sure",
+            *drop(found["drops"].get(found["shown_by"])),
+        ]
         for kind, found in blind["by_kind"].items()
     ]
     return [

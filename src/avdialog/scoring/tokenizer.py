@@ -56,7 +56,7 @@ _RULES = [
     )
 ]
 _SYMBOLS = {
-    **dict.fromkeys("\"“”‘’«»„…–—―‐‑", "'"),  # each becomes a quote, a dash or an ellipsis, and all those are deleted
+    **dict.fromkeys('"“”‘’«»„…–—―‐‑', "'"),  # each becomes a quote, a dash or an ellipsis, and all those are deleted
     **{"[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-", "&amp;": "&"},
     **{"£": "#", "€": "$", "¢": "cents", "¼": "1/4", "½": "1/2", "¾": "3/4"},
 }

@@ -60,7 +60,9 @@ class Engine:
         accelerator = self.accelerator
         tokens, examples = map(int, self.total(*count(batches)))
         # Dropout is a function of the step, so resuming needs no generator state.
-        torch.manual_seed(np.random.default_rng([self.settings.seed, 3, step, accelerator.process_index]).integers(2**63))
+        torch.manual_seed(
+            np.random.default_rng([self.settings.seed, 3, step, accelerator.process_index]).integers(2**63)
+        )
         self.model.train()
         self.optimizer.zero_grad()
         step_losses: Losses = {}
@@ -73,7 +75,9 @@ class Engine:
                 loss = weighted_sum(losses, self.settings.loss_weights)
                 # The processes' gradients are averaged, and we want their sum.
                 self.scaler.scale(loss * accelerator.num_processes).backward()
-            step_losses = add_losses(step_losses, {name: part.detach() for name, part in {"loss": loss, **losses}.items()})
+            step_losses = add_losses(
+                step_losses, {name: part.detach() for name, part in {"loss": loss, **losses}.items()}
+            )
         return dict(zip(step_losses, self.total(*map(float, step_losses.values())), strict=True))
 
     def step(self, batches: list[Batch], step: int, total_steps: int) -> dict[str, float]:

@@ -3,10 +3,7 @@
 import logging
 import math
 import signal
-import sys
 from contextlib import ExitStack
-
-from tqdm import tqdm
 
 from avdialog.data.dataset import DialogDataset
 from avdialog.errors import Interrupted
@@ -14,6 +11,7 @@ from avdialog.evaluation.validation import measure_losses, measure_scores
 from avdialog.files.atomic import write_text
 from avdialog.models.losses import GENERATION
 from avdialog.models.run import Run
+from avdialog.progress import progress_bar
 from avdialog.training.checkpoints import Progress, save
 from avdialog.training.engine import Engine
 from avdialog.training.metrics import Metrics
@@ -37,7 +35,7 @@ def run_loop(run: Run, engine: Engine, steps: Steps, validation: dict[str, Dialo
         metrics = Metrics(run, settings.wandb, progress.step) if accelerator.is_main_process else None
         if metrics:
             stack.callback(metrics.close)
-        bar = stack.enter_context(_progress_bar(progress.step, len(steps), accelerator.is_main_process))
+        bar = stack.enter_context(progress_bar("Training", "step", keep=True, initial=progress.step, total=len(steps)))
 
         for batches in steps.load_from(progress.step, pinned=accelerator.device.type == "cuda"):
             figures = engine.step(batches, progress.step, len(steps))
@@ -66,12 +64,6 @@ def run_loop(run: Run, engine: Engine, steps: Steps, validation: dict[str, Dialo
     accelerator.wait_for_everyone()
 
 
-def _progress_bar(done: int, total: int, shown: bool) -> tqdm:
-    # In a log file, every redraw is a line that stays.
-    interval = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(desc="Training", unit="step", initial=done, total=total, disable=not shown, mininterval=interval, maxinterval=interval * 10)
-
-
 def _validate(engine: Engine, validation: dict[str, DialogDataset]) -> dict[str, float]:
     """Each dataset's figures, as `val/gen_loss` for the main one and `val/NAME/gen_loss` for the others."""
     figures = {}
@@ -91,7 +83,11 @@ def _keep_best(run: Run, engine: Engine, progress: Progress, figures: dict[str, 
     criterion = engine.settings.train.select_by
     value = figures.get(f"val/{criterion}")
     sign = -1 if criterion == GENERATION else 1
-    if value is not None and math.isfinite(value) and (progress.best_value is None or sign * value > sign * progress.best_value):
+    if (
+        value is not None
+        and math.isfinite(value)
+        and (progress.best_value is None or sign * value > sign * progress.best_value)
+    ):
         progress.best_value, progress.best_step = value, progress.step
         save(run.path("best"), engine, progress)
 

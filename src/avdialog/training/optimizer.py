@@ -14,10 +14,14 @@ def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Ada
         if weight.requires_grad:
             pretrained = name.startswith("backbone.") and "lora_" not in name
             is_norm_or_bias = weight.ndim < 2 or name.endswith("bias")
-            key = settings.backbone_rate if pretrained else settings.rate, 0 if is_norm_or_bias else settings.weight_decay
+            key = (
+                settings.backbone_rate if pretrained else settings.rate,
+                0 if is_norm_or_bias else settings.weight_decay,
+            )
             groups.setdefault(key, []).append(weight)
     options: list[dict[str, Any]] = [
-        {"params": weights, "lr": rate, "peak": rate, "weight_decay": decay} for (rate, decay), weights in groups.items()
+        {"params": weights, "lr": rate, "peak": rate, "weight_decay": decay}
+        for (rate, decay), weights in groups.items()
     ]
     return torch.optim.AdamW(options, fused=True)
 

@@ -26,7 +26,13 @@ def read_dialogs(source: Path, split: Split, settings: DatasetSettings) -> list[
         transform = plugin("dataset.transform", settings.transform, {})
         kept = [_checked(dialog, settings.transform) for dialog in map(transform, dialogs) if dialog is not None]
         if len(kept) < len(dialogs):
-            log.info("%s dropped %d of the %d dialogs of %s.", settings.transform, len(dialogs) - len(kept), len(dialogs), source)
+            log.info(
+                "%s dropped %d of the %d dialogs of %s.",
+                settings.transform,
+                len(dialogs) - len(kept),
+                len(dialogs),
+                source,
+            )
         dialogs = kept
     if not dialogs:
         raise UserError(f"{source} holds no dialogs.")

@@ -110,7 +110,9 @@ def _conversation(messages: list[Any], place: str) -> tuple[str, list[Turn]]:
         elif role == "assistant" and awaits_answer:
             turns[-1] = turns[-1]._replace(answer=content)
         else:
-            raise UserError(f"{place}, message {number}: after an optional system message, user and assistant must alternate.")
+            raise UserError(
+                f"{place}, message {number}: after an optional system message, user and assistant must alternate."
+            )
     if not turns:
         raise UserError(f"{place} has no user message.")
     return system, turns

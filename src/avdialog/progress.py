@@ -1,0 +1,24 @@
+"""Progress bars on standard error."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def progress_bar(title: str, unit: str, items: Iterable[Any] | None = None, keep: bool = False, **options: Any) -> tqdm:
+    """Shown by the first process only. In a log file every redraw stays, so there it is rare, and short work has none."""
+    seconds = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(
+        items,  # type: ignore[arg-type]
+        title,
+        unit=unit,
+        leave=keep,
+        disable=os.environ.get("RANK", "0") != "0",
+        delay=0 if keep else seconds,
+        mininterval=seconds,
+        maxinterval=10 * seconds,
+        **options,
+    )
