@@ -35,18 +35,17 @@ def open_hdf5(path: Path) -> Any:
         raise UserError(f"Cannot read {path}: {error}.") from error
 
 
-def read_rows(location: Location, name: str, stream: StreamSettings) -> np.ndarray:
-    """Finite float32 [T, width]. T is 0 for an empty file."""
+def read_array(location: Location, key: str | None) -> np.ndarray:
     try:
-        array = _read_array(location, stream.key)
+        return _read_array(location, key)
     except UserError:
         raise
     except Exception as error:  # each format's library has errors of its own
         raise UserError(f"{location} is damaged or not an array: {str(error).partition(chr(10))[0]}") from error
-    return as_rows(array, str(location), name, stream)
 
 
 def as_rows(array: np.ndarray, place: str, name: str, stream: StreamSettings) -> np.ndarray:
+    """Finite float32 [T, width]. T is 0 for an empty array."""
     if array.size == 0:
         return np.empty((0, stream.width), np.float32)
     if array.dtype.kind not in "fiu":

@@ -65,11 +65,13 @@ class Batch:
         return Batch(*(apply(getattr(self, field.name)) for field in fields(self)))
 
 
-def collate(examples: Sequence[Example], pad_id: int, pack_length: int = 0) -> Batch:
+def collate(examples: Sequence[Example], pad_id: int, pack_length: int = 0, multiple: int = 1) -> Batch:
     """Pad at the end. With `pack_length`, examples share rows of up to that length, and their labels follow their ids."""
     rows, offsets = _place([len(example.ids) for example in examples], pack_length)
-    shape = max(rows) + 1, max(offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True))
-    label_length = shape[1] if pack_length else max(len(example.labels) for example in examples)
+    length = max(offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True))
+    shape = max(rows) + 1, _round_up(length, multiple)
+    follow_ids = all(len(example.labels) == len(example.ids) for example in examples)
+    label_length = shape[1] if pack_length or follow_ids else _round_up(max(len(example.labels) for example in examples), multiple // 2)
     ids, labels = np.full(shape, pad_id), np.full((shape[0], label_length), IGNORED)
     mask, positions, noise = np.zeros(shape, bool), np.zeros(shape, np.int64), np.zeros(shape, np.float32)
     for example, row, offset in zip(examples, rows, offsets, strict=True):
@@ -100,6 +102,10 @@ def collate(examples: Sequence[Example], pad_id: int, pack_length: int = 0) -> B
         slots=slots,
         noise=None if examples[0].noise is None else torch.from_numpy(noise),
     )
+
+
+def _round_up(length: int, multiple: int) -> int:
+    return length + -length % max(multiple, 1)
 
 
 def _place(lengths: list[int], pack_length: int) -> tuple[list[int], list[int]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from avdialog.config.settings import DatasetSettings, StreamSettings
-from avdialog.data.arrays import ARRAY_SUFFIXES, HDF5_SUFFIXES, Location, as_rows, open_hdf5, read_rows
+from avdialog.data.arrays import ARRAY_SUFFIXES, HDF5_SUFFIXES, Location, as_rows, open_hdf5, read_array
 from avdialog.data.dialog import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.files.dialogs import video_key
@@ -94,7 +94,7 @@ class Features:
         locations = [None if dialog.features else files.find(dialog.video) for files in self.files.values()]
         return [location and _file_signature(location) for location in locations]
 
-    def read(self, dialog: Dialog, problems: "Problems") -> list[np.ndarray]:
+    def read(self, dialog: Dialog, problems: "Problems", any_width: bool = False) -> list[np.ndarray]:
         """Every stream's rows; none for a stream that is absent or has a problem."""
         carried = dialog.features() if dialog.features and self.files else None
         streams = []
@@ -103,9 +103,13 @@ class Features:
             if name in self.files:
                 try:
                     if carried is not None:
-                        rows = as_rows(np.asarray(carried.get(name, rows)), f"{name} of {dialog.video}", name, stream)
-                    elif location := self.files[name].find(dialog.video):
-                        rows = read_rows(location, name, stream)
+                        array, place = np.asarray(carried.get(name, rows)), f"{name} of video {dialog.video}"
+                    else:
+                        location = self.files[name].find(dialog.video)
+                        array, place = read_array(location, stream.key) if location else rows, str(location)
+                    if any_width and array.size:
+                        stream = stream.model_copy(update={"width": np.atleast_1d(array.squeeze()).shape[-1]})
+                    rows = as_rows(array, place, name, stream)
                     if not len(rows) and not stream.optional:
                         problems.missing.setdefault(name, []).append(dialog.video)
                 except UserError as error:

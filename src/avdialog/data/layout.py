@@ -40,8 +40,9 @@ class Layout(ABC):
         example = self._fit(dialog, turns, streams, caption)
         return example if rng is None else replace(example, noise=rng.random(len(example.ids), np.float32))
 
-    def collate(self, examples: Sequence[Example], pack: bool = False) -> Batch:
-        return collate(examples, self.pad_id, self.pack_length if pack else 0)
+    def collate(self, examples: Sequence[Example], training: bool = False) -> Batch:
+        # Kernels are built for each new shape, so training keeps to a few.
+        return collate(examples, self.pad_id, self.pack_length, 8) if training else collate(examples, self.pad_id)
 
     def caption(self, dialog: TokenDialog) -> list[int]:
         parts = self.input.caption.split("_")

@@ -1,0 +1,76 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from avdialog import load_settings
+from avdialog.data.dialog import TokenDialog
+from avdialog.data.preprocess import Source
+from avdialog.evaluation.datasets import open_split
+from avdialog.models.build import Blueprint
+
+ROOT = Path(__file__).parents[1]
+QUICK = ["wandb.mode=disabled", "train.effective_batch=8", "decode.max_length=8"]
+TRAIN_FILE = Path("data/raw/train_set4DSTC7-AVSD.json")
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def write(path, content):
+    Path(path).write_text(json.dumps(content))
+    return Path(path)
+
+
+def blueprint_of(*overrides, preset="mixer"):
+    return Blueprint(load_settings(preset, overrides))
+
+
+def split_of(blueprint, split="val"):
+    return open_split(Source(blueprint.settings, blueprint.settings.dataset, split), blueprint)
+
+
+def random_example(blueprint, seed, training=False, answer=True):
+    """Any lengths, with absent streams, no caption and fewer candidates than nodes among them."""
+    rng = np.random.default_rng(seed)
+
+    def words(most, least=1):
+        return rng.integers(5, 200, rng.integers(least, most + 1)).tolist()
+
+    turns = int(rng.integers(1, 5))
+    dialog = TokenDialog([words(6) for _ in range(turns)], [words(6) for _ in range(turns)], words(8, 0), words(2, 0))
+    streams = [
+        rng.normal(size=(rng.choice([0, 1, 2, 5, 8]), stream.width)).astype(np.float32)
+        for stream in blueprint.settings.streams.values()
+    ]
+    dialog = dialog if answer else dialog.asking(turns - 1)
+    return blueprint.layout.encode(dialog, [turns - 1], streams, rng if training else None)
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def chat_backbone(family, template=CHAT_TEMPLATE, **changes):
+    """Write a tiny decoder-only backbone in the workspace, and give the overrides that train it."""
+    dialogs = read(TRAIN_FILE)["dialogs"]
+    text = [turn[key] for dialog in dialogs for turn in dialog["dialog"] for key in turn]
+    pieces = ByteLevelBPETokenizer()
+    special = ["<|start|>", "<|end|>", "<|user|>", "<|assistant|>"]
+    pieces.train_from_iterator(text + [d["caption"] for d in dialogs], special_tokens=special, show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, bos_token="<|start|>", eos_token="<|end|>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(family)
+    shape = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12}
+    tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 512}
+    AutoConfig.for_model(family, **shape | heads | tokens | changes).save_pretrained(family)
+    return [f"backbone.name={family}", "input.history=null"]

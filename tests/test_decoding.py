@@ -1,0 +1,133 @@
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from avdialog.config.settings import DecodeSettings
+from avdialog.decoding.beam import beam_search
+from avdialog.decoding.consensus import Consensus
+from avdialog.decoding.sampling import sample
+from avdialog.evaluation.answerer import ModelAnswerer
+from avdialog.evaluation.exam import Exam
+from tests.helpers import blueprint_of, chat_backbone, random_example, split_of
+
+END, UNKNOWN, WORDS = 0, 1, (2, 3, 4)
+
+
+def log_probs(seed, prefix):
+    return torch.tensor(2 * np.random.default_rng([seed, len(prefix), *prefix]).normal(size=5)).log_softmax(0)
+
+
+class TableDecoder:
+    """A made-up model for each example's seed."""
+
+    def __init__(self, seeds, model=log_probs):
+        self.hypotheses, self.model, self.sizes = [(seed, ()) for seed in seeds], model, []
+
+    def step(self, tokens):
+        if tokens is not None:
+            self.hypotheses = [(seed, (*p, t)) for (seed, p), t in zip(self.hypotheses, tokens.tolist(), strict=True)]
+        self.sizes.append(len(self.hypotheses))
+        return torch.stack([self.model(*hypothesis) for hypothesis in self.hypotheses])
+
+    def select(self, indices):
+        self.hypotheses = [self.hypotheses[index] for index in indices]
+
+
+def log_probability(seed, tokens):
+    return sum(float(log_probs(seed, tuple(tokens[:n]))[token]) for n, token in enumerate(tokens))
+
+
+seeds = st.lists(st.integers(0, 10**6), min_size=1, max_size=3)
+rewards = st.sampled_from([-1.0, 0.0, 0.3, 2.0])
+
+
+@given(seeds, rewards, st.integers(0, 2))
+def test_a_wide_beam_equals_exhaustive_search(seeds, reward, least):
+    settings = DecodeSettings(beams=27, max_length=4, min_length=least, length_reward=reward)
+    answers = [list(words) for length in range(least, 4) for words in itertools.product(WORDS, repeat=length)]
+    expected = [max(answers, key=lambda a: log_probability(seed, [*a, END]) + reward * (len(a) + 1)) for seed in seeds]
+    assert beam_search(TableDecoder(seeds), len(seeds), settings, END, [UNKNOWN]) == expected
+
+
+@given(seeds, rewards, st.integers(1, 4))
+def test_a_narrow_beam_equals_the_procedure_without_early_stopping(seeds, reward, beams):
+    def by_hand(seed):
+        live, finished = [[]], []
+        for length in range(6):
+            finished += [(log_probability(seed, [*a, END]) + reward * (length + 1), a) for a in live if length]
+            live = sorted(([*a, word] for a in live for word in WORDS), key=lambda a: -log_probability(seed, a))[:beams]
+        return max(finished)[1]
+
+    settings = DecodeSettings(beams=beams, max_length=6, length_reward=reward)
+    assert beam_search(TableDecoder(seeds), len(seeds), settings, END, [UNKNOWN]) == list(map(by_hand, seeds))
+
+
+def test_answers_stop_at_the_limit_and_finished_examples_are_let_go():
+    def model(seed, prefix):  # example 0 ends at once; example 1 wants <unk>, and ends ever more readily
+        return torch.tensor([50.0 if seed == 0 and prefix else len(prefix) - 60, 9, 8 + 50 * (seed == 0 and not prefix), 0, 0.0]).log_softmax(0)
+
+    decoder = TableDecoder([0, 1], model)
+    assert beam_search(decoder, 2, DecodeSettings(beams=2, length_reward=1), END, [UNKNOWN]) == [[2], [2] * 19]
+    assert decoder.sizes[:3] == [2, 4, 2]
+
+
+def test_samples_follow_the_model_and_share_their_prefixes():
+    decoder, uniforms = TableDecoder([5]), torch.tensor(np.random.default_rng(0).random((1, 4000, 3)))
+    (drawn,) = sample(decoder, uniforms, DecodeSettings(max_length=3, epsilon=0), END, [UNKNOWN])
+    assert decoder.sizes == [1, 3]
+    for answer, count in Counter(map(tuple, drawn)).items():
+        first, second = log_probs(5, ()).exp(), log_probs(5, answer[:1]).exp()
+        expected = first[answer[0]] / first[2:].sum() * second[(*answer, END)[1]] / (1 - second[UNKNOWN])
+        assert count / 4000 == pytest.approx(float(expected), abs=0.025)
+
+
+@pytest.mark.parametrize("greedy", [{"epsilon": 0.9}, {"temperature": 0.001, "epsilon": 0}])
+def test_epsilon_and_temperature_sharpen_the_samples(greedy):
+    (drawn,) = sample(TableDecoder([5]), torch.rand(1, 50, 5), DecodeSettings(max_length=5, **greedy), END, [UNKNOWN])
+    assert len(set(map(tuple, drawn))) == 1
+
+
+@pytest.mark.parametrize("metric", ["CIDEr", "Bleu_4", "ROUGE_L"])
+def test_consensus_picks_the_central_candidate_which_may_be_the_beams(metric):
+    consensus = Consensus(metric, ["no he is not", "yes he is", "it is a cat"])
+    samples = ["he reads a red book", "he reads a book now", "she reads a book", "a dog barks"]
+    assert consensus.choose("he reads a book", samples) == "he reads a book"
+    assert consensus.choose("no", [*samples, "he reads a book"]) == "he reads a book"
+
+
+@pytest.mark.parametrize("family", ["bart", "llama", "mistral", "qwen2", "qwen3"])
+@torch.no_grad()
+def test_cached_decoding_equals_uncached(workspace, family):
+    blueprint = blueprint_of(*([] if family == "bart" else chat_backbone(family)))
+    model, layout = blueprint.build().double(), blueprint.layout
+    full = [random_example(blueprint, seed) for seed in range(4)]
+    expected = [model(layout.collate([example]), trace=True)[1].logits.log_softmax(-1) for example in full]
+    labels = [[label for label in example.labels if label >= 0] for example in full]
+
+    decoder = model.start(layout.collate([random_example(blueprint, seed, answer=False) for seed in range(4)]), copies=2)
+    owners, tokens = [0, 0, 1, 1, 2, 2, 3, 3], None
+    for step in range(max(map(len, labels))):
+        assert_close(decoder.step(tokens), torch.stack([expected[owner][step] for owner in owners]), atol=1e-6, rtol=0)
+        going = sorted(n for n, owner in [*enumerate(owners), (0, owners[0])] if step + 1 < len(labels[owner]))
+        if going:
+            decoder.select(torch.tensor(going))
+            owners = [owners[n] for n in going]
+            tokens = torch.tensor([labels[owner][step] for owner in owners])
+
+
+@pytest.mark.parametrize("method", ["beam", "sample", "consensus"])
+@pytest.mark.parametrize("family", ["bart", "llama"])
+def test_an_answer_does_not_depend_on_its_batch(workspace, method, family):
+    blueprint = blueprint_of(*([] if family == "bart" else chat_backbone(family)), "backbone.config.init_std=0.5" if family == "bart" else "seed=1")
+    model, questions = blueprint.build().double(), Exam.of(split_of(blueprint, "test"), blueprint.settings).questions[:6]
+    alone, together = (
+        ModelAnswerer(model, DecodeSettings(method=method, batch_size=size, max_length=5, samples=6, epsilon=0), 0, ["a b", "c"]).answer(questions)
+        for size in (1, 6)
+    )
+    assert alone == together and len(set(alone)) > 1

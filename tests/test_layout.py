@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from avdialog import UserError
+from avdialog.data.batch import IGNORED, collate
+from avdialog.data.dialog import TokenDialog
+from avdialog.data.plan import mixture_shares, plan, slices
+from tests.helpers import blueprint_of, random_example
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+DIALOG = TokenDialog([[10], [12], [14], [16]], [[11], [13], [15], [17, 18]], [20, 21], [22])
+STREAMS = [np.zeros((count, width), np.float32) for count, width in [(2, 32), (1, 32), (0, 16), (1, 16)]]
+
+
+def spelled(*overrides, rng=None):
+    blueprint = blueprint_of(*overrides)
+    example = blueprint.layout.encode(DIALOG, [3], STREAMS, rng)
+    names = blueprint.vocabulary.tokenizer.convert_ids_to_tokens
+    return " ".join(str(t) if 10 <= t <= 22 else names(t) for t in example.ids).replace("<place_holder>", "_"), example
+
+
+def test_the_layout():
+    text, example = spelled()
+    assert text == "<s1> _ _ <s0> _ <s2> <s3> _ <s> <s4> 20 21 22 </s> </s> 12 </s> 13 </s> 14 </s> 15 </s> <s5> 16 </s>"
+    assert example.labels == [17, 18, 2]
+    assert example.modalities == [(0, 1, 2), (3, 4, 1), (5, 6, 0), (6, 7, 1), (9, 9, 14), (23, 24, 2)]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "text"),
+    [
+        (["cap_sum=none", "n_history=0"], "<s> <s4> </s> <s5> 16 </s>"),
+        (["cap_sum=sum", "n_history=0"], "<s> <s4> 22 </s> </s> <s5> 16 </s>"),
+        (["bart_max_input_len=25"], "<s> <s4> 20 21 22 </s> </s> 14 </s> 15 </s> <s5> 16 </s>"),
+        (["bart_max_input_len=17"], "<s> <s4> 20 21 </s> </s> <s5> 16 </s>"),
+        (["bart_max_input_len=14"], "<s> <s4> </s> <s5> 16 </s>"),
+        (["input.history_token=null"], "_ <s5> 16 </s>"),
+        (["add_state_tokens=false", "mixer.kind=none", "n_history=0"], "_ _ _ _ <s> 20 21 22 </s> </s> 16 </s>"),
+    ],
+)
+def test_what_is_left_out(overrides, text):
+    assert spelled(*overrides)[0].endswith(text)
+
+
+def test_the_question_is_never_cut():
+    with pytest.raises(UserError, match="alone take 14 positions"):
+        spelled("bart_max_input_len=13")
+
+
+def test_captions_are_dropped_anew_and_in_training_only():
+    layout = blueprint_of("caption_drop_rate=0.25").layout
+    kept = [20 in layout.encode(DIALOG, [3], STREAMS, np.random.default_rng(n)).ids for n in range(400)]
+    assert 0.68 < np.mean(kept) < 0.82 and 20 in layout.encode(DIALOG, [3], STREAMS).ids
+
+
+def test_text_that_spells_a_special_token_stays_text():
+    vocabulary = blueprint_of().vocabulary
+    text = "a <s5> </s> <place_holder> <pad> doesn 't ."
+    assert not set(vocabulary.encode(text)) & {0, 1, 2, *vocabulary.added_ids}
+    assert vocabulary.decode(vocabulary.encode(text)) == text
+
+
+def test_any_batch_holds_each_example_whole():
+    blueprint = blueprint_of()
+
+    @given(st.lists(st.integers(0, 10**6), min_size=1, max_size=6), st.sampled_from([0, 90, 400]))
+    def check(seeds, pack_length):
+        examples = [random_example(blueprint, seed, training=True) for seed in seeds]
+        batch = collate(examples, 1, pack_length)
+        assert batch.mask.sum() == sum(len(example.ids) for example in examples)
+        assert (batch.ids[~batch.mask] == 1).all() and (batch.mask[:, :-1] >= batch.mask[:, 1:]).all()
+        assert (batch.labels != IGNORED).sum() == sum(len(example.labels) for example in examples)
+        for example, row, states, starts in zip(examples, batch.rows, batch.states, batch.starts, strict=True):
+            assert batch.ids[row, states].tolist() == [blueprint.vocabulary.id(t) for t in blueprint.settings.state_tokens]
+            assert batch.ids[row, states[0] : states[0] + len(example.ids)].tolist() == example.ids
+            assert (starts - states[0]).tolist() == [start for _, start, _ in example.modalities]
+        for index, (rows, slots) in enumerate(zip(batch.streams, batch.slots, strict=True)):
+            assert np.array_equal(rows, np.concatenate([example.streams[index] for example in examples]))
+            assert (batch.ids.flatten()[slots] == blueprint.layout.placeholder_id).all()
+        assert sum(map(len, batch.slots)) == (batch.ids == blueprint.layout.placeholder_id).sum()
+
+    check()
+
+
+def test_any_limit_keeps_the_question_and_is_met():
+    blueprint = blueprint_of()
+    layout, settings = blueprint.layout, blueprint.settings.input
+
+    @given(st.integers(0, 10**6), st.integers(48, 90))
+    def check(seed, limit):
+        layout.input = settings
+        whole = random_example(blueprint, seed)
+        layout.input = settings.model_copy(update={"max_length": limit})
+        cut = random_example(blueprint, seed)
+        assert len(cut.ids) <= limit and cut.cut == (len(whole.ids) > limit)
+        assert cut.ids[cut.modalities[-1][0] :] == whole.ids[whole.modalities[-1][0] :]
+
+    check()
+
+
+def test_steps_go_through_every_example_once_an_epoch_longest_first():
+    lengths = np.random.default_rng(0).integers(10, 99, 30)
+    steps = [plan(lengths, 1, step, 4) for step in range(15)]
+    assert np.bincount(np.concatenate(steps)).tolist() == [2] * 30
+    assert all((np.diff(lengths[step]) <= 0).all() for step in steps)
+    assert plan(lengths, 1, 9, 4).tolist() == steps[9].tolist() != plan(lengths, 2, 9, 4).tolist()
+
+
+def test_a_step_is_a_uniform_draw_whatever_the_lengths():
+    counts = np.bincount(np.concatenate([plan(np.arange(20), seed, 1, 5) for seed in range(2000)]))
+    assert counts.min() > 430 and counts.max() < 570
+
+
+def test_a_mixture_follows_its_weights():
+    shares = mixture_shares([90, 10], [1, 1])
+    drawn = np.concatenate([plan(np.ones(100, int), 0, step, 10, shares) for step in range(90)])
+    assert np.bincount(drawn).tolist() == [5] * 90 + [45] * 10
+
+
+@pytest.mark.parametrize(("total", "size", "processes"), [(96, 16, 1), (96, 16, 8), (96, 16, 5), (7, 2, 2)])
+def test_processes_share_a_step_exactly(total, size, processes):
+    shares = [slices(total, size, rank, processes) for rank in range(processes)]
+    assert sorted(place for share in shares for part in share for place in part) == list(range(total))
+    assert len({len(share) for share in shares}) == 1 and all(0 < len(part) <= size for s in shares for part in s)

@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import settings as examples
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from avdialog import Run
+from avdialog.config.settings import OptimSettings
+from avdialog.models import kernels
+from avdialog.models.losses import weighted_sum
+from avdialog.models.weights import saved_tensors, write_checkpoint
+from avdialog.training.optimizer import learning_rate, make_optimizer
+from tests import plain_mixer
+from tests.helpers import blueprint_of, random_example
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def batch_of(blueprint, seeds, **options):
+    return blueprint.layout.collate([random_example(blueprint, seed, **options) for seed in seeds])
+
+
+@pytest.mark.parametrize("mlp_layers", [1, 2])
+def test_the_batched_mixer_equals_the_plain_equations(mlp_layers):
+    blueprint = blueprint_of("top_k=6", f"mlp_layers={mlp_layers}")
+    tracker = blueprint.build().double().tracker
+    batch = batch_of(blueprint, range(8))
+    assert {0, 1, 2} <= set(batch.counts.flatten().tolist())
+    hidden = torch.randn(*batch.ids.shape, 48, dtype=torch.float64)
+    rewritten, call = tracker(hidden, batch, None, True)
+    for row in range(8):
+        nodes = [
+            (start + np.round(np.linspace(0, count - 1, min(6, count)))).astype(int).tolist()
+            for start, count in zip(batch.starts[row].tolist(), batch.counts[row].tolist(), strict=True)
+        ]
+        ours = rewritten[row], call.mixed.losses["elbo_local"][row], call.mixed.losses["elbo_global"][row]
+        assert_close(ours, plain_mixer.rewrite(tracker.mixer, hidden[row], batch.states[row], nodes), atol=1e-10, rtol=0)
+
+
+def test_later_layers_track_what_the_state_tokens_attended_to():
+    blueprint = blueprint_of()
+    model, batch = blueprint.build(), batch_of(blueprint, [3])
+    attention, inputs = model.input_layers[0].self_attn, []
+    attention.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0]))
+    call = model(batch, trace=True)[1].calls[1]
+    query, key = (layer(inputs[0]).view(-1, 4, 12).transpose(0, 1) for layer in (attention.q_proj, attention.k_proj))
+    probabilities = (query @ key.mT / 12**0.5).softmax(-1).mean(0)
+    for m, (state, start, count) in enumerate(zip(batch.states[0], batch.starts[0], batch.counts[0], strict=True)):
+        expected = start + probabilities[state, start : start + count].topk(min(3, count)).indices
+        assert call.positions[0, m][call.real[0, m]].tolist() == expected.tolist()
+
+
+def test_training_draws_distinct_first_nodes_at_random():
+    blueprint = blueprint_of()
+    batch = batch_of(blueprint, range(20), training=True)
+    positions, real, _ = blueprint.build()(batch, trace=True)[1].calls[0]
+    offsets = positions - batch.starts[..., None]
+    assert ((offsets >= 0) & (offsets < batch.counts[..., None]))[real].all()
+    assert all(len(set(chosen)) == 3 for chosen in offsets[:, 4][real[:, 4].all(1)].tolist())
+    assert len({tuple(chosen) for chosen in offsets[:, 4].tolist()}) > 15
+
+
+def test_losses_and_gradients_do_not_depend_on_the_batch():
+    blueprint = blueprint_of("top_k=5")
+    model = blueprint.build().double()
+
+    def run(batches):
+        results = [model(batch)[0] for batch in batches]
+        losses = {name: sum(result[name] for result in results) for name in results[0]}
+        return losses, torch.autograd.grad(weighted_sum(losses, {}), list(model.parameters()))
+
+    @examples(max_examples=8)
+    @given(st.lists(st.integers(0, 10**6), min_size=2, max_size=5), st.booleans())
+    def check(seeds, training):
+        alone = run([batch_of(blueprint, [seed], training=training) for seed in seeds])
+        assert_close(run([batch_of(blueprint, seeds, training=training)]), alone, atol=1e-9, rtol=0)
+
+    check()
+
+
+@pytest.mark.parametrize("precision", [None, torch.bfloat16, torch.float16])
+def test_every_weight_gets_a_finite_gradient_even_with_streams_absent_or_zero(precision):
+    blueprint = blueprint_of("mixer.dropout=0.1", "mlp_layers=2", "backbone.config.attention_dropout=0.1")
+    model = blueprint.build().train()
+    for seeds in (range(12), [next(s for s in range(99) if not len(random_example(blueprint, s).streams[0]))]):
+        model.zero_grad()
+        batch = batch_of(blueprint, seeds, training=True)
+        batch.streams[1].zero_()
+        with torch.autocast("cpu", precision, enabled=precision is not None):
+            losses, _ = model(batch)
+        weighted_sum(losses, blueprint.settings.loss_weights).backward()
+        assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in model.parameters())
+        if len(seeds) > 1 and precision is None:
+            assert [name for name, w in model.named_parameters() if not w.grad.any() and "k_proj.bias" not in name and "projections.1" not in name] == []
+
+
+def test_without_a_mixer_it_is_the_librarys_bart():
+    blueprint = blueprint_of("mixer.kind=none", "streams=null")
+    model, batch = blueprint.build(), batch_of(blueprint, range(4))
+    ours = model(batch)[0]["gen_loss"] / (batch.labels >= 0).sum()
+    model.backbone.set_attn_implementation("eager")
+    assert_close(ours, model.backbone(batch.ids, batch.mask, labels=batch.labels).loss)
+
+
+def test_the_attention_with_dropout_is_the_fused_one_when_nothing_drops():
+    blueprint = blueprint_of("backbone.config.attention_dropout=1e-9")
+    model, batch = blueprint.build().double(), batch_of(blueprint, range(4))
+    assert_close(model.train()(batch)[0], model.eval()(batch)[0])
+
+
+def test_a_saved_run_reloads_to_the_same_logits_from_anywhere(tmp_path):
+    blueprint = blueprint_of()
+    model, batch = blueprint.build(), batch_of(blueprint, range(3))
+    for weight in model.parameters():
+        weight.data += 0.01 * torch.randn_like(weight)
+    run = Run.create(tmp_path / "run", blueprint, [])
+    write_checkpoint(run.path("best"), saved_tensors(model), {})
+    (tmp_path / "work space/backbone").rename(tmp_path / "gone")
+    loaded = Run(run.folder.rename(tmp_path / "moved")).load()
+    assert torch.equal(loaded(batch, trace=True)[1].logits, model(batch, trace=True)[1].logits)
+
+
+def test_new_weights_start_as_specified():
+    model = blueprint_of().build()
+    table, added = model.backbone.get_input_embeddings().weight, model.layout.vocabulary.added_ids
+    assert 0.015 < (table[added] - table[: added[0]].mean(0)).std() < 0.025
+    mixer = model.tracker.mixer
+    for small, usual in [(mixer.global_prior.gnn.lin2, mixer.local_prior.gnn.lin2), (mixer.global_prior.mlp[0], mixer.local_prior.mlp[0])]:
+        assert 0.09 < small.weight.std() / usual.weight.std() < 0.11
+
+
+def test_rates_and_decay_go_to_the_right_weights():
+    model = blueprint_of().build()
+    groups = {id(w): (g["lr"], g["weight_decay"]) for g in make_optimizer(model, OptimSettings()).param_groups for w in g["params"]}
+    found = {name: groups[id(weight)] for name, weight in model.named_parameters()}
+    assert found["backbone.model.shared.weight"] == (1e-5, 0.01)
+    assert found["backbone.model.encoder.layernorm_embedding.weight"] == (1e-5, 0)
+    assert found["projections.0.weight"] == (1e-4, 0.01) and found["tracker.mixer.local_prior.gnn.lin1.bias"] == (1e-4, 0)
+    rates = [learning_rate(1, step, 20, OptimSettings(min_rate=0.1)) for step in (0, 1, 2, 11, 19)]
+    assert rates == pytest.approx([0.5, 1, 1, 0.55, 0.15])
+
+
+def test_the_mixer_compiles_as_one_graph():
+    blueprint = blueprint_of()
+    tracker, batch = blueprint.build().tracker, batch_of(blueprint, range(3))
+    hidden, attention = torch.randn(*batch.ids.shape, 48), torch.rand(3, 6, batch.ids.shape[1])
+    compiled = torch.compile(tracker, fullgraph=True, backend="eager")
+    for arguments in [(hidden, batch, None, False), (hidden, batch, attention, True)]:
+        assert_close(compiled(*arguments)[0], tracker(*arguments)[0])
+
+
+def test_fast_dropout_drops_the_right_share_and_can_be_replayed():
+    x = torch.ones(1000, 1001, requires_grad=True)
+    torch.manual_seed(0)
+    with kernels.fast_kernels(x.device):
+        first, second = F.dropout(x, 0.1), F.dropout(x, 0.1)
+        torch.manual_seed(0)
+        assert torch.equal(F.dropout(x, 0.1), first) and F.dropout(x, 0.1, training=False) is x
+    assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.002) and first.mean().item() == pytest.approx(1, abs=0.002)
+    assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=0.001)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_fast_products_equal_torchs(monkeypatch):
+    monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
+    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(2, 7, 256), (2, 256, 300), (2, 1, 300)])
+    pairs = [
+        (kernels.baddbmm(bias, x, weight), torch.baddbmm(bias, x, weight)),
+        (kernels.linear(x, weight[0].T, bias[0, 0]), F.linear(x, weight[0].T, bias[0, 0])),
+    ]
+    for pair in pairs:
+        gradients = [torch.autograd.grad(result.sin().sum(), [x, weight, bias]) for result in pair]
+        assert_close(*pair, atol=1e-4, rtol=1e-4)
+        assert_close(*gradients, atol=2e-3, rtol=1e-3)

@@ -1,0 +1,149 @@
+import gzip
+import re
+from pathlib import Path
+
+import pytest
+
+from avdialog import UserError, load_settings
+from avdialog.config.hocon import parse_override, read_hocon
+from avdialog.config.resolve import setting_names
+from avdialog.published.names import ALIASES
+from avdialog.training.steps import effective_batch
+from tests.helpers import ROOT
+
+PRESETS = [name for path in sorted((ROOT / "config").glob("*.conf")) for name in read_hocon(path)]
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def own(text, *overrides, encoding="utf-8"):
+    Path("own.conf").write_bytes(text.encode(encoding))
+    return load_settings("mine", overrides, "own.conf")
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_preset_loads_and_differs_from_mixer(name):
+    assert (load_settings(name) == load_settings("mixer")) == (name == "mixer")
+
+
+def test_the_presets_are_what_they_say():
+    mixer, base, official = map(load_settings, ["mixer", "mixer_base", "mixer_official"])
+    assert (mixer.backbone.name, mixer.input.alignment, mixer.mixer.every) == ("facebook/bart-large", "shortest", 4)
+    assert mixer.state_tokens == ["<s1>", "<s0>", "<s2>", "<s3>", "<s4>", "<s5>"]
+    assert [effective_batch(mixer.train, processes) for processes in (1, 2, 7, 8)] == [96] * 4
+    assert (base.backbone.name, base.mixer.every, base.mixer.mlp_layers) == ("facebook/bart-base", 2, 2)
+    assert list(official.streams) == ["i3d_rgb", "i3d_flow", "vggish"] and official.streams["vggish"].optional
+    assert load_settings("mixer_dstc10").input.caption == "none"
+    assert load_settings("bart_text").streams == {} and load_settings("bart_text").mixer.kind == "none"
+
+
+def test_the_published_file_loads_as_it_is(testdata, caplog):
+    with caplog.at_level("INFO", "avdialog"):
+        theirs = load_settings("mixer", [], testdata / "checks/published/mst_mixer.conf")
+    ours = load_settings("mixer")
+    for block in ("input", "mixer", "optim", "backbone", "loss_weights", "seed"):
+        assert getattr(theirs, block) == getattr(ours, block)
+    assert theirs.streams["vggish"].path == "features/vggish_all"
+    assert caplog.text.count("master_port") == 1
+
+
+def test_every_alias_names_a_setting():
+    names = set(setting_names())
+    for target in ALIASES.values():
+        assert re.sub(r"^streams\.\w+", "streams.NAME", target) in names or target.startswith("loss_")
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("a=1e-5", 1e-5),
+        ("a = 3", 3),
+        ("a=null", None),
+        ("a=my data/x+y#1,z.json", "my data/x+y#1,z.json"),
+        ("a=00607", "00607"),
+        ('a="3"', "3"),
+        ("a=[x, 2]", ["x", 2]),
+        ("a={b: null, c.d=1}", {"b": None, "c": {"d": 1}}),
+        ("a={video}_rgb.npy", "{video}_rgb.npy"),
+    ],
+)
+def test_overrides(override, value):
+    assert parse_override(override) == {"a": value}
+
+
+def test_paths_may_start_with_a_tilde():
+    assert load_settings("mixer", ["avsd_feature_path=~/my features"]).dataset.features == Path.home() / "my features"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("n_histroy=2", "unknown setting n_histroy. Did you mean n_history"),
+        ("mixer.topk=2", "Did you mean mixer.top_k"),
+        ("beams=2", "Did you mean decode.beams"),
+        ("train.epochs=0", "train.epochs = 0"),
+        ("optim.rate=nan", "finite"),
+        ("bart_size=huge", "base or large"),
+        ("add_state_tokens=false", "the mixer needs"),
+        ("streams.sam.token=<s3>", "share a state token"),
+        ("streams.depth.token=<s6>", "streams.depth.width"),
+        ("nonsense", "key=value"),
+    ],
+)
+def test_bad_overrides_are_explained(override, message):
+    with pytest.raises(UserError, match=message):
+        load_settings("mixer", [override])
+
+
+def test_an_override_of_the_accumulation_beats_the_presets_effective_batch():
+    assert effective_batch(load_settings("mixer", ["batch_multiply=2"]).train, 4) == 128
+    assert effective_batch(load_settings("mixer", ["batch_multiply=2", "effective_batch=32"]).train, 1) == 32
+    with pytest.raises(UserError, match="Set only one"):
+        effective_batch(load_settings("mixer", ["batch_multiply=2", "effective_batch=96"]).train, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_hocon_however_it_was_saved(encoding):
+    settings = own('# it’s mine\r\nmine {\r\n  avsd_train = “café/a b.json”\r\n  min_lr = 1e-7\r\n}\r\n', encoding=encoding)
+    assert (settings.dataset.train, settings.optim.min_rate) == (Path("café/a b.json"), 1e-7)
+
+
+def test_includes_and_substitutions(monkeypatch):
+    monkeypatch.setenv("MY_SCRATCH", "/scratch")
+    Path("sub").mkdir()
+    Path("sub/base.conf").write_bytes(gzip.compress("{ base { n_history = 1, seed = 5 } }".encode("utf-16")))
+    settings = own('include required(file("sub/base.conf"))\nmine = ${base} { seed = 6, runs = ${MY_SCRATCH}"/runs" }')
+    assert (settings.input.history, settings.seed, settings.runs) == (1, 6, Path("/scratch/runs"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('include url("http://127.0.0.1:9/a.conf")', "only local files"),
+        ('include "http://127.0.0.1:9/a.conf"', "only local files"),
+        ('INCLUDE required(url("http://127.0.0.1:9/a.conf"))', "only local files"),
+        ('include package("os:a.conf")', "only local files"),
+        ('include "absent.conf"', "absent.conf"),
+        ('include "own.conf"', "include itself"),
+        ("mine {" + "a {" * 5000, "nested"),
+        ("mine { seed = ${nowhere} }", "nowhere"),
+        ("mine {\n seed = [1 \n", "not valid HOCON"),
+        ("mine { extends = mine }", "extends itself"),
+        ("mine { extends = mixr }", "Did you mean mixer"),
+        ("other {}", "no block named mine"),
+        ("mine { n_history = 1, input.history = 2 }", "two different values"),
+    ],
+)
+def test_bad_hocon_is_refused_without_fetching(text, message, monkeypatch):
+    monkeypatch.setattr("pyhocon.config_parser.urlopen", lambda *_, **__: pytest.fail("a URL was fetched"))
+    with pytest.raises(UserError, match=message):
+        own(text)
+
+
+def test_the_current_folders_presets_come_first():
+    Path("config").mkdir()
+    Path("config/a.conf").write_text("mixer { extends = mixer, seed = 1 }")
+    assert load_settings("mixer_knn").seed == 1
