@@ -10,7 +10,11 @@ def linear(layer, group, x):
 
 def learner(module, group, x):
     x = linear(module.project, group, x) if hasattr(module.project, "weight") else x
-    return torch.stack([F.cosine_similarity((w * x)[:, None], (w * x)[None], dim=-1) for w in module.w[group]]).mean(0).relu()
+    return (
+        torch.stack([F.cosine_similarity((w * x)[:, None], (w * x)[None], dim=-1) for w in module.w[group]])
+        .mean(0)
+        .relu()
+    )
 
 
 def appnp(module, group, x, graph):

@@ -70,7 +70,9 @@ def test_a_narrow_beam_equals_the_procedure_without_early_stopping(seeds, reward
 
 def test_answers_stop_at_the_limit_and_finished_examples_are_let_go():
     def model(seed, prefix):  # example 0 ends at once; example 1 wants <unk>, and ends ever more readily
-        return torch.tensor([50.0 if seed == 0 and prefix else len(prefix) - 60, 9, 8 + 50 * (seed == 0 and not prefix), 0, 0.0]).log_softmax(0)
+        return torch.tensor(
+            [50.0 if seed == 0 and prefix else len(prefix) - 60, 9, 8 + 50 * (seed == 0 and not prefix), 0, 0.0]
+        ).log_softmax(0)
 
     decoder = TableDecoder([0, 1], model)
     assert beam_search(decoder, 2, DecodeSettings(beams=2, length_reward=1), END, [UNKNOWN]) == [[2], [2] * 19]
@@ -110,7 +112,9 @@ def test_cached_decoding_equals_uncached(workspace, family):
     expected = [model(layout.collate([example]), trace=True)[1].logits.log_softmax(-1) for example in full]
     labels = [[label for label in example.labels if label >= 0] for example in full]
 
-    decoder = model.start(layout.collate([random_example(blueprint, seed, answer=False) for seed in range(4)]), copies=2)
+    decoder = model.start(
+        layout.collate([random_example(blueprint, seed, answer=False) for seed in range(4)]), copies=2
+    )
     owners, tokens = [0, 0, 1, 1, 2, 2, 3, 3], None
     for step in range(max(map(len, labels))):
         assert_close(decoder.step(tokens), torch.stack([expected[owner][step] for owner in owners]), atol=1e-6, rtol=0)
@@ -124,10 +128,18 @@ def test_cached_decoding_equals_uncached(workspace, family):
 @pytest.mark.parametrize("method", ["beam", "sample", "consensus"])
 @pytest.mark.parametrize("family", ["bart", "llama"])
 def test_an_answer_does_not_depend_on_its_batch(workspace, method, family):
-    blueprint = blueprint_of(*([] if family == "bart" else chat_backbone(family)), "backbone.config.init_std=0.5" if family == "bart" else "seed=1")
-    model, questions = blueprint.build().double(), Exam.of(split_of(blueprint, "test"), blueprint.settings).questions[:6]
+    blueprint = blueprint_of(
+        *([] if family == "bart" else chat_backbone(family)),
+        "backbone.config.init_std=0.5" if family == "bart" else "seed=1",
+    )
+    model, questions = (
+        blueprint.build().double(),
+        Exam.of(split_of(blueprint, "test"), blueprint.settings).questions[:6],
+    )
     alone, together = (
-        ModelAnswerer(model, DecodeSettings(method=method, batch_size=size, max_length=5, samples=6, epsilon=0), 0, ["a b", "c"]).answer(questions)
+        ModelAnswerer(
+            model, DecodeSettings(method=method, batch_size=size, max_length=5, samples=6, epsilon=0), 0, ["a b", "c"]
+        ).answer(questions)
         for size in (1, 6)
     )
     assert alone == together and len(set(alone)) > 1

@@ -14,7 +14,10 @@ DIALOGS = [
     {"image_id": "50E06", "summary": "s", "dialog": [{"question": "how many ?", "answer": "2"}]},
 ]
 TEXT = json.dumps({"dialogs": DIALOGS}, ensure_ascii=False, indent=1)
-EXPECTED = [Dialog("607", (Turn("“who” ?", "it’s him"),), "a café"), Dialog("50E06", (Turn("how many ?", "2"),), "", "s")]
+EXPECTED = [
+    Dialog("607", (Turn("“who” ?", "it’s him"),), "a café"),
+    Dialog("50E06", (Turn("how many ?", "2"),), "", "s"),
+]
 
 
 def dialogs_in(tmp_path, content, split="train"):

@@ -39,7 +39,13 @@ def rows_of(video="v", for_test=False, **stream):
 
 @pytest.mark.parametrize(
     "array",
-    [*(ROWS.astype(kind) for kind in ("f2", "f8", "u1", ">f4")), np.asfortranarray(ROWS), ROWS[None], ROWS[:, None], ROWS[..., None]],
+    [
+        *(ROWS.astype(kind) for kind in ("f2", "f8", "u1", ">f4")),
+        np.asfortranarray(ROWS),
+        ROWS[None],
+        ROWS[:, None],
+        ROWS[..., None],
+    ],
 )
 def test_any_dtype_order_or_spare_axis(folder, array):
     np.save(folder / "v.npy", array)
@@ -114,7 +120,12 @@ def test_broken_features_are_refused_even_for_an_optional_stream(folder, save, m
 
 def test_alignment():
     streams = [np.arange(n)[:, None] for n in (10, 0, 4, 100)]
-    assert [rows[:, 0].tolist() for rows in align(streams, 6, "shortest")] == [[0, 3, 6, 9], [], [0, 1, 2, 3], [0, 33, 66, 99]]
+    assert [rows[:, 0].tolist() for rows in align(streams, 6, "shortest")] == [
+        [0, 3, 6, 9],
+        [],
+        [0, 1, 2, 3],
+        [0, 33, 66, 99],
+    ]
     assert [len(rows) for rows in align(streams, 6, "per_stream")] == [6, 0, 4, 6]
 
 
@@ -125,7 +136,11 @@ def test_all_missing_and_broken_files_are_reported_at_once(workspace, cli, comma
     np.save("data/features/vggish/TR0003.npy", np.zeros((0, 16)))
     cut_short(Path("data/features/i3d_rgb/TR0004.npy"))
     message = cli.refuses(command)
-    assert "sam: 1 of 12 videos" in message and "vggish: 2 of 12 videos" in message and "TR0004.npy is cut short" in message
+    assert (
+        "sam: 1 of 12 videos" in message
+        and "vggish: 2 of 12 videos" in message
+        and "TR0004.npy is cut short" in message
+    )
     assert not list(Path("models").glob("*/")) and not list(Path("processed").glob("*/*/"))
 
 
@@ -144,6 +159,9 @@ def test_mixer_official_runs_on_the_organisers_layout(workspace, cli):
     package = Path("data/raw/dstc7avsd_eval/data")
     package.mkdir(parents=True)
     shutil.move("data/raw/test_set4DSTC7-AVSD_multiref.json", package)
-    assert "vggish is masked for 1 of 12" in cli("train", "--model", "mixer_official", "--tag", "o", *QUICK, "train.max_steps=2").err
+    assert (
+        "vggish is masked for 1 of 12"
+        in cli("train", "--model", "mixer_official", "--tag", "o", *QUICK, "train.max_steps=2").err
+    )
     cli("evaluate", "--no-meteor")
     assert read("models/o/dstc7/scores.json")["signature"].startswith("dstc7|n:14|refs:6")

@@ -24,7 +24,9 @@ def spelled(*overrides, rng=None):
 
 def test_the_layout():
     text, example = spelled()
-    assert text == "<s1> _ _ <s0> _ <s2> <s3> _ <s> <s4> 20 21 22 </s> </s> 12 </s> 13 </s> 14 </s> 15 </s> <s5> 16 </s>"
+    assert (
+        text == "<s1> _ _ <s0> _ <s2> <s3> _ <s> <s4> 20 21 22 </s> </s> 12 </s> 13 </s> 14 </s> 15 </s> <s5> 16 </s>"
+    )
     assert example.labels == [17, 18, 2]
     assert example.modalities == [(0, 1, 2), (3, 4, 1), (5, 6, 0), (6, 7, 1), (9, 9, 14), (23, 24, 2)]
 
@@ -74,7 +76,9 @@ def test_any_batch_holds_each_example_whole():
         assert (batch.ids[~batch.mask] == 1).all() and (batch.mask[:, :-1] >= batch.mask[:, 1:]).all()
         assert (batch.labels != IGNORED).sum() == sum(len(example.labels) for example in examples)
         for example, row, states, starts in zip(examples, batch.rows, batch.states, batch.starts, strict=True):
-            assert batch.ids[row, states].tolist() == [blueprint.vocabulary.id(t) for t in blueprint.settings.state_tokens]
+            assert batch.ids[row, states].tolist() == [
+                blueprint.vocabulary.id(t) for t in blueprint.settings.state_tokens
+            ]
             assert batch.ids[row, states[0] : states[0] + len(example.ids)].tolist() == example.ids
             assert (starts - states[0]).tolist() == [start for _, start, _ in example.modalities]
         for index, (rows, slots) in enumerate(zip(batch.streams, batch.slots, strict=True)):

@@ -37,7 +37,9 @@ def test_the_batched_mixer_equals_the_plain_equations(mlp_layers):
             for start, count in zip(batch.starts[row].tolist(), batch.counts[row].tolist(), strict=True)
         ]
         ours = rewritten[row], call.mixed.losses["elbo_local"][row], call.mixed.losses["elbo_global"][row]
-        assert_close(ours, plain_mixer.rewrite(tracker.mixer, hidden[row], batch.states[row], nodes), atol=1e-10, rtol=0)
+        assert_close(
+            ours, plain_mixer.rewrite(tracker.mixer, hidden[row], batch.states[row], nodes), atol=1e-10, rtol=0
+        )
 
 
 def test_later_layers_track_what_the_state_tokens_attended_to():
@@ -94,7 +96,11 @@ def test_every_weight_gets_a_finite_gradient_even_with_streams_absent_or_zero(pr
         weighted_sum(losses, blueprint.settings.loss_weights).backward()
         assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in model.parameters())
         if len(seeds) > 1 and precision is None:
-            assert [name for name, w in model.named_parameters() if not w.grad.any() and "k_proj.bias" not in name and "projections.1" not in name] == []
+            assert [
+                name
+                for name, w in model.named_parameters()
+                if not w.grad.any() and "k_proj.bias" not in name and "projections.1" not in name
+            ] == []
 
 
 def test_without_a_mixer_it_is_the_librarys_bart():
@@ -128,17 +134,27 @@ def test_new_weights_start_as_specified():
     table, added = model.backbone.get_input_embeddings().weight, model.layout.vocabulary.added_ids
     assert 0.015 < (table[added] - table[: added[0]].mean(0)).std() < 0.025
     mixer = model.tracker.mixer
-    for small, usual in [(mixer.global_prior.gnn.lin2, mixer.local_prior.gnn.lin2), (mixer.global_prior.mlp[0], mixer.local_prior.mlp[0])]:
+    for small, usual in [
+        (mixer.global_prior.gnn.lin2, mixer.local_prior.gnn.lin2),
+        (mixer.global_prior.mlp[0], mixer.local_prior.mlp[0]),
+    ]:
         assert 0.09 < small.weight.std() / usual.weight.std() < 0.11
 
 
 def test_rates_and_decay_go_to_the_right_weights():
     model = blueprint_of().build()
-    groups = {id(w): (g["lr"], g["weight_decay"]) for g in make_optimizer(model, OptimSettings()).param_groups for w in g["params"]}
+    groups = {
+        id(w): (g["lr"], g["weight_decay"])
+        for g in make_optimizer(model, OptimSettings()).param_groups
+        for w in g["params"]
+    }
     found = {name: groups[id(weight)] for name, weight in model.named_parameters()}
     assert found["backbone.model.shared.weight"] == (1e-5, 0.01)
     assert found["backbone.model.encoder.layernorm_embedding.weight"] == (1e-5, 0)
-    assert found["projections.0.weight"] == (1e-4, 0.01) and found["tracker.mixer.local_prior.gnn.lin1.bias"] == (1e-4, 0)
+    assert found["projections.0.weight"] == (1e-4, 0.01) and found["tracker.mixer.local_prior.gnn.lin1.bias"] == (
+        1e-4,
+        0,
+    )
     rates = [learning_rate(1, step, 20, OptimSettings(min_rate=0.1)) for step in (0, 1, 2, 11, 19)]
     assert rates == pytest.approx([0.5, 1, 1, 0.55, 0.15])
 
@@ -159,7 +175,9 @@ def test_fast_dropout_drops_the_right_share_and_can_be_replayed():
         first, second = F.dropout(x, 0.1), F.dropout(x, 0.1)
         torch.manual_seed(0)
         assert torch.equal(F.dropout(x, 0.1), first) and F.dropout(x, 0.1, training=False) is x
-    assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.002) and first.mean().item() == pytest.approx(1, abs=0.002)
+    assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.002) and first.mean().item() == pytest.approx(
+        1, abs=0.002
+    )
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=0.001)
     assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
 

@@ -38,7 +38,11 @@ def imported(checks, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def files(checks):
-    return [f"avsd_val={checks}/val.json", f"avsd_test_dstc7={checks}/test.json", f"avsd_feature_path={checks}/features"]
+    return [
+        f"avsd_val={checks}/val.json",
+        f"avsd_test_dstc7={checks}/test.json",
+        f"avsd_feature_path={checks}/features",
+    ]
 
 
 @torch.no_grad()
@@ -61,7 +65,9 @@ def test_layout_losses_and_trace_equal_the_authors(checks, imported, files):
 
     theirs, ours = load_file(checks / "trace.safetensors"), {}
     for index, layer in enumerate(model.input_layers):
-        layer.register_forward_hook(lambda _, args, out, n=index: ours.update({f"layer{n}.input": args[0][0], f"layer{n}.output": out[0]}))
+        layer.register_forward_hook(
+            lambda _, args, out, n=index: ours.update({f"layer{n}.input": args[0][0], f"layer{n}.output": out[0]})
+        )
     graphs = model(model.layout.collate([examples[3]]), trace=True)[1].calls[0].mixed.graphs
     for role, letter in (("posterior", "q"), ("prior", "p")):
         ours[f"mixer0.{letter}net_global.graph"] = graphs[f"global_{role}"][0, 0]
@@ -89,10 +95,21 @@ def test_turn_pickles_evaluate_to_the_authors_losses(testdata, checks, imported,
 
 def test_turn_pickles_train_like_the_dialogs_they_came_from(testdata, checks, imported, files, cli):
     widths = [f"streams.{name}.width={stream.width}" for name, stream in imported.settings.streams.items()]
-    common = [f"backbone.name={imported.folder}/backbone", "backbone.pretrained=false", f"train.init_from={imported.folder}"]
+    common = [
+        f"backbone.name={imported.folder}/backbone",
+        "backbone.pretrained=false",
+        f"train.init_from={imported.folder}",
+    ]
     common += [*widths, *files, "avsd_val=null", "effective_batch=4", "train.max_steps=2", "wandb.mode=disabled"]
     cli("train", "--tag", "a", *common, f"avsd_train={checks}/val.json")
-    cli("train", "--tag", "b", *common, f"avsd_train={testdata}/checks/published/processed/hist_with_3_rounds/val", "avsd_feature_path=none")
+    cli(
+        "train",
+        "--tag",
+        "b",
+        *common,
+        f"avsd_train={testdata}/checks/published/processed/hist_with_3_rounds/val",
+        "avsd_feature_path=none",
+    )
     assert Path("models/a/metrics.jsonl").read_text() == Path("models/b/metrics.jsonl").read_text()
 
 
@@ -104,28 +121,41 @@ def test_two_layer_mlps_with_batch_norm_and_a_module_prefix_are_imported(checks)
     for mlp in ["pnet_global.mlp", *(f"pnet_local.mm_mlp_modules.{n}" for n in range(6))]:
         weights |= norm.state_dict(prefix=f"{mlp}.batch_norms.0.") | second.state_dict(prefix=f"{mlp}.fcs.1.")
     torch.save({"model_state_dict": {f"module.{k}": v for k, v in weights.items()}, "loss": np.float64(1)}, "two.ckpt")
-    config = write("two.json", read(checks / "model_config.json") | {"num_local_fc_layers": 2, "num_global_fc_layers": 2})
+    config = write(
+        "two.json", read(checks / "model_config.json") | {"num_local_fc_layers": 2, "num_global_fc_layers": 2}
+    )
     mixer = import_checkpoint(Path("two.ckpt"), config, Path("run")).load().tracker.mixer
     x = torch.randn(1, 6, 5, 16)
-    for ours, name in [(mixer.local_prior.mlp(x)[0, 4], "pnet_local.mm_mlp_modules.4"), (mixer.global_prior.mlp(x[:, 4:5])[0, 0], "pnet_global.mlp")]:
+    for ours, name in [
+        (mixer.local_prior.mlp(x)[0, 4], "pnet_local.mm_mlp_modules.4"),
+        (mixer.global_prior.mlp(x[:, 4:5])[0, 0], "pnet_global.mlp"),
+    ]:
         theirs = second(norm(F.gelu(F.linear(x[0, 4], weights[f"{name}.fcs.0.weight"], weights[f"{name}.fcs.0.bias"]))))
         assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"d_sam": 13}, "other shapes"), ({"encoder_layers": 5}, "no place for"), ({"encoder_layers": 7}, "lacks the weight")],
+    [
+        ({"d_sam": 13}, "other shapes"),
+        ({"encoder_layers": 5}, "no place for"),
+        ({"encoder_layers": 7}, "lacks the weight"),
+    ],
 )
 def test_a_checkpoint_with_the_wrong_configuration_is_refused(checks, cli, change, message):
     write("config.json", read(checks / "model_config.json") | change)
-    assert message in cli.refuses("import-checkpoint", checks / "epoch_best.ckpt", "--model-config", "config.json", "--out", "run")
+    assert message in cli.refuses(
+        "import-checkpoint", checks / "epoch_best.ckpt", "--model-config", "config.json", "--out", "run"
+    )
     assert not Path("run").exists()
 
 
 def test_a_checkpoint_cannot_run_code(cli):
     torch.save({"model_state_dict": RunsCode()}, "bad.ckpt")
     write("config.json", {"d_model": 16, "top_k": 10, "gnns_every": 4})
-    assert "Cannot read the checkpoint" in cli.refuses("import-checkpoint", "bad.ckpt", "--model-config", "config.json", "--out", "run")
+    assert "Cannot read the checkpoint" in cli.refuses(
+        "import-checkpoint", "bad.ckpt", "--model-config", "config.json", "--out", "run"
+    )
     assert not Path("ran").exists()
 
 
@@ -160,11 +190,15 @@ def test_their_dataset_class_gives_their_batch_exactly(testdata, checks, source)
         config["avsd_val"], config["avsd_feature_path"] = str(checks / "val.json"), str(checks / "features")
     dataset, expected = their_names.AVSDDataset(config, "val"), read(testdata / "checks/published/batch.json")
     batch = dataset.collate_fn([dataset[turn] for turn in expected["turns"]])
-    assert {key: value.tolist() if torch.is_tensor(value) else value for key, value in batch.items()} == expected["batch"]
+    assert {key: value.tolist() if torch.is_tensor(value) else value for key, value in batch.items()} == expected[
+        "batch"
+    ]
     assert (len(dataset), dataset.vocab_size, dataset[3][-1]) == (30, 50272, "3MSZA")
 
     turns, paths = their_names.get_dataset(config, "val", dataset.tokenizer)
-    text = their_names.build_input_from_segments(turns[14]["caption"], turns[14]["history"], turns[14]["answer"], dataset.tokenizer)
+    text = their_names.build_input_from_segments(
+        turns[14]["caption"], turns[14]["history"], turns[14]["answer"], dataset.tokenizer
+    )
     assert text == {"input_ids": dataset[14][0].tolist(), "lm_labels": dataset[14][1].tolist()}
     assert turns[0]["history"] == [their_names.tokenize("is the person a man ?", dataset.tokenizer)]
     assert source == "pickles" or paths["sam"]["3MSZA"].endswith("sam/3MSZA.npy")

@@ -107,7 +107,9 @@ def test_an_override_of_the_accumulation_beats_the_presets_effective_batch():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_hocon_however_it_was_saved(encoding):
-    settings = own('# it’s mine\r\nmine {\r\n  avsd_train = “café/a b.json”\r\n  min_lr = 1e-7\r\n}\r\n', encoding=encoding)
+    settings = own(
+        "# it’s mine\r\nmine {\r\n  avsd_train = “café/a b.json”\r\n  min_lr = 1e-7\r\n}\r\n", encoding=encoding
+    )
     assert (settings.dataset.train, settings.optim.min_rate) == (Path("café/a b.json"), 1e-7)
 
 

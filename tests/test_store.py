@@ -47,7 +47,9 @@ def test_a_stale_store_is_rebuilt():
 
 
 @pytest.mark.parametrize("name", ["dialogs.pkl", "sam.f32", "manifest.json"])
-@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:40] + bytes([data[40] ^ 1]) + data[41:], None])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[:40] + bytes([data[40] ^ 1]) + data[41:], None]
+)
 def test_a_damaged_store_is_rebuilt(name, damage):
     path = store_of().folder / name
     whole = path.read_bytes()
@@ -92,7 +94,18 @@ def test_of_two_commands_at_once_one_writes_and_the_other_waits(monkeypatch):
 
 def test_the_published_flags_write_beside_the_users_features_and_remove_nothing(cli):
     before = set(Path("data/features").rglob("*"))
-    cli("preprocess", "--split", "val", "--model", "mixer", "--add_state_tokens", "True", "--log_dir", "data/features/", "--log_dataset")
+    cli(
+        "preprocess",
+        "--split",
+        "val",
+        "--model",
+        "mixer",
+        "--add_state_tokens",
+        "True",
+        "--log_dir",
+        "data/features/",
+        "--log_dataset",
+    )
     assert before < set(Path("data/features").rglob("*")) and len(list(Path("data/features").glob("store-*"))) == 1
 
 

@@ -71,7 +71,11 @@ def collate(examples: Sequence[Example], pad_id: int, pack_length: int = 0, mult
     length = max(offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True))
     shape = max(rows) + 1, _round_up(length, multiple)
     follow_ids = all(len(example.labels) == len(example.ids) for example in examples)
-    label_length = shape[1] if pack_length or follow_ids else _round_up(max(len(example.labels) for example in examples), multiple // 2)
+    label_length = (
+        shape[1]
+        if pack_length or follow_ids
+        else _round_up(max(len(example.labels) for example in examples), multiple // 2)
+    )
     ids, labels = np.full(shape, pad_id), np.full((shape[0], label_length), IGNORED)
     mask, positions, noise = np.zeros(shape, bool), np.zeros(shape, np.int64), np.zeros(shape, np.float32)
     for example, row, offset in zip(examples, rows, offsets, strict=True):

@@ -41,8 +41,11 @@ class Layout(ABC):
         return example if rng is None else replace(example, noise=rng.random(len(example.ids), np.float32))
 
     def collate(self, examples: Sequence[Example], training: bool = False) -> Batch:
-        # Kernels are built for each new shape, so training keeps to a few.
-        return collate(examples, self.pad_id, self.pack_length, 8) if training else collate(examples, self.pad_id)
+        if not training:
+            return collate(examples, self.pad_id)
+        # Kernels are built for each new shape, so training keeps to a few, unless that would pad past the limit.
+        has_room = max(len(example.ids) for example in examples) + 8 <= self.input.max_length
+        return collate(examples, self.pad_id, self.pack_length, 8 if has_room else 1)
 
     def caption(self, dialog: TokenDialog) -> list[int]:
         parts = self.input.caption.split("_")

@@ -73,7 +73,9 @@ def _graphs(call: MixerCall, modalities: list[str]) -> str | None:
     for axes, (name, graph) in zip(
         figure.subplots(1, len(call.mixed.graphs), squeeze=False)[0], call.mixed.graphs.items(), strict=True
     ):
-        image = axes.imshow(torch.block_diag(*graph[0].float().cpu())[order][:, order].numpy(), cmap="Blues", vmin=0, vmax=1)
+        image = axes.imshow(
+            torch.block_diag(*graph[0].float().cpu())[order][:, order].numpy(), cmap="Blues", vmin=0, vmax=1
+        )
         ticks, labels = (ends - counts / 2 - 0.5)[present], np.array(modalities)[present]
         axes.set_xticks(ticks, labels, rotation=45, ha="right", fontsize=8)
         axes.set_yticks(ticks, labels, fontsize=8)

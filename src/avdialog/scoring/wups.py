@@ -23,7 +23,7 @@ class Wups:
             self._tagger = _load_tagger(nltk)
             self._wordnet = nltk.corpus.wordnet
             self._wordnet.ensure_loaded()
-            self._stop_words = set(nltk.corpus.stopwords.words("english")) - set(_KEPT_STOP_WORDS.split())
+            self.stop_words = set(nltk.corpus.stopwords.words("english")) - set(_KEPT_STOP_WORDS.split())
         except LookupError as error:
             raise UserError(f"WUPS needs NLTK's data: python -m nltk.downloader {' '.join(NLTK_DATA)}") from error
         self.normalise = cache(self._normalise)
@@ -31,7 +31,7 @@ class Wups:
 
     def _normalise(self, text: str) -> str:
         lemmas = (self._lemma(word.lower(), tag) for word, tag in self._tagger.tag(self._tokenizer.tokenize(text)))
-        return " ".join(lemma for lemma in lemmas if lemma not in self._stop_words)
+        return " ".join(lemma for lemma in lemmas if lemma not in self.stop_words)
 
     def _lemma(self, word: str, tag: str) -> str:
         word_class = _WORD_CLASSES.get(tag[:2]) or _WORD_CLASSES.get(self._tagger.tag([word])[0][1][:2], "n")

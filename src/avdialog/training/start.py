@@ -6,15 +6,19 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from avdialog.config.resolve import flatten
 from avdialog.config.settings import Settings
+from avdialog.data.dataset import DialogDataset
 from avdialog.data.preprocess import Source
-from avdialog.errors import UserError, some_of
+from avdialog.errors import UserError, some_of, suggestion
 from avdialog.evaluation.datasets import open_split
 from avdialog.files.atomic import locked, remove_drafts
 from avdialog.files.formats import fingerprint
 from avdialog.models.build import Blueprint
 from avdialog.models.devices import start_accelerator
+from avdialog.models.model import Model
 from avdialog.models.run import Run, check_free, is_run
 from avdialog.models.weights import read_record
 from avdialog.training.checkpoints import Progress, restore_optimizer, start_from
@@ -58,6 +62,7 @@ def train(settings: Settings, tag: str) -> Run:
         model = run.load("last", blueprint) if run and progress else blueprint.build()
         if settings.train.init_from and not progress:
             start_from(model, Run(settings.train.init_from), list(settings.streams))
+        _check_loss_weights(model, training[0], settings)
 
         accelerator = start_accelerator(settings.cpu)
         steps = Steps(training, settings, accelerator.process_index, accelerator.num_processes)
@@ -98,3 +103,12 @@ def _earlier_run(folder: Path, settings: Settings) -> tuple[Run | None, Progress
             raise UserError(f"{folder} is finished, though last.safetensors is gone. Give another --tag.")
         return run, None
     return run, Progress(**read_record(run.path("last"))["progress"])
+
+
+@torch.no_grad()
+def _check_loss_weights(model: Model, dataset: DialogDataset, settings: Settings) -> None:
+    """A weight for a loss that nothing returns would do nothing, silently."""
+    if custom := settings.loss_weights.keys() - Settings().loss_weights.keys():
+        losses, _ = model(model.layout.collate([dataset.example(0)]))
+        for name in sorted(custom - losses.keys()):
+            raise UserError(f"loss_weights.{name}: the model has no such loss.{suggestion(name, losses)}")

@@ -37,7 +37,9 @@ class Steps(Dataset[list[Batch]]):
     def __getitem__(self, step: int) -> list[Batch]:
         ids = plan(self.lengths, self.seed, step, self.effective_batch, self.shares)
         layout = self.datasets[0].layout
-        return [layout.collate([self._example(ids[p], step, p) for p in places], training=True) for places in self.slices]
+        return [
+            layout.collate([self._example(ids[p], step, p) for p in places], training=True) for places in self.slices
+        ]
 
     def epochs_after(self, steps: int) -> float:
         return steps * self.effective_batch / self.epoch_size

@@ -1,0 +1,45 @@
+# Every target sets up what it needs in .venv. Paths are relative, so the checkout may be anywhere.
+PYTHON ?= python3
+BIN := .venv/bin/python -m
+INSTALL := $(BIN) pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: install demo test test-slow lint benchmark gpu-check
+
+install: .venv/.core
+
+demo: .venv/.core
+	$(BIN) avdialog demo --out demo
+
+test: .venv/.extras .venv/.nltk
+	OMP_NUM_THREADS=1 $(BIN) pytest -m "not slow" --numprocesses 2 --dist loadgroup
+
+test-slow: .venv/.extras
+	$(BIN) pytest -m slow
+
+lint: .venv/.extras
+	$(BIN) ruff check .
+	$(BIN) ruff format --check .
+	$(BIN) mypy
+	.venv/bin/python -c "from importlinter.cli import lint_imports_command; lint_imports_command()" --no-cache
+
+benchmark: .venv/.core
+	$(BIN) benchmarks.speed
+	$(BIN) benchmarks.data
+
+gpu-check: .venv/.core
+	HF_HUB_OFFLINE=1 $(BIN) benchmarks.gpu_check
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) .
+	touch $@
+
+.venv/.extras: .venv/.core
+	$(INSTALL) ".[meteor,datasets,lora,dev]"
+	touch $@
+
+.venv/.nltk: .venv/.extras
+	.venv/bin/python tests/install_nltk_data.py
+	touch $@

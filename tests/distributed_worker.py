@@ -1,0 +1,68 @@
+"""Run under torchrun by test_distributed.py: `python distributed_worker.py JOBS.json`."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from avdialog import load_settings
+from avdialog.cli.main import run
+from avdialog.data.preprocess import Source
+from avdialog.evaluation.answerer import ModelAnswerer
+from avdialog.evaluation.datasets import open_split
+from avdialog.models.build import Blueprint
+from avdialog.models.devices import start_accelerator
+from avdialog.training.engine import Engine, whole
+from avdialog.training.steps import Steps
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+def gradients(overrides):
+    """Of the first step in which one process, and only one, lacks the last stream."""
+    settings = load_settings("mixer", overrides)
+    blueprint = Blueprint(settings)
+    datasets = [open_split(Source(settings, settings.dataset, "train"), blueprint)]
+    halves = [Steps(datasets, settings, rank, 2) for rank in (0, 1)]
+    step = next(n for n in range(999) if sum(any(len(b.streams[-1]) for b in half[n]) for half in halves) == 1)
+    accelerator = start_accelerator(cpu=True)
+    engine = Engine(blueprint.build(), settings, accelerator)
+    batches = Steps(datasets, settings, accelerator.process_index, accelerator.num_processes)[step]
+    engine.compute_gradients(batches, step)
+    trained = {name: weight for name, weight in engine.model.named_parameters() if weight.requires_grad}
+    return {
+        "gradients": {name: whole(weight.grad) for name, weight in trained.items()},
+        "sharded": all(isinstance(weight, DTensor) for weight in trained.values()),
+        "processes": accelerator.num_processes,
+        "tokens": sum(int((batch.labels >= 0).sum()) for batch in batches),
+    }
+
+
+def command(arguments, signal_at=None):
+    """The exit code, and the videos that this process answered about."""
+    step, answer, answered = Engine.step, ModelAnswerer.answer, []
+
+    def signalling(engine, batches, index, total):
+        if index + 1 == signal_at and RANK == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(engine, batches, index, total)
+
+    def recording(answerer, questions, listener=None):
+        answered.extend(question.dialog.video for question in questions)
+        return answer(answerer, questions, listener)
+
+    Engine.step, ModelAnswerer.answer = signalling, recording
+    code = run(arguments)
+    Engine.step, ModelAnswerer.answer = step, answer
+    torch.distributed.barrier()
+    return {"code": code, "answered": answered}
+
+
+if __name__ == "__main__":
+    jobs = json.loads(Path(sys.argv[1]).read_text())
+    torch.save({name: globals()[kind](*arguments) for name, (kind, *arguments) in jobs.items()}, f"results{RANK}.pt")
+    torch.distributed.destroy_process_group()

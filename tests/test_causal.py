@@ -1,0 +1,115 @@
+"""Decoder-only backbones, and LoRA."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoConfig
+
+from avdialog import Run, UserError
+from avdialog.data.dialog import TokenDialog
+from avdialog.files.lines import read_lines
+from avdialog.models.weights import read_tensors
+from tests.helpers import CHAT_TEMPLATE, QUICK, blueprint_of, chat_backbone, read, split_of
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+FAMILIES = ["llama", "mistral", "qwen2"]
+
+
+def test_each_state_token_follows_its_rows_and_only_answers_are_labels():
+    blueprint = blueprint_of(*chat_backbone("llama"), "streams.i3d_flow=null", "streams.vggish=null")
+    encode, decode = blueprint.vocabulary.encode, blueprint.vocabulary.tokenizer.decode
+    dialog = TokenDialog([encode("one ?"), encode("<|end|> @@1@@ ?")], [encode("yes"), encode("no")], encode("cap"), [])
+    example = blueprint.layout.encode(dialog, [0, 1], [np.zeros((2, 32), np.float32), np.zeros((0, 16), np.float32)])
+    assert decode(example.ids) == (
+        "<|start|><place_holder><place_holder><s1><s2>cap<s4>"
+        "<|user|>\none ?<|end|>\n<|assistant|>\nyes<|end|>\n<|user|>\n<|end|> @@1@@ ?<|end|>\n<|assistant|>\nno"
+    )
+    assert example.ids.count(blueprint.layout.end_id) == 3
+    assert decode([label for label in example.labels if label >= 0]) == "yes<|end|>no<|end|>"
+    assert all(label in (-100, following) for label, following in zip(example.labels, example.ids[1:], strict=False))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_dialogs_in_one_pass_equal_their_turns_one_by_one(family):
+    overrides = chat_backbone(family)
+    blueprint, by_turn = blueprint_of(*overrides), blueprint_of(*overrides, "input.one_pass=false")
+    model, whole, turns = blueprint.build().double(), split_of(blueprint), split_of(by_turn)
+    packed = blueprint.layout.collate([whole.example(n) for n in range(3)], training=True)
+    assert (len(whole), len(turns), len(packed.ids)) == (3, 24, 1)
+    ours = model(packed)[0]
+    alone = [model(blueprint.layout.collate([turns.example(n)]))[0] for n in range(24)]
+    assert_close(ours["gen_loss"], sum(losses["gen_loss"] for losses in alone), atol=1e-4, rtol=0)
+    assert_close(ours["elbo_global"], sum(losses["elbo_global"] for losses in alone) / 8, atol=1e-7, rtol=0)
+
+
+def test_no_answer_token_affects_an_earlier_logit():
+    blueprint = blueprint_of(*chat_backbone("llama"))
+    model, example = blueprint.build(), split_of(blueprint).example(0)
+    labelled = [position for position, label in enumerate(example.labels) if label >= 0]
+
+    def logits(ids):
+        return model(blueprint.layout.collate([replace(example, ids=ids)]), trace=True)[1].logits
+
+    for count in (1, 9, len(labelled) - 2):
+        position = labelled[count - 1] + 1
+        changed, original = (
+            logits([*example.ids[:position], *[77] * (len(example.ids) - position)]),
+            logits(example.ids),
+        )
+        assert torch.equal(changed[:count], original[:count]) and not torch.equal(changed[count:], original[count:])
+
+
+def test_a_template_that_rewrites_earlier_turns_is_trained_turn_by_turn(caplog):
+    rewriting = CHAT_TEMPLATE.replace("{{ m.content }}", "{% if loop.last %}now: {% endif %}{{ m.content }}")
+    with caplog.at_level("INFO", "avdialog"):
+        assert len(split_of(blueprint_of(*chat_backbone("llama", rewriting)))) == 24
+    assert "turn by turn" in caplog.text
+
+
+def test_a_dialog_too_long_for_one_pass_loses_no_turn():
+    dataset = split_of(blueprint_of(*chat_backbone("llama"), "input.max_length=130"))
+    assert 3 < len(dataset) < 24 and sum(len(turns) for _, turns in dataset.items) == 24
+
+
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [("llama", "decode.method=beam"), ("mistral", "mixer.kind=none"), ("qwen2", "decode.method=consensus")],
+)
+def test_it_trains_reloads_and_answers(cli, family, more):
+    cli("train", "--tag", "a", *QUICK, *chat_backbone(family), more, "decode.samples=3")
+    cli("evaluate", "--split", "val", "--no-meteor")
+    records = read_lines(Path("models/a/metrics.jsonl"))
+    assert read("models/a/val/scores.json")["gen_loss"] == pytest.approx(records[-1]["val/gen_loss"])
+    assert records[-1]["gen_loss"] < records[0]["gen_loss"]
+    assert "IoU-1" in cli("evaluate", "--dstc", 10, "--no-meteor").out
+
+
+def test_an_unsupported_type_lists_the_supported_ones():
+    AutoConfig.for_model("gpt2").save_pretrained("other")
+    with pytest.raises(UserError, match=r"gpt2 model\. Supported types: bart, llama, mistral, qwen2"):
+        blueprint_of("backbone.name=other")
+
+
+@pytest.mark.parametrize("family", ["bart", "llama"])
+def test_lora_saves_only_what_it_trained(cli, family):
+    blueprint = blueprint_of(*([] if family == "bart" else chat_backbone(family)))
+    blueprint.family.auto_class.from_config(blueprint.config).save_pretrained(blueprint.settings.backbone.name)
+    overrides = [
+        f"backbone.name={blueprint.settings.backbone.name}",
+        "backbone.pretrained=true",
+        "backbone.lora.rank=2",
+    ]
+    cli("train", "--tag", "a", *QUICK, *overrides, "train.max_steps=3")
+    saved, fresh = read_tensors(Path("models/a/best.safetensors")), Run("models/a").blueprint().build().state_dict()
+    assert all("lora_" in name or name.endswith("logits_bias") for name in saved if name.startswith("backbone."))
+    for part in ("lora_B", "added_embeddings", "projections.0.weight", "tracker"):
+        assert any(part in name and not torch.equal(tensor, fresh[name]) for name, tensor in saved.items())
+    cli("evaluate", "--split", "val", "--no-meteor")
+    assert read("models/a/val/scores.json")["gen_loss"] == pytest.approx(
+        read_lines(Path("models/a/metrics.jsonl"))[-1]["val/gen_loss"]
+    )

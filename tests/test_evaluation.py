@@ -1,0 +1,175 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from avdialog import Run
+from avdialog.config.settings import StreamSettings
+from avdialog.evaluation.answerer import ModelAnswerer
+from avdialog.evaluation.blind import blind_tests
+from avdialog.evaluation.evidence import attended_span, timeline
+from avdialog.evaluation.exam import Exam
+from tests.helpers import read, split_of, write
+
+pytestmark = pytest.mark.usefixtures("trained")
+
+TEST_FILE = "data/raw/test_set4DSTC7-AVSD.json"
+BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
+
+
+@pytest.mark.parametrize("dstc", [7, 8, 10])
+def test_answers_are_in_the_official_format_and_score_as_the_score_command_does(cli, dstc):
+    printed = cli("evaluate", "--dstc", dstc, "--no-meteor", "--json")
+    folder = Path(f"models/small/dstc{dstc}")
+    for ours, theirs in zip(
+        read(folder / "answers.json")["dialogs"],
+        read(f"data/raw/test_set4DSTC{dstc}-AVSD.json")["dialogs"],
+        strict=True,
+    ):
+        assert (ours["image_id"], ours["dialog"][:-1]) == (theirs["image_id"], theirs["dialog"][:-1])
+        assert ("reason" in ours["dialog"][-1]) == (dstc == 10)
+    summary = json.loads(printed.out)
+    (references,) = Path("data/raw").glob(f"*DSTC{dstc}*multiref*")
+    again = json.loads(cli("score", folder / "answers.json", "--references", references, "--no-meteor", "--json").out)
+    assert summary == read(folder / "scores.json") and summary["scores"] == again["scores"]
+    assert (
+        ("tested without" in printed.err)
+        == ("tested-without" in summary["signature"])
+        == ("whole_video" in summary)
+        == (dstc == 10)
+    )
+
+
+def test_validation_gives_losses_and_references_that_score_reads(cli):
+    summary = json.loads(cli("evaluate", "--split", "val", "--out", "out", "--no-meteor", "--json").out)
+    logged = json.loads(Path("models/small/metrics.jsonl").read_text().splitlines()[-1])
+    assert [summary[name] for name in ("gen_loss", "elbo_local")] == pytest.approx(
+        [logged["val/gen_loss"], logged["val/elbo_local"]]
+    )
+    again = json.loads(
+        cli("score", "out/answers.json", "--references", "out/references.json", "--no-meteor", "--json").out
+    )
+    assert again["scores"] == summary["scores"] and "n:24" in again["signature"]
+
+
+def test_gold_spans_and_answers_in_a_test_file_never_reach_the_output(cli):
+    cli("evaluate", "--dstc", 10, "--out", "clean", "--no-meteor")
+    content = read("data/raw/test_set4DSTC10-AVSD.json")
+    for dialog in content["dialogs"]:
+        dialog["dialog"][-1] |= {"answer": "a leak", "reason": [{"timestamp": [1, 2], "sentence": "gold"}]}
+    write("data/raw/test_set4DSTC10-AVSD.json", content)
+    cli("evaluate", "--dstc", 10, "--out", "leaky", "--no-meteor")
+    assert read("leaky/answers.json") == read("clean/answers.json")
+
+
+def test_without_references_there_are_answers_and_no_stale_scores(cli):
+    cli("evaluate", "--no-meteor")
+    Path("data/raw/test_set4DSTC7-AVSD_multiref.json").unlink()
+    assert "no scores" in cli("evaluate").err
+    assert sorted(path.name for path in Path("models/small/dstc7").iterdir()) == ["answers.json", "report.html"]
+
+
+def test_references_that_do_not_fit_stop_it_before_any_answering(cli, monkeypatch):
+    monkeypatch.setattr(ModelAnswerer, "answer", lambda *_: pytest.fail("it answered"))
+    content = read(TEST_FILE)
+    write(TEST_FILE, content | {"dialogs": content["dialogs"][2:]})
+    assert "2 questions have no answer" in cli.refuses("evaluate")
+
+
+def test_without_a_run_it_takes_the_only_one_or_lists_them(cli):
+    shutil.copytree("models/small", "models/other")
+    assert "models/other, models/small" in cli.refuses("evaluate")
+    shutil.rmtree("models")
+    assert "no run" in cli.refuses("evaluate")
+
+
+def test_an_interrupted_evaluation_goes_on_where_it_stopped(cli, monkeypatch):
+    from avdialog.cli.main import run
+
+    cli("evaluate", "--out", "whole", "--no-meteor")
+    texts, sizes = ModelAnswerer._texts, []
+
+    def interrupting(answerer, examples):
+        sizes.append(len(examples))
+        if len(sizes) == 3:
+            raise KeyboardInterrupt
+        return texts(answerer, examples)
+
+    monkeypatch.setattr(ModelAnswerer, "_texts", interrupting)
+    arguments = ["evaluate", "--out", "parts", "--no-meteor", "gen_batch_size=4"]
+    assert run(arguments) == 130 and not Path("parts/answers.json").exists()
+    (notes,) = Path("parts").rglob("*.jsonl")
+    notes.write_text(notes.read_text() + '[13, "cut sh')
+    cli(*arguments)
+    assert sizes == [4, 4, 4, 4, 2] and read("parts/answers.json") == read("whole/answers.json")
+
+
+def test_other_decoding_goes_to_another_folder_and_weighs_by_training_answers(cli):
+    Path("data/raw/train_set4DSTC7-AVSD.json").unlink()
+    for overrides in (["decode.method=consensus", "decode.samples=4"], ["decode.precision=bfloat16"]):
+        cli("evaluate", "--no-meteor", *overrides)
+    assert len(list(Path("models/small").glob("dstc7-*/scores.json"))) == 2
+
+
+def test_each_blind_test_spoils_only_what_it_names():
+    run = Run("models/small")
+    questions = Exam.of(split_of(run.blueprint(), "test"), run.settings).questions
+    changed = {}
+    for name, _, spoiled in blind_tests(questions, run.settings):
+        pairs = list(zip(questions, spoiled, strict=True))
+        differs = [[not np.array_equal(a.streams[n], b.streams[n]) for a, b in pairs] for n in range(4)]
+        assert all(all(each) or not any(each) for each in differs)
+        text = [
+            any(getattr(a.dialog, part) != getattr(b.dialog, part) for a, b in pairs) for part in ("caption", "turns")
+        ]
+        changed[name] = "".join(
+            letter for letter, yes in zip("rfsvch", [*map(any, differs), *text], strict=True) if yes
+        )
+        assert all(a.dialog.turns[-1] == b.dialog.turns[-1] for a, b in pairs)
+    names = {"i3d_rgb": "r", "i3d_flow": "f", "sam": "s", "vggish": "v", "streams": "rfsv"}
+    expected = {f"{how} {name}": letters for name, letters in names.items() for how in ("no", "another video's")}
+    assert changed == expected | {"no caption": "c", "no history": "h"}
+
+
+def test_spans_follow_attention():
+    streams = [StreamSettings(width=1, row_seconds=0.5), StreamSettings(width=1, timed=False)]
+    times = timeline(streams, [10, 2], [10, 2], duration=None)
+    peak = np.array([0, 0, 0, 5, 1, 5, 0, 0, 0, 0.1])
+    assert attended_span([peak, np.array([99, 0])], times, 0.8) == (1.5, 3.0)
+    assert attended_span([np.ones(10), np.ones(2)], timeline(streams, [10, 2], [50, 2], 12.0), 0.8) == (0, 12)
+    assert timeline(streams[1:], [2], [2], None) is None
+
+
+@pytest.mark.skipif(not BROWSER, reason="needs chromium or google-chrome on the PATH")
+def test_the_report_in_a_browser(cli):
+    content, hostile = (
+        read(TEST_FILE),
+        "is <script>window.hit=1</script><img src=x onerror='window.hit=1'> {{ 7*7 }} there ?",
+    )
+    content["dialogs"][0]["dialog"][-1]["question"] = hostile
+    write(TEST_FILE, content)
+    cli("evaluate", "--blind", "--no-meteor", "--out", "out", "--picture", "TE0000")
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+        page = playwright.chromium.launch(executable_path=BROWSER, args=flags).new_page()
+        requests, errors = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(Path("out/report.html").resolve().as_uri())
+
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
+        assert {"Scores", "CIDEr by group", "Blind tests", "Training", "Questions"} < set(
+            page.locator("h2").all_inner_texts()
+        )
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 100)") == [True, True]
+        assert page.locator(".example .node").count() == 6 * 3
+        rows = page.locator("#questions tbody tr:visible")
+        page.click("#sort")
+        scores = [float(text) for text in rows.locator("td:last-child").all_inner_texts()]
+        assert len(scores) == 14 and scores == sorted(scores)
+        page.fill("#search", "<SCRIPT>")
+        assert rows.count() == 1 and hostile in rows.inner_text()
+        assert page.evaluate("window.hit") is None and not errors
