@@ -89,10 +89,8 @@ def scale(folder: Path) -> None:
             np.save(folder / f"narrow/{dialog['image_id']}.npy", np.ones((100, 8), np.float32))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as alone:
             seconds, at_start, peak = alone.submit(_preprocess_alone, overrides).result()
-        print(
-            f"{times} × AVSD, {len(chosen):,} dialogs: {seconds:.1f} s, peak {peak:.0f} MB ({at_start:.0f} MB after start-up)",
-            flush=True,
-        )
+        print(f"{times} × AVSD, {len(chosen):,} dialogs: {seconds:.1f} s, peak {peak:.0f} MB", end=" ")
+        print(f"({at_start:.0f} MB after start-up)", flush=True)
 
 
 def main() -> None:

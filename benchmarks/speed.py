@@ -123,8 +123,8 @@ def describe(results: dict[str, Any]) -> str:
             [[n, f"{mb:.0f}", f"{mb / memory['baseline']:.2f}"] for n, mb in memory.items()],
         ),
     ]
-    heading = f"{results['hardware']}\n{results['work']}\nMedians of {results['rounds']} rounds (least to most), in {results['seconds']:.0f} s"
-    return "\n\n".join([heading, *map(render, tables)])
+    method = f"Medians of {results['rounds']} rounds (least to most), in {results['seconds']:.0f} s"
+    return "\n\n".join([f"{results['hardware']}\n{results['work']}\n{method}", *map(render, tables)])
 
 
 def main(arguments: list[str] | None = None) -> None:

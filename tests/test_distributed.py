@@ -17,7 +17,7 @@ from tests.helpers import QUICK, chat_backbone, read, same_weights, write
 
 pytestmark = pytest.mark.xdist_group("distributed")
 
-EXACT = ["train.precision=float64", "streams.vggish.optional=true", "effective_batch=7", "batch_size=2"]
+EXACT = ["train.precision=float64", "streams.vggish.optional=true", "train.effective_batch=7", "batch_size=2"]
 TRAIN = [*QUICK, *EXACT, "train.max_steps=5", "overfit_size=20", "train.select_by=CIDEr", "dataset.max_val_examples=3"]
 WAYS = ["ddp", "fsdp"]
 

@@ -50,7 +50,7 @@ def test_validation_gives_losses_and_references_that_score_reads(cli):
         [logged["val/gen_loss"], logged["val/elbo_local"]]
     )
     again = json.loads(
-        cli("score", "out/answers.json", "--references", "out/references.json", "--no-meteor", "--json").out
+        cli("score", "out/answers.json", "--references", "out/own_references.json", "--no-meteor", "--json").out
     )
     assert again["scores"] == summary["scores"] and "n:24" in again["signature"]
 
@@ -112,6 +112,12 @@ def test_other_decoding_goes_to_another_folder_and_weighs_by_training_answers(cl
     for overrides in (["decode.method=consensus", "decode.samples=4"], ["decode.precision=bfloat16"]):
         cli("evaluate", "--no-meteor", *overrides)
     assert len(list(Path("models/small").glob("dstc7-*/scores.json"))) == 2
+
+
+def test_a_plain_evaluation_keeps_the_blind_tests_of_the_same_answers(cli):
+    first = cli("evaluate", "--blind", "--no-meteor", "decode.max_length=2", "--out", "out").out
+    assert cli("evaluate", "--no-meteor", "decode.max_length=2", "--out", "out").out == first
+    assert "blind" not in cli("evaluate", "--no-meteor", "--out", "out").out
 
 
 def test_each_blind_test_spoils_only_what_it_names():

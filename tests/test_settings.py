@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from avdialog import UserError, load_settings
+from avdialog import UserError, change_settings, load_settings
 from avdialog.config.hocon import parse_override, read_hocon
 from avdialog.config.resolve import setting_names
 from avdialog.published.names import ALIASES
@@ -74,6 +74,12 @@ def test_overrides(override, value):
     assert parse_override(override) == {"a": value}
 
 
+def test_streams_are_removed_one_by_one_or_all_at_once():
+    assert list(own("mine { bart_size = base, streams.sam = null }").streams) == ["i3d_rgb", "i3d_flow", "vggish"]
+    assert list(load_settings("mixer", ["streams=null", "streams.clip.width=4"]).streams) == ["clip"]
+    assert change_settings(load_settings("mixer_no_sam"), []) == load_settings("mixer_no_sam")
+
+
 def test_paths_may_start_with_a_tilde():
     assert load_settings("mixer", ["avsd_feature_path=~/my features"]).dataset.features == Path.home() / "my features"
 
@@ -90,6 +96,8 @@ def test_paths_may_start_with_a_tilde():
         ("add_state_tokens=false", "the mixer needs"),
         ("streams.sam.token=<s3>", "share a state token"),
         ("streams.depth.token=<s6>", "streams.depth.width"),
+        ("streams.vgish=null", "no stream vgish to remove. Did you mean vggish"),
+        ("mixture.other.reader=table", "needs a `train`"),
         ("nonsense", "key=value"),
     ],
 )

@@ -1,4 +1,5 @@
 import errno
+import multiprocessing
 import os
 import signal
 import socket
@@ -6,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -84,7 +86,9 @@ def test_two_commands_cannot_train_one_run(cli):
         assert "Another command" in cli.refuses("train", "--tag", "a")
 
 
-@pytest.mark.parametrize(("number", "precision"), [(signal.SIGTERM, "float32"), (signal.SIGINT, "float16")])
+@pytest.mark.parametrize(
+    ("number", "precision"), [(signal.SIGTERM, "float32"), (signal.SIGINT, "float16"), (signal.SIGINT, "float64")]
+)
 def test_a_signal_saves_and_resuming_is_bit_identical(cli, monkeypatch, number, precision):
     from avdialog.cli.main import run
 
@@ -104,7 +108,7 @@ save, saves = weights.save_file, []
 def dying(tensors, path, metadata):
     save(tensors, path, metadata)
     saves.append(path)
-    if len(saves) == 5:  # `last` at the epoch's end, just after `best`
+    if len(saves) == 6:  # `last` at the epoch's end, just after `best`
         os.truncate(path, 1000)
         os.kill(os.getpid(), 9)
 weights.save_file = dying
@@ -118,10 +122,17 @@ def test_a_kill_in_the_middle_of_a_save_loses_nothing(cli):
         [sys.executable, "-c", KILLED_WHILE_SAVING, "train", "--tag", "broken", *SHORT], env=os.environ | threads
     )
     assert killed.returncode == -9 and list(Path("models/broken").glob(".last*.partial"))
-    assert "after step 9" in cli("train", "--tag", "broken", *SHORT).err
+    assert "after step 12" in cli("train", "--tag", "broken", *SHORT).err
     cli("train", "--tag", "unbroken", *SHORT)
     assert same_weights(last("broken"), last("unbroken")) and metrics("broken") == metrics("unbroken")
     assert not list(Path("models/broken").glob(".*"))
+
+
+def test_a_run_does_not_resume_on_other_data(cli, monkeypatch):
+    at_step(monkeypatch, 4, lambda engine: engine.model.projections[0].bias.data.fill_(torch.nan))
+    cli.refuses("train", "--tag", "a", *SHORT)
+    np.save("data/features/sam/TR0000.npy", np.load("data/features/sam/TR0000.npy") + 1)
+    assert "other training data" in cli.refuses("train", "--tag", "a", *SHORT)
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(cli, monkeypatch):
@@ -136,7 +147,8 @@ def test_a_full_disk_keeps_the_last_checkpoint(cli, monkeypatch):
 
 def test_a_loss_that_is_not_finite_stops_the_run(cli, monkeypatch):
     at_step(monkeypatch, 6, lambda engine: engine.model.projections[0].bias.data.fill_(torch.nan))
-    assert "nan at step 6" in cli.refuses("train", "--tag", "a", *SHORT)
+    assert "nan at step 6" in cli.refuses("train", "--tag", "a", *SHORT, "train.workers=1")
+    assert not multiprocessing.active_children()
     assert all(tensor.isfinite().all() for tensor in last("a").values())
 
 

@@ -9,10 +9,10 @@ from tqdm import tqdm
 
 
 def progress_bar(title: str, unit: str, items: Iterable[Any] | None = None, keep: bool = False, **options: Any) -> tqdm:
-    """Shown by the first process only. In a log file every redraw stays, so there it is rare, and short work has none."""
+    """Shown by the first process only. A log file keeps every redraw, so it gets few, and none for short work."""
     seconds = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
-        items,  # type: ignore[arg-type]
+        items,
         title,
         unit=unit,
         leave=keep,

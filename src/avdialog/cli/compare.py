@@ -6,7 +6,6 @@ example, in the demo's folder:
 """
 
 import json
-import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -82,4 +81,4 @@ def _short_names(paths: list[Path]) -> list[str]:
         while parts and all(len(each) > 1 and each[end] == parts[0][end] for each in parts):
             for each in parts:
                 each.pop(end)
-    return [os.sep.join(each) for each in parts]
+    return [str(Path(*each)) for each in parts]

@@ -31,7 +31,7 @@ def execute(args: Namespace) -> None:
     from avdialog.published.settings import change_settings, override_layer
 
     flags = {name: f"dataset.{name}" for name in ("dstc", "references", "extra_references", "durations")}
-    overrides = flag_overrides(args, **flags)
+    overrides = ["dataset.test=null"] * bool(args.dstc) + flag_overrides(args, **flags)
     run = (
         Run(args.run) if args.run else only_run(user_path(str(override_layer(overrides).values.get("runs", "models"))))
     )

@@ -73,6 +73,12 @@ def run(arguments: Sequence[str]) -> int:
     except OSError as error:  # a full disk or a closed folder, wherever it is met
         print(f"error: {error.filename or 'A file'}: {error.strerror or error}.", file=sys.stderr)
         return 2
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is not imported here
+            raise
+        remedy = "Lower train.batch_size or decode.batch_size, or set train.checkpoint_activations=true."
+        print(f"error: The GPU is out of memory. {remedy} With its --tag, a run resumes.", file=sys.stderr)
+        return 2
     return 0
 
 

@@ -42,7 +42,9 @@ def parse_override(override: str) -> dict[str, Any]:
     elif text.startswith(("[", "{", '"', "“")) or "${" in text:
         try:
             value = _parse(f"value = {text}", Path(key))["value"]
-        except UserError:
+        except UserError as error:
+            if "${" in text:
+                raise UserError(f"{error} In an override, ${{…}} can name only an environment variable.") from error
             if not re.match(r"\{\w+\}", text):  # a pattern such as {video}_rgb.npy
                 raise
     for part in reversed(key.split(".")):

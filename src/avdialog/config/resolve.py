@@ -48,16 +48,29 @@ def resolve(layers: list[Layer], other_names: Iterable[str] = ()) -> Settings:
         if isinstance(stated, dict) and stated.keys() & {"effective_batch", "accumulation"}:
             # Two ways to say one thing: the later layer's way replaces the earlier one's.
             values = merge(values, {"train": {"effective_batch": None, "accumulation": None}})
+        _check_removals(values.get("streams"), layer)
         values = merge(values, layer.values)
     for key in ("streams", "mixture"):
         named = values.get(key) or {}
         if isinstance(named, dict):
             values[key] = {name: block for name, block in named.items() if block is not None}
+    for name, block in values["mixture"].items() if isinstance(values["mixture"], dict) else ():
+        if not isinstance(block, dict) or "train" not in block:
+            raise UserError(f"mixture.{name} needs a `train` setting.")
+        values["mixture"][name] = {"val": None, **block}  # the defaults are AVSD's files
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
         names = [*setting_names(), *other_names]
         raise UserError("\n".join(_explain(problem, layers, names) for problem in error.errors())) from None
+
+
+def _check_removals(known: Any, layer: Layer) -> None:
+    """A misspelt removal would train the full model under an ablation's name."""
+    changes = layer.values.get("streams")
+    if known and isinstance(known, dict) and isinstance(changes, dict):
+        for name in (name for name, block in changes.items() if block is None and name not in known):
+            raise UserError(f"{layer.origin}: there is no stream {name} to remove.{suggestion(name, known)}")
 
 
 def _explain(problem: Any, layers: list[Layer], names: list[str]) -> str:

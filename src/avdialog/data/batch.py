@@ -66,7 +66,7 @@ class Batch:
 
 
 def collate(examples: Sequence[Example], pad_id: int, pack_length: int = 0, multiple: int = 1) -> Batch:
-    """Pad at the end. With `pack_length`, examples share rows of up to that length, and their labels follow their ids."""
+    """Pad at the end, to a `multiple`. With `pack_length`, examples share rows of up to that length."""
     rows, offsets = _place([len(example.ids) for example in examples], pack_length)
     length = max(offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True))
     shape = max(rows) + 1, _round_up(length, multiple)

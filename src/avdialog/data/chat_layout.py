@@ -39,10 +39,8 @@ class ChatLayout(Layout):
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.end_id = next((token for token in self._ids(closing) if token in special), tokenizer.eos_token_id)
         # The model expects its start token first, so the streams go after it.
-        opens_with_start = bool(tokenizer.bos_token) and self._render(1).startswith(tokenizer.bos_token)
-        self.start = (
-            [tokenizer.bos_token_id] if opens_with_start and tokenizer.bos_token_id in self._ids("", True) else []
-        )
+        text, start = self._render(3), tokenizer.bos_token
+        self.start = [tokenizer.bos_token_id] if start and text.startswith(start) and text.count(start) == 1 else []
 
         self.one_pass = self.input.one_pass and self.input.history is None
         if self.one_pass and not all(self._only_appends(rounds) for rounds in range(3)):
@@ -99,5 +97,5 @@ class ChatLayout(Layout):
             strftime_now=lambda _: "1 Jan 2025",
         )
 
-    def _ids(self, text: str, special: bool = False) -> list[int]:
-        return self.vocabulary.tokenizer.encode(text, add_special_tokens=special)
+    def _ids(self, text: str) -> list[int]:
+        return self.vocabulary.tokenizer.encode(text, add_special_tokens=False)

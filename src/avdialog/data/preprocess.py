@@ -37,16 +37,12 @@ class Source:
     def read_videos(self) -> Iterator[VideoRows]:
         """Each readable video's aligned rows. At the end, raise for all the others at once."""
         problems, unreadable = Problems(), 0
-        present = dict.fromkeys(self.features.files, 0)
         for video, dialog in progress_bar(f"Reading {self.split}", "video", self.videos.items()):
             known = len(problems)
             streams = self.features.read(dialog, problems)
             if len(problems) > known:
                 unreadable += 1
                 continue
-            for name, rows in zip(self.settings.streams, streams, strict=True):
-                if len(rows):
-                    present[name] += 1
             kept = align(streams, self.settings.input.rows, self.settings.input.alignment)
             yield VideoRows(video, kept, [len(rows) for rows in streams])
         if unreadable:
@@ -55,14 +51,12 @@ class Source:
             if self.file_split != "train" or unreadable > self.dataset.max_unreadable * len(self.videos):
                 raise UserError(report)
             log.warning(report)
-        for name, count in present.items():
-            if count == 0 and not self.features.files[name].places:
+        for name in (name for name, files in self.features.files.items() if not files.places):
+            if not any(dialog.features for dialog in self.dialogs):
                 raise UserError(
                     f"{self.features.root / name} does not exist, so no video of {self.path} has the stream {name}. "
                     f"To go without it, set streams.{name}=null."
                 )
-            if masked := len(self.videos) - unreadable - count:
-                log.info("%s: %s is masked for %d of %d videos.", self.path, name, masked, len(self.videos))
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -86,7 +80,7 @@ class Source:
             "input": settings.input.model_dump(include={"rows", "alignment"}),
         }
         widths = {name: stream.width for name, stream in settings.streams.items()}
-        description = {"shaped_by": shape, "inputs": self.fingerprint(), "widths": widths}
+        description: dict[str, object] = {"shaped_by": shape, "inputs": self.fingerprint(), "widths": widths}
         folder = settings.processed / f"store-{fingerprint(shape)}"
         if not _is_current(folder, description, announce=True):
             with locked(folder, wait=True):
@@ -96,7 +90,12 @@ class Source:
                         tokens = map(vocabulary.encode_dialog, self.dialogs)
                         write_store(draft, self.dialogs, tokens, self.read_videos(), description)
                         shutil.rmtree(folder, ignore_errors=True)
-        return Store(folder)
+        store = Store(folder)
+        for name, masked in store.absent_counts().items():
+            if masked and name in self.features.files:
+                level = logging.WARNING if masked == len(store.extents) else logging.INFO
+                log.log(level, "%s: %s is masked for %d of %d videos.", self.path, name, masked, len(store.extents))
+        return store
 
 
 _SHAPING = {"reader", "features", "streams", "transform", "columns", "subset", "splits", "max_unreadable"}

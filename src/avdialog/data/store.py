@@ -48,6 +48,11 @@ class Store:
         extents = zip(self._arrays, self.extents[video], strict=True)
         return [array[first : first + count] for array, (first, count, _) in extents]
 
+    def absent_counts(self) -> dict[str, int]:
+        """How many videos lack each stream."""
+        streams = enumerate(self.manifest["widths"])
+        return {name: sum(not extents[index][1] for extents in self.extents.values()) for index, name in streams}
+
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
         arrays = []

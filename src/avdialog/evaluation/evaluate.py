@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from avdialog.evaluation.pictures import choose_examples, picture_of
 from avdialog.evaluation.report import write_report
 from avdialog.evaluation.validation import measure_losses
 from avdialog.files.atomic import locked, remove_drafts, write_json
-from avdialog.files.formats import fingerprint
+from avdialog.files.formats import fingerprint, read_stamped
 from avdialog.models.build import Blueprint
 from avdialog.models.devices import start_accelerator
 from avdialog.models.run import Run
@@ -45,7 +45,7 @@ def evaluate(
     meteor: bool = True,
     pictured: Sequence[str] = (),
 ) -> Evaluation:
-    """Write `answers.json` and `report.html`, and `scores.json` if there are references. `settings` default to the run's."""
+    """Write `answers.json` and `report.html`, and `scores.json` if there are references."""
     settings = settings or run.settings
     weights = run.checkpoint(checkpoint)
     source = Source(settings, settings.dataset, split)
@@ -57,6 +57,7 @@ def evaluate(
     exam.check_references()
     pictured_indices = choose_examples(exam.questions, pictured)
     marks = _marks(run, settings, exam.questions)
+    marks += [f"no-{name}" for name, n in dataset.store.absent_counts().items() if n == len(dataset.store.extents)]
     out = out or run.folder / _default_name(exam.name, run, settings, checkpoint)
 
     with locked(out, wait=False) if os.environ.get("RANK", "0") == "0" else nullcontext():
@@ -64,21 +65,15 @@ def evaluate(
         accelerator = start_accelerator(settings.cpu)
         answerer.model.to(accelerator.device)
         status = weights.stat()
-        task = [
-            weights.name,
-            status.st_size,
-            status.st_mtime_ns,
-            dataset.store.manifest["inputs"],
-            split,
-            _choices(settings),
-        ]
-        notes = out / ".unfinished"
-        answers = answer_all(answerer, exam.questions, accelerator, notes / fingerprint(task))
+        inputs = dataset.store.manifest["inputs"]
+        task = fingerprint([weights.name, status.st_size, status.st_mtime_ns, inputs, split, _choices(settings)])
+        notes = out / f".unfinished-{task}"
+        answers = answer_all(answerer, exam.questions, accelerator, notes / "all")
         blinded = [
             (
                 name,
                 spoiled,
-                answer_all(answerer, questions, accelerator, notes / fingerprint([task, name]), f"With {name}"),
+                answer_all(answerer, questions, accelerator, notes / fingerprint(name), f"With {name}"),
             )
             for name, spoiled, questions in (blind_tests(exam.questions, settings) if blind else ())
         ]
@@ -89,19 +84,26 @@ def evaluate(
             return Evaluation(out, None)
 
         remove_drafts(out)
-        for name in ("scores.json", "report.html", "references.json"):  # they would describe earlier answers
+        earlier = _earlier_summary(out / "scores.json", task)
+        for name in ("scores.json", "report.html"):  # they would describe earlier answers
             (out / name).unlink(missing_ok=True)
         write_json(out / "answers.json", exam.submission(answers))
         if exam.own_references:
-            write_json(out / "references.json", exam.own_references)
+            write_json(out / "own_references.json", exam.own_references)
         scored = summary = None
         if exam.scorer:
             scored = exam.score(answers, meteor)
             scored.marks += marks
-            summary = scored.summary() | losses | {"checkpoint": weights.stem, "decode": settings.decode.model_dump()}
+            summary = (
+                scored.summary()
+                | losses
+                | {"task": task, "checkpoint": weights.stem, "decode": settings.decode.model_dump()}
+            )
             if blind:
                 results = [(name, spoiled, exam.score(theirs, meteor=False)) for name, spoiled, theirs in blinded]
                 summary["blind"] = summarise(scored, results)
+            elif "blind" in earlier and earlier["signature"] == summary["signature"]:
+                summary["blind"] = earlier["blind"]
             write_json(out / "scores.json", summary)
         else:
             log.info(
@@ -109,7 +111,8 @@ def evaluate(
             )
         pictures = [picture_of(answerer, exam.questions[index], answers[index]) for index in pictured_indices]
         write_report(out / "report.html", run, exam, answers, scored, summary, pictures)
-        shutil.rmtree(notes, ignore_errors=True)
+        # The notes of interrupted blind tests wait for the next --blind.
+        shutil.rmtree(notes if blind or len(list(notes.glob("*"))) < 2 else notes / "all", ignore_errors=True)
     return Evaluation(out, summary)
 
 
@@ -125,6 +128,14 @@ def load_answerer(run: Run, blueprint: Blueprint, checkpoint: str | None = None)
                 Source(text_only, settings.dataset, "train"), run.blueprint(text_only)
             ).answers()
     return ModelAnswerer(run.load(checkpoint, blueprint), settings.decode, settings.seed, training_answers)
+
+
+def _earlier_summary(path: Path, task: str) -> dict[str, Any]:
+    """The scores that are there, if they are of the same weights, inputs and settings."""
+    with suppress(UserError):
+        if (summary := read_stamped(path, "scores")).get("task") == task:
+            return summary
+    return {}
 
 
 def _marks(run: Run, settings: Settings, questions: list[Question]) -> list[str]:
@@ -144,7 +155,8 @@ def _choices(settings: Settings) -> dict[str, Any]:
     chosen = flatten(
         settings.model_dump(mode="json", include={"seed", "dataset", "streams", "input", "mixer", "decode"})
     )
-    return {key: value for key, value in chosen.items() if key not in ("decode.batch_size", "dataset.dstc")}
+    neutral = "decode.batch_size", "dataset.dstc", "dataset.references", "dataset.extra_references"
+    return {key: value for key, value in chosen.items() if key not in neutral}
 
 
 def _default_name(exam: str, run: Run, settings: Settings, checkpoint: str | None) -> str:

@@ -95,7 +95,12 @@ class Exam:
     @cached_property
     def own_references(self) -> Any:
         """The split's own answers in the official format, where those are what it is scored against."""
-        if self.references_file or None in self.own_answers or self.settings.reader == "nextqa":
+        if (
+            self.references_file
+            or None in self.own_answers
+            or not any(self.own_answers)
+            or self.settings.reader == "nextqa"
+        ):
             return None
         return self.submission([Answer(answer or "") for answer in self.own_answers])
 

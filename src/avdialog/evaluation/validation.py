@@ -20,12 +20,16 @@ from avdialog.progress import progress_bar
 @torch.no_grad()
 def measure_losses(model: Model, dataset: DialogDataset, batch_size: int, accelerator: Accelerator) -> dict[str, float]:
     """Cross-entropy for each label token of the split, and the other losses as means over its examples."""
-    order = np.argsort(-dataset.lengths, kind="stable")[accelerator.process_index :: accelerator.num_processes]
+    rank, processes = accelerator.process_index, accelerator.num_processes
+    order = np.argsort(-dataset.lengths, kind="stable")
     results = []
-    for start in progress_bar("Validating", "batch", range(0, len(order), batch_size)):
-        batch = model.layout.collate([dataset.example(index) for index in order[start : start + batch_size]])
+    for start in progress_bar("Validating", "batch", range(0, len(order), batch_size * processes)):
+        mine = order[start : start + batch_size * processes][rank::processes]
+        # A sharded model needs every process in every pass, even one with nothing left to do.
+        batch = model.layout.collate([dataset.example(index) for index in (mine if len(mine) else order[-1:])])
         losses, _ = model(batch.to(model.device))
-        results.append(({name: loss.item() for name, loss in losses.items()}, *count([batch])))
+        if len(mine):
+            results.append(({name: loss.item() for name, loss in losses.items()}, *count([batch])))
     sums, tokens, examples = zip(*gather_object(results), strict=True)
     total: Counter[str] = Counter()
     for part in sums:

@@ -37,7 +37,8 @@ def replacing(target: Path) -> Iterator[Path]:
 
 def remove_drafts(folder: Path, name: str | None = None) -> None:
     """Clear what a killed command left half-written. The caller holds the lock."""
-    for draft in folder.glob(f".{escape(name) if name else '*'}.*.partial"):
+    patterns = [f".{escape(name)}.*.partial"] if name else [".*.partial", ".tmp??????"]  # the second is safetensors'
+    for draft in [draft for pattern in patterns for draft in folder.glob(pattern)]:
         _remove(draft)
 
 

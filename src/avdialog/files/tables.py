@@ -2,8 +2,10 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from avdialog.errors import UserError
 from avdialog.files.text import read_text
@@ -30,7 +32,10 @@ def _rows(path: Path, body: str, header: list[str], separator: str, lines_before
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise UserError(f"{path} has two columns named {repeated.pop()}.")
     needed = max(index for index, name in enumerate(header) if name) + 1
-    reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True)
+    # A file with tabs is often written with no quoting at all, so that a cell can start with a quotation.
+    unquoted = separator == "\t" and re.search(r'(?m)(^|\t)"[^"]*"[^"\t\n]', body)
+    quoting: Any = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting)
     rows = []
     try:
         for fields in reader:

@@ -1,5 +1,7 @@
 """BART as the backbone: the mixer runs in the encoder."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache
@@ -59,12 +61,12 @@ class _BartDecoder:
         def heads(projection: nn.Module, count: int) -> Tensor:
             return projection(encoded).unflatten(-1, (count, -1)).transpose(1, 2)
 
-        modules: list = model.answer_attention
+        modules: list[Any] = model.answer_attention
         inputs = {m: (heads(m.k_proj, m.num_heads), heads(m.v_proj, m.num_heads)) for m in modules}
         self.shared = SharedKeys(inputs, batch.mask, copies)
         # The library projects and caches whatever it is given as the encoder's output, so it is given one position.
         self.stand_in = encoded[:1, :1]
-        self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        self.cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
 
     def step(self, tokens: Tensor | None) -> Tensor:
         if tokens is None:

@@ -4,6 +4,8 @@ The mixer's modalities are the streams and the caption, which all come before th
 earlier position through it.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, DynamicCache
@@ -54,14 +56,14 @@ class _CausalDecoder:
         self.model = model
         prompts = DynamicCache()
         states = model.answer_states(Pass(model, batch, with_losses=False), prompts)
-        layers: list = prompts.layers
+        layers: list[Any] = prompts.layers
         inputs = {
             module: (layer.keys, layer.values) for module, layer in zip(model.answer_attention, layers, strict=True)
         }
         self.shared = SharedKeys(inputs, batch.mask, copies)
         self.positions = batch.mask.sum(1)[self.shared.owners]  # of each hypothesis's next token
         self.states = states[self.shared.owners, self.positions - 1]
-        self.cache = DynamicCache()  # the answers' own tokens
+        self.cache: Any = DynamicCache()  # the answers' own tokens
 
     def step(self, tokens: Tensor | None) -> Tensor:
         with fast_kernels(self.states.device):

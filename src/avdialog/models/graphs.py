@@ -106,9 +106,10 @@ class GraphNetwork(nn.Module):
         losses: Losses = {}
         if self.gnn is not None:
             z1, losses = split_losses(self.gnn(x, a1.to(x.dtype)))
-            z2, more = split_losses(
-                self.gnn(x, initial.to(x.dtype)) if self.mlp is None and initial is not None else self.mlp(x)
-            )
-            losses = add_losses(losses, more)
+            if self.mlp is not None:
+                z2 = self.mlp(x)
+            elif initial is not None:
+                z2, more = split_losses(self.gnn(x, initial.to(x.dtype)))
+                losses = add_losses(losses, more)
         a2 = biased(self.learner2(torch.cat([z1, z2], dim=-1), edges))
         return Inferred((1 - self.s) * a1 + self.s * a2, (z1 + z2) / 2, losses)

@@ -73,7 +73,7 @@ class Run:
     def blueprint(self, settings: Settings | None = None) -> Blueprint:
         return Blueprint(settings or self.settings, self.folder / "backbone")
 
-    def load(self, checkpoint: str | None = None, blueprint: Blueprint | None = None) -> Model:
+    def load(self, checkpoint: str | None = None, blueprint: Blueprint | None = None, float64: bool = False) -> Model:
         path = self.checkpoint(checkpoint)
         blueprint = blueprint or self.blueprint()
         if list(blueprint.settings.streams) != list(self.settings.streams):
@@ -84,7 +84,7 @@ class Run:
         backbone = self.settings.backbone
         # A LoRA run holds only what it trained.
         model = blueprint.build(pretrained=backbone.pretrained and backbone.lora.rank > 0)
-        load_strictly(model, read_tensors(path), path)
+        load_strictly(model.double() if float64 else model, read_tensors(path), path)
         return model
 
 

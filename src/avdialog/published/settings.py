@@ -16,21 +16,26 @@ log = logging.getLogger(__name__)
 
 def load_settings(model: str, overrides: Sequence[str] = (), config: str | Path | None = None) -> Settings:
     """The preset `model`, from the file `config` if given, changed by `key=value` overrides."""
-    return from_layers([*preset_layers(model, Path(config) if config else None), override_layer(overrides)])
+    return from_layers(preset_layers(model, Path(config) if config else None), overrides)
 
 
 def change_settings(settings: Settings, overrides: Sequence[str]) -> Settings:
-    return from_layers([Layer("the run", settings.model_dump(mode="json")), override_layer(overrides)])
+    return _resolve([Layer("the run", settings.model_dump(mode="json"))], overrides)
 
 
 def override_layer(overrides: Sequence[str]) -> Layer:
     return translate(Layer("The command line", reduce(merge, map(parse_override, overrides), {})))
 
 
-def from_layers(layers: list[Layer]) -> Settings:
-    if "streams" not in layers[0].values:  # a published block takes the four streams for granted
-        layers = [Layer("the defaults", {"streams": AVSD_STREAMS}), *layers]
-    return _with_turn_pickles(resolve([translate(layer) for layer in layers], ALIASES))
+def from_layers(layers: list[Layer], overrides: Sequence[str] = ()) -> Settings:
+    """Every preset starts from AVSD's four streams, which a published block takes for granted."""
+    return _resolve([Layer("the defaults", {"streams": AVSD_STREAMS}), *layers], overrides)
+
+
+def _resolve(layers: list[Layer], overrides: Sequence[str]) -> Settings:
+    # `streams=null streams.clip.width=512` first clears and then adds.
+    clearing = [Layer("The command line", v) for v in map(parse_override, overrides) if not v.get("streams", True)]
+    return _with_turn_pickles(resolve([*map(translate, layers), *clearing, override_layer(overrides)], ALIASES))
 
 
 def _with_turn_pickles(settings: Settings) -> Settings:

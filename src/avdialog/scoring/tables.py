@@ -38,7 +38,8 @@ def whole_video_note(summary: dict[str, Any]) -> str | None:
     if not figures:
         return "For the whole-video guess to compare with, give --durations." if "IoU-1" in summary["scores"] else None
     quoted = "" if "whole_video" in summary else " (quoted; --durations measures it)"
-    return f"Guessing the whole video scores IoU-1 {points(figures['IoU-1'])} and IoU-2 {points(figures['IoU-2'])}{quoted}."
+    first, second = points(figures["IoU-1"]), points(figures["IoU-2"])
+    return f"Guessing the whole video scores IoU-1 {first} and IoU-2 {second}{quoted}."
 
 
 def blind_tables(blind: dict[str, Any]) -> list[Table]:

@@ -25,6 +25,7 @@ class Progress:
     plan: str  # a fingerprint of the examples and the number of steps
     step: int = 0
     finished: bool = False
+    unvalidated: dict[str, float] | None = None  # the figures of a step that ended an epoch, until it is validated
     best_value: float | None = None
     best_step: int | None = None
     scaler: dict[str, Any] = field(default_factory=dict)
@@ -71,11 +72,13 @@ def start_from(model: Model, other: Run, streams: list[str]) -> None:
         stream = list(other.settings.streams)[int(index)]
         if stream in streams:
             theirs[f"projections.{streams.index(stream)}.{kind}"] = tensor
-    # LoRA wraps the layers that it adapts. Its frozen weights are not saved, so they cannot come from a run.
     ours = saved_tensors(model)
     new = [name for name, tensor in ours.items() if name not in theirs or theirs[name].shape != tensor.shape]
     if not any(name.startswith("backbone.model.") and name not in new for name in ours):
-        raise UserError(f"train.init_from: {other.folder} has none of this backbone's trained weights.")
+        raise UserError(
+            f"train.init_from: {other.folder} has none of the backbone weights that this run trains. "
+            "Both must have the same backbone, and both or neither must use LoRA."
+        )
     with torch.no_grad():
         for name in ours.keys() - new:
             ours[name].copy_(theirs[name])

@@ -33,11 +33,11 @@ class Engine:
         keep_freed_memory()
         if self.precision == "float64":
             model.double()
-        if device.type == "cpu":
+        if device.type == "cpu" and accelerator.num_processes == 1:  # DDP would expect a sparse gradient
             model.use_sparse_lookups()
         if train.checkpoint_activations:
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), fast_kernels(device))}
-            model.backbone.gradient_checkpointing_enable(options)
+            model.backbone.activation_checkpointing_enable(options)
             model.backbone.disable_input_require_grads()
         if train.compile and model.tracker is not None:
             model.tracker.compile(fullgraph=True, dynamic=True)
@@ -95,14 +95,16 @@ class Engine:
         return figures | {"rate": self.optimizer.param_groups[0]["lr"]}
 
     @contextmanager
-    def evaluating(self) -> Iterator[Model]:
-        """The whole model in each process, so that each can evaluate at its own pace."""
-        shards = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+    def evaluating(self, gathered: bool = False) -> Iterator[Model]:
+        """With `gathered`, each process holds the whole model, so that each can decode at its own pace."""
+        shards = [module for module in self.model.modules() if gathered and isinstance(module, FSDPModule)]
         for module in shards:
             module.set_reshard_after_forward(False, recurse=False)
             module.unshard()
         with torch.no_grad(), self.autocast():
             yield self.model.eval()
+        if isinstance(self.model, FSDPModule):
+            self.model.reshard()  # the root waits for a backward pass
         for module in shards:
             module.reshard()
             module.set_reshard_after_forward(module is not self.model, recurse=False)

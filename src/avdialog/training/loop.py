@@ -3,7 +3,7 @@
 import logging
 import math
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from avdialog.data.dataset import DialogDataset
 from avdialog.errors import Interrupted
@@ -32,33 +32,42 @@ def run_loop(run: Run, engine: Engine, steps: Steps, validation: dict[str, Dialo
     )
     with ExitStack() as stack:
         signals = stack.enter_context(stop_requests())
-        metrics = Metrics(run, settings.wandb, progress.step) if accelerator.is_main_process else None
-        if metrics:
-            stack.callback(metrics.close)
+        logged_steps = progress.step - (progress.unvalidated is not None)
+        metrics = stack.enter_context(closing(Metrics(run, settings.wandb, logged_steps, accelerator.is_main_process)))
+        loader = stack.enter_context(steps.load_from(progress.step, pinned=accelerator.device.type == "cuda"))
         bar = stack.enter_context(progress_bar("Training", "step", keep=True, initial=progress.step, total=len(steps)))
 
-        for batches in steps.load_from(progress.step, pinned=accelerator.device.type == "cuda"):
+        def end_epoch(step_figures: dict[str, float]) -> None:
+            figures = step_figures | _validate(engine, validation)
+            metrics.log(progress.step, figures)
+            progress.unvalidated, progress.finished = None, progress.step == len(steps)
+            _keep_best(run, engine, progress, figures)
+            _keep_epoch(run, engine, progress, math.floor(steps.epochs_after(progress.step - 1)) + 1)
+            save(run.path("last"), engine, progress, with_optimizer=not progress.finished)
+
+        if progress.unvalidated:
+            end_epoch(progress.unvalidated)
+        for batches in loader:
             figures = engine.step(batches, progress.step, len(steps))
             progress.step += 1
-            progress.finished = progress.step == len(steps)
+            figures["epoch"] = steps.epochs_after(progress.step)
             bar.set_postfix(loss=f"{figures['loss']:.3f}", refresh=False)
             bar.update()
+            if steps.ends_epoch(progress.step):
+                progress.unvalidated = figures
+            else:
+                metrics.log(progress.step, figures)
 
-            ends_epoch = steps.ends_epoch(progress.step)
-            if ends_epoch:
-                figures |= _validate(engine, validation)
-                _keep_best(run, engine, progress, figures)
-                _keep_epoch(run, engine, progress, math.floor(steps.epochs_after(progress.step - 1)) + 1)
-            if metrics:
-                metrics.log(progress.step, {"epoch": steps.epochs_after(progress.step), **figures})
-
+            # Saving comes before validation, which can take longer than a scheduler waits.
             (stopping,) = engine.total(len(signals))  # a signal to any process stops them all
-            if ends_epoch or stopping or progress.step % settings.train.save_every == 0:
-                save(run.path("last"), engine, progress, with_optimizer=not progress.finished)
-            if stopping and not progress.finished:
+            if progress.unvalidated or stopping or progress.step % settings.train.save_every == 0:
+                save(run.path("last"), engine, progress, with_optimizer=True)
+            if stopping:
                 accelerator.wait_for_everyone()
                 message = f"Saved {run.folder} after step {progress.step}. The same command resumes it."
                 raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
+            if progress.unvalidated:
+                end_epoch(progress.unvalidated)
     if accelerator.is_main_process:
         write_text(run.folder / FINISHED, f"{progress.step} steps\n")
     accelerator.wait_for_everyone()
@@ -66,14 +75,15 @@ def run_loop(run: Run, engine: Engine, steps: Steps, validation: dict[str, Dialo
 
 def _validate(engine: Engine, validation: dict[str, DialogDataset]) -> dict[str, float]:
     """Each dataset's figures, as `val/gen_loss` for the main one and `val/NAME/gen_loss` for the others."""
-    figures = {}
-    with engine.evaluating() as model:
-        for name, dataset in validation.items():
+    figures: dict[str, float] = {}
+    for name, dataset in validation.items():
+        with engine.evaluating() as model:
             found = measure_losses(model, dataset, engine.settings.train.batch_size, engine.accelerator)
-            if engine.settings.train.select_by != GENERATION:
+        if engine.settings.train.select_by != GENERATION:
+            with engine.evaluating(gathered=True) as model:
                 found |= measure_scores(model, dataset, engine.settings, engine.accelerator)
-            prefix = "val/" if name == "dataset" else f"val/{name}/"
-            figures |= {prefix + key: value for key, value in found.items()}
+        prefix = "val/" if name == "dataset" else f"val/{name}/"
+        figures |= {prefix + key: value for key, value in found.items()}
     if figures:
         log.info("Validation: %s", ", ".join(f"{key[4:]} {value:.4g}" for key, value in figures.items()))
     return figures

@@ -15,17 +15,20 @@ log = logging.getLogger(__name__)
 
 
 class Metrics:
-    def __init__(self, run: Run, settings: WandbSettings, from_step: int) -> None:
-        self.path = run.folder / "metrics.jsonl"
+    def __init__(self, run: Run, settings: WandbSettings, from_step: int, writes: bool) -> None:
+        self.path, self.writes = run.folder / "metrics.jsonl", writes
+        self._wandb: Any = None
+        if not writes:
+            return
         # Steps after the checkpoint are about to be taken again.
         kept = [record for record in read_lines(self.path) if record["step"] <= from_step]
         write_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
-        self._wandb: Any = None
         if settings.mode != "disabled":
             self._wandb = self._guarded(lambda: _start_wandb(run, settings))
 
     def log(self, step: int, figures: dict[str, float]) -> None:
-        append_lines(self.path, [{"step": step, **figures}])
+        if self.writes:
+            append_lines(self.path, [{"step": step, **figures}])
         if self._wandb:
             self._guarded(lambda: self._wandb.log(figures, step=step))
 

@@ -59,14 +59,18 @@ def train(settings: Settings, tag: str) -> Run:
         blueprint = run.blueprint(settings) if run else Blueprint(settings)
         training = [open_split(source, blueprint) for source in sources]
         validation = {name: open_split(source, blueprint) for name, source in val_sources.items()}
-        model = run.load("last", blueprint) if run and progress else blueprint.build()
+        model = (
+            run.load("last", blueprint, settings.train.precision == "float64")
+            if run and progress
+            else blueprint.build()
+        )
         if settings.train.init_from and not progress:
             start_from(model, Run(settings.train.init_from), list(settings.streams))
         _check_loss_weights(model, training[0], settings)
 
         accelerator = start_accelerator(settings.cpu)
         steps = Steps(training, settings, accelerator.process_index, accelerator.num_processes)
-        plan = fingerprint([steps.lengths.tolist(), len(steps), steps.effective_batch])
+        plan = fingerprint([[data.store.manifest["checksums"] for data in training], len(steps), steps.effective_batch])
         if progress and progress.plan != plan:
             raise UserError(f"{folder} began with other training data or another effective batch. Give another --tag.")
         engine = Engine(model, settings, accelerator)

@@ -3,6 +3,8 @@
 import math
 import signal
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,18 +49,23 @@ class Steps(Dataset[list[Batch]]):
     def ends_epoch(self, steps: int) -> bool:
         return steps == len(self) or int(self.epochs_after(steps)) > int(self.epochs_after(steps - 1))
 
-    def load_from(self, step: int, pinned: bool) -> Iterator[list[Batch]]:
-        return iter(
-            DataLoader(
-                self,
-                batch_size=None,
-                sampler=range(step, len(self)),
-                num_workers=self.train.workers or int(pinned),  # a GPU should never wait for a batch
-                pin_memory=pinned,
-                worker_init_fn=_ignore_stop_signals,
-                generator=torch.Generator(),
-            )
+    @contextmanager
+    def load_from(self, step: int, pinned: bool) -> Iterator[Iterator[list[Batch]]]:
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=range(step, len(self)),
+            num_workers=self.train.workers or int(pinned),  # a GPU should never wait for a batch
+            pin_memory=pinned,
+            worker_init_fn=_ignore_stop_signals,
+            generator=torch.Generator(),
         )
+        batches: Any = iter(loader)
+        try:
+            yield batches
+        finally:
+            if loader.num_workers:
+                batches._shutdown_workers()  # they ignore the signal that Python ends them with at exit
 
     def _example(self, index: int, step: int, place: int) -> Example:
         dataset = int(np.searchsorted(self.offsets, index, side="right")) - 1

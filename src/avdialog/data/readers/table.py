@@ -94,7 +94,8 @@ def _round(entry: Any, place: str) -> Turn:
 
 def _conversation(messages: list[Any], place: str) -> tuple[str, list[Turn]]:
     """The system message, which stands in for a caption, and the turns."""
-    system, turns = "", []
+    system = ""
+    turns: list[Turn] = []
     for number, message in enumerate(messages, 1):
         fields = message if isinstance(message, dict) else {}
         role = _ROLES.get(str(fields.get("role", fields.get("from"))))
