@@ -26,12 +26,18 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def inner_block(annotation: Any) -> tuple[type[Block] | None, bool]:
+    """The block of settings that a field holds, if any, and whether it holds several by name."""
+    named = get_origin(annotation) is dict
+    inner = get_args(annotation)[1] if named else annotation
+    return inner if isinstance(inner, type) and issubclass(inner, Block) else None, named
+
+
 def setting_names(block: type[Block] = Settings, prefix: str = "") -> Iterator[str]:
     """Every setting's dotted name, with NAME for the key of a stream or dataset."""
     for name, field in block.model_fields.items():
-        named = get_origin(field.annotation) is dict
-        inner = get_args(field.annotation)[1] if named else field.annotation
-        if isinstance(inner, type) and issubclass(inner, Block):
+        inner, named = inner_block(field.annotation)
+        if inner:
             yield from setting_names(inner, f"{prefix}{name}.{'NAME.' if named else ''}")
         else:
             yield prefix + name

@@ -333,7 +333,7 @@ class Settings(Block):
     dataset: DatasetSettings = DatasetSettings()
     """The dataset to train, validate and test on."""
     mixture: dict[str, DatasetSettings] = {}
-    """More datasets to train and validate on, by name."""
+    """More datasets to train and validate on, by name. Each has the settings of `dataset`, with no default files."""
     streams: dict[Annotated[str, Field(pattern=r"^\w+$")], StreamSettings] = {}
     """The streams in the order that they are read, by name; null removes one, or all."""
     input: InputSettings = InputSettings()

@@ -1,0 +1,75 @@
+"""What the docs and the help show is true."""
+
+import math
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import avdialog
+from avdialog.cli.main import COMMANDS, make_parser
+from avdialog.files.lines import read_lines
+from docs.settings import page
+from tests.helpers import ROOT
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
+
+
+def test_the_settings_page_is_current():
+    assert (ROOT / "docs/settings.md").read_text() == page(), "run: python docs/settings.py"
+
+
+def test_links_lead_somewhere():
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+            linked = path.parent / target if target else path
+            assert linked.exists(), f"{path.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], f"{path.name}: {anchor}"
+
+
+def test_the_examples_of_extending_run(workspace, cli, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("my_ideas.py").write_text("\n".join(blocks("docs/extending.md", "python")))
+    for line in "".join(blocks("docs/extending.md", "sh")).splitlines():
+        if line.startswith("avdialog "):
+            result = cli(*shlex.split(line)[1:], "--wandb_mode", "disabled")
+            assert "mean" not in line or "New weights: tracker.mixer.linear.weight, tracker.mixer.linear.bias." in result.err
+        else:
+            subprocess.run(line, shell=True, check=True)
+    hop, mean = (read_lines(Path(f"models/{tag}/metrics.jsonl"))[0] for tag in ("hop", "mean"))
+    elbos = 100 * (hop["elbo_local"] + hop["elbo_global"])
+    assert math.isclose(hop["loss"], hop["gen_loss"] + elbos + 0.5 * hop["density"], rel_tol=1e-5) and hop["density"] > 0
+    assert math.isclose(mean["loss"], mean["gen_loss"] + mean["shift"], rel_tol=1e-5) and mean["shift"] > 0
+
+
+def test_the_api_page_runs_and_names_all_that_is_public(workspace):
+    names = {}
+    exec("".join(blocks("docs/api.md", "python")), names)
+    assert names["scored"].scores == names["summary"]["scores"]
+    documented = re.findall(r"^\| `(\w+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(documented) == sorted(avdialog.__all__) and all(getattr(avdialog, name) for name in documented)
+
+
+def test_the_example_in_each_help_runs(trained, cli, capsys):
+    trained.rename("models/mixer")
+    cli("evaluate", "--no-meteor")
+    for command in COMMANDS:
+        with pytest.raises(SystemExit):
+            make_parser().parse_args([command, "--help"])
+        example = capsys.readouterr().out.replace("\\\n", "").rpartition("\n  avdialog ")[2]
+        assert make_parser().parse_args(shlex.split(example)).command == command
+        if command not in ("demo", "import-checkpoint"):  # one takes minutes, and the other the authors' files
+            cli(*shlex.split(example))
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from avdialog.cli.main import make_parser; make_parser(); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "numpy", "pydantic", "pyhocon"} & set(modules)

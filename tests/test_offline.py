@@ -1,0 +1,52 @@
+"""A cluster whose nodes have no network. The hub is a server on loopback, which is gone when training starts."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from tests.helpers import QUICK, blueprint_of, read
+
+TRAIN_AND_SCORE = """
+import sys
+from avdialog.cli.main import run
+sys.exit(run(["train", "--tag", "a", *sys.argv[1:]]) or run(["evaluate", "--no-meteor"]))
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        path = Path("backbone", self.path.rpartition("/")[2])
+        if "/resolve/" in self.path and path.is_file():
+            body, status = path.read_bytes(), 200
+        elif self.path.partition("?")[0].rstrip("/").endswith(("lab/tiny", "revision/main")):
+            files = [{"rfilename": file.name} for file in Path("backbone").iterdir()]
+            body, status = json.dumps({"id": "lab/tiny", "sha": "a" * 40, "siblings": files}).encode(), 200
+        else:
+            body, status = b"{}", 404
+        self.send_response(status)
+        headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": "a" * 40, "Content-Length": len(body)}
+        for name, value in (headers | ({"X-Error-Code": "EntryNotFound"} if status == 404 else {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+
+def test_one_command_caches_all_that_training_and_scoring_need(workspace, tmp_path):
+    blueprint = blueprint_of()
+    blueprint.family.auto_class.from_config(blueprint.config).save_pretrained("backbone")
+    overrides = ["backbone.name=lab/tiny", "backbone.pretrained=true", *QUICK, "train.max_steps=2"]
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        environment = {"HF_HOME": str(tmp_path / "cache"), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "PATH": os.environ["PATH"]}
+        subprocess.run([sys.executable, "-m", "avdialog", "check", "--download", *overrides], env=environment, check=True, timeout=300)
+        hub.shutdown()
+    subprocess.run([sys.executable, "-c", TRAIN_AND_SCORE, *overrides], env=environment, check=True, timeout=300)
+    assert "CIDEr" in read("models/a/dstc7/scores.json")["scores"]
