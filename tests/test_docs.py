@@ -31,7 +31,9 @@ def test_links_lead_somewhere():
             assert linked.exists(), f"{path.name}: {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], f"{path.name}: {anchor}"
+                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
+                    f"{path.name}: {anchor}"
+                )
 
 
 def test_the_examples_of_extending_run(workspace, cli, monkeypatch):
@@ -40,12 +42,17 @@ def test_the_examples_of_extending_run(workspace, cli, monkeypatch):
     for line in "".join(blocks("docs/extending.md", "sh")).splitlines():
         if line.startswith("avdialog "):
             result = cli(*shlex.split(line)[1:], "--wandb_mode", "disabled")
-            assert "mean" not in line or "New weights: tracker.mixer.linear.weight, tracker.mixer.linear.bias." in result.err
+            assert (
+                "mean" not in line
+                or "New weights: tracker.mixer.linear.weight, tracker.mixer.linear.bias." in result.err
+            )
         else:
             subprocess.run(line, shell=True, check=True)
     hop, mean = (read_lines(Path(f"models/{tag}/metrics.jsonl"))[0] for tag in ("hop", "mean"))
     elbos = 100 * (hop["elbo_local"] + hop["elbo_global"])
-    assert math.isclose(hop["loss"], hop["gen_loss"] + elbos + 0.5 * hop["density"], rel_tol=1e-5) and hop["density"] > 0
+    assert (
+        math.isclose(hop["loss"], hop["gen_loss"] + elbos + 0.5 * hop["density"], rel_tol=1e-5) and hop["density"] > 0
+    )
     assert math.isclose(mean["loss"], mean["gen_loss"] + mean["shift"], rel_tol=1e-5) and mean["shift"] > 0
 
 

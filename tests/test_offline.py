@@ -45,8 +45,17 @@ def test_one_command_caches_all_that_training_and_scoring_need(workspace, tmp_pa
     overrides = ["backbone.name=lab/tiny", "backbone.pretrained=true", *QUICK, "train.max_steps=2"]
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = {"HF_HOME": str(tmp_path / "cache"), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "PATH": os.environ["PATH"]}
-        subprocess.run([sys.executable, "-m", "avdialog", "check", "--download", *overrides], env=environment, check=True, timeout=300)
+        environment = {
+            "HF_HOME": str(tmp_path / "cache"),
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "PATH": os.environ["PATH"],
+        }
+        subprocess.run(
+            [sys.executable, "-m", "avdialog", "check", "--download", *overrides],
+            env=environment,
+            check=True,
+            timeout=300,
+        )
         hub.shutdown()
     subprocess.run([sys.executable, "-c", TRAIN_AND_SCORE, *overrides], env=environment, check=True, timeout=300)
     assert "CIDEr" in read("models/a/dstc7/scores.json")["scores"]

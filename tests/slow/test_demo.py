@@ -25,11 +25,19 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder / "site", ROOT], check=True)
-    environment = os.environ | {"PYTHONPATH": str(folder / "site"), "HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "empty")}
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder / "site", ROOT], check=True
+    )
+    environment = os.environ | {
+        "PYTHONPATH": str(folder / "site"),
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(folder / "empty"),
+    }
 
     def python(*arguments):
-        result = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+        result = subprocess.run(
+            [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+        )
         assert result.returncode == 0, result.stderr
         return result.stdout
 
@@ -49,7 +57,9 @@ def test_it_shows_its_commands_and_answers_nine_in_ten_exactly(demo):
 
 
 def test_blind_tests_name_the_source_of_each_kind_of_question(demo):
-    found = {kind: result["needs"] for kind, result in read("models/mixer/dstc7/scores.json")["blind"]["by_kind"].items()}
+    found = {
+        kind: result["needs"] for kind, result in read("models/mixer/dstc7/scores.json")["blind"]["by_kind"].items()
+    }
     assert found == {kind_of(Item("", "", topic.question, "", [])): topic.source for topic in TOPICS.values()}
 
 

@@ -42,7 +42,11 @@ def answers():
 
 
 def test_mixer_base_learns_a_signal_planted_in_a_stream(cli):
-    files = f"avsd_train={write_split('train', 320, 2, 1)}", "avsd_val=null", f"dataset.test={write_split('test', 40, 2, 2)}"
+    files = (
+        f"avsd_train={write_split('train', 320, 2, 1)}",
+        "avsd_val=null",
+        f"dataset.test={write_split('test', 40, 2, 2)}",
+    )
     recipe = "num_epochs=1", "effective_batch=8", "optim.backbone_rate=5e-5", "optim.rate=5e-4", "wandb.mode=disabled"
     cli("train", "--model", "mixer_base", *files, *recipe)
     cli("evaluate", "--out", "out", "--no-meteor", "decode.max_length=4")
@@ -50,8 +54,21 @@ def test_mixer_base_learns_a_signal_planted_in_a_stream(cli):
 
 
 def test_the_published_recipe_steps_and_decodes_at_full_size(cli):
-    files = f"avsd_train={write_split('train', 4, 50, 1)}", "avsd_val=null", f"dataset.test={write_split('test', 2, 50, 2)}"
-    cli("train", "--tag", "a", f"backbone.name={LARGE}", *files, "effective_batch=2", "train.max_steps=2", "wandb.mode=disabled")
+    files = (
+        f"avsd_train={write_split('train', 4, 50, 1)}",
+        "avsd_val=null",
+        f"dataset.test={write_split('test', 2, 50, 2)}",
+    )
+    cli(
+        "train",
+        "--tag",
+        "a",
+        f"backbone.name={LARGE}",
+        *files,
+        "effective_batch=2",
+        "train.max_steps=2",
+        "wandb.mode=disabled",
+    )
     assert [math.isfinite(record["loss"]) for record in read_lines(Path("models/a/metrics.jsonl"))] == [True, True]
     cli("evaluate", "--out", "out", "--no-meteor")
     assert len(answers()) == 2 and all(len(answer.split()) < 20 for answer in answers())

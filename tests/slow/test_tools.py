@@ -26,6 +26,15 @@ def test_the_gpu_check_finds_no_difference_between_the_cpu_and_itself():
 def test_a_compiled_mixer_trains_to_the_same_losses(workspace, cli):
     losses = []
     for compiled in ("false", "true"):
-        cli("train", "--tag", compiled, *QUICK, "train.max_steps=2", "avsd_val=null", f"train.compile={compiled}", "gnns_every=9")
+        cli(
+            "train",
+            "--tag",
+            compiled,
+            *QUICK,
+            "train.max_steps=2",
+            "avsd_val=null",
+            f"train.compile={compiled}",
+            "gnns_every=9",
+        )
         losses.append([record["loss"] for record in read_lines(Path(f"models/{compiled}/metrics.jsonl"))])
     assert losses[1] == pytest.approx(losses[0], abs=1e-3)
