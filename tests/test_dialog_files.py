@@ -33,6 +33,7 @@ def dialogs_in(tmp_path, content, split="train"):
         TEXT.replace("\n", "\r\n"),
         gzip.compress(TEXT.encode("utf-16")),
         json.dumps(DIALOGS),
+        TEXT.replace("a café", "a\N{NO-BREAK SPACE}café"),
         "\n\n".join(map(json.dumps, DIALOGS)) + "\n",
         TEXT.replace('"607"', "607").replace('"50E06"', "50E06").replace('"2"', "2"),
         TEXT.replace('"summary": "s"', '"summary": "s", "caption": null'),

@@ -122,4 +122,4 @@ def as_text(value: Any, place: str) -> str:
         raise UserError(f"{place} has {len(text):,} characters; the limit is {MAX_UTTERANCE_CHARACTERS:,}.")
     if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
         raise UserError(f"{place} holds half of a Unicode surrogate pair.")
-    return text
+    return text.replace("\N{NO-BREAK SPACE}", " ")

@@ -1,5 +1,6 @@
 """DSTC10's scores for the time spans that support an answer."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from avdialog.scoring.statistic import Statistic, mean_of
 
 Span = tuple[float, float]
 
+_DURATION = re.compile(r""""?([^,;\t"]+?)\s*"?[\s,;]+"?(-?\d+(?:[.,]\d*)?(?:[eE][-+]?\d+)?)"?""")
 MAX_SECONDS = 86_400
 WHOLE_VIDEO_ON_DSTC10 = {"IoU-1": 0.539, "IoU-2": 0.569}  # quoted where there is no table of durations
 
@@ -51,19 +53,17 @@ def read_durations(path: Path) -> dict[str, float]:
         return {video: seconds for table in tables for video, seconds in table.items()}
     durations: dict[str, float] = {}
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        separator = next((mark for mark in ";\t " if mark in line.strip().replace(", ", ",")), ",")
-        fields = [field.strip(" \"'") for field in line.split(separator) if field.strip(" \"',")]
-        if not fields or (not durations and not any(character.isdigit() for character in fields[-1])):
-            continue  # a blank line, or a heading
-        try:
-            name, text = fields
-            seconds = float(text.replace(",", "."))
-        except ValueError:
-            raise UserError(f"{path}, line {number}: expected a video and its seconds, not {line[:80]!r}.") from None
+        row = _DURATION.fullmatch(line[:1000].strip(" \t,;"))
+        if not row:
+            if line.strip(" \t,;") and (durations or number > 10):  # else it is blank, or a heading
+                raise UserError(f"{path}, line {number}: expected a video and its seconds, not {line[:80]!r}.")
+            continue
+        name, text = row.groups()
+        seconds = float(text.replace(",", "."))
         if not 0 < seconds <= MAX_SECONDS:
             raise UserError(f"{path}, line {number}: {text} is not between 0 and {MAX_SECONDS} seconds.")
         if durations.setdefault(video_key(Path(name).stem), seconds) != seconds:
             raise UserError(f"{path}, line {number}: {name} has two different durations.")
     if not durations:
-        raise UserError(f"{path} holds no durations.")
+        raise UserError(f"{path} holds no line of a video and its seconds.")
     return durations
