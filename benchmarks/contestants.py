@@ -16,7 +16,7 @@ from avdialog.data.preprocess import Source
 from avdialog.evaluation.answerer import ModelAnswerer
 from avdialog.evaluation.datasets import open_split
 from avdialog.evaluation.exam import Exam
-from avdialog.models import kernels
+from avdialog.models import kernels, onednn
 from avdialog.models.attention import mean_probabilities
 from avdialog.models.build import Blueprint
 from avdialog.models.devices import autocast, start_accelerator
@@ -155,7 +155,7 @@ class Ours(Contestant):
         x, weight = (
             torch.randn(rows, 768, device=self.device) for rows in (2400 if self.settings.cpu else 24000, 3072)
         )
-        products = [nn.functional.linear] + [kernels.product] * (
+        products = [nn.functional.linear] + [onednn.product] * (
             self.settings.cpu and torch.backends.mkldnn.is_available()
         )
         best = min(self._seconds(lambda product=product: product(x, weight)) for product in products for _ in range(6))  # type: ignore[misc]

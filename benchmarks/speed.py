@@ -140,7 +140,7 @@ def main(arguments: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as name:
         overrides, work = write_workload(Path(name), 20 if args.random == "tiny" else 100, made_up=bool(args.random))
         overrides += random_backbone(Path(name), args.random) if args.random else []
-        overrides += ["cpu=true", "train.batch_size=6"] if args.device == "cpu" else []
+        overrides += ["cpu=true", "train.batch_size=8"] if args.device == "cpu" else []
         settings = load_settings(
             "mixer" if args.random == "large" else "mixer_base", [*overrides, "train.precision=float32"]
         )

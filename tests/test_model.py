@@ -9,8 +9,9 @@ from torch.testing import assert_close
 
 from avdialog import Run
 from avdialog.config.settings import OptimSettings
-from avdialog.models import kernels
+from avdialog.models import kernels, onednn
 from avdialog.models.losses import weighted_sum
+from avdialog.models.mixer_kernels import weighted_dots
 from avdialog.models.weights import saved_tensors, write_checkpoint
 from avdialog.training.optimizer import learning_rate, make_optimizer
 from tests import plain_mixer
@@ -184,13 +185,21 @@ def test_fast_dropout_drops_the_right_share_and_can_be_replayed():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_fast_products_equal_torchs(monkeypatch):
-    monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
-    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(2, 7, 256), (2, 256, 300), (2, 1, 300)])
-    pairs = [
-        (kernels.baddbmm(bias, x, weight), torch.baddbmm(bias, x, weight)),
-        (kernels.linear(x, weight[0].T, bias[0, 0]), F.linear(x, weight[0].T, bias[0, 0])),
-    ]
-    for pair in pairs:
-        gradients = [torch.autograd.grad(result.sin().sum(), [x, weight, bias]) for result in pair]
-        assert_close(*pair, atol=1e-4, rtol=1e-4)
-        assert_close(*gradients, atol=2e-3, rtol=1e-3)
+    monkeypatch.setattr(onednn, "prefers_onednn", lambda: True)
+    x, weight, bias = (
+        torch.nn.Parameter(torch.randn(shape) / 9) for shape in [(2, 7, 256), (2, 256, 256), (2, 1, 256)]
+    )
+
+    def results():
+        twice = torch.baddbmm(bias, torch.baddbmm(bias, x, weight).sin(), weight)
+        result = F.linear(twice, weight[0], bias[0, 0])
+        return result, torch.autograd.grad(result.sin().sum(), [x, weight, bias])
+
+    with kernels.fast_kernels(x.device):
+        fast = results()
+    assert_close(fast, results(), atol=1e-3, rtol=1e-4)
+
+
+def test_the_learners_hand_written_gradient_is_right():
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(2, 3, 4, 5), (3, 2, 5)]]
+    assert torch.autograd.gradcheck(weighted_dots, inputs)

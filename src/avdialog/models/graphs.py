@@ -14,6 +14,7 @@ from avdialog.config.settings import MixerSettings
 from avdialog.models.gnn import GNNS
 from avdialog.models.layers import GroupedLinear, mlp
 from avdialog.models.losses import Losses, add_losses, split_losses
+from avdialog.models.mixer_kernels import weighted_dots
 
 
 def edges_between(real: Tensor) -> Tensor:
@@ -50,11 +51,8 @@ class GraphLearner(nn.Module):
         self.w = nn.Parameter(torch.empty(groups, heads, width).uniform_(-bound, bound))
 
     def forward(self, x: Tensor, edges: Tensor) -> Tensor:
-        x = self.project(x)
-        # (w ⊙ x_m) · (w ⊙ x_n) = (w² ⊙ x_m) · x_n, so only one side is copied for each head.
-        w2 = self.w.square()
-        dots = (w2.to(x.dtype)[:, :, None] * x[:, :, None]).flatten(2, 3) @ x.mT
-        dots = at_least_float32(dots).unflatten(2, (w2.shape[1], -1))  # [E, G, heads, k, k]
+        # (w ⊙ x_m) · (w ⊙ x_n), for each head: [E, G, heads, k, k]
+        dots = at_least_float32(weighted_dots(self.project(x), self.w.square()))
         inverse_norms = dots.diagonal(dim1=-2, dim2=-1).clamp_min(1e-24).rsqrt()
         cosines = dots * inverse_norms[..., :, None] * inverse_norms[..., None, :]
         return F.relu(cosines.mean(2)) * edges
