@@ -37,7 +37,10 @@ def install(target):
             [conda, "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", "--no-deps", "nltk_data"], check=True
         )
         for name in CONDA_FOLDERS:
-            shutil.copytree(prefix / "lib/nltk_data" / name, target / name, dirs_exist_ok=True)
+            # Without the package's permissions: NLTK refuses files that a group may write.
+            shutil.copytree(
+                prefix / "lib/nltk_data" / name, target / name, dirs_exist_ok=True, copy_function=shutil.copyfile
+            )
 
 
 if __name__ == "__main__" and not is_installed():

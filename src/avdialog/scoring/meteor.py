@@ -61,9 +61,18 @@ def _from_counts(counts: np.ndarray) -> np.ndarray:
 
 def _ask(requests: list[str]) -> list[list[float]]:
     locale = ["-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8"]
-    command = ["java", "-Xmx2G", *locale, "-jar", str(_jar()), "-", "-", "-stdio", "-l", "en", "-norm"]
+    jar = _jar()
+    assert jar is not None
     # Requests come from a file, so that a Java which stops reading cannot block us.
-    with tempfile.TemporaryFile() as questions, tempfile.TemporaryFile() as complaints:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryFile() as questions,
+        tempfile.TemporaryFile() as complaints,
+    ):
+        # The program finds its data by a URL, which it gets wrong if its own path has a space.
+        Path(folder, "data").symlink_to(jar.parent / "data")
+        options = ["-", "-", "-stdio", "-l", "en", "-norm"]
+        command = ["java", "-Xmx2G", *locale, "-jar", shutil.copy(jar, folder), *options]
         questions.write("".join(f"{request}\n" for request in requests).encode())
         questions.seek(0)
         try:

@@ -60,7 +60,7 @@ def _start_wandb(run: Run, settings: WandbSettings) -> Any:
         project=settings.project,
         name=run.folder.name,
         group=run.folder.name,  # a resumed run is a new wandb run in the same group
-        dir=run.folder,
+        dir=run.folder.resolve(),
         config=run.description["settings"],
         settings=wandb.Settings(console="off", init_timeout=30, x_disable_stats=mode == "offline"),
     )
