@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -20,6 +21,17 @@ def fast_kernels(device: torch.device) -> AbstractContextManager[Any]:
     return _FastKernels() if device.type == "cpu" else nullcontext()
 
 
+def without_fast_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For compiled code, which has kernels of its own and cannot be traced through ours."""
+
+    def plain(*args: Any) -> Any:
+        active = isinstance(torch.overrides._get_current_function_mode(), _FastKernels)
+        with torch.overrides._pop_mode_temporarily() if active else nullcontext():
+            return function(*args)
+
+    return plain
+
+
 class _FastKernels(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -27,9 +39,7 @@ class _FastKernels(TorchFunctionMode):
         self._replacements = {F.dropout: dropout, F.linear: linear, torch.baddbmm: self._grouped_linear}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling():
-            func = self._replacements.get(func, func)
-        return func(*args, **(kwargs or {}))
+        return self._replacements.get(func, func)(*args, **(kwargs or {}))
 
     def _grouped_linear(self, bias: Tensor, x: Tensor, weight: Tensor, **options: Any) -> Tensor:
         if options or not isinstance(weight, torch.nn.Parameter):

@@ -18,7 +18,7 @@ from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch
 from avdialog.errors import UserError
 from avdialog.models.devices import autocast, fastest_precision
-from avdialog.models.kernels import fast_kernels, keep_freed_memory
+from avdialog.models.kernels import fast_kernels, keep_freed_memory, without_fast_kernels
 from avdialog.models.losses import Losses, add_losses, count, means, weighted_sum
 from avdialog.models.model import Model
 from avdialog.training.optimizer import learning_rate, make_optimizer
@@ -40,7 +40,8 @@ class Engine:
             model.backbone.activation_checkpointing_enable(options)
             model.backbone.disable_input_require_grads()
         if train.compile and model.tracker is not None:
-            model.tracker.compile(fullgraph=True, dynamic=True)
+            compiled = torch.compile(model.tracker.forward, fullgraph=True, dynamic=True)
+            model.tracker.forward = without_fast_kernels(compiled)  # type: ignore[method-assign]
         self.runner: nn.Module = _shard(model, accelerator) if self.sharded else accelerator.prepare_model(model)
         self.optimizer = make_optimizer(model, settings.optim)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == "float16")
