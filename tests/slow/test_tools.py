@@ -1,9 +1,11 @@
 """The benchmarks run, and the mixer trains compiled. Nothing here looks at a time."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from avdialog.files.lines import read_lines
 from benchmarks import gpu_check, speed
@@ -23,7 +25,9 @@ def test_the_gpu_check_finds_no_difference_between_the_cpu_and_itself():
     assert gpu_check.differences("cpu", "tiny") == dict.fromkeys(gpu_check.TOLERANCES, 0)
 
 
-def test_a_compiled_mixer_trains_to_the_same_losses(workspace, cli):
+def test_a_compiled_mixer_trains_to_the_same_losses(workspace, cli, monkeypatch):
+    # Both passes are traced whole; generating C++ for them would take many minutes on two cores.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     losses = []
     for compiled in ("false", "true"):
         cli(
