@@ -36,7 +36,7 @@ class _FastKernels(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._reused: dict[Tensor, ReusedWeight] = {}
-        self._replacements = {F.dropout: dropout, F.linear: linear, torch.baddbmm: self._grouped_linear}
+        self._replacements: dict[Any, Any] = {F.dropout: dropout, F.linear: linear, torch.baddbmm: self._grouped_linear}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._replacements.get(func, func)(*args, **(kwargs or {}))
