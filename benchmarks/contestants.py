@@ -16,6 +16,7 @@ from avdialog.data.preprocess import Source
 from avdialog.evaluation.answerer import ModelAnswerer
 from avdialog.evaluation.datasets import open_split
 from avdialog.evaluation.exam import Exam
+from avdialog.files.hub import load_weights
 from avdialog.models import kernels, onednn
 from avdialog.models.attention import mean_probabilities
 from avdialog.models.build import Blueprint
@@ -61,7 +62,7 @@ class Baseline(Contestant):
         super().__init__(settings)
         backbone = settings.backbone
         stock: Any = BartForConditionalGeneration
-        self.bart = stock.from_pretrained(backbone.name) if backbone.pretrained else stock(self.blueprint.config)
+        self.bart = load_weights(stock, backbone.name) if backbone.pretrained else stock(self.blueprint.config)
         self.bart.resize_token_embeddings(
             max(len(self.blueprint.vocabulary), self.bart.config.vocab_size), mean_resizing=False
         )

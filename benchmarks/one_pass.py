@@ -1,5 +1,6 @@
 """Training a decoder-only model on whole dialogs, against turn by turn: python -m benchmarks.one_pass"""
 
+import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -14,15 +15,17 @@ from avdialog.training.steps import Steps
 from benchmarks.data import show
 from benchmarks.workload import hardware, write_workload
 
-DIALOGS = 2
 ROUNDS = 3
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dialogs", type=int, default=2, help="in a step (default: 2)")
+    dialogs = parser.parse_args().dialogs
     with tempfile.TemporaryDirectory() as name:
-        overrides, work = write_workload(Path(name), DIALOGS)
+        overrides, work = write_workload(Path(name), dialogs)
         steps = {}
-        for way, examples in (("false", 10 * DIALOGS), ("true", DIALOGS)):  # either way, a step is the same turns
+        for way, examples in (("false", 10 * dialogs), ("true", dialogs)):  # either way, a step is the same turns
             settings = load_settings(
                 "mixer_smollm", [*overrides, f"input.one_pass={way}", f"train.effective_batch={examples}"]
             )
@@ -30,13 +33,13 @@ def main() -> None:
             steps[way] = Steps([open_split(Source(settings, settings.dataset, "train"), blueprint)], settings)[0]
         engine = Engine(blueprint.build(), settings, start_accelerator(settings.cpu))
         print(f"{hardware(engine.accelerator.device.type)}, {engine.precision}\n{settings.backbone.name}, {work}")
-        engine.step(steps["true"], 0, 1000)
+        engine.step(steps["true"], 0, 1000)  # untimed: the optimiser's state
         rates: dict[str, list[float]] = {way: [] for way in steps}
         for step in range(ROUNDS):
             for way, batches in steps.items():
                 start = time.perf_counter()
                 engine.step(batches, step, 1000)
-                rates[way].append(10 * DIALOGS / (time.perf_counter() - start))
+                rates[way].append(10 * dialogs / (time.perf_counter() - start))
     show("turn by turn, turns/s", rates["false"])
     show("in one pass, turns/s", rates["true"])
     show("ratio", [ours / theirs for ours, theirs in zip(rates["true"], rates["false"], strict=True)])

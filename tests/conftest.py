@@ -11,6 +11,8 @@ from avdialog.cli.main import run
 from avdialog.demo.setup import make_demo_workspace
 from tests.helpers import QUICK
 
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # set it to run the tests on a GPU
+
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )

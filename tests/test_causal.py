@@ -109,6 +109,7 @@ def test_lora_saves_only_what_it_trained(cli, family):
     assert all("lora_" in name or name.endswith("logits_bias") for name in saved if name.startswith("backbone."))
     for part in ("lora_B", "added_embeddings", "projections.0.weight", "tracker"):
         assert any(part in name and not torch.equal(tensor, fresh[name]) for name, tensor in saved.items())
+    assert not Run("models/a").load().backbone.use_kernels  # on a GPU, it would fetch code from the hub
     cli("evaluate", "--split", "val", "--no-meteor")
     assert read("models/a/val/scores.json")["gen_loss"] == pytest.approx(
         read_lines(Path("models/a/metrics.jsonl"))[-1]["val/gen_loss"]

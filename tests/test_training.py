@@ -25,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("workspace")
 
 DROPOUT = ["mixer.dropout=0.1", "backbone.config.dropout=0.1", "backbone.config.attention_dropout=0.1"]
 SHORT = [*QUICK, *DROPOUT, "caption_drop_rate=0.3", "batch_size=3", "train.max_steps=14", "train.save_every=3"]
+SHORT += ["train.deterministic=true"] * torch.cuda.is_available()
 
 
 def last(tag):
@@ -154,7 +155,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(cli, monkeypatch):
 
 def gradients(*overrides):
     blueprint = blueprint_of("train.precision=float64", "effective_batch=8", *overrides)
-    engine = Engine(blueprint.build(), blueprint.settings, devices.start_accelerator(cpu=True))
+    engine = Engine(blueprint.build(), blueprint.settings, devices.start_accelerator(cpu=False))
     engine.compute_gradients(Steps([split_of(blueprint, "train")], blueprint.settings)[0], 0)
     return {name: weight.grad for name, weight in engine.model.named_parameters()}
 

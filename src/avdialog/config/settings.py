@@ -259,6 +259,8 @@ class TrainSettings(Block):
     """With several processes: a copy of the model in each, or a shard."""
     checkpoint_activations: bool = False
     """Compute each layer again in the backward pass, to save memory."""
+    deterministic: bool = False
+    """On a GPU, use only kernels that repeat to the last bit, as a CPU's do. They are slower."""
     compile: bool = False
     """Run the mixer through `torch.compile`."""
     workers: NonNegativeInt = 0

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from avdialog.errors import UserError
+from avdialog.errors import UserError, some_of
 
 Loaded = TypeVar("Loaded")
 HUB_TIMEOUT_SECONDS = 10
@@ -29,6 +29,15 @@ def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> L
         raise
     except Exception as error:  # each file format's library has errors of its own
         raise UserError(f"Cannot load the model {name}: {str(error).strip().partition(chr(10))[0]}") from error
+
+
+def load_weights(model_class: Any, name: str, **options: Any) -> Any:
+    """A pretrained model with all its weights, on torch's own kernels: by default, a GPU would fetch the hub's."""
+    options = {"dtype": "float32", "use_kernels": False, "output_loading_info": True} | options
+    model, report = from_pretrained(model_class.from_pretrained, name, **options)
+    if report["missing_keys"]:
+        raise UserError(f"{name} lacks the weights {some_of(sorted(report['missing_keys']))}.")
+    return model
 
 
 def _check_reachable(name: str) -> None:

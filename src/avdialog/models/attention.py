@@ -9,12 +9,15 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from avdialog.models.graphs import at_least_float32
 
 IMPLEMENTATION = "avdialog"
+# Not cuDNN's, which recent GPUs prefer: it compiles a plan for each new shape, and our batches have hundreds.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Watcher(Protocol):
@@ -49,9 +52,10 @@ def attention(
             scores += additive(attention_mask, scores.dtype)
         output = F.dropout(scores.softmax(-1), dropout) @ value
     else:
-        output = F.scaled_dot_product_attention(
-            query, key, value, attention_mask, dropout_p=dropout, is_causal=causal, scale=scaling
-        )
+        with sdpa_kernel(BACKENDS):
+            output = F.scaled_dot_product_attention(
+                query, key, value, attention_mask, dropout_p=dropout, is_causal=causal, scale=scaling
+            )
     return output.transpose(1, 2).contiguous(), None
 
 

@@ -10,8 +10,8 @@ from transformers import AutoConfig
 from avdialog.config.settings import LoraSettings, Settings
 from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import Vocabulary
-from avdialog.errors import UserError, import_extra, some_of, suggestion
-from avdialog.files.hub import from_pretrained
+from avdialog.errors import UserError, import_extra, suggestion
+from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.models.attention import IMPLEMENTATION
 from avdialog.models.bart import BartModel
 from avdialog.models.causal import CausalModel
@@ -80,11 +80,7 @@ class Blueprint:
         options = {"dtype": torch.float32, "attn_implementation": IMPLEMENTATION}
         config = type(self.config).from_dict(self.config.to_dict())
         if pretrained:
-            backbone, report = from_pretrained(
-                auto.from_pretrained, name, config=config, output_loading_info=True, **options
-            )
-            if report["missing_keys"]:
-                raise UserError(f"{name} lacks the weights {some_of(sorted(report['missing_keys']))}.")
+            backbone = load_weights(auto, name, config=config, **options)
         else:
             backbone = auto.from_config(config, **options)
         known = min(backbone.get_input_embeddings().num_embeddings, *self.vocabulary.added_ids)

@@ -1,6 +1,7 @@
 """One optimiser step, the same on one process or many."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -31,6 +32,9 @@ class Engine:
         self.precision = fastest_precision(device.type == "cuda") if train.precision == "auto" else train.precision
         self.sharded = train.parallel == "fsdp" and accelerator.num_processes > 1
         keep_freed_memory()
+        if train.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
         if self.precision == "float64":
             model.double()
         if device.type == "cpu" and accelerator.num_processes == 1:  # DDP would expect a sparse gradient
