@@ -20,7 +20,7 @@ from avdialog.scoring.metrics import NGramWeights, Sentence, cider, text_statist
 from avdialog.scoring.score import open_references
 from avdialog.scoring.spans import read_durations, span_statistics
 from avdialog.scoring.tokenizer import DELETED, tokenize
-from tests.helpers import read, write
+from tests.helpers import ROOT, read, write
 
 REFERENCES = {
     "dstc7": "data/avsd/test_set4DSTC7-AVSD_multiref.json",
@@ -258,3 +258,9 @@ def test_without_java_the_other_scores_come_with_one_line_and_no_torch():
     )
     assert result.stderr == "METEOR is left out. To get it, install Java 8 or newer.\n"
     assert list(json.loads(result.stdout)["scores"]) == ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr"]
+
+
+def test_the_kept_answers_give_the_row_of_the_results_page(testdata):
+    scores = score(ROOT / "docs/results/dstc7.json.gz", testdata / REFERENCES[7], meteor=False).scores
+    (row,) = [line for line in (ROOT / "docs/results.md").read_text().splitlines() if "| **`mixer_text`** |" in line]
+    assert all(f"| {100 * scores[name]:.1f} [" in row for name in ("Bleu_4", "ROUGE_L", "CIDEr"))
