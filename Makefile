@@ -37,7 +37,7 @@ gpu-check: .venv/.core
 	touch $@
 
 .venv/.extras: .venv/.core
-	$(INSTALL) ".[meteor,datasets,lora,dev]"
+	$(INSTALL) ".[meteor,datasets,lora,video,app,dev]"
 	touch $@
 
 .venv/.nltk: .venv/.extras

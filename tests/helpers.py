@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,13 @@ def read(path):
 def write(path, content):
     Path(path).write_text(json.dumps(content))
     return Path(path)
+
+
+def browser_of(playwright):
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    return playwright.chromium.launch(
+        executable_path=shutil.which("chromium") or shutil.which("google-chrome"), args=flags
+    )
 
 
 def blueprint_of(*overrides, preset="mixer"):

@@ -12,12 +12,11 @@ from avdialog.evaluation.answerer import ModelAnswerer
 from avdialog.evaluation.blind import blind_tests
 from avdialog.evaluation.evidence import attended_span, timeline
 from avdialog.evaluation.exam import Exam
-from tests.helpers import read, split_of, write
+from tests.helpers import browser_of, read, split_of, write
 
 pytestmark = pytest.mark.usefixtures("trained")
 
 TEST_FILE = "data/raw/test_set4DSTC7-AVSD.json"
-BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 
 
 @pytest.mark.parametrize("dstc", [7, 8, 10])
@@ -159,8 +158,7 @@ def test_the_report_in_a_browser(cli):
     write(TEST_FILE, content)
     cli("evaluate", "--blind", "--no-meteor", "--out", "out", "--picture", "TE0000")
     with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-        page = playwright.chromium.launch(executable_path=BROWSER, args=flags).new_page()
+        page = browser_of(playwright).new_page()
         requests, errors = [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))

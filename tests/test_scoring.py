@@ -261,6 +261,6 @@ def test_without_java_the_other_scores_come_with_one_line_and_no_torch():
 
 
 def test_the_kept_answers_give_the_row_of_the_results_page(testdata):
-    scores = score(ROOT / "docs/results/dstc7.json.gz", testdata / REFERENCES[7], meteor=False).scores
+    scores = score(ROOT / "docs/results/dstc7.json.gz", testdata / REFERENCES["dstc7"], meteor=False).scores
     (row,) = [line for line in (ROOT / "docs/results.md").read_text().splitlines() if "| **`mixer_text`** |" in line]
     assert all(f"| {100 * scores[name]:.1f} [" in row for name in ("Bleu_4", "ROUGE_L", "CIDEr"))

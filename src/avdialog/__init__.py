@@ -19,6 +19,8 @@ _HOMES = {
     "Run": "models.run",
     "evaluate": "evaluation.evaluate",
     "score": "scoring.score",
+    "load_run": "app.loading",
+    "load_pretrained": "app.loading",
     "GroupedLinear": "models.layers",
     "Mixed": "models.mixer",
 }

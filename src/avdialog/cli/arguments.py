@@ -4,8 +4,12 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from avdialog.errors import UserError
+
 if TYPE_CHECKING:
+    from avdialog.app.assistants import Assistant
     from avdialog.config.settings import Settings
+    from avdialog.models.run import Run
 
 
 def user_path(text: str) -> Path:
@@ -16,8 +20,8 @@ def add_overrides(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings to change (docs/settings.md)")
 
 
-def add_preset(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", default="mixer", metavar="NAME", help="the preset (default: mixer)")
+def add_preset(parser: ArgumentParser, default: str = "mixer") -> None:
+    parser.add_argument("--model", default=default, metavar="NAME", help=f"the preset (default: {default})")
     parser.add_argument("--config", type=user_path, metavar="FILE", help="a HOCON file that holds the preset")
     add_overrides(parser)
 
@@ -57,3 +61,45 @@ def _seed(text: str) -> int:
     if not text.isdecimal():
         raise ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
     return int(text)
+
+
+def add_run(parser: ArgumentParser) -> None:
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--run", type=user_path, metavar="DIR", help="default: the only run in models/")
+    choice.add_argument("--pretrained", metavar="NAME", help="a video-language model, in place of a run")
+    parser.add_argument("--checkpoint", metavar="NAME", help="best (the default), last, average or epoch-N")
+
+
+def chosen_run(args: Namespace) -> "Run":
+    from avdialog.models.run import Run, only_run
+    from avdialog.published.settings import override_layer
+
+    return (
+        Run(args.run)
+        if args.run
+        else only_run(user_path(str(override_layer(args.overrides).values.get("runs", "models"))))
+    )
+
+
+def refuse_with_pretrained(args: Namespace, *flags: str) -> None:
+    for flag in (flag for flag in flags if getattr(args, flag)):
+        raise UserError(f"--{flag} is for a trained run, and cannot go with --pretrained.")
+
+
+def add_assistant(parser: ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("--features", type=user_path, metavar="DIR", help="read the video's features from this folder")
+    parser.add_argument("--transcribe", action="store_true", help="let the speech stand in for the caption")
+    add_overrides(parser)
+
+
+def chosen_assistant(args: Namespace) -> tuple["Assistant", str]:
+    """With its name."""
+    from avdialog.app.loading import load_pretrained, load_run
+
+    if args.pretrained:
+        refuse_with_pretrained(args, "checkpoint", "features")
+        return load_pretrained(args.pretrained, args.overrides), args.pretrained
+    folder = chosen_run(args).folder
+    options = {"checkpoint": args.checkpoint, "features": args.features, "transcribe": args.transcribe}
+    return load_run(folder, args.overrides, **options), folder.resolve().name

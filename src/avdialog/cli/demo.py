@@ -1,16 +1,22 @@
-"""Train and score a small model on a synthetic corpus, with no download.
+"""Train and score a small model on a synthetic corpus, with no download, or on synthetic clips.
 
 example:
   avdialog demo --out demo
 """
 
+import shlex
 import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from avdialog.cli.arguments import user_path
-from avdialog.errors import UserError
+from avdialog.errors import UserError, import_extra
+
+if TYPE_CHECKING:
+    from avdialog.demo.dialog_files import Topic
 
 COMMANDS = [
     "data/preprocess.py --model mixer",
@@ -20,31 +26,48 @@ COMMANDS = [
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=user_path, default="demo", metavar="DIR", help="the workspace (default: demo)")
+    parser.add_argument("--out", type=user_path, metavar="DIR", help="the workspace (default: demo, or demo-video)")
+    parser.add_argument("--video", action="store_true", help="start from mp4 files; downloads two small encoders")
 
 
 def execute(args: Namespace) -> None:
+    from avdialog.demo import clips, corpus
     from avdialog.demo.setup import make_demo_workspace
 
-    print(f"Making a synthetic corpus in {args.out}. Its scores say nothing about real videos.", flush=True)
-    make_demo_workspace(args.out)
-    for command in COMMANDS:
-        print(f"\n$ python {command}", flush=True)
-        if subprocess.run([sys.executable, *command.split()], cwd=args.out).returncode:
-            raise UserError(f"The demo stopped at `python {command}`.")
-    _print_examples(args.out)
-    print(f"\nOpen {args.out / 'models/mixer/dstc7/report.html'}. In {args.out}, the usual commands work.")
+    folder = args.out or Path("demo-video" if args.video else "demo")
+    if args.video:
+        import_extra("av", "video", "The video demo")
+    print(f"Making a synthetic corpus in {folder}. Its scores say nothing about real videos.", flush=True)
+    make_demo_workspace(folder, args.video)
+    for command in ["-m avdialog extract data/videos"] * args.video + COMMANDS:
+        _run(command.split(), folder)
+    _print_examples(folder, (clips if args.video else corpus).TOPICS.values())
+    if args.video:
+        print(
+            "\nA clip that is in no split: a {colour} {shape} moves {movement}, to a {tone} tone.".format(
+                **clips.NEW_FACTS
+            )
+        )
+        questions = [word for topic in clips.TOPICS.values() for word in ("--question", topic.question)]
+        _run(["-m", "avdialog", "chat", "--run", "models/mixer", "--video", clips.NEW_CLIP, *questions], folder)
+    print(f"\nOpen {folder / 'models/mixer/dstc7/report.html'}. In {folder}, the usual commands work.")
 
 
-def _print_examples(folder: Path) -> None:
-    from avdialog.demo.corpus import TOPICS
+def _run(arguments: list[str], folder: Path) -> None:
+    command = f"python {shlex.join(arguments)}"
+    print(f"\n$ {command}", flush=True)
+    if subprocess.run([sys.executable, *arguments], cwd=folder).returncode:
+        raise UserError(f"The demo stopped at `{command}`.")
+
+
+def _print_examples(folder: Path, topics: Iterable["Topic"]) -> None:
     from avdialog.scoring.score import score
     from avdialog.scoring.tables import Table, render
 
     references = folder / "data/raw/test_set4DSTC7-AVSD_multiref.json"
     items = score(folder / "models/mixer/dstc7/answers.json", references, meteor=False).items
     rows = []
-    for topic in TOPICS.values():
+    for topic in topics:
         asked = [item for item in items if item.question == topic.question]
         exact = sum(item.answer in item.references for item in asked)
         rows.append([topic.question, asked[0].answer, topic.source, f"{exact} of {len(asked)}"])

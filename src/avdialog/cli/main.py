@@ -14,10 +14,13 @@ from avdialog.errors import Interrupted, UserError
 COMMANDS = [
     "demo",
     "init",
+    "extract",
     "check",
     "preprocess",
     "train",
     "evaluate",
+    "chat",
+    "serve",
     "score",
     "compare",
     "average",

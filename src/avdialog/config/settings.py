@@ -58,6 +58,25 @@ class StreamSettings(Block):
     """Seconds from one row to the next, for durations where there is no table."""
 
 
+class ExtractorSettings(Block):
+    """How `avdialog extract` makes the stream of this name, or the transcript."""
+
+    kind: Literal["frames", "differences", "clips", "objects", "sound", "speech"]
+    """What the model is given; `speech` is for the entry named `transcript` alone."""
+    model: str
+    """A Hugging Face name or a folder."""
+    seconds: Annotated[float, Field(ge=0.02, le=20)] = 1
+    """About how much of the video a row stands for."""
+    size: PositiveInt = 224
+    """The side of the square that frames are resized to."""
+    frames: PositiveInt = 16
+    """Frames in a clip."""
+    points: Annotated[int, Field(ge=1, le=32)] = 8
+    """Objects are looked for at a grid of so many points each way."""
+    batch_size: PositiveInt = 8
+    """Frames, clips, points or windows of sound that are run at once."""
+
+
 class ColumnSettings(Block):
     """Which columns of a table hold what."""
 
@@ -102,6 +121,8 @@ class DatasetSettings(Block):
     """A table of each video's name and seconds, for time spans."""
     features: UserPath = Path("data/features")
     """The folder that holds a folder for each stream."""
+    transcripts: bool = False
+    """Let each video's transcript, from `transcript/` in that folder, stand in for its caption and summary."""
     streams: tuple[str, ...] | None = None
     """The streams that this dataset has, if not all; the others are masked."""
     holdout: Annotated[float, Field(ge=0)] = 0
@@ -310,6 +331,15 @@ class DecodeSettings(Block):
         return self
 
 
+class PretrainedSettings(Block):
+    """What a video-language model that `--pretrained` names is given."""
+
+    frames: PositiveInt = 4
+    """Frames, spread evenly over the video."""
+    instruction: str = "These are frames of one video. Answer the questions about it in one short sentence."
+    """What it is told after the frames."""
+
+
 class WandbSettings(Block):
     """Weights & Biases."""
 
@@ -338,12 +368,15 @@ class Settings(Block):
     """More datasets to train and validate on, by name. Each has the settings of `dataset`, with no default files."""
     streams: dict[Annotated[str, Field(pattern=r"^\w+$")], StreamSettings] = {}
     """The streams in the order that they are read, by name; null removes one, or all."""
+    extract: dict[Annotated[str, Field(pattern=r"^\w+$")], ExtractorSettings] = {}
+    """Extractors, by the name of what they make; null removes one."""
     input: InputSettings = InputSettings()
     backbone: BackboneSettings = BackboneSettings()
     mixer: MixerSettings = MixerSettings()
     optim: OptimSettings = OptimSettings()
     train: TrainSettings = TrainSettings()
     decode: DecodeSettings = DecodeSettings()
+    pretrained: PretrainedSettings = PretrainedSettings()
     wandb: WandbSettings = WandbSettings()
 
     @property
@@ -365,8 +398,10 @@ class Settings(Block):
             raise ValueError("the mixer needs input.state_tokens; set mixer.kind=none to go without")
         if len(set(self.state_tokens)) < len(self.state_tokens):
             raise ValueError(f"two modalities share a state token: {', '.join(self.state_tokens)}")
-        if taken := {"history", "question", "caption", "streams"} & self.streams.keys():
+        if taken := {"history", "question", "caption", "streams", "transcript"} & self.streams.keys():
             raise ValueError(f"a stream cannot be named {taken.pop()}")
+        if any((name == "transcript") != (each.kind == "speech") for name, each in self.extract.items()):
+            raise ValueError("extract.transcript, and no other extractor, must have kind = speech")
         if "dataset" in self.mixture:
             raise ValueError("a dataset in the mixture cannot be named dataset")
         for name, dataset in self.datasets.items():

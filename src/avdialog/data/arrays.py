@@ -11,6 +11,7 @@ import numpy as np
 
 from avdialog.config.settings import StreamSettings
 from avdialog.errors import UserError, import_extra, some_of
+from avdialog.files.extracted import RECORD_MEMBER
 
 MAX_ARRAY_BYTES = 2 << 30
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
@@ -82,7 +83,8 @@ def _read_array(location: Location, key: str | None) -> np.ndarray:
         if not file.peek(2).startswith(b"PK"):
             return _read_npy(file, size, location)
         with zipfile.ZipFile(file) as archive:
-            member = _pick({info.filename.removesuffix(".npy"): info for info in archive.infolist()}, key, location)
+            arrays = {i.filename.removesuffix(".npy"): i for i in archive.infolist() if i.filename != RECORD_MEMBER}
+            member = _pick(arrays, key, location)
             with archive.open(member) as inner:
                 return _read_npy(inner, member.file_size, location)
 

@@ -21,7 +21,7 @@ class DialogDataset:
     def __init__(self, store: Store, layout: Layout, settings: DatasetSettings, split: Split) -> None:
         self.store, self.layout, self.settings, self.split = store, layout, settings, split
         self.source = settings.source(split)
-        self.turns = self._limited(list(self._asked_turns()))  # (dialog, turn) pairs
+        self.turns = self._limited(list(asked_turns(store.dialogs, settings, split)))  # (dialog, turn) pairs
         if not self.turns:
             raise UserError(f"{self.source} has no turn to use for the {split} split.")
         self.items = self._items()  # (dialog, turns) pairs: what one example asks
@@ -46,26 +46,6 @@ class DialogDataset:
         except UserError as error:
             place = f"{self.source}, video {self.store.dialogs[dialog].video}, turn {turns[-1] + 1}"
             raise UserError(f"{place}: {error}.") from error
-
-    def _asked_turns(self) -> Iterator[tuple[int, int]]:
-        held_out = held_out_videos(self.store.dialogs, self.settings.holdout if self.split != "test" else 0)
-        blank = 0
-        for index, dialog in enumerate(self.store.dialogs):
-            if held_out and (dialog.video in held_out) != (self.split == "val"):
-                continue
-            for turn in range(dialog.first_asked, len(dialog.turns)):
-                question, answer, _ = dialog.turns[turn]
-                if self.split != "test" and answer is None:
-                    raise UserError(
-                        f"{self.source}: the answer of video {dialog.video}, turn {turn + 1}, is {UNDISCLOSED}. "
-                        "Never train or validate on a test file."
-                    )
-                if self.split == "test" or (question and answer):
-                    yield index, turn
-                else:
-                    blank += 1
-        if blank:
-            log.info("%s: %d turns with a blank question or answer serve as history only.", self.source, blank)
 
     def _limited(self, turns: list[tuple[int, int]]) -> list[tuple[int, int]]:
         if self.split == "test":
@@ -119,6 +99,29 @@ class DialogDataset:
         if self.cut_count:
             log.info("%s: %d of %d turns are cut to input.max_length.", self.source, self.cut_count, len(self.turns))
         return lengths
+
+
+def asked_turns(dialogs: list[Dialog], settings: DatasetSettings, split: Split) -> Iterator[tuple[int, int]]:
+    """The split's questions, as indices of a dialog and of its turn."""
+    source = settings.source(split)
+    held_out = held_out_videos(dialogs, settings.holdout if split != "test" else 0)
+    blank = 0
+    for index, dialog in enumerate(dialogs):
+        if held_out and (dialog.video in held_out) != (split == "val"):
+            continue
+        for turn in range(dialog.first_asked, len(dialog.turns)):
+            question, answer, _ = dialog.turns[turn]
+            if split != "test" and answer is None:
+                raise UserError(
+                    f"{source}: the answer of video {dialog.video}, turn {turn + 1}, is {UNDISCLOSED}. "
+                    "Never train or validate on a test file."
+                )
+            if split == "test" or (question and answer):
+                yield index, turn
+            else:
+                blank += 1
+    if blank:
+        log.info("%s: %d turns with a blank question or answer serve as history only.", source, blank)
 
 
 def held_out_videos(dialogs: list[Dialog], holdout: float) -> set[str]:

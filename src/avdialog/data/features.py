@@ -13,6 +13,7 @@ from avdialog.data.arrays import ARRAY_SUFFIXES, HDF5_SUFFIXES, Location, as_row
 from avdialog.data.dialog import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.files.dialogs import video_key
+from avdialog.files.extracted import Stream, read_record
 
 log = logging.getLogger(__name__)
 
@@ -94,12 +95,12 @@ class Features:
         locations = [None if dialog.features else files.find(dialog.video) for files in self.files.values()]
         return [location and _file_signature(location) for location in locations]
 
-    def read(self, dialog: Dialog, problems: "Problems", any_width: bool = False) -> list[np.ndarray]:
+    def read(self, dialog: Dialog, problems: "Problems", any_width: bool = False) -> list[Stream]:
         """Every stream's rows; none for a stream that is absent or has a problem."""
         carried = dialog.features() if dialog.features and self.files else None
         streams = []
         for name, stream in self.streams.items():
-            rows = np.empty((0, stream.width), np.float32)
+            rows, record = np.empty((0, stream.width), np.float32), None
             if name in self.files:
                 try:
                     if carried is not None:
@@ -107,14 +108,17 @@ class Features:
                     else:
                         location = self.files[name].find(dialog.video)
                         array, place = read_array(location, stream.key) if location else rows, str(location)
+                        record = read_record(location.path) if location else None
                     if any_width and array.size:
                         stream = stream.model_copy(update={"width": np.atleast_1d(array.squeeze()).shape[-1]})
                     rows = as_rows(array, place, name, stream)
+                    if record and record.times is not None and len(record.times) != len(rows):
+                        raise UserError(f"{place} is damaged: it has {len(rows)} rows and {len(record.times)} times.")
                     if not len(rows) and not stream.optional:
                         problems.missing.setdefault(name, []).append(dialog.video)
                 except UserError as error:
                     problems.broken.append(str(error))
-            streams.append(rows)
+            streams.append(Stream(rows, record))
         return streams
 
     def describe(self, problems: "Problems", video_count: int) -> str:

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from avdialog.config.settings import DatasetSettings, Settings, Split
-from avdialog.data.arrays import align
 from avdialog.data.features import Features, Problems
+from avdialog.data.origins import OriginCheck
 from avdialog.data.readers import read_dialogs
-from avdialog.data.store import Store, VideoRows, as_built_in_types, check_store, write_store
+from avdialog.data.rows import VideoRows, keep_rows
+from avdialog.data.store import Store, as_built_in_types, check_store, write_store
+from avdialog.data.transcripts import with_transcripts
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError
 from avdialog.files.atomic import locked, remove_drafts, replacing
@@ -31,20 +33,24 @@ class Source:
         self.split = split
         self.file_split: Split = "train" if split == "val" and dataset.holdout else split  # one store serves both
         self.dialogs = read_dialogs(path, self.file_split, dataset)
+        self.transcribed_by = None
+        if dataset.transcripts:
+            self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, dataset.features)
         self.videos = {dialog.video: dialog for dialog in self.dialogs}
         self.features = Features(settings.streams, dataset, for_test=split == "test")
 
-    def read_videos(self) -> Iterator[VideoRows]:
+    def read_videos(self) -> Iterator[tuple[str, VideoRows]]:
         """Each readable video's aligned rows. At the end, raise for all the others at once."""
-        problems, unreadable = Problems(), 0
+        problems, unreadable, origins = Problems(), 0, OriginCheck()
         for video, dialog in progress_bar(f"Reading {self.split}", "video", self.videos.items()):
             known = len(problems)
             streams = self.features.read(dialog, problems)
             if len(problems) > known:
                 unreadable += 1
                 continue
-            kept = align(streams, self.settings.input.rows, self.settings.input.alignment)
-            yield VideoRows(video, kept, [len(rows) for rows in streams])
+            kept = keep_rows(streams, self.settings)
+            origins.add(f"the video {video}", kept.origins)
+            yield video, kept
         if unreadable:
             report = f"The features of {self.path} are not all usable.\n"
             report += self.features.describe(problems, len(self.videos))
@@ -98,7 +104,17 @@ class Source:
         return store
 
 
-_SHAPING = {"reader", "features", "streams", "transform", "columns", "subset", "splits", "max_unreadable"}
+_SHAPING = {
+    "reader",
+    "features",
+    "transcripts",
+    "streams",
+    "transform",
+    "columns",
+    "subset",
+    "splits",
+    "max_unreadable",
+}
 
 
 def _is_current(folder: Path, description: dict[str, object], announce: bool) -> bool:

@@ -1,6 +1,6 @@
 """The processed store of one dialog file: its dialogs tokenised, and each video's rows once.
 
-store-<hash>/manifest.json   format, what shaped the store, a fingerprint of its inputs, and checksums
+store-<hash>/manifest.json   format, what shaped the store, a fingerprint of its inputs, origins and checksums
 store-<hash>/dialogs.pkl     built-in types only
 store-<hash>/<stream>.f32    little-endian float32 rows, one video after another
 """
@@ -11,21 +11,17 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from avdialog.data.dialog import Dialog, TokenDialog, Turn
+from avdialog.data.origins import Origins
+from avdialog.data.rows import Timeline, VideoRows
 from avdialog.errors import UserError
 from avdialog.files.atomic import write_json
 from avdialog.files.formats import read_stamped, stamp
 from avdialog.files.pickles import read_pickle
-
-
-class VideoRows(NamedTuple):
-    video: str
-    rows: list[np.ndarray]
-    original_lengths: list[int]
 
 
 class Store:
@@ -40,6 +36,8 @@ class Store:
         self.tokens = [TokenDialog(*ids) for ids in content["tokens"]]
         # For each video and stream: first row, rows kept, rows in the original file.
         self.extents: dict[str, list[tuple[int, int, int]]] = content["extents"]
+        self.timelines = {video: Timeline(*recorded) for video, recorded in content["timelines"].items()}
+        self.origins: Origins = self.manifest["origins"]
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Store, (self.folder,)  # a worker process maps the arrays again instead of copying them
@@ -71,15 +69,19 @@ def write_store(
     folder: Path,
     dialogs: list[Dialog],
     tokens: Iterable[TokenDialog],
-    videos: Iterable[VideoRows],
+    videos: Iterable[tuple[str, VideoRows]],
     description: dict[str, Any],
 ) -> None:
     folder.mkdir()
     extents: dict[str, list[tuple[int, int, int]]] = {}
+    timelines, origins = {}, Origins()
     with ExitStack() as stack:
         files = [stack.enter_context((folder / f"{name}.f32").open("wb")) for name in description["widths"]]
-        for video, streams, original_lengths in videos:
+        for video, (streams, original_lengths, timeline, theirs) in videos:
             extents[video] = []
+            origins |= theirs
+            if timeline:
+                timelines[video] = tuple(timeline)
             for file, rows, original_length in zip(files, streams, original_lengths, strict=True):
                 extents[video].append((file.tell() // (4 * rows.shape[1]), len(rows), original_length))
                 file.write(rows.astype("<f4", copy=False).tobytes())
@@ -87,11 +89,12 @@ def write_store(
         "dialogs": [as_built_in_types(dialog) for dialog in dialogs],
         "tokens": [tuple(ids) for ids in tokens],
         "extents": extents,
+        "timelines": timelines,
     }
     with (folder / "dialogs.pkl").open("wb") as file:
         pickle.dump(content, file, protocol=5)
     checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
-    write_json(folder / "manifest.json", {**stamp("store"), **description, "checksums": checksums})
+    write_json(folder / "manifest.json", {**stamp("store"), **description, "origins": origins, "checksums": checksums})
 
 
 def check_store(folder: Path, expected: dict[str, Any]) -> None:

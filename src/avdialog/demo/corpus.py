@@ -4,23 +4,16 @@ Each kind of question has one source that decides its answer. The sources are dr
 anything twice, so nothing else gives an answer away.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from avdialog.files.atomic import write_json, write_text
+from avdialog.demo.dialog_files import Asked, Topic, write_dialogs, write_test, write_training
+from avdialog.files.atomic import write_text
 from avdialog.files.dialogs import UNDISCLOSED
 
 WIDTHS = {"i3d_rgb": 32, "i3d_flow": 32, "sam": 16, "vggish": 16}
-
-
-class Topic(NamedTuple):
-    source: str  # a stream, "caption" or "history"
-    question: str
-    answer: str
-    values: list[str]
 
 
 TOPICS = {
@@ -51,8 +44,8 @@ class Video(NamedTuple):
     dialog: dict[str, Any]
 
 
-def write_corpus(data: Path, train: int = 1200, val: int = 40, test: int = 280) -> list[str]:
-    """Write `raw/` and `features/` under `data`, with so many videos in each split. Give the training text."""
+def write_corpus(folder: Path, train: int = 1200, val: int = 40, test: int = 280) -> list[str]:
+    """Write `data/raw/` and `data/features/`, with so many videos in each split. Give the training text."""
     rng = np.random.default_rng(0)
     patterns = {
         (name, value): rng.normal(size=WIDTHS[topic.source])
@@ -64,21 +57,17 @@ def write_corpus(data: Path, train: int = 1200, val: int = 40, test: int = 280) 
     videos = {split: [_video(f"{split[:2].upper()}{n:04}", rng) for n in range(size)] for split, size in sizes.items()}
     for split, theirs in videos.items():
         for stream in WIDTHS:
-            folder = data / "features" / (stream + "_testset" * (split == "test"))
-            folder.mkdir(parents=True, exist_ok=True)
+            features = folder / "data/features" / (stream + "_testset" * (split == "test"))
+            features.mkdir(parents=True, exist_ok=True)
             for video in theirs:
-                np.save(folder / f"{video.name}.npy", _rows(video, stream, patterns, rng))
+                np.save(features / f"{video.name}.npy", _rows(video, stream, patterns, rng))
 
-    raw = data / "raw"
-    write_json(raw / "train_set4DSTC7-AVSD.json", _file([video.dialog for video in videos["train"]]))
-    write_json(raw / "valid_set4DSTC7-AVSD.json", _file([video.dialog for video in videos["val"]]))
+    raw = folder / "data/raw"
     write_text(raw / "duration_demo.csv", "".join(f"{video.name}.mp4 {video.seconds}\n" for video in videos["test"]))
     for dstc in (7, 8):
-        asked = [(video, list(TOPICS)[(n + dstc) % len(TOPICS)]) for n, video in enumerate(videos["test"])]
-        write_json(raw / f"test_set4DSTC{dstc}-AVSD.json", _file([_up_to(*pair, UNDISCLOSED) for pair in asked]))
-        write_json(raw / f"test_set4DSTC{dstc}-AVSD_multiref.json", _coco_references(asked))
+        write_test(raw, dstc, [_asked(v, list(TOPICS)[(n + dstc) % len(TOPICS)]) for n, v in enumerate(videos["test"])])
     _write_dstc10(raw, videos["test"])
-    return [text for video in videos["train"] for text in _utterances(video.dialog)]
+    return write_training(raw, *([video.dialog for video in videos[split]] for split in ("train", "val")))
 
 
 def _video(name: str, rng: np.random.Generator) -> Video:
@@ -116,49 +105,20 @@ def _rows(
     return rows.astype(np.float32)
 
 
-def _file(dialogs: list[dict[str, Any]]) -> dict[str, Any]:
-    return {"type": "scene_aware_dialog", "version": "synthetic", "dialogs": dialogs}
-
-
-def _up_to(video: Video, topic: str, answer: Any, **more: Any) -> dict[str, Any]:
-    *history, last = video.dialog["dialog"][: video.topics.index(topic) + 1]
-    return video.dialog | {"dialog": [*history, last | {"answer": answer, **more}]}
-
-
-def _references(video: Video, topic: str) -> list[str]:
-    """Six ways to say it, the exact answer second."""
+def _asked(video: Video, topic: str) -> Asked:
+    """With six ways to say it, the exact answer second."""
     value = video.facts[topic]
     answer = TOPICS[topic].answer.format(value)
-    return [f"{value} .", answer, f"i think {answer}", f"well , {answer}", f"{value} , it seems .", f"clearly {answer}"]
-
-
-def _coco_references(asked: list[tuple[Video, str]]) -> dict[str, Any]:
-    images = [
-        {"name": f"{video.name}_{video.topics.index(topic)}", "id": n} for n, (video, topic) in enumerate(asked, 1)
-    ]
-    captions = [(n, text) for n, pair in enumerate(asked, 1) for text in _references(*pair)]
-    return {
-        "images": images,
-        "annotations": [{"image_id": n, "id": k, "caption": text} for k, (n, text) in enumerate(captions, 1)],
-    }
+    ways = [f"{value} .", answer, f"i think {answer}", f"well , {answer}", f"{value} , it seems .", f"clearly {answer}"]
+    return Asked(video.dialog, video.topics.index(topic), ways)
 
 
 def _write_dstc10(raw: Path, videos: list[Video]) -> None:
     """Every question here is about the event, whose time is the gold span. As in DSTC10, there are no captions."""
-
-    def uncaptioned(dialog: dict[str, Any]) -> dict[str, Any]:
-        return {"image_id": dialog["image_id"], "dialog": dialog["dialog"]}
-
-    questions = [uncaptioned(_up_to(video, "event", UNDISCLOSED)) for video in videos]
-    references = [
-        uncaptioned(_up_to(v, "event", _references(v, "event"), reason=[{"timestamp": v.event, "sentence": ""}]))
-        for v in videos
-    ]
-    write_json(raw / "test_set4DSTC10-AVSD.json", _file(questions))
-    write_json(raw / "test_set4DSTC10-AVSD_multiref+reason.json", _file(references))
-
-
-def _utterances(dialog: dict[str, Any]) -> Iterator[str]:
-    yield from (dialog["caption"], dialog["summary"])
-    for turn in dialog["dialog"]:
-        yield from turn.values()
+    questions, references = [], []
+    for video in videos:
+        asked = _asked(video, "event")._replace(dialog={"image_id": video.name, "dialog": video.dialog["dialog"]})
+        questions.append(asked.up_to_it(UNDISCLOSED))
+        references.append(asked.up_to_it(asked.references, reason=[{"timestamp": video.event, "sentence": ""}]))
+    write_dialogs(raw / "test_set4DSTC10-AVSD.json", questions)
+    write_dialogs(raw / "test_set4DSTC10-AVSD_multiref+reason.json", references)

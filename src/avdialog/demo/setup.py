@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tokenizers import ByteLevelBPETokenizer
 
-from avdialog.demo.corpus import WIDTHS, write_corpus
+from avdialog.demo import clips, corpus
 from avdialog.errors import UserError
 from avdialog.files.atomic import write_json, write_text
 from avdialog.workspace import write_workspace
@@ -25,6 +25,22 @@ mixer {
 }
 """
 
+_VIDEO_PRESET = """\
+# The shipped `mixer_video`, made small for the synthetic clips, and without SAM, which is slow on a CPU.
+mixer_video {
+  extends = mixer_video
+  backbone { name = "backbone", pretrained = false }
+  extract { appearance.size = 112, motion.size = 112, objects = null, transcript = null }
+  streams.objects = null
+  input { rows = 8, history = 2, max_length = 256, caption = none }
+  mixer { every = 1, top_k = 3, learner_heads = 2, dropout = 0 }
+  optim { backbone_rate = 2e-3, rate = 2e-3 }
+  train { epochs = 16, effective_batch = 32, batch_size = 32, precision = float32 }
+}
+
+mixer { extends = mixer_video }
+"""
+
 _BACKBONE = {
     **{"model_type": "bart", "d_model": 48, "max_position_embeddings": 256, "init_std": 0.1, "dropout": 0.0},
     **{"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 64},
@@ -32,9 +48,11 @@ _BACKBONE = {
 }
 
 
-def make_demo_workspace(folder: Path, **sizes: int) -> None:
+def make_demo_workspace(folder: Path, video: bool = False, **sizes: int) -> None:
     """A workspace that is there already is kept, with its runs."""
     if (folder / PRESET_FILE).exists():
+        if (folder / "data/videos").exists() != video:
+            raise UserError(f"{folder} holds the other demo. Give another --out.")
         return
     begun = folder / ".demo"
     if folder.exists() and any(folder.iterdir()) and not begun.exists():
@@ -42,9 +60,10 @@ def make_demo_workspace(folder: Path, **sizes: int) -> None:
     write_text(begun, "")
     write_workspace(folder, presets=False)
     tokenizer = ByteLevelBPETokenizer()
-    text = write_corpus(folder / "data", **sizes)
+    text = (clips if video else corpus).write_corpus(folder, **sizes)
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     tokenizer.train_from_iterator(text, min_frequency=1, special_tokens=special, show_progress=False)
     write_json(folder / "backbone/config.json", _BACKBONE | {"vocab_size": tokenizer.get_vocab_size()})
     tokenizer.save_model(str(folder / "backbone"))
-    write_text(folder / PRESET_FILE, _PRESET % ", ".join(f"{name}.width = {width}" for name, width in WIDTHS.items()))
+    widths = ", ".join(f"{name}.width = {width}" for name, width in corpus.WIDTHS.items())
+    write_text(folder / PRESET_FILE, _VIDEO_PRESET if video else _PRESET % widths)

@@ -10,11 +10,12 @@ import torch
 from avdialog.config.settings import DecodeSettings
 from avdialog.data.batch import Example
 from avdialog.data.dialog import Dialog
+from avdialog.data.rows import Timeline
 from avdialog.decoding.beam import beam_search
 from avdialog.decoding.consensus import Consensus
 from avdialog.decoding.sampling import sample
 from avdialog.errors import UserError
-from avdialog.evaluation.evidence import Timeline, attended_span
+from avdialog.evaluation.evidence import attended_span
 from avdialog.models.devices import autocast
 from avdialog.models.model import Model, Trace
 from avdialog.scoring.spans import Span

@@ -65,7 +65,7 @@ def _check_source(source: Source, blueprint: Blueprint | None) -> Generator[Find
     settings = source.settings
     kept: dict[str, list[Any]] = {}
     lengths: list[list[int]] = [[] for _ in settings.streams]
-    for video, rows, original_lengths in source.read_videos():
+    for video, (rows, original_lengths, *_) in source.read_videos():
         kept[video] = [range(len(stream)) for stream in rows]  # the layout only counts rows
         for known, length in zip(lengths, original_lengths, strict=True):
             known += [length] * (length > 0)

@@ -1,10 +1,9 @@
 """Evaluating a run on a split: answers, scores, blind tests and the report."""
 
 import logging
-import os
 import shutil
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +18,11 @@ from avdialog.evaluation.datasets import open_split
 from avdialog.evaluation.exam import Exam
 from avdialog.evaluation.pictures import choose_examples, picture_of
 from avdialog.evaluation.report import write_report
+from avdialog.evaluation.results import write_answers
 from avdialog.evaluation.validation import measure_losses
-from avdialog.files.atomic import locked, remove_drafts, write_json
+from avdialog.files.atomic import locked_by_first_process, write_json
 from avdialog.files.formats import fingerprint, read_stamped
+from avdialog.files.lines import read_lines
 from avdialog.models.build import Blueprint
 from avdialog.models.devices import start_accelerator
 from avdialog.models.run import Run
@@ -51,6 +52,7 @@ def evaluate(
     source = Source(settings, settings.dataset, split)
     blueprint = run.blueprint(settings)
     dataset = open_split(source, blueprint)
+    run.check_origins(dataset.store.origins, settings.dataset.features)
     exam = Exam.of(dataset, settings)
     if blind and exam.scorer is None:
         raise UserError(f"Blind tests need references, and there are none for {exam.source}. Use --references.")
@@ -60,13 +62,15 @@ def evaluate(
     marks += [f"no-{name}" for name, n in dataset.store.absent_counts().items() if n == len(dataset.store.extents)]
     out = out or run.folder / _default_name(exam.name, run, settings, checkpoint)
 
-    with locked(out, wait=False) if os.environ.get("RANK", "0") == "0" else nullcontext():
+    with locked_by_first_process(out):
         answerer = load_answerer(run, blueprint, checkpoint)
         accelerator = start_accelerator(settings.cpu)
         answerer.model.to(accelerator.device)
         status = weights.stat()
         inputs = dataset.store.manifest["inputs"]
-        task = fingerprint([weights.name, status.st_size, status.st_mtime_ns, inputs, split, _choices(settings)])
+        task = fingerprint(
+            [weights.name, status.st_size, status.st_mtime_ns, inputs, split, answering_choices(settings)]
+        )
         notes = out / f".unfinished-{task}"
         answers = answer_all(answerer, exam.questions, accelerator, notes / "all")
         blinded = [
@@ -83,16 +87,9 @@ def evaluate(
         if not accelerator.is_main_process:
             return Evaluation(out, None)
 
-        remove_drafts(out)
         earlier = _earlier_summary(out / "scores.json", task)
-        for name in ("scores.json", "report.html"):  # they would describe earlier answers
-            (out / name).unlink(missing_ok=True)
-        write_json(out / "answers.json", exam.submission(answers))
-        if exam.own_references:
-            write_json(out / "own_references.json", exam.own_references)
-        scored = summary = None
-        if exam.scorer:
-            scored = exam.score(answers, meteor)
+        scored, summary = write_answers(out, exam, answers, meteor), None
+        if scored:
             scored.marks += marks
             summary = (
                 scored.summary()
@@ -105,12 +102,9 @@ def evaluate(
             elif "blind" in earlier and earlier["signature"] == summary["signature"]:
                 summary["blind"] = earlier["blind"]
             write_json(out / "scores.json", summary)
-        else:
-            log.info(
-                "No references were found for %s, so there are no scores. Name them with --references.", exam.source
-            )
         pictures = [picture_of(answerer, exam.questions[index], answers[index]) for index in pictured_indices]
-        write_report(out / "report.html", run, exam, answers, scored, summary, pictures)
+        metrics = read_lines(run.folder / "metrics.jsonl")
+        write_report(out / "report.html", run.folder.resolve().name, exam, answers, scored, summary, metrics, pictures)
         # The notes of interrupted blind tests wait for the next --blind.
         shutil.rmtree(notes if blind or len(list(notes.glob("*"))) < 2 else notes / "all", ignore_errors=True)
     return Evaluation(out, summary)
@@ -140,7 +134,7 @@ def _earlier_summary(path: Path, task: str) -> dict[str, Any]:
 
 def _marks(run: Run, settings: Settings, questions: list[Question]) -> list[str]:
     has_captions = settings.input.caption != "none" and any(q.dialog.caption or q.dialog.summary for q in questions)
-    if has_captions or run.settings.input.caption == "none" or not run.description.get("saw_captions", True):
+    if has_captions or not run.saw_captions:
         return []
     log.warning(
         "%s was trained with captions and is tested without, which lowers its scores. "
@@ -150,10 +144,12 @@ def _marks(run: Run, settings: Settings, questions: list[Question]) -> list[str]
     return ["trained-with-captions-tested-without"]
 
 
-def _choices(settings: Settings) -> dict[str, Any]:
+def answering_choices(settings: Settings) -> dict[str, Any]:
     """The settings that can change an answer."""
     chosen = flatten(
-        settings.model_dump(mode="json", include={"seed", "dataset", "streams", "input", "mixer", "decode"})
+        settings.model_dump(
+            mode="json", include={"seed", "dataset", "streams", "input", "mixer", "decode", "pretrained"}
+        )
     )
     neutral = "decode.batch_size", "dataset.dstc", "dataset.references", "dataset.extra_references"
     return {key: value for key, value in chosen.items() if key not in neutral}
@@ -161,6 +157,6 @@ def _choices(settings: Settings) -> dict[str, Any]:
 
 def _default_name(exam: str, run: Run, settings: Settings, checkpoint: str | None) -> str:
     """Evaluations with other choices do not overwrite one another."""
-    before = _choices(run.settings)
-    changes = {key: value for key, value in _choices(settings).items() if before.get(key) != value}
+    before = answering_choices(run.settings)
+    changes = {key: value for key, value in answering_choices(settings).items() if before.get(key) != value}
     return "-".join(filter(None, [exam, checkpoint, fingerprint(changes, 6) if changes else None]))

@@ -1,32 +1,31 @@
 """When in the video an answer's evidence lies, from the answer's attention to the streams' rows."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from avdialog.config.settings import StreamSettings
 from avdialog.data.arrays import row_indices
+from avdialog.data.rows import Timeline
 from avdialog.scoring.spans import Span
 
 _CELLS = 200
 
 
-class Timeline(NamedTuple):
-    duration: float
-    row_times: list[np.ndarray | None]  # for each stream, the second that each kept row stands for
-
-
 def timeline(
-    streams: list[StreamSettings], kept: list[int], original: list[int], duration: float | None
+    streams: list[StreamSettings],
+    kept: list[int],
+    original: list[int],
+    duration: float | None,
+    recorded: Timeline | None = None,
 ) -> Timeline | None:
-    """Rows are spread evenly over the duration, which without a table comes from a stream's row rate."""
+    """Rows with no recorded times are spread evenly over the duration: a table's, or else from a stream's row rate."""
     by_rate = (total * s.row_seconds for s, total in zip(streams, original, strict=True) if total and s.row_seconds)
-    duration = duration or next(by_rate, None)
+    duration = recorded.duration if recorded else duration or next(by_rate, None)
     if not duration:
         return None
+    known = recorded.row_times if recorded else [None] * len(streams)
     times = [
-        (row_indices(total, count) + 0.5) / total * duration if stream.timed and count else None
-        for stream, count, total in zip(streams, kept, original, strict=True)
+        (own or ((row_indices(total, count) + 0.5) / total * duration).tolist()) if stream.timed and count else None
+        for stream, count, total, own in zip(streams, kept, original, known, strict=True)
     ]
     return Timeline(duration, times)
 
@@ -37,7 +36,7 @@ def attended_span(attention: list[np.ndarray], timeline: Timeline, threshold: fl
     density = np.zeros(_CELLS)
     for weights, times in zip(attention, timeline.row_times, strict=True):
         if times is not None and len(weights):
-            nearest = np.abs(instants[:, None] - times).argmin(1)
+            nearest = np.abs(instants[:, None] - np.array(times)).argmin(1)
             density += weights[nearest] * len(weights)
     if not density.any():
         return None

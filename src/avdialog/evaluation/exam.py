@@ -44,7 +44,8 @@ class Exam:
             times = None
             if wants_spans:
                 kept, original = ([extent[part] for extent in store.extents[dialog.video]] for part in (1, 2))
-                times = timeline(streams, kept, original, durations.get(video_key(dialog.video)))
+                duration = durations.get(video_key(dialog.video))
+                times = timeline(streams, kept, original, duration, store.timelines.get(dialog.video))
             exam.questions[index] = Question(dialog, store.rows(dialog.video), times)
         if wants_spans and (unknown := [q.dialog.video for q in exam.questions if q.timeline is None]):
             log.warning(

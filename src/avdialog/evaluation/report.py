@@ -11,8 +11,6 @@ from avdialog.evaluation.exam import Exam
 from avdialog.evaluation.kinds import groups, kind_of
 from avdialog.evaluation.pictures import Picture, training_curves
 from avdialog.files.atomic import write_text
-from avdialog.files.lines import read_lines
-from avdialog.models.run import Run
 from avdialog.scoring.bootstrap import interval, resampled_scores
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.statistic import Statistic
@@ -21,12 +19,13 @@ from avdialog.scoring.tables import blind_tables, label_of, score_table, whole_v
 
 def write_report(
     path: Path,
-    run: Run,
+    system: str,
     exam: Exam,
     answers: Sequence[Answer],
     scored: Scored | None,
     summary: dict[str, Any] | None,
-    pictures: list[Picture],
+    metrics: Sequence[dict[str, Any]] = (),
+    pictures: Sequence[Picture] = (),
 ) -> None:
     if scored:
         metric = scored.main_metric
@@ -41,14 +40,14 @@ def write_report(
         loader=PackageLoader("avdialog.evaluation", "."), autoescape=True, undefined=StrictUndefined
     )
     page = environment.get_template("report.html.jinja").render(
-        title=f"{run.folder.resolve().name} on {exam.name}",
+        title=f"{system} on {exam.name}",
         summary=summary,
         scores=summary and score_table(summary),
         whole_video=summary and whole_video_note(summary),
         blind=blind_tables(summary["blind"]) if summary and "blind" in summary else [],
         metric=label_of(metric),
         breakdowns=_breakdowns(scored) if scored else {},
-        curves=training_curves(read_lines(run.folder / "metrics.jsonl")),
+        curves=training_curves(list(metrics)),
         pictures=pictures,
         rows=rows,
         kind_of=kind_of,

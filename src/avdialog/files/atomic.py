@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from glob import escape
 from pathlib import Path
 from typing import Any
@@ -76,3 +76,8 @@ def locked(target: Path, wait: bool) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def locked_by_first_process(target: Path) -> AbstractContextManager[None]:
+    """For a command that a launcher may have started several times over."""
+    return locked(target, wait=False) if os.environ.get("RANK", "0") == "0" else nullcontext()

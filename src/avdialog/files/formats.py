@@ -8,7 +8,7 @@ from typing import Any
 from avdialog.errors import UserError
 from avdialog.files.text import read_json
 
-VERSIONS = {"store": 1, "run": 1, "checkpoint": 1, "scores": 1}
+VERSIONS = {"store": 1, "run": 1, "checkpoint": 1, "scores": 1, "features": 1}
 
 
 class NewerFormatError(UserError):

@@ -27,6 +27,10 @@ def start_accelerator(cpu: bool) -> Accelerator:
     return accelerator
 
 
+def best_device(cpu: bool) -> torch.device:
+    return torch.device("cuda" if use_gpu(cpu) else "cpu")
+
+
 def use_gpu(cpu: bool) -> bool:
     if cpu:
         return False

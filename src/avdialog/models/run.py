@@ -1,6 +1,6 @@
 """A run folder, which describes itself and can be moved.
 
-run.json                format, resolved settings, versions and the git commit
+run.json                format, resolved settings, the features' origins, versions and the git commit
 backbone/               the backbone's configuration and the tokenizer
 training_answers.json   for consensus decoding's n-gram weights
 <name>.safetensors      checkpoints: best, last, epoch-N, average
@@ -15,8 +15,10 @@ from avdialog import __version__
 from avdialog.config.presets import Layer
 from avdialog.config.resolve import resolve
 from avdialog.config.settings import Settings
+from avdialog.data.origins import Origins
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing, write_json
+from avdialog.files.extracted import describe_origin
 from avdialog.files.formats import read_stamped, stamp
 from avdialog.files.text import read_json
 from avdialog.models.build import Blueprint
@@ -50,6 +52,23 @@ class Run:
             write_json(draft / "run.json", description)
             write_json(draft / "training_answers.json", training_answers)
         return cls(folder)
+
+    @property
+    def origins(self) -> Origins:
+        return self.description.get("origins", {})
+
+    @property
+    def saw_captions(self) -> bool:
+        return self.settings.input.caption != "none" and self.description.get("saw_captions", True)
+
+    def check_origins(self, found: Origins, place: object) -> None:
+        """Other features of the same width would give answers that look right and mean nothing."""
+        for name, origin in found.items():
+            if origin != self.origins.get(name):
+                raise UserError(
+                    f"{self.folder} was trained on {describe_origin(self.origins.get(name))} as its stream {name}, "
+                    f"but {place} has {describe_origin(origin)}. Give it features that were made the same way."
+                )
 
     def training_answers(self) -> list[str]:
         path = self.folder / "training_answers.json"

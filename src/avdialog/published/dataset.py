@@ -118,7 +118,8 @@ class AVSDDataset(Dataset[tuple[Any, ...]]):
         length = len(text["input_ids"])
         question = length - len(turn["history"][-1]) - 1 - settings.state_tokens
         problems = Problems()
-        streams = self._source.features.read(dialog, problems, any_width=True)  # their settings give no widths
+        # Their settings give no widths.
+        streams = [rows for rows, _ in self._source.features.read(dialog, problems, any_width=True)]
         if len(problems):
             raise UserError(self._source.features.describe(problems, 1))
         ids, labels = torch.tensor(text["input_ids"]), torch.tensor(text["lm_labels"])

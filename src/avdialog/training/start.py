@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,12 @@ import torch
 from avdialog.config.resolve import flatten
 from avdialog.config.settings import Settings
 from avdialog.data.dataset import DialogDataset
+from avdialog.data.origins import OriginCheck
 from avdialog.data.preprocess import Source
 from avdialog.errors import UserError, some_of, suggestion
 from avdialog.evaluation.datasets import open_split
-from avdialog.files.atomic import locked, remove_drafts
+from avdialog.files.atomic import locked_by_first_process, remove_drafts
+from avdialog.files.extracted import TRANSCRIPT
 from avdialog.files.formats import fingerprint
 from avdialog.models.build import Blueprint
 from avdialog.models.devices import start_accelerator
@@ -30,7 +31,17 @@ log = logging.getLogger(__name__)
 
 # A run may resume with other values of these, as they do not change what it learns.
 _FREE_ON_RESUME = (
-    *("cpu", "runs", "processed", "wandb.", "decode.batch_size", "train.workers", "train.save_every"),
+    *(
+        "cpu",
+        "runs",
+        "processed",
+        "wandb.",
+        "extract.",
+        "pretrained.",
+        "decode.batch_size",
+        "train.workers",
+        "train.save_every",
+    ),
     *("train.batch_size", "train.accumulation", "train.parallel", "train.checkpoint_activations", "train.compile"),
 )
 
@@ -46,7 +57,7 @@ def train(settings: Settings, tag: str) -> Run:
     if not tag or tag.startswith(".") or Path(tag).name != tag:
         raise UserError(f"The tag {tag!r} must be a plain folder name. The setting `runs` says where it goes.")
     folder = settings.runs / tag
-    with locked(folder, wait=False) if os.environ.get("RANK", "0") == "0" else nullcontext():
+    with locked_by_first_process(folder):
         run, progress = _earlier_run(folder, settings)
         if run and progress and progress.finished:
             log.info("%s is finished, and stays as it is. For another run, give another --tag.", folder)
@@ -59,6 +70,9 @@ def train(settings: Settings, tag: str) -> Run:
         blueprint = run.blueprint(settings) if run else Blueprint(settings)
         training = [open_split(source, blueprint) for source in sources]
         validation = {name: open_split(source, blueprint) for name, source in val_sources.items()}
+        found = OriginCheck()
+        for data in [*training, *validation.values()]:
+            found.add(str(data.source), data.store.origins)
         model = (
             run.load("last", blueprint, settings.train.precision == "float64")
             if run and progress
@@ -82,7 +96,8 @@ def train(settings: Settings, tag: str) -> Run:
             if not run:
                 answers = [answer for dataset in training for answer in dataset.answers()]
                 captions = any(dialog.caption or dialog.summary for source in sources for dialog in source.dialogs)
-                Run.create(folder, blueprint, answers, saw_captions=captions)
+                transcripts = {TRANSCRIPT: sources[0].transcribed_by} if settings.dataset.transcripts else {}
+                Run.create(folder, blueprint, answers, saw_captions=captions, origins=found.origins | transcripts)
         accelerator.wait_for_everyone()
         run = Run(folder)
         if progress:

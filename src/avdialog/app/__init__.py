@@ -1,0 +1,1 @@
+"""Conversations about a video: in Python, and in the browser."""

@@ -1,0 +1,80 @@
+"""Synthetic clips with sound: a coloured shape that moves, and a tone. Each fact is drawn independently."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from avdialog.demo.dialog_files import Asked, Topic, write_test, write_training
+from avdialog.errors import import_extra
+from avdialog.progress import progress_bar
+
+SECONDS, FRAME_RATE, SAMPLE_RATE, SIDE = 2, 12, 16000, 160
+NEW_CLIP = "new_clip.mp4"
+
+COLOURS = {"red": (230, 40, 40), "green": (40, 200, 70), "blue": (60, 110, 255), "yellow": (240, 220, 40)}
+MOVES = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+TONES = {"low": 220, "middle": 660, "high": 2000}  # Hz
+
+
+TOPICS = {
+    "colour": Topic("appearance", "What colour is it?", "It is {}.", list(COLOURS)),
+    "shape": Topic("appearance", "What shape is it?", "It is a {}.", ["circle", "square", "triangle"]),
+    "movement": Topic("motion", "Which way does it move?", "It moves {}.", list(MOVES)),
+    "tone": Topic("sound", "What can you hear?", "I hear a {} tone.", list(TONES)),
+}
+NEW_FACTS = {"colour": "yellow", "shape": "triangle", "movement": "up", "tone": "high"}
+
+
+def write_corpus(folder: Path, train: int = 400, val: int = 20, test: int = 60) -> list[str]:
+    """Write `data/videos/`, `data/raw/` and a clip that is in no split. Give the training text."""
+    rng = np.random.default_rng(0)
+    dialogs: dict[str, list[dict[str, Any]]] = {"train": [], "val": [], "test": []}
+    videos = [(split, n) for split, size in zip(dialogs, (train, val, test), strict=True) for n in range(size)]
+    for split, number in progress_bar("Drawing", "clip", videos):
+        name = f"{split[:2].upper()}{number:04}"
+        facts = {key: str(rng.choice(topic.values)) for key, topic in TOPICS.items()}
+        write_clip(folder / f"data/videos/{name}.mp4", facts, rng)
+        turns = [_turn(str(key), facts, rng, split) for key in rng.permutation(list(TOPICS))]
+        dialogs[split].append({"image_id": name, "dialog": turns})
+    write_clip(folder / NEW_CLIP, NEW_FACTS, rng)
+    asked = [Asked(d, n, [turn["answer"]]) for d in dialogs["test"] for n, turn in enumerate(d["dialog"])]
+    write_test(folder / "data/raw", 7, asked)
+    return write_training(folder / "data/raw", dialogs["train"], dialogs["val"])
+
+
+def _turn(key: str, facts: dict[str, str], rng: np.random.Generator, split: str) -> dict[str, str]:
+    question = TOPICS[key].question
+    if split == "train":  # as people type it
+        question = str(rng.choice([question, question.lower()])).replace("?", str(rng.choice(["?", " ?", ""])))
+        question = question.replace("colour", str(rng.choice(["colour", "color"])))
+    return {"question": question, "answer": TOPICS[key].answer.format(facts[key])}
+
+
+def write_clip(path: Path, facts: dict[str, str], rng: np.random.Generator) -> None:
+    av = import_extra("av", "video", "The video demo")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    radius, centre = rng.uniform(24, 32), SIDE / 2 + rng.uniform(-14, 14, 2)
+    travel = rng.uniform(45, 65) * np.array(MOVES[facts["movement"]])
+    colour, background = np.array(COLOURS[facts["colour"]]) * rng.uniform(0.85, 1), rng.uniform(10, 45)
+    instants = np.arange(SECONDS * SAMPLE_RATE) / SAMPLE_RATE
+    tone = rng.uniform(0.2, 0.6) * np.sin(2 * np.pi * TONES[facts["tone"]] * rng.uniform(0.93, 1.07) * instants)
+    samples = (tone + 0.01 * rng.normal(size=len(tone))).astype(np.float32)
+
+    with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
+        picture = container.add_stream("libx264", FRAME_RATE, width=SIDE, height=SIDE)
+        sound = container.add_stream("aac", SAMPLE_RATE, layout="mono")
+        for progress in np.linspace(-0.5, 0.5, SECONDS * FRAME_RATE):
+            inside = _shape(facts["shape"], centre + progress * travel, radius)
+            pixels = np.where(inside[..., None], colour, background).astype(np.uint8)
+            container.mux(picture.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = SAMPLE_RATE, 0
+        container.mux([*sound.encode(frame), *sound.encode(), *picture.encode()])
+
+
+def _shape(shape: str, centre: np.ndarray, radius: float) -> np.ndarray:
+    y, x = (np.mgrid[:SIDE, :SIDE] - centre[::-1, None, None]) / radius
+    if shape == "circle":
+        return x**2 + y**2 < 1
+    return np.maximum(abs(x), abs(y)) < 0.9 if shape == "square" else (abs(x) < (y + 1) * 0.6) & (y < 0.9)

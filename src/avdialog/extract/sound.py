@@ -1,0 +1,86 @@
+"""Sound: an audio encoder's rows, and a transcript of the speech."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoFeatureExtractor, WhisperForConditionalGeneration, WhisperProcessor
+
+from avdialog.config.settings import ExtractorSettings
+from avdialog.extract.encoders import Extractor, Found, pooled
+from avdialog.extract.video import VideoFile
+from avdialog.files.hub import from_pretrained, load_weights
+
+SHORTEST_SECONDS = 0.25  # an encoder's convolutions need some input; less is padded with silence
+SILENCE = 1e-3  # a peak below this is not transcribed, as Whisper would make words up
+
+
+class Sound(Extractor):
+    """Whisper reads many rows' stretches at once, and its states are shared out. Others read one at a time."""
+
+    shaped_by = ("seconds",)
+
+    def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
+        super().__init__(settings, device)
+        self.encoder = self.load_encoder("input_features", "input_values")
+        self.prepare: Any = from_pretrained(AutoFeatureExtractor.from_pretrained, settings.model)
+
+    def extract(self, video: VideoFile) -> Found:
+        rate, whisper_samples = self.prepare.sampling_rate, getattr(self.prepare, "n_samples", 0)
+        times = video.row_times(self.settings.seconds)
+        stretch = max(1, round(video.seconds / len(times) * rate))
+        length = stretch * max(1, whisper_samples // stretch)
+        rows = []
+        for windows in self.batches(in_windows(video.sound(rate), length)):
+            padded = [np.pad(w, (0, max(length, int(SHORTEST_SECONDS * rate)) - len(w))) for w in windows]
+            inputs = self.prepare(padded, sampling_rate=rate, return_tensors="pt")
+            output = self.encoder(inputs[self.encoder.main_input_name].to(self.device))
+            if not whisper_samples:
+                rows += list(pooled(output).cpu().numpy())
+                continue
+            for window, states in zip(windows, output.last_hidden_state.cpu().numpy(), strict=True):
+                per_sample = len(states) / whisper_samples
+                for start in range(0, len(window), stretch):
+                    end = min(start + stretch, len(window))
+                    rows.append(states[int(start * per_sample) : int(end * per_sample) + 1].mean(0))
+        rows = rows[: len(times)]
+        return Found(np.stack(rows) if rows else np.empty((0, 0), np.float32), times[: len(rows)])
+
+
+class Speech(Extractor):
+    def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
+        super().__init__(settings, device)
+        config = from_pretrained(AutoConfig.from_pretrained, settings.model)
+        if config.model_type != "whisper":
+            raise self.unsuited(config)
+        self.whisper = load_weights(WhisperForConditionalGeneration, settings.model).to(device)
+        self.processor: Any = from_pretrained(WhisperProcessor.from_pretrained, settings.model)
+
+    def extract(self, video: VideoFile) -> Found:
+        prepare, texts = self.processor.feature_extractor, []
+        windows = in_windows(video.sound(prepare.sampling_rate), prepare.n_samples, pause=prepare.sampling_rate // 10)
+        for batch in self.batches(window for window in windows if np.abs(window).max() > SILENCE):
+            inputs = prepare(batch, sampling_rate=prepare.sampling_rate, return_tensors="pt").to(self.device)
+            # Whisper's own rule for a window with no speech.
+            ids = self.whisper.generate(**inputs, temperature=0.0, no_speech_threshold=0.6, logprob_threshold=-1.0)
+            texts += self.processor.batch_decode(ids, skip_special_tokens=True)
+        return Found(np.empty((0, 0), np.float32), text=" ".join(" ".join(texts).split()))
+
+
+def in_windows(pieces: Iterable[np.ndarray], length: int, pause: int = 0) -> Iterator[np.ndarray]:
+    """Windows of `length` samples, and what is left. With `pause`, each ends at a quiet stretch that long."""
+    held: list[np.ndarray] = []
+    count = 0
+    for piece in pieces:
+        held.append(piece)
+        count += len(piece)
+        while count >= length:
+            samples, end = np.concatenate(held), length
+            if pause:  # so that no word is cut in two
+                starts = range(length - pause, length * 5 // 6, -pause)
+                end = min(starts, key=lambda start: np.abs(samples[start : start + pause]).sum()) + pause // 2
+            yield samples[:end]
+            held, count = [samples[end:]], count - end
+    if count:
+        yield np.concatenate(held)
