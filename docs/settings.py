@@ -44,6 +44,8 @@ mine {
 | `mixer_knn` and others | the [ablations](model.md#ablations) |
 | `mixer_nextqa` | NExT-QA, open-ended |
 | `mixer_smollm`, `mixer_smollm_text` | a [decoder-only backbone](model.md#decoder-only-backbones) |
+| `mixer_video`, `mixer_video_large` | streams [extracted from video files](video.md), on a laptop or a GPU |
+| `pretrained` | what `--pretrained` starts from |
 
 The tables below are written by `python docs/settings.py`.
 """

@@ -14,6 +14,7 @@ from avdialog.evaluation.datasets import open_split
 from avdialog.models.build import Blueprint
 
 ROOT = Path(__file__).parents[1]
+BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 QUICK = ["wandb.mode=disabled", "train.effective_batch=8", "decode.max_length=8"]
 TRAIN_FILE = Path("data/raw/train_set4DSTC7-AVSD.json")
 CHAT_TEMPLATE = (
@@ -33,9 +34,7 @@ def write(path, content):
 
 def browser_of(playwright):
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    return playwright.chromium.launch(
-        executable_path=shutil.which("chromium") or shutil.which("google-chrome"), args=flags
-    )
+    return playwright.chromium.launch(executable_path=BROWSER, args=flags)
 
 
 def blueprint_of(*overrides, preset="mixer"):

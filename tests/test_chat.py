@@ -28,7 +28,7 @@ def filmed_once(tmp_path_factory):
         patch.chdir(folder)
         tiny_encoder("dinov2"), tiny_encoder("whisper"), tiny_llava()
         assert run(["extract", "data/videos", *TINY]) == 0
-        widths = [f"streams.{name}.width=16" for name in ("appearance", "motion", "sound")]
+        widths = ["streams.appearance.width=16", "streams.motion.width=32", "streams.sound.width=16"]
         # Barely trained and with large weights, so that any change in the input shows in the answer.
         loud = ["backbone.config.init_std=1.0", "train.max_steps=1", "input.caption=cap"]
         assert run(["train", "--tag", "mixer", *QUICK, *widths, *loud]) == 0
@@ -81,9 +81,9 @@ def test_a_silent_video_goes_without_sound_and_mistakes_are_named(filmed, cli):
 
 
 def test_other_features_of_the_same_width_are_refused(filmed, cli):
-    cli("extract", "data/videos", "--out", "other", *TINY, "extract.motion.kind=frames")
-    assert "kind = differences" in cli.refuses("evaluate", "dataset.features=other")
-    assert "kind = frames" in cli.refuses("chat", "--video", "TE0000", "--features", "other")
+    cli("extract", "data/videos", "--out", "other", *TINY, "extract.motion.size=48")
+    assert "size = 32" in cli.refuses("evaluate", "dataset.features=other")
+    assert "size = 48" in cli.refuses("chat", "--video", "TE0000", "--features", "other")
     shutil.copy("other/motion/TE0001.npz", "data/features/motion")
     assert "The stream motion mixes two kinds of features" in cli.refuses("evaluate")
 

@@ -72,7 +72,7 @@ def test_the_example_in_each_help_runs(trained, cli, capsys):
             make_parser().parse_args([command, "--help"])
         example = capsys.readouterr().out.replace("\\\n", "").rpartition("\n  avdialog ")[2]
         assert make_parser().parse_args(shlex.split(example)).command == command
-        if command not in ("demo", "import-checkpoint"):  # one takes minutes, and the other the authors' files
+        if command not in ("demo", "import-checkpoint", "extract", "chat", "serve"):  # the slow tests run those
             cli(*shlex.split(example))
 
 

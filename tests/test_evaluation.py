@@ -12,7 +12,7 @@ from avdialog.evaluation.answerer import ModelAnswerer
 from avdialog.evaluation.blind import blind_tests
 from avdialog.evaluation.evidence import attended_span, timeline
 from avdialog.evaluation.exam import Exam
-from tests.helpers import browser_of, read, split_of, write
+from tests.helpers import BROWSER, browser_of, read, split_of, write
 
 pytestmark = pytest.mark.usefixtures("trained")
 

@@ -42,7 +42,8 @@ def test_each_architecture_gives_a_row_for_each_second_in_any_batch(cli, kind, m
     write_video("in/short.mkv", times=[0], sound=tone(0.01, 48000)[None])
     cli("extract", "in", *only(kind, model, "frames=4", "batch_size=2"))
     rows, record = extracted("long")
-    assert rows.shape == (3, 16) and len(np.unique(rows, axis=0)) == 3 and extracted("short")[0].shape == (1, 16)
+    width = 32 if kind == "differences" else 16
+    assert rows.shape == (3, width) and len(np.unique(rows, axis=0)) == 3 and extracted("short")[0].shape == (1, width)
     assert (record.times, record.seconds, record.origin["model"]) == ([0.5, 1.5, 2.5], 3, model)
     Path("out").rename("batched")
     cli("extract", "in/long.mkv", *only(kind, model, "frames=4", "batch_size=1"))
@@ -50,12 +51,12 @@ def test_each_architecture_gives_a_row_for_each_second_in_any_batch(cli, kind, m
 
 
 def test_sound_rows_follow_time_across_whispers_windows(cli):
-    sound = np.zeros((1, 65 * 8000), np.float32)
-    for name in ("quiet", "beep"):
+    sound = tone(65, 8000)[None]
+    for name in ("even", "beep"):
         write_video(f"in/{name}.mkv", times=[0, 64.9], sound=sound, rate=8000)
-        sound[0, 41 * 8000 : 42 * 8000] = tone(1, 8000)
+        sound[0, 41 * 8000 : 42 * 8000] = tone(1, 8000, 2000)
     cli("extract", "in", *only("sound", "whisper"))
-    change = np.abs(extracted("beep")[0] - extracted("quiet")[0]).sum(1)
+    change = np.abs(extracted("beep")[0] - extracted("even")[0]).sum(1)
     assert len(change) == 65 and change.argmax() == 41
 
 

@@ -21,6 +21,7 @@ _HOMES = {
     "score": "scoring.score",
     "load_run": "app.loading",
     "load_pretrained": "app.loading",
+    "Conversation": "app.conversation",
     "GroupedLinear": "models.layers",
     "Mixed": "models.mixer",
 }

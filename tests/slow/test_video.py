@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from avdialog.demo.clips import NEW_CLIP, NEW_FACTS, TOPICS, write_clip
 from avdialog.files.extracted import read_record
-from tests.helpers import browser_of
+from tests.helpers import BROWSER, browser_of
 from tests.media import write_video
 
 pytestmark = pytest.mark.slow
@@ -67,6 +67,7 @@ class Visitor:
         self.page.get_by_label("Question").press("Enter")
 
 
+@pytest.mark.skipif(not BROWSER, reason="needs chromium or google-chrome on the PATH")
 def test_two_visitors_upload_and_ask_in_a_browser(address):
     write_clip(Path("other.mp4"), OTHER_FACTS, np.random.default_rng(1))
     Path("large.mp4").write_bytes(bytes(1_100_000))

@@ -45,7 +45,7 @@ class Extractor(ABC):
         config = from_pretrained(AutoConfig.from_pretrained, name)
         if type(config) not in MODEL_MAPPING:
             raise self.unsuited(config)
-        model_class = MODEL_MAPPING[type(config)]
+        model_class: Any = MODEL_MAPPING[type(config)]
         # Classifiers such as ViT's are saved without the pooler that their encoder would add.
         unpooled = {"add_pooling_layer": False} if takes(model_class.__init__, "add_pooling_layer") else {}
         model = load_weights(model_class, name, **unpooled)

@@ -61,6 +61,6 @@ def distinct(masks: Tensor, qualities: Tensor) -> Tensor:
 
 
 def pool(masks: Tensor, embeddings: Tensor) -> Tensor:
-    """The mean of the embeddings [width, h, w] under each mask."""
-    weights = functional.adaptive_avg_pool2d(masks[:, None].float(), embeddings.shape[1:]).flatten(1)
+    """The mean of the embeddings [width, side, side] under each mask."""
+    weights = functional.adaptive_avg_pool2d(masks[:, None].float(), embeddings.shape[-1]).flatten(1)
     return weights / weights.sum(1, keepdim=True) @ embeddings.flatten(1).T

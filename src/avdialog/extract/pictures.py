@@ -1,6 +1,7 @@
 """Appearance and motion: an encoder on frames, on their differences, or on short clips."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,11 +36,14 @@ class Frames(Extractor):
 
     def extract(self, video: VideoFile) -> Found:
         times = video.row_times(self.settings.seconds)
-        rows = [
-            pooled(self.encoder(self.normalise(np.stack(batch), self.device), **self.options)).cpu().numpy().copy()
-            for batch in self.batches(self.inputs(video, times))
-        ]
+        rows = []
+        for batch in self.batches(self.inputs(video, times)):
+            output = self.encoder(self.normalise(np.stack(batch), self.device), **self.options)
+            rows.append(self.pool(output).cpu().numpy().copy())  # a view would keep all the states in memory
         return Found(np.concatenate(rows), times)
+
+    def pool(self, output: Any) -> Tensor:
+        return pooled(output)
 
     def inputs(self, video: VideoFile, times: np.ndarray) -> Iterator[np.ndarray]:
         return (clip[0] for clip in self.clips(video, times, 1))
@@ -58,6 +62,15 @@ class Differences(Frames):
 
     def inputs(self, video: VideoFile, times: np.ndarray) -> Iterator[np.ndarray]:
         return (127.5 + (after / 2 - before / 2) for before, after in self.clips(video, times, 2, span=0.5))
+
+    def pool(self, output: Any) -> Tensor:
+        """How the patches lean down and right. An encoder's summary is trained to be the same for a mirror image."""
+        grid = output.last_hidden_state
+        if grid.ndim == 3:  # tokens, with any that are not patches in front
+            side = math.isqrt(grid.shape[1])
+            grid = grid[:, -side * side :].mT.unflatten(2, (side, side))
+        slope = torch.linspace(-3, 3, grid.shape[-1], device=grid.device)  # steep, as the two sides mostly cancel
+        return torch.cat([(grid * slope[:, None]).mean((2, 3)), (grid * slope).mean((2, 3))], 1)
 
 
 class Clips(Frames):

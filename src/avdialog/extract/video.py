@@ -95,20 +95,19 @@ class VideoFile:
 
     def _measure(self, container: Any, picture: Any) -> float:
         """From the packets, as a browser's recording states no length, and a file cut short states too much."""
-        seconds = last_of_any = 0.0
-        pictures = 0
-        played = {picture.index, *(stream.index for stream in container.streams.audio)}
+        last: dict[int, tuple[float, float]] = {}  # by stream: the start and length of the packet that is played last
         for packet in container.demux():
-            pictures += packet.stream.index == picture.index and packet.size > 0
-            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+            stamp = packet.dts if packet.pts is None else packet.pts
+            if packet.size and stamp is not None:
                 lasts = float(packet.duration * packet.time_base) if packet.duration else self._frame_seconds
-                end = float(stamp * packet.time_base) + lasts - self._start
-                last_of_any = max(last_of_any, end)
-                seconds = max(seconds, end) if packet.stream.index in played else seconds
-        if not pictures or seconds <= 0:
+                timing = float(stamp * packet.time_base) - self._start, lasts
+                last[packet.stream.index] = max(timing, last.get(packet.stream.index, timing))
+        played = [stream.index for stream in (picture, *container.streams.audio)]
+        seconds = max((sum(last[index]) for index in played if index in last), default=0)
+        if picture.index not in last or seconds <= 0:
             raise UserError(f"{self.path} has no pictures.")
         stated = (container.duration or 0) / self._av.time_base
-        if last_of_any + max(self._start, 0) < 0.9 * stated - 1:
+        if max(map(sum, last.values())) + max(self._start, 0) < 0.9 * stated - 1:
             raise UserError(f"{self.path} is cut short: it states {stated:.1f} s and holds {seconds:.1f} s.")
         if seconds > MAX_SECONDS:
             raise UserError(f"{self.path} lasts {seconds / 3600:.0f} hours; the limit is {MAX_SECONDS // 3600}.")
