@@ -1,4 +1,7 @@
+import importlib
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -30,6 +33,15 @@ def read(path):
 def write(path, content):
     Path(path).write_text(json.dumps(content))
     return Path(path)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def help_example(command):
+    docstring = importlib.import_module(f"avdialog.cli.{command.replace('-', '_')}").__doc__
+    return shlex.split(docstring.replace("\\\n", "").rpartition("\n  avdialog ")[2])
 
 
 def browser_of(playwright):

@@ -10,14 +10,11 @@ from pathlib import Path
 import pytest
 
 import avdialog
-from avdialog.cli.main import COMMANDS, make_parser
+from avdialog import load_settings
+from avdialog.cli.main import COMMANDS, make_parser, parse
 from avdialog.files.lines import read_lines
 from docs.settings import page
-from tests.helpers import ROOT
-
-
-def blocks(name, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
+from tests.helpers import ROOT, blocks
 
 
 def test_the_settings_page_is_current():
@@ -34,6 +31,22 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
                     f"{path.name}: {anchor}"
                 )
+
+
+def test_every_command_in_the_docs_has_valid_flags_and_settings():
+    scripts = {"train.py": "train", "evaluate.py": "evaluate", "data/preprocess.py": "preprocess"}
+    checked = 0
+    for page_path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = "".join(blocks(page_path, "sh")).replace("\\\n", "").replace("$model", "mixer").replace("$seed", "1")
+        for name, value in re.findall(r'^(\w+)="(.*)"$', text, re.MULTILINE):
+            text = text.replace(f"${name}", value)
+        for program, rest in re.findall(
+            r"(?:^| )(avdialog|train.py|evaluate.py|data/preprocess.py) ([^&\n]*)", text, re.M
+        ):
+            args = parse([*filter(None, [scripts.get(program)]), *shlex.split(rest, comments=True)])
+            load_settings(getattr(args, "model", "mixer"), getattr(args, "overrides", []))
+            checked += 1
+    assert checked > 35
 
 
 def test_the_examples_of_extending_run(workspace, cli, monkeypatch):

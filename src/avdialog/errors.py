@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import shlex
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -30,7 +32,8 @@ def some_of(items: Iterable[object], most: int = 5) -> str:
 
 
 def install_hint(extra: str) -> str:
-    return f'run `pip install ".[{extra}]"` in the avdialog folder'
+    """For this very interpreter, where pip finds avdialog installed and adds only what the extra needs."""
+    return f'run `{shlex.quote(sys.executable)} -m pip install "avdialog[{extra}]"`'
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from avdialog import Run
+from avdialog import Run, score
 from avdialog.demo.corpus import TOPICS
 from avdialog.evaluation.answerer import ModelAnswerer
 from avdialog.evaluation.blind import blind_tests
@@ -17,7 +18,7 @@ from avdialog.evaluation.exam import Exam
 from avdialog.evaluation.kinds import kind_of
 from avdialog.files.lines import read_lines
 from avdialog.scoring.scored import Item
-from tests.helpers import ROOT, read, split_of
+from tests.helpers import ROOT, blocks, chat_backbone, read, split_of
 
 pytestmark = pytest.mark.slow
 
@@ -25,11 +26,12 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder / "site", ROOT], check=True
-    )
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
+    subprocess.run([*pip, "install", "--no-deps", "--target", folder / "site", *folder.glob("*.whl")], check=True)
     environment = os.environ | {
         "PYTHONPATH": str(folder / "site"),
+        "PATH": os.pathsep.join([str(folder / "site/bin"), str(Path(sys.executable).parent), os.environ["PATH"]]),
         "HF_HUB_OFFLINE": "1",
         "HF_HOME": str(folder / "empty"),
     }
@@ -45,6 +47,8 @@ def demo(tmp_path_factory):
     output = python("-m", "avdialog", "demo", "--out", "my demo")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder / "my demo")
+        for name, value in environment.items():
+            patch.setenv(name, value)
         yield output
 
 
@@ -77,5 +81,44 @@ def test_with_another_videos_stream_its_questions_fall_to_chance(demo):
 
 
 def test_time_spans_beat_the_whole_video(demo, cli):
-    summary = json.loads(cli("evaluate", "--dstc", 10, "--no-meteor", "--json").out)
+    summary = json.loads(cli("evaluate", "--run", "models/mixer", "--dstc", 10, "--no-meteor", "--json").out)
     assert all(summary["intervals"][name][0] > guess for name, guess in summary["whole_video"].items())
+
+
+def shell(script, folder="."):
+    result = subprocess.run(["sh", "-ec", script], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_init_makes_a_folder_in_which_the_main_job_runs(demo, tmp_path):
+    shell("avdialog init", tmp_path)
+    assert {path.name for path in tmp_path.glob("config/*")} == {path.name for path in ROOT.glob("config/*")}
+    for name in ("data/raw", "backbone"):
+        shutil.copytree(name, tmp_path / name, dirs_exist_ok=True)
+    small = "--model mixer_text backbone.name=backbone backbone.pretrained=false input.max_length=256"
+    job = (
+        f"python data/preprocess.py {small}; python train.py {small} train.max_steps=1; python evaluate.py --no-meteor"
+    )
+    assert "CIDEr" in shell(job, tmp_path)
+
+
+def test_the_ablation_with_three_seeds_in_the_docs(demo):
+    (script,) = [block for block in blocks("docs/training.md", "sh") if "for seed" in block]
+    table = shell(script).partition("\\begin{tabular}")[2]
+    assert "full (3 runs)" in table and "kNN (3 runs)" in table
+
+
+def test_a_tiny_llama_learns_the_demo(demo, cli):
+    cli(
+        "train",
+        "--tag",
+        "llama",
+        *chat_backbone("llama"),
+        "train.epochs=8",
+        "train.effective_batch=16",
+        "wandb.mode=disabled",
+    )
+    cli("evaluate", "--run", "models/llama", "--no-meteor")
+    items = score("models/llama/dstc7/answers.json", "data/raw/test_set4DSTC7-AVSD_multiref.json", meteor=False).items
+    assert sum(item.answer in item.references for item in items) >= 0.9 * len(items)

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from avdialog.demo.clips import NEW_CLIP, NEW_FACTS, TOPICS, write_clip
 from avdialog.files.extracted import read_record
-from tests.helpers import BROWSER, browser_of
+from tests.helpers import BROWSER, browser_of, help_example
 from tests.media import write_video
 
 pytestmark = pytest.mark.slow
@@ -39,11 +39,16 @@ def test_the_demo_learns_sight_and_sound_and_chats_about_a_new_clip(demo):
     assert said == [topic.answer.format(NEW_FACTS[key]) for key, topic in TOPICS.items()]
 
 
+def test_the_examples_in_the_help_run(demo, cli):
+    assert "1 videos extracted" in cli(*help_example("extract")).out
+    assert cli(*help_example("chat")).out == "It is yellow.\n"
+
+
 @pytest.fixture
 def address(demo):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "avdialog", "serve", "--port", str(port), "--max-upload", "1"]
+    command = [sys.executable, "-m", "avdialog", *help_example("serve"), "--port", str(port), "--max-upload", "1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert f"http://127.0.0.1:{port}" in server.stdout.readline()
@@ -78,7 +83,9 @@ def test_two_visitors_upload_and_ask_in_a_browser(address):
         second.ask("What colour is it?")
         expect(second.page.get_by_label("Problem")).to_have_value("Upload a video first.")
         second.upload("large.mp4")
-        expect(second.page.get_by_text(re.compile("exceeds", re.IGNORECASE))).to_be_visible()
+        expect(second.page.locator("#video")).to_contain_text(re.compile("Error.*up to 1 MB"))
+        large = {"files": {"name": "large.mp4", "mimeType": "video/mp4", "buffer": Path("large.mp4").read_bytes()}}
+        assert second.page.request.post(f"{address}/gradio_api/upload", multipart=large).status == 413
 
         first.upload(NEW_CLIP)
         expect(first.page.locator("#video video")).to_be_visible()

@@ -1,5 +1,6 @@
 """The page in the browser: upload a video, and ask about it."""
 
+import html
 import os
 import tempfile
 from collections.abc import Callable
@@ -31,10 +32,10 @@ class Visit:
     def messages(self) -> list[dict[str, Any]]:
         turns = self.conversation.history if self.conversation else []
         pairs = (pair for turn in turns for pair in (("user", turn.question), ("assistant", turn.answer)))
-        return [{"role": role, "content": text} for role, text in pairs]
+        return [{"role": role, "content": html.escape(text or "")} for role, text in pairs]  # the chat shows HTML
 
 
-def make_page(gr: Any, assistant: Assistant, title: str) -> Any:
+def make_page(gr: Any, assistant: Assistant, title: str, max_upload_bytes: int) -> Any:
     def ask(visit: Visit, upload: str | None, caption: str, question: str) -> tuple[Any, ...]:
         try:
             if not upload:
@@ -65,12 +66,13 @@ def make_page(gr: Any, assistant: Assistant, title: str) -> Any:
         visit = gr.State(Visit())
         with gr.Row():
             with gr.Column():
-                video = gr.Video(label="Video", sources=["upload"], include_audio=True, height=320, elem_id="video")
+                label = f"Video, up to {max_upload_bytes / 1e6:g} MB"
+                video = gr.Video(label=label, sources=["upload"], include_audio=True, height=320, elem_id="video")
                 caption = gr.Textbox(label="Caption, if you have one", max_lines=3)
                 frame = gr.Image(label="The moment", height=160, visible=False, interactive=False, elem_id="moment")
                 seek, start = gr.Button(visible=False, elem_id="seek"), gr.Number(visible="hidden")
             with gr.Column():
-                chat = gr.Chatbot(label=title, render_markdown=False, height=420, buttons=[], elem_id="chat")
+                chat = gr.Chatbot(label=title, render_markdown=False, latex_delimiters=[], height=420, buttons=[])
                 question = gr.Textbox(label="Question", submit_btn=True, max_lines=1, elem_id="question")
                 problem = gr.Textbox(label="Problem", visible=False, interactive=False, elem_id="problem")
         moment = [frame, seek, start]
@@ -91,7 +93,7 @@ def serve(load: Callable[[], tuple[Assistant, str]], port: int, max_upload_bytes
     with tempfile.TemporaryDirectory(prefix="avdialog-") as uploads:
         os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=uploads)
         gr = import_extra("gradio", "app", "The page")
-        page = make_page(gr, *load())
+        page = make_page(gr, *load(), max_upload_bytes)
         try:
             _, address, _ = page.launch(
                 server_name=HOST,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from avdialog.cli.arguments import user_path
-from avdialog.errors import UserError, import_extra
+from avdialog.errors import UserError
 
 if TYPE_CHECKING:
     from avdialog.demo.dialog_files import Topic
@@ -35,8 +35,6 @@ def execute(args: Namespace) -> None:
     from avdialog.demo.setup import make_demo_workspace
 
     folder = args.out or Path("demo-video" if args.video else "demo")
-    if args.video:
-        import_extra("av", "video", "The video demo")
     print(f"Making a synthetic corpus in {folder}. Its scores say nothing about real videos.", flush=True)
     make_demo_workspace(folder, args.video)
     for command in ["-m avdialog extract data/videos"] * args.video + COMMANDS:

@@ -52,13 +52,18 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def run(arguments: Sequence[str]) -> int:
-    """Run a command in this process, and give its exit code."""
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
     args, rest = make_parser().parse_known_args(arguments)
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
         args.parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # settings may come between the flags
         args.overrides += rest
+    return args
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command in this process, and give its exit code."""
+    args = parse(arguments)
     _set_up_output()
     try:
         args.execute(args)

@@ -8,9 +8,8 @@ from typing import Any
 
 from avdialog.config.settings import Settings
 from avdialog.data.dialog import Dialog, TokenDialog
-from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
-from avdialog.files.hub import from_pretrained
+from avdialog.files.hub import load_tokenizer
 
 PLACEHOLDER = "<place_holder>"
 ADDED_TOKENS = [PLACEHOLDER, "<s0>", "<s1>", "<s2>", "<s3>", "<s4>", "<s5>"]
@@ -65,18 +64,3 @@ class Vocabulary:
         added = set(self.added_ids)
         words = sorted(entry for entry in self.tokenizer.get_vocab().items() if entry[1] not in added)
         return fingerprint([words, self.encode("Isn't it  5:30 , é ?\n")])
-
-
-def load_tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
-
-    def load(source: str, **options: Any) -> Any:
-        tokenizer: Any = AutoTokenizer.from_pretrained(source, **options)
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # the library makes one up if files are missing
-            raise OSError("its tokenizer files are missing")
-        return tokenizer
-
-    tokenizer = from_pretrained(load, name)
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise UserError(f"{name} has no tokenizer that the `tokenizers` library can run.")
-    return tokenizer

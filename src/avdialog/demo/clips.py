@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from avdialog.demo.dialog_files import Asked, Topic, write_test, write_training
-from avdialog.errors import import_extra
+from avdialog.extract.video import import_av
 from avdialog.progress import progress_bar
 
 SECONDS, FRAME_RATE, SAMPLE_RATE, SIDE = 2, 12, 16000, 160
@@ -52,7 +52,7 @@ def _turn(key: str, facts: dict[str, str], rng: np.random.Generator, split: str)
 
 
 def write_clip(path: Path, facts: dict[str, str], rng: np.random.Generator) -> None:
-    av = import_extra("av", "video", "The video demo")
+    av = import_av()
     path.parent.mkdir(parents=True, exist_ok=True)
     radius, centre = rng.uniform(24, 32), SIDE / 2 + rng.uniform(-14, 14, 2)
     travel = rng.uniform(45, 65) * np.array(MOVES[facts["movement"]])

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoFeatureExtractor, WhisperForConditionalGeneration, WhisperProcessor
+from transformers import AutoConfig, AutoFeatureExtractor, GenerationConfig, WhisperForConditionalGeneration
 
 from avdialog.config.settings import ExtractorSettings
 from avdialog.extract.encoders import Extractor, Found, pooled
 from avdialog.extract.video import VideoFile
-from avdialog.files.hub import from_pretrained, load_weights
+from avdialog.files.hub import from_pretrained, load_tokenizer, load_weights
 
 SHORTEST_SECONDS = 0.25  # an encoder's convolutions need some input; less is padded with silence
 SILENCE = 1e-3  # a peak below this is not transcribed, as Whisper would make words up
@@ -55,16 +55,19 @@ class Speech(Extractor):
         if config.model_type != "whisper":
             raise self.unsuited(config)
         self.whisper = load_weights(WhisperForConditionalGeneration, settings.model).to(device)
-        self.processor: Any = from_pretrained(WhisperProcessor.from_pretrained, settings.model)
+        # Apart, as the weights may be cached without it, and the library would then make one up.
+        self.whisper.generation_config = from_pretrained(GenerationConfig.from_pretrained, settings.model)
+        self.prepare: Any = from_pretrained(AutoFeatureExtractor.from_pretrained, settings.model)
+        self.tokenizer = load_tokenizer(settings.model)
 
     def extract(self, video: VideoFile) -> Found:
-        prepare, texts = self.processor.feature_extractor, []
+        prepare, texts = self.prepare, []
         windows = in_windows(video.sound(prepare.sampling_rate), prepare.n_samples, pause=prepare.sampling_rate // 10)
         for batch in self.batches(window for window in windows if np.abs(window).max() > SILENCE):
             inputs = prepare(batch, sampling_rate=prepare.sampling_rate, return_tensors="pt").to(self.device)
             # Whisper's own rule for a window with no speech.
             ids = self.whisper.generate(**inputs, temperature=0.0, no_speech_threshold=0.6, logprob_threshold=-1.0)
-            texts += self.processor.batch_decode(ids, skip_special_tokens=True)
+            texts += self.tokenizer.batch_decode(ids, skip_special_tokens=True)
         return Found(np.empty((0, 0), np.float32), text=" ".join(" ".join(texts).split()))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,11 +25,14 @@ _FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg"
 _GAP_SECONDS = 0.1  # a shorter jump in the sound's timestamps is rounding
 
 
+def import_av() -> ModuleType:
+    return import_extra("av", "video", "Reading and writing videos")
+
+
 class VideoFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._av = import_extra("av", "video", "Reading videos")
-        import_extra("PIL", "video", "Reading videos")
+        self._av = import_av()
         with self._open() as container:
             picture = container.streams.best("video")
             if picture is None or picture.disposition & self._av.stream.Disposition.attached_pic:
@@ -143,6 +147,7 @@ def fingerprint_of(path: Path) -> str:
 
 def find_videos(places: Iterable[Path]) -> dict[str, Path]:
     """Files, and the videos at any depth in folders, by their names without the extension."""
+    import_av()  # once, and not as the fault of each file
     videos: dict[str, Path] = {}
     for place in places:
         if not place.exists():

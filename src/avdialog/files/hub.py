@@ -40,6 +40,21 @@ def load_weights(model_class: Any, name: str, **options: Any) -> Any:
     return model
 
 
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    def load(source: str, **options: Any) -> Any:
+        tokenizer: Any = AutoTokenizer.from_pretrained(source, **options)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # the library makes one up if files are missing
+            raise OSError("its tokenizer files are missing")
+        return tokenizer
+
+    tokenizer = from_pretrained(load, name)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UserError(f"{name} has no tokenizer that the `tokenizers` library can run.")
+    return tokenizer
+
+
 def _check_reachable(name: str) -> None:
     """Ask once: the library's own downloads retry for minutes."""
     from huggingface_hub import constants, get_session, hf_hub_url

@@ -1,0 +1,65 @@
+"""Write a tiny workspace in today's formats, for later releases to open: python -m tests.stored.write NAME
+
+Run it when a format's version rises, with a new name. The folders that are here never change.
+"""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from contextlib import chdir, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+import avdialog
+from avdialog.demo.setup import make_demo_workspace
+from avdialog.errors import Interrupted
+from avdialog.files.extracted import Record, write_extracted
+from avdialog.training.engine import Engine
+
+SETTINGS = [
+    *("streams.i3d_rgb=null", "streams.i3d_flow=null", "input.rows=3", "mixer.top_k=2", "mixer.learner_heads=1"),
+    *(
+        "backbone.config={d_model = 16, encoder_ffn_dim = 8, decoder_ffn_dim = 8, init_std = 1.0}",
+        "backbone.config.max_position_embeddings=96",
+        "input.max_length=96",
+    ),
+    *(
+        "train.effective_batch=4",
+        "train.max_steps=4",
+        "decode.max_length=6",
+        "decode.length_reward=2",
+        "wandb.mode=disabled",
+    ),
+]
+
+
+def write_workspace():
+    for path in Path("data/features").glob("vggish*/*.npy"):  # as if `extract` had made this stream
+        rows, origin = np.load(path)[:4], {"kind": "sound", "model": "made-up", "seconds": 1.0}
+        write_extracted(path.with_suffix(".npz"), rows, Record(origin, "0-0", 4.0, [0.5, 1.5, 2.5, 3.5]))
+        path.unlink()
+    settings = avdialog.load_settings("mixer", SETTINGS)
+    avdialog.evaluate(avdialog.train(settings, "finished"), split="val", meteor=False)
+
+    def stopping_step(engine, batches, step, steps, take=Engine.step):
+        if step == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return take(engine, batches, step, steps)
+
+    with patch.object(Engine, "step", stopping_step), suppress(Interrupted):
+        avdialog.train(settings, "stopped")
+    Path("settings.json").write_text(json.dumps(SETTINGS))
+
+
+if __name__ == "__main__":
+    target = Path(__file__).with_name(sys.argv[1]).resolve()
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        make_demo_workspace(Path(), train=2, val=1, test=1)
+        write_workspace()
+        unneeded = ".*", "*.py", "*.md", "*.html", "i3d_*", "*_testset", "test_set*", "*.csv", "best.safetensors"
+        shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*unneeded))

@@ -1,0 +1,112 @@
+"""What every later release must keep: the stored formats, and the public names."""
+
+import inspect
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+from torch.testing import assert_close
+
+import avdialog
+from avdialog import Run, UserError
+from avdialog.app.assistants import Assistant
+from avdialog.cli.main import make_parser
+from avdialog.config.hocon import read_hocon
+from avdialog.config.resolve import setting_names
+from avdialog.data.dataset import DialogDataset
+from avdialog.data.store import Store, check_store
+from avdialog.evaluation.evaluate import load_answerer
+from avdialog.evaluation.exam import Exam
+from avdialog.files.extracted import read_record
+from avdialog.files.formats import VERSIONS, read_stamped
+from avdialog.models import weights
+from avdialog.published.names import ALIASES
+from avdialog.scoring.scored import Scored
+from tests.helpers import ROOT, read
+
+STORED = sorted(path.parent for path in ROOT.glob("tests/stored/*/settings.json"))
+SURFACE = ROOT / "tests/stored/public.txt"
+
+
+@pytest.fixture(params=STORED, ids=lambda folder: folder.name)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+
+
+def test_a_stored_run_answers_a_stored_store_as_it_did(stored):
+    run = Run("models/finished")
+    (folder,) = [p.parent for p in Path("processed").rglob("manifest.json") if read(p)["shaped_by"]["split"] == "val"]
+    check_store(folder, {})
+    store, blueprint = Store(folder), run.blueprint()
+    exam = Exam.of(DialogDataset(store, blueprint.layout, run.settings.dataset, "val"), run.settings)
+    answers = load_answerer(run, blueprint).answer(exam.questions)
+    assert exam.submission(answers) == read("models/finished/val/answers.json") and len(set(answers)) > 2
+    assert store.origins == run.origins and run.origins["vggish"]["model"] == "made-up"
+    assert store.timelines["VA0000"] == (4, [None, [0.5, 2.5, 3.5]])
+
+
+def test_stored_features_give_the_stored_scores(stored):
+    before = read_stamped(Path("models/finished/val/scores.json"), "scores")
+    _, now = avdialog.evaluate(Run("models/finished"), split="val", out=Path("out"), meteor=False)
+    assert now["scores"] == pytest.approx(before["scores"]) and now["gen_loss"] == pytest.approx(before["gen_loss"])
+
+
+def test_a_stopped_run_resumes_to_the_finished_ones_weights(stored, cli):
+    assert "after step 2" in cli("train", "--tag", "stopped", *read("settings.json")).err
+    resumed, finished = (Run(f"models/{tag}").load("last").state_dict() for tag in ("stopped", "finished"))
+    moved = [name for name in finished if "k_proj.bias" not in name]  # whose gradient is rounding noise alone
+    assert_close({name: resumed[name] for name in moved}, {name: finished[name] for name in moved}, atol=2e-4, rtol=0)
+
+
+def test_each_of_todays_formats_is_stored():
+    stamps = [
+        read(path)
+        for folder in STORED
+        for name in ("manifest", "run", "scores")
+        for path in folder.rglob(f"{name}.json")
+    ]
+    stamps += [weights.read_record(path) for folder in STORED for path in folder.rglob("*.safetensors")]
+    stamps += [
+        json.loads(zipfile.Path(path, "record.json").read_text()) for folder in STORED for path in folder.rglob("*.npz")
+    ]
+    found = {(stamp["format"], stamp["version"]) for stamp in stamps}
+    assert set(VERSIONS.items()) <= found, "run: python -m tests.stored.write NAME"
+
+
+@pytest.mark.parametrize("kind", VERSIONS)
+def test_a_newer_format_is_refused_by_name(stored, kind, monkeypatch):
+    openers = {
+        "store": lambda: Store(next(Path("processed").rglob("store-*"))),
+        "run": lambda: Run("models/finished"),
+        "checkpoint": lambda: Run("models/finished").load(),
+        "scores": lambda: read_stamped(Path("models/finished/val/scores.json"), "scores"),
+        "features": lambda: read_record(Path("data/features/vggish/VA0000.npz")),
+    }
+    monkeypatch.setitem(VERSIONS, kind, 0)
+    with pytest.raises(UserError, match=rf"is in {kind} format \d+, from a newer avdialog"):
+        openers[kind]()
+
+
+def parameters(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def public_surface():
+    for name in avdialog.__all__:
+        thing = getattr(avdialog, name)
+        yield f"python {name}" + ("" if thing is UserError else parameters(thing))
+    for method in (Run.load, avdialog.Conversation.ask, Assistant.open, Scored.summary):
+        yield f"python {method.__qualname__}{parameters(method)}"
+    for command, parser in make_parser()._subparsers._group_actions[0].choices.items():
+        yield from (f"command {command} {(action.option_strings or [action.dest])[-1]}" for action in parser._actions)
+    yield from (f"setting {name}" for name in [*setting_names(), *ALIASES])
+    yield from (f"preset {name}" for path in sorted(ROOT.glob("config/*.conf")) for name in read_hocon(path))
+
+
+def test_the_public_names_commands_flags_and_settings_are_those_listed():
+    listed, present = set(SURFACE.read_text().splitlines()), set(public_surface())
+    assert not listed - present, "released programs may use these"
+    assert not present - listed, f"add these to {SURFACE}"
