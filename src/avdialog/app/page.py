@@ -2,6 +2,7 @@
 
 import html
 import os
+import signal
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ def make_page(gr: Any, assistant: Assistant, title: str, max_upload_bytes: int) 
 
     def show_moment(video: Path, span: Span) -> tuple[Any, ...]:
         (picture,) = VideoFile(video).pictures([sum(span) / 2])
-        label = f"The answer attended to {span[0]:.1f} to {span[1]:.1f} s. Play from there"
+        label = f"Play from the moment: {span[0]:.1f} to {span[1]:.1f} s"
         return gr.update(value=picture, visible=True), gr.update(value=label, visible=True), span[0]
 
     def no_moment() -> tuple[Any, ...]:
@@ -69,11 +70,24 @@ def make_page(gr: Any, assistant: Assistant, title: str, max_upload_bytes: int) 
                 label = f"Video, up to {max_upload_bytes / 1e6:g} MB"
                 video = gr.Video(label=label, sources=["upload"], include_audio=True, height=320, elem_id="video")
                 caption = gr.Textbox(label="Caption, if you have one", max_lines=3)
-                frame = gr.Image(label="The moment", height=160, visible=False, interactive=False, elem_id="moment")
+                frame = gr.Image(
+                    label="What the answer attended to",
+                    buttons=[],
+                    height=160,
+                    visible=False,
+                    interactive=False,
+                    elem_id="moment",
+                )
                 seek, start = gr.Button(visible=False, elem_id="seek"), gr.Number(visible="hidden")
             with gr.Column():
                 chat = gr.Chatbot(label=title, render_markdown=False, latex_delimiters=[], height=420, buttons=[])
-                question = gr.Textbox(label="Question", submit_btn=True, max_lines=1, elem_id="question")
+                question = gr.Textbox(
+                    label="Question",
+                    placeholder="Ask about the video",
+                    submit_btn=True,
+                    max_lines=1,
+                    elem_id="question",
+                )
                 problem = gr.Textbox(label="Problem", visible=False, interactive=False, elem_id="problem")
         moment = [frame, seek, start]
         # One question at a time, as all visitors share the model.
@@ -103,11 +117,13 @@ def serve(load: Callable[[], tuple[Assistant, str]], port: int, max_upload_bytes
                 max_file_size=max_upload_bytes,
                 theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
                 footer_links=[],
+                css="#video [aria-label^=Trim], #video [aria-label^=Reset] { display: none }",  # no editing here
                 enable_monitoring=False,
                 quiet=True,
                 prevent_thread_lock=True,
             )
         except OSError as error:
             raise UserError(f"Cannot listen on {HOST}:{port}; it may be in use. Give another --port.") from error
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the uploads are removed then too
         print(f"Open {address} in a browser. Ctrl-C stops the server.", flush=True)
         page.block_thread()
