@@ -44,9 +44,12 @@ def filmed(filmed_once, tmp_path, monkeypatch):
 def replayed(assistant, folder):
     """What a conversation and `evaluate` say to each test question, with the same history."""
     ours, theirs = [], []
+    described = {
+        d["image_id"]: {key: d.get(key, "") for key in ("caption", "summary")} for d in read(TEST_FILE)["dialogs"]
+    }
     for dialog in read(f"{folder}/answers.json")["dialogs"]:
         *history, last = dialog["dialog"]
-        chat = assistant.open(f"data/videos/{dialog['image_id']}.mp4", caption="")
+        chat = assistant.open(f"data/videos/{dialog['image_id']}.mp4", **described.get(dialog["image_id"], {}))
         chat.history += [avdialog.Turn(turn["question"], turn["answer"]) for turn in history]
         text, span = chat.ask(last["question"])
         ours.append((text, list(span) if "reason" in last else None))
@@ -60,6 +63,25 @@ def test_a_conversation_gives_the_answers_and_spans_of_evaluate(filmed, cli, fea
     cli("evaluate", "--dstc", 10)
     ours, theirs = replayed(avdialog.load_run("models/mixer", features=features), "models/mixer/dstc10")
     assert ours == theirs and len({text for text, _ in ours}) > 6 and all(0 <= a < b <= 2.1 for _, (a, b) in ours)
+
+
+def test_it_does_so_with_captions_and_the_organisers_features_too(workspace, cli):
+    cli("train", "--tag", "a", *QUICK, "backbone.config.init_std=1.0", "train.max_steps=1")
+    shutil.copy(TEST_FILE, TEST_FILE.replace("DSTC7", "DSTC10"))
+    Path("data/raw/test_set4DSTC10-AVSD_multiref+reason.json").unlink()
+    cli("evaluate", "--dstc", 10)
+    ours, theirs = replayed(avdialog.load_run("models/a", features="data/features"), "models/a/dstc10")
+    assert ours == theirs and len({text for text, _ in ours}) > 6 and all(span for _, span in ours)
+
+
+def test_an_extractors_folder_may_move_and_nothing_else_may_change(filmed, cli):
+    asking = "chat", "--video", "new_clip.mp4", "--question", "What?"
+    before = cli(*asking).out
+    Path("moved").mkdir()
+    Path("whisper").rename("moved/whisper")
+    assert cli(*asking, "extract.sound.model=moved/whisper").out == before
+    for change in ("extract.sound.model=dinov2", "extract.motion.size=48"):
+        assert "only batch_size can change" in cli.refuses(*asking, change)
 
 
 def test_the_command_keeps_the_history_and_reads_questions_from_input(filmed, cli, monkeypatch):
@@ -84,8 +106,11 @@ def test_other_features_of_the_same_width_are_refused(filmed, cli):
     cli("extract", "data/videos", "--out", "other", *TINY, "extract.motion.size=48")
     assert "size = 32" in cli.refuses("evaluate", "dataset.features=other")
     assert "size = 48" in cli.refuses("chat", "--video", "TE0000", "--features", "other")
+    widths = [f"streams.{name}.width={stream.width}" for name, stream in Run("models/mixer").settings.streams.items()]
+    again = "train", "--tag", "b", *QUICK, *widths, "train.max_steps=1", "train.init_from=models/mixer"
+    assert "New weights: projections.1.weight, projections.1.bias." in cli(*again, "dataset.features=other").err
     shutil.copy("other/motion/TE0001.npz", "data/features/motion")
-    assert "The stream motion mixes two kinds of features" in cli.refuses("evaluate")
+    assert "The stream motion mixes two kinds of features" in cli.refuses("evaluate", "--run", "models/mixer")
 
 
 def test_a_run_on_the_organisers_features_takes_only_files_of_them(trained, cli):
@@ -110,6 +135,12 @@ def test_transcripts_stand_in_for_captions(workspace, cli):
     assert Run("models/a").origins["transcript"] == origin
     dialog = avdialog.load_run("models/a", features="data/features").open("TR0003")._about.dialog
     assert (dialog.caption, dialog.summary) == ("this is TR0003", "")
+    assert "input.caption = sum skips" in cli.refuses(*arguments, "input.caption=sum")
+
+    other = Record(origin | {"model": "theirs"}, "", 9, text="")
+    write_extracted(Path("data/features/transcript/VA0000.json"), np.empty(0), other)
+    assert "mixes two kinds" in cli.refuses("evaluate", "--split", "val")
+    assert "has features from theirs" in cli.refuses("chat", "--video", "VA0000", "--features", "data/features")
 
 
 def test_damaged_and_newer_records_are_refused(tmp_path):

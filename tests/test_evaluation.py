@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from avdialog import Run
 from avdialog.config.settings import StreamSettings
+from avdialog.data.rows import Timeline
 from avdialog.evaluation.answerer import ModelAnswerer
 from avdialog.evaluation.blind import blind_tests
 from avdialog.evaluation.evidence import attended_span, timeline
@@ -146,6 +147,7 @@ def test_spans_follow_attention():
     assert attended_span([peak, np.array([99, 0])], times, 0.8) == (1.5, 3.0)
     assert attended_span([np.ones(10), np.ones(2)], timeline(streams, [10, 2], [50, 2], 12.0), 0.8) == (0, 12)
     assert timeline(streams[1:], [2], [2], None) is None
+    assert attended_span([np.array([0, 0, 1])], Timeline(20, [[0.5, 1.5, 2.5]]), 0.8) == (2, 3)  # the sound ends early
 
 
 @pytest.mark.skipif(not BROWSER, reason="needs chromium or google-chrome on the PATH")

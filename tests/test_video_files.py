@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 
@@ -89,6 +90,23 @@ def test_what_is_not_a_whole_video_is_refused_by_name():
             VideoFile(Path(name))
     with pytest.raises(UserError, match="has no pictures"):
         VideoFile(write_video("sound.mp4", times=[], sound=tone(1, 48000)[None]))
+
+
+def test_a_damaged_packet_of_sound_leaves_a_gap(caplog):
+    path = write_video("a.mp4", sound=tone(3, 48000)[None])
+    with av.open(str(path)) as container:
+        packet = list(container.demux(audio=0))[50]
+    content = bytearray(path.read_bytes())
+    content[packet.pos : packet.pos + 40] = b"\xff" * 8 + bytes(range(32))
+    path.write_bytes(content)
+    heard = samples(VideoFile(path))
+    assert "some of its audio is damaged" in caplog.text and len(heard) == pytest.approx(48000, abs=1700)
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".webm"])
+def test_skipping_ahead_shows_the_same_picture(suffix):
+    video = VideoFile(write_video(f"a{suffix}", times=np.arange(600) / 10))
+    assert list(video.pictures([43.5], skip_to=42)) == list(video.pictures([43.5]))
 
 
 def test_videos_are_found_at_any_depth_and_names_must_differ():

@@ -1,11 +1,13 @@
-"""The demo, from a wheel that is installed outside the checkout."""
+"""The demo, from a wheel that is installed with no extras in an environment of its own."""
 
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -23,33 +25,37 @@ from tests.helpers import ROOT, blocks, chat_backbone, read, split_of
 pytestmark = pytest.mark.slow
 
 
+def shell(script, folder="."):
+    result = subprocess.run(["sh", "-ec", script], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def pip(*arguments, python=sys.executable):
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", "--python", python, *arguments], check=True)
+
+
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
-    subprocess.run([*pip, "install", "--no-deps", "--target", folder / "site", *folder.glob("*.whl")], check=True)
-    environment = os.environ | {
-        "PYTHONPATH": str(folder / "site"),
-        "PATH": os.pathsep.join([str(folder / "site/bin"), str(Path(sys.executable).parent), os.environ["PATH"]]),
-        "HF_HUB_OFFLINE": "1",
-        "HF_HOME": str(folder / "empty"),
-    }
-
-    def python(*arguments):
-        result = subprocess.run(
-            [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
-    assert python("-c", "import avdialog; print(avdialog.__file__)").startswith(str(folder / "site"))
-    output = python("-m", "avdialog", "demo", "--out", "my demo")
+    pip("wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    venv.create(folder / "venv")
+    pip("install", "--constraint", ROOT / "constraints.txt", *folder.glob("*.whl"), python=folder / "venv/bin/python")
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(folder / "venv/bin"), prepend=os.pathsep)
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("HF_HOME", str(folder / "empty"))
+        assert shell("python -c 'import avdialog; print(avdialog.__file__)'", folder).startswith(str(folder / "venv"))
+        output = shell("avdialog demo --out 'my demo'", folder)
         patch.chdir(folder / "my demo")
-        for name, value in environment.items():
-            patch.setenv(name, value)
         yield output
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_it_installs_from_a_git_url(tmp_path):
+    pip("install", "--no-deps", "--target", tmp_path / "site", f"git+{ROOT.as_uri()}")
+    shell(f"PYTHONPATH=site {shlex.quote(sys.executable)} -S -m avdialog init", tmp_path)
+    assert (tmp_path / "config/mst_mixer.conf").exists() and (tmp_path / "train.py").exists()
 
 
 def test_it_shows_its_commands_and_answers_nine_in_ten_exactly(demo):
@@ -83,12 +89,6 @@ def test_with_another_videos_stream_its_questions_fall_to_chance(demo):
 def test_time_spans_beat_the_whole_video(demo, cli):
     summary = json.loads(cli("evaluate", "--run", "models/mixer", "--dstc", 10, "--no-meteor", "--json").out)
     assert all(summary["intervals"][name][0] > guess for name, guess in summary["whole_video"].items())
-
-
-def shell(script, folder="."):
-    result = subprocess.run(["sh", "-ec", script], cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def test_init_makes_a_folder_in_which_the_main_job_runs(demo, tmp_path):

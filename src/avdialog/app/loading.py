@@ -18,8 +18,8 @@ def load_run(
 ) -> Assistant:
     """It extracts from each video as for training, or with `features` reads the video's files in that folder."""
     run = Run(folder)
-    settings = change_settings(run.settings, overrides)
-    return RunAssistant(run, settings, checkpoint, Path(features).expanduser() if features else None, transcribe)
+    settings = change_settings(run.settings, [*overrides, *["dataset.transcripts=true"] * transcribe])
+    return RunAssistant(run, settings, checkpoint, Path(features).expanduser() if features else None)
 
 
 def load_pretrained(name: str, overrides: Sequence[str] = ()) -> Assistant:

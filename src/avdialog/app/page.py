@@ -52,7 +52,7 @@ def make_page(gr: Any, assistant: Assistant, title: str, max_upload_bytes: int) 
         return visit.messages(), "", gr.update(visible=False), *moment
 
     def show_moment(video: Path, span: Span) -> tuple[Any, ...]:
-        (picture,) = VideoFile(video).pictures([sum(span) / 2])
+        (picture,) = VideoFile(video).pictures([sum(span) / 2], skip_to=span[0])
         label = f"Play from the moment: {span[0]:.1f} to {span[1]:.1f} s"
         return gr.update(value=picture, visible=True), gr.update(value=label, visible=True), span[0]
 

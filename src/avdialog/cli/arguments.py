@@ -98,7 +98,7 @@ def chosen_assistant(args: Namespace) -> tuple["Assistant", str]:
     from avdialog.app.loading import load_pretrained, load_run
 
     if args.pretrained:
-        refuse_with_pretrained(args, "checkpoint", "features")
+        refuse_with_pretrained(args, "checkpoint", "features", "transcribe")
         return load_pretrained(args.pretrained, args.overrides), args.pretrained
     folder = chosen_run(args).folder
     options = {"checkpoint": args.checkpoint, "features": args.features, "transcribe": args.transcribe}

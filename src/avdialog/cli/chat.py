@@ -17,13 +17,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--video", type=user_path, required=True, metavar="FILE", help="with --features, its name")
     parser.add_argument("--question", action="append", metavar="TEXT", help="repeat it for more; default: from input")
     parser.add_argument("--caption", default="", metavar="TEXT", help="what the video shows")
+    parser.add_argument("--summary", default="", metavar="TEXT", help="AVSD's second description")
     add_assistant(parser)
 
 
 def execute(args: Namespace) -> None:
     if not args.features and not args.video.is_file():  # before a model is loaded
         raise UserError(f"{args.video} is not a file.")
-    conversation = chosen_assistant(args)[0].open(args.video, caption=args.caption)
+    conversation = chosen_assistant(args)[0].open(args.video, caption=args.caption, summary=args.summary)
     typed = not args.question and sys.stdin.isatty()
     for question in args.question or _lines(typed):
         try:

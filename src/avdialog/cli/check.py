@@ -12,7 +12,7 @@ from avdialog.errors import UserError
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_preset(parser)
-    parser.add_argument("--download", action="store_true", help="also cache the backbone, for nodes that are offline")
+    parser.add_argument("--download", action="store_true", help="also cache its models, for nodes that are offline")
 
 
 def execute(args: Namespace) -> None:

@@ -1,7 +1,7 @@
 """Every setting, with its help. The defaults are the published recipe."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -17,6 +17,7 @@ from pydantic import (
 
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Text = TypeVar("Text")  # or its tokens
 Split = Literal["train", "val", "test"]
 
 AVSD_STREAMS: dict[str, Any] = {
@@ -66,13 +67,13 @@ class ExtractorSettings(Block):
     model: str
     """A Hugging Face name or a folder."""
     seconds: Annotated[float, Field(ge=0.02, le=20)] = 1
-    """About how much of the video a row stands for."""
+    """About how much of the video a row stands for; not for `objects` or `speech`."""
     size: PositiveInt = 224
-    """The side of the square that frames are resized to."""
+    """For `frames`, `differences` and `clips`: the side of the square that frames are resized to."""
     frames: PositiveInt = 16
-    """Frames in a clip."""
+    """For `clips`: the frames in one."""
     points: Annotated[int, Field(ge=1, le=32)] = 8
-    """Objects are looked for at a grid of so many points each way."""
+    """For `objects`: they are looked for at a grid of so many points each way."""
     batch_size: PositiveInt = 8
     """Frames, clips, points or windows of sound that are run at once."""
 
@@ -122,7 +123,7 @@ class DatasetSettings(Block):
     features: UserPath = Path("data/features")
     """The folder that holds a folder for each stream."""
     transcripts: bool = False
-    """Let each video's transcript, from `transcript/` in that folder, stand in for its caption and summary."""
+    """Let each video's transcript, from `transcript/` in that folder, stand in for its caption, with no summary."""
     streams: tuple[str, ...] | None = None
     """The streams that this dataset has, if not all; the others are masked."""
     holdout: Annotated[float, Field(ge=0)] = 0
@@ -177,6 +178,10 @@ class InputSettings(Block):
     """Decoder-only models with `history = null`: train on all of a dialog's answers at once."""
     pack_length: NonNegativeInt = 1024
     """Decoder-only models: pack training examples into rows of up to this length; 0 for no packing."""
+
+    def read_of(self, caption: Text, summary: Text) -> list[Text]:
+        """Those of the two that the model reads."""
+        return {"cap_sum": [caption, summary], "cap": [caption], "sum": [summary], "none": []}[self.caption]
 
 
 class LoraSettings(Block):
@@ -407,6 +412,10 @@ class Settings(Block):
         for name, dataset in self.datasets.items():
             if unknown := set(dataset.streams or ()) - self.streams.keys():
                 raise ValueError(f"{name}.streams names {unknown.pop()}, which is not in streams")
+            if dataset.transcripts and self.input.caption in ("sum", "none"):
+                raise ValueError(
+                    f"a transcript stands in for the caption, which input.caption = {self.input.caption} skips"
+                )
         if self.train.select_by != "gen_loss":
             if not self.dataset.source("val"):
                 raise ValueError("train.select_by needs dataset.val or dataset.holdout")

@@ -48,8 +48,7 @@ class Layout(ABC):
         return collate(examples, self.pad_id, self.pack_length, 8 if has_room else 1)
 
     def caption(self, dialog: TokenDialog) -> list[int]:
-        parts = self.input.caption.split("_")
-        return (dialog.caption if "cap" in parts else []) + (dialog.summary if "sum" in parts else [])
+        return [token for part in self.input.read_of(dialog.caption, dialog.summary) for token in part]
 
     def state(self, token: str | None) -> list[int]:
         return [self.vocabulary.id(token)] if token and self.input.state_tokens else []

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from avdialog.config.settings import DatasetSettings, Settings, Split
 from avdialog.data.features import Features, Problems
-from avdialog.data.origins import OriginCheck
+from avdialog.data.origins import OriginCheck, Origins
 from avdialog.data.readers import read_dialogs
 from avdialog.data.rows import VideoRows, keep_rows
 from avdialog.data.store import Store, as_built_in_types, check_store, write_store
@@ -33,7 +33,7 @@ class Source:
         self.split = split
         self.file_split: Split = "train" if split == "val" and dataset.holdout else split  # one store serves both
         self.dialogs = read_dialogs(path, self.file_split, dataset)
-        self.transcribed_by = None
+        self.transcribed_by: Origins = {}
         if dataset.transcripts:
             self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, dataset.features)
         self.videos = {dialog.video: dialog for dialog in self.dialogs}

@@ -2,6 +2,8 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 from avdialog.config.settings import Settings, Split
@@ -29,11 +31,15 @@ class FromFiles:
         self.model, self.files = model, files
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
-        answers = []
-        for index, (dialog, _, _) in enumerate(questions):
-            answers += self.model.answer([self.model.watch(VideoFile(self.files[dialog.video]), dialog)])
-            if listener:
-                listener({index: answers[-1]})
+        answers: list[Answer] = []
+        for about, theirs in groupby(
+            (question.dialog for question in questions), lambda d: replace(d, turns=(), first_asked=0)
+        ):
+            watched = self.model.watch(VideoFile(self.files[about.video]), about)
+            for dialog in theirs:
+                answers += self.model.answer([watched._replace(dialog=replace(watched.dialog, turns=dialog.turns))])
+                if listener:
+                    listener({len(answers) - 1: answers[-1]})
         return answers
 
 

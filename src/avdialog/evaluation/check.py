@@ -11,6 +11,7 @@ from avdialog.data.dataset import held_out_videos
 from avdialog.data.preprocess import Source, present_splits
 from avdialog.errors import UserError, some_of
 from avdialog.evaluation.exam import Exam
+from avdialog.extract.extraction import Extraction
 from avdialog.files.dialogs import video_key
 from avdialog.models.build import Blueprint
 from avdialog.scoring.meteor import why_unavailable
@@ -27,6 +28,8 @@ def check(settings: Settings, download: bool = False) -> Iterator[Finding]:
         blueprint = Blueprint(settings)
         if download:
             blueprint.build()
+            for name in settings.extract:
+                Extraction(settings.extract, torch.device("cpu")).load(name)
         weights_bytes = _weights_bytes(blueprint)
         cached = "; all that it needs is cached" if download else ""
         yield Finding("ok", f"{settings.backbone.name}: {weights_bytes // 4:,} weights to train{cached}.")

@@ -52,7 +52,7 @@ def evaluate(
     source = Source(settings, settings.dataset, split)
     blueprint = run.blueprint(settings)
     dataset = open_split(source, blueprint)
-    run.check_origins(dataset.store.origins, settings.dataset.features)
+    run.check_origins(dataset.store.origins | source.transcribed_by, settings.dataset.features)
     exam = Exam.of(dataset, settings)
     if blind and exam.scorer is None:
         raise UserError(f"Blind tests need references, and there are none for {exam.source}. Use --references.")

@@ -37,7 +37,8 @@ def attended_span(attention: list[np.ndarray], timeline: Timeline, threshold: fl
     for weights, times in zip(attention, timeline.row_times, strict=True):
         if times is not None and len(weights):
             nearest = np.abs(instants[:, None] - np.array(times)).argmin(1)
-            density += weights[nearest] * len(weights)
+            covered = instants <= times[-1] + times[0]  # a video's sound may end before it does
+            density += weights[nearest] * len(weights) * covered
     if not density.any():
         return None
     running = np.concatenate([[0], np.cumsum(density - threshold * density.mean())])

@@ -30,6 +30,7 @@ class Exam:
         self.source = settings.source(split) or Path()
         self.questions = [Question(dialog.asking(turn), []) for dialog, turn in asked]
         self.own_answers = [dialog.turns[turn].answer for dialog, turn in asked]
+        self.durations = durations_table(self.source, settings)
         self.is_dstc = split == "test" and settings.reader in ("avsd", "turn_pickles")
         self.name = f"dstc{settings.dstc}" if self.is_dstc and not settings.test else split
 
@@ -54,11 +55,6 @@ class Exam:
                 some_of(unknown),
             )
         return exam
-
-    @cached_property
-    def durations(self) -> Path | None:
-        folder = self.source.parent
-        return self.settings.durations or (folder if any(folder.glob("duration*.csv")) else None)
 
     def submission(self, answers: Sequence[Answer]) -> Any:
         """The answers in the benchmark's official format."""
@@ -127,3 +123,8 @@ class Exam:
         if self.scorer is None:
             raise UserError(f"There are no references for {self.source}. Name them with --references.")
         return self.scorer.score(self.submission(answers), self.source, meteor)
+
+
+def durations_table(source: Path, settings: DatasetSettings) -> Path | None:
+    """The one that the settings name, or else those beside the dialogs."""
+    return settings.durations or (source.parent if any(source.parent.glob("duration*.csv")) else None)

@@ -44,8 +44,7 @@ class VideoLanguageModel:
         """The dialog with the video's frames, and with what is said in it after any caption."""
         pictures = list(video.pictures(video.even_times(self.settings.pretrained.frames)))
         frames = np.stack([np.asarray(picture.resize(pictures[0].size)) for picture in pictures])
-        parts = self.settings.input.caption.split("_")
-        told = [dialog.caption * ("cap" in parts), dialog.summary * ("sum" in parts)]
+        told = self.settings.input.read_of(dialog.caption, dialog.summary)
         if TRANSCRIPT in self.settings.extract and (said := self.extraction.extract(TRANSCRIPT, video)[1].text):
             told.append(f'Heard in the video: "{said}"')
         return Question(replace(dialog, caption=" ".join(filter(None, told)), summary=""), [frames])
@@ -76,8 +75,13 @@ class VideoLanguageModel:
     @torch.no_grad()
     def _generate(self, question: Question) -> str:
         (frames,), decode = question.streams, self.settings.decode
+        prompt, start = self.prompt(question), self.processor.tokenizer.bos_token
         inputs = self.processor(
-            text=[self.prompt(question)], images=[list(frames)], return_tensors="pt", input_data_format="channels_last"
+            text=[prompt],
+            add_special_tokens=not (start and prompt.startswith(start)),
+            images=[list(frames)],
+            return_tensors="pt",
+            input_data_format="channels_last",
         ).to(self.model.device, self.model.dtype)
         if takes(self.model.forward, "mm_encoder_outputs"):  # the frames cost most, so they are encoded once
             encode = self.model.base_model.get_image_features
@@ -87,7 +91,13 @@ class VideoLanguageModel:
                 self._seen = checksum, encode(**pixels, return_dict=True)
             inputs = {key: inputs[key] for key in inputs if not key.startswith("pixel_")}
             inputs["mm_encoder_outputs"] = {"image": self._seen[1]}
-        ids = self.model.generate(**inputs, do_sample=False, num_beams=decode.beams, max_new_tokens=decode.max_length)
+        ids = self.model.generate(
+            **inputs,
+            do_sample=False,
+            num_beams=decode.beams,
+            min_new_tokens=decode.min_length,
+            max_new_tokens=decode.max_length,
+        )
         new = ids[0] if self.model.config.is_encoder_decoder else ids[0, inputs["input_ids"].shape[1] :]
         return self.processor.decode(new, skip_special_tokens=True).strip()
 

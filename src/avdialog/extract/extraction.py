@@ -103,7 +103,7 @@ def extract_to_files(extraction: Extraction, videos: Mapping[str, Path], out: Pa
 
 
 def _is_done(target: Path, origin: Origin, source: str) -> bool:
-    if not target.exists():
+    if not target.exists() or not target.stat().st_size:
         return False
     record = read_record(target)
     if record is None or record.origin != origin:

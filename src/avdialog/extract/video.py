@@ -1,9 +1,10 @@
 """A video file's pictures and sound, read a little at a time."""
 
 import itertools
+import logging
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +16,8 @@ from avdialog.errors import UserError, import_extra
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+log = logging.getLogger(__name__)
 
 SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".flv", ".wmv", ".ogv")
 MAX_SECONDS = 24 * 3600
@@ -48,12 +51,15 @@ class VideoFile:
     def even_times(self, count: int) -> np.ndarray:
         return (np.arange(count) + 0.5) / count * self.seconds
 
-    def pictures(self, times: Iterable[float]) -> Iterator["Image"]:
-        """What a player shows at each of `times`, which must not fall."""
+    def pictures(self, times: Iterable[float], skip_to: float = 0) -> Iterator["Image"]:
+        """What a player shows at each of `times`, which must not fall. `skip_to` is quick, but may be inexact."""
         with self._open() as container:
             stream = container.streams.best("video")
             stream.thread_type = "AUTO"
-            frames = self._timed_frames(container.decode(stream), stream.time_base)
+            if skip_to:
+                with suppress(self._av.FFmpegError):  # a file with no index is read from its start
+                    container.seek(int((self._start + skip_to) / stream.time_base), stream=stream)
+            frames = self._timed_frames(self._decode(container, stream), stream.time_base)
             shown, upcoming = next(frames, None), next(frames, None)
             if shown is None:
                 raise UserError(f"{self.path} has no picture that can be decoded.")
@@ -68,7 +74,7 @@ class VideoFile:
         """Mono samples from the video's start, in short pieces, with silence in any gap. None if it has no sound."""
         with self._open() as container:
             stream = container.streams.best("audio")
-            frames = container.decode(stream) if stream else ()
+            frames = self._decode(container, stream) if stream else ()
             given = 0
             # A resampler takes one kind of input, and a recording may change it midway.
             for _, alike in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)):
@@ -96,6 +102,20 @@ class VideoFile:
             raise UserError(f"{self.path} is damaged, or is not a video: {error.strerror}.") from error
         except OSError as error:
             raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error
+
+    def _decode(self, container: Any, stream: Any) -> Iterator[Any]:
+        """As a player does, it goes past a few damaged packets."""
+        damaged = 0
+        for count, packet in enumerate(container.demux(stream), 1):
+            try:
+                frames = packet.decode()
+            except self._av.FFmpegError:
+                frames, damaged = [], damaged + 1
+                if damaged > max(5, count / 10):
+                    raise
+                if damaged == 1:
+                    log.warning("%s: some of its %s is damaged, and is left out.", self.path, stream.type)
+            yield from frames
 
     def _measure(self, container: Any, picture: Any) -> float:
         """From the packets, as a browser's recording states no length, and a file cut short states too much."""

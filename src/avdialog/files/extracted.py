@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import FiniteFloat, TypeAdapter
 
 from avdialog.errors import UserError
 from avdialog.files.atomic import replacing, write_json
@@ -25,9 +26,12 @@ Origin = dict[str, Any]  # the settings of an extractor that shape what it gives
 class Record(NamedTuple):
     origin: Origin
     source: str  # a fingerprint of the video file
-    seconds: float
-    times: list[float] | None = None  # the second that each row stands for; None for rows with no order in time
+    seconds: FiniteFloat
+    times: list[FiniteFloat] | None = None  # the second that each row stands for; None for rows with no order in time
     text: str | None = None  # a transcript's
+
+
+_RECORD = TypeAdapter(Record)
 
 
 class Stream(NamedTuple):
@@ -59,9 +63,9 @@ def read_record(path: Path) -> Record | None:
         else:
             return None
         check_stamp(content, "features", path)
-        return Record(*(content[field] for field in Record._fields))
+        return _RECORD.validate_python([content[field] for field in Record._fields])
     except (zipfile.BadZipFile, ValueError, KeyError) as error:
-        raise UserError(f"{path} is damaged: its record cannot be read ({error}).") from error
+        raise UserError(f"{path} is damaged: its record lacks an entry, or has one of the wrong type.") from error
 
 
 def describe_origin(origin: Origin | None) -> str:

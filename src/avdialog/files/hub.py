@@ -66,5 +66,6 @@ def _check_reachable(name: str) -> None:
     except Exception as error:
         raise UserError(
             f"The model {name} is not a folder, is not cached, and the Hugging Face hub cannot be reached ({error}). "
-            "Run `avdialog check --model NAME --download` where there is a network, or name a folder."
+            "Name a folder, or cache it where there is a network: `avdialog check --model PRESET --download` does "
+            f"that for a preset's models, and `hf download {name}` for any."
         ) from error

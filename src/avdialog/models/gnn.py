@@ -1,6 +1,7 @@
 """Graph neural networks: `forward(nodes [E, G, k, d], graph [E, G, k, k]) -> [E, G, k, d]`.
 
 `graph[m, n]` is the weight with which node m hears node n. It is 0 wherever either is padding.
+Shapes: E examples, G groups, k nodes, d width.
 """
 
 import torch

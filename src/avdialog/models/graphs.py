@@ -1,6 +1,6 @@
 """Learning graphs over G groups of k nodes: X is [E, G, k, d], and A and `edges` are [E, G, k, k].
 
-`edges` is true where both nodes are real.
+E counts examples and d is the width. `edges` is true where both nodes are real.
 """
 
 from typing import NamedTuple
@@ -15,6 +15,9 @@ from avdialog.models.gnn import GNNS
 from avdialog.models.layers import GroupedLinear, mlp
 from avdialog.models.losses import Losses, add_losses, split_losses
 from avdialog.models.mixer_kernels import weighted_dots
+
+# A is not normalised, so at full scale Z would swamp the pretrained model.
+WRITTEN_BACK_SCALE = 0.1
 
 
 def edges_between(real: Tensor) -> Tensor:
@@ -77,15 +80,14 @@ class GraphNetwork(nn.Module):
       Z1 = GNN(X, A1)                          Z1 = GNN(X, A1)
       Z2 = GNN(X, A0)                          Z2 = MLP(X)
       A2 = (1 - r) G2([Z1, Z2]) + r A0         A2 = G2([Z1, Z2])
-    Both give A = (1 - s) A1 + s A2 and Z = (Z1 + Z2) / 2.
+    Both give A = (1 - s) A1 + s A2 and Z = (Z1 + Z2) / 2. r is `initial_ratio`, and s `second_ratio`.
     """
 
     def __init__(self, settings: MixerSettings, groups: int, width: int, *, local: bool, prior: bool) -> None:
         super().__init__()
         self.r, self.s = settings.initial_ratio, settings.second_ratio
         written_back = not local or settings.stages == "local"
-        # A is not normalised, so at full scale Z would swamp the pretrained model.
-        output_scale = 0.1 if written_back else 1.0
+        output_scale = WRITTEN_BACK_SCALE if written_back else 1.0
         self.learner1, self.learner2 = (
             RandomLearner() if settings.random_graphs else GraphLearner(groups, size, settings.learner_heads, local)
             for size in (width, 2 * width)

@@ -1,6 +1,7 @@
 """The mixers: new values for the chosen nodes of all modalities. They know no backbone.
 
 `forward(nodes [E, M, k, d], real [E, M, k], last) -> Mixed`. Only the `last` call's losses count.
+Shapes: E examples, M modalities, k nodes, d width.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from avdialog.config.plugins import plugin
 from avdialog.config.settings import MixerSettings
 from avdialog.models.gnn import GNNS
-from avdialog.models.graphs import GraphNetwork, Inferred, edges_between, elbo, knn_graph
+from avdialog.models.graphs import WRITTEN_BACK_SCALE, GraphNetwork, Inferred, edges_between, elbo, knn_graph
 from avdialog.models.losses import Losses, add_losses, split_losses
 
 
@@ -79,7 +80,7 @@ class KnnMixer(nn.Module):
     def __init__(self, settings: MixerSettings, modalities: int, width: int) -> None:
         super().__init__()
         self.neighbours = settings.neighbours
-        self.gnn = plugin("mixer.gnn", settings.gnn, GNNS)(settings, 1, width, 0.1)
+        self.gnn = plugin("mixer.gnn", settings.gnn, GNNS)(settings, 1, width, WRITTEN_BACK_SCALE)
 
     def forward(self, nodes: Tensor, real: Tensor, last: bool) -> Mixed:
         x, edges = _as_one_group(nodes, real)

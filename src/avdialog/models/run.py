@@ -18,7 +18,7 @@ from avdialog.config.settings import Settings
 from avdialog.data.origins import Origins
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing, write_json
-from avdialog.files.extracted import describe_origin
+from avdialog.files.extracted import TRANSCRIPT, describe_origin
 from avdialog.files.formats import read_stamped, stamp
 from avdialog.files.text import read_json
 from avdialog.models.build import Blueprint
@@ -64,7 +64,8 @@ class Run:
     def check_origins(self, found: Origins, place: object) -> None:
         """Other features of the same width would give answers that look right and mean nothing."""
         for name, origin in found.items():
-            if origin != self.origins.get(name):
+            # A run that was trained on captions may be given any transcript in their place.
+            if origin != self.origins.get(name, origin if name == TRANSCRIPT else None):
                 raise UserError(
                     f"{self.folder} was trained on {describe_origin(self.origins.get(name))} as its stream {name}, "
                     f"but {place} has {describe_origin(origin)}. Give it features that were made the same way."

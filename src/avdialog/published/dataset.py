@@ -69,8 +69,7 @@ def _turns(source: Source, tokenizer: Any) -> list[tuple[Dialog, dict[str, Any]]
     turns = []
     for dialog in source.dialogs:
         ids = vocabulary.encode_dialog(dialog)
-        parts = {"cap": ids.caption, "sum": ids.summary}
-        caption = [parts[name] for name in settings.input.caption.split("_") if name in parts]
+        caption = settings.input.read_of(ids.caption, ids.summary)
         for turn in range(dialog.first_asked, len(dialog.turns)):
             rounds = [
                 part for n in range(layout.first_round(turn), turn) for part in (ids.questions[n], ids.answers[n])

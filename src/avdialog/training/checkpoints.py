@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from avdialog.data.origins import Origins
 from avdialog.errors import UserError
 from avdialog.models.model import Model
 from avdialog.models.run import Run
@@ -63,14 +64,14 @@ def restore_optimizer(path: Path, engine: Engine, progress: Progress) -> None:
         engine.scaler.load_state_dict(progress.scaler)
 
 
-def start_from(model: Model, other: Run, streams: list[str]) -> None:
-    """Copy the weights that another run has in the same shape, and list the rest."""
+def start_from(model: Model, other: Run, streams: list[str], origins: Origins) -> None:
+    """Copy the weights that another run has in the same shape and for the same features, and list the rest."""
     theirs = read_tensors(other.checkpoint())
     projections = {name: theirs.pop(name) for name in list(theirs) if name.startswith("projections.")}
     for name, tensor in projections.items():  # they are numbered, and the streams may have moved
         _, index, kind = name.split(".")
         stream = list(other.settings.streams)[int(index)]
-        if stream in streams:
+        if stream in streams and origins.get(stream) == other.origins.get(stream):
             theirs[f"projections.{streams.index(stream)}.{kind}"] = tensor
     ours = saved_tensors(model)
     new = [name for name, tensor in ours.items() if name not in theirs or theirs[name].shape != tensor.shape]

@@ -15,7 +15,6 @@ from avdialog.data.preprocess import Source
 from avdialog.errors import UserError, some_of, suggestion
 from avdialog.evaluation.datasets import open_split
 from avdialog.files.atomic import locked_by_first_process, remove_drafts
-from avdialog.files.extracted import TRANSCRIPT
 from avdialog.files.formats import fingerprint
 from avdialog.models.build import Blueprint
 from avdialog.models.devices import start_accelerator
@@ -73,13 +72,15 @@ def train(settings: Settings, tag: str) -> Run:
         found = OriginCheck()
         for data in [*training, *validation.values()]:
             found.add(str(data.source), data.store.origins)
+        for source in [*sources, *val_sources.values()]:
+            found.add(str(source.path), source.transcribed_by)
         model = (
             run.load("last", blueprint, settings.train.precision == "float64")
             if run and progress
             else blueprint.build()
         )
         if settings.train.init_from and not progress:
-            start_from(model, Run(settings.train.init_from), list(settings.streams))
+            start_from(model, Run(settings.train.init_from), list(settings.streams), found.origins)
         _check_loss_weights(model, training[0], settings)
 
         accelerator = start_accelerator(settings.cpu)
@@ -96,8 +97,7 @@ def train(settings: Settings, tag: str) -> Run:
             if not run:
                 answers = [answer for dataset in training for answer in dataset.answers()]
                 captions = any(dialog.caption or dialog.summary for source in sources for dialog in source.dialogs)
-                transcripts = {TRANSCRIPT: sources[0].transcribed_by} if settings.dataset.transcripts else {}
-                Run.create(folder, blueprint, answers, saw_captions=captions, origins=found.origins | transcripts)
+                Run.create(folder, blueprint, answers, saw_captions=captions, origins=found.origins)
         accelerator.wait_for_everyone()
         run = Run(folder)
         if progress:
