@@ -166,3 +166,9 @@ def test_a_pretrained_model_is_scored_from_the_videos_as_it_chats(filmed, cli):
     Path("data/videos/TE0001.mp4").unlink()
     assert "lacks 1 of the 3 videos" in cli.refuses(*arguments)
     assert "does not read pictures" in cli.refuses("chat", "--pretrained", "whisper", "--video", "new_clip.mp4")
+
+
+def test_check_download_also_fetches_the_extractors(filmed, cli):
+    widths = "streams.appearance.width=16", "streams.motion.width=32", "streams.sound.width=16"
+    assert "all that it needs is cached" in cli("check", "--download", *TINY, *widths).out
+    assert "./gone does not exist" in cli.refuses("check", "--download", *TINY, *widths, "extract.sound.model=./gone")

@@ -54,7 +54,7 @@ def test_the_examples_of_extending_run(workspace, cli, monkeypatch):
     Path("my_ideas.py").write_text("\n".join(blocks("docs/extending.md", "python")))
     for line in "".join(blocks("docs/extending.md", "sh")).splitlines():
         if line.startswith("avdialog "):
-            result = cli(*shlex.split(line)[1:], "--wandb_mode", "disabled")
+            result = cli(*shlex.split(line)[1:], "wandb.mode=disabled")
             assert (
                 "mean" not in line
                 or "New weights: tracker.mixer.linear.weight, tracker.mixer.linear.bias." in result.err

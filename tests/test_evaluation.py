@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from avdialog import Run
+from avdialog import Run, UserError, evaluate, load_run
 from avdialog.config.settings import StreamSettings
 from avdialog.data.rows import Timeline
 from avdialog.evaluation.answerer import ModelAnswerer
@@ -179,3 +179,18 @@ def test_the_report_in_a_browser(cli):
         page.fill("#search", "<SCRIPT>")
         assert rows.count() == 1 and hostile in rows.inner_text()
         assert page.evaluate("window.hit") is None and not errors
+
+
+def test_a_test_file_of_ones_own_is_scored_against_its_own_answers(cli):
+    own = shutil.copy("data/raw/valid_set4DSTC7-AVSD.json", "data/raw/own.json")
+    result = cli("evaluate", f"dataset.test={own}", "--no-meteor")
+    assert "one-reference" in result.out and "with only 3 they are too narrow" in result.err
+
+
+def test_mistakes_in_python_are_named():
+    with pytest.raises(UserError, match="no split named 'dev'"):
+        evaluate("models/small", split="dev")
+    with pytest.raises(UserError, match=r"does not exist\. Beside it are models/small"):
+        evaluate("models/smal")
+    with pytest.raises(UserError, match="Overrides are a list"):
+        load_run("models/small", "decode.beams=1")

@@ -87,7 +87,7 @@ def test_it_goes_on_past_a_broken_file_and_skips_what_is_done(cli):
 
     written = Path("out/x/c.npz").stat().st_mtime_ns
     write_video("in/b.mp4")
-    assert cli(*arguments).out == "out: 1 videos extracted, 2 done before, 0 failed.\nx is empty for 1 of them.\n"
+    assert cli(*arguments).out == "out: 1 extracted, 2 done before, 0 failed.\nx is empty for 1 of them.\n"
     write_video("in/a.mp4", sound=tone(3, 48000)[None])
     assert "made again" in cli(*arguments).err and len(extracted("a")[0]) == 3
     assert "seconds = 2.0). Give another --out" in cli.refuses(*arguments, "extract.x.seconds=2")
@@ -99,7 +99,7 @@ def test_shards_cover_a_folder_once(cli):
         write_video(f"in/{name}.mp4", times=[0])
     arguments = only("frames", "dinov2")
     said = [cli("extract", "in", "--shard", f"{index}/2", *arguments).out for index in range(2)]
-    assert said == [f"out: {count} videos extracted, 0 done before, 0 failed.\n" for count in (3, 2)]
+    assert said == [f"out: {count} extracted, 0 done before, 0 failed.\n" for count in (3, 2)]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from avdialog import UserError
+from avdialog.extract.finding import find_videos
 from avdialog.extract.sound import in_windows
-from avdialog.extract.video import VideoFile, find_videos
+from avdialog.extract.video import VideoFile
 from tests.media import CODECS, tone, write_video
 
 
@@ -114,6 +115,8 @@ def test_videos_are_found_at_any_depth_and_names_must_differ():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).touch()
     assert list(find_videos([Path("in"), Path("in/a.MP4").resolve()])) == ["a", "b.v2"]
+    Path("in/deep/loop").symlink_to("..")
+    assert list(find_videos([Path("in/deep")])) == ["b.v2", "a"]
     with pytest.raises(UserError, match="have one name"):
         find_videos([Path("in"), Path("other")])
 

@@ -40,7 +40,7 @@ def test_the_demo_learns_sight_and_sound_and_chats_about_a_new_clip(demo):
 
 
 def test_the_examples_in_the_help_run(demo, cli):
-    assert "1 videos extracted" in cli(*help_example("extract")).out
+    assert "1 extracted" in cli(*help_example("extract")).out
     assert cli(*help_example("chat")).out == "It is yellow.\n"
 
 

@@ -21,7 +21,8 @@ from avdialog.evaluation.evidence import timeline
 from avdialog.evaluation.exam import durations_table
 from avdialog.evaluation.video_language import VideoLanguageModel
 from avdialog.extract.extraction import Extraction
-from avdialog.extract.video import SUFFIXES, VideoFile
+from avdialog.extract.finding import SUFFIXES
+from avdialog.extract.video import VideoFile
 from avdialog.files.dialogs import video_key
 from avdialog.files.extracted import TRANSCRIPT, Stream, describe_origin
 from avdialog.files.text import as_text
@@ -63,7 +64,7 @@ class RunAssistant:
             self.run.check_origins(origins, self.features)
         for stream, length in zip(self.settings.streams, lengths, strict=True):
             if stream in self.streams and not length:
-                log.info("%s has no rows of %s, so the model goes without.", name, stream)
+                log.warning("%s has no rows of %s, so the model goes without.", name, stream)
         kept, duration = list(map(len, rows)), self.durations.get(video_key(name))
         times = timeline(list(self.settings.streams.values()), kept, lengths, duration, recorded)
         return Conversation(self.answerer, Question(dialog, rows, times))

@@ -18,7 +18,7 @@ def load_run(
 ) -> Assistant:
     """It extracts from each video as for training, or with `features` reads the video's files in that folder."""
     run = Run(folder)
-    settings = change_settings(run.settings, [*overrides, *["dataset.transcripts=true"] * transcribe])
+    settings = change_settings(change_settings(run.settings, overrides), ["dataset.transcripts=true"] * transcribe)
     return RunAssistant(run, settings, checkpoint, Path(features).expanduser() if features else None)
 
 

@@ -34,7 +34,7 @@ def execute(args: Namespace) -> None:
         raise UserError(f"There is no extractor named {name}.{hint} There are: {', '.join(settings.extract)}.")
 
     from avdialog.extract.extraction import Extraction, extract_to_files
-    from avdialog.extract.video import find_videos
+    from avdialog.extract.finding import find_videos
     from avdialog.models.devices import best_device
 
     index, shards = args.shard
@@ -42,7 +42,7 @@ def execute(args: Namespace) -> None:
     out = args.out or settings.dataset.features
     extraction = Extraction({name: settings.extract[name] for name in names}, best_device(settings.cpu))
     extracted, skipped, empty, failures = extract_to_files(extraction, videos, out)
-    print(f"{out}: {extracted} videos extracted, {skipped} done before, {len(failures)} failed.")
+    print(f"{out}: {extracted} extracted, {skipped} done before, {len(failures)} failed.")
     for name, count in empty.items():
         print(f"{name} is empty for {count} of them.")
     if failures:

@@ -125,9 +125,14 @@ class Features:
         lines = []
         for name, videos in problems.missing.items():
             places = ", ".join(map(str, self.files[name].places)) or f"{self.root / name}, which does not exist"
+            advice = (
+                f"To mask the stream for them, set streams.{name}.optional=true."
+                if len(videos) < video_count
+                else f"Are these the right videos? streams.{name}.path and .test_path name other folders."
+            )
             lines.append(
                 f"{name}: {len(videos)} of {video_count} videos have a missing or empty file ({some_of(videos)}). "
-                f"Looked in {places}. To mask the stream for them, set streams.{name}.optional=true."
+                f"Looked in {places}. {advice}"
             )
         if problems.missing:
             lines.append("docs/data.md says where to get features; the presets mixer_text and bart_text need none.")

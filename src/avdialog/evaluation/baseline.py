@@ -17,7 +17,8 @@ from avdialog.evaluation.exam import Exam
 from avdialog.evaluation.report import write_report
 from avdialog.evaluation.results import write_answers
 from avdialog.evaluation.video_language import VideoLanguageModel
-from avdialog.extract.video import VideoFile, find_videos, fingerprint_of
+from avdialog.extract.finding import find_videos, fingerprint_of
+from avdialog.extract.video import VideoFile
 from avdialog.files.atomic import locked_by_first_process, write_json
 from avdialog.files.dialogs import video_key
 from avdialog.files.formats import fingerprint

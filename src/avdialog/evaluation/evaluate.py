@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from avdialog.config.resolve import flatten
 from avdialog.config.settings import Settings, Split
@@ -36,18 +36,21 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(
-    run: Run,
+    run: Run | str | Path,
     settings: Settings | None = None,
     *,
     split: Split = "test",
     checkpoint: str | None = None,
-    out: Path | None = None,
+    out: str | Path | None = None,
     blind: bool = False,
     meteor: bool = True,
     pictured: Sequence[str] = (),
 ) -> Evaluation:
     """Write `answers.json` and `report.html`, and `scores.json` if there are references."""
+    run = run if isinstance(run, Run) else Run(run)
     settings = settings or run.settings
+    if split not in get_args(Split):
+        raise UserError(f"There is no split named {split!r}. There are: {', '.join(get_args(Split))}.")
     weights = run.checkpoint(checkpoint)
     source = Source(settings, settings.dataset, split)
     blueprint = run.blueprint(settings)
@@ -60,7 +63,7 @@ def evaluate(
     pictured_indices = choose_examples(exam.questions, pictured)
     marks = _marks(run, settings, exam.questions)
     marks += [f"no-{name}" for name, n in dataset.store.absent_counts().items() if n == len(dataset.store.extents)]
-    out = out or run.folder / _default_name(exam.name, run, settings, checkpoint)
+    out = Path(out) if out else run.folder / _default_name(exam.name, run, settings, checkpoint)
 
     with locked_by_first_process(out):
         answerer = load_answerer(run, blueprint, checkpoint)

@@ -85,9 +85,9 @@ class Exam:
         found = [path for folder in folders for path in sorted(folder.glob("[!.]*multiref*.json*"))]
         stem = self.source.name.partition(".")[0]
         named = [path for path in found if path.name.startswith(f"{stem}_")]
-        return next(
-            iter(named or [p for p in found if re.search(rf"dstc{settings.dstc}\D", p.name, re.IGNORECASE)]), None
-        )
+        edition = re.compile(rf"dstc{settings.dstc}\D", re.IGNORECASE)
+        own_file = settings.reader == "avsd" and settings.test and not edition.search(self.source.name)
+        return next(iter(named or [path for path in found if edition.search(path.name) and not own_file]), None)
 
     @cached_property
     def own_references(self) -> Any:

@@ -12,10 +12,11 @@ import torch
 from avdialog.config.settings import ExtractorSettings
 from avdialog.errors import UserError
 from avdialog.extract.encoders import Extractor
+from avdialog.extract.finding import fingerprint_of
 from avdialog.extract.objects import Objects
 from avdialog.extract.pictures import Clips, Differences, Frames
 from avdialog.extract.sound import Sound, Speech
-from avdialog.extract.video import VideoFile, fingerprint_of
+from avdialog.extract.video import VideoFile, import_av
 from avdialog.files.atomic import remove_drafts
 from avdialog.files.extracted import TRANSCRIPT, Origin, Record, describe_origin, read_record, write_extracted
 from avdialog.progress import progress_bar
@@ -71,6 +72,7 @@ class Outcome(NamedTuple):
 
 def extract_to_files(extraction: Extraction, videos: Mapping[str, Path], out: Path) -> Outcome:
     """A video that cannot be read is noted, and the others go on."""
+    import_av()  # once, and not as the fault of each file
     work, failures = {}, []
     for video, path in videos.items():
         try:

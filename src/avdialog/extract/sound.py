@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import AutoConfig, AutoFeatureExtractor, GenerationConfig, WhisperForConditionalGeneration
+from transformers.modeling_outputs import BaseModelOutput
 
 from avdialog.config.settings import ExtractorSettings
 from avdialog.extract.encoders import Extractor, Found, pooled
@@ -13,7 +15,9 @@ from avdialog.extract.video import VideoFile
 from avdialog.files.hub import from_pretrained, load_tokenizer, load_weights
 
 SHORTEST_SECONDS = 0.25  # an encoder's convolutions need some input; less is padded with silence
-SILENCE = 1e-3  # a peak below this is not transcribed, as Whisper would make words up
+# Whisper makes words up for a window with no speech, so it gets none that is silent, or that it doubts this much.
+SILENCE, NO_SPEECH = 1e-3, 0.6
+WINDOW_TOKENS = 224  # more than anyone says in 30 s
 
 
 class Sound(Extractor):
@@ -65,10 +69,19 @@ class Speech(Extractor):
         windows = in_windows(video.sound(prepare.sampling_rate), prepare.n_samples, pause=prepare.sampling_rate // 10)
         for batch in self.batches(window for window in windows if np.abs(window).max() > SILENCE):
             inputs = prepare(batch, sampling_rate=prepare.sampling_rate, return_tensors="pt").to(self.device)
-            # Whisper's own rule for a window with no speech.
-            ids = self.whisper.generate(**inputs, temperature=0.0, no_speech_threshold=0.6, logprob_threshold=-1.0)
-            texts += self.tokenizer.batch_decode(ids, skip_special_tokens=True)
-        return Found(np.empty((0, 0), np.float32), text=" ".join(" ".join(texts).split()))
+            states = self.whisper.get_encoder()(inputs.input_features).last_hidden_state
+            if len(spoken := states[self._chance_of_no_speech(states) < NO_SPEECH]):
+                ids = self.whisper.generate(encoder_outputs=BaseModelOutput(spoken), max_new_tokens=WINDOW_TOKENS)
+                texts += self.tokenizer.batch_decode(ids, skip_special_tokens=True)
+        worded = (text for text in texts if any(map(str.isalnum, text)))  # for a hum it may write a row of dots
+        return Found(np.empty((0, 0), np.float32), text=" ".join(" ".join(worded).split()))
+
+    def _chance_of_no_speech(self, states: Tensor) -> Tensor:
+        """Whisper says so with its first token."""
+        tokens = self.whisper.generation_config
+        start = torch.full((len(states), 1), tokens.decoder_start_token_id, device=self.device)
+        logits = self.whisper(encoder_outputs=(states,), decoder_input_ids=start).logits[:, 0]
+        return logits.softmax(-1)[:, tokens.no_timestamps_token_id - 1]
 
 
 def in_windows(pieces: Iterable[np.ndarray], length: int, pause: int = 0) -> Iterator[np.ndarray]:

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".flv", ".wmv", ".ogv")
 MAX_SECONDS = 24 * 3600
 LONGEST_SIDE = 1024  # larger pictures are scaled down as they are decoded
 
@@ -151,33 +149,3 @@ def _upright(frame: Any, pixel_aspect: float) -> "Image":
     scale = min(1, LONGEST_SIDE / max(width, height))
     picture = frame.to_image(width=max(1, round(width * scale)), height=max(1, round(height * scale)))
     return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
-
-
-def fingerprint_of(path: Path) -> str:
-    """Cheap, and the same for a copy: the size and a checksum of both ends."""
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            head = file.read(1 << 16)
-            file.seek(max(0, size - (1 << 16)))
-            return f"{size}-{zlib.crc32(head + file.read()):08x}"
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def find_videos(places: Iterable[Path]) -> dict[str, Path]:
-    """Files, and the videos at any depth in folders, by their names without the extension."""
-    import_av()  # once, and not as the fault of each file
-    videos: dict[str, Path] = {}
-    for place in places:
-        if not place.exists():
-            raise UserError(f"{place} does not exist.")
-        found = [place]
-        if place.is_dir():
-            inside = (path for path in sorted(place.rglob("[!.]*")) if not path.is_dir())
-            if not (found := [path for path in inside if path.suffix.lower() in SUFFIXES]):
-                raise UserError(f"{place} holds no videos ({' '.join(SUFFIXES)}).")
-        for path in found:
-            if videos.setdefault(path.stem, path).resolve() != path.resolve():
-                raise UserError(f"{videos[path.stem]} and {path} have one name, so their features would too.")
-    return videos

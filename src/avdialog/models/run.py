@@ -30,7 +30,9 @@ class Run:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()
         if not is_run(self.folder):
-            raise UserError(f"{self.folder} is not a run: it has no run.json.")
+            cause = "it has no run.json" if self.folder.exists() else "it does not exist"
+            beside = f" Beside it are {some_of(others)}." if (others := _runs_in(self.folder.parent)) else ""
+            raise UserError(f"{self.folder} is not a run: {cause}.{beside}")
         self.description = read_stamped(self.folder / "run.json", "run")
         if not isinstance(self.description.get("settings"), dict):
             raise UserError(f"{self.folder / 'run.json'} has no settings.")
@@ -117,8 +119,12 @@ def check_free(folder: Path) -> None:
         raise UserError(f"{folder} already exists and is not empty. Choose another name.")
 
 
+def _runs_in(root: Path) -> list[Path]:
+    return sorted(path.parent for path in root.glob("[!.]*/run.json"))
+
+
 def only_run(root: Path) -> Run:
-    folders = [folder for folder in sorted(root.glob("[!.]*")) if is_run(folder)]
+    folders = _runs_in(root)
     if not folders:
         raise UserError(f"There is no run in {root}. Train one, name one with --run, or try `avdialog demo`.")
     if len(folders) > 1:

@@ -9,6 +9,7 @@ from avdialog.config.hocon import parse_override
 from avdialog.config.presets import Layer, preset_layers
 from avdialog.config.resolve import merge, resolve
 from avdialog.config.settings import AVSD_STREAMS, Settings
+from avdialog.errors import UserError
 from avdialog.published.names import ALIASES, translate
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ def from_layers(layers: list[Layer], overrides: Sequence[str] = ()) -> Settings:
 
 
 def _resolve(layers: list[Layer], overrides: Sequence[str]) -> Settings:
+    if isinstance(overrides, str):
+        raise UserError(f"Overrides are a list: write [{overrides!r}].")
     # `streams=null streams.clip.width=512` first clears and then adds.
     clearing = [Layer("The command line", v) for v in map(parse_override, overrides) if not v.get("streams", True)]
     return _with_turn_pickles(resolve([*map(translate, layers), *clearing, override_layer(overrides)], ALIASES))

@@ -1,5 +1,6 @@
 """A system's answers with their scores, whatever the benchmark."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ from avdialog import __version__
 from avdialog.files.formats import stamp
 from avdialog.scoring.bootstrap import RESAMPLES, interval, resampled_scores
 from avdialog.scoring.statistic import Statistic
+
+log = logging.getLogger(__name__)
 
 METRIC_ORDER = ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr", "IoU-1", "IoU-2", "WUPS"]
 
@@ -52,6 +55,8 @@ class Scored:
 
     def summary(self, seed: int = 0) -> dict[str, Any]:
         """What `score --json` prints and `scores.json` holds."""
+        if (count := len(set(self.videos))) < 10:
+            log.warning("Intervals come from resampling videos, and with only %d they are too narrow.", count)
         samples = resampled_scores(self.statistics, self.videos, seed)
         return {
             **stamp("scores"),

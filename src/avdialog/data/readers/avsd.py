@@ -23,7 +23,8 @@ WHERE_TO_GET = (
 
 def read(source: Path, split: Split, settings: DatasetSettings) -> Iterator[Dialog]:
     if not source.exists():
-        raise UserError(f"The {split} dialogs {source} do not exist. {WHERE_TO_GET}")
+        instead = "Name others with dataset.val, or hold some out with dataset.holdout=0.1. " * (split == "val")
+        raise UserError(f"The {split} dialogs {source} do not exist. {instead}{WHERE_TO_GET}")
     blank = 0
     for place, video, fields, entries in dialog_entries(read_json(source), source):
         turns = [_turn(entry, f"{place}, turn {number}") for number, entry in enumerate(entries, 1)]

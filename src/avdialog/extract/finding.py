@@ -1,0 +1,71 @@
+"""Finding video files, and telling whether one has changed."""
+
+import logging
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from avdialog.errors import UserError, some_of
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (
+    ".mp4",
+    ".mov",
+    ".m4v",
+    ".3gp",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".mts",
+    ".m2ts",
+    ".flv",
+    ".wmv",
+    ".ogv",
+)
+
+
+def find_videos(places: Iterable[Path]) -> dict[str, Path]:
+    """Files, and the videos at any depth in folders, by their names without the extension."""
+    videos: dict[str, Path] = {}
+    for place in places:
+        if not place.exists():
+            raise UserError(f"{place} does not exist.")
+        for path in _videos_in(place) if place.is_dir() else [place]:
+            if videos.setdefault(path.stem, path).resolve() != path.resolve():
+                raise UserError(f"{videos[path.stem]} and {path} have one name, so their features would too.")
+    return videos
+
+
+def _videos_in(folder: Path) -> list[Path]:
+    files = list(_files_in(folder, set()))
+    if others := [path.name for path in files if path.suffix.lower() not in SUFFIXES]:
+        log.info("%s: not taken for videos, by their extension: %s.", folder, some_of(others))
+    if len(others) == len(files):
+        raise UserError(f"{folder} holds no videos ({' '.join(SUFFIXES)}).")
+    return [path for path in files if path.suffix.lower() in SUFFIXES]
+
+
+def _files_in(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """All but hidden ones. Unlike `rglob`, it follows links to folders, each once."""
+    visited.add(folder.resolve())
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in visited:
+            yield from _files_in(path, visited)
+
+
+def fingerprint_of(path: Path) -> str:
+    """Cheap, and the same for a copy: the size and a checksum of both ends."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            head = file.read(1 << 16)
+            file.seek(max(0, size - (1 << 16)))
+            return f"{size}-{zlib.crc32(head + file.read()):08x}"
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
