@@ -94,6 +94,14 @@ def test_it_goes_on_past_a_broken_file_and_skips_what_is_done(cli):
     assert Path("out/x/c.npz").stat().st_mtime_ns == written
 
 
+def test_it_clears_its_own_half_written_files_and_no_other_jobs(cli):
+    ours, theirs = Path("out/x/.a.npz.1.partial"), Path("out/x/.b.npz.2.partial")
+    ours.parent.mkdir(parents=True)
+    ours.touch(), theirs.touch()
+    cli("extract", write_video("a.mp4", times=[0]), *only("frames", "dinov2"))
+    assert not ours.exists() and theirs.exists()
+
+
 def test_shards_cover_a_folder_once(cli):
     for name in "abcde":
         write_video(f"in/{name}.mp4", times=[0])

@@ -87,6 +87,7 @@ def extract_to_files(extraction: Extraction, videos: Mapping[str, Path], out: Pa
     wanted = {path: targets for path, targets in work.items() if targets}
     for name in {name for targets in wanted.values() for name in targets}:
         extraction.load(name)  # a wrong model stops the command before any work
+        remove_drafts(out / name, *(targets[name].name for targets in wanted.values() if name in targets))
 
     extracted, empty = 0, Counter[str]()
     for path, targets in progress_bar("Extracting", "video", wanted.items(), keep=bool(wanted)):
@@ -97,7 +98,6 @@ def extract_to_files(extraction: Extraction, videos: Mapping[str, Path], out: Pa
             failures.append(str(error))
             continue
         for name, (rows, record) in results.items():
-            remove_drafts(targets[name].parent, targets[name].name)
             write_extracted(targets[name], rows, record)
             empty[name] += not len(rows) and not record.text
         extracted += 1

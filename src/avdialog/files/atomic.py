@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from glob import escape
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +34,14 @@ def replacing(target: Path) -> Iterator[Path]:
         _remove(draft)
 
 
-def remove_drafts(folder: Path, name: str | None = None) -> None:
-    """Clear what a killed command left half-written. The caller holds the lock."""
-    patterns = [f".{escape(name)}.*.partial"] if name else [".*.partial", ".tmp??????"]  # the second is safetensors'
-    for draft in [draft for pattern in patterns for draft in folder.glob(pattern)]:
+def remove_drafts(folder: Path, *names: str) -> None:
+    """Clear what a killed command left half-written, of these targets or of all. They must be the caller's alone."""
+    drafts = list(folder.glob(".*.partial"))
+    if names:
+        drafts = [draft for draft in drafts if draft.name[1:].rsplit(".", 2)[0] in names]
+    else:
+        drafts += folder.glob(".tmp??????")  # safetensors' own
+    for draft in drafts:
         _remove(draft)
 
 
