@@ -41,7 +41,7 @@ class RunAssistant:
     def __init__(self, run: Run, settings: Settings, checkpoint: str | None, features: Path | None) -> None:
         self.run, self.settings, self.features = run, settings, features
         dataset, device = settings.dataset, best_device(settings.cpu)
-        self.streams = [name for name in settings.streams if dataset.streams is None or name in dataset.streams]
+        self.streams = [name for name in settings.streams if dataset.has_stream(name)]
         names = [] if features else self.streams + [TRANSCRIPT] * dataset.transcripts
         self.extraction = Extraction({name: self._extractor(name) for name in names}, device)
         table = durations_table(dataset.source("test") or Path(), dataset)

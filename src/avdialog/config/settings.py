@@ -147,6 +147,9 @@ class DatasetSettings(Block):
     max_unreadable: Share = 0
     """The share of training dialogs that may be unreadable; each of their turns is replaced by another, and logged."""
 
+    def has_stream(self, name: str) -> bool:
+        return self.streams is None or name in self.streams
+
     def source(self, split: Split) -> Path | None:
         if split == "test":
             return self.test or {7: self.dstc7, 8: self.dstc8, 10: self.dstc10}[self.dstc]

@@ -87,7 +87,7 @@ class Features:
         self.files = {
             name: StreamFiles(name, stream, dataset.features, for_test)
             for name, stream in streams.items()
-            if dataset.streams is None or name in dataset.streams
+            if dataset.has_stream(name)
         }
 
     def signature(self, dialog: Dialog) -> list[tuple[str, int, int] | None]:
