@@ -24,9 +24,11 @@ lint: .venv/.extras
 
 benchmark: .venv/.core
 	$(BIN) benchmarks.speed
+	$(BIN) benchmarks.operations
 	$(BIN) benchmarks.data
 
 gpu-check: .venv/.core
+	$(INSTALL) ".[lora,video]"
 	HF_HUB_OFFLINE=1 $(BIN) benchmarks.gpu_check
 
 .venv/pyvenv.cfg:

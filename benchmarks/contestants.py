@@ -1,170 +1,146 @@
-"""The two sides of the speed benchmark. Both read the same examples from the same store."""
+"""The two sides of the speed benchmark. Both read the same batches from the same store."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 from transformers import BartForConditionalGeneration, GenerationConfig
 
+from avdialog import change_settings
 from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch
-from avdialog.data.plan import plan
+from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
-from avdialog.evaluation.answerer import ModelAnswerer
-from avdialog.evaluation.datasets import open_split
-from avdialog.evaluation.exam import Exam
+from avdialog.data.sampler import StepSampler, sample_step
 from avdialog.files.hub import load_weights
-from avdialog.models import kernels, onednn
-from avdialog.models.attention import mean_probabilities
+from avdialog.inference.answerer import ModelAnswerer, questions_of
 from avdialog.models.build import Blueprint
-from avdialog.models.devices import autocast, start_accelerator
-from avdialog.models.layers import GroupedLinear
-from avdialog.training.engine import Engine
-from avdialog.training.optimizer import make_optimizer
-from avdialog.training.steps import Steps
+from avdialog.runtime.cpu import reusing_freed_memory
+from avdialog.runtime.devices import best_device, peak_memory, start_accelerator, synchronize
+from avdialog.runtime.execution import ATTENTION_BACKENDS, HALF_TYPES, choose_precision
+from avdialog.training.step import Trainer
 from benchmarks.workload import peak_megabytes
 
 ANSWER_TOKENS = 12
 
 
 class Contestant:
+    """A model that takes the recipe's optimiser steps, and gives answers of a fixed length."""
+
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.device = torch.device("cpu" if settings.cpu else "cuda")
+        self.settings, self.device = settings, best_device(settings.cpu)
+        self.precision = choose_precision(settings.train.precision, self.device)
         self.blueprint = Blueprint(settings)
-        self.dataset = open_split(Source(settings, settings.dataset, "train"), self.blueprint)
+        self.dataset = open_split(Source(settings, "train"), self.blueprint.layout)
+        self.sampler = StepSampler([self.dataset], settings)
 
     def timed(self, method: str, *arguments: Any) -> float:
-        return self._seconds(lambda: getattr(self, method)(*arguments))
-
-    def peak_megabytes(self) -> float:
-        return peak_megabytes() if self.settings.cpu else torch.cuda.max_memory_allocated() / 1e6
-
-    def _seconds(self, work: Callable[[], object]) -> float:
+        synchronize(self.device)
         start = time.perf_counter()
-        work()
-        if not self.settings.cpu:
-            torch.cuda.synchronize()
+        getattr(self, method)(*arguments)
+        synchronize(self.device)
         return time.perf_counter() - start
 
-    def _draw(self, step: int, count: int) -> np.ndarray:
-        """The examples of our own step of that number, shuffled."""
-        return np.random.default_rng(step).permutation(plan(self.dataset.lengths, self.settings.seed, step, count))
+    def peak_megabytes(self) -> float:
+        return peak_megabytes() if self.device.type == "cpu" else peak_memory(self.device) / 1e6
+
+    def batch_size(self) -> int:
+        return self.sampler.batch_size
+
+    def steps(self, first: int, count: int) -> Iterator[tuple[int, list[Batch]]]:
+        with closing(self.sampler.load_from(first, self.device)) as loader:
+            yield from zip(range(first, first + count), loader, strict=False)
+
+    def question_ids(self, seed: int, count: int) -> np.ndarray:
+        """So many questions, longest first."""
+        return sample_step(self.dataset.lengths, seed, 0, count)
 
 
-class Baseline(Contestant):
-    """Stock BART with no mixer: float32, shuffled batches of 16 padded to the longest, default AdamW, `generate`."""
+class Tuned(Contestant):
+    """Stock BART with no mixer, run with care: mixed precision, fused AdamW, sorted batches and batched `generate`."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         backbone = settings.backbone
         stock: Any = BartForConditionalGeneration
         self.bart = load_weights(stock, backbone.name) if backbone.pretrained else stock(self.blueprint.config)
-        self.bart.resize_token_embeddings(
-            max(len(self.blueprint.vocabulary), self.bart.config.vocab_size), mean_resizing=False
-        )
+        vocabulary = max(len(self.blueprint.vocabulary), self.bart.config.vocab_size)
+        self.bart.resize_token_embeddings(vocabulary, mean_resizing=False)
         self.projections = nn.ModuleList(
             nn.Linear(s.width, self.bart.config.d_model) for s in settings.streams.values()
         )
-        self.optimizer = torch.optim.AdamW(
-            nn.ModuleList([self.bart, self.projections]).to(self.device).parameters(), lr=1e-5
-        )
+        self.weights = list(nn.ModuleList([self.bart, self.projections]).to(self.device).parameters())
+        self.optimizer = torch.optim.AdamW(self.weights, lr=1e-5, fused=True)
         # Without the pretrained settings' ban on repeated trigrams, which would only slow it.
         tokens = {"decoder_start_token_id": 2, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1}
         length = {"min_new_tokens": ANSWER_TOKENS, "max_new_tokens": ANSWER_TOKENS + 1}
-        self.bart.generation_config = GenerationConfig(num_beams=5, **tokens, **length)
+        self.bart.generation_config = GenerationConfig(num_beams=settings.decode.beams, **tokens, **length)
 
-    def train(self, step: int, count: int) -> None:
+    def train(self, first: int, count: int) -> None:
         self.bart.train()
-        for ids in self._draw(step, count).reshape(-1, min(16, count)):
-            batch = self._batch(ids)
-            loss = self.bart(inputs_embeds=self._embed(batch), attention_mask=batch.mask, labels=batch.labels).loss
-            (loss * len(ids) / count).backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for _, batches in self.steps(first, count):
+            for batch in batches:
+                with self._autocast():
+                    loss = self.bart(
+                        inputs_embeds=self._embed(batch), attention_mask=batch.mask, labels=batch.labels
+                    ).loss
+                (loss / len(batches)).backward()
+            nn.utils.clip_grad_value_(self.weights, 1)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
     @torch.no_grad()
-    def answer(self, step: int, count: int) -> None:
+    def answer(self, seed: int, count: int) -> None:
         self.bart.eval()
-        for index in self._draw(step, count):
-            batch = self._batch([index])
-            self.bart.generate(inputs_embeds=self._embed(batch), attention_mask=batch.mask)
+        ids, size = self.question_ids(seed, count), self.settings.decode.batch_size
+        with self._autocast():
+            for start in range(0, count, size):
+                examples = [self.dataset.example(index) for index in ids[start : start + size]]
+                batch = self.blueprint.layout.collate(examples).to(self.device)
+                self.bart.generate(inputs_embeds=self._embed(batch), attention_mask=batch.mask).tolist()
 
-    def _batch(self, ids: Any) -> Batch:
-        return self.blueprint.layout.collate([self.dataset.example(index) for index in ids]).to(self.device)
+    @contextmanager
+    def _autocast(self) -> Iterator[None]:
+        half = HALF_TYPES.get(self.precision)
+        with torch.autocast(self.device.type, half, enabled=half is not None), sdpa_kernel(ATTENTION_BACKENDS):
+            yield
 
     def _embed(self, batch: Batch) -> Tensor:
         rows = torch.cat([project(rows) for project, rows in zip(self.projections, batch.streams, strict=True)])
         flat = self.bart.get_input_embeddings()(batch.ids.flatten())
-        return flat.index_copy(0, torch.cat(batch.slots), rows).unflatten(0, batch.ids.shape)
+        return flat.index_copy(0, torch.cat(batch.slots), rows.to(flat.dtype)).unflatten(0, batch.ids.shape)
 
 
 class Ours(Contestant):
-    """The training engine and the answerer that the commands use, with the full mixer."""
+    """The trainer and the answerer that the commands use, with the full mixer."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.model = self.blueprint.build()
-        self.engine = Engine(self.model, settings, start_accelerator(settings.cpu))
-        self.questions = Exam.of(self.dataset, settings).questions
-        self.flops = 0
-        for module in self.model.modules():
-            if isinstance(module, nn.Linear | GroupedLinear):
-                module.register_forward_hook(self._count_flops)
+        self.trainer = Trainer(self.blueprint.build(), settings, self.sampler, start_accelerator(settings.cpu))
+        self.questions = questions_of(self.dataset, settings).questions
 
-    def train(self, step: int, count: int, precision: str = "float32") -> None:
-        self.engine.precision, self.flops = precision, 0
-        self.engine.step(self._batches(step, count), step, 1000)
+    def train(self, first: int, count: int) -> None:
+        with reusing_freed_memory(self.trainer.cpu_speedups):
+            for step, batches in self.steps(first, count):
+                self.trainer.step(batches, step)
 
-    def answer(self, step: int, count: int, precision: str = "float32") -> None:
-        changes = {"precision": precision, "min_length": ANSWER_TOKENS, "max_length": ANSWER_TOKENS + 1}
-        answerer = ModelAnswerer(self.model.eval(), self.settings.decode.model_copy(update=changes), 0)
-        answerer.answer([self.questions[index] for index in self._draw(step, count)])
-
-    def last_flops(self) -> int:
-        return self.flops
-
-    def mixer_seconds(self, step: int, count: int, precision: str) -> float:
-        """All that the mixer adds to that step, run by itself: attention rows, calls, backward pass and update."""
-        model, tracker = self.model.train(), self.model.tracker
-        assert tracker is not None
-        batches = [batch.to(self.device) for batch in self._batches(step, count)]
-        width, heads = model.backbone.config.d_model, model.backbone.config.encoder_attention_heads
-        inputs = [torch.randn(*batch.ids.shape, width, device=self.device, requires_grad=True) for batch in batches]
-        optimizer = make_optimizer(tracker, self.settings.optim)
-        optimizer.state = self.engine.optimizer.state
-
-        def replay() -> None:
-            for batch, hidden in zip(batches, inputs, strict=True):
-                keys = hidden.detach().unflatten(-1, (heads, -1)).transpose(1, 2)
-                with autocast(self.device, precision), kernels.fast_kernels(self.device):
-                    for layer in model.mixed_layers:
-                        rows = mean_probabilities(keys[:, :, :6], keys, batch.mask[:, None], 0.1) if layer else None
-                        hidden, call = tracker(hidden, batch, rows, layer == model.mixed_layers[-1])
-                (1e-6 * hidden.sum() + sum(loss.sum() for loss in call.mixed.losses.values())).backward()
-            nn.utils.clip_grad_value_(tracker.parameters(), 1)
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return self._seconds(replay)
-
-    def matmul_rate(self) -> float:
-        """The best float32 rate, in operations a second, of the kernels that torch has here."""
-        x, weight = (
-            torch.randn(rows, 768, device=self.device) for rows in (2400 if self.settings.cpu else 24000, 3072)
+    def answer(self, seed: int, count: int) -> None:
+        lengths = [f"decode.min_length={ANSWER_TOKENS}", f"decode.max_length={ANSWER_TOKENS + 1}"]
+        settings = change_settings(self.settings, lengths)
+        settings = settings.model_copy(
+            update={"decode": settings.decode.model_copy(update={"precision": self.precision})}
         )
-        products = [nn.functional.linear] + [onednn.product] * (
-            self.settings.cpu and torch.backends.mkldnn.is_available()
-        )
-        best = min(self._seconds(lambda product=product: product(x, weight)) for product in products for _ in range(6))  # type: ignore[misc]
-        return 2 * x.numel() * len(weight) / best
+        with self.trainer.evaluating(decoding=True) as model:
+            ModelAnswerer(model, settings).answer([self.questions[index] for index in self.question_ids(seed, count)])
 
-    def _batches(self, step: int, count: int) -> list[Batch]:
-        train = self.settings.train.model_copy(update={"effective_batch": count})
-        return Steps([self.dataset], self.settings.model_copy(update={"train": train}))[step]
-
-    def _count_flops(self, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        self.flops += 6 * inputs[0].shape[-1] * output.numel()  # one product forward and two backward
+    def profile(self, path: Path) -> None:
+        """Write a trace of two steps, for Perfetto or chrome://tracing."""
+        with torch.profiler.profile() as profiler:
+            self.timed("train", 0, 2)
+        profiler.export_chrome_trace(str(path))

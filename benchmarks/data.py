@@ -16,12 +16,12 @@ import numpy as np
 
 from avdialog import load_settings
 from avdialog.config.settings import AVSD_STREAMS
+from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
+from avdialog.data.sampler import StepSampler
 from avdialog.data.vocabulary import Vocabulary
-from avdialog.evaluation.datasets import open_split
 from avdialog.models.build import Blueprint
-from avdialog.training.steps import Steps
-from benchmarks.workload import dialogs, hardware, peak_megabytes, real_file, spread, write_workload
+from benchmarks.workload import dialogs, hardware, peak_megabytes, real_file, spread, with_range, write_workload
 
 AVSD_TRAINING_DIALOGS = 7659
 
@@ -36,8 +36,7 @@ def timed(work: Callable[[], object], repeats: int = 5) -> list[float]:
 
 
 def show(what: str, values: list[float], style: str = ".2f") -> None:
-    figures = spread(values)
-    print(f"{what}: {figures['median']:{style}} ({figures['least']:{style}} to {figures['most']:{style}})", flush=True)
+    print(f"{what}: {with_range(spread(values), style)}", flush=True)
 
 
 def store_and_load(folder: Path) -> None:
@@ -48,11 +47,11 @@ def store_and_load(folder: Path) -> None:
 
     def preprocess() -> None:
         shutil.rmtree(settings.processed, ignore_errors=True)
-        Source(settings, settings.dataset, "train").store(blueprint.vocabulary)
+        Source(settings, "train").store(blueprint.vocabulary)
 
     show("preprocessing 100 dialogs, s", timed(preprocess))
     print(f"their store, MB: {sum(path.stat().st_size for path in settings.processed.rglob('*')) / 1e6:.1f}")
-    steps = Steps([open_split(Source(settings, settings.dataset, "train"), blueprint)], settings)
+    steps = StepSampler([open_split(Source(settings, "train"), blueprint.layout)], settings)
     seconds = timed(lambda: sum(len(steps[step]) for step in range(20)))
     show("loading and collating, examples/s", [20 * steps.effective_batch / each for each in seconds], ".0f")
 
@@ -71,7 +70,7 @@ def commands() -> None:
 def _preprocess_alone(overrides: list[str]) -> tuple[float, float, float]:
     settings = load_settings("mixer_base", overrides)
     vocabulary, at_start = Vocabulary.load(settings), peak_megabytes()
-    (seconds,) = timed(lambda: Source(settings, settings.dataset, "train").store(vocabulary), repeats=1)
+    (seconds,) = timed(lambda: Source(settings, "train").store(vocabulary), repeats=1)
     return seconds, at_start, peak_megabytes()
 
 

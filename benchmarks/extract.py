@@ -13,7 +13,7 @@ import numpy as np
 from avdialog import load_settings
 from avdialog.extract.extraction import Extraction
 from avdialog.extract.video import VideoFile
-from avdialog.models.devices import best_device
+from avdialog.runtime.devices import best_device
 from benchmarks.workload import hardware, peak_megabytes
 
 WIDTH, HEIGHT, FRAME_RATE, SAMPLE_RATE = 640, 360, 25, 48000

@@ -1,65 +1,232 @@
-"""Compare a GPU's float32 values with the CPU's, then benchmark it at bart-large's size: make gpu-check"""
+"""Check a GPU and measure it, in ten minutes and with no download: make gpu-check
 
+Each check runs in a process of its own, on synthetic data and random weights, and is stopped at its time limit.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir, suppress
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
+import numpy as np
 import torch
 
-from avdialog import load_settings
+import avdialog
+from avdialog.config.settings import ExtractorSettings, Settings
+from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
-from avdialog.evaluation.answerer import ModelAnswerer
-from avdialog.evaluation.datasets import open_split
-from avdialog.evaluation.exam import Exam
+from avdialog.data.sampler import StepSampler
+from avdialog.demo import clips
+from avdialog.errors import Interrupted
+from avdialog.extract.extraction import Extraction
+from avdialog.extract.video import VideoFile
+from avdialog.inference.answerer import ModelAnswerer, questions_of
 from avdialog.models.build import Blueprint
-from avdialog.models.losses import count, means, weighted_sum
+from avdialog.models.mst_mixer import total_loss
+from avdialog.report.tables import Table, render
+from avdialog.runs.run import read_metrics
+from avdialog.runs.weights import read_tensors
+from avdialog.runtime.devices import start_accelerator
+from avdialog.training.step import Trainer
 from benchmarks import speed
-from benchmarks.workload import hardware, random_backbone, write_workload
+from benchmarks.workload import hardware, random_backbone, random_llama, write_workload
 
-# Rounding can flip a near tie in the choice of nodes, so these are looser than float32 alone would need.
-TOLERANCES = {
-    "gen_loss": 1e-3,
-    "elbo_local": 1e-5,
-    "elbo_global": 1e-5,
-    "gradient, relative": 1e-2,
-    "answers that differ": 1,
+PROFILE = Path("gpu-profile.json.gz")
+
+
+def expect(holds: object, finding: str) -> str:
+    if not holds:
+        raise AssertionError(finding)
+    return finding
+
+
+def tiny(device: str, *overrides: str) -> Settings:
+    """Four steps of a tiny BART with the mixer, on the workload in the current folder."""
+    short = [
+        "dataset.val=null",
+        "train.effective_batch=8",
+        "train.max_steps=4",
+        "train.precision=float32",
+        "input.rows=8",
+    ]
+    files = json.loads(Path("overrides.json").read_text())
+    return avdialog.load_settings(
+        "mixer_base", [*files, *short, f"cpu={device == 'cpu'}", "wandb.mode=disabled", *overrides]
+    )
+
+
+def losses(settings: Settings, tag: str) -> np.ndarray:
+    return np.array([record["loss"] for record in read_metrics(avdialog.train(settings, tag).folder)])
+
+
+def same_losses(device: str, tolerance: float, *overrides: str) -> str:
+    plain = ["mixer.dropout=0", *(f"backbone.config.{kind}dropout=0.0" for kind in ("", "attention_", "activation_"))]
+    difference = np.abs(
+        losses(tiny(device, *plain, *overrides), "changed") - losses(tiny(device, *plain), "plain")
+    ).max()
+    return expect(
+        difference <= tolerance, f"losses differ by {difference:.1g} from plain float32 (at most {tolerance:g})"
+    )
+
+
+def against_the_cpu(device: str) -> str:
+    settings = tiny(device)
+    blueprint = Blueprint(settings)
+    dataset = open_split(Source(settings, "train"), blueprint.layout)
+    model, questions = blueprint.build(), questions_of(dataset, settings).questions[::5]
+    batch, results = blueprint.layout.collate([dataset.example(index) for index in range(0, 20, 5)]), []
+    for where in (torch.device("cpu"), torch.device(device)):
+        loss = total_loss({name: each.sum() for name, each in model.to(where)(batch.to(where)).losses.items()}, {})
+        gradient = torch.cat([part.flatten().cpu() for part in torch.autograd.grad(loss, list(model.parameters()))])
+        results.append((gradient, ModelAnswerer(model, settings).answer(questions)))
+    (gradient, answers), (other_gradient, other_answers) = results
+    error, differing = (
+        (gradient - other_gradient).norm() / gradient.norm(),
+        sum(map(tuple.__ne__, answers, other_answers)),
+    )
+    # Rounding can flip a near tie in the choice of nodes, so this is looser than float32 alone would need.
+    return expect(
+        error < 1e-2 and differing <= 1, f"gradient off by {error:.1g} of its norm; {differing} answers differ"
+    )
+
+
+def no_waiting(device: str) -> str:
+    settings = tiny(device, "train.precision=auto")
+    blueprint = Blueprint(settings)
+    sampler = StepSampler([open_split(Source(settings, "train"), blueprint.layout)], settings)
+    trainer = Trainer(blueprint.build(), settings, sampler, start_accelerator(settings.cpu))
+    for step, batches in enumerate(sampler.load_from(0, trainer.device)):
+        torch.cuda.set_sync_debug_mode("error" if step else "default")  # the first makes the optimiser's state
+        trainer.step(batches, step)
+        torch.cuda.set_sync_debug_mode("default")
+    return "no step synchronises"
+
+
+def resuming(device: str) -> str:
+    settings = tiny(device, "train.deterministic=true", "train.precision=auto")
+
+    def stopping_step(trainer: Trainer, batches: Any, step: int, take: Any = Trainer.step) -> Any:
+        if step == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return take(trainer, batches, step)
+
+    with patch.object(Trainer, "step", stopping_step), suppress(Interrupted):
+        avdialog.train(settings, "stopped")
+    resumed, unbroken = (read_tensors(avdialog.train(settings, tag).path("last")) for tag in ("stopped", "unbroken"))
+    differing = sum(not torch.equal(resumed[name], unbroken[name]) for name in unbroken)
+    return expect(not differing, f"{differing} tensors differ from an unbroken run's")
+
+
+def learns_and_answers(device: str, *overrides: str) -> str:
+    faster = "optim.lr=1e-2", "optim.backbone_lr=1e-2", "train.max_steps=12", "train.precision=auto"
+    settings = tiny(device, *faster, "train.effective_batch=2", "dataset.holdout=1", *overrides)
+    first, *_, last = losses(settings, "run")
+    summary = avdialog.evaluate("models/run", split="val", meteor=False).summary
+    return expect(last < first and summary, f"the loss falls from {first:.2f} to {last:.2f}, and it answers")
+
+
+def extraction(device: str) -> str:
+    from transformers import Dinov2Config, Dinov2Model
+
+    Dinov2Model(Dinov2Config(hidden_size=32, num_hidden_layers=2, num_attention_heads=2)).save_pretrained("encoder")
+    Path("encoder/preprocessor_config.json").write_text("{}")
+    clips.write_clip(Path("clip.mp4"), clips.NEW_FACTS, np.random.default_rng(0))
+    settings = {"frames": ExtractorSettings(kind="frames", model="encoder")}
+    rows = [
+        Extraction(settings, torch.device(where)).extract("frames", VideoFile(Path("clip.mp4")))[0]
+        for where in ("cpu", device)
+    ]
+    difference = np.abs(rows[0] - rows[1]).max()
+    return expect(difference < 1e-2, f"rows differ by {difference:.1g} from the CPU's")
+
+
+def recipe(device: str, profile: str, *overrides: str) -> str:
+    results = speed.benchmark(
+        device, "large" if device == "cuda" else "tiny", overrides, Path(profile) if profile else None
+    )
+    rates, ratios = results["examples_per_second"], results["ratios"]
+    return (
+        f"{results['precision']}, batches of {results['batch_sizes']['train']}: trains {rates['train_ours']['median']:.0f} examples/s "
+        f"({ratios['train_vs_tuned']:.2f} × tuned), answers {rates['answer_ours']['median']:.0f}/s "
+        f"({ratios['answer_vs_tuned']:.2f} × tuned), peak {results['peak_training_megabytes']['ours'] / 1e3:.1f} GB"
+    )
+
+
+# The checks run side by side, and then the measurements one by one.
+CHECKS: dict[str, Callable[[str], str]] = {
+    "float32 against the CPU": against_the_cpu,
+    "no waiting for the host": no_waiting,
+    "resuming, with deterministic kernels": resuming,
+    "float16": lambda device: same_losses(device, 0.1, "train.precision=float16"),
+    "compile": lambda device: same_losses(device, 1e-2, "train.compile=true"),
+    "CUDA graphs": lambda device: same_losses(device, 1e-2, "train.compile=true", "train.cuda_graphs=true"),
+    "LoRA": lambda device: learns_and_answers(device, "backbone.lora.rank=4"),
+    "a causal backbone in one pass": lambda device: learns_and_answers(device, *random_llama(Path())),
+    "extraction": extraction,
 }
+MEASUREMENTS: dict[str, Callable[[str], str]] = {
+    "the published recipe": lambda device: recipe(device, os.environ["AVDIALOG_PROFILE"]),
+    "the same, compiled": lambda device: recipe(device, "", "train.compile=true"),
+}
+CHECK_SECONDS, ALL_SECONDS = 180, 580
 
 
-def differences(device: str, size: str) -> dict[str, float]:
-    """Between the CPU and `device`, on random weights and made-up dialogs."""
-    with tempfile.TemporaryDirectory() as name:
-        settings = load_settings(
-            "mixer", write_workload(Path(name), 2, made_up=True)[0] + random_backbone(Path(name), size)
-        )
-        blueprint = Blueprint(settings)
-        dataset = open_split(Source(settings, settings.dataset, "train"), blueprint)
-        model, questions = blueprint.build(), Exam.of(dataset, settings).questions[::5]
-        batch = blueprint.layout.collate([dataset.example(index) for index in range(0, 20, 5)])
-        results = []
-        for where in (torch.device("cpu"), torch.device(device)):
-            losses = means(model.to(where)(batch.to(where))[0], *count([batch]))
-            gradients = torch.autograd.grad(weighted_sum(losses, settings.loss_weights), list(model.parameters()))
-            gradient = torch.cat([part.flatten().cpu() for part in gradients])
-            results.append((losses, gradient, ModelAnswerer(model, settings.decode, 0).answer(questions)))
-    (losses, gradient, answers), (other_losses, other_gradient, other_answers) = results
-    return {name: abs(loss.item() - other_losses[name].item()) for name, loss in losses.items()} | {
-        "gradient, relative": float((gradient - other_gradient).norm() / gradient.norm()),
-        "answers that differ": sum(ours != theirs for ours, theirs in zip(answers, other_answers, strict=True)),
+def run_here(name: str, device: str) -> str:
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        files = write_workload(Path(folder), 4, made_up=True)[0] + random_backbone(Path(folder), "tiny")
+        Path("overrides.json").write_text(json.dumps(files))
+        return (CHECKS | MEASUREMENTS)[name](device)
+
+
+def run_apart(name: str, device: str, seconds: float) -> list[str]:
+    """A row of the table."""
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--device", device, "--only", name]
+    environment = os.environ | {
+        "AVDIALOG_PROFILE": str(PROFILE.resolve()),
+        "PYTHONPATH": str(Path(__file__).parents[1]),
     }
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0
+    ) as process:
+        try:
+            out, errors = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return [name, "not finished", f"stopped after {seconds:.0f} s; run it alone with --only"]
+    last_line = ((errors if process.returncode else out).strip().splitlines() or [""])[-1]
+    return [name, "FAILED" if process.returncode else "ok", last_line]
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="`cpu` tries the checks themselves")
+    parser.add_argument("--only", choices=[*CHECKS, *MEASUREMENTS], help="run one, with its output and no time limit")
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no GPU.")
-    print(hardware("cuda"))
-    found = differences("cuda", "large")
-    for name, value in found.items():
-        print(f"{name}: {value:.2g} (at most {TOLERANCES[name]:g})")
-    if not all(value <= TOLERANCES[name] for name, value in found.items()):
-        sys.exit("The GPU's values differ from the CPU's.")
-    torch.cuda.empty_cache()
-    speed.main(["--random", "large", "--device", "cuda"])
+    if args.only:
+        os.environ.setdefault("AVDIALOG_PROFILE", str(PROFILE.resolve()))
+        print(run_here(args.only, args.device))
+        return
+    end = time.monotonic() + ALL_SECONDS
+    with ThreadPoolExecutor(len(CHECKS)) as pool:
+        rows = list(pool.map(lambda name: run_apart(name, args.device, CHECK_SECONDS), CHECKS))
+    rows += [run_apart(name, args.device, max(1, end - time.monotonic())) for name in MEASUREMENTS]
+    print(f"{hardware(args.device)}; synthetic data and random weights\n")
+    print(render(Table(["check", "outcome", "finding"], rows), "markdown"))
+    if PROFILE.exists():
+        print(f"\n{PROFILE} is a profile of two steps of the recipe, for Perfetto or chrome://tracing.")
+    sys.exit(any(outcome == "FAILED" for _, outcome, _ in rows))
 
 
 if __name__ == "__main__":

@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 
 from avdialog import load_settings
+from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
-from avdialog.evaluation.datasets import open_split
+from avdialog.data.sampler import StepSampler
 from avdialog.models.build import Blueprint
-from avdialog.models.devices import start_accelerator
-from avdialog.training.engine import Engine
-from avdialog.training.steps import Steps
+from avdialog.runtime.devices import start_accelerator, synchronize
+from avdialog.training.step import Trainer
 from benchmarks.data import show
 from benchmarks.workload import hardware, write_workload
 
@@ -30,15 +30,17 @@ def main() -> None:
                 "mixer_smollm", [*overrides, f"input.one_pass={way}", f"train.effective_batch={examples}"]
             )
             blueprint = Blueprint(settings)
-            steps[way] = Steps([open_split(Source(settings, settings.dataset, "train"), blueprint)], settings)[0]
-        engine = Engine(blueprint.build(), settings, start_accelerator(settings.cpu))
-        print(f"{hardware(engine.accelerator.device.type)}, {engine.precision}\n{settings.backbone.name}, {work}")
-        engine.step(steps["true"], 0, 1000)  # untimed: the optimiser's state
+            sampler = StepSampler([open_split(Source(settings, "train"), blueprint.layout)], settings)
+            steps[way] = sampler[0]
+        trainer = Trainer(blueprint.build(), settings, sampler, start_accelerator(settings.cpu))
+        print(f"{hardware(trainer.device.type)}, {trainer.precision}\n{settings.backbone.name}, {work}")
+        trainer.step(steps["true"], 0)  # untimed: the optimiser's state
         rates: dict[str, list[float]] = {way: [] for way in steps}
-        for step in range(ROUNDS):
+        for _ in range(ROUNDS):
             for way, batches in steps.items():
                 start = time.perf_counter()
-                engine.step(batches, step, 1000)
+                trainer.step(batches, 0)
+                synchronize(trainer.device)
                 rates[way].append(10 * dialogs / (time.perf_counter() - start))
     show("turn by turn, turns/s", rates["false"])
     show("in one pass, turns/s", rates["true"])

@@ -1,4 +1,4 @@
-"""Training and answering, against stock `transformers`: python -m benchmarks.speed [--json]"""
+"""Training and answering, against tuned stock `transformers`: python -m benchmarks.speed [--json] [key=value …]"""
 
 import argparse
 import json
@@ -6,21 +6,19 @@ import multiprocessing
 import os
 import sys
 import tempfile
-import time
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from avdialog import load_settings
+from avdialog import change_settings, load_settings
 from avdialog.config.settings import Settings
-from avdialog.scoring.tables import Table, render
-from benchmarks.workload import hardware, random_backbone, spread, write_workload
+from avdialog.data.sampler import effective_batch
+from avdialog.report.tables import Table, render
+from benchmarks.workload import hardware, random_backbone, spread, with_range, write_workload
 
-STEP_EXAMPLES = 48
-QUESTIONS = 24
 ROUNDS = 3
-LAST_ROUND_ENDS_BY = 480  # seconds; a slow machine runs fewer rounds
 
 _contestant: Any = None
 
@@ -46,112 +44,98 @@ class Side(ProcessPoolExecutor):
         return self.submit(_call, method, *arguments).result()
 
 
-def measure(settings: Settings, started: float) -> dict[str, Any]:
-    from avdialog.models.devices import fastest_precision
-
-    precisions = ["float32"] + ["bfloat16"] * (fastest_precision(not settings.cpu) == "bfloat16")
+def measure(settings: Settings, precision: str, profile: Path | None) -> dict[str, Any]:
+    """After an untimed round, the two sides take turns on the same steps and questions."""
+    steps, questions = (1, settings.decode.batch_size) if settings.cpu else (10, 4 * settings.decode.batch_size)
+    examples = steps * effective_batch(settings.train, 1)
     rates: dict[str, list[float]] = defaultdict(list)
-    shares: dict[str, list[float]] = defaultdict(list)
-    memory = {}
-    with Side("Baseline", settings) as baseline, Side("Ours", settings) as ours:
-        for side in (baseline, ours):  # untimed: the optimiser's state, and first use of every kernel
-            side("train", ROUNDS, 8)
-            side("answer", ROUNDS, 1)
-        round_seconds = 0.0
-        for step in range(ROUNDS):
-            began = time.monotonic()
-            if step and began - started + round_seconds > LAST_ROUND_ENDS_BY:
-                break
-            print(f"Round {step + 1} of {ROUNDS}", file=sys.stderr)
-            rates["train_baseline"].append(STEP_EXAMPLES / baseline("timed", "train", step, STEP_EXAMPLES))
-            memory["baseline"] = baseline("peak_megabytes")
-            for precision in precisions:
-                seconds = ours("timed", "train", step, STEP_EXAMPLES, precision)
-                rates[f"train_{precision}"].append(STEP_EXAMPLES / seconds)
-                if precision == "float32":
-                    shares["matmul_rate"].append(ours("last_flops") / seconds / ours("matmul_rate"))
-                shares[f"mixer_{precision}"].append(ours("mixer_seconds", step, STEP_EXAMPLES, precision) / seconds)
-            memory["ours"] = ours("peak_megabytes")
-            rates["answer_baseline"].append(QUESTIONS / baseline("timed", "answer", step, QUESTIONS))
-            for precision in precisions:
-                rates[f"answer_{precision}"].append(QUESTIONS / ours("timed", "answer", step, QUESTIONS, precision))
-            round_seconds = time.monotonic() - began
-
-    train = settings.train.model_copy(update={"checkpoint_activations": True})
-    with Side("Ours", settings.model_copy(update={"train": train})) as checkpointed:
-        checkpointed("train", ROUNDS, 8)
-        checkpointed("train", 0, STEP_EXAMPLES)
-        memory["checkpointed"] = checkpointed("peak_megabytes")
+    with Side("Ours", settings) as ours:
+        ours("train", 0, steps * ROUNDS if settings.train.compile else steps)  # every shape is compiled before timing
+        batch_size = ours("batch_size")
+        with Side("Tuned", change_settings(settings, [f"train.batch_size={batch_size}"])) as tuned:
+            tuned("train", 0, steps)
+            sides = {"tuned": tuned, "ours": ours}
+            for number in range(ROUNDS):
+                print(f"Training, round {number + 1} of {ROUNDS}", file=sys.stderr)
+                for name, side in sides.items():
+                    rates[f"train_{name}"].append(examples / side("timed", "train", number * steps, steps))
+            memory = {name: side("peak_megabytes") for name, side in sides.items()}
+            for side in sides.values():
+                side("answer", ROUNDS, 2)
+            for number in range(ROUNDS):
+                print(f"Answering, round {number + 1} of {ROUNDS}", file=sys.stderr)
+                for name, side in sides.items():
+                    rates[f"answer_{name}"].append(questions / side("timed", "answer", number, questions))
+        if profile:
+            ours("profile", profile)
 
     ratios = {
-        name: spread([a / b for a, b in zip(values, rates[f"{name.partition('_')[0]}_baseline"], strict=True)])
-        for name, values in rates.items()
-        if not name.endswith("baseline")
+        f"{job}_vs_tuned": spread([a / b for a, b in zip(rates[f"{job}_ours"], rates[f"{job}_tuned"], strict=True)])
+        for job in ("train", "answer")
     }
     return {
-        "rounds": len(rates["train_baseline"]),
+        "precision": precision,
+        "batch_sizes": {"step": examples // steps, "train": batch_size, "answer": settings.decode.batch_size},
         "examples_per_second": {name: spread(values) for name, values in rates.items()},
         "ratios": {name: ratio["median"] for name, ratio in ratios.items()}
-        | {
-            "memory": memory["ours"] / memory["baseline"],
-            "memory_checkpointed": memory["checkpointed"] / memory["baseline"],
-        },
+        | {"memory": memory["ours"] / memory["tuned"]},
         "ratio_spread": ratios,
-        "shares": {name: spread(values) for name, values in shares.items()},
-        "peak_megabytes": memory,
+        "peak_training_megabytes": memory,
     }
 
 
 def describe(results: dict[str, Any]) -> str:
-    def cell(figures: dict[str, float] | None, style: str = ".2f") -> str:
-        return (
-            ""
-            if figures is None
-            else f"{figures['median']:{style}} ({figures['least']:{style}} to {figures['most']:{style}})"
-        )
+    rates, memory, sizes = results["examples_per_second"], results["peak_training_megabytes"], results["batch_sizes"]
+    rows = [
+        [
+            f"{job}, examples/s",
+            *map(with_range, (rates[f"{job}_tuned"], rates[f"{job}_ours"], results["ratio_spread"][f"{job}_vs_tuned"])),
+        ]
+        for job in ("train", "answer")
+    ]
+    rows.append(
+        [
+            "peak training memory, MB",
+            f"{memory['tuned']:.0f}",
+            f"{memory['ours']:.0f}",
+            f"{results['ratios']['memory']:.2f}",
+        ]
+    )
+    method = (
+        f"{results['precision']}; steps of {sizes['step']} in batches of {sizes['train']}; answers in batches of "
+        f"{sizes['answer']}; medians of {ROUNDS} rounds (least to most)"
+    )
+    return (
+        f"{results['hardware']}\n{results['work']}\n{method}\n\n{render(Table(['', 'tuned', 'ours', 'ratio'], rows))}"
+    )
 
-    rates = [
-        [name, cell(rate), cell(results["ratio_spread"].get(name))]
-        for name, rate in results["examples_per_second"].items()
-    ]
-    memory = results["peak_megabytes"]
-    tables = [
-        Table(["", "examples/s", "× baseline"], rates),
-        Table(["", "share"], [[name, cell(share, ".1%")] for name, share in results["shares"].items()]),
-        Table(
-            ["", "peak MB", "× baseline"],
-            [[n, f"{mb:.0f}", f"{mb / memory['baseline']:.2f}"] for n, mb in memory.items()],
-        ),
-    ]
-    method = f"Medians of {results['rounds']} rounds (least to most), in {results['seconds']:.0f} s"
-    return "\n\n".join([f"{results['hardware']}\n{results['work']}\n{method}", *map(render, tables)])
+
+def benchmark(
+    device: str, random: str | None, overrides: Sequence[str] = (), profile: Path | None = None
+) -> dict[str, Any]:
+    import torch
+
+    from avdialog.runtime.execution import choose_precision
+
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    with tempfile.TemporaryDirectory() as name:
+        files, work = write_workload(Path(name), 20 if random == "tiny" else 100, made_up=bool(random))
+        files += random_backbone(Path(name), random) if random else []
+        files += ["cpu=true", "train.effective_batch=48"] if device == "cpu" else []  # a step of 96 takes too long
+        settings = load_settings("mixer" if random == "large" else "mixer_base", [*files, *overrides])
+        results = measure(settings, choose_precision(settings.train.precision, torch.device(device)), profile)
+    weights = f"random weights of BART's {random} size" if random else "pretrained bart-base"
+    return {"hardware": hardware(device), "work": f"{weights}, {work}", **results}
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument(
-        "--random", choices=["tiny", "base", "large"], help="random weights and made-up dialogs: no network"
-    )
+    parser.add_argument("--random", choices=["tiny", "base", "large"], help="random weights and made-up dialogs")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
     args = parser.parse_args(arguments)
-    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    started = time.monotonic()
-    with tempfile.TemporaryDirectory() as name:
-        overrides, work = write_workload(Path(name), 20 if args.random == "tiny" else 100, made_up=bool(args.random))
-        overrides += random_backbone(Path(name), args.random) if args.random else []
-        overrides += ["cpu=true", "train.batch_size=8"] if args.device == "cpu" else []
-        settings = load_settings(
-            "mixer" if args.random == "large" else "mixer_base", [*overrides, "train.precision=float32"]
-        )
-        results = measure(settings, started)
-    weights = f"random weights of BART's {args.random} size" if args.random else "pretrained bart-base"
-    results = {
-        "hardware": hardware(args.device),
-        "work": f"{weights}, {work}",
-        "seconds": time.monotonic() - started,
-        **results,
-    }
+    results = benchmark(args.device, args.random, args.overrides)
     print(json.dumps(results, indent=1) if args.json else describe(results))
 
 

@@ -15,7 +15,12 @@ from avdialog.config.settings import AVSD_STREAMS
 
 VALIDATION_FILE = "valid_set4DSTC7-AVSD.json"
 REAL_LENGTHS = {"i3d_rgb": (120, 300), "i3d_flow": (120, 300), "sam": (36, 37), "vggish": (40, 80)}
-SHAPES = {"tiny": (32, 2, 2), "base": (768, 6, 12), "large": (1024, 12, 16)}  # width, layers, heads
+SHAPES = {
+    "tiny": (32, 2, 2),
+    "deep": (32, 12, 2),
+    "base": (768, 6, 12),
+    "large": (1024, 12, 16),
+}  # width, layers, heads
 
 
 def real_file(name: str) -> Path | None:
@@ -74,9 +79,24 @@ def random_backbone(folder: Path, size: str) -> list[str]:
     for side in ("encoder", "decoder"):
         config |= {f"{side}_layers": layers, f"{side}_attention_heads": heads, f"{side}_ffn_dim": 4 * width}
     (folder / "backbone").mkdir()
-    (folder / "backbone/config.json").write_text(json.dumps(config | {"vocab_size": 500 if size == "tiny" else 50272}))
+    (folder / "backbone/config.json").write_text(json.dumps(config | {"vocab_size": 500 if width < 100 else 50272}))
     tokenizer.save_model(str(folder / "backbone"))
     return [f"backbone.name={folder}/backbone", "backbone.pretrained=false"]
+
+
+def random_llama(folder: Path) -> list[str]:
+    """A tiny Llama with random weights, on the tokenizer of the `random_backbone` in that folder."""
+    from transformers import AutoTokenizer, LlamaConfig
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder / "backbone")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    tokenizer.save_pretrained(folder / "llama")
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    LlamaConfig(**shape, num_key_value_heads=2, vocab_size=len(tokenizer)).save_pretrained(folder / "llama")
+    return [f"backbone.name={folder / 'llama'}", "input.history=null"]
 
 
 def hardware(device: str = "cpu") -> str:
@@ -95,3 +115,7 @@ def peak_megabytes() -> float:
 
 def spread(values: list[float]) -> dict[str, float]:
     return {"median": statistics.median(values), "least": min(values), "most": max(values)}
+
+
+def with_range(values: dict[str, float], style: str = ".2f") -> str:
+    return f"{values['median']:{style}} ({values['least']:{style}} to {values['most']:{style}})"

@@ -1,6 +1,6 @@
 """The published program's dataset class and helpers, for scripts that import them from here."""
 
-from avdialog.published.dataset import (
+from avdialog.compat.dataset import (
     ADDITIONAL_SPECIAL_TOKENS,
     AVSDDataset,
     build_input_from_segments,

@@ -8,9 +8,9 @@ from typing import Literal, get_args, get_origin
 
 from pydantic_core import to_jsonable_python
 
-from avdialog.config.resolve import inner_block
+from avdialog.config.aliases import ALIASES
+from avdialog.config.load import inner_block
 from avdialog.config.settings import Block, Settings
-from avdialog.published.names import ALIASES
 
 INTRODUCTION = """\
 # Settings
@@ -22,7 +22,7 @@ the current folder, else from the shipped presets. Any setting can follow a comm
 mine {
   extends = mixer_base
   streams.sam = null
-  optim.backbone_rate = 3e-5
+  optim.backbone_lr = 3e-5
 }
 ```
 

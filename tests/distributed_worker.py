@@ -11,13 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from avdialog import load_settings
 from avdialog.cli.main import run
+from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
-from avdialog.evaluation.answerer import ModelAnswerer
-from avdialog.evaluation.datasets import open_split
+from avdialog.data.sampler import StepSampler
+from avdialog.inference.answerer import ModelAnswerer
 from avdialog.models.build import Blueprint
-from avdialog.models.devices import start_accelerator
-from avdialog.training.engine import Engine, whole
-from avdialog.training.steps import Steps
+from avdialog.runtime.devices import start_accelerator
+from avdialog.runtime.parallel import full_tensor
+from avdialog.training.step import Trainer
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -26,16 +27,16 @@ def gradients(overrides):
     """Of the first step in which one process, and only one, lacks the last stream."""
     settings = load_settings("mixer", overrides)
     blueprint = Blueprint(settings)
-    datasets = [open_split(Source(settings, settings.dataset, "train"), blueprint)]
-    halves = [Steps(datasets, settings, rank, 2) for rank in (0, 1)]
+    datasets = [open_split(Source(settings, "train"), blueprint.layout)]
+    halves = [StepSampler(datasets, settings, rank, 2) for rank in (0, 1)]
     step = next(n for n in range(999) if sum(any(len(b.streams[-1]) for b in half[n]) for half in halves) == 1)
     accelerator = start_accelerator(cpu=True)
-    engine = Engine(blueprint.build(), settings, accelerator)
-    batches = Steps(datasets, settings, accelerator.process_index, accelerator.num_processes)[step]
-    engine.compute_gradients(batches, step)
-    trained = {name: weight for name, weight in engine.model.named_parameters() if weight.requires_grad}
+    sampler = StepSampler(datasets, settings, accelerator.process_index, accelerator.num_processes)
+    trainer, batches = Trainer(blueprint.build(), settings, sampler, accelerator), sampler[step]
+    trainer.compute_gradients(batches, step)
+    trained = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
     return {
-        "gradients": {name: whole(weight.grad) for name, weight in trained.items()},
+        "gradients": {name: full_tensor(weight.grad) for name, weight in trained.items()},
         "sharded": all(isinstance(weight, DTensor) for weight in trained.values()),
         "processes": accelerator.num_processes,
         "tokens": sum(int((batch.labels >= 0).sum()) for batch in batches),
@@ -44,20 +45,20 @@ def gradients(overrides):
 
 def command(arguments, signal_at=None):
     """The exit code, and the videos that this process answered about."""
-    step, answer, answered = Engine.step, ModelAnswerer.answer, []
+    step, answer, answered = Trainer.step, ModelAnswerer.answer, []
 
-    def signalling(engine, batches, index, total):
+    def signalling(trainer, batches, index):
         if index + 1 == signal_at and RANK == 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(engine, batches, index, total)
+        return step(trainer, batches, index)
 
     def recording(answerer, questions, listener=None):
         answered.extend(question.dialog.video for question in questions)
         return answer(answerer, questions, listener)
 
-    Engine.step, ModelAnswerer.answer = signalling, recording
+    Trainer.step, ModelAnswerer.answer = signalling, recording
     code = run(arguments)
-    Engine.step, ModelAnswerer.answer = step, answer
+    Trainer.step, ModelAnswerer.answer = step, answer
     torch.distributed.barrier()
     return {"code": code, "answered": answered}
 

@@ -1,4 +1,4 @@
-import importlib
+import inspect
 import json
 import re
 import shlex
@@ -11,10 +11,12 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from avdialog import load_settings
-from avdialog.data.dialog import TokenDialog
+from avdialog.cli.main import make_parser
+from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
-from avdialog.evaluation.datasets import open_split
+from avdialog.data.vocabulary import TokenDialog
 from avdialog.models.build import Blueprint
+from avdialog.runs.run import read_metrics
 
 ROOT = Path(__file__).parents[1]
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
@@ -40,7 +42,7 @@ def blocks(page, language):
 
 
 def help_example(command):
-    docstring = importlib.import_module(f"avdialog.cli.{command.replace('-', '_')}").__doc__
+    docstring = inspect.getdoc(make_parser()._subparsers._group_actions[0].choices[command].get_default("execute"))
     return shlex.split(docstring.replace("\\\n", "").rpartition("\n  avdialog ")[2])
 
 
@@ -54,7 +56,7 @@ def blueprint_of(*overrides, preset="mixer"):
 
 
 def split_of(blueprint, split="val"):
-    return open_split(Source(blueprint.settings, blueprint.settings.dataset, split), blueprint)
+    return open_split(Source(blueprint.settings, split), blueprint.layout)
 
 
 def random_example(blueprint, seed, training=False, answer=True):
@@ -72,6 +74,15 @@ def random_example(blueprint, seed, training=False, answer=True):
     ]
     dialog = dialog if answer else dialog.asking(turns - 1)
     return blueprint.layout.encode(dialog, [turns - 1], streams, rng if training else None)
+
+
+def summed_losses(model, batch):
+    return {name: loss.sum() for name, loss in model(batch).losses.items()}
+
+
+def logged(tag):
+    """A run's metrics, less those that measure the machine."""
+    return [{k: v for k, v in r.items() if not k.startswith("speed/")} for r in read_metrics(Path("models", tag))]
 
 
 def same_weights(first, second):

@@ -8,18 +8,17 @@ from torch.testing import assert_close
 
 from avdialog import Run
 from avdialog.config.hocon import read_hocon
-from avdialog.files.lines import read_lines
-from avdialog.models.graphs import edges_between, knn_graph
-from avdialog.models.losses import weighted_sum
+from avdialog.files.atomic import read_lines
+from avdialog.models.mst_mixer import total_loss
 from tests import plain_mixer
-from tests.helpers import QUICK, ROOT, blueprint_of, random_example
+from tests.helpers import QUICK, ROOT, blueprint_of, random_example, summed_losses
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
 ABLATIONS = ["bart", *read_hocon(ROOT / "config/ablations.conf")]
 ELBOS = {"bart": [], "mixer_knn": [], "mixer_local": ["elbo_local"], "mixer_global": ["elbo_global"]}
 X = torch.randn(1, 6, 7, 48, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-REAL = torch.ones(1, 6, 7, dtype=torch.bool)
+MASK = torch.ones(1, 6, 7, dtype=torch.bool)
 
 
 def mixer_of(preset):
@@ -35,18 +34,18 @@ def test_it_trains_every_weight_and_ignores_its_batch(cli, preset):
 
     blueprint = Run("models/a").blueprint()
     model, examples = Run("models/a").load().double(), [random_example(blueprint, seed) for seed in range(3)]
-    together = model(blueprint.layout.collate(examples))[0]
-    weighted_sum(together, {}).backward()
+    together = summed_losses(model, blueprint.layout.collate(examples))
+    total_loss(together, {}).backward()
     assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in model.parameters())
     if preset != "mixer_random":
-        alone = [model(blueprint.layout.collate([example]))[0] for example in examples]
+        alone = [summed_losses(model, blueprint.layout.collate([example])) for example in examples]
         assert_close(together, {name: sum(losses[name] for losses in alone) for name in together}, atol=1e-9, rtol=0)
 
 
 def test_knn_graphs_only():
     mixer, x = mixer_of("mixer_knn"), X.view(42, 48)
     assert {name.split(".")[0] for name, _ in mixer.named_parameters()} == {"gnn"}
-    assert_close(mixer(X, REAL, True).nodes.view(42, 48), plain_mixer.appnp(mixer.gnn, 0, x, plain_mixer.knn(x)))
+    assert_close(mixer(X, MASK, True).nodes.view(42, 48), plain_mixer.appnp(mixer.gnn, 0, x, plain_mixer.knn(x)))
 
 
 def test_local_only_writes_the_local_nodes_back():
@@ -55,21 +54,21 @@ def test_local_only_writes_the_local_nodes_back():
         plain_mixer.network(mixer.local_posterior, 2, x, plain_mixer.knn(x))[1]
         + plain_mixer.network(mixer.local_prior, 2, x)[1]
     )
-    assert_close(mixer(X, REAL, False).nodes[0, 2], expected / 2)
+    assert_close(mixer(X, MASK, False).nodes[0, 2], expected / 2)
 
 
 def test_global_only_starts_from_the_knn_graph_of_all_nodes():
     mixer, x = mixer_of("mixer_global"), X.view(42, 48)
     expected = plain_mixer.network(mixer.global_posterior, 0, x, plain_mixer.knn(x))[0]
-    assert_close(mixer(X, REAL, True).graphs["global_posterior"][0, 0], expected)
+    assert_close(mixer(X, MASK, True).graphs["global_posterior"][0, 0], expected)
 
 
 def test_without_the_bias_the_initial_graph_is_not_added():
     def graph(preset):
-        network = mixer_of(preset).local_posterior
-        for learner in (network.learner1, network.learner2):
+        mixer = mixer_of(preset)
+        for learner in (mixer.local_posterior.learner1, mixer.local_posterior.learner2):
             learner.w.data.zero_()
-        return network(X, edges_between(REAL), knn_graph(X, edges_between(REAL), 4)).graph
+        return mixer(X, MASK, True).graphs["local_posterior"]
 
     assert not graph("mixer_no_bias").any() and graph("mixer").max() == 0.5
 
@@ -77,14 +76,14 @@ def test_without_the_bias_the_initial_graph_is_not_added():
 def test_random_graphs_are_rectified_noise():
     mixer = mixer_of("mixer_random")
     torch.manual_seed(0)
-    first, second = (mixer(X, REAL, True).graphs["global_prior"] for _ in range(2))
+    first, second = (mixer(X, MASK, True).graphs["global_prior"] for _ in range(2))
     assert first.mean().item() == pytest.approx(0.399, abs=0.03) and not torch.equal(first, second)
 
 
 def test_conditioning_averages_every_modalitys_network():
     mixer = mixer_of("mixer_conditioned")
     expected = torch.stack([plain_mixer.network(mixer.local_prior, j, X[0, 1])[0] for j in range(6)]).mean(0)
-    assert_close(mixer(X, REAL, True).graphs["local_prior"][0, 1], expected)
+    assert_close(mixer(X, MASK, True).graphs["local_prior"][0, 1], expected)
 
 
 @pytest.mark.parametrize("name", ["gcn", "sage", "gat"])
@@ -120,5 +119,5 @@ def test_other_gnns_follow_their_papers(name):
 )
 def test_modalities_and_nodes(preset, shape):
     blueprint = blueprint_of(preset=preset)
-    trace = blueprint.build()(blueprint.layout.collate([random_example(blueprint, 1)]), trace=True)[1]
-    assert trace.calls[1].positions.shape[1:] == shape
+    trace = blueprint.build()(blueprint.layout.collate([random_example(blueprint, 1)]), trace=True)
+    assert trace.encoded.calls[1][0].positions.shape[1:] == shape

@@ -10,10 +10,10 @@ from torch.testing import assert_close
 from transformers import AutoConfig
 
 from avdialog import Run, UserError
-from avdialog.data.dialog import TokenDialog
-from avdialog.files.lines import read_lines
-from avdialog.models.weights import read_tensors
-from tests.helpers import CHAT_TEMPLATE, QUICK, blueprint_of, chat_backbone, read, split_of
+from avdialog.data.vocabulary import TokenDialog
+from avdialog.files.atomic import read_lines
+from avdialog.runs.weights import read_tensors
+from tests.helpers import CHAT_TEMPLATE, QUICK, blueprint_of, chat_backbone, read, split_of, summed_losses
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -41,8 +41,8 @@ def test_packed_dialogs_in_one_pass_equal_their_turns_one_by_one(family):
     model, whole, turns = blueprint.build().double(), split_of(blueprint), split_of(by_turn)
     packed = blueprint.layout.collate([whole.example(n) for n in range(3)], training=True)
     assert (len(whole), len(turns), len(packed.ids)) == (3, 24, 1)
-    ours = model(packed)[0]
-    alone = [model(blueprint.layout.collate([turns.example(n)]))[0] for n in range(24)]
+    ours = summed_losses(model, packed)
+    alone = [summed_losses(model, blueprint.layout.collate([turns.example(n)])) for n in range(24)]
     assert_close(ours["gen_loss"], sum(losses["gen_loss"] for losses in alone), atol=1e-4, rtol=0)
     assert_close(ours["elbo_global"], sum(losses["elbo_global"] for losses in alone) / 8, atol=1e-7, rtol=0)
 
@@ -53,7 +53,7 @@ def test_no_answer_token_affects_an_earlier_logit():
     labelled = [position for position, label in enumerate(example.labels) if label >= 0]
 
     def logits(ids):
-        return model(blueprint.layout.collate([replace(example, ids=ids)]), trace=True)[1].logits
+        return model(blueprint.layout.collate([replace(example, ids=ids)])).logits
 
     for count in (1, 9, len(labelled) - 2):
         position = labelled[count - 1] + 1

@@ -1,4 +1,5 @@
 import io
+import re
 import shutil
 from pathlib import Path
 
@@ -108,7 +109,7 @@ def test_other_features_of_the_same_width_are_refused(filmed, cli):
     assert "size = 48" in cli.refuses("chat", "--video", "TE0000", "--features", "other")
     widths = [f"streams.{name}.width={stream.width}" for name, stream in Run("models/mixer").settings.streams.items()]
     again = "train", "--tag", "b", *QUICK, *widths, "train.max_steps=1", "train.init_from=models/mixer"
-    assert "New weights: projections.1.weight, projections.1.bias." in cli(*again, "dataset.features=other").err
+    assert re.search(r"New weights: (projections\.1\.\w+(, |\.$)){6}", cli(*again, "dataset.features=other").err, re.M)
     shutil.copy("other/motion/TE0001.npz", "data/features/motion")
     assert "The stream motion mixes two kinds of features" in cli.refuses("evaluate", "--run", "models/mixer")
 
@@ -160,7 +161,7 @@ def test_a_pretrained_model_is_scored_from_the_videos_as_it_chats(filmed, cli):
 
     chat = assistant.open("new_clip.mp4", caption="<image>")
     chat.ask("is <image> or <end> there?")
-    prompt = assistant.model.prompt(chat._about._replace(dialog=avdialog.Dialog("", chat.history, "<image>")))
+    prompt = assistant.answerer.prompt(avdialog.Dialog("", chat.history, "<image>"), 4)
     assert prompt.count("<image>") == 4 and prompt.count("<end>") == 1 and "is < image> or < end> there?" in prompt
 
     Path("data/videos/TE0001.mp4").unlink()

@@ -4,10 +4,8 @@ import json
 import numpy as np
 import pytest
 
-from avdialog.scoring.compare import compare
-from avdialog.scoring.scored import Item, Scored
-from avdialog.scoring.statistic import mean_of
-from avdialog.scoring.tables import Table, render
+from avdialog.report.tables import Table, render
+from avdialog.scoring.statistics import Item, Scored, compare, mean_of
 from tests.helpers import write
 from tests.test_scoring import ANSWERS, REFERENCES, TRUTH, as_coco, as_dialogs
 
@@ -24,9 +22,8 @@ def test_hear_beats_the_baseline_and_ties_with_itself(testdata, cli):
     better, same = (systems[name]["difference"]["CIDEr"] for name in ("dstc8_hear", "dstc8_baseline (again)"))
     assert better["p"] < 0.001 and 0.6 < better["interval"][0] < better["value"] < better["interval"][1] < 0.8
     assert same == {"value": 0, "interval": [0, 0], "p": 1}
-    assert (
-        r"V2Dial (2025), published & 47.5 & 62.1 & 135.7 \\"
-        in cli("compare", hear, *arguments, "--format", "latex").out
+    assert r"V2Dial (2025), published & 47.5 & 62.1 & 135.7 & – \\" in " ".join(
+        cli("compare", hear, *arguments, "--format", "latex").out.split()
     )
 
 
@@ -79,8 +76,9 @@ def test_the_command_groups_seeds_and_writes_csv(tmp_path, cli):
     [
         ("csv", "'=a_b|<i>&\\x,-1.5"),
         ("markdown", r"| =a\_b\|\<i\>\&\\x | -1.5 |"),
-        ("latex", r"=a\_b\textbar{}\textless{}i\textgreater{}\&\textbackslash{}x & -1.5 \\"),
+        ("latex", r"=a\_b\textbar{}\ensuremath{<}i\ensuremath{>}\&\textbackslash{}x & -1.5 \\"),
     ],
 )
 def test_names_stay_text_in_every_format(style, expected):
-    assert expected in render(Table(["system", "score"], [["=a_b|<i>&\\x", "-1.5"]]), style).splitlines()
+    lines = render(Table(["system", "score"], [["=a_b|<i>&\\x", "-1.5"]]), style).splitlines()
+    assert expected in [" ".join(line.split()) for line in lines]

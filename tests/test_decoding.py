@@ -8,12 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from avdialog.config.load import change_settings
 from avdialog.config.settings import DecodeSettings
-from avdialog.decoding.beam import beam_search
-from avdialog.decoding.consensus import Consensus
-from avdialog.decoding.sampling import sample
-from avdialog.evaluation.answerer import ModelAnswerer
-from avdialog.evaluation.exam import Exam
+from avdialog.inference.answerer import ModelAnswerer, questions_of
+from avdialog.inference.decoding import Consensus, beam_search, sample
 from tests.helpers import blueprint_of, chat_backbone, random_example, split_of
 
 END, UNKNOWN, WORDS = 0, 1, (2, 3, 4)
@@ -27,16 +25,21 @@ class TableDecoder:
     """A made-up model for each example's seed."""
 
     def __init__(self, seeds, model=log_probs):
-        self.hypotheses, self.model, self.sizes = [(seed, ()) for seed in seeds], model, []
+        self.seeds, self.prefixes, self.model, self.sizes = seeds, [[()] for _ in seeds], model, []
+        self.predict()
 
-    def step(self, tokens):
-        if tokens is not None:
-            self.hypotheses = [(seed, (*p, t)) for (seed, p), t in zip(self.hypotheses, tokens.tolist(), strict=True)]
-        self.sizes.append(len(self.hypotheses))
-        return torch.stack([self.model(*hypothesis) for hypothesis in self.hypotheses])
+    def predict(self):
+        rows = zip(self.seeds, self.prefixes, strict=True)
+        self.log_probs = torch.stack([torch.stack([self.model(seed, prefix) for prefix in row]) for seed, row in rows])
+        self.sizes.append(self.log_probs[..., 0].numel())
 
-    def select(self, indices):
-        self.hypotheses = [self.hypotheses[index] for index in indices]
+    def extend(self, parents, tokens):
+        rows = zip(self.prefixes, parents.tolist(), tokens.tolist(), strict=True)
+        self.prefixes = [[(*row[p], t) for p, t in zip(ps, ts, strict=True)] for row, ps, ts in rows]
+        self.predict()
+
+    def keep(self, examples):
+        self.seeds, self.prefixes = ([values[n] for n in examples] for values in (self.seeds, self.prefixes))
 
 
 def log_probability(seed, tokens):
@@ -52,7 +55,7 @@ def test_a_wide_beam_equals_exhaustive_search(seeds, reward, least):
     settings = DecodeSettings(beams=27, max_length=4, min_length=least, length_reward=reward)
     answers = [list(words) for length in range(least, 4) for words in itertools.product(WORDS, repeat=length)]
     expected = [max(answers, key=lambda a: log_probability(seed, [*a, END]) + reward * (len(a) + 1)) for seed in seeds]
-    assert beam_search(TableDecoder(seeds), len(seeds), settings, END, [UNKNOWN]) == expected
+    assert beam_search(TableDecoder(seeds), settings, END, [UNKNOWN]) == expected
 
 
 @given(seeds, rewards, st.integers(1, 4))
@@ -65,7 +68,7 @@ def test_a_narrow_beam_equals_the_procedure_without_early_stopping(seeds, reward
         return max(finished)[1]
 
     settings = DecodeSettings(beams=beams, max_length=6, length_reward=reward)
-    assert beam_search(TableDecoder(seeds), len(seeds), settings, END, [UNKNOWN]) == list(map(by_hand, seeds))
+    assert beam_search(TableDecoder(seeds), settings, END, [UNKNOWN]) == list(map(by_hand, seeds))
 
 
 def test_answers_stop_at_the_limit_and_finished_examples_are_let_go():
@@ -75,7 +78,7 @@ def test_answers_stop_at_the_limit_and_finished_examples_are_let_go():
         ).log_softmax(0)
 
     decoder = TableDecoder([0, 1], model)
-    assert beam_search(decoder, 2, DecodeSettings(beams=2, length_reward=1), END, [UNKNOWN]) == [[2], [2] * 19]
+    assert beam_search(decoder, DecodeSettings(beams=2, length_reward=1), END, [UNKNOWN]) == [[2], [2] * 19]
     assert decoder.sizes[:3] == [2, 4, 2]
 
 
@@ -109,20 +112,20 @@ def test_cached_decoding_equals_uncached(workspace, family):
     blueprint = blueprint_of(*([] if family == "bart" else chat_backbone(family)))
     model, layout = blueprint.build().double(), blueprint.layout
     full = [random_example(blueprint, seed) for seed in range(4)]
-    expected = [model(layout.collate([example]), trace=True)[1].logits.log_softmax(-1) for example in full]
+    expected = [model(layout.collate([example])).logits.log_softmax(-1) for example in full]
     labels = [[label for label in example.labels if label >= 0] for example in full]
 
-    decoder = model.start(
-        layout.collate([random_example(blueprint, seed, answer=False) for seed in range(4)]), copies=2
-    )
-    owners, tokens = [0, 0, 1, 1, 2, 2, 3, 3], None
+    decoder = model.start(layout.collate([random_example(blueprint, seed, answer=False) for seed in range(4)]))
+    owners, seat = [0, 1, 2, 3], 0  # each example's own answer changes places with a hypothesis of other tokens
     for step in range(max(map(len, labels))):
-        assert_close(decoder.step(tokens), torch.stack([expected[owner][step] for owner in owners]), atol=1e-6, rtol=0)
-        going = sorted(n for n, owner in [*enumerate(owners), (0, owners[0])] if step + 1 < len(labels[owner]))
-        if going:
-            decoder.select(torch.tensor(going))
-            owners = [owners[n] for n in going]
-            tokens = torch.tensor([labels[owner][step] for owner in owners])
+        ours = decoder.log_probs[:, seat]
+        assert_close(ours, torch.stack([expected[owner][step] for owner in owners]), atol=1e-6, rtol=0)
+        if going := [n for n, owner in enumerate(owners) if step + 1 < len(labels[owner])]:
+            decoder.keep(torch.tensor(going))
+            owners, parents, seat = [owners[n] for n in going], torch.full((len(going), 3), seat), (seat + 1) % 3
+            tokens = torch.full_like(parents, 77)
+            tokens[:, seat] = torch.tensor([labels[owner][step] for owner in owners])
+            decoder.extend(parents, tokens)
 
 
 @pytest.mark.parametrize("method", ["beam", "sample", "consensus"])
@@ -134,11 +137,12 @@ def test_an_answer_does_not_depend_on_its_batch(workspace, method, family):
     )
     model, questions = (
         blueprint.build().double(),
-        Exam.of(split_of(blueprint, "test"), blueprint.settings).questions[:6],
+        questions_of(split_of(blueprint, "test"), blueprint.settings).questions[:6],
     )
+    decode = f"decode.method={method}", "decode.max_length=5", "decode.samples=6", "decode.epsilon=0"
     alone, together = (
         ModelAnswerer(
-            model, DecodeSettings(method=method, batch_size=size, max_length=5, samples=6, epsilon=0), 0, ["a b", "c"]
+            model, change_settings(blueprint.settings, [*decode, f"gen_batch_size={size}"]), ["a b", "c"]
         ).answer(questions)
         for size in (1, 6)
     )

@@ -6,8 +6,8 @@ import pytest
 
 from avdialog import Dialog, Turn, UserError
 from avdialog.config.settings import DatasetSettings
-from avdialog.data.readers import read_dialogs
 from avdialog.files.text import read_text
+from avdialog.tasks import get_task
 
 DIALOGS = [
     {"image_id": "607", "caption": "a café", "dialog": [{"question": "“who” ?", "answer": "it’s him"}]},
@@ -23,7 +23,7 @@ EXPECTED = [
 def dialogs_in(tmp_path, content, split="train"):
     path = tmp_path / "my dialogs.json"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_dialogs(path, split, DatasetSettings())
+    return get_task(DatasetSettings(**{split: path}), split).dialogs()
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,9 @@ def test_ordinary_files_read_like_clean_ones(tmp_path, content):
         (TEXT.replace('"2"', json.dumps("x" * 10_001)), "the limit is 10,000"),
         (TEXT.replace('"2"', r'"\ud83d"'), "surrogate"),
         (TEXT.replace('"question": "how', '"q": "how'), 'no "question"'),
-        (TEXT.encode().replace(b"him", b"h\xe9m"), "not valid text"),
+        (bytes(range(256)) * 4, "not a text file"),
+        ("version https://git-lfs.github.com/spec/v1\nsize 5\n", "Git LFS pointer"),
+        ('{"question": "a", "answer": "b"}', "dataset.reader=table"),
         (gzip.compress(TEXT.encode())[:-30], "cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",

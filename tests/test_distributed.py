@@ -10,10 +10,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from avdialog.files.lines import read_lines
-from avdialog.models.weights import read_tensors
+from avdialog.runs.weights import read_tensors
 from tests import distributed_worker
-from tests.helpers import QUICK, chat_backbone, read, same_weights, write
+from tests.helpers import QUICK, chat_backbone, logged, read, same_weights, write
 
 pytestmark = pytest.mark.xdist_group("distributed")
 
@@ -82,7 +81,7 @@ def test_a_whole_run_equals_one_processs_and_resumes_after_a_signal_to_one(launc
     ] * 2
     assert same_weights(*(read_tensors(Path(f"models/{tag}/last.safetensors")) for tag in (way, f"{way}-stopped")))
     cli("train", "--tag", "alone", *TRAIN)
-    for ours, alone in zip(*(read_lines(Path(f"models/{tag}/metrics.jsonl")) for tag in (way, "alone")), strict=True):
+    for ours, alone in zip(*(logged(tag) for tag in (way, "alone")), strict=True):
         assert ours == pytest.approx(alone, abs=1e-7)
 
 

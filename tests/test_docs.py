@@ -12,7 +12,7 @@ import pytest
 import avdialog
 from avdialog import load_settings
 from avdialog.cli.main import COMMANDS, make_parser, parse
-from avdialog.files.lines import read_lines
+from avdialog.files.atomic import read_lines
 from docs.settings import page
 from tests.helpers import ROOT, blocks
 

@@ -8,11 +8,9 @@ from playwright.sync_api import sync_playwright
 
 from avdialog import Run, UserError, evaluate, load_run
 from avdialog.config.settings import StreamSettings
-from avdialog.data.rows import Timeline
-from avdialog.evaluation.answerer import ModelAnswerer
+from avdialog.data.features import Timeline
 from avdialog.evaluation.blind import blind_tests
-from avdialog.evaluation.evidence import attended_span, timeline
-from avdialog.evaluation.exam import Exam
+from avdialog.inference.answerer import ModelAnswerer, attended_span, questions_of, timeline
 from tests.helpers import BROWSER, browser_of, read, split_of, write
 
 pytestmark = pytest.mark.usefixtures("trained")
@@ -90,15 +88,15 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(cli, monkeypatch):
     from avdialog.cli.main import run
 
     cli("evaluate", "--out", "whole", "--no-meteor")
-    texts, sizes = ModelAnswerer._texts, []
+    texts, sizes = ModelAnswerer._answer_batch, []
 
-    def interrupting(answerer, examples):
+    def interrupting(answerer, questions, examples):
         sizes.append(len(examples))
         if len(sizes) == 3:
             raise KeyboardInterrupt
-        return texts(answerer, examples)
+        return texts(answerer, questions, examples)
 
-    monkeypatch.setattr(ModelAnswerer, "_texts", interrupting)
+    monkeypatch.setattr(ModelAnswerer, "_answer_batch", interrupting)
     arguments = ["evaluate", "--out", "parts", "--no-meteor", "gen_batch_size=4"]
     assert run(arguments) == 130 and not Path("parts/answers.json").exists()
     (notes,) = Path("parts").rglob("*.jsonl")
@@ -122,7 +120,7 @@ def test_a_plain_evaluation_keeps_the_blind_tests_of_the_same_answers(cli):
 
 def test_each_blind_test_spoils_only_what_it_names():
     run = Run("models/small")
-    questions = Exam.of(split_of(run.blueprint(), "test"), run.settings).questions
+    questions = questions_of(split_of(run.blueprint(), "test"), run.settings).questions
     changed = {}
     for name, _, spoiled in blind_tests(questions, run.settings):
         pairs = list(zip(questions, spoiled, strict=True))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from avdialog.extract import objects
+from avdialog.extract import pictures
 from avdialog.files.extracted import read_record
 from tests.media import grey, tiny_encoder, tone, write_video
 
@@ -63,14 +63,14 @@ def test_sound_rows_follow_time_across_whispers_windows(cli):
 def test_objects_are_pooled_under_distinct_masks(cli, monkeypatch):
     masks = torch.zeros(3, 8, 8, dtype=torch.bool)
     masks[0, :4], masks[1, :4, :7], masks[2, 4:] = True, True, True
-    kept = objects.distinct(masks, torch.tensor([0.9, 0.95, 0.92]))
+    kept = pictures.distinct(masks, torch.tensor([0.9, 0.95, 0.92]))
     assert torch.equal(kept, masks[[1, 2]])
-    assert objects.pool(kept, torch.tensor([[[1.0, 1], [3, 5]]])).tolist() == [[1], [4]]
-    assert len(objects.distinct(torch.eye(64, dtype=torch.bool).view(64, 8, 8), torch.ones(64))) == 36
+    assert pictures.pool(kept, torch.tensor([[[1.0, 1], [3, 5]]])).tolist() == [[1], [4]]
+    assert len(pictures.distinct(torch.eye(64, dtype=torch.bool).view(64, 8, 8), torch.ones(64))) == 36
 
-    monkeypatch.setattr(objects, "LEAST_STABILITY", 0)  # random weights are sure of nothing
+    monkeypatch.setattr(pictures, "LEAST_STABILITY", 0)  # random weights are sure of nothing
     for name, quality in (("none", torch.inf), ("some", -torch.inf)):
-        monkeypatch.setattr(objects, "LEAST_QUALITY", quality)
+        monkeypatch.setattr(pictures, "LEAST_QUALITY", quality)
         cli("extract", write_video(f"{name}.mp4"), *only("objects", "sam", "points=3"))
     rows, record = extracted("some")
     assert len(rows) and rows.shape[1] == 16 and np.isfinite(rows).all() and record.times is None
@@ -118,7 +118,8 @@ def test_shards_cover_a_folder_once(cli):
         ("objects", "dinov2", [], "dinov2 model, which"),
         ("clips", "videomae", [], "extract.x failed on a.mp4"),
         ("speech", "whisper", [], "extract.transcript, and no other"),
-        ("frames", "dinov2", ["--streams", "sond"], "Did you mean sound?"),
+        ("frames", "dinov2", ["extract.x=null"], "There is no extractor named x."),
+        ("frames", "dinov2", ["--streams", "sound"], "--streams is given twice"),
         ("frames", "dinov2", ["absent.mp4"], "absent.mp4 does not exist"),
     ],
 )

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from avdialog import UserError
 from avdialog.data.batch import IGNORED, collate
-from avdialog.data.dialog import TokenDialog
-from avdialog.data.plan import mixture_shares, plan, slices
-from tests.helpers import blueprint_of, random_example
+from avdialog.data.sampler import StepSampler, mixture_shares, sample_step
+from avdialog.data.vocabulary import TokenDialog
+from tests.helpers import blueprint_of, random_example, split_of
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -107,25 +107,33 @@ def test_any_limit_keeps_the_question_and_is_met():
 
 def test_steps_go_through_every_example_once_an_epoch_longest_first():
     lengths = np.random.default_rng(0).integers(10, 99, 30)
-    steps = [plan(lengths, 1, step, 4) for step in range(15)]
+    steps = [sample_step(lengths, 1, step, 4) for step in range(15)]
     assert np.bincount(np.concatenate(steps)).tolist() == [2] * 30
     assert all((np.diff(lengths[step]) <= 0).all() for step in steps)
-    assert plan(lengths, 1, 9, 4).tolist() == steps[9].tolist() != plan(lengths, 2, 9, 4).tolist()
+    assert sample_step(lengths, 1, 9, 4).tolist() == steps[9].tolist() != sample_step(lengths, 2, 9, 4).tolist()
 
 
 def test_a_step_is_a_uniform_draw_whatever_the_lengths():
-    counts = np.bincount(np.concatenate([plan(np.arange(20), seed, 1, 5) for seed in range(2000)]))
+    counts = np.bincount(np.concatenate([sample_step(np.arange(20), seed, 1, 5) for seed in range(2000)]))
     assert counts.min() > 430 and counts.max() < 570
 
 
 def test_a_mixture_follows_its_weights():
     shares = mixture_shares([90, 10], [1, 1])
-    drawn = np.concatenate([plan(np.ones(100, int), 0, step, 10, shares) for step in range(90)])
+    drawn = np.concatenate([sample_step(np.ones(100, int), 0, step, 10, shares) for step in range(90)])
     assert np.bincount(drawn).tolist() == [5] * 90 + [45] * 10
 
 
 @pytest.mark.parametrize(("total", "size", "processes"), [(96, 16, 1), (96, 16, 8), (96, 16, 5), (7, 2, 2)])
 def test_processes_share_a_step_exactly(total, size, processes):
-    shares = [slices(total, size, rank, processes) for rank in range(processes)]
-    assert sorted(place for share in shares for part in share for place in part) == list(range(total))
-    assert len({len(share) for share in shares}) == 1 and all(0 < len(part) <= size for s in shares for part in s)
+    blueprint = blueprint_of(f"effective_batch={total}", f"batch_size={size}")
+    datasets = [split_of(blueprint, "train")]
+    shares = [StepSampler(datasets, blueprint.settings, rank, processes)[0] for rank in range(processes)]
+    rows = [
+        ids[mask].tolist()
+        for share in shares
+        for batch in share
+        for ids, mask in zip(batch.ids, batch.mask, strict=True)
+    ]
+    assert sorted(rows) == sorted(example.ids for example in StepSampler(datasets, blueprint.settings).examples(0))
+    assert len({len(share) for share in shares}) == 1 and all(0 < len(batch) <= size for s in shares for batch in s)

@@ -9,13 +9,12 @@ from torch.testing import assert_close
 
 from avdialog import Run
 from avdialog.config.settings import OptimSettings
-from avdialog.models import kernels, onednn
-from avdialog.models.losses import weighted_sum
-from avdialog.models.mixer_kernels import weighted_dots
-from avdialog.models.weights import saved_tensors, write_checkpoint
-from avdialog.training.optimizer import learning_rate, make_optimizer
+from avdialog.models.mst_mixer import total_loss
+from avdialog.runs.weights import saved_tensors, write_checkpoint
+from avdialog.runtime import cpu
+from avdialog.training.step import make_optimizer, make_schedule
 from tests import plain_mixer
-from tests.helpers import blueprint_of, random_example
+from tests.helpers import blueprint_of, random_example, summed_losses
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -31,13 +30,15 @@ def test_the_batched_mixer_equals_the_plain_equations(mlp_layers):
     batch = batch_of(blueprint, range(8))
     assert {0, 1, 2} <= set(batch.counts.flatten().tolist())
     hidden = torch.randn(*batch.ids.shape, 48, dtype=torch.float64)
-    rewritten, call = tracker(hidden, batch, None, True)
+    chosen = tracker.track(hidden, batch, None)
+    mixed = tracker.mix(chosen, True)
+    rewritten = tracker.write_back(hidden, batch, chosen, mixed.nodes)
     for row in range(8):
         nodes = [
             (start + np.round(np.linspace(0, count - 1, min(6, count)))).astype(int).tolist()
             for start, count in zip(batch.starts[row].tolist(), batch.counts[row].tolist(), strict=True)
         ]
-        ours = rewritten[row], call.mixed.losses["elbo_local"][row], call.mixed.losses["elbo_global"][row]
+        ours = rewritten[row], mixed.losses["elbo_local"][row], mixed.losses["elbo_global"][row]
         assert_close(
             ours, plain_mixer.rewrite(tracker.mixer, hidden[row], batch.states[row], nodes), atol=1e-10, rtol=0
         )
@@ -46,23 +47,23 @@ def test_the_batched_mixer_equals_the_plain_equations(mlp_layers):
 def test_later_layers_track_what_the_state_tokens_attended_to():
     blueprint = blueprint_of()
     model, batch = blueprint.build(), batch_of(blueprint, [3])
-    attention, inputs = model.input_layers[0].self_attn, []
+    attention, inputs = model.layers[0].self_attn, []
     attention.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0]))
-    call = model(batch, trace=True)[1].calls[1]
+    call = model(batch, trace=True).encoded.calls[1][0]
     query, key = (layer(inputs[0]).view(-1, 4, 12).transpose(0, 1) for layer in (attention.q_proj, attention.k_proj))
     probabilities = (query @ key.mT / 12**0.5).softmax(-1).mean(0)
     for m, (state, start, count) in enumerate(zip(batch.states[0], batch.starts[0], batch.counts[0], strict=True)):
         expected = start + probabilities[state, start : start + count].topk(min(3, count)).indices
-        assert call.positions[0, m][call.real[0, m]].tolist() == expected.tolist()
+        assert call.positions[0, m][call.mask[0, m]].tolist() == expected.tolist()
 
 
 def test_training_draws_distinct_first_nodes_at_random():
     blueprint = blueprint_of()
     batch = batch_of(blueprint, range(20), training=True)
-    positions, real, _ = blueprint.build()(batch, trace=True)[1].calls[0]
+    _, positions, mask, _ = blueprint.build()(batch, trace=True).encoded.calls[0][0]
     offsets = positions - batch.starts[..., None]
-    assert ((offsets >= 0) & (offsets < batch.counts[..., None]))[real].all()
-    assert all(len(set(chosen)) == 3 for chosen in offsets[:, 4][real[:, 4].all(1)].tolist())
+    assert ((offsets >= 0) & (offsets < batch.counts[..., None]))[mask].all()
+    assert all(len(set(chosen)) == 3 for chosen in offsets[:, 4][mask[:, 4].all(1)].tolist())
     assert len({tuple(chosen) for chosen in offsets[:, 4].tolist()}) > 15
 
 
@@ -71,9 +72,9 @@ def test_losses_and_gradients_do_not_depend_on_the_batch():
     model = blueprint.build().double()
 
     def run(batches):
-        results = [model(batch)[0] for batch in batches]
+        results = [summed_losses(model, batch) for batch in batches]
         losses = {name: sum(result[name] for result in results) for name in results[0]}
-        return losses, torch.autograd.grad(weighted_sum(losses, {}), list(model.parameters()))
+        return losses, torch.autograd.grad(total_loss(losses, {}), list(model.parameters()))
 
     @examples(max_examples=8)
     @given(st.lists(st.integers(0, 10**6), min_size=2, max_size=5), st.booleans())
@@ -93,8 +94,8 @@ def test_every_weight_gets_a_finite_gradient_even_with_streams_absent_or_zero(pr
         batch = batch_of(blueprint, seeds, training=True)
         batch.streams[1].zero_()
         with torch.autocast("cpu", precision, enabled=precision is not None):
-            losses, _ = model(batch)
-        weighted_sum(losses, blueprint.settings.loss_weights).backward()
+            losses = summed_losses(model, batch)
+        total_loss(losses, blueprint.settings.loss_weights).backward()
         assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in model.parameters())
         if len(seeds) > 1 and precision is None:
             assert [
@@ -107,7 +108,7 @@ def test_every_weight_gets_a_finite_gradient_even_with_streams_absent_or_zero(pr
 def test_without_a_mixer_it_is_the_librarys_bart():
     blueprint = blueprint_of("mixer.kind=none", "streams=null")
     model, batch = blueprint.build(), batch_of(blueprint, range(4))
-    ours = model(batch)[0]["gen_loss"] / (batch.labels >= 0).sum()
+    ours = model(batch).losses["gen_loss"].sum() / (batch.labels >= 0).sum()
     model.backbone.set_attn_implementation("eager")
     assert_close(ours, model.backbone(batch.ids, batch.mask, labels=batch.labels).loss)
 
@@ -115,7 +116,7 @@ def test_without_a_mixer_it_is_the_librarys_bart():
 def test_the_attention_with_dropout_is_the_fused_one_when_nothing_drops():
     blueprint = blueprint_of("backbone.config.attention_dropout=1e-9")
     model, batch = blueprint.build().double(), batch_of(blueprint, range(4))
-    assert_close(model.train()(batch)[0], model.eval()(batch)[0])
+    assert_close(model.train()(batch).losses, model.eval()(batch).losses)
 
 
 def test_a_saved_run_reloads_to_the_same_logits_from_anywhere(tmp_path):
@@ -123,11 +124,11 @@ def test_a_saved_run_reloads_to_the_same_logits_from_anywhere(tmp_path):
     model, batch = blueprint.build(), batch_of(blueprint, range(3))
     for weight in model.parameters():
         weight.data += 0.01 * torch.randn_like(weight)
-    run = Run.create(tmp_path / "run", blueprint, [])
+    run = Run.create(tmp_path / "run", blueprint)
     write_checkpoint(run.path("best"), saved_tensors(model), {})
     (tmp_path / "work space/backbone").rename(tmp_path / "gone")
     loaded = Run(run.folder.rename(tmp_path / "moved")).load()
-    assert torch.equal(loaded(batch, trace=True)[1].logits, model(batch, trace=True)[1].logits)
+    assert torch.equal(loaded(batch).logits, model(batch).logits)
 
 
 def test_new_weights_start_as_specified():
@@ -156,23 +157,15 @@ def test_rates_and_decay_go_to_the_right_weights():
         1e-4,
         0,
     )
-    rates = [learning_rate(1, step, 20, OptimSettings(min_rate=0.1)) for step in (0, 1, 2, 11, 19)]
+    schedule = make_schedule(make_optimizer(model, OptimSettings()), OptimSettings(min_lr=0.1), 20)
+    rates = [schedule(1, step) for step in (0, 1, 2, 11, 19)]
     assert rates == pytest.approx([0.5, 1, 1, 0.55, 0.15])
-
-
-def test_the_mixer_compiles_as_one_graph():
-    blueprint = blueprint_of()
-    tracker, batch = blueprint.build().tracker, batch_of(blueprint, range(3))
-    hidden, attention = torch.randn(*batch.ids.shape, 48), torch.rand(3, 6, batch.ids.shape[1])
-    compiled = torch.compile(tracker, fullgraph=True, backend="eager")
-    for arguments in [(hidden, batch, None, False), (hidden, batch, attention, True)]:
-        assert_close(compiled(*arguments)[0], tracker(*arguments)[0])
 
 
 def test_fast_dropout_drops_the_right_share_and_can_be_replayed():
     x = torch.ones(1000, 1001, requires_grad=True)
     torch.manual_seed(0)
-    with kernels.fast_kernels(x.device):
+    with cpu.fast_kernels():
         first, second = F.dropout(x, 0.1), F.dropout(x, 0.1)
         torch.manual_seed(0)
         assert torch.equal(F.dropout(x, 0.1), first) and F.dropout(x, 0.1, training=False) is x
@@ -185,21 +178,15 @@ def test_fast_dropout_drops_the_right_share_and_can_be_replayed():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_fast_products_equal_torchs(monkeypatch):
-    monkeypatch.setattr(onednn, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda: True)
     x, weight, bias = (
         torch.nn.Parameter(torch.randn(shape) / 9) for shape in [(2, 7, 256), (2, 256, 256), (2, 1, 256)]
     )
 
     def results():
-        twice = torch.baddbmm(bias, torch.baddbmm(bias, x, weight).sin(), weight)
-        result = F.linear(twice, weight[0], bias[0, 0])
+        result = F.linear(F.linear(x, weight[1]).sin(), weight[0], bias[0, 0])
         return result, torch.autograd.grad(result.sin().sum(), [x, weight, bias])
 
-    with kernels.fast_kernels(x.device):
+    with cpu.fast_kernels():
         fast = results()
     assert_close(fast, results(), atol=1e-3, rtol=1e-4)
-
-
-def test_the_learners_hand_written_gradient_is_right():
-    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(2, 3, 4, 5), (3, 2, 5)]]
-    assert torch.autograd.gradcheck(weighted_dots, inputs)

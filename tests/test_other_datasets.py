@@ -13,12 +13,12 @@ import pytest
 
 from avdialog import Dialog, Turn, UserError, load_settings, score
 from avdialog.cli.main import run
-from avdialog.data.readers import read_dialogs
-from avdialog.files.tables import read_csv
+from avdialog.data.sampler import StepSampler
+from avdialog.files.tables import read_table
 from avdialog.scoring.wups import Wups
-from avdialog.training.steps import Steps
-from tests.helpers import QUICK, blueprint_of, read, same_weights, split_of, write
-from tests.test_training import at_step, last, metrics
+from avdialog.tasks import get_task
+from tests.helpers import QUICK, blueprint_of, logged, read, same_weights, split_of, write
+from tests.test_training import at_step, last
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -34,7 +34,7 @@ DIALOGS = [
 
 
 def dialogs_of(source, *overrides, split="train"):
-    return read_dialogs(Path(source), split, load_settings("mixer", overrides).dataset)
+    return get_task(load_settings("mixer", [*overrides, f"dataset.{split}={source}"]).dataset, split).dialogs()
 
 
 def write_csv(path, rows, **options):
@@ -109,7 +109,7 @@ def test_a_mixture_shares_batches_validates_apart_and_resumes(cli, monkeypatch):
     overrides = [*QUICK, other, "dataset.weight=3", "train.max_steps=4"]
     blueprint = blueprint_of(*overrides)
     quiz = blueprint_of(*overrides, other.replace("mixture.quiz", "dataset"))
-    steps = Steps([split_of(blueprint, "train"), split_of(quiz, "train")], blueprint.settings)
+    steps = StepSampler([split_of(blueprint, "train"), split_of(quiz, "train")], blueprint.settings)
     present = np.array([steps[n][0].counts[:, :4].numpy() > 0 for n in range(13)])
     assert present[..., 2].all() and (~present[..., 0]).mean() == pytest.approx(0.25, abs=0.02)
     assert any(0 < step[:, 0].sum() < 8 for step in present)
@@ -118,7 +118,7 @@ def test_a_mixture_shares_batches_validates_apart_and_resumes(cli, monkeypatch):
     at_step(monkeypatch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
     assert run(["train", "--tag", "b", *overrides]) == 143
     cli("train", "--tag", "b", *overrides)
-    assert same_weights(last("a"), last("b")) and {"val/gen_loss", "val/quiz/gen_loss"} < set(metrics("a")[-1])
+    assert same_weights(last("a"), last("b")) and {"val/gen_loss", "val/quiz/gen_loss"} < set(logged("a")[-1])
 
 
 def test_a_table_is_tested_against_its_own_answers(cli):
@@ -179,11 +179,11 @@ def test_nextqa_from_its_files_to_wups(cli):
 )
 def test_csv_as_spreadsheets_save_it(text):
     Path("t.csv").write_text(text)
-    assert [(row["a"], row["b"]) for row in read_csv(Path("t.csv"), ["a", "b"])] == [("1", "x y")]
+    assert [(row["a"], row["b"]) for row in read_table(Path("t.csv"), ["a", "b"])] == [("1", "x y")]
 
 
 @pytest.mark.parametrize("text", ["a,b\n1,x,y\n", "a,b\n1\n", 'a,b\n1,"x\n'])
 def test_a_broken_csv_names_the_line(text):
     Path("t.csv").write_text(text)
     with pytest.raises(UserError, match=r"t\.csv, line 2"):
-        read_csv(Path("t.csv"), ["a", "b"])
+        read_table(Path("t.csv"), ["a", "b"])

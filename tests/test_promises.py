@@ -11,19 +11,19 @@ from torch.testing import assert_close
 
 import avdialog
 from avdialog import Run, UserError
-from avdialog.app.assistants import Assistant
 from avdialog.cli.main import make_parser
+from avdialog.config.aliases import ALIASES
 from avdialog.config.hocon import read_hocon
-from avdialog.config.resolve import setting_names
+from avdialog.config.load import setting_names
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.store import Store, check_store
-from avdialog.evaluation.evaluate import load_answerer
-from avdialog.evaluation.exam import Exam
 from avdialog.files.extracted import read_record
 from avdialog.files.formats import VERSIONS, read_stamped
-from avdialog.models import weights
-from avdialog.published.names import ALIASES
-from avdialog.scoring.scored import Scored
+from avdialog.inference.answerer import ModelAnswerer, questions_of
+from avdialog.inference.assistants import Assistant
+from avdialog.runs import weights
+from avdialog.scoring.statistics import Scored
+from avdialog.tasks import get_task
 from tests.helpers import ROOT, read
 
 STORED = sorted(path.parent for path in ROOT.glob("tests/stored/*/settings.json"))
@@ -40,9 +40,11 @@ def test_a_stored_run_answers_a_stored_store_as_it_did(stored):
     (folder,) = [p.parent for p in Path("processed").rglob("manifest.json") if read(p)["shaped_by"]["split"] == "val"]
     check_store(folder, {})
     store, blueprint = Store(folder), run.blueprint()
-    exam = Exam.of(DialogDataset(store, blueprint.layout, run.settings.dataset, "val"), run.settings)
-    answers = load_answerer(run, blueprint).answer(exam.questions)
-    assert exam.submission(answers) == read("models/finished/val/answers.json") and len(set(answers)) > 2
+    dataset = DialogDataset(store, blueprint.layout, get_task(run.settings.dataset, "val"))
+    questions, dialogs, _ = questions_of(dataset, run.settings)
+    answers = ModelAnswerer(run.load(), run.settings).answer(questions)
+    assert dataset.task.format_answers(dialogs, answers) == read("models/finished/val/answers.json")
+    assert len(set(answers)) > 2
     assert store.origins == run.origins and run.origins["vggish"]["model"] == "made-up"
     assert store.timelines["VA0000"] == (4, [None, [0.5, 2.5, 3.5]])
 
@@ -50,7 +52,9 @@ def test_a_stored_run_answers_a_stored_store_as_it_did(stored):
 def test_stored_features_give_the_stored_scores(stored):
     before = read_stamped(Path("models/finished/val/scores.json"), "scores")
     _, now = avdialog.evaluate(Run("models/finished"), split="val", out=Path("out"), meteor=False)
-    assert now["scores"] == pytest.approx(before["scores"]) and now["gen_loss"] == pytest.approx(before["gen_loss"])
+    assert {name: now["scores"][name] for name in before["scores"]} == pytest.approx(before["scores"]) and now[
+        "gen_loss"
+    ] == pytest.approx(before["gen_loss"])
 
 
 def test_a_stopped_run_resumes_to_the_finished_ones_weights(stored, cli):
@@ -67,7 +71,7 @@ def test_each_of_todays_formats_is_stored():
         for name in ("manifest", "run", "scores")
         for path in folder.rglob(f"{name}.json")
     ]
-    stamps += [weights.read_record(path) for folder in STORED for path in folder.rglob("*.safetensors")]
+    stamps += [weights.read_checkpoint_record(path) for folder in STORED for path in folder.rglob("*.safetensors")]
     stamps += [
         json.loads(zipfile.Path(path, "record.json").read_text()) for folder in STORED for path in folder.rglob("*.npz")
     ]

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from avdialog import Run, UserError, change_settings
-from avdialog.published.checkpoint import import_checkpoint
-from avdialog.published.turn_pickles import read_turn
+from avdialog.compat.checkpoint import import_checkpoint
+from avdialog.compat.turn_pickles import read_turn
 from data import dataset as their_names
-from tests.helpers import read, split_of, write
+from tests.helpers import logged, read, split_of, write
 from tests.test_features import RunsCode
 
 
@@ -56,19 +56,17 @@ def test_layout_losses_and_trace_equal_the_authors(checks, imported, files):
     for size in (1, 4, 16):
         for start in range(0, 30, size):
             batch = model.layout.collate(examples[start : start + size])
-            trace = model(batch, trace=True)[1]
-            each = F.cross_entropy(trace.logits, batch.labels[batch.labels >= 0], reduction="none")
-            for n, part in enumerate(each.split((batch.labels >= 0).sum(1).tolist())):
-                assert part.mean().item() == pytest.approx(expected[start + n]["gen_loss"], abs=1e-4)
-                for name, losses in trace.calls[5].mixed.losses.items():
-                    assert losses[n].item() == pytest.approx(expected[start + n][name], abs=1e-6)
+            for name, losses in model(batch).losses.items():
+                divisor = (batch.labels >= 0).sum(1) if name == "gen_loss" else 1
+                theirs = [turn[name] for turn in expected[start : start + size]]
+                assert (losses / divisor).tolist() == pytest.approx(theirs, abs=1e-4 if name == "gen_loss" else 1e-6)
 
     theirs, ours = load_file(checks / "trace.safetensors"), {}
-    for index, layer in enumerate(model.input_layers):
+    for index, layer in enumerate(model.layers):
         layer.register_forward_hook(
             lambda _, args, out, n=index: ours.update({f"layer{n}.input": args[0][0], f"layer{n}.output": out[0]})
         )
-    graphs = model(model.layout.collate([examples[3]]), trace=True)[1].calls[0].mixed.graphs
+    graphs = model(model.layout.collate([examples[3]]), trace=True).encoded.calls[0][1].graphs
     for role, letter in (("posterior", "q"), ("prior", "p")):
         ours[f"mixer0.{letter}net_global.graph"] = graphs[f"global_{role}"][0, 0]
         ours |= {f"mixer0.{letter}net_local.graph{m}": graph for m, graph in enumerate(graphs[f"local_{role}"][0])}
@@ -110,7 +108,7 @@ def test_turn_pickles_train_like_the_dialogs_they_came_from(testdata, checks, im
         f"avsd_train={testdata}/checks/published/processed/hist_with_3_rounds/val",
         "avsd_feature_path=none",
     )
-    assert Path("models/a/metrics.jsonl").read_text() == Path("models/b/metrics.jsonl").read_text()
+    assert logged("a") == logged("b")
 
 
 def test_two_layer_mlps_with_batch_norm_and_a_module_prefix_are_imported(checks):

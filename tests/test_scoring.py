@@ -15,11 +15,10 @@ from pycocoevalcap.tokenizer import ptbtokenizer
 
 from avdialog import UserError, score
 from avdialog.scoring import meteor
-from avdialog.scoring.agreement import agreement
-from avdialog.scoring.metrics import NGramWeights, Sentence, cider, text_statistics
-from avdialog.scoring.score import open_references
+from avdialog.scoring.metrics import NGramWeights, Sentence, agreement, cider, text_statistics
 from avdialog.scoring.spans import read_durations, span_statistics
 from avdialog.scoring.tokenizer import DELETED, tokenize
+from avdialog.tasks import open_references
 from tests.helpers import ROOT, read, write
 
 REFERENCES = {
@@ -46,7 +45,7 @@ def test_the_official_scores(testdata, system, monkeypatch):
     )
     scorer = open_references(testdata / REFERENCES[system.partition("_")[0]])
     scored = scorer.score(read(path), path)
-    assert scored.scores == pytest.approx(expected["scores"], abs=1e-9)
+    assert {name: scored.scores[name] for name in expected["scores"]} == pytest.approx(expected["scores"], abs=1e-9)
     assert scored.marks == (["missing:9"] if "dstc10" in system else [])
     for name in ("Bleu_1", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr"):
         assert scored.statistics[name].each() == pytest.approx([item[name] for item in expected["items"]], abs=1e-9)
@@ -260,7 +259,15 @@ def test_without_java_the_other_scores_come_with_one_line_and_no_torch():
         "METEOR is left out. To get it, install Java 8 or newer.",
         "warning: Intervals come from resampling videos, and with only 3 they are too narrow.",
     ]
-    assert list(json.loads(result.stdout)["scores"]) == ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr"]
+    assert list(json.loads(result.stdout)["scores"]) == [
+        "Bleu_1",
+        "Bleu_2",
+        "Bleu_3",
+        "Bleu_4",
+        "ROUGE_L",
+        "CIDEr",
+        "Exact",
+    ]
 
 
 def test_the_kept_answers_give_the_row_of_the_results_page(testdata):

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from avdialog import UserError, change_settings, load_settings
+from avdialog.config.aliases import ALIASES
 from avdialog.config.hocon import parse_override, read_hocon
-from avdialog.config.resolve import setting_names
-from avdialog.published.names import ALIASES
-from avdialog.training.steps import effective_batch
+from avdialog.config.load import setting_names
+from avdialog.data.sampler import effective_batch
 from tests.helpers import ROOT
 
 PRESETS = [name for path in sorted((ROOT / "config").glob("*.conf")) for name in read_hocon(path)]
@@ -91,7 +91,7 @@ def test_paths_may_start_with_a_tilde():
         ("mixer.topk=2", "Did you mean mixer.top_k"),
         ("beams=2", "Did you mean decode.beams"),
         ("train.epochs=0", "train.epochs = 0"),
-        ("optim.rate=nan", "finite"),
+        ("optim.lr=nan", "finite"),
         ("bart_size=huge", "base or large"),
         ("add_state_tokens=false", "the mixer needs"),
         ("streams.sam.token=<s3>", "share a state token"),
@@ -118,7 +118,7 @@ def test_hocon_however_it_was_saved(encoding):
     settings = own(
         "# it’s mine\r\nmine {\r\n  avsd_train = “café/a b.json”\r\n  min_lr = 1e-7\r\n}\r\n", encoding=encoding
     )
-    assert (settings.dataset.train, settings.optim.min_rate) == (Path("café/a b.json"), 1e-7)
+    assert (settings.dataset.train, settings.optim.min_lr) == (Path("café/a b.json"), 1e-7)
 
 
 def test_includes_and_substitutions(monkeypatch):

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from avdialog.config.resolve import inner_block
+from avdialog.config.load import inner_block
 from avdialog.config.settings import Block, Settings
 from avdialog.files.atomic import write_text
 from tests.helpers import QUICK, chat_backbone

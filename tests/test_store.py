@@ -9,7 +9,7 @@ import pytest
 
 from avdialog import UserError
 from avdialog.data import preprocess
-from avdialog.files.pickles import read_pickle
+from avdialog.files.formats import read_pickle
 from tests.helpers import TRAIN_FILE, blueprint_of, read, split_of, write
 from tests.test_features import RunsCode
 

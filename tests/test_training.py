@@ -13,13 +13,13 @@ import torch
 from torch.testing import assert_close
 
 from avdialog import Run, UserError
+from avdialog.data.sampler import StepSampler
 from avdialog.files.atomic import locked
-from avdialog.files.lines import read_lines
-from avdialog.models import devices, weights
-from avdialog.models.weights import read_record, read_tensors
-from avdialog.training.engine import Engine
-from avdialog.training.steps import Steps
-from tests.helpers import QUICK, blueprint_of, read, same_weights, split_of, write
+from avdialog.runs import weights
+from avdialog.runs.weights import read_checkpoint_record, read_tensors
+from avdialog.runtime import devices
+from avdialog.training.step import Trainer
+from tests.helpers import QUICK, blueprint_of, logged, read, same_weights, split_of, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -32,28 +32,24 @@ def last(tag):
     return read_tensors(Path(f"models/{tag}/last.safetensors"))
 
 
-def metrics(tag):
-    return read_lines(Path(f"models/{tag}/metrics.jsonl"))
-
-
 def at_step(monkeypatch, number, action):
     """Do something once, just before that step."""
-    step, pending = Engine.step, [action]
+    step, pending = Trainer.step, [action]
 
-    def patched(engine, batches, index, total):
+    def patched(trainer, batches, index):
         if index + 1 == number and pending:
-            pending.pop()(engine)
-        return step(engine, batches, index, total)
+            pending.pop()(trainer)
+        return step(trainer, batches, index)
 
-    monkeypatch.setattr(Engine, "step", patched)
+    monkeypatch.setattr(Trainer, "step", patched)
 
 
 def test_a_run_learns_and_describes_itself(trained):
-    records, run = metrics("small"), Run(trained)
+    records, run = logged("small"), Run(trained)
     validated = {record["step"]: record["val/gen_loss"] for record in records if "val/gen_loss" in record}
     assert list(validated) == [12, 24] and validated[24] < validated[12] < records[0]["gen_loss"]
     assert run.checkpoints == ["best", "epoch-1", "epoch-2", "last"]
-    assert read_record(run.path("best"))["progress"]["step"] == 24
+    assert read_checkpoint_record(run.path("best"))["progress"]["step"] == 24
     assert (
         set(run.description["versions"]) == {"avdialog", "torch", "transformers"} and len(run.training_answers()) == 96
     )
@@ -98,13 +94,13 @@ def test_a_signal_saves_and_resuming_is_bit_identical(cli, monkeypatch, number, 
     at_step(monkeypatch, 4, lambda _: os.kill(os.getpid(), number))
     assert run(["train", "--tag", "broken", *settings]) == 128 + number
     assert "after step 4" in cli("train", "--tag", "broken", *settings, "train.workers=1").err
-    assert same_weights(last("broken"), last("unbroken")) and metrics("broken") == metrics("unbroken")
+    assert same_weights(last("broken"), last("unbroken")) and logged("broken") == logged("unbroken")
 
 
 KILLED_WHILE_SAVING = """
 import os, sys
 from avdialog.cli.main import run
-from avdialog.models import weights
+from avdialog.runs import weights
 save, saves = weights.save_file, []
 def dying(tensors, path, metadata):
     save(tensors, path, metadata)
@@ -125,12 +121,12 @@ def test_a_kill_in_the_middle_of_a_save_loses_nothing(cli):
     assert killed.returncode == -9 and list(Path("models/broken").glob(".last*.partial"))
     assert "after step 12" in cli("train", "--tag", "broken", *SHORT).err
     cli("train", "--tag", "unbroken", *SHORT)
-    assert same_weights(last("broken"), last("unbroken")) and metrics("broken") == metrics("unbroken")
+    assert same_weights(last("broken"), last("unbroken")) and logged("broken") == logged("unbroken")
     assert not list(Path("models/broken").glob(".*"))
 
 
 def test_a_run_does_not_resume_on_other_data(cli, monkeypatch):
-    at_step(monkeypatch, 4, lambda engine: engine.model.projections[0].bias.data.fill_(torch.nan))
+    at_step(monkeypatch, 4, lambda trainer: trainer.model.projections[0].bias.data.fill_(torch.nan))
     cli.refuses("train", "--tag", "a", *SHORT)
     np.save("data/features/sam/TR0000.npy", np.load("data/features/sam/TR0000.npy") + 1)
     assert "other training data" in cli.refuses("train", "--tag", "a", *SHORT)
@@ -143,11 +139,11 @@ def test_a_full_disk_keeps_the_last_checkpoint(cli, monkeypatch):
 
     at_step(monkeypatch, 5, lambda _: monkeypatch.setattr(weights, "save_file", fill))
     assert "No space left" in cli.refuses("train", "--tag", "a", *SHORT)
-    assert read_record(Path("models/a/last.safetensors"))["progress"]["step"] == 3
+    assert read_checkpoint_record(Path("models/a/last.safetensors"))["progress"]["step"] == 3
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(cli, monkeypatch):
-    at_step(monkeypatch, 6, lambda engine: engine.model.projections[0].bias.data.fill_(torch.nan))
+    at_step(monkeypatch, 6, lambda trainer: trainer.model.projections[0].bias.data.fill_(torch.nan))
     assert "nan at step 6" in cli.refuses("train", "--tag", "a", *SHORT, "train.workers=1")
     assert not multiprocessing.active_children()
     assert all(tensor.isfinite().all() for tensor in last("a").values())
@@ -155,9 +151,10 @@ def test_a_loss_that_is_not_finite_stops_the_run(cli, monkeypatch):
 
 def gradients(*overrides):
     blueprint = blueprint_of("train.precision=float64", "effective_batch=8", *overrides)
-    engine = Engine(blueprint.build(), blueprint.settings, devices.start_accelerator(cpu=False))
-    engine.compute_gradients(Steps([split_of(blueprint, "train")], blueprint.settings)[0], 0)
-    return {name: weight.grad for name, weight in engine.model.named_parameters()}
+    sampler = StepSampler([split_of(blueprint, "train")], blueprint.settings)
+    trainer = Trainer(blueprint.build(), blueprint.settings, sampler, devices.start_accelerator(cpu=False))
+    trainer.compute_gradients(sampler[0], 0)
+    return {name: weight.grad for name, weight in trainer.model.named_parameters()}
 
 
 def test_slicing_and_activation_checkpointing_leave_the_gradients_alone():
@@ -172,7 +169,7 @@ def test_the_best_checkpoint_can_be_chosen_by_a_score(cli, monkeypatch):
     monkeypatch.setattr(loop, "measure_scores", lambda *arguments: measure(*arguments) | {"CIDEr": next(values)})
     cli("train", "--tag", "a", *QUICK, "overfit_size=8", "num_epochs=3", "train.select_by=CIDEr", "train.keep_epochs=2")
     run = Run("models/a")
-    assert read_record(run.path("best"))["progress"]["step"] == 2 and "val/ROUGE_L" in metrics("a")[0]
+    assert read_checkpoint_record(run.path("best"))["progress"]["step"] == 2 and "val/ROUGE_L" in logged("a")[0]
     assert run.checkpoints == ["best", "epoch-2", "epoch-3", "last"]
 
 
@@ -185,7 +182,7 @@ def test_averaging(trained, cli):
 
 def test_init_from_lists_the_new_weights_and_keeps_the_rest(trained, cli):
     fifth = ["streams.sam=null", "streams.depth={width=16, path=data/features/sam}"]
-    frozen = ["optim.rate=0", "optim.backbone_rate=0", "train.max_steps=1"]
+    frozen = ["optim.lr=0", "optim.backbone_lr=0", "train.max_steps=1"]
     message = cli("train", "--tag", "b", *QUICK, *fifth, *frozen, "train.init_from=models/small").err
     listed = message.partition("New weights: ")[2].splitlines()[0]
     assert "projections.3.weight" in listed and "projections.2" not in listed and "layers" not in listed
@@ -204,7 +201,7 @@ def test_wandb_logs_offline_in_the_run_and_never_asks_for_a_login(cli, monkeypat
 def test_a_failure_of_wandb_does_not_stop_training(cli, monkeypatch):
     monkeypatch.setattr("wandb.init", lambda **_: 1 / 0)
     assert "wandb failed" in cli("train", "--tag", "a", "train.max_steps=2").err
-    assert len(metrics("a")) == 2
+    assert len(logged("a")) == 2
 
 
 def test_a_gpu_that_torch_cannot_use_gets_a_loud_warning(monkeypatch, caplog):
@@ -251,6 +248,6 @@ def test_damaged_and_newer_runs_are_refused_by_name(trained):
     (trained / "best.safetensors").write_bytes((trained / "best.safetensors").read_bytes()[:-10])
     with pytest.raises(UserError, match=r"best\.safetensors is damaged"):
         Run(trained).load()
-    write(trained / "run.json", read(trained / "run.json") | {"version": 2})
-    with pytest.raises(UserError, match="run format 2, from a newer"):
+    write(trained / "run.json", read(trained / "run.json") | {"version": 99})
+    with pytest.raises(UserError, match="run format 99, from a newer"):
         Run(trained)

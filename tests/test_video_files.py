@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from avdialog import UserError
-from avdialog.extract.finding import find_videos
 from avdialog.extract.sound import in_windows
 from avdialog.extract.video import VideoFile
+from avdialog.files.videos import find_videos
 from tests.media import CODECS, tone, write_video
 
 

@@ -1,29 +1,25 @@
 """Audio-visual dialog: MST-MIXER, the AVSD benchmarks and their official scores. docs/api.md describes these names."""
 
 import importlib
-import os
 from typing import Any
 
 __version__ = "0.1.0"
 
-# Huge pages for large tensors on the CPU. Torch reads this once, when it first allocates.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-
 _HOMES = {
-    "Dialog": "data.dialog",
-    "Turn": "data.dialog",
+    "Dialog": "tasks.base",
+    "Turn": "tasks.base",
     "UserError": "errors",
-    "load_settings": "published.settings",
-    "change_settings": "published.settings",
-    "train": "training.start",
-    "Run": "models.run",
+    "load_settings": "config.load",
+    "change_settings": "config.load",
+    "train": "training.loop",
+    "Run": "runs.run",
     "evaluate": "evaluation.evaluate",
-    "score": "scoring.score",
-    "load_run": "app.loading",
-    "load_pretrained": "app.loading",
-    "Conversation": "app.conversation",
-    "GroupedLinear": "models.layers",
-    "Mixed": "models.mixer",
+    "score": "tasks",
+    "load_run": "inference.assistants",
+    "load_pretrained": "inference.assistants",
+    "Conversation": "inference.assistants",
+    "GroupedLinear": "models.gnn",
+    "Mixed": "models.mst_mixer",
 }
 __all__ = list(_HOMES)
 

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import shlex
 import sys
+import traceback
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -21,6 +22,7 @@ class Interrupted(Exception):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """A "Did you mean" sentence for a misspelt word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
@@ -32,12 +34,34 @@ def some_of(items: Iterable[object], most: int = 5) -> str:
 
 
 def install_hint(extra: str) -> str:
-    """For this very interpreter, where pip finds avdialog installed and adds only what the extra needs."""
+    """The pip command that adds an extra to this very interpreter."""
     return f'run `{shlex.quote(sys.executable)} -m pip install "avdialog[{extra}]"`'
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional package, or raise an error that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"{purpose} needs the package {module}: {install_hint(extra)}.") from error
+
+
+def first_line(error: BaseException) -> str:
+    """The first line of a library's error, for a message of our own."""
+    return str(error).strip().partition("\n")[0]
+
+
+PLUGIN_PACKAGES: set[str] = set()  # the top-level names of the user's modules that settings have named
+
+
+def place_in_plugin(error: BaseException | None) -> str:
+    """A line with the file and line of a user's plugin that the error, or its cause, passed through last."""
+    if error is None:
+        return ""
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [
+        f"\n  in {frame.f_code.co_filename}, line {line}"
+        for frame, line in frames
+        if frame.f_globals.get("__name__", "").partition(".")[0] in PLUGIN_PACKAGES
+    ]
+    return place_in_plugin(error.__cause__) or "".join(places[-1:])

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 
 def progress_bar(title: str, unit: str, items: Iterable[Any] | None = None, keep: bool = False, **options: Any) -> tqdm:
-    """Shown by the first process only. A log file keeps every redraw, so it gets few, and none for short work."""
+    """A tqdm bar, shown by the first process only. A log file keeps every redraw, so it gets few."""
     seconds = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
         items,

@@ -10,13 +10,13 @@ FILES = [
 
 
 def shipped_root() -> Path:
-    """The build copies the checkout's top level into the wheel."""
+    """The folder that holds the shipped scripts and presets: the checkout, or its copy in the wheel."""
     package = Path(__file__).parent
     return package / "top_level" if (package / "top_level").is_dir() else package.parents[1]
 
 
 def write_workspace(folder: Path, presets: bool = True) -> list[Path]:
-    """Give the files that were written. One that exists is left as it is."""
+    """Copy the scripts and presets into a folder, and give those written. A file that exists is left as it is."""
     root = shipped_root()
     names = FILES + [f"config/{path.name}" for path in sorted(root.glob("config/*.conf")) if presets]
     for name in ("config", "data/raw", "data/features", "processed", "models"):

@@ -14,12 +14,11 @@ import pytest
 
 from avdialog import Run, score
 from avdialog.demo.corpus import TOPICS
-from avdialog.evaluation.answerer import ModelAnswerer
 from avdialog.evaluation.blind import blind_tests
-from avdialog.evaluation.exam import Exam
-from avdialog.evaluation.kinds import kind_of
-from avdialog.files.lines import read_lines
-from avdialog.scoring.scored import Item
+from avdialog.evaluation.splits import SplitScorer
+from avdialog.files.atomic import read_lines
+from avdialog.inference.answerer import ModelAnswerer, questions_of
+from avdialog.tasks.avsd import question_type
 from tests.helpers import ROOT, blocks, chat_backbone, read, split_of
 
 pytestmark = pytest.mark.slow
@@ -70,16 +69,16 @@ def test_blind_tests_name_the_source_of_each_kind_of_question(demo):
     found = {
         kind: result["needs"] for kind, result in read("models/mixer/dstc7/scores.json")["blind"]["by_kind"].items()
     }
-    assert found == {kind_of(Item("", "", topic.question, "", [])): topic.source for topic in TOPICS.values()}
+    assert found == {question_type(topic.question): topic.source for topic in TOPICS.values()}
 
 
 def test_with_another_videos_stream_its_questions_fall_to_chance(demo):
     run = Run("models/mixer")
-    exam = Exam.of(split_of(run.blueprint(), "test"), run.settings)
-    answerer = ModelAnswerer(run.load(), run.settings.decode, 0)
-    for name, stream, questions in blind_tests(exam.questions, run.settings):
+    dataset = split_of(run.blueprint(), "test")
+    asked, answerer = questions_of(dataset, run.settings), ModelAnswerer(run.load(), run.settings)
+    for name, stream, questions in blind_tests(asked.questions, run.settings):
         if stream and name.startswith("another"):
-            items = exam.score(answerer.answer(questions), meteor=False).items
+            items = SplitScorer(dataset.task, asked.dialogs)(answerer.answer(questions)).items
             theirs = {topic.question for topic in TOPICS.values() if topic.source == stream}
             for about_it, least, most in [(True, 0.05, 0.4), (False, 0.9, 1)]:  # chance is 0.2
                 right = [item.answer in item.references for item in items if (item.question in theirs) == about_it]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from avdialog.config.settings import AVSD_STREAMS
-from avdialog.files.lines import read_lines
+from avdialog.files.atomic import read_lines
 from tests.helpers import read, write
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,7 @@ def test_mixer_base_learns_a_signal_planted_in_a_stream(cli):
         "avsd_val=null",
         f"dataset.test={write_split('test', 40, 2, 2)}",
     )
-    recipe = "num_epochs=1", "effective_batch=8", "optim.backbone_rate=5e-5", "optim.rate=5e-4", "wandb.mode=disabled"
+    recipe = "num_epochs=1", "effective_batch=8", "optim.backbone_lr=5e-5", "optim.lr=5e-4", "wandb.mode=disabled"
     cli("train", "--model", "mixer_base", *files, *recipe)
     cli("evaluate", "--out", "out", "--no-meteor", "decode.max_length=4")
     assert np.mean([answer == WORDS[n % len(WORDS)] for n, answer in enumerate(answers())]) >= 0.9

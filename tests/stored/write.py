@@ -19,7 +19,7 @@ import avdialog
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.errors import Interrupted
 from avdialog.files.extracted import Record, write_extracted
-from avdialog.training.engine import Engine
+from avdialog.training.step import Trainer
 
 SETTINGS = [
     *("streams.i3d_rgb=null", "streams.i3d_flow=null", "input.rows=3", "mixer.top_k=2", "mixer.learner_heads=1"),
@@ -46,12 +46,12 @@ def write_workspace():
     settings = avdialog.load_settings("mixer", SETTINGS)
     avdialog.evaluate(avdialog.train(settings, "finished"), split="val", meteor=False)
 
-    def stopping_step(engine, batches, step, steps, take=Engine.step):
+    def stopping_step(trainer, batches, step, take=Trainer.step):
         if step == 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return take(engine, batches, step, steps)
+        return take(trainer, batches, step)
 
-    with patch.object(Engine, "step", stopping_step), suppress(Interrupted):
+    with patch.object(Trainer, "step", stopping_step), suppress(Interrupted):
         avdialog.train(settings, "stopped")
     Path("settings.json").write_text(json.dumps(SETTINGS))
 

@@ -1,1 +1,1 @@
-"""Conversations about a video: in Python, and in the browser."""
+"""The page in the browser."""

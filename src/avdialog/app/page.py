@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from avdialog.app.assistants import Assistant
-from avdialog.app.conversation import Conversation
 from avdialog.errors import UserError, import_extra
 from avdialog.extract.video import VideoFile
+from avdialog.inference.assistants import Assistant, Conversation
 from avdialog.scoring.spans import Span
 
 HOST = "127.0.0.1"
@@ -36,7 +35,7 @@ class Visit:
         return [{"role": role, "content": html.escape(text or "")} for role, text in pairs]  # the chat shows HTML
 
 
-def make_page(gr: Any, assistant: Assistant, title: str, max_upload_bytes: int) -> Any:
+def make_page(gr: Any, assistant: Assistant, max_upload_bytes: int) -> Any:
     def ask(visit: Visit, upload: str | None, caption: str, question: str) -> tuple[Any, ...]:
         try:
             if not upload:
@@ -80,7 +79,9 @@ def make_page(gr: Any, assistant: Assistant, title: str, max_upload_bytes: int) 
                 )
                 seek, start = gr.Button(visible=False, elem_id="seek"), gr.Number(visible="hidden")
             with gr.Column():
-                chat = gr.Chatbot(label=title, render_markdown=False, latex_delimiters=[], height=420, buttons=[])
+                chat = gr.Chatbot(
+                    label=assistant.name, render_markdown=False, latex_delimiters=[], height=420, buttons=[]
+                )
                 question = gr.Textbox(
                     label="Question",
                     placeholder="Ask about the video",
@@ -99,15 +100,15 @@ def make_page(gr: Any, assistant: Assistant, title: str, max_upload_bytes: int) 
     return page
 
 
-def serve(load: Callable[[], tuple[Assistant, str]], port: int, max_upload_bytes: int) -> None:
-    """Serve the assistant that `load` gives and names, until Ctrl-C.
+def serve(load: Callable[[], Assistant], port: int, max_upload_bytes: int) -> None:
+    """Serve the assistant that `load` gives, until Ctrl-C.
 
     Uploads go to a folder that only this user can read, which is then removed.
     """
     with tempfile.TemporaryDirectory(prefix="avdialog-") as uploads:
         os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=uploads)
         gr = import_extra("gradio", "app", "The page")
-        page = make_page(gr, *load(), max_upload_bytes)
+        page = make_page(gr, load(), max_upload_bytes)
         try:
             _, address, _ = page.launch(
                 server_name=HOST,

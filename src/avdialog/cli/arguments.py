@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from avdialog.errors import UserError
 
 if TYPE_CHECKING:
-    from avdialog.app.assistants import Assistant
     from avdialog.config.settings import Settings
-    from avdialog.models.run import Run
+    from avdialog.inference.assistants import Assistant
+    from avdialog.runs.run import Run
 
 
 def user_path(text: str) -> Path:
@@ -29,11 +29,24 @@ def add_preset(parser: ArgumentParser, default: str = "mixer") -> None:
 def flag_overrides(args: Namespace, **settings: str) -> list[str]:
     """The command's overrides, and as overrides too those of its flags that stand for settings."""
     given = {setting: getattr(args, flag) for flag, setting in settings.items() if getattr(args, flag) is not None}
+    if given:
+        from avdialog.config.hocon import flatten, parse_override
+        from avdialog.config.load import override_layer
+
+        overridden = flatten(override_layer(args.overrides).values)
+        for setting, value in given.items():
+            if (
+                flatten(parse_override(f"{setting}={value}")).get(setting) != overridden.get(setting)
+                and setting in overridden
+            ):
+                raise UserError(
+                    f"A flag sets {setting} to {value}, and an override to {overridden[setting]}. Give one of them."
+                )
     return [*(f"{setting}={value}" for setting, value in given.items()), *args.overrides]
 
 
 def preset_settings(args: Namespace, **flags: str) -> "Settings":
-    from avdialog.published.settings import load_settings
+    from avdialog.config.load import load_settings
 
     return load_settings(args.model, flag_overrides(args, **flags), args.config)
 
@@ -71,8 +84,8 @@ def add_run(parser: ArgumentParser) -> None:
 
 
 def chosen_run(args: Namespace) -> "Run":
-    from avdialog.models.run import Run, only_run
-    from avdialog.published.settings import override_layer
+    from avdialog.config.load import override_layer
+    from avdialog.runs.run import Run, only_run
 
     return (
         Run(args.run)
@@ -93,13 +106,11 @@ def add_assistant(parser: ArgumentParser) -> None:
     add_overrides(parser)
 
 
-def chosen_assistant(args: Namespace) -> tuple["Assistant", str]:
-    """With its name."""
-    from avdialog.app.loading import load_pretrained, load_run
+def chosen_assistant(args: Namespace) -> "Assistant":
+    from avdialog.inference.assistants import load_pretrained, load_run
 
     if args.pretrained:
         refuse_with_pretrained(args, "checkpoint", "features", "transcribe")
-        return load_pretrained(args.pretrained, args.overrides), args.pretrained
-    folder = chosen_run(args).folder
+        return load_pretrained(args.pretrained, args.overrides)
     options = {"checkpoint": args.checkpoint, "features": args.features, "transcribe": args.transcribe}
-    return load_run(folder, args.overrides, **options), folder.resolve().name
+    return load_run(chosen_run(args).folder, args.overrides, **options)

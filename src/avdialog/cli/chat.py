@@ -1,8 +1,4 @@
-"""Ask a run, or a pretrained model, about a video.
-
-example, in the video demo's folder:
-  avdialog chat --run models/mixer --video new_clip.mp4 --question "What colour is it?"
-"""
+"""The commands that converse about a video: `chat` and `serve`."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -13,7 +9,7 @@ from avdialog.cli.arguments import add_assistant, chosen_assistant, user_path
 from avdialog.errors import UserError
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def chat_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--video", type=user_path, required=True, metavar="FILE", help="with --features, its name")
     parser.add_argument("--question", action="append", metavar="TEXT", help="repeat it for more; default: from input")
     parser.add_argument("--caption", default="", metavar="TEXT", help="what the video shows")
@@ -21,10 +17,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_assistant(parser)
 
 
-def execute(args: Namespace) -> None:
+def chat_command(args: Namespace) -> None:
+    """Ask a run, or a pretrained model, about a video.
+
+    example, in the video demo's folder:
+      avdialog chat --run models/mixer --video new_clip.mp4 --question "What colour is it?"
+    """
     if not args.features and not args.video.is_file():  # before a model is loaded
         raise UserError(f"{args.video} is not a file.")
-    conversation = chosen_assistant(args)[0].open(args.video, caption=args.caption, summary=args.summary)
+    conversation = chosen_assistant(args).open(args.video, caption=args.caption, summary=args.summary)
     typed = not args.question and sys.stdin.isatty()
     for question in args.question or _lines(typed):
         try:
@@ -48,3 +49,25 @@ def _lines(typed: bool) -> Iterator[str]:
         while True:
             if line := input("> " if typed else "").strip().removeprefix("\ufeff"):
                 yield line
+
+
+def serve_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, default=7860, help="default: 7860")
+    parser.add_argument("--max-upload", type=float, default=200, metavar="MB", help="default: 200")
+    add_assistant(parser)
+
+
+def serve_command(args: Namespace) -> None:
+    """Serve a page, to this machine alone, on which to upload a video and ask about it.
+
+    example, in the video demo's folder:
+      avdialog serve --run models/mixer
+    """
+    if not 0 < args.port < 65536:
+        raise UserError(f"--port must be from 1 to 65535, not {args.port}.")
+    if not 0 < args.max_upload < 1e6:
+        raise UserError(f"--max-upload must be a number of megabytes above 0, not {args.max_upload:g}.")
+
+    from avdialog.app.page import serve
+
+    serve(lambda: chosen_assistant(args), args.port, round(args.max_upload * 1e6))

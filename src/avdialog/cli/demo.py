@@ -1,8 +1,4 @@
-"""Train and score a small model on a synthetic corpus, with no download, or on synthetic clips.
-
-example:
-  avdialog demo --out demo
-"""
+"""The `demo` command."""
 
 import shlex
 import subprocess
@@ -16,7 +12,7 @@ from avdialog.cli.arguments import user_path
 from avdialog.errors import UserError
 
 if TYPE_CHECKING:
-    from avdialog.demo.dialog_files import Topic
+    from avdialog.demo.corpus import Topic
 
 COMMANDS = [
     "data/preprocess.py --model mixer",
@@ -25,12 +21,17 @@ COMMANDS = [
 ]
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def demo_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=user_path, metavar="DIR", help="the workspace (default: demo, or demo-video)")
     parser.add_argument("--video", action="store_true", help="start from mp4 files; downloads two small encoders")
 
 
-def execute(args: Namespace) -> None:
+def demo_command(args: Namespace) -> None:
+    """Train and score a small model on a synthetic corpus, with no download, or on synthetic clips.
+
+    example:
+      avdialog demo --out demo
+    """
     from avdialog.demo import clips, corpus
     from avdialog.demo.setup import make_demo_workspace
 
@@ -59,8 +60,8 @@ def _run(arguments: list[str], folder: Path) -> None:
 
 
 def _print_examples(folder: Path, topics: Iterable["Topic"]) -> None:
-    from avdialog.scoring.score import score
-    from avdialog.scoring.tables import Table, render
+    from avdialog.report.tables import Table, render
+    from avdialog.tasks import score
 
     references = folder / "data/raw/test_set4DSTC7-AVSD_multiref.json"
     items = score(folder / "models/mixer/dstc7/answers.json", references, meteor=False).items

@@ -1,13 +1,14 @@
-"""Answer a split's questions with a run or a pretrained model, and score them.
+"""The commands that score: `evaluate`, `score` and `compare`."""
 
-example, in the demo's folder:
-  avdialog evaluate --run models/mixer --dstc 10 --no-meteor
-"""
-
+import json
 import sys
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
 
 from avdialog.cli.arguments import (
+    add_bootstrap,
+    add_format,
     add_overrides,
     add_run,
     add_scoring,
@@ -16,11 +17,10 @@ from avdialog.cli.arguments import (
     refuse_with_pretrained,
     user_path,
 )
-from avdialog.cli.output import print_summary
 from avdialog.errors import UserError
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def evaluate_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
     parser.add_argument("--videos", type=user_path, metavar="DIR", help="the video files, for --pretrained")
     parser.add_argument("--dstc", type=int, choices=[7, 8, 10], help="the test set (default: the run's)")
@@ -34,30 +34,160 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser)
 
 
-def execute(args: Namespace) -> None:
-    from avdialog.published.settings import change_settings, load_settings
+def evaluate_command(args: Namespace) -> None:
+    """Answer a split's questions with a run or a pretrained model, and score them.
+
+    example, in the demo's folder:
+      avdialog evaluate --run models/mixer --dstc 10 --no-meteor
+    """
+    from avdialog.config.load import change_settings, load_settings
 
     flags = {name: f"dataset.{name}" for name in ("dstc", "references", "extra_references", "durations")}
     overrides = ["dataset.test=null"] * bool(args.dstc) + flag_overrides(args, **flags)
-    options = {"split": args.split, "out": args.out, "meteor": not args.no_meteor}
+    if args.dstc and args.split != "test":
+        raise UserError(f"--dstc picks a test set, and cannot go with --split {args.split}.")
     if bool(args.pretrained) != bool(args.videos):
         raise UserError("--pretrained and --videos go together. A run reads features, which `avdialog extract` makes.")
+    from avdialog.evaluation.evaluate import evaluate_assistant
+    from avdialog.inference.assistants import Assistant, PretrainedAssistant, RunAssistant
+
+    assistant: Assistant
     if args.pretrained:
-        from avdialog.evaluation.baseline import evaluate_pretrained
-
         refuse_with_pretrained(args, "checkpoint", "blind", "picture")
-        folder, summary = evaluate_pretrained(
-            args.pretrained, args.videos, load_settings("pretrained", overrides), **options
-        )
+        assistant = PretrainedAssistant(args.pretrained, load_settings("pretrained", overrides), args.videos)
     else:
-        from avdialog.evaluation.evaluate import evaluate
-
         run = chosen_run(args)
-        settings = change_settings(run.settings, overrides)
-        folder, summary = evaluate(
-            run, settings, checkpoint=args.checkpoint, blind=args.blind, pictured=args.picture, **options
-        )
+        assistant = RunAssistant(run, change_settings(run.settings, overrides), args.checkpoint)
+    options = not args.no_meteor, args.blind, args.picture, args.checkpoint
+    folder, summary = evaluate_assistant(assistant, args.split, args.out, *options)
     if summary:
         print_summary(summary, args.json)
     if (folder / "answers.json").exists():
         print(f"The answers and report.html are in {folder}.", file=sys.stderr)
+
+
+def score_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("answers", type=user_path, metavar="ANSWERS", help="answers in the official format")
+    add_scoring(parser)
+    add_bootstrap(parser)
+    add_format(parser)
+
+
+def score_command(args: Namespace) -> None:
+    """Score a file of answers as the organisers do.
+
+    example, in the demo's folder:
+      avdialog score models/mixer/dstc7/answers.json --references data/raw/test_set4DSTC7-AVSD_multiref.json --no-meteor
+    """
+    from avdialog.tasks import score
+
+    scored = score(
+        args.answers,
+        args.references,
+        meteor=not args.no_meteor,
+        dstc=args.dstc,
+        durations=args.durations,
+        extra_references=args.extra_references,
+    )
+    print_summary(scored.summary(args.seed), args.json, args.format)
+
+
+def compare_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("answers", nargs="*", type=user_path, metavar="ANSWERS", help="one file for each system")
+    parser.add_argument(
+        "--system",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("NAME", "ANSWERS"),
+        help="a named system, with one file for each seed; may be repeated",
+    )
+    parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
+    parser.add_argument("--all-metrics", action="store_true", help="show BLEU-1 to BLEU-3 too")
+    add_scoring(parser)
+    add_bootstrap(parser)
+    add_format(parser)
+
+
+def compare_command(args: Namespace) -> None:
+    """Compare systems' answers, with paired significance.
+
+    example, in the demo's folder:
+      avdialog compare models/mixer/dstc7/answers.json --system again models/mixer/dstc7/answers.json \\
+        --references data/raw/test_set4DSTC7-AVSD_multiref.json --no-meteor --format latex
+    """
+    from avdialog.files.text import read_json
+    from avdialog.report.tables import comparison_records, comparison_table, render, whole_video_note
+    from avdialog.scoring.statistics import compare
+    from avdialog.tasks import open_references
+
+    files = _systems(args)
+    scorer = open_references(args.references, args.dstc, args.durations, args.extra_references)
+    systems = {
+        name: [scorer.score(read_json(p), p, not args.no_meteor) for p in paths] for name, paths in files.items()
+    }
+    comparison = compare(systems, args.seed, args.published)
+    if args.json:
+        print(json.dumps(comparison, indent=1))
+        return
+    results = list(comparison["systems"].values())
+    metrics = [m for m in results[0]["scores"] if args.all_metrics or m not in ("Bleu_1", "Bleu_2", "Bleu_3")]
+    print(render((comparison_records if args.format == "csv" else comparison_table)(comparison, metrics), args.format))
+    legend = "Scores are x 100, with 95% paired bootstrap intervals in brackets"
+    legend += ", and the standard deviation over runs after the mean." if any(r["runs"] > 1 for r in results) else "."
+    signatures = dict.fromkeys(signature for result in results for signature in result["signatures"])
+    whole_video = whole_video_note(results[0] | next(iter(systems.values()))[0].extras) if "IoU-1" in metrics else None
+    print_notes([legend, whole_video, *(f"Signature: {signature}" for signature in signatures)], args.format)
+
+
+def _systems(args: Namespace) -> dict[str, list[Path]]:
+    named = list(zip(_short_names(args.answers), ([path] for path in args.answers), strict=True))
+    for name, *paths in args.system:
+        if not paths:
+            raise UserError(f"--system {name} needs a name and then one or more files of answers.")
+        named.append((name, [user_path(path) for path in paths]))
+    if not named:
+        raise UserError("Give the files of answers to compare.")
+    systems: dict[str, list[Path]] = {}
+    for name, paths in named:
+        while name in systems:
+            name += " (again)"
+        systems[name] = paths
+    return systems
+
+
+def _short_names(paths: list[Path]) -> list[str]:
+    """The parts that tell paths apart: models/a/dstc7/answers.json and models/b/dstc7/answers.json are a and b."""
+    parts = [
+        list(path.with_name(path.name.removesuffix(".gz").removesuffix(".json") or "answers").parts) for path in paths
+    ]
+    for end in (0, -1):
+        while parts and all(len(each) > 1 and each[end] == parts[0][end] for each in parts):
+            for each in parts:
+                each.pop(end)
+    return [str(Path(*each)) for each in parts]
+
+
+def print_notes(notes: list[str | None], style: str) -> None:
+    """Print notes under a table, in a way that does not spoil it for pasting."""
+    for note in filter(None, notes):
+        line = {"latex": f"% {note}", "markdown": f"\n{note}"}.get(style, note)
+        print(line, file=sys.stderr if style == "csv" else sys.stdout)
+
+
+def print_summary(summary: dict[str, Any], as_json: bool, style: str = "text") -> None:
+    from avdialog.report.tables import blind_tables, render, score_table, whole_video_note
+
+    if as_json:
+        print(json.dumps(summary, indent=1))
+        return
+    print(render(score_table(summary), style))
+    losses = ", ".join(
+        f"{name} {summary[name]:.4g}" for name in ("gen_loss", "elbo_local", "elbo_global") if name in summary
+    )
+    unfinished = (
+        "unfinished" in summary and f"The run is unfinished: its training stopped after {summary['unfinished']}."
+    )
+    print_notes([unfinished or None, whole_video_note(summary), losses, f"Signature: {summary['signature']}"], style)
+    for table in blind_tables(summary["blind"]) if "blind" in summary else []:
+        print(f"\n{render(table, style)}")

@@ -2,30 +2,37 @@
 
 import argparse
 import importlib
+import inspect
 import io
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
+from typing import Any
 
 from avdialog import __version__
-from avdialog.errors import Interrupted, UserError
+from avdialog.errors import Interrupted, UserError, place_in_plugin
 
-COMMANDS = [
-    "demo",
-    "init",
-    "extract",
-    "check",
-    "preprocess",
-    "train",
-    "evaluate",
-    "chat",
-    "serve",
-    "score",
-    "compare",
-    "average",
-    "import-checkpoint",
-]
+# Each command's module, which has the functions NAME_arguments and NAME_command. The latter's docstring is the help.
+COMMANDS = {
+    "demo": "demo",
+    **dict.fromkeys(["init", "extract", "preprocess"], "data"),
+    **dict.fromkeys(["check", "train", "average", "import-checkpoint"], "train"),
+    **dict.fromkeys(["evaluate", "score", "compare"], "evaluate"),
+    **dict.fromkeys(["chat", "serve"], "chat"),
+}
+
+
+class _StoreOnce(argparse.Action):
+    """Store a flag's value. Of a flag that is given twice, argparse would silently keep the last."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        given = vars(args).setdefault("given", set())
+        if flag and self.dest in given:
+            raise UserError(f"{flag} is given twice, and takes one value.")
+        given.add(self.dest)
+        setattr(args, self.dest, value)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -36,9 +43,10 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"avdialog {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
-    for name in COMMANDS:
-        module = importlib.import_module(f"avdialog.cli.{name.replace('-', '_')}")
-        summary, _, example = (module.__doc__ or "").partition("\n\n")
+    for name, home in COMMANDS.items():
+        module, prefix = importlib.import_module(f"avdialog.cli.{home}"), name.replace("-", "_")
+        execute = getattr(module, f"{prefix}_command")
+        summary, _, example = (inspect.getdoc(execute) or "").partition("\n\n")
         command = commands.add_parser(
             name,
             help=summary,
@@ -47,8 +55,10 @@ def make_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        module.add_arguments(command)
-        command.set_defaults(execute=module.execute, parser=command)
+        command.register("action", None, _StoreOnce)
+        getattr(module, f"{prefix}_arguments")(command)
+        command.add_argument("--traceback", action="store_true", help="show the stack of any error")
+        command.set_defaults(execute=execute, parser=command)
     return parser
 
 
@@ -63,32 +73,39 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command in this process, and give its exit code."""
-    args = parse(arguments)
     _set_up_output()
     try:
+        args = parse(arguments)
         args.execute(args)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         return stop.exit_code
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except OSError as error:  # a full disk or a closed folder, wherever it is met
-        print(f"error: {error.filename or 'A file'}: {error.strerror or error}.", file=sys.stderr)
-        return 2
-    except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is not imported here
+    except (Exception, KeyboardInterrupt) as error:
+        if (message := _message(error)) is None:
             raise
-        remedy = "Lower train.batch_size or decode.batch_size, or set train.checkpoint_activations=true."
-        print(f"error: The GPU is out of memory. {remedy} With its --tag, a run resumes.", file=sys.stderr)
+        if "--traceback" in arguments:
+            traceback.print_exc()
+        if isinstance(error, KeyboardInterrupt):
+            print(message, file=sys.stderr)
+            return 130
+        print(f"error: {message}{place_in_plugin(error)}", file=sys.stderr)
         return 2
     return 0
+
+
+def _message(error: BaseException) -> str | None:
+    """What to tell the user, or None for a fault in the code, which gets its traceback."""
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted."
+    if isinstance(error, OSError):  # a full disk or a closed folder, wherever it is met
+        return f"{error.filename or 'A file'}: {error.strerror or error}."
+    if type(error).__name__ == "OutOfMemoryError":  # torch's, which is not imported here
+        remedy = "Lower train.batch_size or decode.batch_size, or set train.checkpoint_activations=true."
+        return f"The GPU is out of memory. {remedy} With its --tag, a run resumes."
+    return str(error) if isinstance(error, UserError) else None
 
 
 def main(command: str | None = None) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyhocon import ConfigFactory
 from pyhocon.config_tree import NoneValue
@@ -21,6 +21,7 @@ _PIECES = re.compile(
       | (?P<comment>(?:\#|//).*)
       | [“”](?P<curly>[^“”"\n]*)[“”]
       | \binclude\s+(?:required\(\s*)?(?:file\(\s*)?["“](?P<include>[^"”\n]*)["”](?:[ \t]*\))*
+      | (?<=[=:,\[])[ \t]*(?P<amount>\d[\d.]*[ \t]*[A-Za-z]+)(?=[ \t]*(?:[,}\]\n\#]|//|$))
       | (?P<open>[{\[]) | (?P<close>[}\]])''',
     re.VERBOSE,
 )
@@ -28,8 +29,20 @@ _OTHER_INCLUDE = re.compile(r"""\binclude\s*(?:["']|(?:url|package|classpath|req
 _JSON_SCALAR = re.compile(r"null|true|false|-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d+)?")
 
 
+class Layer(NamedTuple):
+    """Settings from one place, which messages call `origin`."""
+
+    origin: str
+    values: dict[str, Any]
+
+
 def read_hocon(path: Path) -> dict[str, Any]:
     return _parse(read_text(path, MAX_BYTES), path)
+
+
+def is_substituted(name: str, path: Path) -> bool:
+    """Whether the file uses its top-level entry `name` in a `${…}`."""
+    return bool(re.search(rf"\$\{{\??{re.escape(name)}\b", _expand(read_text(path, MAX_BYTES), path, [], 0)))
 
 
 def parse_override(override: str) -> dict[str, Any]:
@@ -47,14 +60,12 @@ def parse_override(override: str) -> dict[str, Any]:
                 raise UserError(f"{error} In an override, ${{…}} can name only an environment variable.") from error
             if not re.match(r"\{\w+\}", text):  # a pattern such as {video}_rgb.npy
                 raise
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return value
+    return nested(key, value)
 
 
 def _parse(text: str, path: Path) -> dict[str, Any]:
     text = _expand(text, path, [], 0)
-    if _OTHER_INCLUDE.search(text):
+    if _OTHER_INCLUDE.search(_PIECES.sub(lambda piece: '""' if piece["string"] else piece[0], text)):
         raise UserError(f'{path}: only local files can be included, as include "other.conf".')
     try:
         tree = plain(ConfigFactory.parse_string(text))
@@ -67,7 +78,7 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
 
 
 def _expand(text: str, path: Path, included: list[Path], depth: int) -> str:
-    """Paste included files in. pyhocon's own `include` would fetch URLs, skip missing files and assume UTF-8."""
+    """The text with included files pasted in. pyhocon's own `include` would fetch URLs and skip missing files."""
 
     def replace(piece: re.Match[str]) -> str:
         nonlocal depth
@@ -76,8 +87,8 @@ def _expand(text: str, path: Path, included: list[Path], depth: int) -> str:
             raise UserError(f"{path} is nested more than {MAX_DEPTH} levels deep.")
         if piece.lastgroup == "comment":
             return ""
-        if piece.lastgroup == "curly":
-            return f'"{piece["curly"]}"'
+        if piece.lastgroup in ("curly", "amount"):  # pyhocon would take `3 d` for a period, even as a name
+            return f'"{piece[piece.lastgroup]}"'
         if piece.lastgroup != "include":
             return piece[0]
         if "://" in piece["include"]:
@@ -95,6 +106,7 @@ def _expand(text: str, path: Path, included: list[Path], depth: int) -> str:
 
 
 def plain(value: Any) -> Any:
+    """A pyhocon value as built-in types."""
     if isinstance(value, Mapping):
         return {key.strip('"'): plain(entry) for key, entry in value.items()}
     if isinstance(value, list):
@@ -102,3 +114,24 @@ def plain(value: Any) -> Any:
     if isinstance(value, str):
         return str(value)
     return None if isinstance(value, NoneValue) else value
+
+
+def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        if isinstance(value, dict) and value and isinstance(merged.get(key), dict):
+            value = merge(merged[key], value)
+        merged[key] = value
+    return merged
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat
+
+
+def nested(dotted: str, value: Any) -> dict[str, Any]:
+    first, _, rest = dotted.partition(".")
+    return {first: nested(rest, value) if rest else value}

@@ -1,11 +1,13 @@
 """Every setting, with its help. The defaults are the published recipe."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -15,20 +17,36 @@ from pydantic import (
     model_validator,
 )
 
+from avdialog.config.aliases import RENAMED
+
+
+def _seconds(value: Any) -> Any:
+    """A number of seconds, also from HOCON's `500 ms` or `2 minutes`."""
+    units = {"ms": 1e-3, "millisecond": 1e-3, "s": 1, "second": 1, "m": 60, "minute": 60, "h": 3600, "hour": 3600}
+    period = re.fullmatch(rf"([\d.]+) *({'|'.join(units)})s?", value) if isinstance(value, str) else None
+    return float(period[1]) * units[period[2]] if period else value
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Text = TypeVar("Text")  # or its tokens
 Split = Literal["train", "val", "test"]
 
+DEFAULT_BATCH_SIZE = 16
+
+_AS_PUBLISHED = {"standardize": False, "time_embedding": False}
 AVSD_STREAMS: dict[str, Any] = {
-    "i3d_rgb": {"width": 2048, "token": "<s1>"},
-    "i3d_flow": {"width": 2048, "token": "<s0>"},
-    "sam": {"width": 512, "token": "<s2>", "timed": False},
-    "vggish": {"width": 128, "token": "<s3>", "row_seconds": 0.48},
+    "i3d_rgb": {"width": 2048, "token": "<s1>", **_AS_PUBLISHED},
+    "i3d_flow": {"width": 2048, "token": "<s0>", **_AS_PUBLISHED},
+    "sam": {"width": 512, "token": "<s2>", "timed": False, **_AS_PUBLISHED},
+    "vggish": {"width": 128, "token": "<s3>", "row_seconds": 0.48, **_AS_PUBLISHED},
 }
 
 
 class Block(BaseModel):
+    """A frozen, validated group of settings."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
@@ -55,8 +73,14 @@ class StreamSettings(Block):
     """Mask the stream for videos whose file is missing or empty, instead of stopping."""
     timed: bool = True
     """Whether the rows follow one another in time, and so can place an answer's evidence."""
-    row_seconds: PositiveFloat | None = None
+    row_seconds: Seconds | None = None
     """Seconds from one row to the next, for durations where there is no table."""
+    standardize: bool = True
+    """Centre and whiten the rows by training statistics, and scale them like tokens. Off for the published streams."""
+    time_embedding: bool = True
+    """Tell the model when each row of a `timed` stream is. Off for the published streams."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Dropout on the stream's features."""
 
 
 class ExtractorSettings(Block):
@@ -66,7 +90,7 @@ class ExtractorSettings(Block):
     """What the model is given; `speech` is for the entry named `transcript` alone."""
     model: str
     """A Hugging Face name or a folder."""
-    seconds: Annotated[float, Field(ge=0.02, le=20)] = 1
+    seconds: Annotated[Seconds, Field(ge=0.02, le=20)] = 1
     """About how much of the video a row stands for; not for `objects` or `speech`."""
     size: PositiveInt = 224
     """For `frames`, `differences` and `clips`: the side of the square that frames are resized to."""
@@ -90,9 +114,11 @@ class ColumnSettings(Block):
     caption: str | None = None
     """The caption's column."""
     video: str | None = None
-    """The column that names the video."""
+    """The column that names the video; if unset, one such as `video` or `video_id`, and with `""` none."""
+    dialog: str | None = None
+    """Join the rows that share this column's value, such as the video's, into one dialog, in their order."""
     messages: str | None = None
-    """A column of chat messages (`role`, `content`), in place of question, answer and history."""
+    """A column of chat messages, in place of a question; if unset, `messages` or `conversations`."""
 
 
 class DatasetSettings(Block):
@@ -169,6 +195,8 @@ class InputSettings(Block):
     """Which of caption and summary to read."""
     caption_drop_rate: Share = 0
     """The chance of training on an example without them, drawn anew each time."""
+    stream_drop_rate: Share = 0
+    """The chance of training on an example without a stream, drawn anew for each stream each time."""
     max_length: PositiveInt = 1024
     """Longer inputs lose their oldest rounds, then the caption's tail."""
     state_tokens: bool = True
@@ -182,8 +210,8 @@ class InputSettings(Block):
     pack_length: NonNegativeInt = 1024
     """Decoder-only models: pack training examples into rows of up to this length; 0 for no packing."""
 
-    def read_of(self, caption: Text, summary: Text) -> list[Text]:
-        """Those of the two that the model reads."""
+    def descriptions(self, caption: Text, summary: Text) -> list[Text]:
+        """Those of caption and summary that the model reads."""
         return {"cap_sum": [caption, summary], "cap": [caption], "sum": [summary], "none": []}[self.caption]
 
 
@@ -255,18 +283,22 @@ class MixerSettings(Block):
 class OptimSettings(Block):
     """AdamW and its schedule: linear warm-up, then linear decay."""
 
-    backbone_rate: NonNegativeFloat = 1e-5
+    backbone_lr: NonNegativeFloat = 1e-5
     """The peak learning rate of the backbone and its embeddings."""
-    rate: NonNegativeFloat = 1e-4
+    lr: NonNegativeFloat = 1e-4
     """The peak learning rate of the mixer, the projections and LoRA."""
-    min_rate: NonNegativeFloat = 0
-    """The rate that the decay ends at."""
+    min_lr: NonNegativeFloat = 0
+    """The learning rate that the decay ends at."""
     warmup: Share = 0.1
     """The share of the steps that warm up."""
     weight_decay: NonNegativeFloat = 0.01
     """Weight decay, on all but norms and biases."""
     clip_value: NonNegativeFloat = 1
     """Clip each gradient entry to this; 0 for no clipping."""
+
+    def __getattr__(self, name: str) -> Any:
+        """Read a setting by a name that it had in an earlier release."""
+        return object.__getattribute__(self, RENAMED.get(f"optim.{name}", name).removeprefix("optim."))
 
 
 class TrainSettings(Block):
@@ -278,10 +310,10 @@ class TrainSettings(Block):
     """End after so many optimiser steps, if that is sooner; the schedule shrinks to fit."""
     effective_batch: PositiveInt | None = None
     """Examples in an optimiser step, on any number of devices."""
-    batch_size: PositiveInt = 16
-    """The most examples that one process runs at once."""
+    batch_size: PositiveInt | Literal["auto"] | None = None
+    """The most examples that a process runs at once, or `auto` for as many as fit. If unset: `auto`, or 16 on a CPU."""
     accumulation: PositiveInt | None = None
-    """Batches that each process runs in a step; the other way to set the effective batch."""
+    """Batches that each process runs in a step; the other way to set the effective batch. `auto` counts as 16."""
     precision: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
     """`auto` is bfloat16 where the hardware has it, float16 on older GPUs, and else float32."""
     parallel: Literal["ddp", "fsdp"] = "ddp"
@@ -291,17 +323,26 @@ class TrainSettings(Block):
     deterministic: bool = False
     """On a GPU, use only kernels that repeat to the last bit, as a CPU's do. They are slower."""
     compile: bool = False
-    """Run the mixer through `torch.compile`."""
+    """Run the backbone's layers and the mixer through `torch.compile`, with lengths padded to a few sizes."""
+    cuda_graphs: bool = False
+    """With `compile`, replay the compiled kernels as CUDA graphs."""
     workers: NonNegativeInt = 0
-    """Processes that prepare batches ahead."""
+    """Processes that prepare batches ahead. A GPU has a thread for that without any."""
+    log_every: PositiveInt = 10
+    """Steps between writing the metrics, which until then stay on the device. Every step gets its line."""
     save_every: PositiveInt = 500
-    """Steps between checkpoints to resume from."""
+    """StepSampler between checkpoints to resume from."""
     keep_epochs: NonNegativeInt = 0
     """Keep the weights of the last so many epochs, to average."""
-    select_by: Literal["gen_loss", "CIDEr", "Bleu_4", "ROUGE_L", "WUPS"] = "gen_loss"
-    """The validation figure that picks the best checkpoint."""
+    select_by: Literal["gen_loss", "CIDEr", "Bleu_4", "ROUGE_L", "WUPS", "Exact"] = "gen_loss"
+    """The validation metric that picks the best checkpoint."""
     init_from: UserPath | None = None
     """A run whose best weights to start from; weights that it lacks are listed."""
+
+    @property
+    def fixed_batch_size(self) -> int:
+        """The batch size wherever it is not fitted to the device."""
+        return self.batch_size if isinstance(self.batch_size, int) else DEFAULT_BATCH_SIZE
 
 
 class DecodeSettings(Block):
@@ -358,12 +399,14 @@ class WandbSettings(Block):
 
 
 class Settings(Block):
-    """The top level."""
+    """All settings."""
 
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 54
     """Seeds new weights, the order of examples, dropout and sampling."""
     cpu: bool = False
     """Use the CPU even where there is a GPU."""
+    cpu_speedups: bool = True
+    """While training or answering on a CPU, use [faster kernels](performance.md#cpu-speed-ups) than torch's own."""
     processed: UserPath = Path("processed/avsd")
     """Where stores are written."""
     runs: UserPath = Path("models")
@@ -419,11 +462,8 @@ class Settings(Block):
                 raise ValueError(
                     f"a transcript stands in for the caption, which input.caption = {self.input.caption} skips"
                 )
-        if self.train.select_by != "gen_loss":
-            if not self.dataset.source("val"):
-                raise ValueError("train.select_by needs dataset.val or dataset.holdout")
-            if (self.train.select_by == "WUPS") != (self.dataset.reader == "nextqa"):
-                raise ValueError("train.select_by: NExT-QA is scored by WUPS, and no other dataset is")
+        if self.train.cuda_graphs and not self.train.compile:
+            raise ValueError("train.cuda_graphs needs train.compile")
         if len({dataset.weight is None for dataset in self.datasets.values()}) > 1:
             raise ValueError("give a weight to dataset and to every dataset in the mixture, or to none")
         return self

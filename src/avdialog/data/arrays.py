@@ -10,10 +10,12 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from avdialog.config.settings import StreamSettings
-from avdialog.errors import UserError, import_extra, some_of
+from avdialog.errors import UserError, first_line, import_extra, some_of
 from avdialog.files.extracted import RECORD_MEMBER
+from avdialog.files.text import refuse_lfs_pointer
 
 MAX_ARRAY_BYTES = 2 << 30
+MAX_VALUE = 1e12  # no feature is that large, and a layer norm overflows on far larger ones
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
 
@@ -31,6 +33,7 @@ class Location(NamedTuple):
 def open_hdf5(path: Path) -> Any:
     h5py = import_extra("h5py", "datasets", f"Reading {path}")
     try:
+        refuse_lfs_pointer(path)
         return h5py.File(path, "r")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error}.") from error
@@ -42,11 +45,11 @@ def read_array(location: Location, key: str | None) -> np.ndarray:
     except UserError:
         raise
     except Exception as error:  # each format's library has errors of its own
-        raise UserError(f"{location} is damaged or not an array: {str(error).partition(chr(10))[0]}") from error
+        raise UserError(f"{location} is damaged or not an array: {first_line(error)}") from error
 
 
 def as_rows(array: np.ndarray, place: str, name: str, stream: StreamSettings) -> np.ndarray:
-    """Finite float32 [T, width]. T is 0 for an empty array."""
+    """An array as a stream's rows: finite float32 [T, width], where T is 0 for an empty one."""
     if array.size == 0:
         return np.empty((0, stream.width), np.float32)
     if array.dtype.kind not in "fiu":
@@ -61,9 +64,8 @@ def as_rows(array: np.ndarray, place: str, name: str, stream: StreamSettings) ->
         raise UserError(f"{place} has rows of width {rows.shape[1]}; the stream {name} has {stream.width}. {hint}")
     with np.errstate(over="ignore"):
         rows = rows.astype(np.float32, copy=False)
-    if not np.isfinite(rows).all():
-        row = np.flatnonzero(~np.isfinite(rows).all(axis=1))[0]
-        raise UserError(f"{place}: row {row} is not finite (NaN, infinite, or too large for float32).")
+    if not (usable := (np.abs(rows) <= MAX_VALUE).all(axis=1)).all():
+        raise UserError(f"{place}: row {usable.argmin()} is not finite, or holds a value past ±{MAX_VALUE:g}.")
     return rows
 
 
@@ -72,6 +74,7 @@ def _read_array(location: Location, key: str | None) -> np.ndarray:
     size = path.stat().st_size
     if size == 0:
         return np.empty(0)
+    refuse_lfs_pointer(path)
     if inside is not None:
         with open_hdf5(path) as file:
             entry = file["feat"] if isinstance(inside, int) else _pick(file[inside], key, location)

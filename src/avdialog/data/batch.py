@@ -16,6 +16,8 @@ IGNORED = -100  # a label that takes no part in the loss
 
 @dataclass(frozen=True)
 class Example:
+    """One model input with its labels."""
+
     ids: list[int]
     labels: list[int]
     # For each modality, streams first: its state token's position, and its candidates' first position and count.
@@ -27,16 +29,21 @@ class Example:
 
 @dataclass(frozen=True)
 class Batch:
+    """Examples as padded tensors. All indices are worked out here, so that the model never reads one from a GPU."""
+
     ids: Tensor  # [R, L]
     mask: Tensor  # [R, L], false at padding
     positions: Tensor  # [R, L], counted from each example's start
     labels: Tensor  # [R, answer length], or [R, L] for a decoder-only model
+    label_slots: Tensor  # [label tokens], their places in the flattened labels
+    label_examples: Tensor  # [label tokens], and the example of each
     rows: Tensor  # [E], the row that holds each example
     states: Tensor  # [E, M], each state token's position in its row
     starts: Tensor  # [E, M], each modality's first candidate
     counts: Tensor  # [E, M], and how many it has: 0 for an absent stream
     streams: list[Tensor]  # for each stream, all examples' rows: [n, width]
     slots: list[Tensor]  # and where they go in the flattened ids: [n]
+    times: list[Tensor]  # and when each is, from 0 at its stream's start to 1 at its end: [n]
     noise: Tensor | None  # [R, L]
 
     def __len__(self) -> int:
@@ -47,69 +54,73 @@ class Batch:
         return len(self.ids) < len(self.rows)
 
     def to(self, device: torch.device) -> "Batch":
-        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
-    def pin_memory(self) -> "Batch":
-        return self._map(Tensor.pin_memory)
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """The batch with each of its tensors changed."""
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         def apply(value: Any) -> Any:
-            return (
-                [change(part) for part in value]
-                if isinstance(value, list)
-                else None
-                if value is None
-                else change(value)
-            )
+            if isinstance(value, list):
+                return [change(part) for part in value]
+            return None if value is None else change(value)
 
         return Batch(*(apply(getattr(self, field.name)) for field in fields(self)))
 
 
-def collate(examples: Sequence[Example], pad_id: int, pack_length: int = 0, multiple: int = 1) -> Batch:
-    """Pad at the end, to a `multiple`. With `pack_length`, examples share rows of up to that length."""
+def collate(
+    examples: Sequence[Example], pad_id: int, pack_length: int = 0, multiple: int = 1, limit: int = 1 << 30
+) -> Batch:
+    """Make a batch, padded to a `multiple` within `limit`. With `pack_length`, examples share rows of that length."""
     rows, offsets = _place([len(example.ids) for example in examples], pack_length)
     length = max(offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True))
-    shape = max(rows) + 1, _round_up(length, multiple)
+    shape = max(rows) + 1, _round_up(length, multiple, limit)
     follow_ids = all(len(example.labels) == len(example.ids) for example in examples)
     label_length = (
         shape[1]
         if pack_length or follow_ids
-        else _round_up(max(len(example.labels) for example in examples), multiple // 2)
+        else _round_up(max(len(example.labels) for example in examples), multiple // 2, limit)
     )
     ids, labels = np.full(shape, pad_id), np.full((shape[0], label_length), IGNORED)
     mask, positions, noise = np.zeros(shape, bool), np.zeros(shape, np.int64), np.zeros(shape, np.float32)
-    for example, row, offset in zip(examples, rows, offsets, strict=True):
+    owners = np.zeros_like(labels)
+    for index, (example, row, offset) in enumerate(zip(examples, rows, offsets, strict=True)):
         span = row, slice(offset, offset + len(example.ids))
         ids[span], mask[span], positions[span] = example.ids, True, np.arange(len(example.ids))
         labels[row, offset : offset + len(example.labels)] = example.labels
+        owners[row, offset : offset + len(example.labels)] = index
         if example.noise is not None:
             noise[span] = example.noise
 
     states, starts, counts = np.array([example.modalities for example in examples], np.int64).transpose(2, 0, 1)
     states, starts = states + np.array(offsets)[:, None], starts + np.array(offsets)[:, None]
     flat_starts = starts + np.array(rows)[:, None] * shape[1]
-    streams, slots = [], []
+    label_slots = np.flatnonzero(labels != IGNORED)
+    streams, slots, times = [], [], []
     for index in range(len(examples[0].streams)):
         streams.append(torch.from_numpy(np.concatenate([example.streams[index] for example in examples])))
         spans = zip(flat_starts[:, index], counts[:, index], strict=True)
         slots.append(torch.from_numpy(np.concatenate([np.arange(start, start + count) for start, count in spans])))
+        times.append(torch.from_numpy(np.concatenate([(np.arange(n) + 0.5) / n for n in counts[:, index]])).float())
     return Batch(
         ids=torch.from_numpy(ids),
         mask=torch.from_numpy(mask),
         positions=torch.from_numpy(positions),
         labels=torch.from_numpy(labels),
+        label_slots=torch.from_numpy(label_slots),
+        label_examples=torch.from_numpy(owners.flatten()[label_slots]),
         rows=torch.tensor(rows),
         states=torch.from_numpy(states),
         starts=torch.from_numpy(starts),
         counts=torch.from_numpy(counts.copy()),
         streams=streams,
         slots=slots,
+        times=times,
         noise=None if examples[0].noise is None else torch.from_numpy(noise),
     )
 
 
-def _round_up(length: int, multiple: int) -> int:
-    return length + -length % max(multiple, 1)
+def _round_up(length: int, multiple: int, limit: int) -> int:
+    return max(length, min(length + -length % max(multiple, 1), limit))
 
 
 def _place(lengths: list[int], pack_length: int) -> tuple[list[int], list[int]]:

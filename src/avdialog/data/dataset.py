@@ -1,29 +1,33 @@
-"""A split's examples, made from its store when they are asked for."""
+"""A split's examples, made from its store when they are asked for, and the videos that are held out of training."""
 
 import hashlib
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 import numpy as np
 
-from avdialog.config.settings import DatasetSettings, Split
 from avdialog.data.batch import IGNORED, Example
-from avdialog.data.dialog import Dialog
 from avdialog.data.layout import Layout
+from avdialog.data.preprocess import Source
 from avdialog.data.store import Store
 from avdialog.errors import UserError
-from avdialog.files.dialogs import UNDISCLOSED
+from avdialog.files.videos import video_key
+from avdialog.tasks.avsd_format import UNDISCLOSED
+from avdialog.tasks.base import Dialog, Task, names_a_video
 
 log = logging.getLogger(__name__)
 
 
 class DialogDataset:
-    def __init__(self, store: Store, layout: Layout, settings: DatasetSettings, split: Split) -> None:
-        self.store, self.layout, self.settings, self.split = store, layout, settings, split
-        self.source = settings.source(split)
-        self.turns = self._limited(list(asked_turns(store.dialogs, settings, split)))  # (dialog, turn) pairs
+    """The examples of one split."""
+
+    def __init__(self, store: Store, layout: Layout, task: Task, excluded: Set[str] = frozenset()) -> None:
+        self.store, self.layout, self.task = store, layout, task
+        self.settings, self.split, self.source = task.settings, task.split, task.source
+        self.turns = self._limited(list(asked_turns(store.dialogs, task, excluded)))  # (dialog, turn) pairs
         if not self.turns:
-            raise UserError(f"{self.source} has no turn to use for the {split} split.")
+            raise UserError(f"{self.source} has no turn to use for the {self.split} split.")
         self.items = self._items()  # (dialog, turns) pairs: what one example asks
         self.lengths = self._measure()
 
@@ -32,6 +36,10 @@ class DialogDataset:
 
     def example(self, index: int, rng: np.random.Generator | None = None) -> Example:
         return self._encode(*self.items[index], rng)
+
+    @property
+    def videos(self) -> list[str]:
+        return list(dict.fromkeys(self.store.dialogs[dialog].video for dialog, _ in self.turns))
 
     def answers(self) -> list[str]:
         return [self.store.dialogs[dialog].turns[turn].answer or "" for dialog, turn in self.turns]
@@ -61,7 +69,7 @@ class DialogDataset:
         return turns[:most]
 
     def _readable(self, turns: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        """Training replaces each turn of an unreadable video by another; validation leaves it out."""
+        """The turns with features. Training replaces each of the others by a readable one; validation leaves it out."""
         good = [turn for turn in turns if self.store.dialogs[turn[0]].video in self.store.extents]
         lost = len(turns) - len(good)
         if lost:
@@ -88,32 +96,37 @@ class DialogDataset:
         return items
 
     def _measure(self) -> np.ndarray:
-        """Every example is laid out once, so that one that cannot be stops the command before it starts."""
+        """Each example's length. Laying them all out now stops the command early if one cannot be."""
         lengths = np.empty(len(self), np.int64)
-        self.cut_count = self.longest_answer = 0
+        self.cut_count = 0
         for index in range(len(self)):
             example = self.example(index)
             lengths[index] = len(example.ids)
             self.cut_count += example.cut
-            self.longest_answer = max(self.longest_answer, len(example.labels) - example.labels.count(IGNORED))
+            if (count := len(example.labels) - example.labels.count(IGNORED)) > self.layout.positions:
+                raise UserError(
+                    f"{self.source} has an answer of {count} tokens; the model can write {self.layout.positions}."
+                )
         if self.cut_count:
             log.info("%s: %d of %d turns are cut to input.max_length.", self.source, self.cut_count, len(self.turns))
         return lengths
 
 
-def asked_turns(dialogs: list[Dialog], settings: DatasetSettings, split: Split) -> Iterator[tuple[int, int]]:
-    """The split's questions, as indices of a dialog and of its turn."""
-    source = settings.source(split)
-    held_out = held_out_videos(dialogs, settings.holdout if split != "test" else 0)
-    blank = 0
+def asked_turns(dialogs: list[Dialog], task: Task, excluded: Set[str] = frozenset()) -> Iterator[tuple[int, int]]:
+    """The split's questions, as indices of a dialog and of its turn. `excluded` videos are not trained on."""
+    split, blank = task.split, 0
+    held_out = held_out_videos(dialogs, task.settings.holdout if split != "test" else 0)
     for index, dialog in enumerate(dialogs):
-        if held_out and (dialog.video in held_out) != (split == "val"):
+        key = video_key(dialog.video)
+        if (split == "train" and (key in held_out or key in excluded)) or (
+            split == "val" and held_out and key not in held_out
+        ):
             continue
         for turn in range(dialog.first_asked, len(dialog.turns)):
             question, answer, _ = dialog.turns[turn]
             if split != "test" and answer is None:
                 raise UserError(
-                    f"{source}: the answer of video {dialog.video}, turn {turn + 1}, is {UNDISCLOSED}. "
+                    f"{task.source}: the answer of video {dialog.video}, turn {turn + 1}, is absent or {UNDISCLOSED}. "
                     "Never train or validate on a test file."
                 )
             if split == "test" or (question and answer):
@@ -121,15 +134,34 @@ def asked_turns(dialogs: list[Dialog], settings: DatasetSettings, split: Split) 
             else:
                 blank += 1
     if blank:
-        log.info("%s: %d turns with a blank question or answer serve as history only.", source, blank)
+        log.info("%s: %d turns with a blank question or answer serve as history only.", task.source, blank)
 
 
 def held_out_videos(dialogs: list[Dialog], holdout: float) -> set[str]:
-    """The videos whose names hash lowest, so that neither the seed nor the file's order matters."""
+    """The keys of the videos whose names hash lowest, so that neither the seed nor the file's order matters."""
     if not holdout:
         return set()
-    videos = sorted({dialog.video for dialog in dialogs}, key=lambda video: hashlib.sha256(video.encode()).digest())
+    names = {video_key(name): name for name in sorted({dialog.video for dialog in dialogs})}
+    videos = sorted(names, key=lambda key: hashlib.sha256(names[key].encode()).digest())
     count = max(1, round(holdout * len(videos) if holdout < 1 else holdout))
     if count >= len(videos):
         raise UserError(f"dataset.holdout = {holdout:g} leaves none of the {len(videos)} videos to train on.")
     return set(videos[:count])
+
+
+def held_out_anywhere(sources: Iterable[Source]) -> set[str]:
+    """The videos that any dataset of a mixture holds out, and that none may therefore train on."""
+    held_out = (held_out_videos(source.dialogs, source.task.settings.holdout) for source in sources)
+    return set(filter(names_a_video, set().union(*held_out)))
+
+
+def open_split(source: Source, layout: Layout, excluded: Set[str] = frozenset()) -> DialogDataset:
+    """The split's examples, preprocessed first if need be."""
+    return DialogDataset(source.store(layout.vocabulary), layout, source.task, excluded)
+
+
+def stream_rows(datasets: Sequence[DialogDataset], stream: int, most_videos: int = 2000) -> np.ndarray:
+    """A stream's rows in the datasets' videos, or in so many of them, evenly spread."""
+    videos = [dataset.store.rows(video)[stream] for dataset in datasets for video in dataset.videos]
+    present = [rows for rows in videos if len(rows)] or videos
+    return np.concatenate(present[:: math.ceil(len(present) / most_videos)])

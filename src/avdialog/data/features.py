@@ -1,25 +1,39 @@
-"""Finding and reading each video's streams."""
+"""Each video's streams: finding their files, reading them, keeping the rows that a model reads, and their origins."""
 
 import glob
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from avdialog.config.settings import DatasetSettings, StreamSettings
-from avdialog.data.arrays import ARRAY_SUFFIXES, HDF5_SUFFIXES, Location, as_rows, open_hdf5, read_array
-from avdialog.data.dialog import Dialog
+from avdialog.config.settings import DatasetSettings, Settings, StreamSettings
+from avdialog.data.arrays import (
+    ARRAY_SUFFIXES,
+    HDF5_SUFFIXES,
+    Location,
+    align,
+    as_rows,
+    open_hdf5,
+    read_array,
+    resample,
+)
 from avdialog.errors import UserError, some_of
-from avdialog.files.dialogs import video_key
-from avdialog.files.extracted import Stream, read_record
+from avdialog.files.extracted import TRANSCRIPT, Origin, Stream, describe_origin, read_record
+from avdialog.files.videos import video_key
+from avdialog.tasks.base import Dialog
 
 log = logging.getLogger(__name__)
 
 
+Origins = dict[str, Origin | None]  # by stream; None for features from elsewhere
+
+
 class StreamFiles:
-    """Where one stream's files are. A video is taken from the first place that has it."""
+    """The files of one stream. A video is taken from the first place that has it."""
 
     def __init__(self, name: str, stream: StreamSettings, root: Path, for_test: bool) -> None:
         self.name = name
@@ -91,7 +105,7 @@ class Features:
         }
 
     def signature(self, dialog: Dialog) -> list[tuple[str, int, int] | None]:
-        """Changes when one of the video's files does."""
+        """The names, sizes and times of a video's files."""
         locations = [None if dialog.features else files.find(dialog.video) for files in self.files.values()]
         return [location and _file_signature(location) for location in locations]
 
@@ -159,3 +173,70 @@ def _file_signature(location: Location) -> tuple[str, int, int] | None:
     except OSError:  # a dangling link; reading reports it
         return None
     return f"{location.path.parent.name}/{location.path.name}", status.st_size, status.st_mtime_ns
+
+
+class Timeline(NamedTuple):
+    """A video's length, and when its rows are."""
+
+    duration: float
+    row_times: list[list[float] | None]  # for each stream, the second that each kept row stands for
+
+
+class VideoRows(NamedTuple):
+    """The rows of one video that a model reads."""
+
+    rows: list[np.ndarray]
+    original_lengths: list[int]
+    timeline: Timeline | None  # as far as `extract` recorded it
+    origins: Origins  # of the streams that the video has
+
+
+def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
+    """Resample a video's streams to the rows that a model reads, for a store and a conversation alike."""
+    kept = align([rows for rows, _ in streams], settings.input.rows, settings.input.alignment)
+    times = [
+        resample(np.array(record.times), len(rows)).tolist() if record and record.times else None
+        for (_, record), rows in zip(streams, kept, strict=True)
+    ]
+    duration = next((record.seconds for _, record in streams if record), None)
+    origins = {
+        name: record.origin if record else None
+        for name, (rows, record) in zip(settings.streams, streams, strict=True)
+        if record or len(rows)
+    }
+    return VideoRows(kept, [len(rows) for rows, _ in streams], Timeline(duration, times) if duration else None, origins)
+
+
+class OriginCheck:
+    """A check that no stream mixes features of two origins."""
+
+    def __init__(self) -> None:
+        self.origins: Origins = {}
+        self._first_seen: dict[str, str] = {}
+
+    def add(self, place: str, origins: Origins) -> None:
+        for name, origin in origins.items():
+            first = self._first_seen.setdefault(name, place)
+            if self.origins.setdefault(name, origin) != origin:
+                raise UserError(
+                    f"The stream {name} mixes two kinds of features: {first} has "
+                    f"{describe_origin(self.origins[name])}, and {place} has {describe_origin(origin)}."
+                )
+
+
+def with_transcripts(dialogs: list[Dialog], features: Path) -> tuple[list[Dialog], Origins]:
+    """The dialogs with each video's transcript in place of its caption, and what made the transcripts."""
+    folder = features / TRANSCRIPT
+    files = {video_key(path.stem): path for path in folder.glob("[!.]*.json")}
+    videos = dict.fromkeys(dialog.video for dialog in dialogs)
+    if missing := [video for video in videos if video_key(video) not in files]:
+        raise UserError(
+            f"{folder} has no transcript of {len(missing)} of {len(videos)} videos ({some_of(missing)}). "
+            "`avdialog extract --streams transcript` makes them."
+        )
+    records = {video: record for video in videos if (record := read_record(files[video_key(video)]))}
+    found = OriginCheck()
+    for video, record in records.items():
+        found.add(f"the video {video}", {TRANSCRIPT: record.origin})
+    changed = [replace(dialog, caption=records[dialog.video].text or "", summary="") for dialog in dialogs]
+    return changed, found.origins

@@ -1,4 +1,4 @@
-"""Where a turn's streams and text go in the model's input: what all backbones share, and BART's way."""
+"""Where a turn's streams and text go in a model's input. Each family of backbone has a subclass."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,22 +8,28 @@ import numpy as np
 
 from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch, Example, collate
-from avdialog.data.dialog import TokenDialog
-from avdialog.data.vocabulary import PLACEHOLDER, Vocabulary
+from avdialog.data.vocabulary import PLACEHOLDER, TokenDialog, Vocabulary
 from avdialog.errors import UserError
 
 
 class Layout(ABC):
+    """How a family of backbone lays out a turn as an example, for training and answering alike."""
+
     modalities: list[str]
     end_id: int  # ends an answer
     one_pass = False  # whether `encode` takes several turns of a dialog at once
     pack_length = 0
 
-    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, positions: int = 1 << 30) -> None:
         self.input = settings.input
-        self.vocabulary = vocabulary
+        self.vocabulary, self.positions = vocabulary, positions  # the most that the backbone reads or writes
+        # Kernels are built for each new shape, and compiled graphs at far greater cost, so training keeps to a few.
+        self.padded_to = 64 if settings.train.compile else 8
         self.placeholder_id = vocabulary.id(PLACEHOLDER)
         self.stream_states = [self.state(token) for token in settings.stream_tokens]
+        text_tokens = {"history": self.input.history_token, "question": self.input.question_token}
+        tokens = dict(zip(settings.streams, settings.stream_tokens, strict=True)) | text_tokens
+        self.state_ids = {name: vocabulary.id(token) for name, token in tokens.items() if token}
         self.pad_id = vocabulary.tokenizer.pad_token_id or 0
 
     def encode(
@@ -37,18 +43,18 @@ class Layout(ABC):
         caption = self.caption(dialog)
         if rng is not None and rng.random() < self.input.caption_drop_rate:
             caption = []
+        if rng is not None and self.input.stream_drop_rate:
+            streams = [rows[:0] if rng.random() < self.input.stream_drop_rate else rows for rows in streams]
         example = self._fit(dialog, turns, streams, caption)
         return example if rng is None else replace(example, noise=rng.random(len(example.ids), np.float32))
 
     def collate(self, examples: Sequence[Example], training: bool = False) -> Batch:
         if not training:
             return collate(examples, self.pad_id)
-        # Kernels are built for each new shape, so training keeps to a few, unless that would pad past the limit.
-        has_room = max(len(example.ids) for example in examples) + 8 <= self.input.max_length
-        return collate(examples, self.pad_id, self.pack_length, 8 if has_room else 1)
+        return collate(examples, self.pad_id, self.pack_length, self.padded_to, self.positions)
 
     def caption(self, dialog: TokenDialog) -> list[int]:
-        return [token for part in self.input.read_of(dialog.caption, dialog.summary) for token in part]
+        return [token for part in self.input.descriptions(dialog.caption, dialog.summary) for token in part]
 
     def state(self, token: str | None) -> list[int]:
         return [self.vocabulary.id(token)] if token and self.input.state_tokens else []
@@ -80,39 +86,3 @@ class Layout(ABC):
         self, dialog: TokenDialog, first: int, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]
     ) -> tuple[Example, int]:
         """The example whose history starts at round `first`, and the length of its (last) prompt."""
-
-
-class BartLayout(Layout):
-    """`<s1> rows <s0> rows … <s> <s4> caption </s> (</s> question </s> answer)* </s> <s5> question </s>`"""
-
-    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
-        super().__init__(settings, vocabulary)
-        self.start_id, self.end_id = vocabulary.tokenizer.bos_token_id, vocabulary.tokenizer.eos_token_id
-        self.history_state = self.state(self.input.history_token)
-        self.question_state = self.state(self.input.question_token)
-        self.modalities = [*settings.streams, *(["history"] if self.input.history_token else []), "question"]
-
-    def arrange(
-        self, dialog: TokenDialog, first: int, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]
-    ) -> tuple[Example, int]:
-        (turn,) = turns
-        end = self.end_id
-        ids: list[int] = []
-        modalities = []
-        for state, rows in zip(self.stream_states, streams, strict=True):
-            modalities.append((len(ids), len(ids) + len(state), len(rows)))
-            ids += state + [self.placeholder_id] * len(rows)
-
-        if self.input.history_token:
-            ids.append(self.start_id)
-            history_start = len(ids)
-            ids += self.history_state + ([*caption, end] if caption else [])
-            for earlier in range(first, turn):
-                ids += [end, *dialog.questions[earlier], end, *(dialog.answers[earlier] or [])]
-            ids.append(end)
-            modalities.append((history_start, history_start, len(ids) - history_start))
-
-        modalities.append((len(ids), len(ids) + len(self.question_state), len(dialog.questions[turn]) + 1))
-        ids += [*self.question_state, *dialog.questions[turn], end]
-        answer = dialog.answers[turn]
-        return Example(ids, [] if answer is None else [*answer, end], modalities, streams), len(ids)

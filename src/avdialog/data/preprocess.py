@@ -6,18 +6,16 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from avdialog.config.settings import DatasetSettings, Settings, Split
-from avdialog.data.features import Features, Problems
-from avdialog.data.origins import OriginCheck, Origins
-from avdialog.data.readers import read_dialogs
-from avdialog.data.rows import VideoRows, keep_rows
+from avdialog.config.settings import Settings, Split
+from avdialog.data.features import Features, OriginCheck, Origins, Problems, VideoRows, keep_rows, with_transcripts
 from avdialog.data.store import Store, as_built_in_types, check_store, write_store
-from avdialog.data.transcripts import with_transcripts
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError
 from avdialog.files.atomic import locked, remove_drafts, replacing
 from avdialog.files.formats import NewerFormatError, fingerprint
 from avdialog.progress import progress_bar
+from avdialog.tasks import get_task
+from avdialog.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -25,19 +23,16 @@ log = logging.getLogger(__name__)
 class Source:
     """A split's dialogs and feature files, before any tokenising."""
 
-    def __init__(self, settings: Settings, dataset: DatasetSettings, split: Split) -> None:
-        path = dataset.source(split)
-        if path is None:
-            raise UserError("There is nothing to validate on: set dataset.val or dataset.holdout.")
-        self.settings, self.dataset, self.path = settings, dataset, path
-        self.split = split
-        self.file_split: Split = "train" if split == "val" and dataset.holdout else split  # one store serves both
-        self.dialogs = read_dialogs(path, self.file_split, dataset)
+    def __init__(self, settings: Settings, split: Split | Task) -> None:
+        """Read a split of `settings.dataset`, or any task."""
+        self.task = task = split if isinstance(split, Task) else get_task(settings.dataset, split)
+        self.settings, self.dataset, self.split = settings, task.settings, task.split
+        self.dialogs, self.path, dataset = task.dialogs(), task.source or Path(), task.settings
         self.transcribed_by: Origins = {}
         if dataset.transcripts:
             self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, dataset.features)
         self.videos = {dialog.video: dialog for dialog in self.dialogs}
-        self.features = Features(settings.streams, dataset, for_test=split == "test")
+        self.features = Features(settings.streams, dataset, for_test=self.split == "test")
 
     def read_videos(self) -> Iterator[tuple[str, VideoRows]]:
         """Each readable video's aligned rows. At the end, raise for all the others at once."""
@@ -54,7 +49,7 @@ class Source:
         if unreadable:
             report = f"The features of {self.path} are not all usable.\n"
             report += self.features.describe(problems, len(self.videos))
-            if self.file_split != "train" or unreadable > self.dataset.max_unreadable * len(self.videos):
+            if self.task.file_split != "train" or unreadable > self.dataset.max_unreadable * len(self.videos):
                 raise UserError(report)
             log.warning(report)
         for name in (name for name, files in self.features.files.items() if not files.places):
@@ -65,6 +60,7 @@ class Source:
                 )
 
     def fingerprint(self) -> str:
+        """A hash that changes when the dialogs or one of their feature files do."""
         digest = hashlib.sha256()
         for dialog in self.dialogs:
             digest.update(repr(as_built_in_types(dialog)).encode())
@@ -76,13 +72,18 @@ class Source:
         return digest.hexdigest()
 
     def store(self, vocabulary: Vocabulary) -> Store:
+        """The split's store, written now unless it is there and up to date."""
         settings, dataset = self.settings, self.dataset
+        unset = {"columns": {"dialog"}} if dataset.columns.dialog is None else None  # so that stores keep their names
         shape = {
             "source": str(self.path),
-            "split": self.file_split,
+            "split": self.task.file_split,
             "tokenizer": vocabulary.fingerprint,
-            "dataset": dataset.model_dump(mode="json", include=_SHAPING),
-            "streams": [[name, stream.model_dump(mode="json")] for name, stream in settings.streams.items()],
+            "dataset": dataset.model_dump(mode="json", include=_SHAPING, exclude=unset),
+            "streams": [
+                [name, stream.model_dump(mode="json", exclude=_NOT_SHAPING)]
+                for name, stream in settings.streams.items()
+            ],
             "input": settings.input.model_dump(include={"rows", "alignment"}),
         }
         widths = {name: stream.width for name, stream in settings.streams.items()}
@@ -104,6 +105,7 @@ class Source:
         return store
 
 
+# The settings of a dataset that shape its store, and those of a stream that do not.
 _SHAPING = {
     "reader",
     "features",
@@ -115,6 +117,7 @@ _SHAPING = {
     "splits",
     "max_unreadable",
 }
+_NOT_SHAPING = {"standardize", "time_embedding", "dropout"}
 
 
 def _is_current(folder: Path, description: dict[str, object], announce: bool) -> bool:
@@ -131,37 +134,25 @@ def _is_current(folder: Path, description: dict[str, object], announce: bool) ->
     return True
 
 
-def present_splits(settings: Settings, only: Split | None = None) -> list[tuple[DatasetSettings, Split]]:
-    """The named split, or every one whose file is there, with each DSTC edition as a test split of its own."""
-    wanted: list[tuple[DatasetSettings, Split]] = []
-    for dataset in settings.datasets.values():
-        wanted += [(dataset, "train"), (dataset, "val")]
-    main = settings.dataset
-    editions = dict.fromkeys([main.dstc, 7, 8, 10]) if main.reader == "avsd" and not main.test else [main.dstc]
-    wanted += [(main.model_copy(update={"dstc": edition}), "test") for edition in editions]
-    wanted = [(dataset, split) for dataset, split in wanted if only in (None, split)]
-    present = [entry for entry in wanted if _is_there(*entry)]
-    absent = [
-        str(dataset.source(split))
-        for dataset, split in wanted
-        if dataset.source(split) and not _is_there(dataset, split)
-    ]
-    if present and absent:
+def training_tasks(settings: Settings, split: Split) -> dict[str, Task]:
+    """The training or validation split of each dataset that has one, by the dataset's name."""
+    tasks = {name: get_task(dataset, split) for name, dataset in settings.datasets.items()}
+    return {name: task for name, task in tasks.items() if task.source}
+
+
+def present_splits(settings: Settings, only: Split | None = None) -> list[Task]:
+    """The named split, or every one whose file is there, with each edition of the test split as one of its own."""
+    splits: list[Split] = ["train", "val"]
+    tasks = [get_task(dataset, split) for dataset in settings.datasets.values() for split in splits]
+    wanted = [task for task in tasks + get_task(settings.dataset, "test").editions() if only in (None, task.split)]
+    present = [task for task in wanted if task.exists()]
+    if present and (absent := [str(task.source) for task in wanted if task.source and not task.exists()]):
         log.info("Leaving out what does not exist: %s.", ", ".join(dict.fromkeys(absent)))
     return present or wanted[:1]  # with nothing there, reading the first says what to do
 
 
-def _is_there(dataset: DatasetSettings, split: Split) -> bool:
-    path = dataset.source(split)
-    # Other readers may be given a dataset's name instead of a file.
-    named = dataset.reader not in ("avsd", "nextqa", "turn_pickles") and path != DatasetSettings(
-        dstc=dataset.dstc
-    ).source(split)
-    return path is not None and (path.exists() or named)
-
-
 def preprocess(settings: Settings, split: Split | None = None) -> Iterator[tuple[Source, Store]]:
-    sources = [Source(settings, *present) for present in present_splits(settings, split)]
+    sources = [Source(settings, task) for task in present_splits(settings, split)]
     vocabulary = Vocabulary.load(settings)
     for source in sources:
         yield source, source.store(vocabulary)

@@ -15,16 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from avdialog.data.dialog import Dialog, TokenDialog, Turn
-from avdialog.data.origins import Origins
-from avdialog.data.rows import Timeline, VideoRows
+from avdialog.data.features import Origins, Timeline, VideoRows
+from avdialog.data.vocabulary import TokenDialog
 from avdialog.errors import UserError
 from avdialog.files.atomic import write_json
-from avdialog.files.formats import read_stamped, stamp
-from avdialog.files.pickles import read_pickle
+from avdialog.files.formats import read_pickle, read_stamped, stamp
+from avdialog.tasks.base import Dialog, Turn
 
 
 class Store:
+    """An open store, whose rows are memory-mapped."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_stamped(folder / "manifest.json", "store")

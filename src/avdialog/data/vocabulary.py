@@ -1,21 +1,37 @@
-"""Text to ids and back, with the state tokens added."""
+"""Text to token ids and back, with the state tokens added."""
 
 import copy
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from avdialog.config.settings import Settings
-from avdialog.data.dialog import Dialog, TokenDialog
+from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import load_tokenizer
+from avdialog.tasks.base import Dialog
 
 PLACEHOLDER = "<place_holder>"
 ADDED_TOKENS = [PLACEHOLDER, "<s0>", "<s1>", "<s2>", "<s3>", "<s4>", "<s5>"]
 
 
+class TokenDialog(NamedTuple):
+    """A dialog as token ids."""
+
+    questions: list[list[int]]
+    answers: list[list[int] | None]
+    caption: list[int]
+    summary: list[int]
+
+    def asking(self, turn: int, answer: list[int] | None = None) -> "TokenDialog":
+        """The dialog up to `turn`, with that answer hidden or replaced."""
+        return self._replace(questions=self.questions[: turn + 1], answers=[*self.answers[:turn], answer])
+
+
 class Vocabulary:
+    """A backbone's tokenizer with our tokens added, in which users' text never becomes a special token."""
+
     def __init__(self, tokenizer: Any, state_tokens: Sequence[str] = ()) -> None:
         added = list(dict.fromkeys([*ADDED_TOKENS, *state_tokens]))
         tokenizer.add_tokens(added, special_tokens=True)
@@ -28,7 +44,14 @@ class Vocabulary:
 
     @classmethod
     def load(cls, settings: Settings, folder: Path | None = None) -> "Vocabulary":
-        return cls(load_tokenizer(str(folder or settings.backbone.name)), settings.state_tokens)
+        """The vocabulary of the backbone that the settings name, or of a run's copy in `folder`."""
+        tokenizer = load_tokenizer(str(folder or settings.backbone.name))
+        words = tokenizer.get_vocab().keys() - {
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        }
+        for token in (token for token in settings.state_tokens if token in words - set(ADDED_TOKENS) and not folder):
+            raise UserError(f"The state token {token} is an ordinary word to {settings.backbone.name}. Try <{token}>.")
+        return cls(tokenizer, settings.state_tokens)
 
     def __len__(self) -> int:
         return len(self.tokenizer)
@@ -60,7 +83,7 @@ class Vocabulary:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give ordinary text the same ids, also after saving and loading."""
+        """A hash that is equal for tokenizers that give ordinary text the same ids, also after saving and loading."""
         added = set(self.added_ids)
         words = sorted(entry for entry in self.tokenizer.get_vocab().items() if entry[1] not in added)
         return fingerprint([words, self.encode("Isn't it  5:30 , é ?\n")])

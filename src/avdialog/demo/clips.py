@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from avdialog.demo.dialog_files import Asked, Topic, write_test, write_training
+from avdialog.demo.corpus import Asked, Topic, write_test, write_training
 from avdialog.extract.video import import_av
 from avdialog.progress import progress_bar
 

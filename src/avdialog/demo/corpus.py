@@ -9,9 +9,51 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from avdialog.demo.dialog_files import Asked, Topic, write_dialogs, write_test, write_training
-from avdialog.files.atomic import write_text
-from avdialog.files.dialogs import UNDISCLOSED
+from avdialog.files.atomic import write_json, write_text
+from avdialog.tasks.avsd_format import UNDISCLOSED
+
+
+class Topic(NamedTuple):
+    """A kind of question, and the input that decides its answer."""
+
+    source: str  # a stream, "caption" or "history"
+    question: str
+    answer: str
+    values: list[str]
+
+
+class Asked(NamedTuple):
+    """A test question: a turn of a dialog, with its references."""
+
+    dialog: dict[str, Any]
+    turn: int
+    references: list[str]
+
+    def up_to_it(self, answer: Any, **more: Any) -> dict[str, Any]:
+        *history, last = self.dialog["dialog"][: self.turn + 1]
+        return self.dialog | {"dialog": [*history, last | {"answer": answer, **more}]}
+
+
+def write_dialogs(path: Path, dialogs: list[dict[str, Any]]) -> None:
+    write_json(path, {"type": "scene_aware_dialog", "version": "synthetic", "dialogs": dialogs})
+
+
+def write_training(raw: Path, train: list[dict[str, Any]], val: list[dict[str, Any]]) -> list[str]:
+    """Write the training and validation dialogs, and give the training text."""
+    write_dialogs(raw / "train_set4DSTC7-AVSD.json", train)
+    write_dialogs(raw / "valid_set4DSTC7-AVSD.json", val)
+    described = [dialog.get(key, "") for dialog in train for key in ("caption", "summary")]
+    return described + [text for dialog in train for turn in dialog["dialog"] for text in turn.values()]
+
+
+def write_test(raw: Path, dstc: int, questions: list[Asked]) -> None:
+    """The questions of DSTC7 or 8, and their references in COCO's layout."""
+    write_dialogs(raw / f"test_set4DSTC{dstc}-AVSD.json", [asked.up_to_it(UNDISCLOSED) for asked in questions])
+    images = [{"name": f"{asked.dialog['image_id']}_{asked.turn}", "id": n} for n, asked in enumerate(questions, 1)]
+    texts = [(n, text) for n, asked in enumerate(questions, 1) for text in asked.references]
+    annotations = [{"image_id": n, "id": k, "caption": text} for k, (n, text) in enumerate(texts, 1)]
+    write_json(raw / f"test_set4DSTC{dstc}-AVSD_multiref.json", {"images": images, "annotations": annotations})
+
 
 WIDTHS = {"i3d_rgb": 32, "i3d_flow": 32, "sam": 16, "vggish": 16}
 
@@ -106,7 +148,7 @@ def _rows(
 
 
 def _asked(video: Video, topic: str) -> Asked:
-    """With six ways to say it, the exact answer second."""
+    """A test question with six references, of which the second is the exact answer."""
     value = video.facts[topic]
     answer = TOPICS[topic].answer.format(value)
     ways = [f"{value} .", answer, f"i think {answer}", f"well , {answer}", f"{value} , it seems .", f"clearly {answer}"]
@@ -114,7 +156,7 @@ def _asked(video: Video, topic: str) -> Asked:
 
 
 def _write_dstc10(raw: Path, videos: list[Video]) -> None:
-    """Every question here is about the event, whose time is the gold span. As in DSTC10, there are no captions."""
+    """Write DSTC10's files: no captions, and every question is about the event, whose time is the gold span."""
     questions, references = [], []
     for video in videos:
         asked = _asked(video, "event")._replace(dialog={"image_id": video.name, "dialog": video.dialog["dialog"]})

@@ -19,7 +19,7 @@ mixer {
   streams { %s }
   input { rows = 8, history = 2, max_length = 256 }
   mixer { every = 1, top_k = 3, learner_heads = 2, dropout = 0 }
-  optim { backbone_rate = 3e-3, rate = 3e-3 }
+  optim { backbone_lr = 3e-3, lr = 3e-3 }
   train { epochs = 2, effective_batch = 32, batch_size = 32, save_every = 50, precision = float32 }
   decode.batch_size = 128
 }
@@ -34,7 +34,7 @@ mixer_video {
   streams.objects = null
   input { rows = 8, history = 2, max_length = 256, caption = none }
   mixer { every = 1, top_k = 3, learner_heads = 2, dropout = 0 }
-  optim { backbone_rate = 2e-3, rate = 2e-3 }
+  optim { backbone_lr = 2e-3, lr = 2e-3 }
   train { epochs = 16, effective_batch = 32, batch_size = 32, precision = float32 }
 }
 
@@ -49,7 +49,7 @@ _BACKBONE = {
 
 
 def make_demo_workspace(folder: Path, video: bool = False, **sizes: int) -> None:
-    """A workspace that is there already is kept, with its runs."""
+    """Write the demo's workspace. One that is there already is kept, with its runs."""
     if (folder / PRESET_FILE).exists():
         if (folder / "data/videos").exists() != video:
             raise UserError(f"{folder} holds the other demo. Give another --out.")

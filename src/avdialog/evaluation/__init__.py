@@ -1,1 +1,1 @@
-"""Answering a split, scoring it, and reporting on it."""
+"""Answering a split and scoring it."""

@@ -1,4 +1,4 @@
-"""Evaluating a run on a split: answers, scores, blind tests and the report."""
+"""Evaluating a run or a pretrained model on a split: data, model, answers, scores, report."""
 
 import logging
 import shutil
@@ -7,30 +7,33 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from avdialog.config.resolve import flatten
+from avdialog.config.hocon import flatten
 from avdialog.config.settings import Settings, Split
 from avdialog.data.preprocess import Source
-from avdialog.errors import UserError
-from avdialog.evaluation.answerer import ModelAnswerer, Question
-from avdialog.evaluation.answering import answer_all
+from avdialog.errors import UserError, some_of
 from avdialog.evaluation.blind import blind_tests, summarise
-from avdialog.evaluation.datasets import open_split
-from avdialog.evaluation.exam import Exam
-from avdialog.evaluation.pictures import choose_examples, picture_of
-from avdialog.evaluation.report import write_report
-from avdialog.evaluation.results import write_answers
-from avdialog.evaluation.validation import measure_losses
-from avdialog.files.atomic import locked_by_first_process, write_json
+from avdialog.evaluation.splits import SplitScorer, answer_all, measure_losses
+from avdialog.files.atomic import locked_by_first_process, remove_drafts, write_json
 from avdialog.files.formats import fingerprint, read_stamped
-from avdialog.files.lines import read_lines
-from avdialog.models.build import Blueprint
-from avdialog.models.devices import start_accelerator
-from avdialog.models.run import Run
+from avdialog.inference.answerer import ModelAnswerer, inference
+from avdialog.inference.assistants import Assistant, RunAssistant
+from avdialog.report.html import write_report
+from avdialog.report.plots import choose_examples, picture_of
+from avdialog.runs.run import Run, read_metrics
+from avdialog.runtime.devices import start_accelerator
+from avdialog.scoring.statistics import Scored
+from avdialog.tasks import get_task
+from avdialog.tasks.base import Answer, Task
 
 log = logging.getLogger(__name__)
 
 
+RESULT_FILES = ("answers.json", "own_references.json", "scores.json", "report.html")
+
+
 class Evaluation(NamedTuple):
+    """Where an evaluation's files are, and its scores."""
+
     folder: Path
     summary: dict[str, Any] | None  # as in scores.json; None without references, and in all processes but the first
 
@@ -46,120 +49,129 @@ def evaluate(
     meteor: bool = True,
     pictured: Sequence[str] = (),
 ) -> Evaluation:
-    """Write `answers.json` and `report.html`, and `scores.json` if there are references."""
+    """Answer a split with a run. Write `answers.json` and `report.html`, and `scores.json` if there are references."""
     run = run if isinstance(run, Run) else Run(run)
-    settings = settings or run.settings
+    assistant = RunAssistant(run, settings or run.settings, checkpoint)
+    return evaluate_assistant(assistant, split, Path(out) if out else None, meteor, blind, pictured, checkpoint)
+
+
+def evaluate_assistant(
+    assistant: Assistant,
+    split: Split,
+    out: Path | None,
+    meteor: bool,
+    blind: bool = False,
+    pictured: Sequence[str] = (),
+    checkpoint: str | None = None,
+) -> Evaluation:
     if split not in get_args(Split):
         raise UserError(f"There is no split named {split!r}. There are: {', '.join(get_args(Split))}.")
-    weights = run.checkpoint(checkpoint)
-    source = Source(settings, settings.dataset, split)
-    blueprint = run.blueprint(settings)
-    dataset = open_split(source, blueprint)
-    run.check_origins(dataset.store.origins | source.transcribed_by, settings.dataset.features)
-    exam = Exam.of(dataset, settings)
-    if blind and exam.scorer is None:
-        raise UserError(f"Blind tests need references, and there are none for {exam.source}. Use --references.")
-    exam.check_references()
-    pictured_indices = choose_examples(exam.questions, pictured)
-    marks = _marks(run, settings, exam.questions)
-    marks += [f"no-{name}" for name, n in dataset.store.absent_counts().items() if n == len(dataset.store.extents)]
-    out = Path(out) if out else run.folder / _default_name(exam.name, run, settings, checkpoint)
+    settings = assistant.settings
+    source = Source(settings, split)
+    task, asked = source.task, assistant.questions(source)
+    scorer = SplitScorer(task, asked.dialogs)
+    if blind and not scorer:
+        raise UserError(f"Blind tests need references, and there are none for {source.path}. Use --references.")
+    choices = _choices(assistant, task, scorer.dry_run())
+    pictured_indices, marks = choose_examples(asked.questions, pictured), assistant.marks(asked)
+    out = out or assistant.folder / "-".join(
+        filter(None, [task.name, checkpoint, fingerprint(choices, 6) if choices else None])
+    )
+    _check_ours(out)
 
     with locked_by_first_process(out):
-        answerer = load_answerer(run, blueprint, checkpoint)
         accelerator = start_accelerator(settings.cpu)
-        answerer.model.to(accelerator.device)
-        status = weights.stat()
-        inputs = dataset.store.manifest["inputs"]
-        task = fingerprint(
-            [weights.name, status.st_size, status.st_mtime_ns, inputs, split, answering_choices(settings)]
-        )
-        notes = out / f".unfinished-{task}"
-        answers = answer_all(answerer, exam.questions, accelerator, notes / "all")
+        answerer = assistant.load(accelerator.device)
+        job = fingerprint([assistant.inputs(asked), task.name, choices])
+        notes = out / f".unfinished-{job}"
+        answers = answer_all(answerer, asked.questions, accelerator, notes / "all")
         blinded = [
-            (
-                name,
-                spoiled,
-                answer_all(answerer, questions, accelerator, notes / fingerprint(name), f"With {name}"),
-            )
-            for name, spoiled, questions in (blind_tests(exam.questions, settings) if blind else ())
+            (name, changed, answer_all(answerer, questions, accelerator, notes / fingerprint(name), f"With {name}"))
+            for name, changed, questions in (blind_tests(asked.questions, settings) if blind else ())
         ]
-        losses = (
-            measure_losses(answerer.model, dataset, settings.train.batch_size, accelerator) if split == "val" else {}
-        )
+        losses, pictures = {}, []
+        if isinstance(answerer, ModelAnswerer) and asked.dataset:
+            with inference(answerer.model, "float32", settings.cpu_speedups):
+                if split == "val":
+                    losses = measure_losses(answerer.model, asked.dataset, settings.train.fixed_batch_size, accelerator)
+                pictures = [picture_of(answerer, asked.questions[index], answers[index]) for index in pictured_indices]
         if not accelerator.is_main_process:
             return Evaluation(out, None)
 
-        earlier = _earlier_summary(out / "scores.json", task)
-        scored, summary = write_answers(out, exam, answers, meteor), None
-        if scored:
+        earlier = _earlier_summary(out / "scores.json", job)
+        _write_answers(out, scorer, answers)
+        scored = summary = None
+        if scorer:
+            scored = scorer(answers, meteor)
             scored.marks += marks
-            summary = (
-                scored.summary()
-                | losses
-                | {"task": task, "checkpoint": weights.stem, "decode": settings.decode.model_dump()}
-            )
+            summary = scored.summary() | losses | {"task": job} | assistant.facts
             if blind:
-                results = [(name, spoiled, exam.score(theirs, meteor=False)) for name, spoiled, theirs in blinded]
-                summary["blind"] = summarise(scored, results)
+                summary["blind"] = summarise(scored, [(name, changed, scorer(each)) for name, changed, each in blinded])
             elif "blind" in earlier and earlier["signature"] == summary["signature"]:
                 summary["blind"] = earlier["blind"]
             write_json(out / "scores.json", summary)
-        pictures = [picture_of(answerer, exam.questions[index], answers[index]) for index in pictured_indices]
-        metrics = read_lines(run.folder / "metrics.jsonl")
-        write_report(out / "report.html", run.folder.resolve().name, exam, answers, scored, summary, metrics, pictures)
+        else:
+            log.info(
+                "No references were found for %s, so there are no scores. Name them with --references.", source.path
+            )
+        title, metrics = f"{assistant.name} on {task.name}", read_metrics(assistant.folder)
+        write_report(
+            out / "report.html", title, asked.dialogs, answers, scored, summary or assistant.facts, metrics, pictures
+        )
         # The notes of interrupted blind tests wait for the next --blind.
         shutil.rmtree(notes if blind or len(list(notes.glob("*"))) < 2 else notes / "all", ignore_errors=True)
     return Evaluation(out, summary)
 
 
-def load_answerer(run: Run, blueprint: Blueprint, checkpoint: str | None = None) -> ModelAnswerer:
-    settings = blueprint.settings
-    training_answers: list[str] = []
-    if settings.decode.method == "consensus" and settings.decode.metric == "CIDEr":
-        training_answers = run.training_answers()
-        if not training_answers:  # an imported run
-            log.info("Consensus takes its n-gram weights from the answers in dataset.train.")
-            text_only = settings.model_copy(update={"streams": {}})
-            training_answers = open_split(
-                Source(text_only, settings.dataset, "train"), run.blueprint(text_only)
-            ).answers()
-    return ModelAnswerer(run.load(checkpoint, blueprint), settings.decode, settings.seed, training_answers)
+def _choices(assistant: Assistant, task: Task, dry_run: Scored | None) -> dict[str, Any]:
+    """What shapes the scores and is not the model's default. Evaluations that differ in it get folders of their own."""
+    sections = {"seed", "dataset", "streams", "input", "backbone", "mixer", "decode", "pretrained"}
+    sections |= set() if assistant.defaults else {"extract"}
+    before, now = (
+        flatten(s.model_dump(mode="json", include=sections)) if s else {}
+        for s in (assistant.defaults, assistant.settings)
+    )
+    changes = {
+        key: now.get(key) for key in before | now if before.get(key) != now.get(key) and key != "decode.batch_size"
+    }
+    if task.split != "test" and changes.keys() & {"dataset.references", "dataset.extra_references"}:
+        raise UserError(f"References are for the test split. The {task.split} split is scored against its own answers.")
+    if task.name != task.split:  # it names the edition
+        changes.pop("dataset.dstc", None)
+    if "dataset.references" in changes and assistant.defaults and task.references:
+        usual = get_task(
+            task.settings.model_copy(update={"references": assistant.defaults.dataset.references}), task.split
+        )
+        is_usual = usual.references and usual.references.resolve() == task.references.resolve()
+        if is_usual or (dry_run and dry_run.official):
+            del changes["dataset.references"]
+    return changes if assistant.defaults else changes | assistant.facts
 
 
-def _earlier_summary(path: Path, task: str) -> dict[str, Any]:
-    """The scores that are there, if they are of the same weights, inputs and settings."""
+def _check_ours(out: Path) -> None:
+    """Refuse a folder whose files of our names were not written by an evaluation."""
+    report = out / "report.html"
+    ours = any(out.glob(".unfinished-*")) or (report.is_file() and b'<table id="questions"' in report.read_bytes())
+    if (
+        not ours
+        and not _earlier_summary(out / "scores.json")
+        and (taken := [n for n in RESULT_FILES if (out / n).exists()])
+    ):
+        raise UserError(f"{out} holds {some_of(taken)}, which no evaluation wrote. Give another --out.")
+
+
+def _earlier_summary(path: Path, job: str | None = None) -> dict[str, Any]:
+    """The scores that are there, if any. With `job`, only those of the same weights, inputs and settings."""
     with suppress(UserError):
-        if (summary := read_stamped(path, "scores")).get("task") == task:
+        if job in (None, (summary := read_stamped(path, "scores")).get("task")):
             return summary
     return {}
 
 
-def _marks(run: Run, settings: Settings, questions: list[Question]) -> list[str]:
-    has_captions = settings.input.caption != "none" and any(q.dialog.caption or q.dialog.summary for q in questions)
-    if has_captions or not run.saw_captions:
-        return []
-    log.warning(
-        "%s was trained with captions and is tested without, which lowers its scores. "
-        "For DSTC10, train with input.caption=none, as the preset mixer_dstc10 does.",
-        run.folder,
-    )
-    return ["trained-with-captions-tested-without"]
-
-
-def answering_choices(settings: Settings) -> dict[str, Any]:
-    """The settings that can change an answer."""
-    chosen = flatten(
-        settings.model_dump(
-            mode="json", include={"seed", "dataset", "streams", "input", "mixer", "decode", "pretrained"}
-        )
-    )
-    neutral = "decode.batch_size", "dataset.dstc", "dataset.references", "dataset.extra_references"
-    return {key: value for key, value in chosen.items() if key not in neutral}
-
-
-def _default_name(exam: str, run: Run, settings: Settings, checkpoint: str | None) -> str:
-    """Evaluations with other choices do not overwrite one another."""
-    before = answering_choices(run.settings)
-    changes = {key: value for key, value in answering_choices(settings).items() if before.get(key) != value}
-    return "-".join(filter(None, [exam, checkpoint, fingerprint(changes, 6) if changes else None]))
+def _write_answers(out: Path, scorer: SplitScorer, answers: Sequence[Answer]) -> None:
+    remove_drafts(out)
+    for name in RESULT_FILES[1:]:  # they would describe earlier answers
+        (out / name).unlink(missing_ok=True)
+    write_json(out / "answers.json", scorer.task.format_answers(scorer.dialogs, answers))
+    if own_references := scorer.own_references():
+        write_json(out / "own_references.json", own_references)

@@ -20,12 +20,16 @@ Item = TypeVar("Item")
 
 
 class Found(NamedTuple):
+    """What an extractor gives for one video."""
+
     rows: np.ndarray
     times: np.ndarray | None = None
     text: str | None = None
 
 
 class Extractor(ABC):
+    """A pretrained model that turns a video into a stream's rows, or into a transcript."""
+
     shaped_by: tuple[str, ...] = ()  # the settings beside `kind` and `model` that change what it gives
 
     def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:

@@ -12,13 +12,12 @@ import torch
 from avdialog.config.settings import ExtractorSettings
 from avdialog.errors import UserError
 from avdialog.extract.encoders import Extractor
-from avdialog.extract.finding import fingerprint_of
-from avdialog.extract.objects import Objects
-from avdialog.extract.pictures import Clips, Differences, Frames
+from avdialog.extract.pictures import Clips, Differences, Frames, Objects
 from avdialog.extract.sound import Sound, Speech
 from avdialog.extract.video import VideoFile, import_av
 from avdialog.files.atomic import remove_drafts
 from avdialog.files.extracted import TRANSCRIPT, Origin, Record, describe_origin, read_record, write_extracted
+from avdialog.files.videos import fingerprint_of
 from avdialog.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -64,6 +63,8 @@ class Extraction:
 
 
 class Outcome(NamedTuple):
+    """The counts of an `extract` command."""
+
     extracted: int
     skipped: int  # as all their files were there
     empty: Counter[str]  # for each stream, the extracted videos in which it found nothing
@@ -71,7 +72,7 @@ class Outcome(NamedTuple):
 
 
 def extract_to_files(extraction: Extraction, videos: Mapping[str, Path], out: Path) -> Outcome:
-    """A video that cannot be read is noted, and the others go on."""
+    """Extract what is not there yet. A video that cannot be read is noted, and the others go on."""
     import_av()  # once, and not as the fault of each file
     work, failures = {}, []
     for video, path in videos.items():

@@ -21,7 +21,7 @@ WINDOW_TOKENS = 224  # more than anyone says in 30 s
 
 
 class Sound(Extractor):
-    """Whisper reads many rows' stretches at once, and its states are shared out. Others read one at a time."""
+    """An audio encoder on each row's stretch. Whisper reads many stretches at once, and its states are shared out."""
 
     shaped_by = ("seconds",)
 
@@ -53,6 +53,8 @@ class Sound(Extractor):
 
 
 class Speech(Extractor):
+    """Whisper's transcript."""
+
     def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
         super().__init__(settings, device)
         config = from_pretrained(AutoConfig.from_pretrained, settings.model)
@@ -77,7 +79,7 @@ class Speech(Extractor):
         return Found(np.empty((0, 0), np.float32), text=" ".join(" ".join(worded).split()))
 
     def _chance_of_no_speech(self, states: Tensor) -> Tensor:
-        """Whisper says so with its first token."""
+        """The probability that Whisper's first token says that a window has no speech."""
         tokens = self.whisper.generation_config
         start = torch.full((len(states), 1), tokens.decoder_start_token_id, device=self.device)
         logits = self.whisper(encoder_outputs=(states,), decoder_input_ids=start).logits[:, 0]

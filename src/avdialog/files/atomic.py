@@ -1,8 +1,10 @@
-"""Files and folders that appear whole or not at all, and locks between commands."""
+"""Writing so that nothing is lost: files that appear whole or not at all, logs of JSON lines, and locks."""
 
+import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -18,10 +20,11 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield a path beside `target` to make a file or folder at, which then takes the target's place."""
-    draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    """Yield a path to make a file or folder at, which then takes the place of `target`."""
+    scratch = target.with_name(f".{_short_name(target.name)}.{os.getpid()}.partial")
+    draft = scratch / f"draft{target.suffix}"
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch.mkdir(parents=True, exist_ok=True)
         yield draft
         for path in draft.rglob("*") if draft.is_dir() else [draft]:
             if path.is_file():
@@ -31,25 +34,21 @@ def replacing(target: Path) -> Iterator[Path]:
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror or error}.") from error
     finally:
-        _remove(draft)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def remove_drafts(folder: Path, *names: str) -> None:
-    """Clear what a killed command left half-written, of these targets or of all. They must be the caller's alone."""
-    drafts = list(folder.glob(".*.partial"))
-    if names:
-        drafts = [draft for draft in drafts if draft.name[1:].rsplit(".", 2)[0] in names]
-    else:
-        drafts += folder.glob(".tmp??????")  # safetensors' own
-    for draft in drafts:
-        _remove(draft)
+    """Remove what a killed command left half-written, of these targets or of all. They must be the caller's alone."""
+    wanted = set(map(_short_name, names))
+    for draft in folder.glob(".*.partial"):
+        ours = re.fullmatch(r"\.(.+)\.\d+\.partial", draft.name)
+        if ours and (not names or ours[1] in wanted):
+            shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink()
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    elif path.exists():
-        path.unlink()
+def _short_name(name: str) -> str:
+    """A name with room for a prefix and a suffix within the file system's limit."""
+    return name if len(os.fsencode(name)) < 100 else hashlib.sha256(os.fsencode(name)).hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -59,6 +58,28 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def append_lines(path: Path, records: list[Any]) -> None:
+    """Append records to a file of JSON lines."""
+    try:
+        with path.open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            start = "" if file.read() in (b"", b"\n") else "\n"  # after a line that a kill cut short
+            file.write((start + "".join(json.dumps(record) + "\n" for record in records)).encode())
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def read_lines(path: Path) -> list[Any]:
+    """The records of a file of JSON lines, less any that a kill cut short."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            continue
+    return records
 
 
 @contextmanager
@@ -82,5 +103,5 @@ def locked(target: Path, wait: bool) -> Iterator[None]:
 
 
 def locked_by_first_process(target: Path) -> AbstractContextManager[None]:
-    """For a command that a launcher may have started several times over."""
+    """Lock `target` in the first of a launcher's processes, and do nothing in the others."""
     return locked(target, wait=False) if os.environ.get("RANK", "0") == "0" else nullcontext()

@@ -24,6 +24,8 @@ Origin = dict[str, Any]  # the settings of an extractor that shape what it gives
 
 
 class Record(NamedTuple):
+    """What made a file of features, and from what."""
+
     origin: Origin
     source: str  # a fingerprint of the video file
     seconds: FiniteFloat
@@ -35,6 +37,8 @@ _RECORD = TypeAdapter(Record)
 
 
 class Stream(NamedTuple):
+    """One video's rows of one stream."""
+
     rows: np.ndarray
     record: Record | None = None  # None for features from elsewhere
 
@@ -51,7 +55,7 @@ def write_extracted(path: Path, rows: np.ndarray, record: Record) -> None:
 
 
 def read_record(path: Path) -> Record | None:
-    """None for a file of features that another program made."""
+    """The record of a file that `extract` wrote; None for one that another program made."""
     try:
         if path.suffix.lower() == ".json":
             content = read_json(path)

@@ -1,21 +1,24 @@
-"""Version numbers of what is stored, and short fingerprints."""
+"""Stored formats: their version numbers, short fingerprints, and pickles that cannot run code."""
 
 import hashlib
 import json
+import pickle
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from avdialog.errors import UserError
 from avdialog.files.text import read_json
 
-VERSIONS = {"store": 1, "run": 1, "checkpoint": 1, "scores": 1, "features": 1}
+VERSIONS = {"store": 1, "run": 2, "checkpoint": 1, "scores": 1, "features": 1}
 
 
 class NewerFormatError(UserError):
-    """Written by a later release: never to be rebuilt or overwritten."""
+    """A file from a later release, which must never be rebuilt or overwritten."""
 
 
 def stamp(kind: str) -> dict[str, Any]:
+    """The entries that name a stored file's format and version."""
     return {"format": kind, "version": VERSIONS[kind]}
 
 
@@ -37,3 +40,19 @@ def read_stamped(path: Path, kind: str) -> dict[str, Any]:
 
 def fingerprint(value: Any, length: int = 12) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:length]
+
+
+def read_pickle(path: Path, allowed: Mapping[str, Any] | None = None) -> Any:
+    """Unpickle built-in types only, and the `module.name` entries of `allowed`."""
+
+    class AllowListUnpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if allowed is None or f"{module}.{name}" not in allowed:
+                raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")
+            return allowed[f"{module}.{name}"]
+
+    try:
+        with path.open("rb") as file:
+            return AllowListUnpickler(file).load()
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise UserError(f"Cannot read the pickle {path}: {error or type(error).__name__}.") from error

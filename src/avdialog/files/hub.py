@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from avdialog.errors import UserError, some_of
+from avdialog.errors import UserError, first_line, some_of
 
 Loaded = TypeVar("Loaded")
 HUB_TIMEOUT_SECONDS = 10
@@ -28,7 +28,7 @@ def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> L
     except UserError:
         raise
     except Exception as error:  # each file format's library has errors of its own
-        raise UserError(f"Cannot load the model {name}: {str(error).strip().partition(chr(10))[0]}") from error
+        raise UserError(f"Cannot load the model {name}: {first_line(error)}") from error
 
 
 def load_weights(model_class: Any, name: str, **options: Any) -> Any:
@@ -56,7 +56,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def _check_reachable(name: str) -> None:
-    """Ask once: the library's own downloads retry for minutes."""
+    """Raise if the hub does not answer. The library's own downloads would retry for minutes."""
     from huggingface_hub import constants, get_session, hf_hub_url
 
     try:

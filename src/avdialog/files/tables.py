@@ -1,50 +1,123 @@
-"""CSV files, as spreadsheets save them."""
+"""Reading CSV files and spreadsheets."""
 
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from avdialog.errors import UserError
-from avdialog.files.text import read_text
+from python_calamine import CalamineError, CalamineWorkbook
+
+from avdialog.errors import UserError, some_of
+from avdialog.files.text import read_bytes, read_text
+
+CSV_SUFFIXES = {".csv", ".tsv"}
+SPREADSHEET_SUFFIXES = {".xlsx", ".xlsm", ".xls", ".ods"}
+SEPARATORS = "\t;|,"  # a comma comes last, as it may also be part of a column's name
+TITLE_LINES = 20  # the header may come after so many
 
 
-def read_csv(path: Path, required: Sequence[str]) -> list[dict[str, str]]:
-    """The rows under the first line that names all the required columns, in any case and with any usual separator."""
-    text = read_text(path)
-    lines = text.split("\n")
-    found: list[str] = []
-    for start, line in enumerate(lines[:20]):
-        for separator in ",;\t|":
-            header = [name.strip() for name in next(csv.reader([line[:10_000]], delimiter=separator), [])]
-            spelling = {name.lower(): name for name in required}
-            header = [spelling.get(name.lower(), name) for name in header]
-            if set(required) <= set(header):
-                return _rows(path, "\n".join(lines[start + 1 :]), header, separator, start + 1)
-            found = max(found, header, key=len)
-    lacking = [name for name in required if name not in found]
-    raise UserError(f"{path} has no column {', '.join(lacking)}. Its columns are: {', '.join(found)}.")
+def suffixes(path: Path) -> set[str]:
+    return {suffix.lower() for suffix in path.suffixes}
 
 
-def _rows(path: Path, body: str, header: list[str], separator: str, lines_before: int) -> list[dict[str, str]]:
+def is_table(path: Path) -> bool:
+    return bool(suffixes(path) & (CSV_SUFFIXES | SPREADSHEET_SUFFIXES)) and not path.is_dir()
+
+
+def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[dict[str, str]]:
+    """The rows under the line that names most of the columns. Those are found in any case, and spelled as asked."""
+    wanted = [*required, *optional]
+    read = _spreadsheet_rows if suffixes(path) & SPREADSHEET_SUFFIXES else _csv_rows
+    numbered = ((line, [cell.strip() for cell in cells]) for line, cells in read(path, wanted))
+    _, written = next(numbered, (0, []))
+    header = respell(written, wanted)
+    check_columns(path, header, required)
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise UserError(f"{path} has two columns named {repeated.pop()}.")
-    needed = max(index for index, name in enumerate(header) if name) + 1
-    # A file with tabs is often written with no quoting at all, so that a cell can start with a quotation.
-    unquoted = separator == "\t" and re.search(r'(?m)(^|\t)"[^"]*"[^"\t\n]', body)
+    named = max((index for index, name in enumerate(header, 1) if name), default=0)
+    rows = []
+    for line, cells in numbered:
+        if any(cells) and cells != written:
+            if len(cells) < named or any(cells[len(header) :]):
+                raise UserError(f"{path}, line {line}: {len(cells)} fields under {len(header)} columns.")
+            rows.append(dict(zip(header, cells, strict=False)))
+    return rows
+
+
+def respell(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    """The columns' names, with each that differs from a wanted one only in case or spacing spelled as that one."""
+    spellings = {_column_key(name): name for name in reversed(wanted) if name not in names}
+    return [name if name in wanted else spellings.get(_column_key(name), name) for name in names]
+
+
+def check_columns(path: Path, names: Sequence[str], required: Sequence[str]) -> None:
+    if lacking := [name for name in required if name not in names]:
+        raise UserError(f"{path} has no column {', '.join(lacking)}. Its columns are: {some_of(names, 30)}.")
+
+
+def _column_key(name: str) -> str:
+    return "_".join(name.casefold().split())
+
+
+def _header_index(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
+    """The first of the rows with the most wanted names, or else with the most cells."""
+    keys = set(map(_column_key, wanted))
+    found = [len(keys & set(map(_column_key, row))) for row in rows]
+    ranks = found if any(found) else [sum(map(bool, row)) for row in rows]
+    return ranks.index(max(ranks))
+
+
+def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """Each row from the header on, with its line number."""
+    lines = read_text(path).split("\n")
+    start = _header_index([re.split(f'[{SEPARATORS}"]', line[:10_000]) for line in lines[:TITLE_LINES]], wanted)
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(SEPARATORS)
+    separator = sniffer.sniff(lines[start][:10_000].replace('"', "").replace("'", "") + ",", SEPARATORS).delimiter
+    body = "\n".join(lines[start:])
+    # A file with tabs is often written with no quoting at all, so that a cell can start with a quotation mark.
+    unquoted = separator == "\t" and re.search(r'(?m)(?:^|\t)"(?=[^"])(?:(?:[^"\t]|"")*+(?:"[^"\t\n]|\t|\Z))', body)
     quoting: Any = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
     reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting)
-    rows = []
     try:
-        for fields in reader:
-            fields = [field.strip() for field in fields]
-            if not any(fields) or fields == header:
-                continue
-            if len(fields) < needed or any(fields[len(header) :]):
-                raise csv.Error(f"{len(fields)} fields under {len(header)} columns")
-            rows.append(dict(zip(header, fields, strict=False)))
+        for cells in reader:
+            if _swallows_rows(cells, separator):
+                raise csv.Error("a quotation mark that is left open runs on over other rows")
+            yield start + reader.line_num, cells
     except csv.Error as error:
-        raise UserError(f"{path}, line {lines_before + reader.line_num}: {error}.") from error
-    return rows
+        raise UserError(f"{path}, line {start + reader.line_num}: {error}.") from error
+
+
+def _swallows_rows(cells: list[str], separator: str) -> bool:
+    """Whether a cell of several lines goes on with what looks like a row: an id like this one's, and separators."""
+
+    def shape(text: str) -> str:
+        return re.sub(r"\d+", "0", re.sub(r"[^\W\d]+", "a", text))
+
+    later = [(index, line) for index, cell in enumerate(cells) if "\n" in cell for line in cell.split("\n")[1:]]
+    return any(
+        line.count(separator) >= index > 0 and "0" in shape(cells[0]) == shape(line.partition(separator)[0])
+        for index, line in later
+    )
+
+
+def _spreadsheet_rows(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """Each row from the header on, with its number, of the one sheet that has wanted columns."""
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(read_bytes(path)))
+        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+    except CalamineError as error:
+        raise UserError(f"{path} is damaged, or is not a spreadsheet: {error}.") from error
+    tables = {}
+    for name, sheet in sheets.items():
+        rows = [[str(int(c) if isinstance(c, float) and c.is_integer() else c) for c in row] for row in sheet]
+        if rows:
+            start = _header_index(rows[:TITLE_LINES], wanted)
+            tables[name] = list(enumerate(rows, 1))[start:]
+    found = {name: len(set(respell(rows[0][1], wanted)) & set(wanted)) for name, rows in tables.items()}
+    best = [name for name, count in found.items() if count == max(found.values())]
+    if len(best) > 1 and found[best[0]]:
+        raise UserError(f"{path} has these columns on several sheets: {some_of(best)}. Give each its own file.")
+    return iter(tables[best[0]] if best else [])

@@ -1,6 +1,5 @@
-"""Text and JSON, however they were saved."""
+"""Reading text and JSON, however they were saved."""
 
-import codecs
 import gzip
 import json
 import zlib
@@ -8,38 +7,46 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from avdialog.errors import UserError
 
 MAX_FILE_BYTES = 512 << 20
 MAX_UTTERANCE_CHARACTERS = 10_000
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
-
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
-    """The file's text with `\\n` line ends, from UTF-8, UTF-16 or Windows-1252, gzipped or not."""
-    data = _read_bytes(path, max_bytes)
+    """The file's text with `\\n` line ends, in any usual encoding, gzipped or not."""
+    data = read_bytes(path, max_bytes)
+    encoding = chardet.detect(
+        data,
+        max_bytes=max_bytes,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        prefer_superset=True,
+        exclude_encodings=["hz", "utf-7"],  # they would claim ASCII text with `~{` or `+` in it
+    )["encoding"]
+    if encoding is None:
+        raise UserError(f"{path} is not a text file.")
     try:
-        text = data.decode(_encoding(data))
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: byte {error.start} is not valid text. Save the file as UTF-8.") from error
-    if "\0" in text:
-        raise UserError(f"{path} is not a text file.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read_bytes(path: Path, max_bytes: int) -> bytes:
+def refuse_lfs_pointer(path: Path) -> None:
+    """Raise if the file is what git leaves in place of one that Git LFS has not fetched."""
+    if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs."):
+        raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def read_bytes(path: Path, max_bytes: int = MAX_FILE_BYTES) -> bytes:
+    """The file's content, unpacked if it is gzipped."""
     too_large = UserError(f"{path} is larger than the limit of {max_bytes >> 20} MiB.")
     try:
         if path.stat().st_size > max_bytes:
             raise too_large
         with path.open("rb") as file:
+            refuse_lfs_pointer(path)
             if file.peek(2)[:2] != b"\x1f\x8b":
                 return file.read()
             with gzip.open(file) as unpacked:
@@ -52,22 +59,6 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
         raise UserError(f"{path}: the gzip data is damaged or cut short ({error}).") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if data[1:2] == b"\0":
-        return "utf-16-le"
-    if data[:1] == b"\0":
-        return "utf-16-be"
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        # With valid multi-byte characters too, it is damaged UTF-8, which Windows-1252 would garble silently.
-        return "cp1252" if data.decode(errors="ignore").isascii() else "utf-8"
-    return "utf-8"
 
 
 class _SpelledFloat(float):

@@ -1,1 +1,1 @@
-"""The mixer, the backbones that carry it, and their files."""
+"""MST-MIXER, and the pretrained backbones that carry it."""

@@ -1,80 +1,48 @@
-"""The attention function that we register with `transformers`.
+"""Attention as the backbones' layers run it, its masks, and the few rows of probabilities that we read."""
 
-It computes what the library's own does, and serves two keyword arguments that the backbones hand down to it:
-`watcher` is shown the queries and keys, and `shared` holds keys that several hypotheses have in common.
-"""
-
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from avdialog.models.graphs import at_least_float32
+from avdialog.runtime.execution import at_least_float32, compute_dtype
 
-IMPLEMENTATION = "avdialog"
-# Not cuDNN's, which recent GPUs prefer: it compiles a plan for each new shape, and our batches have hundreds.
-BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-class Watcher(Protocol):
-    def see(self, module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, scaling: float) -> None: ...
+IMPLEMENTATION = "avdialog"  # the name that `attention` is registered under with `transformers`
 
 
 def attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float,
-    dropout: float = 0.0,
-    watcher: Watcher | None = None,
-    shared: Any = None,
-    **_: Any,
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Queries [R, heads, Q, d] give [R, Q, heads, d]."""
-    if shared is not None and shared.serves(module):
-        return shared.attend(module, query, key, value, scaling), None
-    if watcher is not None:
-        watcher.see(module, query, key, attention_mask, scaling)
-    key, value = for_each_head(key, query), for_each_head(value, query)
-    causal = bool(getattr(module, "is_causal", False)) and attention_mask is None and query.shape[2] > 1
-    if dropout and query.device.type == "cpu":
-        # The CPU has no fused kernel with dropout, and torch's fallback converts everything to float32.
-        scores = (query * scaling) @ key.mT
-        if causal:
-            attention_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-        if attention_mask is not None:
-            scores += additive(attention_mask, scores.dtype)
-        output = F.dropout(scores.softmax(-1), dropout) @ value
+    """The library's fused attention, except in two cases in which it has no fused kernel and would copy a lot."""
+    rows, heads, length, _ = query.shape
+    scaling, dropout, groups = options["scaling"], options.get("dropout", 0), heads // key.shape[1]
+    if mask is not None and groups > 1 and length < key.shape[2]:
+        # Decoding with heads that share keys: they become more queries, so the cache is not repeated for each.
+        grouped = query.reshape(rows, key.shape[1], groups * length, -1)
+        output = F.scaled_dot_product_attention(grouped, key, value, mask.repeat(1, 1, groups, 1), scale=scaling)
+        output = output.reshape(rows, heads, length, -1)
+    elif mask is not None and groups == 1 and dropout and query.device.type == "cpu":
+        # Dropout on a CPU, for which torch would convert everything to float32.
+        probabilities = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
+        output = torch.native_dropout(probabilities, dropout, True)[0] @ value
     else:
-        with sdpa_kernel(BACKENDS):
-            output = F.scaled_dot_product_attention(
-                query, key, value, attention_mask, dropout_p=dropout, is_causal=causal, scale=scaling
-            )
-    return output.transpose(1, 2).contiguous(), None
-
-
-def for_each_head(keys: Tensor, query: Tensor) -> Tensor:
-    """Grouped-query attention has fewer heads of keys and values than of queries."""
-    repeats = query.shape[1] // keys.shape[1]
-    return keys if repeats == 1 else keys.repeat_interleave(repeats, dim=1)
-
-
-def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
-
-
-@torch.no_grad()
-def mean_probabilities(query: Tensor, key: Tensor, visible: Tensor, scaling: float) -> Tensor:
-    """A few rows of the attention matrix, averaged over heads: [E, Q, L]. `visible` broadcasts to that."""
-    scores = at_least_float32(query.to(key.dtype) @ for_each_head(key, query).mT) * scaling
-    return scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1).mean(1)
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    return output.transpose(1, 2), None
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)
-AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """0 where `visible`, and -inf elsewhere, in the type that attention runs in, so that no layer converts it."""
+    mask = torch.zeros_like(visible, dtype=compute_dtype(visible.device, dtype))
+    return mask.masked_fill_(~visible, -torch.inf)
+
+
+def attention_probabilities(query: Tensor, key: Tensor, mask: Tensor, scaling: float) -> Tensor:
+    """softmax(q kᵀ) averaged over heads, [E, Q, L], from queries [E, heads, Q, d] and keys [E, key heads, L, d]."""
+    scores = query.unflatten(1, (key.shape[1], -1)).flatten(2, 3).to(key.dtype) @ key.mT  # heads may share keys
+    return (at_least_float32(scores).view(*query.shape[:3], -1) * scaling + mask).softmax(-1).mean(1)

@@ -1,4 +1,4 @@
-"""From settings to a model: pick the family, load the backbone, and add our tokens and parts."""
+"""From settings to a model: pick the family, load the backbone, and add our tokens and modules."""
 
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,13 @@ from transformers import AutoConfig
 
 from avdialog.config.settings import LoraSettings, Settings
 from avdialog.data.layout import Layout
-from avdialog.data.vocabulary import Vocabulary
-from avdialog.errors import UserError, import_extra, suggestion
-from avdialog.files.hub import from_pretrained, load_weights
+from avdialog.data.vocabulary import PLACEHOLDER, Vocabulary
+from avdialog.errors import UserError, first_line, import_extra, suggestion
+from avdialog.files.hub import from_pretrained, load_tokenizer, load_weights
 from avdialog.models.attention import IMPLEMENTATION
-from avdialog.models.bart import BartModel
-from avdialog.models.causal import CausalModel
-from avdialog.models.model import Model
+from avdialog.models.backbones.bart import BartModel
+from avdialog.models.backbones.causal import CausalModel
+from avdialog.models.mst_mixer import Model
 
 FAMILIES: dict[str, type[Model]] = {
     "bart": BartModel,
@@ -27,10 +27,10 @@ FAMILIES: dict[str, type[Model]] = {
 
 
 class Blueprint:
-    """All of a model but its weights: enough to lay out and check data before they are loaded."""
+    """A model without its weights: its configuration, vocabulary and layout, enough to prepare and check data."""
 
     def __init__(self, settings: Settings, folder: Path | None = None) -> None:
-        """`folder` is a run's copy of the backbone's configuration and tokenizer."""
+        """Read the configuration and tokenizer. `folder` is a run's copy of them."""
         self.settings = settings
         name = str(folder or settings.backbone.name)
         self.config: Any = from_pretrained(AutoConfig.from_pretrained, name)
@@ -46,26 +46,35 @@ class Blueprint:
                     f"backbone.config.{key} = {value!r} is not valid: {' '.join(str(error).split())}"
                 ) from error
         self.family = FAMILIES[self.config.model_type]
-        self.positions = min(
-            self.config.max_position_embeddings, getattr(self.config, "sliding_window", None) or 1 << 30
-        )
-        if settings.input.max_length > self.positions:
-            raise UserError(
-                f"input.max_length is {settings.input.max_length}, but {name} reads {self.positions} positions."
-            )
+        positions = min(self.config.max_position_embeddings, getattr(self.config, "sliding_window", None) or 1 << 30)
+        if settings.input.max_length > positions:
+            raise UserError(f"input.max_length is {settings.input.max_length}, but {name} reads {positions} positions.")
         if getattr(self.config, "encoder_layerdrop", 0) and settings.mixer.kind != "none":
             raise UserError("The mixer needs every layer to run: set backbone.config.encoder_layerdrop=0.")
         self.vocabulary = Vocabulary.load(settings, folder)
-        self.layout: Layout = self.family.layout_class(settings, self.vocabulary)
+        self.layout: Layout = self.family.layout_class(settings, self.vocabulary, positions)
+
+    def save(self, folder: Path) -> None:
+        """Write the backbone's configuration and the tokenizer."""
+        self.config.save_pretrained(folder)
+        try:
+            self.vocabulary.tokenizer.save_pretrained(folder)
+        except Exception as error:  # the library raises a plain one for a full disk
+            raise OSError(first_line(error)) from error
 
     def build(self, pretrained: bool | None = None) -> Model:
         """A new model, in float32. The same settings give the same new weights."""
         settings = self.settings
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)
-            backbone = self._backbone(settings.backbone.pretrained if pretrained is None else pretrained)
+            pretrained = settings.backbone.pretrained if pretrained is None else pretrained
+            # The backbone's own tokens keep their embeddings, even one that serves as a state token.
+            known = len(load_tokenizer(settings.backbone.name)) if pretrained else self.vocabulary.id(PLACEHOLDER)
+            backbone = self._backbone(pretrained, known)
             embeddings = backbone.get_input_embeddings().weight
+            # Each added token starts at the mean embedding plus noise of its own.
             noise = 0.02 * torch.randn(len(self.vocabulary.added_ids), embeddings.shape[1])
+            noise *= torch.tensor(self.vocabulary.added_ids)[:, None] >= known
             model = self.family(backbone, settings, self.layout)
             added = embeddings.detach()[self.vocabulary.added_ids] + noise
             if settings.backbone.lora.rank:
@@ -75,7 +84,7 @@ class Blueprint:
                 embeddings.data[self.vocabulary.added_ids] = added
         return model.eval()
 
-    def _backbone(self, pretrained: bool) -> Any:
+    def _backbone(self, pretrained: bool, known: int) -> Any:
         auto, name = self.family.auto_class, self.settings.backbone.name
         options = {"dtype": torch.float32, "attn_implementation": IMPLEMENTATION}
         config = type(self.config).from_dict(self.config.to_dict())
@@ -83,7 +92,7 @@ class Blueprint:
             backbone = load_weights(auto, name, config=config, **options)
         else:
             backbone = auto.from_config(config, **options)
-        known = min(backbone.get_input_embeddings().num_embeddings, *self.vocabulary.added_ids)
+        known = min(known, backbone.get_input_embeddings().num_embeddings)
         if len(self.vocabulary) > backbone.get_input_embeddings().num_embeddings:
             backbone.resize_token_embeddings(len(self.vocabulary), mean_resizing=False)
         for table in (backbone.get_input_embeddings(), backbone.get_output_embeddings()):

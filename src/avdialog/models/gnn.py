@@ -1,7 +1,7 @@
-"""Graph neural networks: `forward(nodes [E, G, k, d], graph [E, G, k, k]) -> [E, G, k, d]`.
+"""The grouped linear layer that the mixer is built of, and the GNNs that the ablations put in place of APPNP.
 
-`graph[m, n]` is the weight with which node m hears node n. It is 0 wherever either is padding.
-Shapes: E examples, G groups, k nodes, d width.
+A GNN maps nodes [E, G, n, d] and a graph [E, G, n, n] to new nodes. `graph[m, n]` is the weight of the edge from
+node n to node m, and 0 wherever either is padding. Shapes: E examples, G groups, n nodes, d width.
 """
 
 import torch
@@ -9,24 +9,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avdialog.config.settings import MixerSettings
-from avdialog.models.layers import GroupedLinear
 
 
-class APPNP(nn.Module):
-    """h = lin2(relu(lin1(X))); K times, x = (1 - teleport) A x + teleport h; the result is x / K."""
+class GroupedLinear(nn.Module):
+    """A linear layer with separate weights for each of G groups, run as one batched product on [E, G, n, d]."""
 
-    def __init__(self, settings: MixerSettings, groups: int, width: int, output_scale: float) -> None:
+    half_precisions = ("bfloat16",)  # for `cast_once`: under float16, the mixer runs in float32
+
+    def __init__(self, groups: int, width: int, scale: float = 1.0) -> None:
         super().__init__()
-        self.steps, self.teleport = settings.gnn_steps, settings.teleport
-        self.dropout = nn.Dropout(settings.dropout)
-        self.lin1 = GroupedLinear(groups, width)
-        self.lin2 = GroupedLinear(groups, width, output_scale)
+        bound = scale / width**0.5  # torch's default for a linear layer, scaled
+        self.weight = nn.Parameter(torch.empty(groups, width, width).uniform_(-bound, bound))  # [G, in, out]
+        self.bias = nn.Parameter(torch.empty(groups, width).uniform_(-bound, bound))
 
-    def forward(self, nodes: Tensor, graph: Tensor) -> Tensor:
-        x = h = self.lin2(self.dropout(F.relu(self.lin1(self.dropout(nodes)))))
-        for _ in range(self.steps):
-            x = torch.lerp(graph @ x, h, self.teleport)
-        return x / self.steps
+    def forward(self, x: Tensor) -> Tensor:
+        examples, groups, nodes, width = x.shape
+        by_group = x.transpose(0, 1).reshape(groups, examples * nodes, width)
+        result = torch.baddbmm(self.bias[:, None], by_group, self.weight)
+        return result.view(groups, examples, nodes, width).transpose(0, 1)
 
 
 class GCN(nn.Module):
@@ -68,15 +68,12 @@ class GAT(nn.Module):
 
     def forward(self, nodes: Tensor, graph: Tensor) -> Tensor:
         h = self.linear(self.dropout(nodes))
-        as_listener, as_speaker = (h @ self.attention).unbind(-1)
+        as_target, as_source = (h @ self.attention).unbind(-1)
         graph = _with_self_loops(graph)
-        scores = F.leaky_relu(as_listener[..., :, None] + as_speaker[..., None, :], 0.2)
+        scores = F.leaky_relu(as_target[..., :, None] + as_source[..., None, :], 0.2)
         scores = (scores + graph.clamp_min(1e-7).log()).masked_fill(graph <= 0, -torch.inf)
         return scores.softmax(-1) @ h
 
 
 def _with_self_loops(graph: Tensor) -> Tensor:
     return graph + torch.eye(graph.shape[-1], dtype=graph.dtype, device=graph.device)
-
-
-GNNS = {"appnp": APPNP, "gcn": GCN, "sage": SAGE, "gat": GAT}

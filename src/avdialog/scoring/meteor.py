@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 
 from avdialog.errors import UserError, install_hint
-from avdialog.scoring.statistic import Statistic
+from avdialog.scoring.statistics import Statistic
 
 SILENCE_SECONDS = 120.0
 _STATISTICS = 23
@@ -32,7 +32,7 @@ def why_unavailable() -> str | None:
 
 
 def meteor_statistic(answers: Sequence[Sequence[str]], references: Sequence[Sequence[Sequence[str]]]) -> Statistic:
-    """The program aligns each answer and gives its counts; `_from_counts` is its formula on their sums."""
+    """METEOR's match counts for each answer, from the Java program, with its formula on their sums."""
     requests = [
         " ||| ".join(["SCORE", *(" ".join(words).replace("|||", "") for words in [*theirs, answer])])
         for answer, theirs in zip(answers, references, strict=True)
@@ -45,8 +45,11 @@ def meteor_statistic(answers: Sequence[Sequence[str]], references: Sequence[Sequ
 
 
 def _from_counts(counts: np.ndarray) -> np.ndarray:
-    """Columns: words and function words of the answer and the reference (4); for each of four matchers, the matched
-    content and function words of both (16); chunks; and matched words of both (2). The constants are English's."""
+    """METEOR from summed counts, with the constants for English.
+
+    Columns: words and function words of the answer and the reference (4); for each of four matchers, the matched
+    content and function words of both (16); chunks; and matched words of both (2).
+    """
     alpha, beta, gamma, delta = 0.85, 0.2, 0.6, 0.75
     matched = np.array([1.0, 0.6, 0.8, 0.6]) @ counts[..., 4:20].reshape(*counts.shape[:-1], 4, 4)
     words, function_words = counts[..., 0:2], counts[..., 2:4]

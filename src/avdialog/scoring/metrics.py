@@ -1,4 +1,4 @@
-"""BLEU, ROUGE-L and CIDEr-D, with the official program's constants."""
+"""BLEU, ROUGE-L and CIDEr-D with the official program's constants, exact matches, and agreement among answers."""
 
 import math
 from collections import Counter
@@ -7,13 +7,16 @@ from functools import partial
 
 import numpy as np
 
-from avdialog.scoring.statistic import Statistic, mean_of
+from avdialog.scoring.statistics import Statistic, mean_of
+from avdialog.scoring.tokenizer import tokenize
 
 ORDERS = 4
 NGram = str  # its words, joined by spaces
 
 
 class Sentence:
+    """Tokenised words with their n-gram counts."""
+
     def __init__(self, words: Sequence[str]) -> None:
         self.words = words
         self.counts: list[Counter[NGram]] = [
@@ -49,7 +52,7 @@ def rouge_l(answer: Sentence, references: Sequence[Sentence]) -> float:
 
 
 def _longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> int:
-    """Allison and Dix (1986): a row of the usual table is kept as the bits of one integer."""
+    """The LCS's length, by Allison and Dix (1986): a row of the usual table is kept as the bits of one integer."""
     places: dict[str, int] = {}
     for index, word in enumerate(first):
         places[word] = places.get(word, 0) | 1 << index
@@ -78,7 +81,7 @@ class NGramWeights:
 
 
 def length_penalty(answer_length: np.ndarray | int, reference_length: np.ndarray | int) -> np.ndarray:
-    """The official program counts a sentence's bigrams as its length."""
+    """CIDEr-D's Gaussian penalty. The official program counts a sentence's bigrams as its length."""
     return np.exp(-((np.maximum(answer_length - 1, 0) - np.maximum(reference_length - 1, 0)) ** 2) / 72)
 
 
@@ -106,3 +109,40 @@ def text_statistics(answers: Sequence[Sentence], references: Sequence[Sequence[S
         "ROUGE_L": mean_of([rouge_l(*pair) for pair in pairs]),
         "CIDEr": mean_of([cider(*pair, weights) for pair in pairs]),
     }
+
+
+def exact_statistic(answers: Sequence[str], references: Sequence[Sequence[str]]) -> Statistic:
+    """The share of answers that equal one of their references, apart from case and punctuation."""
+    pairs = zip(map(tokenize, answers), references, strict=True)
+    return mean_of([bool(words) and words in map(tokenize, theirs) for words, theirs in pairs])
+
+
+def agreement(sentences: Sequence[Sentence], metric: str, weights: NGramWeights | None) -> np.ndarray:
+    """The matrix whose entry [i, j] is the score of sentence i with sentence j as its only reference."""
+    if metric == "ROUGE_L":
+        return np.array([[rouge_l(answer, [other]) for other in sentences] for answer in sentences])
+    if metric == "Bleu_4":
+        counts = np.array([[bleu_counts(answer, [other]) for other in sentences] for answer in sentences], float)
+        counts[..., [3, 4, 5, 7, 8, 9]] += 1  # Lin and Och's smoothing: most pairs of short answers share no 4-gram
+        return bleu_from_counts(counts)
+    assert weights is not None
+    return _pairwise_cider(sentences, weights)
+
+
+def _pairwise_cider(sentences: Sequence[Sentence], weights: NGramWeights) -> np.ndarray:
+    total = np.zeros((len(sentences), len(sentences)))
+    for vectors in zip(*map(weights.vectors, sentences), strict=True):
+        holders: dict[str, list[int]] = {}
+        for index, vector in enumerate(vectors):
+            for gram in vector:
+                holders.setdefault(gram, []).append(index)
+        norms = np.array([np.sqrt(sum(weight**2 for weight in vector.values())) for vector in vectors])
+        overlaps = np.zeros_like(total)
+        for gram, indices in holders.items():
+            if len(indices) > 1:
+                values = np.array([vectors[index][gram] for index in indices])
+                overlaps[np.ix_(indices, indices)] += np.minimum.outer(values, values) * values
+        np.fill_diagonal(overlaps, norms**2)
+        total += overlaps / np.maximum(np.outer(norms, norms), 1e-30)
+    lengths = np.array([len(sentence.words) for sentence in sentences])
+    return 10 * total / ORDERS * length_penalty(lengths[:, None], lengths[None, :])

@@ -7,15 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from avdialog.errors import UserError
-from avdialog.files.dialogs import video_key
 from avdialog.files.text import read_text
-from avdialog.scoring.statistic import Statistic, mean_of
+from avdialog.files.videos import video_key
+from avdialog.scoring.statistics import Statistic, mean_of
 
 Span = tuple[float, float]
 
-_DURATION = re.compile(r""""?([^,;\t"]+?)\s*"?[\s,;]+"?(-?\d+(?:[.,]\d*)?(?:[eE][-+]?\d+)?)"?""")
+# A comma is a decimal mark only in quotes, or where it is not also the separator.
+_DURATION = re.compile(
+    r""""?([^,;\t"]+?)\s*"?(?:[\s;]+"?|[\s,;]+"|[\s,;]+(?!.*,))(-?\d+(?:[.,]\d*)?(?:[eE][-+]?\d+)?)"?"""
+)
 MAX_SECONDS = 86_400
-WHOLE_VIDEO_ON_DSTC10 = {"IoU-1": 0.539, "IoU-2": 0.569}  # quoted where there is no table of durations
 
 
 def span_statistics(predicted: Sequence[Sequence[Span]], gold: Sequence[Sequence[Span]]) -> dict[str, Statistic]:
@@ -65,5 +67,5 @@ def read_durations(path: Path) -> dict[str, float]:
         if durations.setdefault(video_key(Path(name).stem), seconds) != seconds:
             raise UserError(f"{path}, line {number}: {name} has two different durations.")
     if not durations:
-        raise UserError(f"{path} holds no line of a video and its seconds.")
+        raise UserError(f"{path} must have two columns: a video and its seconds.")
     return durations

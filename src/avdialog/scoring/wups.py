@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from avdialog.errors import UserError, import_extra
-from avdialog.files.pickles import read_pickle
+from avdialog.files.formats import read_pickle
 
 NLTK_DATA = ["wordnet", "omw-1.4", "averaged_perceptron_tagger_eng", "stopwords"]
 _KEPT_STOP_WORDS = (
@@ -15,6 +15,8 @@ _WORD_CLASSES = {"NN": "n", "JJ": "a", "VB": "v", "RB": "r"}
 
 
 class Wups:
+    """WUPS, with the benchmark's normalising of answers."""
+
     def __init__(self) -> None:
         nltk = import_extra("nltk", "datasets", "WUPS")
         self._tokenizer = nltk.NLTKWordTokenizer()
@@ -39,7 +41,7 @@ class Wups:
         return next((form for form in forms if self._wordnet.synsets(form)), word)
 
     def score(self, first: str, second: str) -> float:
-        """Of two normalised texts."""
+        """The similarity of two normalised texts."""
         ours, theirs = self._tokenizer.tokenize(first), self._tokenizer.tokenize(second)
         return min(self._one_way(ours, theirs), self._one_way(theirs, ours))
 

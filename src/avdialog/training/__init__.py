@@ -1,1 +1,1 @@
-"""The training loop and what it keeps."""
+"""The training loop, its step and its callbacks."""

@@ -1,109 +1,144 @@
-"""The training loop."""
+"""Training, from top to bottom: the data, the model, the run, and the loop."""
 
 import logging
-import math
 import signal
-from contextlib import ExitStack, closing
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
-from avdialog.data.dataset import DialogDataset
-from avdialog.errors import Interrupted
-from avdialog.evaluation.validation import measure_losses, measure_scores
-from avdialog.files.atomic import write_text
-from avdialog.models.losses import GENERATION
-from avdialog.models.run import Run
-from avdialog.progress import progress_bar
-from avdialog.training.checkpoints import Progress, save
-from avdialog.training.engine import Engine
-from avdialog.training.metrics import Metrics
-from avdialog.training.steps import Steps
-from avdialog.training.stopping import stop_requests
+from avdialog.config.settings import Settings
+from avdialog.data.sampler import StepSampler
+from avdialog.errors import Interrupted, UserError
+from avdialog.evaluation.splits import measure_losses, measure_scores
+from avdialog.files.atomic import locked_by_first_process, remove_drafts
+from avdialog.models.build import Blueprint
+from avdialog.models.mst_mixer import GENERATION
+from avdialog.runs.run import Run
+from avdialog.runtime.cpu import reusing_freed_memory
+from avdialog.runtime.devices import start_accelerator
+from avdialog.runtime.parallel import sum_on_host
+from avdialog.training.callbacks import Callback, Checkpointer, Logger
+from avdialog.training.setup import TrainingSources, check_loss_weights, check_same_data, earlier_run, new_model
+from avdialog.training.state import Progress, TrainingState, read_back
+from avdialog.training.step import Trainer
 
 log = logging.getLogger(__name__)
 
-FINISHED = "finished"  # guards a run whose last checkpoint has been deleted to save space
+
+def train(settings: Settings, tag: str) -> Run:
+    """Train the run `settings.runs / tag` to its end, from where it stopped if it exists."""
+    if not tag or tag.startswith(".") or Path(tag).name != tag:
+        raise UserError(f"The tag {tag!r} must be a plain folder name. The setting `runs` says where it goes.")
+    folder = settings.runs / tag
+    with locked_by_first_process(folder):
+        settings, run, progress = earlier_run(folder, settings)
+        if run and progress and progress.finished:
+            log.info("%s is finished, and stays as it is. For another run, give another --tag.", folder)
+            return run
+
+        # Preprocessing comes before the processes join, so that no time limit applies to those that wait for it.
+        sources = TrainingSources(settings)
+        blueprint = run.blueprint(settings) if run else Blueprint(settings)
+        data = sources.open(blueprint.layout)
+        if run and progress:
+            model = run.load("last", blueprint, settings.train.precision == "float64")
+        else:
+            model = new_model(blueprint, data)
+        check_loss_weights(model, data, settings)
+
+        accelerator = start_accelerator(settings.cpu)
+        sampler = StepSampler(data.training, settings, accelerator.process_index, accelerator.num_processes)
+        fresh = Progress(data.plan(sampler), validation=data.validation_fingerprint(), total_steps=len(sampler))
+        if progress:
+            check_same_data(folder, progress, fresh)
+        trainer = Trainer(model, settings, sampler, accelerator)
+
+        accelerator.wait_for_everyone()
+        if accelerator.is_main_process:
+            remove_drafts(folder.parent, folder.name)
+            remove_drafts(folder)
+            if not run:
+                Run.create(
+                    folder, blueprint, data.answers(), data.videos, saw_captions=data.has_captions, origins=data.origins
+                )
+        accelerator.wait_for_everyone()
+        state = TrainingState(Run(folder), trainer, data.validation, progress or fresh)
+        if progress:
+            state.restore()
+            log.info("Resuming %s after step %d.", folder, progress.step)
+        log.info(
+            "Training %s: %d steps of %d examples in batches of up to %d, on %d × %s, in %s.",
+            *(folder, len(sampler), sampler.effective_batch, sampler.batch_size),
+            *(accelerator.num_processes, accelerator.device.type, trainer.precision),
+        )
+        fit(state, [Logger(), Checkpointer()])
+        accelerator.wait_for_everyone()
+        return state.run
 
 
-def run_loop(run: Run, engine: Engine, steps: Steps, validation: dict[str, DialogDataset], progress: Progress) -> None:
-    settings, accelerator = engine.settings, engine.accelerator
-    log.info(
-        "Training %s: %d steps of %d examples, on %d × %s, in %s.",
-        *(run.folder, len(steps), steps.effective_batch, accelerator.num_processes, accelerator.device.type),
-        engine.precision,
-    )
+def fit(state: TrainingState, callbacks: list[Callback]) -> None:
+    """The training loop."""
+    trainer, sampler, progress = state.trainer, state.trainer.sampler, state.progress
     with ExitStack() as stack:
         signals = stack.enter_context(stop_requests())
-        logged_steps = progress.step - (progress.unvalidated is not None)
-        metrics = stack.enter_context(closing(Metrics(run, settings.wandb, logged_steps, accelerator.is_main_process)))
-        loader = stack.enter_context(steps.load_from(progress.step, pinned=accelerator.device.type == "cuda"))
-        bar = stack.enter_context(progress_bar("Training", "step", keep=True, initial=progress.step, total=len(steps)))
-
-        def end_epoch(step_figures: dict[str, float]) -> None:
-            figures = step_figures | _validate(engine, validation)
-            metrics.log(progress.step, figures)
-            progress.unvalidated, progress.finished = None, progress.step == len(steps)
-            _keep_best(run, engine, progress, figures)
-            _keep_epoch(run, engine, progress, math.floor(steps.epochs_after(progress.step - 1)) + 1)
-            save(run.path("last"), engine, progress, with_optimizer=not progress.finished)
-
+        stack.enter_context(reusing_freed_memory(trainer.cpu_speedups))
+        for callback in callbacks:
+            callback.on_start(state)
+            stack.callback(callback.on_end, state)
         if progress.unvalidated:
-            end_epoch(progress.unvalidated)
-        for batches in loader:
-            figures = engine.step(batches, progress.step, len(steps))
+            validate(state, callbacks)
+
+        loader = stack.enter_context(closing(sampler.load_from(progress.step, trainer.device)))
+        while not progress.finished:
+            metrics = trainer.step(next(loader), progress.step)
             progress.step += 1
-            figures["epoch"] = steps.epochs_after(progress.step)
-            bar.set_postfix(loss=f"{figures['loss']:.3f}", refresh=False)
-            bar.update()
-            if steps.ends_epoch(progress.step):
-                progress.unvalidated = figures
-            else:
-                metrics.log(progress.step, figures)
-
-            # Saving comes before validation, which can take longer than a scheduler waits.
-            (stopping,) = engine.total(len(signals))  # a signal to any process stops them all
-            if progress.unvalidated or stopping or progress.step % settings.train.save_every == 0:
-                save(run.path("last"), engine, progress, with_optimizer=True)
-            if stopping:
-                accelerator.wait_for_everyone()
-                message = f"Saved {run.folder} after step {progress.step}. The same command resumes it."
-                raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
+            metrics["epoch"] = sampler.epochs_after(progress.step)
+            if sampler.ends_epoch(progress.step):
+                progress.unvalidated = read_back(progress.step, metrics)
+            if sum_on_host(len(signals))[0]:  # a signal to any process stops them all
+                state.stop_signal = signals[0] if signals else signal.SIGTERM
+            for callback in callbacks:
+                callback.on_step(state, metrics)
+            if state.stop_signal:
+                trainer.accelerator.wait_for_everyone()
+                message = f"Saved {state.run.folder} after step {progress.step}. The same command resumes it."
+                raise Interrupted(message, state.stop_signal)
             if progress.unvalidated:
-                end_epoch(progress.unvalidated)
-    if accelerator.is_main_process:
-        write_text(run.folder / FINISHED, f"{progress.step} steps\n")
-    accelerator.wait_for_everyone()
+                validate(state, callbacks)
 
 
-def _validate(engine: Engine, validation: dict[str, DialogDataset]) -> dict[str, float]:
-    """Each dataset's figures, as `val/gen_loss` for the main one and `val/NAME/gen_loss` for the others."""
-    figures: dict[str, float] = {}
-    for name, dataset in validation.items():
-        with engine.evaluating() as model:
-            found = measure_losses(model, dataset, engine.settings.train.batch_size, engine.accelerator)
-        if engine.settings.train.select_by != GENERATION:
-            with engine.evaluating(gathered=True) as model:
-                found |= measure_scores(model, dataset, engine.settings, engine.accelerator)
-        prefix = "val/" if name == "dataset" else f"val/{name}/"
-        figures |= {prefix + key: value for key, value in found.items()}
-    if figures:
-        log.info("Validation: %s", ", ".join(f"{key[4:]} {value:.4g}" for key, value in figures.items()))
-    return figures
+def validate(state: TrainingState, callbacks: list[Callback]) -> None:
+    """Measure each dataset, as `val/gen_loss` for the main one and `val/NAME/gen_loss` for the others."""
+    trainer, settings, progress = state.trainer, state.trainer.settings, state.progress
+    metrics, criterion = dict(progress.unvalidated or {}), settings.train.select_by
+    for name, dataset in state.validation.items():
+        with trainer.evaluating() as model:
+            batch_size = min(
+                settings.train.fixed_batch_size, trainer.sampler.batch_size if trainer.fits_batch else 1 << 30
+            )
+            found = measure_losses(model, dataset, batch_size, trainer.accelerator)
+        if criterion != GENERATION:
+            with trainer.evaluating(decoding=True) as model:
+                found |= measure_scores(model, dataset, settings, trainer.accelerator)
+        metrics |= {f"val/{key}" if name == "dataset" else f"val/{name}/{key}": value for key, value in found.items()}
 
-
-def _keep_best(run: Run, engine: Engine, progress: Progress, figures: dict[str, float]) -> None:
-    criterion = engine.settings.train.select_by
-    value = figures.get(f"val/{criterion}")
-    sign = -1 if criterion == GENERATION else 1
-    if (
-        value is not None
-        and math.isfinite(value)
-        and (progress.best_value is None or sign * value > sign * progress.best_value)
-    ):
+    value, sign = metrics.get(f"val/{criterion}"), -1 if criterion == GENERATION else 1
+    if value is not None and (progress.best_value is None or sign * value > sign * progress.best_value):
         progress.best_value, progress.best_step = value, progress.step
-        save(run.path("best"), engine, progress)
+    progress.unvalidated, progress.finished = None, progress.step == len(trainer.sampler)
+    for callback in callbacks:
+        callback.on_validation(state, metrics)
 
 
-def _keep_epoch(run: Run, engine: Engine, progress: Progress, epoch: int) -> None:
-    if kept := engine.settings.train.keep_epochs:
-        save(run.path(f"epoch-{epoch}"), engine, progress)
-        if engine.accelerator.is_main_process:
-            run.path(f"epoch-{epoch - kept}").unlink(missing_ok=True)
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Catch Ctrl-C and SIGTERM, so that the step can end and be saved. Yields a list of the signals so far."""
+    received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    earlier = [signal.signal(number, lambda number, _: received.append(number)) for number in numbers]
+    try:
+        yield received
+    finally:
+        for number, handler in zip(numbers, earlier, strict=True):
+            signal.signal(number, handler)

@@ -1,0 +1,100 @@
+"""The commands that prepare a workspace and its data: `init`, `extract` and `preprocess`."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+from avdialog.cli.arguments import add_preset, preset_settings, user_path
+from avdialog.errors import UserError, suggestion
+from avdialog.workspace import write_workspace
+
+
+def init_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", type=user_path, default=".", metavar="DIR", help="default: the current folder")
+
+
+def init_command(args: Namespace) -> None:
+    """Write the presets, scripts and folders for working outside a checkout.
+
+    example:
+      avdialog init --out my-experiments
+    """
+    print("\n".join(map(str, write_workspace(args.out))) or "Everything is there already.")
+
+
+def extract_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("videos", nargs="+", metavar="VIDEO_OR_FOLDER")
+    parser.add_argument("--out", type=user_path, metavar="DIR", help="default: the setting dataset.features")
+    parser.add_argument("--streams", metavar="A,B", help="only these of the preset's extractors")
+    parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="I/N", help="part I of N, from 0 to N-1")
+    add_preset(parser, default="mixer_video")
+
+
+def extract_command(args: Namespace) -> None:
+    """Turn video files into the streams that training reads, and a transcript.
+
+    example, in the video demo's folder:
+      avdialog extract new_clip.mp4 --out my_features --streams appearance,sound
+    """
+    words = args.videos + args.overrides  # argparse cannot tell them apart
+    args.overrides = [word for word in words if "=" in word and not user_path(word).exists()]
+    places = [user_path(word) for word in words if word not in args.overrides]
+    settings = preset_settings(args)
+    if not places:
+        raise UserError("Name a video file, or a folder of them.")
+    if not settings.extract:
+        raise UserError(f"The preset {args.model} names no extractors under `extract`; mixer_video does.")
+    names = re.split(r"\s*,\s*", args.streams) if args.streams else list(settings.extract)
+    for name in (name for name in names if name not in settings.extract):
+        hint = suggestion(name, settings.extract)
+        raise UserError(f"There is no extractor named {name}.{hint} There are: {', '.join(settings.extract)}.")
+
+    from avdialog.extract.extraction import Extraction, extract_to_files
+    from avdialog.files.videos import find_videos
+    from avdialog.runtime.devices import best_device
+
+    index, shards = args.shard
+    videos = dict(sorted(find_videos(places).items())[index::shards])
+    out = args.out or settings.dataset.features
+    extraction = Extraction({name: settings.extract[name] for name in names}, best_device(settings.cpu))
+    extracted, skipped, empty, failures = extract_to_files(extraction, videos, out)
+    print(f"{out}: {extracted} extracted, {skipped} done before, {len(failures)} failed.")
+    for name, count in empty.items():
+        print(f"{name} is empty for {count} of them.")
+    if failures:
+        raise UserError("\n  ".join([f"{len(failures)} of {len(videos)} videos failed:", *failures]))
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N-1, such as 0/4")
+    return int(match[1]), int(match[2])
+
+
+def preprocess_arguments(parser: ArgumentParser) -> None:
+    add_preset(parser)
+    parser.add_argument("--split", choices=["train", "val", "test"], help="default: every split whose file is there")
+    published = parser.add_argument_group("flags of the published script")
+    published.add_argument("--log_dir", metavar="DIR", help="where to write; the setting `processed`")
+    published.add_argument("--add_state_tokens", nargs="?", const="true", metavar="BOOL", help="`input.state_tokens`")
+    published.add_argument(
+        "--log_dataset", nargs="?", const="true", metavar="BOOL", help="accepted; a store is always written"
+    )
+
+
+def preprocess_command(args: Namespace) -> None:
+    """Tokenise the dialogs, and store each video's features once.
+
+    example, in the demo's folder:
+      avdialog preprocess --model mixer --split train
+    """
+    for flag in ("add_state_tokens", "log_dataset"):  # a bare flag takes the setting that follows it for its value
+        if "=" in (getattr(args, flag) or ""):
+            args.overrides.append(getattr(args, flag))
+            setattr(args, flag, "true")
+    settings = preset_settings(args, log_dir="processed", add_state_tokens="input.state_tokens")
+
+    from avdialog.data.preprocess import preprocess
+
+    for source, store in preprocess(settings, args.split):
+        print(f"{source.split}: {len(store.dialogs):,} dialogs of {source.path} are in {store.folder}")

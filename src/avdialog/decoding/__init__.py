@@ -1,1 +1,0 @@
-"""From a model's next-token probabilities to answers."""

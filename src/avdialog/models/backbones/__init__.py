@@ -1,0 +1,1 @@
+"""One file for each family of backbone: its input layout, and how its layers are called."""

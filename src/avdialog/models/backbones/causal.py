@@ -1,0 +1,189 @@
+"""A decoder-only model with Llama's structure as the backbone.
+
+The mixer's modalities are the streams and the caption, which all come before the dialog, so no answer can reach an
+earlier position through it.
+"""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, DynamicCache
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from avdialog.config.settings import Settings
+from avdialog.data.batch import IGNORED, Batch, Example
+from avdialog.data.layout import Layout
+from avdialog.data.vocabulary import TokenDialog, Vocabulary
+from avdialog.errors import UserError
+from avdialog.models.attention import additive_mask, attention_probabilities
+from avdialog.models.decoder import Decoder
+from avdialog.models.mst_mixer import Encoded, Model
+
+log = logging.getLogger(__name__)
+
+
+_SLOT = re.compile(r"@@(\d+)@@")
+
+
+class ChatLayout(Layout):
+    """A decoder-only model's input: `[start] rows <s1> rows <s0> … caption <s4> chat`, as attention looks back.
+
+    The template is rendered around numbered slots, and the utterances' ids take their places, so users' text never
+    passes through it. The label at a position is the token that comes next.
+    """
+
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, positions: int = 1 << 30) -> None:
+        super().__init__(settings, vocabulary, positions)
+        tokenizer = vocabulary.tokenizer
+        if not tokenizer.chat_template:
+            raise UserError(f"{settings.backbone.name} has no chat template. Use an instruction-tuned model.")
+        self.modalities = [*settings.streams, "caption"]
+        self.caption_state = self.state(self.input.history_token or self.input.question_token)
+        self.pack_length = self.input.pack_length
+        self._prompts: dict[int, list[list[int] | int]] = {}
+
+        closing = _SLOT.split(self._render(2))[-1]
+        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.end_id = next((token for token in self._ids(closing) if token in special), tokenizer.eos_token_id)
+        # The model expects its start token first, so the streams go after it.
+        text, start = self._render(3), tokenizer.bos_token
+        self.start = [tokenizer.bos_token_id] if start and text.startswith(start) and text.count(start) == 1 else []
+
+        self.one_pass = self.input.one_pass and self.input.history is None
+        if self.one_pass and not all(self._only_appends(rounds) for rounds in range(3)):
+            log.info("The chat template of %s rewrites earlier turns: training turn by turn.", settings.backbone.name)
+            self.one_pass = False
+
+    def arrange(
+        self, dialog: TokenDialog, first: int, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]
+    ) -> tuple[Example, int]:
+        ids = list(self.start)
+        modalities = []
+        contents = [*([self.placeholder_id] * len(rows) for rows in streams), caption]
+        for content, state in zip(contents, [*self.stream_states, self.caption_state], strict=True):
+            modalities.append((len(ids) + len(content), len(ids), len(content)))
+            ids += content + state
+
+        answer_starts = {}
+        for piece in self._prompt(turns[-1] - first):
+            if isinstance(piece, int):
+                turn, is_answer = first + piece // 2, piece % 2
+                if is_answer:
+                    answer_starts[turn] = len(ids)
+                piece = (dialog.answers[turn] or []) if is_answer else dialog.questions[turn]
+            ids += piece
+        prompt_length = answer_starts[turns[-1]] = len(ids)
+        ids += dialog.answers[turns[-1]] or []
+
+        labels = [IGNORED] * len(ids)
+        for turn in turns:
+            if (answer := dialog.answers[turn]) is not None:
+                labels[answer_starts[turn] - 1 : answer_starts[turn] + len(answer)] = [*answer, self.end_id]
+        return Example(ids, labels, modalities, streams), prompt_length
+
+    def _prompt(self, rounds: int) -> list[list[int] | int]:
+        """The template's ids, and each utterance's number, for a question after so many rounds."""
+        if rounds not in self._prompts:
+            parts = _SLOT.split(self._render(2 * rounds + 1))
+            pieces: list[list[int] | int] = [int(p) if index % 2 else self._ids(p) for index, p in enumerate(parts)]
+            pieces[0] = self._ids(parts[0])[len(self.start) :]
+            self._prompts[rounds] = pieces
+        return self._prompts[rounds]
+
+    def _only_appends(self, rounds: int) -> bool:
+        shorter, longer = self._prompt(rounds), self._prompt(rounds + 1)
+        return longer[: len(shorter) + 1] == [*shorter, 2 * rounds + 1]
+
+    def _render(self, utterances: int) -> str:
+        messages = [{"role": ("user", "assistant")[n % 2], "content": f"@@{n}@@"} for n in range(utterances)]
+        return self.vocabulary.tokenizer.apply_chat_template(
+            messages,
+            tokenize=False,
+            add_generation_prompt=utterances % 2 == 1,
+            # Some templates print today's date, which would make a run's input change overnight.
+            strftime_now=lambda _: "1 Jan 2025",
+        )
+
+    def _ids(self, text: str) -> list[int]:
+        return self.vocabulary.tokenizer.encode(text, add_special_tokens=False)
+
+
+class CausalModel(Model):
+    """MST-MIXER on Llama, Mistral or Qwen."""
+
+    auto_class = AutoModelForCausalLM
+    layout_class = ChatLayout
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.backbone.model.layers
+
+    def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
+        # Padding comes last, where nothing attends to it, so only packed rows need a mask.
+        mask = None
+        if batch.packed:
+            everywhere = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
+            mask = _causal_mask(batch.positions, everywhere, embeddings.dtype)
+        rotary = self.backbone.model.rotary_emb(embeddings, batch.positions)
+        arguments = {"attention_mask": mask, "position_ids": batch.positions, "position_embeddings": rotary}
+        return embeddings, arguments | {"cache": cache}
+
+    @torch.no_grad()
+    def attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], rows: Tensor, queries: Tensor) -> Tensor:
+        module, normed, (cos, sin) = layer.self_attn, layer.input_layernorm(hidden), arguments["position_embeddings"]
+
+        def heads(kind: str, where: Any) -> Tensor:
+            projected = getattr(module, f"{kind}_proj")(normed[where]).unflatten(-1, (-1, module.head_dim))
+            projected = getattr(module, f"{kind}_norm", nn.Identity())(projected).transpose(1, 2)  # Qwen3 has norms
+            return apply_rotary_pos_emb(projected, projected[:, :0], cos[where], sin[where])[0]
+
+        mask = _causal_mask(arguments["position_ids"][rows], queries, hidden.dtype)
+        query, key = heads("q", (rows[:, None], queries)), heads("k", slice(None))[rows]
+        return attention_probabilities(query, key, mask, module.scaling)
+
+    def answer_attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], batch: Batch) -> list[Tensor]:
+        everywhere = torch.arange(hidden.shape[1], device=self.device).expand(len(batch), -1)
+        return [self.attention(layer, hidden, arguments, batch.rows, everywhere)]
+
+    def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
+        encoded = self.encode(batch, trace=trace)
+        return self.backbone.model.norm(encoded.hidden), encoded
+
+    def start(self, batch: Batch) -> Decoder:
+        return CausalDecoder(self, batch)
+
+
+def _causal_mask(positions: Tensor, queries: Tensor, dtype: torch.dtype) -> Tensor:
+    """The mask [E, 1, Q, L] that lets each of `queries` [E, Q] attend to its own example, up to itself."""
+    example_starts = queries - positions.gather(1, queries)
+    keys = torch.arange(positions.shape[1], device=positions.device)
+    return additive_mask(((keys >= example_starts[..., None]) & (keys <= queries[..., None]))[:, None], dtype)
+
+
+class CausalDecoder(Decoder):
+    """The whole model over the prompt, whose keys start the cache."""
+
+    def __init__(self, model: CausalModel, batch: Batch) -> None:
+        super().__init__(DynamicCache(), batch.mask)
+        self.model, self.prompt_lengths = model, batch.mask.sum(1, keepdim=True)
+        hidden = model.encode(batch, with_losses=False, cache=self.cache).hidden
+        last = hidden.take_along_dim(self.prompt_lengths[..., None] - 1, 1)
+        self.log_probs = model.logits(model.backbone.model.norm(last)).log_softmax(-1)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.backbone.dtype
+
+    def keep(self, examples: Tensor) -> None:
+        super().keep(examples)
+        self.prompt_lengths = self.prompt_lengths[examples]
+
+    def logits(self, tokens: Tensor, attention_mask: Tensor) -> Tensor:
+        positions = (self.prompt_lengths + self.length).expand_as(tokens)
+        output = self.model.backbone.model(tokens, attention_mask, positions, cache=self.cache, use_cache=True)
+        return self.model.logits(output.last_hidden_state)

@@ -1,0 +1,541 @@
+"""MST-MIXER (Abdessaied, Shi and Bulling, ECCV 2024): the whole method, with each formula beside its code.
+
+    1. The model    `Model.encode` is the loop: embed; for each layer, track, mix, write back, layer
+    2. Input        `StreamProjection`
+    3. Tracking     `select_by_attention`, `Tracker.track`, and the way back: `Tracker.write_back`
+    4. Graphs       `knn_graph`, `learn_graphs`, `APPNP`, `posterior_and_prior`
+    5. The mixer    `MSTMixer`: the local stage and the global stage
+    6. Loss         `elbo`, `total_loss`
+
+Beam search is in `inference/decoding.py`. All modalities run as one dense tensor with a mask, so an example gets the
+same result in any batch.
+
+Shapes: E examples, R rows of the batch (E, unless examples are packed), L positions, d width, M modalities,
+k nodes of a modality, and G groups of n nodes: M groups of k in the local stage, one of M·k in the global stage.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avdialog.config.plugins import plugin
+from avdialog.config.settings import MixerSettings, Settings, StreamSettings
+from avdialog.data.batch import Batch
+from avdialog.data.layout import Layout
+from avdialog.models.decoder import Decoder
+from avdialog.models.gnn import GAT, GCN, SAGE, GroupedLinear
+from avdialog.runtime.execution import at_least_float32, compute_dtype
+
+Losses = dict[str, Tensor]
+GENERATION = "gen_loss"
+# A is not normalised, so at full scale Z would swamp the pretrained model.
+WRITTEN_BACK_SCALE = 0.1
+
+
+class Mixed(NamedTuple):
+    """What a mixer returns."""
+
+    nodes: Tensor  # Z, [E, M, k, d]
+    losses: Losses = {}  # noqa: RUF012  each [E]
+    graphs: dict[str, Tensor] = {}  # noqa: RUF012  each [E, G, n, n]
+
+
+class Nodes(NamedTuple):
+    """The nodes that tracking chose."""
+
+    values: Tensor  # X, [E, M, k, d]
+    positions: Tensor  # [E, M, k]
+    mask: Tensor  # [E, M, k], false where a modality has fewer than k candidates
+    losses: Losses  # any that a custom selector returned
+
+
+class Encoded(NamedTuple):
+    """The input after the backbone's layers."""
+
+    hidden: Tensor  # [R, L, d]
+    calls: dict[int, tuple[Nodes, Mixed]]  # the mixer's, by the layer that each ran before
+    attention: list[Tensor]  # if traced, for each layer [E, labels, L]: from the answer to the input
+
+
+class Outputs(NamedTuple):
+    """The results of a forward pass."""
+
+    losses: Losses  # each [E]; the cross-entropy is summed over an example's label tokens
+    logits: Tensor  # [label tokens, vocabulary]
+    encoded: Encoded
+
+
+# 1. The model
+
+
+class Model(nn.Module, ABC):
+    """A pretrained backbone with stream projections and the mixer. `backbones/` has a subclass for each family."""
+
+    auto_class: ClassVar[Any]
+    layout_class: ClassVar[type[Layout]]
+
+    def __init__(self, backbone: Any, settings: Settings, layout: Layout) -> None:
+        super().__init__()
+        self.backbone, self.layout = backbone, layout
+        table = backbone.get_input_embeddings()
+        self.projections: Any = nn.ModuleList(StreamProjection(stream, table) for stream in settings.streams.values())
+        self.register_buffer("added_ids", torch.tensor(layout.vocabulary.added_ids), persistent=False)
+        self.added_embeddings: nn.Parameter | None = None  # used where the backbone's own embeddings are frozen
+
+        # One mixer, with one set of weights, runs before every `mixer.every`-th layer and before the last.
+        self.tracker: Tracker | None = None
+        self.mixed_layers: list[int] = []
+        if settings.mixer.kind != "none":
+            self.tracker = Tracker(settings.mixer, len(layout.modalities), table.embedding_dim)
+            self.mixed_layers = sorted({*range(0, len(self.layers), settings.mixer.every), len(self.layers) - 1})
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("added_ids").device
+
+    def forward(self, batch: Batch, trace: bool = False) -> Outputs:
+        """Predict the batch's labels. `trace` also keeps the answer's attention and every mixer call's graphs."""
+        states, encoded = self.answer_states(batch, trace)
+        logits = self.logits(take(states, batch.label_slots))
+        per_token = F.cross_entropy(logits, batch.labels.flatten()[batch.label_slots], reduction="none")
+        losses = {GENERATION: per_token.new_zeros(len(batch)).index_add(0, batch.label_examples, per_token)}
+        if self.mixed_layers:  # only the last call's losses count
+            nodes, mixed = encoded.calls[self.mixed_layers[-1]]
+            losses |= add_losses(mixed.losses, nodes.losses)
+        return Outputs(losses, logits, encoded)
+
+    def encode(self, batch: Batch, *, with_losses: bool = True, trace: bool = False, cache: Any = None) -> Encoded:
+        """Run the input through the backbone's layers, with the mixer between them."""
+        hidden, arguments = self.prepare(self.embed(batch), batch, cache)
+        calls, answer_attention, state_attention = {}, [], None
+        for index, layer in enumerate(self.layers):
+            if self.tracker and index in self.mixed_layers:
+                last = trace or (with_losses and index == self.mixed_layers[-1])
+                nodes = self.tracker.track(hidden, batch, state_attention)
+                mixed = self.tracker.mix(nodes, last)
+                hidden = self.tracker.write_back(hidden, batch, nodes, mixed.nodes)
+                calls[index] = nodes, mixed
+            if index + 1 in self.mixed_layers:
+                # Only the state tokens' rows are needed, so the layer itself can use fused attention.
+                state_attention = self.attention(layer, hidden, arguments, batch.rows, batch.states)
+            if trace:
+                answer_attention += self.answer_attention(layer, hidden, arguments, batch)
+            hidden = self.run_layer(layer, hidden, arguments)
+        return Encoded(hidden, calls, answer_attention)
+
+    def embed(self, batch: Batch) -> Tensor:
+        """The token embeddings [R, L, d], with each stream's projected rows in place of its placeholders."""
+        flat = self.backbone.get_input_embeddings()(batch.ids.flatten())
+        if self.added_embeddings is not None:
+            matches = batch.ids.view(-1, 1) == self.get_buffer("added_ids")
+            added = F.embedding(matches.int().argmax(1), self.added_embeddings)
+            flat = torch.where(matches.any(1, keepdim=True), added, flat)
+        if self.projections:
+            streams = zip(self.projections, batch.streams, batch.times, strict=True)
+            rows = torch.cat([project(rows.to(flat.dtype), times) for project, rows, times in streams])
+            flat = flat.index_copy(0, torch.cat(batch.slots), rows.to(flat.dtype))
+        return flat.unflatten(0, batch.ids.shape)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return at_least_float32(self.backbone.lm_head(states))
+
+    def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
+        return layer(hidden, **arguments)
+
+    def answer_attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], batch: Batch) -> list[Tensor]:
+        """The answer's attention in one of `layers`, for a family whose answer is among their input."""
+        return []
+
+    @property
+    @abstractmethod
+    def layers(self) -> nn.ModuleList:
+        """The layers that read the input, and that the mixer runs between."""
+
+    @abstractmethod
+    def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
+        """The first layer's input, and the keyword arguments of every layer."""
+
+    @abstractmethod
+    def attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], rows: Tensor, queries: Tensor) -> Tensor:
+        """The layer's attention [E, Q, L] from the positions `queries` [E, Q] of `rows` [E], averaged over heads."""
+
+    @abstractmethod
+    def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
+        """The last hidden states, one for each entry of the batch's labels, and the result of `encode`."""
+
+    @abstractmethod
+    def start(self, batch: Batch) -> Decoder:
+        """Encode the prompts, and begin one empty hypothesis for each."""
+
+
+# 2. Input
+
+
+class StreamProjection(nn.Linear):
+    """The linear layer that turns a stream's rows into embeddings. As published, it is just W x + b.
+
+    Raw features can be many times the size of a token, and mostly their mean and a few directions. So with
+    `standardize` it is σ (W P (x - mean) + b), where P whitens the rows and σ is the spread of the token embeddings.
+    With `time_embedding`, a learned function of the row's time t, from 0 to 1, is added: σ Σ_j u_j cos(π j t) / j.
+    """
+
+    TIME_FREQUENCIES = 4
+
+    def __init__(self, stream: StreamSettings, table: nn.Embedding) -> None:
+        super().__init__(stream.width, table.embedding_dim)
+        self.standardize, self.dropout = stream.standardize, nn.Dropout(stream.dropout)
+        timed = stream.time_embedding and stream.timed
+        self.time = nn.Parameter(torch.randn(self.TIME_FREQUENCIES, table.embedding_dim)) if timed else None
+        if self.standardize or timed:
+            self.scale = nn.Buffer(table.weight.detach().std() * getattr(table, "embed_scale", 1))
+        if self.standardize:
+            self.mean, self.whitening = nn.Buffer(torch.zeros(stream.width)), nn.Buffer(torch.eye(stream.width))
+
+    def fit(self, rows: Tensor) -> None:
+        """Set the mean and P from training rows. P gives each column unit variance, then multiplies by (C + I)^-1/2.
+
+        C is the columns' correlation, and I keeps its weak directions from being blown up. The result has unit power.
+        """
+        self.mean.copy_(rows.mean(0))
+        std = rows.std(0, correction=0)
+        std = std.clamp_min(0.1 * std[std > 0].median()) if std.any() else std + 1  # for columns that hardly vary
+        standard = (rows - self.mean) / std
+        variances, directions = torch.linalg.eigh((standard.T @ standard).double() / len(rows))
+        power = (variances / (variances + 1)).mean().clamp_min(1e-2)
+        self.whitening.copy_(directions * ((variances + 1) * power).rsqrt() @ directions.T / std[:, None])
+
+    def forward(self, rows: Tensor, times: Tensor) -> Tensor:  # type: ignore[override]
+        if self.standardize:
+            embeddings = self.scale * super().forward(self.dropout((rows - self.mean) @ self.whitening))
+        else:
+            embeddings = super().forward(self.dropout(rows))
+        if self.time is None:
+            return embeddings
+        j = torch.arange(1, len(self.time) + 1, dtype=self.time.dtype, device=rows.device)
+        return embeddings + self.scale * (torch.cos(torch.pi * j * times[:, None]) / j) @ self.time
+
+
+# 3. Tracking and write-back
+
+
+def select_by_attention(hidden: Tensor, batch: Batch, attention: Tensor | None, k: int) -> Tensor:
+    """The positions [E, M, k] of the k candidates that each state token attended to most in the layer before.
+
+    The first layer has no `attention` [E, M, L]. It takes distinct random candidates in training, and otherwise
+    those at round(linspace(0, c - 1, k)). With c < k candidates, only the first c positions count.
+    """
+    if attention is not None:
+        scores = attention
+    elif batch.noise is not None:
+        scores = batch.noise[batch.rows, None]
+    else:
+        gaps = (batch.counts.clamp_max(k) - 1).clamp_min(1)
+        step = (batch.counts - 1).double() / gaps  # in numpy.linspace's arithmetic, which decides the halves
+        return batch.starts[..., None] + (torch.arange(k, device=hidden.device) * step[..., None]).round().long()
+    offsets = torch.arange(hidden.shape[1], device=hidden.device) - batch.starts[..., None]
+    candidates = (offsets >= 0) & (offsets < batch.counts[..., None])
+    return torch.where(candidates, scores, -1.0).topk(k, dim=-1).indices
+
+
+class Tracker(nn.Module):
+    """State tracking: it takes each modality's nodes out of the hidden states H, and writes the mixer's Z back."""
+
+    def __init__(self, settings: MixerSettings, modalities: int, width: int) -> None:
+        super().__init__()
+        self.top_k, self.keep = settings.top_k, settings.keep
+        self.select = plugin("mixer.selector", settings.selector, SELECTORS)
+        self.mixer = plugin("mixer.kind", settings.kind, MIXERS)(settings, modalities, width)
+
+    def track(self, hidden: Tensor, batch: Batch, attention: Tensor | None) -> Nodes:
+        """X_i: the rows of H at modality i's min(top_k, candidates) nodes."""
+        k = min(self.top_k, hidden.shape[1])
+        positions, losses = split_losses(self.select(hidden, batch, attention, k))
+        mask = torch.arange(k, device=hidden.device) < batch.counts[..., None]
+        positions = positions * mask
+        return Nodes(take(hidden, batch.rows[:, None, None] * hidden.shape[1] + positions), positions, mask, losses)
+
+    def mix(self, nodes: Nodes, last: bool) -> Mixed:
+        """Z, the mixer's new values for the nodes."""
+        x = nodes.values
+        # A decoder-only model's hidden states reach tens of thousands, and their products would overflow float16.
+        too_narrow = compute_dtype(x.device, x.dtype) == torch.float16
+        with torch.autocast(x.device.type, enabled=False) if too_narrow else nullcontext():
+            return Mixed(*self.mixer(x, nodes.mask, last))
+
+    def write_back(self, hidden: Tensor, batch: Batch, nodes: Nodes, z: Tensor) -> Tensor:
+        """keep · H + (1 - keep) · H', with keep = 0.9.
+
+        H' is H, but for each node's row, which is its row of Z, and each state token's, which is the mean of its
+        modality's rows of Z. A state token that is itself a node takes the node's value, and that of an absent
+        modality stays as it is.
+        """
+        z = torch.where(nodes.mask[..., None], z.to(hidden.dtype), 0)
+        means = z.sum(2, keepdim=True) / nodes.mask.sum(2).clamp_min(1)[..., None, None]
+        states = batch.states[..., None]
+        state_is_node = (nodes.mask & (nodes.positions == states)).any(2, keepdim=True)
+        written = torch.cat([nodes.mask, nodes.mask[..., :1] & ~state_is_node], 2)
+        slots = batch.rows[:, None, None] * hidden.shape[1] + torch.cat([nodes.positions, states], 2)
+        changes = (torch.cat([z, means], 2) - take(hidden, slots)) * written[..., None]
+        flat = hidden.flatten(0, 1).index_add(0, slots.flatten(), changes.flatten(0, 2), alpha=1 - self.keep)
+        return flat.view_as(hidden)
+
+
+# 4. Graphs. X is [E, G, n, d], `mask` [E, G, n] and a graph [E, G, n, n], with 0 wherever a node is padding.
+
+
+@torch.no_grad()
+def knn_graph(x: Tensor, mask: Tensor, neighbours: int) -> Tensor:
+    """A0[m, n] = 1 where n is among the nodes most cosine-similar to m, itself included. It is not made symmetric."""
+    unit, edges = F.normalize(at_least_float32(x), dim=-1), edge_mask(mask)
+    with torch.autocast(x.device.type, enabled=False):
+        similarity = torch.where(edges, unit @ unit.mT, -torch.inf)
+    nearest = similarity.topk(min(neighbours, x.shape[-2]), dim=-1).indices
+    return torch.zeros_like(similarity).scatter_(-1, nearest, 1.0) * edges
+
+
+class GraphLearner(nn.Module):
+    """The weights of a graph learner: w, and for a local one the square linear layer that X passes through first."""
+
+    def __init__(self, groups: int, width: int, heads: int, local: bool) -> None:
+        super().__init__()
+        self.project = GroupedLinear(groups, width) if local else nn.Identity()
+        bound = (6 / (heads + width)) ** 0.5  # Xavier-uniform
+        self.w = nn.Parameter(torch.empty(groups, heads, width).uniform_(-bound, bound))
+
+
+def learn_graphs(learners: list[Any], inputs: list[Tensor], mask: Tensor) -> tuple[Tensor, ...]:
+    """G(X)[m, n] = relu(mean over heads h of cos(w_h ⊙ x_m, w_h ⊙ x_n)), for several learners in one product."""
+    if learners[0] is None:  # the ablation with random graphs
+        edges = edge_mask(mask)
+        return tuple(F.relu(torch.randn_like(edges, dtype=at_least_float32(x).dtype)) * edges for x in inputs)
+    x = torch.stack([learner.project(each) for learner, each in zip(learners, inputs, strict=True)])
+    w = torch.stack([learner.w for learner in learners]).to(x.dtype)[:, None, :, :, None]
+    # (w_h ⊙ x_m) · (w_h ⊙ x_n) = (w_h² ⊙ x_m) · x_n: [learners, E, G, heads, n, n]
+    dots = ((w * w * x[:, :, :, None]).flatten(3, 4) @ x.mT).unflatten(3, (-1, x.shape[3]))
+    dots = at_least_float32(dots)
+    # Padding gets an infinite norm, and so no edges. A row of zeros gets a tiny one, and so a finite gradient.
+    inverse_norms = (dots.diagonal(dim1=-2, dim2=-1) + torch.where(mask[:, :, None], 1e-20, torch.inf)).rsqrt()
+    return F.relu((dots * inverse_norms[..., :, None] * inverse_norms[..., None, :]).mean(3)).unbind()
+
+
+class APPNP(nn.Module):
+    """The GNN: h = lin2(relu(lin1(X))); x = h; K times, x = 0.9 A x + 0.1 h; the result is x / K."""
+
+    def __init__(self, settings: MixerSettings, groups: int, width: int, output_scale: float) -> None:
+        super().__init__()
+        self.steps, self.teleport = settings.gnn_steps, settings.teleport
+        self.dropout = nn.Dropout(settings.dropout)
+        self.lin1 = GroupedLinear(groups, width)
+        self.lin2 = GroupedLinear(groups, width, output_scale)
+
+    def forward(self, nodes: Tensor, graph: Tensor) -> Tensor:
+        h = self.lin2(self.dropout(F.relu(self.lin1(self.dropout(nodes)))))
+        x = h.flatten(0, 1) / self.steps  # all that follows is linear in h
+        spread, restart = (1 - self.teleport) * graph.to(x.dtype).flatten(0, 1), self.teleport * x
+        for _ in range(self.steps):
+            x = torch.baddbmm(restart, spread, x)
+        return x.view(h.shape)
+
+
+def mlp(groups: int, width: int, layers: int, dropout: float, output_scale: float) -> nn.Sequential:
+    """The prior's MLP: one linear layer, or linear, GELU, dropout, linear."""
+    hidden = [GroupedLinear(groups, width), nn.GELU(), nn.Dropout(dropout)] if layers == 2 else []
+    return nn.Sequential(*hidden, GroupedLinear(groups, width, output_scale))
+
+
+class GraphNetwork(nn.Module):
+    """The weights of a posterior or a prior: the learners G1 and G2, a GNN, and for a prior an MLP."""
+
+    def __init__(self, settings: MixerSettings, groups: int, width: int, *, local: bool, prior: bool) -> None:
+        super().__init__()
+        written_back = not local or settings.stages == "local"
+        output_scale = WRITTEN_BACK_SCALE if written_back else 1.0
+        self.learner1, self.learner2 = (
+            None if settings.random_graphs else GraphLearner(groups, size, settings.learner_heads, local)
+            for size in (width, 2 * width)
+        )
+        self.gnn = self.mlp = None
+        if written_back or not settings.random_graphs:  # else nothing reads Z, and its weights would get no gradient
+            self.gnn = plugin("mixer.gnn", settings.gnn, GNNS)(settings, groups, width, output_scale)
+            self.mlp = mlp(groups, width, settings.mlp_layers, settings.dropout, output_scale) if prior else None
+
+    def propagate(self, x: Tensor, a1: Tensor, a0: Tensor) -> tuple[Tensor, Losses]:
+        """[Z1, Z2], joined along the features: Z1 = GNN(X, A1), and Z2 = MLP(X) in a prior or else GNN(X, A0)."""
+        if self.gnn is None:
+            return torch.cat([x, x], -1), {}
+        if self.mlp is not None:
+            z1, losses = split_losses(self.gnn(x, a1.to(x.dtype)))
+            return torch.cat([z1, self.mlp(x)], -1), losses
+        z, losses = split_losses(self.gnn(torch.cat([x, x]), torch.cat([a1, a0]).to(x.dtype)))  # both in one call
+        return torch.cat(z.chunk(2), -1), {name: loss.view(2, -1).sum(0) for name, loss in losses.items()}
+
+
+def posterior_and_prior(
+    networks: list[GraphNetwork], x: Tensor, mask: Tensor, a0: Tensor, r: float, s: float
+) -> tuple[Tensor, list[Tensor], Losses]:
+    """Run a posterior, and a prior if there is a second network. Gives the mean of their Z, and each one's A.
+
+    posterior(X, A0):                        prior(X):
+      A1 = (1 - r) G1(X) + r A0                A1 = G1(X)
+      Z1 = GNN(X, A1)                          Z1 = GNN(X, A1)
+      Z2 = GNN(X, A0)                          Z2 = MLP(X)
+      A2 = (1 - r) G2([Z1, Z2]) + r A0         A2 = G2([Z1, Z2])
+
+    Both give A = (1 - s) A1 + s A2 and Z = (Z1 + Z2) / 2.
+    """
+
+    def biased(posterior: Tensor, *prior: Tensor) -> list[Tensor]:
+        return [torch.lerp(posterior, a0, r), *prior]
+
+    x = x.to(compute_dtype(x.device, x.dtype))  # once for all the products
+    a1 = biased(*learn_graphs([net.learner1 for net in networks], [x] * len(networks), mask))
+    z, losses = zip(*(net.propagate(x, graph, a0) for net, graph in zip(networks, a1, strict=True)), strict=True)
+    a2 = biased(*learn_graphs([net.learner2 for net in networks], list(z), mask))
+    graphs = [torch.lerp(first, second, s) for first, second in zip(a1, a2, strict=True)]
+    return torch.stack(z).unflatten(-1, (2, -1)).mean((0, -2)), graphs, add_losses(*losses)
+
+
+# 5. The mixer
+
+
+class MSTMixer(nn.Module):
+    """A local stage learns a graph within each modality; from those, a global stage learns one over all nodes."""
+
+    def __init__(self, settings: MixerSettings, modalities: int, width: int) -> None:
+        super().__init__()
+        self.stages, self.neighbours, self.conditioning = settings.stages, settings.neighbours, settings.conditioning
+        self.ratios = settings.initial_ratio, settings.second_ratio  # r and s
+        if self.stages != "global":
+            self.local_posterior = GraphNetwork(settings, modalities, width, local=True, prior=False)
+            self.local_prior = GraphNetwork(settings, modalities, width, local=True, prior=True)
+        if self.stages != "local":
+            self.global_posterior = GraphNetwork(settings, 1, width, local=False, prior=False)
+            self.global_prior = GraphNetwork(settings, 1, width, local=False, prior=True)
+
+    def forward(self, nodes: Tensor, mask: Tensor, last: bool) -> Mixed:
+        """New values Z for the nodes [E, M, k, d]. The losses are computed only in the `last` call."""
+        if self.stages == "global":
+            return self.global_stage(nodes, mask, None, last)
+        local = self.local_stage(nodes, mask, last)
+        if self.stages == "local":
+            return local
+        mixed = self.global_stage(nodes, mask, local.graphs["local_posterior"], last)
+        return Mixed(mixed.nodes, add_losses(local.losses, mixed.losses), local.graphs | mixed.graphs)
+
+    def local_stage(self, x: Tensor, mask: Tensor, last: bool) -> Mixed:
+        """Each modality has a posterior and a prior of its own, and A0 is the kNN graph of its nodes."""
+        networks = [self.local_posterior, self.local_prior]
+        if not last and self.stages == "both":  # the local Z are unused, so the prior feeds the loss alone
+            networks.pop()
+        inputs = x, mask, knn_graph(x, mask, self.neighbours)
+        if self.conditioning:
+            z, graphs, losses = self.conditioned(networks, inputs)
+        else:
+            z, graphs, losses = posterior_and_prior(networks, *inputs, *self.ratios)
+        if last:  # a mean over the modalities that the example has
+            losses = {
+                "elbo_local": elbo(graphs[0], graphs[1], mask).sum(-1) / mask[..., 0].sum(-1).clamp_min(1)
+            } | losses
+        return Mixed(z, losses, dict(zip(("local_posterior", "local_prior"), graphs, strict=False)))
+
+    def global_stage(self, nodes: Tensor, mask: Tensor, local_graphs: Tensor | None, last: bool) -> Mixed:
+        """X stacks all nodes, A0 is the block diagonal of the local posteriors' A, and Z = (Zq + Zp) / 2."""
+        x, mask = as_one_group(nodes), as_one_group(mask)
+        a0 = knn_graph(x, mask, self.neighbours) if local_graphs is None else block_diagonal(local_graphs)
+        z, (q, p), losses = posterior_and_prior([self.global_posterior, self.global_prior], x, mask, a0, *self.ratios)
+        if last:
+            losses = {"elbo_global": elbo(q, p, mask)[:, 0]} | losses
+        return Mixed(z.reshape(nodes.shape), losses, {"global_posterior": q, "global_prior": p})
+
+    def conditioned(
+        self, networks: list[GraphNetwork], inputs: tuple[Tensor, ...]
+    ) -> tuple[Tensor, list[Tensor], Losses]:
+        """Multi-modal conditioning: modality i's result is the mean, over all j, of what j's network gives for X_i."""
+        shape = inputs[0].shape[:2]
+        x, mask, a0 = (part.flatten(0, 1)[:, None].expand(-1, shape[1], *part.shape[2:]) for part in inputs)
+        z, graphs, losses = posterior_and_prior(networks, x, mask, a0, *self.ratios)
+        z, *graphs = (part.mean(1).unflatten(0, shape) for part in (z, *graphs))
+        return z, graphs, {name: loss.view(shape).mean(1) for name, loss in losses.items()}
+
+
+class KnnMixer(nn.Module):
+    """The ablation with no learners and no elbo: Z = GNN(X, the kNN graph of X)."""
+
+    def __init__(self, settings: MixerSettings, modalities: int, width: int) -> None:
+        super().__init__()
+        self.neighbours = settings.neighbours
+        self.gnn = plugin("mixer.gnn", settings.gnn, GNNS)(settings, 1, width, WRITTEN_BACK_SCALE)
+
+    def forward(self, nodes: Tensor, mask: Tensor, last: bool) -> Mixed:
+        x = as_one_group(nodes)
+        graph = knn_graph(x, as_one_group(mask), self.neighbours)
+        z, losses = split_losses(self.gnn(x, graph.to(x.dtype)))
+        return Mixed(z.reshape(nodes.shape), losses, {"knn": graph})
+
+
+SELECTORS = {"attention": select_by_attention}
+GNNS = {"appnp": APPNP, "gcn": GCN, "sage": SAGE, "gat": GAT}
+MIXERS = {"mst": MSTMixer, "knn": KnnMixer}
+
+
+# 6. Loss
+
+
+def elbo(q: Tensor, p: Tensor, mask: Tensor) -> Tensor:
+    """0.5 · the mean over a group's edges of KL(Bernoulli(sigmoid Aq) ‖ Bernoulli(sigmoid Ap)): [E, G]."""
+    divergence = q.sigmoid() * (q - p) + F.softplus(p) - F.softplus(q)  # 0 at padding, where both graphs are 0
+    return 0.5 * divergence.sum((-1, -2)) / mask.sum(-1).square().clamp_min(1)
+
+
+def mean_losses(sums: Mapping[str, Any], tokens: int, examples: int) -> dict[str, Any]:
+    """The cross-entropy as a mean over label tokens, and every other loss as a mean over examples."""
+    return {name: loss / (tokens if name == GENERATION else examples) for name, loss in sums.items()}
+
+
+def total_loss(losses: Losses, weights: Mapping[str, float]) -> Tensor:
+    """cross-entropy + 100 · elbo_local + 100 · elbo_global, with the default `loss_weights`."""
+    first, *others = (weights.get(name, 1.0) * loss for name, loss in losses.items())
+    return sum(others, first)
+
+
+def split_losses(output: Tensor | tuple[Tensor, Losses]) -> tuple[Tensor, Losses]:
+    """A GNN's or selector's result, and the named losses that it may return with it."""
+    return output if isinstance(output, tuple) else (output, {})
+
+
+def add_losses(*several: Losses) -> Losses:
+    total: Losses = {}
+    for losses in several:
+        for name, loss in losses.items():
+            total[name] = total[name] + loss if name in total else loss
+    return total
+
+
+# Tensor helpers
+
+
+def take(hidden: Tensor, slots: Tensor) -> Tensor:
+    """The rows of `hidden` [R, L, d] at `slots`, which count through all R · L positions."""
+    # Unlike indexing, index_select sums its gradient in a fixed order on the CPU.
+    return hidden.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
+
+
+def edge_mask(mask: Tensor) -> Tensor:
+    return mask[..., :, None] & mask[..., None, :]
+
+
+def as_one_group(tensor: Tensor) -> Tensor:
+    """[E, M, k, …] -> [E, 1, M·k, …]"""
+    return tensor.flatten(1, 2)[:, None]
+
+
+def block_diagonal(graphs: Tensor) -> Tensor:
+    """[E, M, k, k] -> [E, 1, M·k, M·k]"""
+    examples, modalities, k, _ = graphs.shape
+    same = torch.eye(modalities, dtype=graphs.dtype, device=graphs.device)
+    return (graphs[:, :, :, None, :] * same[:, None, :, None]).reshape(examples, 1, modalities * k, modalities * k)

@@ -1,1 +1,0 @@
-"""The published program's names and files. No other package knows them."""

@@ -1,0 +1,252 @@
+"""A run folder, which describes itself and can be moved.
+
+run.json                format, resolved settings, the features' origins, versions and the git commit
+backbone/               the backbone's configuration and the tokenizer
+training_answers.json   for consensus decoding's n-gram weights
+training_videos.json    so that no evaluation takes one of them for unseen
+<name>.safetensors      checkpoints: best, last, epoch-N, average
+finished                guards a run whose last checkpoint has been deleted to save space
+"""
+
+import logging
+import subprocess
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from avdialog import __version__
+from avdialog.config.hocon import Layer, flatten
+from avdialog.config.load import change_settings, resolve
+from avdialog.config.settings import DatasetSettings, Settings
+from avdialog.data.features import Origins
+from avdialog.errors import UserError, some_of
+from avdialog.files.atomic import read_lines, replacing, write_json
+from avdialog.files.extracted import TRANSCRIPT, describe_origin
+from avdialog.files.formats import read_stamped, stamp
+from avdialog.files.text import read_json
+from avdialog.files.videos import video_key
+from avdialog.models.build import Blueprint
+from avdialog.models.mst_mixer import Model
+from avdialog.runs.weights import load_strictly, read_progress, read_tensors, rename_metrics, write_checkpoint
+from avdialog.tasks.base import names_a_video
+
+log = logging.getLogger(__name__)
+
+
+FINISHED = "finished"
+
+
+class Run:
+    """A training run: its settings, its tokenizer and its checkpoints."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+        if not is_run(self.folder):
+            cause = "it has no run.json" if self.folder.exists() else "it does not exist"
+            beside = f" Beside it are {some_of(others)}." if (others := _runs_in(self.folder.parent)) else ""
+            raise UserError(f"{self.folder} is not a run: {cause}.{beside}")
+        self.description = read_stamped(self.folder / "run.json", "run")
+        if not isinstance(self.description.get("settings"), dict):
+            raise UserError(f"{self.folder / 'run.json'} has no settings.")
+        self.settings = resolve([Layer(str(self.folder / "run.json"), self.description["settings"])])
+        if self.description["version"] == 1:
+            self.settings = as_in_version_1(self.settings)
+
+    @classmethod
+    def create(
+        cls,
+        folder: Path,
+        blueprint: Blueprint,
+        answers: Sequence[str] = (),
+        videos: Sequence[str] | None = None,
+        **facts: Any,
+    ) -> "Run":
+        check_free(folder)
+        description = {
+            **stamp("run"),
+            "settings": blueprint.settings.model_dump(mode="json"),
+            "versions": {"avdialog": __version__} | {name: version(name) for name in ("torch", "transformers")},
+            "git_commit": _git_commit(),
+            **facts,
+        }
+        with replacing(folder) as draft:
+            blueprint.save(draft / "backbone")
+            write_json(draft / "run.json", description)
+            write_json(draft / "training_answers.json", answers)
+            write_json(draft / "training_videos.json", videos)
+        return cls(folder)
+
+    @property
+    def origins(self) -> Origins:
+        return self.description.get("origins", {})
+
+    @property
+    def saw_captions(self) -> bool:
+        return self.settings.input.caption != "none" and self.description.get("saw_captions", True)
+
+    def check_origins(self, found: Origins, place: object) -> None:
+        """Refuse features of another origin: at the same width, their answers would look right and mean nothing."""
+        for name, origin in found.items():
+            # A run that was trained on captions may be given any transcript in their place.
+            if origin != self.origins.get(name, origin if name == TRANSCRIPT else None):
+                raise UserError(
+                    f"{self.folder} was trained on {describe_origin(self.origins.get(name))} as its stream {name}, "
+                    f"but {place} has {describe_origin(origin)}. Give it features that were made the same way."
+                )
+
+    def training_answers(self) -> list[str]:
+        path = self.folder / "training_answers.json"
+        return read_json(path) if path.exists() else []
+
+    def training_videos(self) -> list[str] | None:
+        """The keys of the videos that the weights were trained on, if the run recorded them."""
+        path = self.folder / "training_videos.json"
+        return read_json(path) if path.exists() else None
+
+    def trained_on(self, videos: Iterable[str]) -> list[str]:
+        """Those of the videos that the run is known to have been trained on."""
+        known = set(self.training_videos() or ())
+        return [video for video in videos if video_key(video) in known]
+
+    def check_held_out(self, videos: list[str], dataset: DatasetSettings) -> None:
+        """Refuse to score videos as held out if the run may have been trained on them."""
+        own = self.settings.dataset
+        unrecorded = self.training_videos() is None or not all(map(names_a_video, videos))
+        other_share = dataset.holdout != own.holdout and dataset.train.resolve() == own.train.resolve()
+        if self.trained_on(videos) or (unrecorded and other_share and "imported_from" not in self.description):
+            raise UserError(
+                f"{self.folder} was trained on videos that dataset.holdout = {dataset.holdout:g} holds out of "
+                f"{dataset.train}. It was trained with dataset.holdout = {own.holdout:g} on {own.train}."
+            )
+
+    def check_overrides(self, settings: Settings) -> None:
+        """Refuse changed settings that a trained model cannot follow, and name those that only training reads."""
+        before, now = (flatten(each.model_dump(mode="json")) for each in (self.settings, settings))
+        changed = [key for key in before | now if before.get(key) != now.get(key)]
+        # A LoRA run loads its backbone by name, and that may have moved.
+        fixed = ["backbone.pretrained", *["backbone.name"] * (not self.settings.backbone.lora.rank)]
+        for key in (key for key in changed if key in fixed):
+            raise UserError(
+                f"{self.folder} has its own weights, from {key} = {before[key]}, so that setting cannot change."
+            )
+        if list(settings.streams) != list(self.settings.streams):
+            raise UserError(
+                f"{self.folder} was trained on the streams {', '.join(self.settings.streams) or '(none)'}. "
+                "To mask some, name the others in dataset.streams."
+            )
+        unread = ("optim.", "train.", "mixture.", "loss_weights.")
+        if unused := [key for key in changed if key.startswith(unread) and key != "train.batch_size"]:
+            log.warning("Only training reads these settings, so they change nothing here: %s.", some_of(unused))
+
+    def unfinished(self) -> str | None:
+        """How far training got, in words, if it has not ended."""
+        if (self.folder / FINISHED).exists() or not self.checkpoints:
+            return None
+        progress = read_progress(self.path("last") if "last" in self.checkpoints else self.path(self.checkpoints[0]))
+        if progress.get("finished", True):
+            return None
+        return f"step {progress['step']}" + (f" of {progress['total_steps']}" if progress.get("total_steps") else "")
+
+    def path(self, checkpoint: str) -> Path:
+        return self.folder / f"{checkpoint}.safetensors"
+
+    @property
+    def checkpoints(self) -> list[str]:
+        return sorted(path.stem for path in self.folder.glob("*.safetensors"))
+
+    def checkpoint(self, name: str | None = None) -> Path:
+        """A checkpoint's file: by default the best, or the last if nothing has been validated."""
+        names = self.checkpoints
+        name = name or ("last" if "last" in names and "best" not in names else "best")
+        if name not in names:
+            raise UserError(f"{self.folder} has no checkpoint named {name}. It has: {', '.join(names) or 'none yet'}.")
+        return self.path(name)
+
+    def blueprint(self, settings: Settings | None = None) -> Blueprint:
+        return Blueprint(settings or self.settings, self.folder / "backbone")
+
+    def load(self, checkpoint: str | None = None, blueprint: Blueprint | None = None, float64: bool = False) -> Model:
+        """The model with a checkpoint's weights, on the CPU and in evaluation mode."""
+        path = self.checkpoint(checkpoint)
+        blueprint = blueprint or self.blueprint()
+        backbone = self.settings.backbone
+        # A LoRA run holds only what it trained.
+        model = blueprint.build(pretrained=backbone.pretrained and backbone.lora.rank > 0)
+        load_strictly(model.double() if float64 else model, read_tensors(path), path)
+        return model
+
+
+def as_in_version_1(settings: Settings) -> Settings:
+    """The settings with the behaviour of runs in format 1, wherever today's defaults differ from it."""
+    overrides = [
+        f"streams.{name}.{key}=false" for name in settings.streams for key in ("standardize", "time_embedding")
+    ]
+    changed = change_settings(settings, overrides)
+
+    def by_row(dataset: DatasetSettings) -> DatasetSettings:  # no video column was looked for
+        if dataset.reader != "table" or dataset.columns.video is not None:
+            return dataset
+        return dataset.model_copy(update={"columns": dataset.columns.model_copy(update={"video": ""})})
+
+    mixture = {name: by_row(dataset) for name, dataset in settings.mixture.items()}
+    return settings.model_copy(
+        update={"streams": changed.streams, "dataset": by_row(settings.dataset), "mixture": mixture}
+    )
+
+
+def average(run: Run, names: list[str] | None = None) -> Path:
+    """Write the mean of some checkpoints, by default of the kept epochs, as the checkpoint `average`."""
+    names = names or [name for name in run.checkpoints if name.startswith("epoch-")]
+    if len(names) < 2:
+        raise UserError(
+            f"Averaging needs two or more checkpoints; {run.folder} has {', '.join(run.checkpoints)}. "
+            "Name them, or train with train.keep_epochs."
+        )
+    total: dict[str, Tensor] = {}
+    for name in names:
+        tensors = read_tensors(run.checkpoint(name))
+        total = {key: total.get(key, 0) + tensor.double() for key, tensor in tensors.items()}
+    mean = {key: (tensor / len(names)).to(tensors[key].dtype) for key, tensor in total.items()}
+    write_checkpoint(run.path("average"), mean, {"mean_of": names})
+    return run.path("average")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The metrics of each step that a run has logged."""
+    return [*map(rename_metrics, read_lines(folder / "metrics.jsonl"))]
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / "run.json").is_file()
+
+
+def check_free(folder: Path) -> None:
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        raise UserError(f"{folder} already exists and is not empty. Choose another name.")
+
+
+def _runs_in(root: Path) -> list[Path]:
+    return sorted(path.parent for path in root.glob("[!.]*/run.json"))
+
+
+def only_run(root: Path) -> Run:
+    folders = _runs_in(root)
+    if not folders:
+        raise UserError(f"There is no run in {root}. Train one, name one with --run, or try `avdialog demo`.")
+    if len(folders) > 1:
+        raise UserError(f"There are several runs; choose one with --run: {some_of(folders, 30)}.")
+    return Run(folders[0])
+
+
+def _git_commit() -> str | None:
+    checkout = Path(__file__).parents[3]
+    if not (checkout / ".git").exists():
+        return None
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

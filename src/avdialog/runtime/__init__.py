@@ -1,0 +1,1 @@
+"""Everything that changes how torch runs: devices, precision, processes and CPU speed-ups."""

@@ -1,0 +1,88 @@
+"""Several processes: summing values and gradients over them, and sharding a model."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+
+BUCKET_ELEMENTS = 1 << 26
+
+
+def sum_on_host(*values: int) -> list[int]:
+    """Each number summed over the processes, without waiting for a GPU."""
+    if not dist.is_initialized():
+        return list(values)
+    total = torch.tensor(values)
+    dist.all_reduce(total, group=_host_group())
+    return total.tolist()
+
+
+@cache
+def _host_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=6))
+
+
+def sum_over_processes(tensors: list[Tensor]) -> None:
+    """Replace each tensor by its sum over the processes, in a few large messages."""
+    if not dist.is_initialized():
+        return
+    buckets = np.cumsum([tensor.numel() for tensor in tensors]) // BUCKET_ELEMENTS
+    for _, group in itertools.groupby(zip(buckets, tensors, strict=True), lambda pair: pair[0]):
+        bucket = [tensor for _, tensor in group]
+        flat = torch.cat([tensor.flatten() for tensor in bucket])
+        dist.all_reduce(flat)
+        parts = flat.split([tensor.numel() for tensor in bucket])
+        torch._foreach_copy_(bucket, [part.view_as(tensor) for part, tensor in zip(parts, bucket, strict=True)])
+
+
+def sum_gradients(model: nn.Module) -> None:
+    """Sum the gradients over the processes. Done once after all batches, it lets each cut its share as it fits."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in weights:
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+    sum_over_processes([weight.grad for weight in weights if weight.grad is not None])
+
+
+def copy_from_first_process(model: nn.Module) -> None:
+    """Start every process from the same weights, even if a plugin's were drawn without torch's seed."""
+    for weight in model.parameters() if dist.is_initialized() else ():
+        if weight.requires_grad:
+            dist.broadcast(weight.data, 0)
+
+
+def shard(model: nn.Module, layers: Iterable[nn.Module], accelerator: Accelerator) -> None:
+    """Shard with FSDP. Each of `layers` is gathered only while it runs, and the rest for a whole pass."""
+    # By hand, as accelerate's FSDP plugin falls back on DDP on the CPU, silently.
+    mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    for module in [*layers, model]:
+        fully_shard(module, mesh=mesh)
+
+
+@contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Let each process hold the whole of a sharded model, so that each can decode at its own pace."""
+    shards = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    for module in shards:
+        module.set_reshard_after_forward(False, recurse=False)
+        module.unshard()
+    yield
+    for module in shards:
+        module.reshard()
+        module.set_reshard_after_forward(module is not model, recurse=False)
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """A tensor that may be sharded, gathered. Every process must call this."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
