@@ -1,6 +1,7 @@
 """Video files of every awkward kind, and tiny random encoders of each supported architecture."""
 
 import json
+import struct
 from fractions import Fraction
 from pathlib import Path
 
@@ -29,30 +30,58 @@ def tone(seconds, rate, hertz=440):
     return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
 
 
-def write_video(path, times=None, draw=grey, sound=None, rate=48000, sound_at=0, rotation=0, aspect=1, **options):
-    """`times` are the frames' seconds; `sound` is [channels, samples]; `options` are the container's."""
+def write_video(
+    path, times=None, draw=grey, sound=None, rate=48000, sound_at=0, matrix=None, aspect=1, transfer=None, **options
+):
+    """`times` are the frames' seconds; `sound` is [channels, samples], or a list of such tracks.
+
+    `matrix` is the display matrix's upper left (a, b, c, d). With an HDR `transfer`, what is drawn is the signal, in
+    BT.2020. `options` are the container's.
+    """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     times = np.arange(30) / 10 if times is None else times
-    picture_codec, sound_codec = CODECS[path.suffix.lower()]
+    picture_codec, sound_codec = (CODECS | {".mpg": ("mpeg2video", "mp2")})[path.suffix.lower()]
     with av.open(str(path.resolve()), "w", container_options=options) as container:
         height, width, _ = draw(0).shape
         picture = container.add_stream(picture_codec, 10, width=width, height=height)
         picture.codec_context.sample_aspect_ratio = Fraction(aspect)
-        if rotation:
-            picture.set_display_rotation(rotation)
+        if matrix:
+            a, b, c, d = (value << 16 for value in matrix)
+            picture.set_display_matrix([a, b, 0, c, d, 0, 0, 0, 1 << 30])
+        if transfer:
+            codec = picture.codec_context
+            codec.pix_fmt, codec.color_trc, codec.color_primaries, codec.colorspace = "yuv420p10le", transfer, 9, 9
+        tracks = [] if sound is None else sound if isinstance(sound, list) else [sound]
+        layouts = [{1: "mono", 2: "stereo", 6: "5.1"}[len(track)] for track in tracks]
+        streams = [container.add_stream(sound_codec, rate, layout=layout) for layout in layouts]
         packets = []
-        if sound is not None:
-            layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(sound)]
-            stream = container.add_stream(sound_codec, rate, layout=layout)
-            frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound), format="fltp", layout=layout)
+        for track, layout, stream in zip(tracks, layouts, streams, strict=True):
+            frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(track), format="fltp", layout=layout)
             frame.sample_rate, frame.pts, frame.time_base = rate, round(sound_at * rate), Fraction(1, rate)
             packets += [*stream.encode(frame), *stream.encode()]
         for time in times:
             frame = av.VideoFrame.from_ndarray(draw(time), format="rgb24")
+            if transfer:
+                frame = frame.reformat(format="yuv420p10le", dst_colorspace="BT2020", dst_color_range="MPEG")
             frame.pts, frame.time_base = round(time * 10), Fraction(1, 10)
             packets += picture.encode(frame)
         container.mux(sorted([*packets, *picture.encode()], key=lambda packet: (packet.dts or 0) * packet.time_base))
+    return path
+
+
+def trim(path, start, seconds):
+    """Rewrite the edit list of each track of an mp4 or mov, as an editor does that keeps all the packets."""
+    with av.open(str(path)) as container:
+        ticks = [stream.time_base for stream in container.streams]
+    content = bytearray(path.read_bytes())
+    at = content.rindex(b"moov")
+    (movie_scale,) = struct.unpack_from(">I", content, content.index(b"mvhd", at) + 16)
+    for tick in ticks:
+        at = content.index(b"elst", at) + 12
+        _, first = struct.unpack_from(">II", content, at)
+        struct.pack_into(">II", content, at, round(seconds * movie_scale), first + round(start / tick))
+    path.write_bytes(content)
     return path
 
 

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".mov", ".m4v", ".3gp", ".mkv", ".webm", ".avi", ".mpg"),
-    *(".mpeg", ".ts", ".mts", ".m2ts", ".flv", ".wmv", ".ogv"),
+    *(".mpeg", ".ts", ".mts", ".m2ts", ".flv", ".wmv", ".ogv", ".gif"),
 )
 
 
