@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tokenizers import SentencePieceBPETokenizer, pre_tokenizers
 from torch.testing import assert_close
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from avdialog import Run, UserError
+from avdialog import Dialog, Run, Turn, UserError
 from avdialog.data.vocabulary import TokenDialog
 from avdialog.files.atomic import read_lines
+from avdialog.inference.answerer import inference
 from avdialog.runs.weights import read_tensors
 from tests.helpers import CHAT_TEMPLATE, QUICK, blueprint_of, chat_backbone, read, split_of, summed_losses
 
@@ -114,3 +116,49 @@ def test_lora_saves_only_what_it_trained(cli, family):
     assert read("models/a/val/scores.json")["gen_loss"] == pytest.approx(
         read_lines(Path("models/a/metrics.jsonl"))[-1]["val/gen_loss"]
     )
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3"])
+def test_our_loop_and_attention_rows_are_the_librarys(family):
+    blueprint = blueprint_of(*chat_backbone(family), "mixer.kind=none", "streams=null")
+    model, batch = blueprint.build(), blueprint.layout.collate([split_of(blueprint).example(0)])
+    ours = model(batch, trace=True)
+    model.backbone.set_attn_implementation("eager")
+    theirs = model.backbone(batch.ids, output_attentions=True)
+    assert_close(ours.logits, theirs.logits[batch.labels >= 0])
+    assert_close(ours.encoded.attention, [layer.mean(1) for layer in theirs.attentions])
+
+
+def test_a_tokenizer_that_adds_a_space_gives_the_ids_of_the_whole_prompt():
+    overrides = chat_backbone("mistral")
+    pieces = SentencePieceBPETokenizer()
+    pieces.train_from_iterator(
+        ["[INST] one two ? [/INST] yes no a"] * 3, special_tokens=["<s>", "</s>"], show_progress=False
+    )
+    pieces.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = (
+        "<s>{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }}[/INST]"
+        "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    tokenizer.save_pretrained("mistral")
+    layout = blueprint_of(*overrides, "streams=null", "mixer.kind=none", "input.state_tokens=false").layout
+    dialog = layout.vocabulary.encode_dialog(Dialog("", (Turn("one ?", "yes"), Turn("two ?", "no"))))
+    whole = tokenizer.encode("<s>[INST] one ?[/INST] yes</s>[INST] two ?[/INST] no", add_special_tokens=False)
+    assert layout.one_pass and layout.encode(dialog, [0, 1], []).ids == whole
+
+
+def test_a_templates_thinking_is_turned_off():
+    thinking = CHAT_TEMPLATE.replace(
+        "<|assistant|>\n{% endif", "<|assistant|>\n{% if enable_thinking is false %}done{% endif %}{% endif"
+    )
+    layout = blueprint_of(*chat_backbone("qwen3", thinking), "streams=null").layout
+    assert layout.vocabulary.decode(layout.encode(TokenDialog([[9]], [None], [], []), [0], []).ids).endswith("done")
+
+
+def test_large_hidden_states_do_not_overflow_the_mixer_in_float16():
+    blueprint = blueprint_of(*chat_backbone("llama"))
+    model, batch = blueprint.build(), blueprint.layout.collate([split_of(blueprint).example(0)])
+    model.backbone.get_input_embeddings().weight.data[:, 0] = 30_000
+    with inference(model, "float16", cpu_speedups=False):
+        assert all(loss.isfinite().all() for loss in model(batch).losses.values())

@@ -110,3 +110,13 @@ def test_accelerate_launches_two_processes(workspace):
 
     result = launch(accelerate, "train.py", *QUICK, "cpu=true", "train.max_steps=2")
     assert "on 2 × cpu" in result.stderr and len(list(Path("processed/avsd").glob("store-*"))) == 2
+
+
+def test_torchrun_with_one_process(workspace):
+    result = launch(
+        lambda port: [part.replace("node=2", "node=1") for part in torchrun(port)],
+        "train.py",
+        *QUICK,
+        "train.max_steps=2",
+    )
+    assert "on 1 × cpu" in result.stderr

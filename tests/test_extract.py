@@ -126,3 +126,8 @@ def test_shards_cover_a_folder_once(cli):
 def test_mistakes_are_named(cli, kind, model, more, message):
     assert message in cli.refuses("extract", write_video("a.mp4"), *only(kind, model), *more)
     assert not Path("out").exists()
+
+
+def test_a_video_with_a_very_long_name(cli):
+    cli("extract", write_video("x" * 240 + ".mp4", times=[0]), *only("frames", "dinov2"))
+    assert len(extracted("x" * 240)[0]) == 1

@@ -190,3 +190,34 @@ def test_fast_products_equal_torchs(monkeypatch):
     with cpu.fast_kernels():
         fast = results()
     assert_close(fast, results(), atol=1e-3, rtol=1e-4)
+
+
+def test_the_whole_model_equals_the_plain_equations_around_the_librarys_layers():
+    """One example at a time, with the library's eager attention deciding the nodes, against a padded batch."""
+    blueprint = blueprint_of("backbone.config.encoder_layers=4", "mixer.every=2", "backbone.config.init_std=0.3")
+    model, examples = blueprint.build().double(), [random_example(blueprint, seed) for seed in range(4)]
+    ours = model(blueprint.layout.collate(examples)).losses
+    bart, encoder = model.backbone, model.backbone.model.encoder
+    bart.set_attn_implementation("eager")
+    for index, example in enumerate(examples):
+        ids, labels = torch.tensor([example.ids]), torch.tensor([example.labels])
+        embeddings = encoder.embed_tokens(ids)[0]
+        for (_, start, count), rows, linear in zip(
+            example.modalities, example.streams, model.projections, strict=False
+        ):
+            embeddings[start : start + count] = torch.tensor(rows).double() @ linear.weight.T + linear.bias
+        hidden, attention = encoder.layernorm_embedding(embeddings + encoder.embed_positions(ids)[0]), None
+        for number, layer in enumerate(encoder.layers):
+            if number in (0, 2, 3):
+                nodes = [
+                    [start + round(place) for place in np.linspace(0, count - 1, min(3, count))]
+                    if attention is None
+                    else (start + attention[state, start : start + count].topk(min(3, count)).indices).tolist()
+                    for state, start, count in example.modalities
+                ]
+                states = [state for state, _, _ in example.modalities]
+                hidden, *elbos = plain_mixer.rewrite(model.tracker.mixer, hidden, states, nodes)
+            attention = layer.self_attn(hidden[None])[1][0].mean(0)
+            hidden = layer(hidden[None], None)[0]
+        expected = bart(encoder_outputs=(hidden[None],), labels=labels).loss * labels.numel(), *elbos
+        assert_close(tuple(losses[index] for losses in ours.values()), expected, atol=1e-9, rtol=0)

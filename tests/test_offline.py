@@ -9,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from avdialog.files import hub
 from tests.helpers import QUICK, blueprint_of, read
 
 TRAIN_AND_SCORE = """
@@ -43,11 +44,11 @@ def test_one_command_caches_all_that_training_and_scoring_need(workspace, tmp_pa
     blueprint = blueprint_of()
     blueprint.family.auto_class.from_config(blueprint.config).save_pretrained("backbone")
     overrides = ["backbone.name=lab/tiny", "backbone.pretrained=true", *QUICK, "train.max_steps=2"]
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {
             "HF_HOME": str(tmp_path / "cache"),
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "PATH": os.environ["PATH"],
         }
         subprocess.run(
@@ -56,6 +57,16 @@ def test_one_command_caches_all_that_training_and_scoring_need(workspace, tmp_pa
             check=True,
             timeout=300,
         )
-        hub.shutdown()
+        server.shutdown()
     subprocess.run([sys.executable, "-c", TRAIN_AND_SCORE, *overrides], env=environment, check=True, timeout=300)
     assert "CIDEr" in read("models/a/dstc7/scores.json")["scores"]
+
+
+def test_whatever_the_library_raises_for_what_is_not_cached_leads_to_a_download(monkeypatch):
+    def load(name, local_files_only=False):
+        if local_files_only:
+            raise ValueError("Couldn't instantiate the backend tokenizer")
+        return name
+
+    monkeypatch.setattr(hub, "_check_reachable", lambda name: None)
+    assert hub.from_pretrained(load, "lab/tiny") == "lab/tiny"

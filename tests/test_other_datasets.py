@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 import h5py
+import nltk
 import numpy as np
 import pytest
 
@@ -187,3 +188,7 @@ def test_a_broken_csv_names_the_line(text):
     Path("t.csv").write_text(text)
     with pytest.raises(UserError, match=r"t\.csv, line 2"):
         read_table(Path("t.csv"), ["a", "b"])
+
+
+def test_wups_repeats_wordnets_suffix_rules_as_the_benchmarks_nltk_does():
+    assert Wups().normalise("he focussed") == "focus" and nltk.corpus.wordnet.morphy("focussed", "n") is None

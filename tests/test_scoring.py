@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -94,19 +95,21 @@ def test_tokenising(text, tokens):
     assert tokenize(text) == tokens.split()
 
 
+def java_tokens(texts):
+    Path("all.txt").write_text("\n".join(" ".join(text.split()) for text in texts) + "\n")
+    jar = Path(ptbtokenizer.__file__).with_name(ptbtokenizer.STANFORD_CORENLP_3_4_1_JAR)
+    command = ["java", "-cp", jar, "edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase", "all.txt"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return [[word for word in line.split() if word not in DELETED] for line in lines]
+
+
 @needs_java
 def test_the_tokeniser_agrees_with_javas_on_the_validation_dialogs(testdata):
     dialogs = read(testdata / "data/avsd/valid_set4DSTC7-AVSD.json")["dialogs"]
     texts = [
         t for d in dialogs for t in (d["caption"], d["summary"], *(turn[key] for turn in d["dialog"] for key in turn))
     ]
-    Path("all.txt").write_text("\n".join(" ".join(text.split()) for text in texts) + "\n")
-    jar = Path(ptbtokenizer.__file__).with_name(ptbtokenizer.STANFORD_CORENLP_3_4_1_JAR)
-    command = ["java", "-cp", jar, "edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase", "all.txt"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    differing = [
-        t for t, line in zip(texts, lines, strict=True) if tokenize(t) != [w for w in line.split() if w not in DELETED]
-    ]
+    differing = [text for text, theirs in zip(texts, java_tokens(texts), strict=True) if tokenize(text) != theirs]
     assert len(texts) > 39_000 and differing == []
 
 
@@ -274,3 +277,67 @@ def test_the_kept_answers_give_the_row_of_the_results_page(testdata):
     scores = score(ROOT / "docs/results/dstc7.json.gz", testdata / REFERENCES["dstc7"], meteor=False).scores
     (row,) = [line for line in (ROOT / "docs/results.md").read_text().splitlines() if "| **`mixer_text`** |" in line]
     assert all(f"| {100 * scores[name]:.1f} [" in row for name in ("Bleu_4", "ROUGE_L", "CIDEr"))
+
+
+def test_exact_ignores_case_and_punctuation_and_nothing_else():
+    answers = {"007": "A cup.", "B": "it is 2 dark", "C": ""}
+    assert scores_of(as_dialogs(answers), dstc=7).statistics["Exact"].each().tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("images", ["name", "file_name", None])
+def test_coco_results(images):
+    references = as_coco(TRUTH)
+    if images != "name":
+        references["images"] = images and [{"id": n, "file_name": f"{video}.mp4"} for n, video in enumerate(TRUTH)]
+    results = [{"image_id": n, "caption": text} for n, text in enumerate(ANSWERS.values())]
+    assert scores_of(results[::-1], references).scores == scores_of(as_dialogs(ANSWERS)).scores
+
+
+def test_answers_to_other_questions_about_the_same_videos_are_refused():
+    with pytest.raises(UserError, match="3 of 3 answers are to other questions"):
+        scores_of(as_dialogs(ANSWERS, history=3))
+
+
+def test_scores_say_what_they_leave_out(caplog):
+    every_turn = as_dialogs(ANSWERS)
+    every_turn["dialogs"][0]["dialog"][0] = {"question": "q", "answer": "its own"}
+    assert (
+        "last-turns-only" in scores_of(every_turn, as_dialogs(TRUTH)).signature and "1 earlier answers" in caplog.text
+    )
+    scores_of(as_dialogs({"B": "a b"}), as_dialogs({"B": "a b"}))
+    assert "CIDEr needs more than one question" in caplog.text
+
+
+def test_durations_with_a_third_column_are_refused():
+    Path("d.csv").write_text("video,start,end\nA1,0,20\n")
+    with pytest.raises(UserError, match="two columns"):
+        read_durations(Path("d.csv"))
+
+
+@needs_java
+@pytest.mark.parametrize("dstc", [7, 8, 10])
+def test_made_up_answers_get_the_scores_of_the_official_programs(dstc):
+    """The organisers' procedure, run with Java's tokeniser and pycocoevalcap's scorers."""
+    rng = np.random.default_rng(dstc)
+    words = "a I he doesn 't it's man , . (red) cup holds 2 walks no. t-shirt can't the ... rooms".split()  # noqa: SIM905
+
+    def text():
+        return " ".join(["one", *rng.choice(words, rng.integers(2, 12))])
+
+    answers, references = ({f"V{n}": [text() for _ in range(count)] for n in range(30)} for count in (1, 6))
+
+    def tokenised(texts, remove):
+        def kept(word):
+            return not remove or (len(word) > 1 if dstc == 7 else word not in ",.")
+
+        cleaned = [" ".join(filter(kept, each.split())) for theirs in texts.values() for each in theirs]
+        lines = iter(java_tokens(cleaned))
+        return {video: [" ".join(next(lines)) for _ in theirs] for video, theirs in texts.items()}
+
+    pair = tokenised(references, dstc == 10), tokenised(answers, True)
+    expected = dict(
+        zip(["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4"], Bleu().compute_score(*pair, verbose=0)[0], strict=True)
+    )
+    expected |= {"ROUGE_L": Rouge().compute_score(*pair)[0], "CIDEr": Cider().compute_score(*pair)[0]}
+    ours = scores_of(as_dialogs({video: text for video, (text,) in answers.items()}), as_coco(references), dstc).scores
+    assert {name: ours[name] for name in expected} == pytest.approx(expected, abs=1e-9)

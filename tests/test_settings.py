@@ -9,6 +9,7 @@ from avdialog.config.aliases import ALIASES
 from avdialog.config.hocon import parse_override, read_hocon
 from avdialog.config.load import setting_names
 from avdialog.data.sampler import effective_batch
+from avdialog.training.setup import default_tag
 from tests.helpers import ROOT
 
 PRESETS = [name for path in sorted((ROOT / "config").glob("*.conf")) for name in read_hocon(path)]
@@ -157,3 +158,45 @@ def test_the_current_folders_presets_come_first():
     Path("config").mkdir()
     Path("config/a.conf").write_text("mixer { extends = mixer, seed = 1 }")
     assert load_settings("mixer_knn").seed == 1
+
+
+def test_a_released_name_is_set_and_read_and_gives_the_same_run():
+    old, new = (
+        ["optim.rate=0.5", "optim.backbone_rate=0.25", "optim.min_rate=0.125"],
+        ["optim.lr=0.5", "optim.backbone_lr=0.25", "optim.min_lr=0.125"],
+    )
+    settings = load_settings("mixer", old)
+    assert (
+        settings == load_settings("mixer", new)
+        and settings.optim == own("mine { optim { rate = 0.5, backbone_rate = 0.25, min_rate = 0.125 } }").optim
+    )
+    assert (settings.optim.rate, settings.optim.backbone_rate, settings.optim.min_rate) == (0.5, 0.25, 0.125)
+    assert default_tag("mixer", old, settings) == default_tag("mixer", new, settings) == "mixer-baf023"  # as in 0.1.0
+    with pytest.raises(UserError, match="two different values"):
+        load_settings("mixer", [old[0], "optim.lr=1"])
+
+
+@pytest.mark.parametrize(
+    "outside", ["seed = 7", "train.epochs = 1", "n_history = 1", "mixer.gnn = gat", "streams.sam = null"]
+)
+def test_a_setting_outside_the_braces_is_refused(outside):
+    with pytest.raises(UserError, match=f"the setting {outside.split()[0]} is outside every preset"):
+        own(f"mine {{ extends = mixer }}\n{outside}")
+
+
+def test_what_only_looks_like_hocons_syntax():
+    settings = own(
+        """seed = 7
+        mine {
+          seed = ${seed}
+          pretrained.instruction = "Answers include 'yes'."
+          streams { vggish.row_seconds = 2 minutes, sam.row_seconds = 500ms }
+          wandb.project = 3 d
+        }"""
+    )
+    assert (settings.seed, settings.pretrained.instruction, settings.wandb.project) == (
+        7,
+        "Answers include 'yes'.",
+        "3 d",
+    )
+    assert [settings.streams[name].row_seconds for name in ("vggish", "sam")] == [120, 0.5]

@@ -98,6 +98,8 @@ class ExtractorSettings(Block):
     """For `clips`: the frames in one."""
     points: Annotated[int, Field(ge=1, le=32)] = 8
     """For `objects`: they are looked for at a grid of so many points each way."""
+    speech_detector: str = "openai/whisper-base"
+    """For `speech` with a distilled Whisper, such as large-v3-turbo: a whole one, to tell where nobody speaks."""
     batch_size: PositiveInt = 8
     """Frames, clips, points or windows of sound that are run at once."""
 
@@ -205,6 +207,8 @@ class InputSettings(Block):
     """The state token of caption and history; null leaves both out of BART's input."""
     question_token: str = "<s5>"
     """The question's state token."""
+    exact_template: bool = True
+    """Decoder-only models: turn a chat template's thinking off, and tokenise it as one text. Off in runs of 0.1.0."""
     one_pass: bool = True
     """Decoder-only models with `history = null`: train on all of a dialog's answers at once."""
     pack_length: NonNegativeInt = 1024

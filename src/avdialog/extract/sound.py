@@ -65,18 +65,27 @@ class Speech(Extractor):
         self.whisper.generation_config = from_pretrained(GenerationConfig.from_pretrained, settings.model)
         self.prepare: Any = from_pretrained(AutoFeatureExtractor.from_pretrained, settings.model)
         self.tokenizer = load_tokenizer(settings.model)
+        # Distilling leaves a decoder that always hears speech.
+        distilled = config.decoder_layers < config.encoder_layers and settings.model != settings.speech_detector
+        self.detector = (
+            Speech(settings.model_copy(update={"model": settings.speech_detector}), device) if distilled else self
+        )
 
     def extract(self, video: VideoFile) -> Found:
         prepare, texts = self.prepare, []
         windows = in_windows(video.sound(prepare.sampling_rate), prepare.n_samples, pause=prepare.sampling_rate // 10)
         for batch in self.batches(window for window in windows if np.abs(window).max() > SILENCE):
-            inputs = prepare(batch, sampling_rate=prepare.sampling_rate, return_tensors="pt").to(self.device)
-            states = self.whisper.get_encoder()(inputs.input_features).last_hidden_state
-            if len(spoken := states[self._chance_of_no_speech(states) < NO_SPEECH]):
+            states = self._encode(batch)
+            heard = states if self.detector is self else self.detector._encode(batch)
+            if len(spoken := states[self.detector._chance_of_no_speech(heard) < NO_SPEECH]):
                 ids = self.whisper.generate(encoder_outputs=BaseModelOutput(spoken), max_new_tokens=WINDOW_TOKENS)
                 texts += self.tokenizer.batch_decode(ids, skip_special_tokens=True)
         worded = (text for text in texts if any(map(str.isalnum, text)))  # for a hum it may write a row of dots
         return Found(np.empty((0, 0), np.float32), text=" ".join(" ".join(worded).split()))
+
+    def _encode(self, windows: list[np.ndarray]) -> Tensor:
+        inputs = self.prepare(windows, sampling_rate=self.prepare.sampling_rate, return_tensors="pt").to(self.device)
+        return self.whisper.get_encoder()(inputs.input_features).last_hidden_state
 
     def _chance_of_no_speech(self, states: Tensor) -> Tensor:
         """The probability that Whisper's first token says that a window has no speech."""

@@ -1,5 +1,6 @@
 """Loading by name from the Hugging Face cache, or the hub if it can be reached."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,10 +21,10 @@ def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> L
     try:
         try:
             return load(name, local_files_only=True, **options)
-        except OSError:
+        except Exception:  # what is not cached fails in many ways: a tokenizer's is a ValueError, for one
             if folder.is_dir():
                 raise
-        _check_reachable(name)
+            _check_reachable(name)
         return load(name, **options)
     except UserError:
         raise
@@ -33,6 +34,7 @@ def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> L
 
 def load_weights(model_class: Any, name: str, **options: Any) -> Any:
     """A pretrained model with all its weights, on torch's own kernels: by default, a GPU would fetch the hub's."""
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else even a cached `.bin` model calls the hub
     options = {"dtype": "float32", "use_kernels": False, "output_loading_info": True} | options
     model, report = from_pretrained(model_class.from_pretrained, name, **options)
     if report["missing_keys"]:
@@ -65,7 +67,8 @@ def _check_reachable(name: str) -> None:
         get_session().head(hf_hub_url(name, "config.json"), timeout=HUB_TIMEOUT_SECONDS)
     except Exception as error:
         raise UserError(
-            f"The model {name} is not a folder, is not cached, and the Hugging Face hub cannot be reached ({error}). "
+            f"The model {name} is not a folder, is not cached whole, and the Hugging Face hub cannot be reached "
+            f"({error}). "
             "Name a folder, or cache it where there is a network: `avdialog check --model PRESET --download` does "
             f"that for a preset's models, and `hf download {name}` for any."
         ) from error

@@ -208,7 +208,9 @@ class RunAssistant(Assistant):
                 f"{self.run.folder} was trained on {describe_origin(origin)}. Of extract.{name}, only batch_size "
                 "can change, and the folder that holds a model of that name."
             )
-        return ExtractorSettings(**origin | changes, **({"batch_size": named.batch_size} if named else {}))
+        return ExtractorSettings(
+            **origin | changes, **(named.model_dump(include={"batch_size", "speech_detector"}) if named else {})
+        )
 
     def _extract(self, path: Path) -> tuple[list[Stream], str | None]:
         file = VideoFile(path)

@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from avdialog.config.settings import Settings
-from avdialog.errors import UserError
+from avdialog.errors import UserError, import_extra
 from avdialog.extract.encoders import takes
 from avdialog.extract.extraction import Extraction
 from avdialog.extract.video import VideoFile
@@ -48,22 +49,22 @@ class VideoLanguageModel:
         answers = []
         for index, (dialog, _, _, file) in enumerate(questions):
             assert file is not None
-            frames, said = self._watch(file, fingerprint_of(file))
+            frames, seconds, said = self._watch(file, fingerprint_of(file))
             texts = [*self.settings.input.descriptions(dialog.caption, dialog.summary), said]
-            answers.append(self._generate(replace(dialog, caption=" ".join(filter(None, texts))), frames))
+            answers.append(self._generate(replace(dialog, caption=" ".join(filter(None, texts))), frames, seconds))
             if listener:
                 listener({index: answers[-1]})
         return answers
 
-    def _watch_once(self, file: Path, _: str) -> tuple[np.ndarray, str]:
-        """A video's frames, and a sentence with what is said in it. The fingerprint is for the cache's key."""
+    def _watch_once(self, file: Path, _: str) -> tuple[np.ndarray, float, str]:
+        """A video's frames, its seconds, and what is said in it. The fingerprint is for the cache's key."""
         video = VideoFile(file)
         pictures = list(video.pictures(video.even_times(self.settings.pretrained.frames)))
         frames = np.stack([np.asarray(picture.resize(pictures[0].size)) for picture in pictures])
         said = TRANSCRIPT in self.settings.extract and self.extraction.extract(TRANSCRIPT, video)[1].text
-        return frames, f'Heard in the video: "{said}"' if said else ""
+        return frames, video.seconds, f'Heard in the video: "{said}"' if said else ""
 
-    def prompt(self, dialog: Dialog, frames: int) -> str:
+    def prompt(self, dialog: Dialog, frames: int, seconds: float) -> str:
         history = self.settings.input.history
         turns = dialog.turns if history is None else dialog.turns[-history - 1 :]
         caption = self.processor.tokenizer.tokenize(dialog.caption)[: self.settings.input.max_length]
@@ -75,13 +76,26 @@ class VideoLanguageModel:
             {"role": ("user", "assistant")[n % 2], "content": [{"type": "text", "text": self._markers.sub(" ", text)}]}
             for n, text in enumerate(texts)
         ]
-        messages[0]["content"][:0] = [{"type": "image"} for _ in range(frames)]
+        messages[0]["content"][:0] = self._video_parts(frames, seconds)
         return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 
+    def _video_parts(self, frames: int, seconds: float) -> list[dict[str, str]]:
+        """The frames' places in the prompt: for SmolVLM2, within the words and timestamps that it was trained with."""
+        if self.model.config.model_type != "smolvlm":
+            return [{"type": "image"} for _ in range(frames)]
+        from transformers.models.smolvlm import processing_smolvlm as words
+
+        count = import_extra("num2words", "video", "SmolVLM2").num2words(frames)
+        text = words.DEFAULT_VIDEO_INTRO.format(frame_count=count, video_duration=timedelta(seconds=int(seconds)))
+        for time in (np.arange(frames) + 0.5) / frames * seconds:
+            timestamp = "{:02}:{:02}".format(*divmod(int(time), 60))
+            text += words.FRAME_TIMESTAMP_MESSAGE.format(timestamp=timestamp) + self.processor.image_token
+        return [{"type": "text", "text": text + words.DEFAULT_MEDIA_OUTTRO}]
+
     @torch.no_grad()
-    def _generate(self, dialog: Dialog, frames: np.ndarray) -> Answer:
+    def _generate(self, dialog: Dialog, frames: np.ndarray, seconds: float) -> Answer:
         decode = self.settings.decode
-        prompt, start = self.prompt(dialog, len(frames)), self.processor.tokenizer.bos_token
+        prompt, start = self.prompt(dialog, len(frames), seconds), self.processor.tokenizer.bos_token
         inputs = self.processor(
             text=[prompt],
             add_special_tokens=not (start and prompt.startswith(start)),

@@ -184,7 +184,7 @@ def as_in_version_1(settings: Settings) -> Settings:
     overrides = [
         f"streams.{name}.{key}=false" for name in settings.streams for key in ("standardize", "time_embedding")
     ]
-    changed = change_settings(settings, overrides)
+    changed = change_settings(settings, [*overrides, "input.exact_template=false"])
 
     def by_row(dataset: DatasetSettings) -> DatasetSettings:  # no video column was looked for
         if dataset.reader != "table" or dataset.columns.video is not None:
@@ -193,7 +193,12 @@ def as_in_version_1(settings: Settings) -> Settings:
 
     mixture = {name: by_row(dataset) for name, dataset in settings.mixture.items()}
     return settings.model_copy(
-        update={"streams": changed.streams, "dataset": by_row(settings.dataset), "mixture": mixture}
+        update={
+            "streams": changed.streams,
+            "input": changed.input,
+            "dataset": by_row(settings.dataset),
+            "mixture": mixture,
+        }
     )
 
 

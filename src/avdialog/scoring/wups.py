@@ -1,5 +1,6 @@
 """WUPS, NExT-QA's similarity of two short answers, by way of WordNet."""
 
+import copy
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,14 @@ class Wups:
     def __init__(self) -> None:
         nltk = import_extra("nltk", "datasets", "WUPS")
         self._tokenizer = nltk.NLTKWordTokenizer()
-        self._stemmer, self._lemmatizer = nltk.PorterStemmer(), nltk.WordNetLemmatizer()
+        self._stemmer = nltk.PorterStemmer()
         try:
             self._tagger = _load_tagger(nltk)
-            self._wordnet = nltk.corpus.wordnet
-            self._wordnet.ensure_loaded()
+            nltk.corpus.wordnet.ensure_loaded()
             self.stop_words = set(nltk.corpus.stopwords.words("english")) - set(_KEPT_STOP_WORDS.split())
         except LookupError as error:
             raise UserError(f"WUPS needs NLTK's data: python -m nltk.downloader {' '.join(NLTK_DATA)}") from error
+        self._wordnet = _as_in_nltk_3_3(nltk.corpus.wordnet)
         self.normalise = cache(self._normalise)
         self._similarity = cache(self._word_similarity)
 
@@ -37,7 +38,7 @@ class Wups:
 
     def _lemma(self, word: str, tag: str) -> str:
         word_class = _WORD_CLASSES.get(tag[:2]) or _WORD_CLASSES.get(self._tagger.tag([word])[0][1][:2], "n")
-        forms = self._lemmatizer.lemmatize(word, word_class), self._stemmer.stem(word)
+        forms = min(self._wordnet._morphy(word, word_class), key=len, default=word), self._stemmer.stem(word)
         return next((form for form in forms if self._wordnet.synsets(form)), word)
 
     def score(self, first: str, second: str) -> float:
@@ -60,6 +61,24 @@ class Wups:
             return 0.0
         # The benchmark pins NLTK 3.3, which joins WordNet's trees at a virtual root only if the first sense is a verb.
         return senses[0][0].wup_similarity(senses[1][0], simulate_root=senses[0][0].pos() == "v") or 0.0
+
+
+def _as_in_nltk_3_3(wordnet: Any) -> Any:
+    """A copy of WordNet that, like the benchmark's, repeats its suffix rules until they give a known word."""
+
+    def base_forms(word: str, word_class: str, check_exceptions: bool = True) -> list[str]:
+        found, forms = wordnet._morphy(word, word_class, check_exceptions), [word]
+        if check_exceptions and word in wordnet._exception_map[word_class]:
+            return found
+        rules = wordnet.MORPHOLOGICAL_SUBSTITUTIONS[word_class]
+        while forms and not found:
+            forms = [form.removesuffix(old) + new for form in forms for old, new in rules if form.endswith(old)]
+            found = [form for form in dict.fromkeys(forms) if word_class in wordnet._lemma_pos_offset_map.get(form, ())]
+        return found
+
+    old = copy.copy(wordnet)
+    old._morphy = base_forms
+    return old
 
 
 def _load_tagger(nltk: Any) -> Any:

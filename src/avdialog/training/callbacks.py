@@ -107,10 +107,11 @@ def _start_wandb(run: Run, settings: WandbSettings) -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_SILENT", "true")
     import wandb
-    from wandb.sdk.lib.wbauth import read_netrc_auth
+    from requests.utils import get_netrc_auth
 
     mode = settings.mode
-    if mode == "online" and not (os.environ.get("WANDB_API_KEY") or read_netrc_auth(host=wandb.Settings().base_url)):
+    # Asked for a key that it lacks, wandb would prompt for one, which a batch job cannot answer.
+    if mode == "online" and not (os.environ.get("WANDB_API_KEY") or get_netrc_auth(wandb.Settings().base_url)):
         log.warning("wandb has no key (set WANDB_API_KEY, or run `wandb login`), so it logs offline.")
         mode = "offline"
     return wandb.init(

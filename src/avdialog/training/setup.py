@@ -141,11 +141,8 @@ def earlier_run(folder: Path, settings: Settings) -> tuple[Settings, Run | None,
         check_free(folder)
         return settings, None, None
     run = Run(folder)
-    if run.description["version"] == 1 and (unchanged := as_in_version_1(settings)) != settings:
-        log.info(
-            "%s began under 0.1.0, and goes on as it began: no standardised streams, and no guessed columns.", folder
-        )
-        settings = unchanged
+    if run.description["version"] == 1:  # it goes on as it began
+        settings = as_in_version_1(settings)
     before, now = (flatten(each.model_dump(mode="json")) | _order(each) for each in (run.settings, settings))
     changed = [key for key in before | now if before.get(key) != now.get(key) and not key.startswith(FREE_ON_RESUME)]
     if changed or "imported_from" in run.description:

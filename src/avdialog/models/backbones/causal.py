@@ -47,6 +47,8 @@ class ChatLayout(Layout):
         self.pack_length = self.input.pack_length
         self._prompts: dict[int, list[list[int] | int]] = {}
 
+        # Mistral's tokenizer puts a space in front of any text, which must not happen to each piece of the template.
+        self.adds_space = self.input.exact_template and tokenizer.tokenize("a")[0].startswith("▁")
         closing = _SLOT.split(self._render(2))[-1]
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.end_id = next((token for token in self._ids(closing) if token in special), tokenizer.eos_token_id)
@@ -90,7 +92,13 @@ class ChatLayout(Layout):
         """The template's ids, and each utterance's number, for a question after so many rounds."""
         if rounds not in self._prompts:
             parts = _SLOT.split(self._render(2 * rounds + 1))
-            pieces: list[list[int] | int] = [int(p) if index % 2 else self._ids(p) for index, p in enumerate(parts)]
+            if self.adds_space:  # the utterance that follows a piece brings its own space
+                parts = [part.removesuffix(" ") for part in parts]
+            word = "a" * self.adds_space  # and the piece that follows an utterance goes on from a word
+            pieces: list[list[int] | int] = [
+                int(part) if index % 2 else self._ids(word + part)[len(self._ids(word)) :]
+                for index, part in enumerate(parts)
+            ]
             pieces[0] = self._ids(parts[0])[len(self.start) :]
             self._prompts[rounds] = pieces
         return self._prompts[rounds]
@@ -107,6 +115,7 @@ class ChatLayout(Layout):
             add_generation_prompt=utterances % 2 == 1,
             # Some templates print today's date, which would make a run's input change overnight.
             strftime_now=lambda _: "1 Jan 2025",
+            enable_thinking=not self.input.exact_template,  # Qwen3's answers would begin as reasoning
         )
 
     def _ids(self, text: str) -> list[int]:

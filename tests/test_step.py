@@ -1,0 +1,186 @@
+"""A step is cheap to launch, fits itself to the memory, and does not depend on how it is cut."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import settings as examples
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from avdialog import load_settings
+from avdialog.cli.main import run
+from avdialog.config.settings import DecodeSettings
+from avdialog.data.sampler import StepSampler
+from avdialog.inference.decoding import beam_search
+from avdialog.models.mst_mixer import Model
+from avdialog.runs.run import read_metrics
+from avdialog.runtime import execution
+from avdialog.runtime.devices import start_accelerator
+from avdialog.training import callbacks
+from avdialog.training.step import Trainer
+from benchmarks.operations import Operations, count_recipe, count_step
+from tests.helpers import QUICK, blueprint_of, chat_backbone, logged, random_example, same_weights, split_of
+from tests.test_training import DROPOUT, at_step, gradients, last
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def test_the_published_step_dispatches_few_operations():
+    operations = count_recipe("input.history=0", "input.caption=none", "input.rows=10")  # shorter, with the same count
+    assert 3000 < operations.counts.total() <= 4500 and not operations.waits
+
+
+@pytest.mark.parametrize("family", ["bart", "llama"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_no_step_waits_for_the_host(family, precision):
+    backbone = DROPOUT if family == "bart" else [*chat_backbone("llama"), "backbone.lora.rank=2"]
+    own_stream = "streams.sam.standardize=true", "streams.sam.time_embedding=true"
+    overrides = [*QUICK, *backbone, *own_stream, "batch_size=4", f"train.precision={precision}", "cpu_speedups=false"]
+    assert count_step(load_settings("mixer", overrides)).waits == {}
+
+
+def test_waiting_is_noticed():
+    x = torch.arange(3.0)
+    with Operations() as operations:
+        x.sum().item(), x[x > 0], x.unique(), x[torch.tensor([0])]
+    assert operations.waits.total() == 3
+
+
+def test_metrics_stay_on_the_device_until_they_are_logged(cli, monkeypatch):
+    read_at, read_back = [], callbacks.read_back
+    monkeypatch.setattr(
+        callbacks, "read_back", lambda step, metrics: read_at.append(len(taken)) or read_back(step, metrics)
+    )
+    taken, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *arguments: taken.append(1) or step(*arguments))
+    cli("train", "--tag", "a", *QUICK, "train.max_steps=8", "avsd_val=null", "train.log_every=5")
+    assert read_at == [5] * 5 + [8] * 3
+    assert [record["step"] for record in logged("a")] == [*range(1, 9)]
+    speeds = [record for record in read_metrics(Path("models/a")) if "speed/examples_per_second" in record]
+    assert [record["step"] for record in speeds] == [5, 8] and speeds[0]["speed/peak_memory_gb"] > 0.1
+
+
+def test_weights_are_cast_once_in_a_step_and_get_the_gradients_of_autocast(monkeypatch):
+    overrides = [*QUICK, "batch_size=2", "train.precision=bfloat16"]
+    assert count_step(load_settings("mixer", overrides)).counts["_foreach_copy_"] == 1 + 4  # and back after each batch
+    once = gradients(*overrides)
+    monkeypatch.setattr(execution, "_linear_layers", lambda *_: [])
+    ours, autocast = (torch.cat([part.flatten() for part in each.values()]) for each in (once, gradients(*overrides)))
+    assert ours.dtype == torch.float32 and (ours - autocast).norm() < 0.01 * autocast.norm()
+
+
+def test_beam_search_reads_one_value_in_each_step():
+    blueprint = blueprint_of()
+    model, batch = (
+        blueprint.build(),
+        blueprint.layout.collate([random_example(blueprint, n, answer=False) for n in range(3)]),
+    )
+    with torch.no_grad(), Operations() as operations:
+        beam_search(model.start(batch), DecodeSettings(max_length=6, min_length=5), 2, [3])
+    assert operations.waits == {"_local_scalar_dense": 5}
+
+
+def test_a_result_does_not_depend_on_how_a_step_is_cut():
+    overrides = "caption_drop_rate=0.3", "input.stream_drop_rate=0.3", "streams.sam.time_embedding=true"
+    whole = gradients(*overrides, "batch_size=8")
+
+    @examples(max_examples=5)
+    @given(st.integers(1, 7))
+    def check(size):
+        assert_close(gradients(*overrides, f"batch_size={size}"), whole, atol=1e-10, rtol=0)
+
+    check()
+
+
+@pytest.fixture
+def room_for_three(monkeypatch):
+    """A device whose memory runs out in the backward pass of more than three examples."""
+    forward, sizes = Model.forward, []
+
+    def out_of_memory(_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def limited(model, batch, trace=False):
+        outputs = forward(model, batch, trace)
+        if model.training:
+            sizes.append(len(batch))
+            if len(batch) > 3:
+                outputs.encoded.hidden.register_hook(out_of_memory)
+        return outputs
+
+    monkeypatch.setattr(Model, "forward", limited)
+    return sizes
+
+
+def test_an_automatic_batch_halves_until_it_fits_and_loses_no_step(cli, room_for_three, monkeypatch):
+    settings = [*QUICK, *DROPOUT, "train.max_steps=4"]
+    assert "batches of 2 follow" in cli("train", "--tag", "auto", *settings, "train.batch_size=auto").err
+    assert room_for_three == [8, 4, *[2] * 16]
+    cli("train", "--tag", "fixed", *settings, "train.batch_size=2")
+    assert same_weights(last("auto"), last("fixed")) and logged("auto") == logged("fixed")
+    assert "out of memory" in cli.refuses("train", "--tag", "large", *settings, "train.batch_size=4")
+
+    at_step(monkeypatch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    assert run(["train", "--tag", "stopped", *settings, "train.batch_size=auto", "train.workers=1"]) == 143
+    assert "batches of up to 2" in cli("train", "--tag", "stopped", *settings, "train.batch_size=auto").err
+    assert same_weights(last("stopped"), last("fixed"))
+
+
+TEACHER = """
+import torch, avdialog
+class Mixer(torch.nn.Module):
+    def __init__(self, settings, modalities, width):
+        super().__init__()
+        self.grouped, self.linear = avdialog.GroupedLinear(modalities, width), torch.nn.Linear(width, width)
+    def forward(self, nodes, mask, last):
+        with torch.no_grad():
+            self.linear(self.grouped(nodes))
+        return avdialog.Mixed(self.linear(self.grouped(nodes)))
+"""
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_layer_that_first_runs_without_gradients_still_gets_them(precision, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("with_teacher.py").write_text(TEACHER)
+    found = gradients("mixer.kind=with_teacher.Mixer", f"train.precision={precision}")
+    assert all(found[f"tracker.mixer.{layer}.weight"].any() for layer in ("grouped", "linear"))
+
+
+def test_nothing_changes_torch_at_import_or_after_a_command():
+    code = "import os; import avdialog.runtime.cpu; assert 'THP_MEM_ALLOC_ENABLE' not in os.environ"
+    subprocess.run([sys.executable, "-c", code], check=True, env={})
+    torch.manual_seed(0)
+    plain = F.dropout(torch.ones(99))
+    for speedups in (True, False):
+        torch.manual_seed(0)
+        with execution.computing(torch.device("cpu"), "float32", speedups):
+            assert torch.equal(F.dropout(torch.ones(99)), plain) != speedups
+
+
+def test_a_steps_arithmetic_is_counted():
+    blueprint = blueprint_of("mixer.kind=none", "streams=null")
+    sampler = StepSampler([split_of(blueprint, "train")], blueprint.settings)
+    trainer = Trainer(blueprint.build(), blueprint.settings, sampler, start_accelerator(cpu=True))
+    encoder = 6 * sum(weight.numel() for weight in trainer.model.layers.parameters()) * sampler.lengths.mean()
+    assert encoder < trainer.flops_per_example() < 3 * encoder
+
+
+def test_check_plans_memory_and_time_and_writes_nothing(cli):
+    before = set(Path().rglob("*"))
+
+    def memory(*overrides):
+        report = cli("check", *overrides).out
+        assert re.search(r"Time: about [\d.]+ \w+ for 6 steps", report) and "fits a batch of about" in report
+        return float(re.search(r"Memory: about ([\d.]+) MB", report)[1])
+
+    assert memory("batch_size=32") > 1.5 * memory("batch_size=8") and set(Path().rglob("*")) == before
+    assert "Time" not in cli("check", "--no-measure").out
