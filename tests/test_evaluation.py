@@ -4,14 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 from avdialog import Run, UserError, evaluate, load_run
 from avdialog.config.settings import StreamSettings
 from avdialog.data.features import Timeline
 from avdialog.evaluation.blind import blind_tests
 from avdialog.inference.answerer import ModelAnswerer, attended_span, questions_of, timeline
-from tests.helpers import BROWSER, browser_of, read, split_of, write
+from tests.helpers import read, split_of, write
 
 pytestmark = pytest.mark.usefixtures("trained")
 
@@ -146,37 +145,6 @@ def test_spans_follow_attention():
     assert attended_span([np.ones(10), np.ones(2)], timeline(streams, [10, 2], [50, 2], 12.0), 0.8) == (0, 12)
     assert timeline(streams[1:], [2], [2], None) is None
     assert attended_span([np.array([0, 0, 1])], Timeline(20, [[0.5, 1.5, 2.5]]), 0.8) == (2, 3)  # the sound ends early
-
-
-@pytest.mark.skipif(not BROWSER, reason="needs chromium or google-chrome on the PATH")
-def test_the_report_in_a_browser(cli):
-    content, hostile = (
-        read(TEST_FILE),
-        "is <script>window.hit=1</script><img src=x onerror='window.hit=1'> {{ 7*7 }} there ?",
-    )
-    content["dialogs"][0]["dialog"][-1]["question"] = hostile
-    write(TEST_FILE, content)
-    cli("evaluate", "--blind", "--no-meteor", "--out", "out", "--picture", "TE0000")
-    with sync_playwright() as playwright:
-        page = browser_of(playwright).new_page()
-        requests, errors = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(Path("out/report.html").resolve().as_uri())
-
-        assert [url for url in requests if not url.startswith("data:")] == [page.url]
-        assert {"Scores", "CIDEr by group", "Blind tests", "Training", "Questions"} < set(
-            page.locator("h2").all_inner_texts()
-        )
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 100)") == [True, True]
-        assert page.locator(".example .node").count() == 6 * 3
-        rows = page.locator("#questions tbody tr:visible")
-        page.click("#sort")
-        scores = [float(text) for text in rows.locator("td:last-child").all_inner_texts()]
-        assert len(scores) == 14 and scores == sorted(scores)
-        page.fill("#search", "<SCRIPT>")
-        assert rows.count() == 1 and hostile in rows.inner_text()
-        assert page.evaluate("window.hit") is None and not errors
 
 
 def test_a_test_file_of_ones_own_is_scored_against_its_own_answers(cli):

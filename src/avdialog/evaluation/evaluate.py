@@ -18,7 +18,7 @@ from avdialog.files.formats import fingerprint, read_stamped
 from avdialog.inference.answerer import ModelAnswerer, inference
 from avdialog.inference.assistants import Assistant, RunAssistant
 from avdialog.report.html import write_report
-from avdialog.report.plots import choose_examples, picture_of
+from avdialog.report.plots import choose_examples, pictures_of
 from avdialog.runs.run import Run, read_metrics
 from avdialog.runtime.devices import start_accelerator
 from avdialog.scoring.statistics import Scored
@@ -94,7 +94,9 @@ def evaluate_assistant(
             with inference(answerer.model, "float32", settings.cpu_speedups):
                 if split == "val":
                     losses = measure_losses(answerer.model, asked.dataset, settings.train.fixed_batch_size, accelerator)
-                pictures = [picture_of(answerer, asked.questions[index], answers[index]) for index in pictured_indices]
+                pictures = pictures_of(
+                    answerer, asked.dataset, [(asked.questions[n], answers[n]) for n in pictured_indices]
+                )
         if not accelerator.is_main_process:
             return Evaluation(out, None)
 

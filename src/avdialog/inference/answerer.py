@@ -61,21 +61,27 @@ class Answerer(Protocol):
 
 def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
     """A dataset's questions with their streams, and with their timelines if its benchmark wants time spans."""
-    store, task, streams = dataset.store, dataset.task, list(settings.streams.values())
+    store = dataset.store
     dialogs = [store.dialogs[dialog].until(turn) for dialog, turn in dataset.turns]
     timelines: dict[str, Timeline | None] = {}
-    if task.wants_spans and any(stream.timed for stream in streams):
-        durations = read_durations(table) if (table := task.durations_table()) else {}
-        for video in dataset.videos:
-            kept, original = ([extent[part] for extent in store.extents[video]] for part in (1, 2))
-            timelines[video] = timeline(
-                streams, kept, original, durations.get(video_key(video)), store.timelines.get(video)
-            )
+    if dataset.task.wants_spans and any(stream.timed for stream in settings.streams.values()):
+        timelines = timelines_of(dataset, settings, dataset.videos)
         if unknown := [video for video, found in timelines.items() if found is None]:
             message = "%d videos have no known duration, so no time span (%s). Use --durations."
             log.warning(message, len(unknown), some_of(unknown))
     questions = [Question(d.asking(d.first_asked), store.rows(d.video), timelines.get(d.video)) for d in dialogs]
     return QuestionSet(questions, dialogs, dataset)
+
+
+def timelines_of(dataset: DialogDataset, settings: Settings, videos: Iterable[str]) -> dict[str, Timeline | None]:
+    """The timelines of some of a dataset's videos; None where no duration is known."""
+    store, streams, timelines = dataset.store, list(settings.streams.values()), {}
+    durations = read_durations(table) if (table := dataset.task.durations_table()) else {}
+    for video in videos:
+        kept, original = ([extent[part] for extent in store.extents[video]] for part in (1, 2))
+        duration = durations.get(video_key(video))
+        timelines[video] = timeline(streams, kept, original, duration, store.timelines.get(video))
+    return timelines
 
 
 class ModelAnswerer:

@@ -7,9 +7,12 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from avdialog.files.atomic import write_text
+from avdialog.files.videos import video_key
 from avdialog.report.plots import Picture, training_curves
-from avdialog.report.tables import blind_tables, label_of, score_table, whole_video_note
+from avdialog.report.tables import blind_tables, bracketed, label_of, points, score_table, whole_video_note
+from avdialog.scoring.spans import Span
 from avdialog.scoring.statistics import Item, Scored, interval
+from avdialog.tasks.avsd_format import format_dialogs
 from avdialog.tasks.base import Answer, Dialog
 
 
@@ -23,16 +26,8 @@ def write_report(
     metrics: Sequence[dict[str, Any]] = (),
     pictures: Sequence[Picture] = (),
 ) -> None:
-    if scored:
-        metric = scored.main_metric
-        rows = list(zip(scored.items, scored.statistics[metric].each(), strict=True))
-    else:
-        metric = ""
-        asked = zip(dialogs, answers, strict=True)
-        rows = [
-            (Item(d.video, str(len(d.turns) - 1), d.turns[-1].question, answer.text, []), None) for d, answer in asked
-        ]
     environment = Environment(loader=PackageLoader("avdialog.report", "."), autoescape=True, undefined=StrictUndefined)
+    environment.filters.update(bracketed=bracketed, label_of=label_of, points=points)
     page = environment.get_template("report.html.jinja").render(
         title=title,
         unfinished=summary.get("unfinished"),
@@ -40,17 +35,41 @@ def write_report(
         scores=scored and score_table(summary),
         whole_video=scored and whole_video_note(summary),
         blind=blind_tables(summary["blind"]) if "blind" in summary else [],
-        metric=label_of(metric),
+        metric=label_of(scored.main_metric) if scored else "",
         breakdowns=_breakdowns(scored) if scored else {},
-        curves=training_curves(list(metrics)),
+        curves=training_curves(metrics),
+        samples=_samples(metrics),
         pictures=pictures,
-        rows=rows,
+        rows=_rows(dialogs, answers, scored),
     )
     write_text(path, page)
 
 
+def _rows(
+    dialogs: Sequence[Dialog], answers: Sequence[Answer], scored: Scored | None
+) -> list[tuple[Item, float | None, Span | None]]:
+    """Each question with its score and its answer's time span."""
+    if not scored:
+        asked = zip(dialogs, answers, strict=True)
+        return [(Item(d.video, "", d.turns[-1].question, a.text, []), None, a.span) for d, a in asked]
+    # Scored items are in the order of the references, under the names that answers.json gives them.
+    written = zip(format_dialogs(dialogs, answers)["dialogs"], answers, strict=True)
+    spans = {(video_key(d["image_id"]), d["dialog"][-1]["question"], a.text): a.span for d, a in written}
+    scores = zip(scored.items, scored.statistics[scored.main_metric].each(), strict=True)
+    return [(item, score, spans.get((video_key(item.video), item.question, item.answer))) for item, score in scores]
+
+
+def _samples(metrics: Sequence[dict[str, Any]]) -> dict[tuple[int, str, str], dict[int, str]]:
+    """For each question that validation sampled, with its reference: the answer at each step."""
+    found: dict[tuple[int, str, str], dict[int, str]] = {}
+    for record in (record for record in metrics if isinstance(record.get("samples"), list)):
+        for index, sample in enumerate(record["samples"]):  # two videos may be asked the same
+            found.setdefault((index, sample["question"], sample["reference"]), {})[record["step"]] = sample["answer"]
+    return found
+
+
 def _length(item: Item) -> str:
-    words = len(item.answer.split())
+    words = sum(any(map(str.isalnum, word)) for word in item.answer.split())
     return next((label for most, label in [(4, " 0–4"), (8, " 5–8"), (12, " 9–12")] if words <= most), "13 or more")
 
 

@@ -2,31 +2,61 @@
 
 import base64
 import io
+import logging
+import math
+import warnings
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from matplotlib import style
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
+from avdialog.data.dataset import DialogDataset
+from avdialog.data.features import Timeline
+from avdialog.data.layout import Layout
 from avdialog.errors import UserError
-from avdialog.inference.answerer import ModelAnswerer, Question
-from avdialog.models.mst_mixer import Mixed, Nodes
+from avdialog.inference.answerer import ModelAnswerer, Question, timelines_of
+from avdialog.models.mst_mixer import Nodes
+from avdialog.report.tables import label_of
+from avdialog.scoring.statistics import METRIC_ORDER
 from avdialog.tasks.base import Answer
+
+log = logging.getLogger(__name__)
+
+
+# A user's name stays text, whatever it holds and whatever their matplotlibrc says, and the browser draws it.
+STYLE: Any = ["default", {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}]
 
 
 class Track(NamedTuple):
+    """One modality of an example."""
+
     modality: str
     is_stream: bool
     cells: list[tuple[str, bool, float]]  # each candidate's text, whether it was a node, and the answer's attention
 
 
 class Picture(NamedTuple):
+    """An example, with what the model tracked in it and its graphs by name."""
+
     question: Question
     answer: Answer
+    timeline: Timeline | None
     tracks: list[Track]
-    layer: int | None
-    graphs: str | None
+    graphs: dict[str, str]
+
+
+class Plot(NamedTuple):
+    """The curves of one metric."""
+
+    title: str
+    image: str
+    legend: dict[str, str]  # each curve's colour
 
 
 def choose_examples(questions: Sequence[Question], videos: Sequence[str]) -> list[int]:
@@ -37,82 +67,103 @@ def choose_examples(questions: Sequence[Question], videos: Sequence[str]) -> lis
     return [last[video] for video in videos] or sorted({len(questions) * third // 3 for third in range(3)})
 
 
-def picture_of(answerer: ModelAnswerer, question: Question, answer: Answer) -> Picture:
-    example = answerer.example(question, answer.text)
+def pictures_of(answerer: ModelAnswerer, dataset: DialogDataset, asked: list[tuple[Question, Answer]]) -> list[Picture]:
+    try:
+        timelines = timelines_of(dataset, answerer.settings, [question.dialog.video for question, _ in asked])
+    except UserError as error:  # no answer or score needed the table
+        log.warning("The report's examples have no seconds: %s", error)
+        timelines = {}
+    return [_picture(answerer, question, answer, timelines.get(question.dialog.video)) for question, answer in asked]
+
+
+def _picture(answerer: ModelAnswerer, question: Question, answer: Answer, timeline: Timeline | None) -> Picture:
+    example, layout = answerer.example(question, answer.text), answerer.layout
     outputs, (attention,) = answerer.trace([example])
-    layer = max(outputs.encoded.calls, default=None)
-    nodes, mixed = (None, None) if layer is None else outputs.encoded.calls[layer]
+    calls = outputs.encoded.calls
+    nodes, mixed = calls[max(calls)] if calls else (None, None)
     strongest = max((attention[start : start + count].max(initial=0) for _, start, count in example.modalities)) or 1
     tracks = []
-    for index, (name, (_, start, count)) in enumerate(zip(answerer.layout.modalities, example.modalities, strict=True)):
+    for index, (name, (_, start, count)) in enumerate(zip(layout.modalities, example.modalities, strict=True)):
         tracked = nodes.positions[0, index][nodes.mask[0, index]].tolist() if nodes else []
-        is_stream = index < len(example.streams)
-        cells = [
-            (
-                f"row {position - start}"
-                if is_stream
-                else answerer.vocabulary.tokenizer.decode([example.ids[position]]),
-                position in tracked,
-                float(attention[position] / strongest),
-            )
-            for position in range(start, start + count)
-        ]
+        if is_stream := index < len(example.streams):
+            times = timeline.row_times[index] if timeline else None
+            texts = [f"{times[row]:.1f} s" if times else f"#{row + 1}" for row in range(count)]
+        else:
+            texts = _token_texts(layout, example.ids[start : start + count])
+            if name == "history" and not "".join(texts).lstrip("◆").startswith("¶"):  # a caption comes first
+                name = "caption and history" if texts.count("¶") > 2 else "caption"
+        cells = [(text, at in tracked, float(attention[at] / strongest)) for at, text in enumerate(texts, start)]
         tracks.append(Track(name, is_stream, cells))
-    return Picture(
-        question, answer, tracks, layer, _graphs(nodes, mixed, answerer.layout.modalities) if nodes and mixed else None
-    )
+    graphs = {}
+    if nodes and mixed and nodes.mask.any():
+        graphs = {name: _graph(graph, nodes, tracks) for name, graph in mixed.graphs.items()}
+    return Picture(question, answer, timeline, tracks, graphs)
 
 
-def _graphs(nodes: Nodes, mixed: Mixed, modalities: list[str]) -> str | None:
-    """Each graph over all nodes, in the order of the input; local graphs are its diagonal blocks."""
-    if not mixed.graphs or not nodes.mask.any():
-        return None
+def _token_texts(layout: Layout, ids: list[int]) -> list[str]:
+    """What each token adds to the text, with signs for the special ones. Alone, it may be half of a character."""
+    signs = dict.fromkeys(layout.vocabulary.added_ids, "◆") | {layout.end_id: "¶"}
+    prefixes = [layout.vocabulary.decode(ids[:end]).rstrip("\ufffd") for end in range(len(ids) + 1)]
+    bounds = pairwise(accumulate(map(len, prefixes), max))
+    return [signs.get(token, prefixes[-1][start:end]) for token, (start, end) in zip(ids, bounds, strict=True)]
+
+
+@style.context(STYLE)
+def _graph(graph: torch.Tensor, nodes: Nodes, tracks: list[Track]) -> str:
+    """A graph over all nodes, in the order of the input; local graphs are its diagonal blocks."""
     mask, positions = nodes.mask[0].flatten().cpu(), nodes.positions[0].flatten().cpu()
     order = mask.nonzero()[:, 0][positions[mask].argsort()]
+    weights = torch.block_diag(*graph[0].float().cpu())[order][:, order].numpy()
     counts = nodes.mask[0].sum(1).cpu().numpy()
-    ends, present = counts.cumsum(), counts > 0
-    figure = Figure(figsize=(3.3 * len(mixed.graphs), 3.3), layout="constrained")
-    for axes, (name, graph) in zip(
-        figure.subplots(1, len(mixed.graphs), squeeze=False)[0], mixed.graphs.items(), strict=True
-    ):
-        image = axes.imshow(
-            torch.block_diag(*graph[0].float().cpu())[order][:, order].numpy(), cmap="Blues", vmin=0, vmax=1
-        )
-        ticks, labels = (ends - counts / 2 - 0.5)[present], np.array(modalities)[present]
-        axes.set_xticks(ticks, labels, rotation=45, ha="right", fontsize=8)
-        axes.set_yticks(ticks, labels, fontsize=8)
-        axes.set_title(name.replace("_", " "), fontsize=10)
-    figure.colorbar(image, ax=figure.axes, shrink=0.6)
+    ends, present = counts.cumsum() - 0.5, counts > 0
+    figure = Figure(figsize=(3.4, 2.9), layout="compressed")
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(weights, cmap="Blues", vmin=0, vmax=1, interpolation="nearest"))
+    labels = np.array([track.modality.replace(" and ", ",\n") for track in tracks])[present]
+    axes.set_xticks((ends - counts / 2)[present], labels, rotation=90)
+    axes.set_yticks((ends - counts / 2)[present], labels)
+    for end in ends[:-1]:
+        axes.axhline(end, color="grey", linewidth=0.5)
+        axes.axvline(end, color="grey", linewidth=0.5)
     return _as_image(figure)
 
 
-def training_curves(records: list[dict[str, Any]]) -> str | None:
-    names = [
-        name
-        for name in dict.fromkeys(name for record in records for name in record)
-        if name not in ("step", "epoch", "loss") and not name.startswith("speed/")
-    ]
-    panels = [
-        panel
-        for panel in dict.fromkeys(name.rpartition("/")[2] for name in names)
-        if not panel.endswith(("_1", "_2", "_3"))
-    ]
-    if not panels:
-        return None
-    rows = (len(panels) + 3) // 4
-    figure = Figure(figsize=(13, 2.7 * rows), layout="constrained")
-    for number, panel in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, 4, number, title=panel, xlabel="step")
-        for name in (name for name in names if name.rpartition("/")[2] == panel):
-            steps, values = zip(*((record["step"], record[name]) for record in records if name in record), strict=True)
-            label = name.rpartition("/")[0] or "train"
-            axes.plot(steps, values, "o-" if "/" in name else "-", linewidth=1, markersize=4, label=label)
-        axes.legend(frameon=False, fontsize=8)
-        axes.spines[["top", "right"]].set_visible(False)
-    return _as_image(figure)
+def training_curves(records: Sequence[dict[str, Any]]) -> list[Plot]:
+    """A plot for each metric that was logged, with a curve for training and for each validation set."""
+    metrics: dict[str, dict[str, list[tuple[int, float]]]] = {}
+    for record in records:
+        for name, value in record.items():
+            if name in ("step", "epoch") or name.startswith("speed/") or not _is_number(value):
+                continue
+            curve, metric = "training", name
+            if name.startswith("val/"):
+                dataset, _, metric = name.removeprefix("val/").rpartition("/")
+                curve = f"validation on {dataset}" if dataset else "validation"
+            metrics.setdefault(metric, {}).setdefault(curve, []).append((record["step"], value))
+    return [_plot(metric, curves) for metric, curves in metrics.items()]
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+@style.context(STYLE)
+def _plot(metric: str, curves: dict[str, list[tuple[int, float]]]) -> Plot:
+    is_score, legend = metric in METRIC_ORDER, {}
+    figure = Figure(figsize=(3.4, 2.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="step")
+    for name, points in curves.items():
+        steps, values = np.array(points, float).T * [[1], [100 if is_score else 1]]
+        (line,) = axes.plot(steps, values, ".-" if len(points) < 50 else "-", linewidth=1, rasterized=True)
+        legend[name] = to_hex(line.get_color())
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    axes.spines[["top", "right"]].set_visible(False)
+    return Plot(label_of(metric) + " × 100" * is_score, _as_image(figure), legend)
 
 
 def _as_image(figure: Figure) -> str:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has more fonts
+        figure.savefig(buffer, format="svg", dpi=200, transparent=True, metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -17,7 +17,18 @@ class Table(NamedTuple):
 
 
 def label_of(metric: str) -> str:
-    return metric.replace("Bleu_", "BLEU-").replace("ROUGE_L", "ROUGE-L")
+    """The readable name of a score, or of anything that training logs."""
+    labels = {
+        "ROUGE_L": "ROUGE-L",
+        "loss": "total loss",
+        "gen_loss": "cross-entropy of the answers",
+        "elbo_local": "ELBO loss of the local graphs",
+        "elbo_global": "ELBO loss of the global graph",
+        "lr": "learning rate",
+        "backbone_lr": "learning rate of the backbone",
+        "grad_norm": "gradient norm",
+    }
+    return labels.get(metric, metric.replace("Bleu_", "BLEU-").replace("_", " "))
 
 
 def points(value: float, sign: str = "") -> str:
