@@ -57,6 +57,13 @@ def trained(trained_once, workspace):
     return shutil.copytree(trained_once, Path("models/small"))
 
 
+@pytest.fixture
+def ideas(workspace, monkeypatch):
+    """The tests' plugins, as the module `ideas` in the workspace."""
+    shutil.copy(Path(__file__).with_name("ideas.py"), workspace)
+    monkeypatch.syspath_prepend(workspace)
+
+
 class Result(NamedTuple):
     code: int
     out: str

@@ -13,11 +13,14 @@ from torch.testing import assert_close
 from avdialog.runs.weights import read_tensors
 from tests import distributed_worker
 from tests.helpers import QUICK, chat_backbone, logged, read, same_weights, write
+from tests.test_own_ideas import EVERYTHING
+from tests.test_training import last
 
 pytestmark = pytest.mark.xdist_group("distributed")
 
 EXACT = ["train.precision=float64", "streams.vggish.optional=true", "train.effective_batch=7", "batch_size=2"]
 TRAIN = [*QUICK, *EXACT, "train.max_steps=5", "overfit_size=20", "train.select_by=CIDEr", "dataset.max_val_examples=3"]
+TRAIN += ["train.samples=0"]
 WAYS = ["ddp", "fsdp"]
 
 
@@ -57,6 +60,12 @@ def launched(corpus, tmp_path_factory):
             jobs[f"{way} train"] = ["command", [*train, "--tag", way]]
             jobs[f"{way} stop"] = ["command", [*train, "--tag", f"{way}-stopped"], 2]
             jobs[f"{way} resume"] = ["command", [*train, "--tag", f"{way}-stopped"]]
+        shutil.copy(Path(__file__).with_name("ideas.py"), folder)
+        for way in WAYS:
+            jobs[f"{way} options"] = [
+                "command",
+                ["train", *TRAIN, *EVERYTHING, f"train.parallel={way}", "--tag", f"{way}-options"],
+            ]
         jobs["lora"] = ["command", ["train", *TRAIN, *models["llama"], "train.parallel=fsdp", "--tag", "lora"]]
         jobs["evaluate"] = ["command", ["evaluate", "--run", "models/ddp", "--out", "two", "--no-meteor"]]
         launch(torchrun, distributed_worker.__file__, write("jobs.json", jobs))
@@ -83,6 +92,13 @@ def test_a_whole_run_equals_one_processs_and_resumes_after_a_signal_to_one(launc
     cli("train", "--tag", "alone", *TRAIN)
     for ours, alone in zip(*(logged(tag) for tag in (way, "alone")), strict=True):
         assert ours == pytest.approx(alone, abs=1e-7)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_two_processes_agree_with_one_on_a_users_losses_and_every_option(launched, way, cli):
+    cli("train", "--tag", "options", *TRAIN, *EVERYTHING)
+    assert_close(last(f"{way}-options"), last("options"), atol=1e-6, rtol=0)
+    assert logged(f"{way}-options")[-1]["mean_loss"] == pytest.approx(logged("options")[-1]["mean_loss"])
 
 
 def test_a_sharded_lora_run_answers(launched, cli):

@@ -98,7 +98,7 @@ def test_an_evaluations_folder_is_determined_by_what_shapes_its_scores(trained):
     neutral = [
         "decode.batch_size=3",
         "cpu=true",
-        "references=data/raw/test_set4DSTC7-AVSD_multiref.json",
+        "dataset.references=data/raw/test_set4DSTC7-AVSD_multiref.json",
         "wandb.project=p",
     ]
     folders = {}

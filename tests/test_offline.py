@@ -20,13 +20,21 @@ sys.exit(run(["train", "--tag", "a", *sys.argv[1:]]) or run(["evaluate", "--no-m
 
 
 class Hub(BaseHTTPRequestHandler):
+    folder = Path("backbone")
+
     def do_HEAD(self):
-        path = Path("backbone", self.path.rpartition("/")[2])
+        address, path = self.path.partition("?")[0].rstrip("/"), self.folder / self.path.split("/", 5)[-1]
+        names = [file.relative_to(self.folder).as_posix() for file in self.folder.rglob("*") if file.is_file()]
         if "/resolve/" in self.path and path.is_file():
             body, status = path.read_bytes(), 200
-        elif self.path.partition("?")[0].rstrip("/").endswith(("lab/tiny", "revision/main")):
-            files = [{"rfilename": file.name} for file in Path("backbone").iterdir()]
+        elif address.endswith(("lab/tiny", "revision/main")):
+            files = [{"rfilename": name} for name in names]
             body, status = json.dumps({"id": "lab/tiny", "sha": "a" * 40, "siblings": files}).encode(), 200
+        elif address.endswith("tree/" + "a" * 40):
+            files = [
+                {"type": "file", "path": n, "size": (self.folder / n).stat().st_size, "oid": "b" * 40} for n in names
+            ]
+            body, status = json.dumps(files).encode(), 200
         else:
             body, status = b"{}", 404
         self.send_response(status)

@@ -16,7 +16,7 @@ def fields(block):
         yield from fields(inner) if inner else [(block.__name__, name)]
 
 
-def test_each_setting_is_read(workspace, cli, monkeypatch):
+def test_each_setting_is_read(ideas, cli, monkeypatch):
     was_read = set()
 
     def noting(block, name):
@@ -33,6 +33,15 @@ def test_each_setting_is_read(workspace, cli, monkeypatch):
     short += ("dataset.max_unreadable=0.5",)
     cli("train", "--tag", "a", *short, "wandb.mode=offline", "train.effective_batch=null")
     cli("evaluate", "--dstc", 10, "--no-meteor", "decode.method=consensus")
+    cli(
+        "train",
+        "--tag",
+        "c",
+        *short,
+        "losses.clock=ideas.clock",
+        "train.freeze=[projections]",
+        "train.init_from=models/a",
+    )
     cli("train", "--tag", "b", *short, *chat_backbone("llama"), "backbone.lora.rank=2")
 
     write_text(Path("table/train.csv"), "video,question,answer,qid,type\n1,is it,no,0,DB\n")

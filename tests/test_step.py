@@ -33,7 +33,8 @@ from tests.test_training import DROPOUT, at_step, gradients, last
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
-def test_the_published_step_dispatches_few_operations():
+def test_the_published_step_dispatches_few_operations(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # away from the demo's presets
     operations = count_recipe("input.history=0", "input.caption=none", "input.rows=10")  # shorter, with the same count
     assert 3000 < operations.counts.total() <= 4500 and not operations.waits
 

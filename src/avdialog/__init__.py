@@ -19,7 +19,8 @@ _HOMES = {
     "load_pretrained": "inference.assistants",
     "Conversation": "inference.assistants",
     "GroupedLinear": "models.gnn",
-    "Mixed": "models.mst_mixer",
+    "Mixed": "models.outputs",
+    "Callback": "training.callbacks",
 }
 __all__ = list(_HOMES)
 

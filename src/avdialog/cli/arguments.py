@@ -1,5 +1,6 @@
-"""Arguments that several commands share."""
+"""Arguments and output that several commands share."""
 
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -78,20 +79,27 @@ def _seed(text: str) -> int:
 
 def add_run(parser: ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--run", type=user_path, metavar="DIR", help="default: the only run in models/")
+    choice.add_argument(
+        "--run",
+        type=user_path,
+        metavar="DIR",
+        help="a folder or a Hugging Face name (default: the only run in models/)",
+    )
     choice.add_argument("--pretrained", metavar="NAME", help="a video-language model, in place of a run")
     parser.add_argument("--checkpoint", metavar="NAME", help="best (the default), last, average or epoch-N")
+    parser.add_argument("--trust-code", action="store_true", help="let an exported run import the code that it names")
 
 
 def chosen_run(args: Namespace) -> "Run":
     from avdialog.config.load import override_layer
     from avdialog.runs.run import Run, only_run
 
-    return (
+    run = (
         Run(args.run)
         if args.run
         else only_run(user_path(str(override_layer(args.overrides).values.get("runs", "models"))))
     )
+    return run.trust_code() if args.trust_code else run
 
 
 def refuse_with_pretrained(args: Namespace, *flags: str) -> None:
@@ -113,4 +121,25 @@ def chosen_assistant(args: Namespace) -> "Assistant":
         refuse_with_pretrained(args, "checkpoint", "features", "transcribe")
         return load_pretrained(args.pretrained, args.overrides)
     options = {"checkpoint": args.checkpoint, "features": args.features, "transcribe": args.transcribe}
-    return load_run(chosen_run(args).folder, args.overrides, **options)
+    return load_run(chosen_run(args), args.overrides, **options)
+
+
+def print_notes(notes: list[str | None], style: str) -> None:
+    """Print notes under a table, in a way that does not spoil it for pasting."""
+    for note in filter(None, notes):
+        line = {"latex": f"% {note}", "markdown": f"\n{note}"}.get(style, note)
+        print(line, file=sys.stderr if style == "csv" else sys.stdout)
+
+
+def shared_evaluations(runs: list["Run"], asked: list[str] | None) -> list[str]:
+    """The evaluations that were asked for, or else all that the runs share."""
+    have = [sorted(path.parent.name for path in run.folder.glob("*/answers.json")) for run in runs]
+    shared = [name for name in have[0] if all(name in names for names in have)]
+    if not shared or not set(asked or ()) <= set(shared):
+        found = "; ".join(
+            f"{run.folder} has {', '.join(names) or 'none'}" for run, names in zip(runs, have, strict=True)
+        )
+        raise UserError(
+            f"The runs do not share {' and '.join(asked or ['any evaluation'])}: {found}. Run `avdialog evaluate`."
+        )
+    return asked or shared

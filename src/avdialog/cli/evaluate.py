@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from avdialog.cli.arguments import (
     add_bootstrap,
@@ -14,10 +14,15 @@ from avdialog.cli.arguments import (
     add_scoring,
     chosen_run,
     flag_overrides,
+    print_notes,
     refuse_with_pretrained,
+    shared_evaluations,
     user_path,
 )
 from avdialog.errors import UserError
+
+if TYPE_CHECKING:
+    from avdialog.scoring.statistics import Scored
 
 
 def evaluate_arguments(parser: ArgumentParser) -> None:
@@ -93,18 +98,21 @@ def score_command(args: Namespace) -> None:
 
 
 def compare_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("answers", nargs="*", type=user_path, metavar="ANSWERS", help="one file for each system")
+    parser.add_argument("answers", nargs="*", type=user_path, metavar="ANSWERS", help="a file or a run for each system")
+    parser.add_argument(
+        "--on", metavar="NAME", help="the runs' evaluation, such as dstc7 (default: the one they share)"
+    )
     parser.add_argument(
         "--system",
         nargs="+",
         action="append",
         default=[],
         metavar=("NAME", "ANSWERS"),
-        help="a named system, with one file for each seed; may be repeated",
+        help="a named system, with a file or a run for each seed; may be repeated",
     )
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
     parser.add_argument("--all-metrics", action="store_true", help="show BLEU-1 to BLEU-3 too")
-    add_scoring(parser)
+    add_scoring(parser, required=False)
     add_bootstrap(parser)
     add_format(parser)
 
@@ -122,10 +130,19 @@ def compare_command(args: Namespace) -> None:
     from avdialog.tasks import open_references
 
     files = _systems(args)
-    scorer = open_references(args.references, args.dstc, args.durations, args.extra_references)
-    systems = {
-        name: [scorer.score(read_json(p), p, not args.no_meteor) for p in paths] for name, paths in files.items()
-    }
+    scorer = args.references and open_references(args.references, args.dstc, args.durations, args.extra_references)
+    evaluations = _evaluations([path for paths in files.values() for path in paths], args.on)
+
+    def scored(path: Path) -> "Scored":
+        if path in evaluations:
+            from avdialog.report.runs import rescore
+
+            return rescore(evaluations[path], not args.no_meteor, scorer)
+        if not scorer:
+            raise UserError(f"{path} is no run or evaluation, so it needs --references.")
+        return scorer.score(read_json(path), path, not args.no_meteor)
+
+    systems = {name: [*map(scored, paths)] for name, paths in files.items()}
     comparison = compare(systems, args.seed, args.published)
     if args.json:
         print(json.dumps(comparison, indent=1))
@@ -138,6 +155,22 @@ def compare_command(args: Namespace) -> None:
     signatures = dict.fromkeys(signature for result in results for signature in result["signatures"])
     whole_video = whole_video_note(results[0] | next(iter(systems.values()))[0].extras) if "IoU-1" in metrics else None
     print_notes([legend, whole_video, *(f"Signature: {signature}" for signature in signatures)], args.format)
+
+
+def _evaluations(paths: list[Path], name: str | None) -> dict[Path, Path]:
+    """The evaluation's folder for each path that is one, or its file of answers, or a run."""
+    found = {path: path for path in paths if (path / "answers.json").is_file()}
+    found |= {
+        path: path.parent for path in paths if path.name == "answers.json" and path.with_name("report.html").exists()
+    }
+    if folders := [path for path in paths if path.is_dir() and path not in found]:
+        from avdialog.runs.run import Run
+
+        shared = shared_evaluations([*map(Run, folders)], [name] if name else None)
+        if len(shared) > 1:
+            raise UserError(f"The runs share several evaluations. Choose one with --on: {', '.join(shared)}.")
+        found |= {folder: folder / shared[0] for folder in folders}
+    return found
 
 
 def _systems(args: Namespace) -> dict[str, list[Path]]:
@@ -166,13 +199,6 @@ def _short_names(paths: list[Path]) -> list[str]:
             for each in parts:
                 each.pop(end)
     return [str(Path(*each)) for each in parts]
-
-
-def print_notes(notes: list[str | None], style: str) -> None:
-    """Print notes under a table, in a way that does not spoil it for pasting."""
-    for note in filter(None, notes):
-        line = {"latex": f"% {note}", "markdown": f"\n{note}"}.get(style, note)
-        print(line, file=sys.stderr if style == "csv" else sys.stdout)
 
 
 def print_summary(summary: dict[str, Any], as_json: bool, style: str = "text") -> None:

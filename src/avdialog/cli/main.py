@@ -18,8 +18,9 @@ from avdialog.errors import Interrupted, UserError, place_in_plugin
 COMMANDS = {
     "demo": "demo",
     **dict.fromkeys(["init", "extract", "preprocess"], "data"),
-    **dict.fromkeys(["check", "train", "average", "import-checkpoint"], "train"),
+    **dict.fromkeys(["check", "train", "import-checkpoint"], "train"),
     **dict.fromkeys(["evaluate", "score", "compare"], "evaluate"),
+    **dict.fromkeys(["runs", "table", "average", "export"], "runs"),
     **dict.fromkeys(["chat", "serve"], "chat"),
 }
 

@@ -1,8 +1,8 @@
-"""The commands that make runs: `check`, `train`, `average` and `import-checkpoint`."""
+"""The commands that make runs: `check`, `train` and `import-checkpoint`."""
 
 from argparse import ArgumentParser, Namespace
 
-from avdialog.cli.arguments import add_preset, preset_settings, user_path
+from avdialog.cli.arguments import add_preset, flag_overrides, preset_settings, user_path
 from avdialog.errors import UserError
 
 
@@ -36,6 +36,9 @@ def check_command(args: Namespace) -> None:
 def train_arguments(parser: ArgumentParser) -> None:
     add_preset(parser)
     parser.add_argument("--tag", metavar="NAME", help="the run's name (default: the preset's, and a hash of overrides)")
+    parser.add_argument(
+        "--continue-from", type=user_path, metavar="RUN", help="go on from a run's last weights and settings"
+    )
     parser.add_argument("--wandb_mode", choices=["offline", "online", "disabled"], help="default: offline")
     parser.add_argument("--wandb_project", metavar="NAME", help="default: avdialog")
 
@@ -46,30 +49,25 @@ def train_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog train --model mixer --tag short train.max_steps=5
     """
-    settings = preset_settings(args, wandb_mode="wandb.mode", wandb_project="wandb.project")
+    from avdialog.config.load import change_settings, load_settings
+
+    overrides, name = flag_overrides(args, wandb_mode="wandb.mode", wandb_project="wandb.project"), args.model
+    if args.continue_from:
+        if args.given & {"model", "config"}:
+            raise UserError(
+                "--continue-from takes its settings from the run, so it cannot go with --model or --config."
+            )
+        from avdialog.runs.run import Run
+
+        run = Run(args.continue_from)
+        settings, name = change_settings(run.continued(), overrides), f"{run.folder.resolve().name}-continued"
+    else:
+        settings = load_settings(args.model, overrides, args.config)
 
     from avdialog.training.loop import train
     from avdialog.training.setup import default_tag
 
-    print(train(settings, args.tag or default_tag(args.model, args.overrides, settings)).folder)
-
-
-def average_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--run", type=user_path, required=True, metavar="DIR", help="the run")
-    parser.add_argument(
-        "checkpoints", nargs="*", metavar="NAME", help="default: the epochs that train.keep_epochs kept"
-    )
-
-
-def average_command(args: Namespace) -> None:
-    """Average some of a run's checkpoints into the checkpoint `average`.
-
-    example, in the demo's folder:
-      avdialog average --run models/mixer best last
-    """
-    from avdialog.runs.run import Run, average
-
-    print(average(Run(args.run), args.checkpoints))
+    print(train(settings, args.tag or default_tag(name, args.overrides, settings)).folder)
 
 
 def import_checkpoint_arguments(parser: ArgumentParser) -> None:

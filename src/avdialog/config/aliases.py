@@ -1,6 +1,8 @@
 """Other names for settings: the published program's flat ones, and those of earlier releases."""
 
+import copy
 import logging
+from typing import Any
 
 from avdialog.config.hocon import Layer, flatten, merge, nested
 from avdialog.errors import UserError
@@ -99,9 +101,23 @@ UNUSED = frozenset(
 _SIZES = {"base": {"every": 2, "mlp_layers": 2}, "large": {"every": 4, "mlp_layers": 1}}
 
 
+def expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
+    """The settings with a plugin's path and its options apart, so that setting one keeps the other."""
+    values = copy.deepcopy(values)
+    for section in ("losses", "callbacks"):
+        if isinstance(block := values.get(section), dict):
+            block |= {name: {"path": value} for name, value in block.items() if isinstance(value, str)}
+    for section, key in [("mixer", "kind"), ("mixer", "selector"), ("mixer", "gnn"), ("optim", "optimizer")]:
+        if isinstance(block := values.get(section), dict) and isinstance(block.get(key), dict):
+            options = block.pop(key)
+            block |= {key: options.pop("path")} if "path" in options else {}
+            block[f"{key}_options"] = merge(block.get(f"{key}_options", {}), options)
+    return values
+
+
 def translate(layer: Layer) -> Layer:
     """The same layer with every alias replaced by the setting's own name."""
-    origin, given = layer.origin, dict(layer.values)
+    origin, given = layer.origin, expand_plugins(layer.values)
     for alias in RENAMED:
         section, name = alias.split(".")
         if isinstance(given.get(section), dict) and name in given[section]:

@@ -108,12 +108,17 @@ def _expand(text: str, path: Path, included: list[Path], depth: int) -> str:
 def plain(value: Any) -> Any:
     """A pyhocon value as built-in types."""
     if isinstance(value, Mapping):
-        return {key.strip('"'): plain(entry) for key, entry in value.items()}
+        return {_unquoted(key): plain(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return [plain(entry) for entry in value]
     if isinstance(value, str):
         return str(value)
     return None if isinstance(value, NoneValue) else value
+
+
+def _unquoted(key: str) -> str:
+    """A key without the quotation marks and escapes that pyhocon leaves in it."""
+    return re.sub(r'\\(["\\/])', r"\1", key.strip('"'))
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 
-from avdialog.config.aliases import ALIASES, RENAMED, UNUSED, translate
+from avdialog.config.aliases import ALIASES, RENAMED, UNUSED, expand_plugins, translate
 from avdialog.config.hocon import Layer, flatten, is_substituted, merge, parse_override, read_hocon
 from avdialog.config.settings import AVSD_STREAMS, Block, Settings
 from avdialog.errors import UserError, suggestion
@@ -33,7 +33,9 @@ def from_layers(layers: list[Layer], overrides: Sequence[str] = ()) -> Settings:
 
 
 def override_layer(overrides: Sequence[str]) -> Layer:
-    return translate(Layer("The command line", reduce(merge, map(parse_override, overrides), {})))
+    return translate(
+        Layer("The command line", reduce(merge, (expand_plugins(parse_override(each)) for each in overrides), {}))
+    )
 
 
 def _with_overrides(layers: list[Layer], overrides: Sequence[str]) -> Settings:
@@ -146,7 +148,7 @@ def resolve(layers: list[Layer]) -> Settings:
             values = merge(values, {"train": {"effective_batch": None, "accumulation": None}})
         _check_removals(values.get("streams"), layer)
         values = merge(values, layer.values)
-    for key in ("streams", "mixture", "extract"):
+    for key in ("streams", "mixture", "extract", "losses", "callbacks"):
         named = values.get(key) or {}
         if isinstance(named, dict):
             values[key] = {name: block for name, block in named.items() if block is not None}

@@ -1,17 +1,22 @@
-"""Settings that name a built-in part, or the user's own by its dotted path."""
+"""Plugins: settings that name a built-in part, or the user's own by its dotted path, with options of its own."""
 
+import inspect
 import pkgutil
 import re
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from avdialog.errors import PLUGIN_PACKAGES, UserError
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from avdialog.errors import PLUGIN_PACKAGES, UserError, suggestion
 
 
-def plugin(setting: str, name: str, built_in: Mapping[str, Any]) -> Any:
+def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -> Any:
     """The built-in part of that name, or the object at that dotted path."""
+    built_in = built_in or {}
     found = built_in.get(name, name)
     if not isinstance(found, str):
         return found
@@ -26,3 +31,42 @@ def plugin(setting: str, name: str, built_in: Mapping[str, Any]) -> Any:
         return pkgutil.resolve_name(found)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"{setting} = {name!r} cannot be imported: {error}.") from error
+
+
+def with_options(setting: str, function: Any, options: Mapping[str, Any], positional: int, **offered: Any) -> Any:
+    """A function or class with the user's options bound, after checking them against its signature.
+
+    Its first `positional` parameters are ours to fill, and so is any that is named like one of `offered`.
+    """
+    if not callable(function):
+        raise UserError(f"{setting} must name a function or a class, not a {type(function).__name__}.")
+    parameters = list(inspect.signature(function).parameters.values())
+    named = {p.name: p for p in parameters[positional:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    # A module with no constructor of its own has the base class's **kwargs, which takes nothing.
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters) and "torch.nn" not in getattr(
+        function.__init__, "__module__", ""
+    )
+    bound = {name: value for name, value in offered.items() if name in named}
+    for name, value in options.items():
+        if name not in named and not takes_any:
+            hint = suggestion(name, named) or f" It takes: {', '.join(named) or 'none'}."
+            raise UserError(f"{setting}.{name}: {getattr(function, '__name__', setting)} has no such parameter.{hint}")
+        bound[name] = _typed(f"{setting}.{name}", named[name], value) if name in named else value
+    for name in (name for name, p in named.items() if p.default is p.empty and name not in bound):
+        raise UserError(f"{setting}.{name} must be set, as that parameter has no default.")
+    return partial(function, **bound) if bound else function
+
+
+def _typed(setting: str, parameter: inspect.Parameter, value: Any) -> Any:
+    """The value as the parameter's annotation, or else its default, says that it should be."""
+    kind = parameter.annotation
+    if kind is parameter.empty or isinstance(kind, str):
+        by_default = {bool: bool, int: int | float, float: float, str: str}  # `scale=1` may be meant for any number
+        kind = by_default.get(type(parameter.default), Any)
+    try:
+        config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+        return TypeAdapter(kind, config=config).validate_python(value)
+    except PydanticUserError:  # a type that it cannot check
+        return value
+    except ValidationError as error:
+        raise UserError(f"{setting} = {value!r}: {error.errors()[0]['msg']}.") from None

@@ -30,12 +30,21 @@ def _seconds(value: Any) -> Any:
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Name = Annotated[str, Field(pattern=r"^\w+$")]
 Text = TypeVar("Text")  # or its tokens
 Split = Literal["train", "val", "test"]
 
 DEFAULT_BATCH_SIZE = 16
+LOGGED_NAMES = {"step", "epoch", "loss", "lr", "backbone_lr", "grad_norm", "samples"}
+NEEDS = {"cuda_graphs": "compile", "freeze_steps": "freeze", "init_checkpoint": "init_from"}  # within `train`
 
 _AS_PUBLISHED = {"standardize": False, "time_embedding": False}
+# A run may resume with other values of these, as they do not change what it learns.
+FREE_ON_RESUME = (
+    *("cpu", "runs", "processed", "wandb.", "extract.", "pretrained.", "decode.batch_size"),
+    *("train.workers", "train.save_every", "train.log_every", "train.samples", "train.batch_size"),
+    *("train.accumulation", "train.parallel", "train.checkpoint_activations", "train.compile", "train.cuda_graphs"),
+)
 AVSD_STREAMS: dict[str, Any] = {
     "i3d_rgb": {"width": 2048, "token": "<s1>", **_AS_PUBLISHED},
     "i3d_flow": {"width": 2048, "token": "<s0>", **_AS_PUBLISHED},
@@ -245,6 +254,19 @@ class BackboneSettings(Block):
     """Low-rank adapters."""
 
 
+class PluginSettings(Block):
+    """A loss or a callback of your own. Any other key is an option, which is passed to it by name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    path: str
+    """Its dotted path. `losses.NAME = PATH` is short for this."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
 class MixerSettings(Block):
     """State tracking and graph learning."""
 
@@ -282,11 +304,31 @@ class MixerSettings(Block):
     """s: the second learner's share of a network's graph."""
     keep: Share = 0.9
     """The share of a hidden state that write-back keeps."""
+    kind_options: dict[str, Any] = {}
+    """Options for your own mixer. `mixer.kind.OPTION = VALUE` sets one."""
+    selector_options: dict[str, Any] = {}
+    """The same, for your own selector."""
+    gnn_options: dict[str, Any] = {}
+    """The same, for your own GNN."""
 
 
 class OptimSettings(Block):
-    """AdamW and its schedule: linear warm-up, then linear decay."""
+    """The optimiser and its schedule."""
 
+    optimizer: str = "adamw"
+    """`adamw`, or the dotted path of a class such as `torch.optim.SGD`."""
+    optimizer_options: dict[str, Any] = {}
+    """Options for that class. `optim.optimizer.OPTION = VALUE` sets one."""
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    """AdamW's decay rates of its two moments."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    schedule: Literal[
+        "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant_with_warmup", "constant"
+    ] = "linear"
+    """The `transformers` schedule of the learning rates."""
+    schedule_options: dict[str, Any] = {}
+    """Its options, such as `num_cycles` or `power`."""
     backbone_lr: NonNegativeFloat = 1e-5
     """The peak learning rate of the backbone and its embeddings."""
     lr: NonNegativeFloat = 1e-4
@@ -299,6 +341,8 @@ class OptimSettings(Block):
     """Weight decay, on all but norms and biases."""
     clip_value: NonNegativeFloat = 1
     """Clip each gradient entry to this; 0 for no clipping."""
+    clip_norm: NonNegativeFloat = 0
+    """Before that, scale the whole gradient down to this norm; 0 for no clipping."""
 
     def __getattr__(self, name: str) -> Any:
         """Read a setting by a name that it had in an earlier release."""
@@ -340,8 +384,22 @@ class TrainSettings(Block):
     """Keep the weights of the last so many epochs, to average."""
     select_by: Literal["gen_loss", "CIDEr", "Bleu_4", "ROUGE_L", "WUPS", "Exact"] = "gen_loss"
     """The validation metric that picks the best checkpoint."""
+    validate_every: PositiveInt | None = None
+    """Validate every so many steps too, and not only after each epoch."""
+    patience: PositiveInt | None = None
+    """Stop early, after so many validations in a row that are no better than the best."""
+    samples: NonNegativeInt = 3
+    """Validation questions whose answers are shown at each validation."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Label smoothing of the training loss. Validation's is never smoothed."""
+    freeze: tuple[str, ...] = ()
+    """Patterns of the weights that do not train, such as `backbone.model.encoder` or `*.fc1.*`."""
+    freeze_steps: PositiveInt | None = None
+    """Freeze them for the first so many steps only."""
     init_from: UserPath | None = None
     """A run whose best weights to start from; weights that it lacks are listed."""
+    init_checkpoint: str | None = None
+    """That run's checkpoint, if not its best."""
 
     @property
     def fixed_batch_size(self) -> int:
@@ -417,13 +475,17 @@ class Settings(Block):
     """Where runs are written."""
     loss_weights: dict[str, NonNegativeFloat] = {"gen_loss": 1, "elbo_local": 100, "elbo_global": 100}
     """The weight of each named loss; 1 for one that is not listed."""
+    losses: dict[Name, PluginSettings] = {}
+    """Your own losses, by name; null removes one."""
+    callbacks: dict[Name, PluginSettings] = {}
+    """Your own callbacks, by name; null removes one."""
     dataset: DatasetSettings = DatasetSettings()
     """The dataset to train, validate and test on."""
     mixture: dict[str, DatasetSettings] = {}
     """More datasets to train and validate on, by name. Each has the settings of `dataset`, with no default files."""
-    streams: dict[Annotated[str, Field(pattern=r"^\w+$")], StreamSettings] = {}
+    streams: dict[Name, StreamSettings] = {}
     """The streams in the order that they are read, by name; null removes one, or all."""
-    extract: dict[Annotated[str, Field(pattern=r"^\w+$")], ExtractorSettings] = {}
+    extract: dict[Name, ExtractorSettings] = {}
     """Extractors, by the name of what they make; null removes one."""
     input: InputSettings = InputSettings()
     backbone: BackboneSettings = BackboneSettings()
@@ -447,6 +509,18 @@ class Settings(Block):
         text_tokens = [self.input.history_token, self.input.question_token]
         return self.stream_tokens + [token for token in text_tokens if token]
 
+    def named_code(self) -> dict[str, str]:
+        """The settings that name code to import, with their dotted paths."""
+        named: dict[str, str | None] = {f"mixer.{key}": getattr(self.mixer, key) for key in ("kind", "selector", "gnn")}
+        named |= {
+            f"{name}.{key}": getattr(d, key) for name, d in self.datasets.items() for key in ("reader", "transform")
+        }
+        named |= {
+            f"{key}.{name}": each.path for key in ("losses", "callbacks") for name, each in getattr(self, key).items()
+        }
+        named["optim.optimizer"] = self.optim.optimizer
+        return {setting: path for setting, path in named.items() if path and re.search("[.:]", path)}
+
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.mixer.kind != "none" and not self.input.state_tokens:
@@ -466,8 +540,11 @@ class Settings(Block):
                 raise ValueError(
                     f"a transcript stands in for the caption, which input.caption = {self.input.caption} skips"
                 )
-        if self.train.cuda_graphs and not self.train.compile:
-            raise ValueError("train.cuda_graphs needs train.compile")
+        for setting, needed in NEEDS.items():
+            if getattr(self.train, setting) and not getattr(self.train, needed):
+                raise ValueError(f"train.{setting} needs train.{needed}")
+        if taken := self.losses.keys() & {*Settings.model_fields["loss_weights"].default, *LOGGED_NAMES}:
+            raise ValueError(f"a loss cannot be named {taken.pop()}")
         if len({dataset.weight is None for dataset in self.datasets.values()}) > 1:
             raise ValueError("give a weight to dataset and to every dataset in the mixture, or to none")
         return self

@@ -103,10 +103,11 @@ def evaluate_assistant(
         earlier = _earlier_summary(out / "scores.json", job)
         _write_answers(out, scorer, answers)
         scored = summary = None
-        if scorer:
+        if scorer.scorer:
             scored = scorer(answers, meteor)
             scored.marks += marks
-            summary = scored.summary() | losses | {"task": job} | assistant.facts
+            summary = scored.summary() | losses | assistant.facts
+            summary |= {"task": job, "marks": scored.marks, "references": scorer.scorer.references_used}
             if blind:
                 summary["blind"] = summarise(scored, [(name, changed, scorer(each)) for name, changed, each in blinded])
             elif "blind" in earlier and earlier["signature"] == summary["signature"]:

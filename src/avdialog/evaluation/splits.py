@@ -47,7 +47,7 @@ class SplitScorer:
 
     def own_references(self) -> Any:
         """The dialogs' own answers in the official format, where those are what is scored against."""
-        if self and not self.task.references:
+        if self.scorer and not self.scorer.references_used["file"]:
             return self._formatted([Answer(dialog.turns[-1].answer or "") for dialog in self.dialogs])
         return None
 
@@ -110,5 +110,10 @@ def measure_scores(
 ) -> dict[str, float]:
     """The scores of beam search's answers, without METEOR."""
     questions, dialogs, _ = questions_of(dataset, settings)
-    beam = settings.model_copy(update={"decode": settings.decode.model_copy(update={"method": "beam"})})
-    return SplitScorer(dataset.task, dialogs)(answer_all(ModelAnswerer(model, beam), questions, accelerator)).scores
+    answerer = ModelAnswerer(model, with_beam_search(settings))
+    return SplitScorer(dataset.task, dialogs)(answer_all(answerer, questions, accelerator)).scores
+
+
+def with_beam_search(settings: Settings) -> Settings:
+    """The settings that validation answers with, whatever `decode.method` is."""
+    return settings.model_copy(update={"decode": settings.decode.model_copy(update={"method": "beam"})})

@@ -85,8 +85,7 @@ def read_lines(path: Path) -> list[Any]:
 @contextmanager
 def locked(target: Path, wait: bool) -> Iterator[None]:
     """Keep other commands away from `target`. The system frees the lock of a process that is killed."""
-    target = target.resolve()
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    lock = FileLock(_lock_file(target))
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -100,6 +99,21 @@ def locked(target: Path, wait: bool) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(target: Path) -> bool:
+    """Whether a command holds the lock on `target` now."""
+    if not _lock_file(target).exists():
+        return False
+    try:
+        with FileLock(_lock_file(target), blocking=False):
+            return False
+    except OSError as error:
+        return isinstance(error, Timeout)
+
+
+def _lock_file(target: Path) -> Path:
+    return target.resolve().with_name(f".{target.resolve().name}.lock")
 
 
 def locked_by_first_process(target: Path) -> AbstractContextManager[None]:

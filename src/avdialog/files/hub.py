@@ -42,11 +42,18 @@ def load_weights(model_class: Any, name: str, **options: Any) -> Any:
     return model
 
 
+def download_folder(name: str, patterns: list[str]) -> Path:
+    """The cached copy of some of a hub repository's files."""
+    from huggingface_hub import snapshot_download
+
+    return Path(from_pretrained(snapshot_download, name, allow_patterns=patterns))
+
+
 def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     def load(source: str, **options: Any) -> Any:
-        tokenizer: Any = AutoTokenizer.from_pretrained(source, **options)
+        tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # the library makes one up if files are missing
             raise OSError("its tokenizer files are missing")
         return tokenizer

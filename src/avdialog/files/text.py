@@ -23,7 +23,7 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
         max_bytes=max_bytes,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         prefer_superset=True,
-        exclude_encodings=["hz", "utf-7"],  # they would claim ASCII text with `~{` or `+` in it
+        exclude_encodings=["hz", "utf-7", "cp1258"],  # rare, and apt to claim ASCII or Japanese text
     )["encoding"]
     if encoding is None:
         raise UserError(f"{path} is not a text file.")

@@ -20,7 +20,8 @@ from avdialog.errors import UserError, some_of
 from avdialog.files.videos import video_key
 from avdialog.inference.decoding import Consensus, beam_search, sample
 from avdialog.models.decoder import Decoder
-from avdialog.models.mst_mixer import Model, Outputs
+from avdialog.models.mst_mixer import Model
+from avdialog.models.outputs import Outputs
 from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.execution import cast_once, computing
 from avdialog.scoring.spans import Span, read_durations

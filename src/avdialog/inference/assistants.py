@@ -109,7 +109,8 @@ class RunAssistant(Assistant):
     def __init__(
         self, run: Run, settings: Settings, checkpoint: str | None = None, features: Path | None = None
     ) -> None:
-        super().__init__(run.folder.resolve().name, settings, run.folder, run.settings)
+        super().__init__(run.results.resolve().name, settings, run.results, run.settings)
+        run.check_trusted(settings)
         run.check_overrides(settings)
         self.run, self.features, self.weights = run, features, run.checkpoint(checkpoint)
         self.streams = [name for name in settings.streams if settings.dataset.has_stream(name)]
@@ -269,7 +270,7 @@ class PretrainedAssistant(Assistant):
 
 
 def load_run(
-    folder: str | Path,
+    folder: str | Path | Run,
     overrides: Sequence[str] = (),
     *,
     checkpoint: str | None = None,
@@ -277,7 +278,7 @@ def load_run(
     transcribe: bool = False,
 ) -> Assistant:
     """A run to converse with. It extracts from each video as for training, or reads the video's files in `features`."""
-    run = Run(folder)
+    run = folder if isinstance(folder, Run) else Run(folder)
     settings = change_settings(change_settings(run.settings, overrides), ["dataset.transcripts=true"] * transcribe)
     assistant = RunAssistant(run, settings, checkpoint, Path(features).expanduser() if features else None)
     _ = assistant.extraction, assistant.answerer  # so that what cannot be loaded fails now

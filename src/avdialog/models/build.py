@@ -33,7 +33,7 @@ class Blueprint:
         """Read the configuration and tokenizer. `folder` is a run's copy of them."""
         self.settings = settings
         name = str(folder or settings.backbone.name)
-        self.config: Any = from_pretrained(AutoConfig.from_pretrained, name)
+        self.config: Any = from_pretrained(AutoConfig.from_pretrained, name, trust_remote_code=False)
         if self.config.model_type not in FAMILIES:
             raise UserError(f"{name} is a {self.config.model_type} model. Supported types: {', '.join(FAMILIES)}.")
         for key, value in settings.backbone.config.items():

@@ -5,7 +5,7 @@
     3. Tracking     `select_by_attention`, `Tracker.track`, and the way back: `Tracker.write_back`
     4. Graphs       `knn_graph`, `learn_graphs`, `APPNP`, `posterior_and_prior`
     5. The mixer    `MSTMixer`: the local stage and the global stage
-    6. Loss         `elbo`, `total_loss`
+    6. Loss         `cross_entropy`, `elbo`, `total_loss`
 
 Beam search is in `inference/decoding.py`. All modalities run as one dense tensor with a mask, so an example gets the
 same result in any batch.
@@ -17,57 +17,26 @@ k nodes of a modality, and G groups of n nodes: M groups of k in the local stage
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any, ClassVar, NamedTuple
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avdialog.config.plugins import plugin
+from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import MixerSettings, Settings, StreamSettings
 from avdialog.data.batch import Batch
 from avdialog.data.layout import Layout
+from avdialog.errors import UserError
 from avdialog.models.decoder import Decoder
 from avdialog.models.gnn import GAT, GCN, SAGE, GroupedLinear
+from avdialog.models.outputs import Encoded, Losses, Mixed, Nodes, Outputs, take
 from avdialog.runtime.execution import at_least_float32, compute_dtype
 
-Losses = dict[str, Tensor]
 GENERATION = "gen_loss"
 # A is not normalised, so at full scale Z would swamp the pretrained model.
 WRITTEN_BACK_SCALE = 0.1
-
-
-class Mixed(NamedTuple):
-    """What a mixer returns."""
-
-    nodes: Tensor  # Z, [E, M, k, d]
-    losses: Losses = {}  # noqa: RUF012  each [E]
-    graphs: dict[str, Tensor] = {}  # noqa: RUF012  each [E, G, n, n]
-
-
-class Nodes(NamedTuple):
-    """The nodes that tracking chose."""
-
-    values: Tensor  # X, [E, M, k, d]
-    positions: Tensor  # [E, M, k]
-    mask: Tensor  # [E, M, k], false where a modality has fewer than k candidates
-    losses: Losses  # any that a custom selector returned
-
-
-class Encoded(NamedTuple):
-    """The input after the backbone's layers."""
-
-    hidden: Tensor  # [R, L, d]
-    calls: dict[int, tuple[Nodes, Mixed]]  # the mixer's, by the layer that each ran before
-    attention: list[Tensor]  # if traced, for each layer [E, labels, L]: from the answer to the input
-
-
-class Outputs(NamedTuple):
-    """The results of a forward pass."""
-
-    losses: Losses  # each [E]; the cross-entropy is summed over an example's label tokens
-    logits: Tensor  # [label tokens, vocabulary]
-    encoded: Encoded
 
 
 # 1. The model
@@ -94,20 +63,28 @@ class Model(nn.Module, ABC):
             self.tracker = Tracker(settings.mixer, len(layout.modalities), table.embedding_dim)
             self.mixed_layers = sorted({*range(0, len(self.layers), settings.mixer.every), len(self.layers) - 1})
 
+        self.step = 0  # the trainer keeps it up to date, for losses that change over a run
+        self.loss_functions = loss_functions(settings, layout.modalities, table.embedding_dim)
+        self.losses = nn.ModuleDict({name: f for name, f in self.loss_functions.items() if isinstance(f, nn.Module)})
+        self.frozen: set[str] = set()  # the weights that `train.freeze` stops, which a checkpoint still holds
+
     @property
     def device(self) -> torch.device:
         return self.get_buffer("added_ids").device
 
     def forward(self, batch: Batch, trace: bool = False) -> Outputs:
-        """Predict the batch's labels. `trace` also keeps the answer's attention and every mixer call's graphs."""
+        """Predict the batch's labels, and give every loss. `trace` also keeps attention and each call's graphs."""
         states, encoded = self.answer_states(batch, trace)
-        logits = self.logits(take(states, batch.label_slots))
-        per_token = F.cross_entropy(logits, batch.labels.flatten()[batch.label_slots], reduction="none")
-        losses = {GENERATION: per_token.new_zeros(len(batch)).index_add(0, batch.label_examples, per_token)}
-        if self.mixed_layers:  # only the last call's losses count
-            nodes, mixed = encoded.calls[self.mixed_layers[-1]]
-            losses |= add_losses(mixed.losses, nodes.losses)
-        return Outputs(losses, logits, encoded)
+        states = take(states, batch.label_slots)
+        outputs = Outputs(batch, self.layout.modalities, encoded, states, self.logits(states), self.training, self.step)
+        outputs.losses = {name: function(batch, outputs) for name, function in self.loss_functions.items()}
+        if outputs.last_call:  # a custom selector, GNN or mixer may return losses too
+            outputs.losses = add_losses(outputs.losses, *(each.losses for each in outputs.last_call))
+        for name, loss in outputs.losses.items():
+            if name in self.loss_functions and getattr(loss, "shape", None) != (len(batch),):
+                found = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+                raise UserError(f"losses.{name} must give one value for each of {len(batch)} examples, not {found}.")
+        return outputs
 
     def encode(self, batch: Batch, *, with_losses: bool = True, trace: bool = False, cache: Any = None) -> Encoded:
         """Run the input through the backbone's layers, with the mixer between them."""
@@ -190,7 +167,9 @@ class StreamProjection(nn.Linear):
         super().__init__(stream.width, table.embedding_dim)
         self.standardize, self.dropout = stream.standardize, nn.Dropout(stream.dropout)
         timed = stream.time_embedding and stream.timed
-        self.time = nn.Parameter(torch.randn(self.TIME_FREQUENCIES, table.embedding_dim)) if timed else None
+        self.time = None
+        if timed:  # about the size of the projected rows, so that neither drowns the other
+            self.time = nn.Parameter(0.7 * torch.randn(self.TIME_FREQUENCIES, table.embedding_dim))
         if self.standardize or timed:
             self.scale = nn.Buffer(table.weight.detach().std() * getattr(table, "embed_scale", 1))
         if self.standardize:
@@ -248,8 +227,8 @@ class Tracker(nn.Module):
     def __init__(self, settings: MixerSettings, modalities: int, width: int) -> None:
         super().__init__()
         self.top_k, self.keep = settings.top_k, settings.keep
-        self.select = plugin("mixer.selector", settings.selector, SELECTORS)
-        self.mixer = plugin("mixer.kind", settings.kind, MIXERS)(settings, modalities, width)
+        self.select = part(settings, "selector", SELECTORS, 4)
+        self.mixer = part(settings, "kind", MIXERS, 3)(settings, modalities, width)
 
     def track(self, hidden: Tensor, batch: Batch, attention: Tensor | None) -> Nodes:
         """X_i: the rows of H at modality i's min(top_k, candidates) nodes."""
@@ -361,7 +340,7 @@ class GraphNetwork(nn.Module):
         )
         self.gnn = self.mlp = None
         if written_back or not settings.random_graphs:  # else nothing reads Z, and its weights would get no gradient
-            self.gnn = plugin("mixer.gnn", settings.gnn, GNNS)(settings, groups, width, output_scale)
+            self.gnn = part(settings, "gnn", GNNS, 4)(settings, groups, width, output_scale)
             self.mlp = mlp(groups, width, settings.mlp_layers, settings.dropout, output_scale) if prior else None
 
     def propagate(self, x: Tensor, a1: Tensor, a0: Tensor) -> tuple[Tensor, Losses]:
@@ -418,13 +397,13 @@ class MSTMixer(nn.Module):
             self.global_prior = GraphNetwork(settings, 1, width, local=False, prior=True)
 
     def forward(self, nodes: Tensor, mask: Tensor, last: bool) -> Mixed:
-        """New values Z for the nodes [E, M, k, d]. The losses are computed only in the `last` call."""
+        """New values Z for the nodes [E, M, k, d]. Only the `last` call's graphs count in the loss."""
         if self.stages == "global":
-            return self.global_stage(nodes, mask, None, last)
+            return self.global_stage(nodes, mask, None)
         local = self.local_stage(nodes, mask, last)
         if self.stages == "local":
             return local
-        mixed = self.global_stage(nodes, mask, local.graphs["local_posterior"], last)
+        mixed = self.global_stage(nodes, mask, local.graphs["local_posterior"])
         return Mixed(mixed.nodes, add_losses(local.losses, mixed.losses), local.graphs | mixed.graphs)
 
     def local_stage(self, x: Tensor, mask: Tensor, last: bool) -> Mixed:
@@ -437,19 +416,13 @@ class MSTMixer(nn.Module):
             z, graphs, losses = self.conditioned(networks, inputs)
         else:
             z, graphs, losses = posterior_and_prior(networks, *inputs, *self.ratios)
-        if last:  # a mean over the modalities that the example has
-            losses = {
-                "elbo_local": elbo(graphs[0], graphs[1], mask).sum(-1) / mask[..., 0].sum(-1).clamp_min(1)
-            } | losses
         return Mixed(z, losses, dict(zip(("local_posterior", "local_prior"), graphs, strict=False)))
 
-    def global_stage(self, nodes: Tensor, mask: Tensor, local_graphs: Tensor | None, last: bool) -> Mixed:
+    def global_stage(self, nodes: Tensor, mask: Tensor, local_graphs: Tensor | None) -> Mixed:
         """X stacks all nodes, A0 is the block diagonal of the local posteriors' A, and Z = (Zq + Zp) / 2."""
         x, mask = as_one_group(nodes), as_one_group(mask)
         a0 = knn_graph(x, mask, self.neighbours) if local_graphs is None else block_diagonal(local_graphs)
         z, (q, p), losses = posterior_and_prior([self.global_posterior, self.global_prior], x, mask, a0, *self.ratios)
-        if last:
-            losses = {"elbo_global": elbo(q, p, mask)[:, 0]} | losses
         return Mixed(z.reshape(nodes.shape), losses, {"global_posterior": q, "global_prior": p})
 
     def conditioned(
@@ -457,9 +430,9 @@ class MSTMixer(nn.Module):
     ) -> tuple[Tensor, list[Tensor], Losses]:
         """Multi-modal conditioning: modality i's result is the mean, over all j, of what j's network gives for X_i."""
         shape = inputs[0].shape[:2]
-        x, mask, a0 = (part.flatten(0, 1)[:, None].expand(-1, shape[1], *part.shape[2:]) for part in inputs)
+        x, mask, a0 = (each.flatten(0, 1)[:, None].expand(-1, shape[1], *each.shape[2:]) for each in inputs)
         z, graphs, losses = posterior_and_prior(networks, x, mask, a0, *self.ratios)
-        z, *graphs = (part.mean(1).unflatten(0, shape) for part in (z, *graphs))
+        z, *graphs = (each.mean(1).unflatten(0, shape) for each in (z, *graphs))
         return z, graphs, {name: loss.view(shape).mean(1) for name, loss in losses.items()}
 
 
@@ -469,7 +442,7 @@ class KnnMixer(nn.Module):
     def __init__(self, settings: MixerSettings, modalities: int, width: int) -> None:
         super().__init__()
         self.neighbours = settings.neighbours
-        self.gnn = plugin("mixer.gnn", settings.gnn, GNNS)(settings, 1, width, WRITTEN_BACK_SCALE)
+        self.gnn = part(settings, "gnn", GNNS, 4)(settings, 1, width, WRITTEN_BACK_SCALE)
 
     def forward(self, nodes: Tensor, mask: Tensor, last: bool) -> Mixed:
         x = as_one_group(nodes)
@@ -483,7 +456,53 @@ GNNS = {"appnp": APPNP, "gcn": GCN, "sage": SAGE, "gat": GAT}
 MIXERS = {"mst": MSTMixer, "knn": KnnMixer}
 
 
-# 6. Loss
+def part(settings: MixerSettings, name: str, built_in: dict[str, Any], arguments: int) -> Any:
+    """The selector, GNN or mixer that the settings name: one of ours, or the user's own with its options."""
+    found = plugin(f"mixer.{name}", getattr(settings, name), built_in)
+    return with_options(f"mixer.{name}", found, getattr(settings, f"{name}_options"), arguments)
+
+
+# 6. Loss. Each loss is a function of the batch and the outputs, and gives one value for each example.
+
+
+def loss_functions(settings: Settings, modalities: list[str], width: int) -> dict[str, Any]:
+    """Our losses, and those that `losses.NAME` adds. A class is made into a module, whose weights train."""
+    functions: dict[str, Any] = {GENERATION: partial(cross_entropy, label_smoothing=settings.train.label_smoothing)}
+    if settings.mixer.kind == "mst":
+        elbos = {"local": elbo_local, "global": elbo_global}
+        functions |= {
+            f"elbo_{stage}": loss for stage, loss in elbos.items() if settings.mixer.stages in (stage, "both")
+        }
+    for name, own in settings.losses.items():
+        found = plugin(f"losses.{name}", own.path)
+        is_class = isinstance(found, type)
+        bound = with_options(
+            f"losses.{name}", found, own.options, 0 if is_class else 2, width=width, modalities=modalities
+        )
+        functions[name] = bound() if is_class else bound
+    return functions
+
+
+def cross_entropy(batch: Batch, outputs: Outputs, label_smoothing: float = 0) -> Tensor:
+    """The cross-entropy, summed over an example's label tokens."""
+    smoothing = label_smoothing if outputs.training else 0
+    return outputs.per_example(
+        F.cross_entropy(outputs.logits, outputs.labels, reduction="none", label_smoothing=smoothing)
+    )
+
+
+def elbo_local(batch: Batch, outputs: Outputs) -> Tensor:
+    """The elbo of the last call's local graphs, as a mean over the modalities that an example has."""
+    assert outputs.last_call
+    mask, graphs = outputs.last_call[0].mask, outputs.last_call[1].graphs
+    return elbo(graphs["local_posterior"], graphs["local_prior"], mask).sum(-1) / mask[..., 0].sum(-1).clamp_min(1)
+
+
+def elbo_global(batch: Batch, outputs: Outputs) -> Tensor:
+    """The elbo of the last call's global graphs."""
+    assert outputs.last_call
+    mask, graphs = outputs.last_call[0].mask, outputs.last_call[1].graphs
+    return elbo(graphs["global_posterior"], graphs["global_prior"], as_one_group(mask))[:, 0]
 
 
 def elbo(q: Tensor, p: Tensor, mask: Tensor) -> Tensor:
@@ -517,12 +536,6 @@ def add_losses(*several: Losses) -> Losses:
 
 
 # Tensor helpers
-
-
-def take(hidden: Tensor, slots: Tensor) -> Tensor:
-    """The rows of `hidden` [R, L, d] at `slots`, which count through all R · L positions."""
-    # Unlike indexing, index_select sums its gradient in a fixed order on the CPU.
-    return hidden.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
 
 
 def edge_mask(mask: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from avdialog.data.features import Timeline
 from avdialog.data.layout import Layout
 from avdialog.errors import UserError
 from avdialog.inference.answerer import ModelAnswerer, Question, timelines_of
-from avdialog.models.mst_mixer import Nodes
+from avdialog.models.outputs import Nodes
 from avdialog.report.tables import label_of
 from avdialog.scoring.statistics import METRIC_ORDER
 from avdialog.tasks.base import Answer

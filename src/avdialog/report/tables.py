@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
@@ -14,6 +14,7 @@ class Table(NamedTuple):
 
     header: list[str]
     rows: list[list[str]]
+    bold: Set[tuple[int, int]] = frozenset()  # by row and column, in the styles that have bold
 
 
 def label_of(metric: str) -> str:
@@ -141,11 +142,18 @@ def render(table: Table, style: str = "text") -> str:
         header, *rows = (
             [re.sub(r"[\\`*_|<>&~$]|(?<=\])[(\[]", r"\\\g<0>", cell) for cell in row] for row in [header, *rows]
         )
+    opening, closing = {"markdown": ("**", "**"), "latex": ("⟦", "⟧")}.get(style, ("", ""))
+    for row, column in table.bold:
+        rows[row][column] = opening + rows[row][column] + closing
     alignment = ["left"] + ["left" if style == "text" else "right"] * (len(header) - 1)
     layout = {"text": "plain", "markdown": "pipe", "latex": "latex"}[style]
     drawn = tabulate(rows, header, layout, disable_numparse=True, colalign=alignment if rows else None)
-    if style == "latex":  # what tabulate leaves: three symbols, and a row's start that the line break would swallow
-        drawn = drawn.translate(str.maketrans({"|": r"\textbar{}", "±": r"$\pm$", "−": "$-$"}))
+    if style == "latex":  # what tabulate leaves: a few symbols, and a row's start that the line break would swallow
+        drawn = drawn.translate(
+            str.maketrans(
+                {"|": r"\textbar{}", "±": r"$\pm$", "−": "$-$", "†": r"$^\dagger$", "⟦": r"\textbf{", "⟧": "}"}
+            )
+        )
         drawn = re.sub(r"(?m)^ (?=[\[*])", " {}", drawn)
     return drawn
 

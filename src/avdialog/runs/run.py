@@ -9,6 +9,7 @@ finished                guards a run whose last checkpoint has been deleted to s
 """
 
 import logging
+import re
 import subprocess
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
@@ -23,35 +24,41 @@ from avdialog.config.load import change_settings, resolve
 from avdialog.config.settings import DatasetSettings, Settings
 from avdialog.data.features import Origins
 from avdialog.errors import UserError, some_of
-from avdialog.files.atomic import read_lines, replacing, write_json
+from avdialog.files.atomic import is_locked, read_lines, replacing, write_json
 from avdialog.files.extracted import TRANSCRIPT, describe_origin
 from avdialog.files.formats import read_stamped, stamp
+from avdialog.files.hub import download_folder
 from avdialog.files.text import read_json
 from avdialog.files.videos import video_key
 from avdialog.models.build import Blueprint
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.weights import load_strictly, read_progress, read_tensors, rename_metrics, write_checkpoint
+from avdialog.runs.weights import load_strictly, read_progress, read_tensors, write_checkpoint
 from avdialog.tasks.base import names_a_video
 
 log = logging.getLogger(__name__)
 
 
 FINISHED = "finished"
+EXPORTED_FILES = ["*.json", "best.safetensors", "backbone/*"]
 
 
 class Run:
     """A training run: its settings, its tokenizer and its checkpoints."""
 
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser()
+        """Open a run's folder, an exported one, or an exported one on the Hugging Face hub by its name."""
+        self.folder = self.results = Path(folder).expanduser()  # `results` is where its evaluations go
+        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(folder)) and not self.folder.parent.exists():
+            self.folder, self.results = download_folder(str(folder), EXPORTED_FILES), Path("models", self.folder.name)
         if not is_run(self.folder):
             cause = "it has no run.json" if self.folder.exists() else "it does not exist"
-            beside = f" Beside it are {some_of(others)}." if (others := _runs_in(self.folder.parent)) else ""
+            beside = f" Beside it are {some_of(others)}." if (others := runs_in(self.folder.parent)) else ""
             raise UserError(f"{self.folder} is not a run: {cause}.{beside}")
         self.description = read_stamped(self.folder / "run.json", "run")
         if not isinstance(self.description.get("settings"), dict):
             raise UserError(f"{self.folder / 'run.json'} has no settings.")
         self.settings = resolve([Layer(str(self.folder / "run.json"), self.description["settings"])])
+        self.trusted = self.folder == self.results and not self.description.get("exported")
         if self.description["version"] == 1:
             self.settings = as_in_version_1(self.settings)
 
@@ -91,7 +98,10 @@ class Run:
         """Refuse features of another origin: at the same width, their answers would look right and mean nothing."""
         for name, origin in found.items():
             # A run that was trained on captions may be given any transcript in their place.
-            if origin != self.origins.get(name, origin if name == TRANSCRIPT else None):
+            own = self.origins.get(name, origin if name == TRANSCRIPT else None)
+            if own and origin and self.description.get("exported") and own["model"] == Path(origin["model"]).name:
+                own = own | {"model": origin["model"]}  # an export keeps only the name of a model's folder
+            if origin != own:
                 raise UserError(
                     f"{self.folder} was trained on {describe_origin(self.origins.get(name))} as its stream {name}, "
                     f"but {place} has {describe_origin(origin)}. Give it features that were made the same way."
@@ -137,18 +147,57 @@ class Run:
                 f"{self.folder} was trained on the streams {', '.join(self.settings.streams) or '(none)'}. "
                 "To mask some, name the others in dataset.streams."
             )
-        unread = ("optim.", "train.", "mixture.", "loss_weights.")
+        unread = ("optim.", "train.", "mixture.", "loss_weights.", "callbacks.")
         if unused := [key for key in changed if key.startswith(unread) and key != "train.batch_size"]:
             log.warning("Only training reads these settings, so they change nothing here: %s.", some_of(unused))
 
     def unfinished(self) -> str | None:
         """How far training got, in words, if it has not ended."""
-        if (self.folder / FINISHED).exists() or not self.checkpoints:
-            return None
+        if (self.folder / FINISHED).exists() or not self.checkpoints or self.description.get("exported"):
+            return self.description.get("unfinished")
         progress = read_progress(self.path("last") if "last" in self.checkpoints else self.path(self.checkpoints[0]))
         if progress.get("finished", True):
             return None
         return f"step {progress['step']}" + (f" of {progress['total_steps']}" if progress.get("total_steps") else "")
+
+    def trust_code(self) -> "Run":
+        """Allow an exported run to import the code that its settings name."""
+        self.trusted = True
+        return self
+
+    def check_trusted(self, settings: Settings) -> None:
+        """Refuse to import code that someone else's run names, unless it has been allowed."""
+        theirs = self.settings.named_code()
+        if not self.trusted and (
+            code := [f"{key} = {path}" for key, path in settings.named_code().items() if path in theirs.values()]
+        ):
+            raise UserError(
+                f"{self.folder} names code to import: {', '.join(code)}. If you trust it, give --trust-code."
+            )
+
+    def continued(self) -> Settings:
+        """The settings of a new run that goes on from this one's last weights, with a new schedule and order."""
+        self.check_trusted(self.settings)
+        start = {"init_from": self.folder, "init_checkpoint": "last" if "last" in self.checkpoints else None}
+        thawed = {"freeze": (), "freeze_steps": None} if self.settings.train.freeze_steps else {}
+        train = self.settings.train.model_copy(update=start | thawed)
+        return self.settings.model_copy(update={"train": train, "seed": (self.settings.seed + 1) % 2**32})
+
+    @property
+    def state(self) -> str:
+        if self.description.get("exported") or "imported_from" in self.description:
+            return "exported" if self.description.get("exported") else "imported"
+        if is_locked(self.folder):
+            return "running"
+        return (
+            "finished"
+            if (self.folder / FINISHED).exists() or (self.checkpoints and not self.unfinished())
+            else "stopped"
+        )
+
+    def evaluations(self) -> dict[str, dict[str, Any]]:
+        """The content of each evaluation's `scores.json`, by its folder's name."""
+        return {path.parent.name: read_stamped(path, "scores") for path in sorted(self.results.glob("*/scores.json"))}
 
     def path(self, checkpoint: str) -> Path:
         return self.folder / f"{checkpoint}.safetensors"
@@ -172,10 +221,12 @@ class Run:
         """The model with a checkpoint's weights, on the CPU and in evaluation mode."""
         path = self.checkpoint(checkpoint)
         blueprint = blueprint or self.blueprint()
+        self.check_trusted(blueprint.settings)
         backbone = self.settings.backbone
         # A LoRA run holds only what it trained.
         model = blueprint.build(pretrained=backbone.pretrained and backbone.lora.rank > 0)
         load_strictly(model.double() if float64 else model, read_tensors(path), path)
+        model.step = read_progress(path).get("step", 0)
         return model
 
 
@@ -221,7 +272,7 @@ def average(run: Run, names: list[str] | None = None) -> Path:
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """The metrics of each step that a run has logged."""
-    return [*map(rename_metrics, read_lines(folder / "metrics.jsonl"))]
+    return read_lines(folder / "metrics.jsonl")
 
 
 def is_run(folder: Path) -> bool:
@@ -233,12 +284,12 @@ def check_free(folder: Path) -> None:
         raise UserError(f"{folder} already exists and is not empty. Choose another name.")
 
 
-def _runs_in(root: Path) -> list[Path]:
+def runs_in(root: Path) -> list[Path]:
     return sorted(path.parent for path in root.glob("[!.]*/run.json"))
 
 
 def only_run(root: Path) -> Run:
-    folders = _runs_in(root)
+    folders = runs_in(root)
     if not folders:
         raise UserError(f"There is no run in {root}. Train one, name one with --run, or try `avdialog demo`.")
     if len(folders) > 1:

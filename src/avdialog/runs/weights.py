@@ -22,7 +22,10 @@ def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The tensors of a checkpoint: each trained weight once, and the persistent buffers."""
     stored = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad} | buffers
+    frozen = getattr(model, "frozen", ())
+    return {
+        name: weight for name, weight in model.named_parameters() if weight.requires_grad or name in frozen
+    } | buffers
 
 
 def write_checkpoint(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
@@ -53,15 +56,7 @@ def read_checkpoint_record(path: Path) -> dict[str, Any]:
 
 def read_progress(path: Path) -> dict[str, Any]:
     """Where in training a checkpoint was made. An imported or averaged one has no such record."""
-    progress = read_checkpoint_record(path).get("progress", {})
-    return (
-        progress | {"unvalidated": rename_metrics(progress["unvalidated"])} if progress.get("unvalidated") else progress
-    )
-
-
-def rename_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Metrics that 0.1.0 logged, under today's names."""
-    return {"lr" if name == "rate" else name: value for name, value in metrics.items()}
+    return read_checkpoint_record(path).get("progress", {})
 
 
 def read_tensors(path: Path, optimizer: bool = False) -> dict[str, Tensor]:

@@ -150,6 +150,7 @@ class Scored:
             "intervals": {name: interval(samples[name]) for name in self.metrics},
             "bootstrap": {"level": 0.95, "resamples": RESAMPLES, "seed": seed},
             "signature": self.signature,
+            "main_metric": self.main_metric,
             **self.extras,
         }
 
@@ -158,6 +159,8 @@ def compare(systems: Mapping[str, Sequence[Scored]], seed: int = 0, published: b
     """Each system's scores, and its differences from the first. Resamples draw the videos, and a system's seeds."""
     everyone = [scored for runs in systems.values() for scored in runs]
     first = everyone[0]
+    if other := next((scored for scored in everyone if scored.references != first.references), None):
+        raise UserError(f"These were scored against different references: {first.signature} and {other.signature}.")
     metrics = [metric for metric in first.metrics if all(metric in scored.statistics for scored in everyone)]
     results: dict[str, Any] = {}
     baseline = None

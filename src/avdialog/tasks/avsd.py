@@ -121,7 +121,9 @@ class DialogTask(Task):
         if self.references:
             return AvsdScorer(read_json(self.references), self.references, dstc, self.durations_table())
         own = format_dialogs(dialogs, [Answer(dialog.turns[-1].answer or "") for dialog in dialogs])
-        return AvsdScorer(own, self.source or Path())
+        scorer = AvsdScorer(own, self.source or Path())
+        scorer.references_used = {"file": None}  # an evaluation writes them as own_references.json
+        return scorer
 
 
 class AvsdTask(DialogTask):
@@ -194,6 +196,11 @@ class AvsdScorer:
 
     def __init__(self, content: Any, path: Path, dstc: int | None = None, durations: Path | None = None) -> None:
         self.path = path
+        self.references_used: dict[str, Any] = {
+            "file": str(path),
+            "dstc": dstc,
+            "durations": durations and str(durations),
+        }
         self.references = parse_records(content, path)
         self.durations = read_durations(durations) if durations else None
         self.fingerprint = fingerprint(sorted((video_key(r.name), sorted(r.texts)) for r in self.references), 8)

@@ -67,6 +67,8 @@ class TruncatedAnswer(Answer):
 class Scorer(Protocol):
     """A file of references, ready to score answers in its benchmark's official format."""
 
+    references_used: dict[str, Any]  # what `open_references` needs to make it again
+
     def score(self, content: Any, path: Path, meteor: bool = True) -> Scored: ...
 
 
@@ -118,7 +120,7 @@ class Task(ABC):
             raise UserError(f"There is no {self.split} split: set {remedy}.")
         dialogs = [_checked(dialog, self.settings.reader) for dialog in self.read(self.source)]
         if name := self.settings.transform:
-            transformed = map(plugin("dataset.transform", name, {}), dialogs)
+            transformed = map(plugin("dataset.transform", name), dialogs)
             kept = [_checked(dialog, name) for dialog in transformed if dialog is not None]
             if dropped := len(dialogs) - len(kept):
                 log.info("%s dropped %d of the %d dialogs of %s.", name, dropped, len(dialogs), self.source)

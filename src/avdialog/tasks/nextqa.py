@@ -65,6 +65,10 @@ class NextQaScorer:
 
     def __init__(self, rows: list[dict[str, str]], path: Path, extra_references: Path | None = None) -> None:
         self.path = path
+        self.references_used: dict[str, Any] = {
+            "file": str(path),
+            "extra_references": extra_references and str(extra_references),
+        }
         self.rows = {(row["video"], row["qid"]): row for row in rows}
         if not rows or len(self.rows) < len(rows):
             raise UserError(f"{path} has {len(rows)} questions, of which {len(rows) - len(self.rows)} are repeated.")

@@ -1,4 +1,4 @@
-"""What happens beside the steps: logging and checkpoints."""
+"""What happens beside the steps: early stopping, sample answers, logging and checkpoints."""
 
 import json
 import logging
@@ -9,8 +9,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from avdialog.config.settings import WandbSettings
+from torch import Tensor
+
+from avdialog.config.plugins import plugin, with_options
+from avdialog.config.settings import Settings, WandbSettings
+from avdialog.data.arrays import row_indices
+from avdialog.errors import UserError, suggestion
+from avdialog.evaluation.splits import with_beam_search
 from avdialog.files.atomic import append_lines, write_text
+from avdialog.inference.answerer import ModelAnswerer, questions_of
 from avdialog.progress import progress_bar
 from avdialog.runs.run import FINISHED, Run, read_metrics
 from avdialog.runtime.devices import peak_flops, peak_memory
@@ -21,20 +28,75 @@ from avdialog.training.step import Metrics
 log = logging.getLogger(__name__)
 
 
+# What the progress bar shows beside the time left.
+SHOWN = {
+    **{"loss": "loss {:.3f}", "grad_norm": "grad_norm {:.2g}", "lr": "lr {:.1e}", "backbone_lr": "backbone_lr {:.1e}"},
+    **{"speed/examples_per_second": "{:.3g} examples/s", "speed/peak_memory_gb": "peak {:.1f} GB"},
+    "speed/share_of_peak_flops": "{:.0%} of peak FLOPS",
+}
+
+
 class Callback:
-    """Something that the training loop calls, in every process."""
+    """Something that the training loop calls, in every process. Its attributes survive a resume."""
 
     def on_start(self, state: TrainingState) -> None:
         """Before the first step, and again whenever the run resumes."""
 
     def on_step(self, state: TrainingState, metrics: Metrics) -> None:
-        """After each step. The losses are still on the device, and reading one waits for it."""
+        """After each step. The losses are still on the device, and reading one waits for it. Added keys are logged."""
 
-    def on_validation(self, state: TrainingState, metrics: dict[str, float]) -> None:
+    def on_validation(self, state: TrainingState, metrics: Metrics) -> None:
         """After each validation, with its metrics and those of the step before."""
 
     def on_end(self, state: TrainingState) -> None:
         """When the loop ends, finished or not."""
+
+
+def own_callbacks(settings: Settings) -> dict[str, Callback]:
+    """The callbacks that the settings ask for, by name."""
+    callbacks: dict[str, Any] = {}
+    for name, own in settings.callbacks.items():
+        found = plugin(f"callbacks.{name}", own.path)
+        if not (isinstance(found, type) and issubclass(found, Callback)):
+            raise UserError(f"callbacks.{name} = {own.path!r} must name a subclass of avdialog.Callback.")
+        for method in (method for method in dir(found) if method.startswith("on_") and not hasattr(Callback, method)):
+            raise UserError(
+                f"callbacks.{name} has {method}, which is never called.{suggestion(method, vars(Callback))}"
+            )
+        callbacks[name] = with_options(f"callbacks.{name}", found, own.options, 0)()
+    if settings.train.patience:
+        callbacks["early stopping"] = EarlyStopping(settings.train.patience)
+    return callbacks
+
+
+class EarlyStopping(Callback):
+    """Ends the run after so many validations in a row that are no better than the best."""
+
+    def __init__(self, patience: int) -> None:
+        self.patience, self.waited = patience, 0
+
+    def on_validation(self, state: TrainingState, metrics: Metrics) -> None:
+        self.waited = 0 if state.progress.best_step == state.step else self.waited + 1
+        if self.waited >= self.patience:
+            log.info("Stopping early: the best validation was after step %d.", state.progress.best_step)
+            state.stop()
+
+
+class SampleAnswers(Callback):
+    """Answers the same few validation questions at each validation."""
+
+    def on_validation(self, state: TrainingState, metrics: Metrics) -> None:
+        settings, dataset = state.trainer.settings, state.validation.get("dataset")
+        if not (dataset and settings.train.samples) or state.trainer.sharded:  # decoding needs the whole model
+            return
+        questions, dialogs, _ = questions_of(dataset, settings)
+        chosen = row_indices(len(questions), min(settings.train.samples, len(questions)))
+        with state.trainer.evaluating(decoding=True) as model:
+            answers = ModelAnswerer(model, with_beam_search(settings)).answer([questions[index] for index in chosen])
+        asked = zip((dialogs[index].turns[-1] for index in chosen), answers, strict=True)
+        metrics["samples"] = [
+            {"question": t.question, "answer": answer.text, "reference": t.answer} for t, answer in asked
+        ]
 
 
 class Logger(Callback):
@@ -65,14 +127,19 @@ class Logger(Callback):
             records = [{"step": step, **read_back(step, each)} for step, each in self.pending]
             self.pending, self.speed = [], self._speed(state)
             records[-1] |= self.speed
-            shown = {"loss": records[-1]["loss"]} | {name.removeprefix("speed/"): v for name, v in self.speed.items()}
-            self.bar.set_postfix(shown, refresh=False)
+            self.bar.set_postfix_str(
+                ", ".join(form.format(records[-1][key]) for key, form in SHOWN.items() if key in records[-1]),
+                refresh=False,
+            )
             self._write(state, records[:-1] if progress.unvalidated else records)  # that one waits for its validation
 
-    def on_validation(self, state: TrainingState, metrics: dict[str, float]) -> None:
+    def on_validation(self, state: TrainingState, metrics: Metrics) -> None:
+        metrics = {name: value.item() if isinstance(value, Tensor) else value for name, value in metrics.items()}
         self._write(state, [{"step": state.progress.step, **metrics, **self.speed}])
         if validated := [f"{name[4:]} {value:.4g}" for name, value in metrics.items() if name.startswith("val/")]:
-            log.info("Validation: %s", ", ".join(validated))
+            log.info("Validation after step %d: %s", state.step, ", ".join(validated))
+        for sample in metrics.get("samples", ()):
+            log.info("  %r -> %r (reference: %r)", *sample.values())
         self.clock = time.perf_counter(), state.progress.step
 
     def on_end(self, state: TrainingState) -> None:
@@ -85,6 +152,7 @@ class Logger(Callback):
         (then, earlier), self.clock = self.clock, (time.perf_counter(), state.progress.step)
         rate = (state.progress.step - earlier) * state.trainer.sampler.effective_batch / (self.clock[0] - then)
         speed = {"speed/examples_per_second": rate, "speed/peak_memory_gb": peak_memory(state.trainer.device) / 1e9}
+        speed["speed/seconds_left"] = (self.total_steps - state.step) * state.trainer.sampler.effective_batch / rate
         return speed | ({"speed/share_of_peak_flops": rate / self.peak_rate} if self.peak_rate else {})
 
     def _write(self, state: TrainingState, records: list[dict[str, Any]]) -> None:
@@ -92,7 +160,7 @@ class Logger(Callback):
             append_lines(self.path, records)
         for record in records:
             if self.wandb:
-                self._guarded(partial(self.wandb.log, record, step=record["step"]))
+                self._guarded(partial(_log_to_wandb, self.wandb, record))
 
     def _guarded(self, call: Callable[[], Any]) -> Any:
         try:
@@ -125,6 +193,14 @@ def _start_wandb(run: Run, settings: WandbSettings) -> Any:
     )
 
 
+def _log_to_wandb(run: Any, record: dict[str, Any]) -> None:
+    import wandb
+
+    if samples := record.get("samples"):
+        record = record | {"samples": wandb.Table(list(samples[0]), [list(sample.values()) for sample in samples])}
+    run.log(record, step=record["step"])
+
+
 class Checkpointer(Callback):
     """Saves `last` to resume from, `best`, and the epochs that `train.keep_epochs` keeps."""
 
@@ -132,7 +208,7 @@ class Checkpointer(Callback):
         if state.saves_now:
             state.save("last", with_optimizer=True)
 
-    def on_validation(self, state: TrainingState, metrics: dict[str, float]) -> None:
+    def on_validation(self, state: TrainingState, metrics: Metrics) -> None:
         progress, sampler = state.progress, state.trainer.sampler
         if progress.best_step == progress.step:
             state.save("best")

@@ -30,7 +30,8 @@ from avdialog.runs.run import Run
 from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.devices import free_memory, start_accelerator, synchronize
 from avdialog.scoring.meteor import why_unavailable
-from avdialog.training.setup import TrainingData, TrainingSources, check_loss_weights
+from avdialog.training.callbacks import own_callbacks
+from avdialog.training.setup import TrainingData, TrainingSources, check_losses
 from avdialog.training.step import Trainer
 
 
@@ -113,7 +114,8 @@ def check(settings: Settings, download: bool = False, measure: bool = True) -> I
         )
     with _noting(problems):
         if settings.train.init_from:
-            Run(settings.train.init_from).checkpoint()
+            Run(settings.train.init_from).checkpoint(settings.train.init_checkpoint)
+        own_callbacks(settings)
         if measure:
             # Each weight that trains also has a gradient, two moments, and a half-precision copy with its gradient.
             yield from plan_run(blueprint, data, 4 * sum(map(torch.numel, weights)) + 16 * trained)
@@ -163,7 +165,7 @@ def plan_run(blueprint: Blueprint, data: TrainingData, fixed_bytes: int) -> Iter
         update={"train": settings.train.model_copy(update={"compile": False, "cuda_graphs": False})}
     )
     model, sampler = blueprint.build(pretrained=False), StepSampler(data.training, settings)
-    check_loss_weights(model, data, settings)
+    check_losses(model, data, settings)
     trainer = Trainer(model, eager, sampler, accelerator)
 
     longest = max(

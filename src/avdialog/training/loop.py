@@ -18,12 +18,14 @@ from avdialog.runs.run import Run
 from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.devices import start_accelerator
 from avdialog.runtime.parallel import sum_on_host
-from avdialog.training.callbacks import Callback, Checkpointer, Logger
-from avdialog.training.setup import TrainingSources, check_loss_weights, check_same_data, earlier_run, new_model
+from avdialog.training.callbacks import Callback, Checkpointer, Logger, SampleAnswers, own_callbacks
+from avdialog.training.setup import TrainingSources, check_losses, check_same_data, earlier_run, new_model
 from avdialog.training.state import Progress, TrainingState, read_back
 from avdialog.training.step import Trainer
 
 log = logging.getLogger(__name__)
+
+FEW_STEPS = 50  # too few to learn much
 
 
 def train(settings: Settings, tag: str) -> Run:
@@ -38,14 +40,14 @@ def train(settings: Settings, tag: str) -> Run:
             return run
 
         # Preprocessing comes before the processes join, so that no time limit applies to those that wait for it.
-        sources = TrainingSources(settings)
+        sources, callbacks = TrainingSources(settings), own_callbacks(settings)
         blueprint = run.blueprint(settings) if run else Blueprint(settings)
         data = sources.open(blueprint.layout)
         if run and progress:
             model = run.load("last", blueprint, settings.train.precision == "float64")
         else:
             model = new_model(blueprint, data)
-        check_loss_weights(model, data, settings)
+        check_losses(model, data, settings)
 
         accelerator = start_accelerator(settings.cpu)
         sampler = StepSampler(data.training, settings, accelerator.process_index, accelerator.num_processes)
@@ -60,10 +62,16 @@ def train(settings: Settings, tag: str) -> Run:
             remove_drafts(folder)
             if not run:
                 Run.create(
-                    folder, blueprint, data.answers(), data.videos, saw_captions=data.has_captions, origins=data.origins
+                    folder,
+                    blueprint,
+                    data.answers(),
+                    data.videos,
+                    saw_captions=data.has_captions,
+                    origins=data.origins,
+                    total_steps=len(sampler),
                 )
         accelerator.wait_for_everyone()
-        state = TrainingState(Run(folder), trainer, data.validation, progress or fresh)
+        state = TrainingState(Run(folder), trainer, data.validation, progress or fresh, callbacks)
         if progress:
             state.restore()
             log.info("Resuming %s after step %d.", folder, progress.step)
@@ -72,46 +80,56 @@ def train(settings: Settings, tag: str) -> Run:
             *(folder, len(sampler), sampler.effective_batch, sampler.batch_size),
             *(accelerator.num_processes, accelerator.device.type, trainer.precision),
         )
-        fit(state, [Logger(), Checkpointer()])
+        if len(sampler) < FEW_STEPS and not settings.train.max_steps:
+            log.warning(
+                "%d examples make only %d steps. Raise train.epochs, or lower train.effective_batch.",
+                sampler.epoch_size,
+                len(sampler),
+            )
+        fit(state, [SampleAnswers(), *callbacks.values()], [Logger(), Checkpointer()])
         accelerator.wait_for_everyone()
         return state.run
 
 
-def fit(state: TrainingState, callbacks: list[Callback]) -> None:
-    """The training loop."""
+def fit(state: TrainingState, callbacks: list[Callback], recorders: list[Callback]) -> None:
+    """The training loop. `callbacks` may change a step's metrics or stop the run, and `recorders` then keep the result."""
     trainer, sampler, progress = state.trainer, state.trainer.sampler, state.progress
+    every = trainer.settings.train.validate_every
     with ExitStack() as stack:
         signals = stack.enter_context(stop_requests())
         stack.enter_context(reusing_freed_memory(trainer.cpu_speedups))
-        for callback in callbacks:
+        for callback in callbacks + recorders:
             callback.on_start(state)
             stack.callback(callback.on_end, state)
         if progress.unvalidated:
-            validate(state, callbacks)
+            validate(state, callbacks, recorders)
 
         loader = stack.enter_context(closing(sampler.load_from(progress.step, trainer.device)))
         while not progress.finished:
             metrics = trainer.step(next(loader), progress.step)
             progress.step += 1
             metrics["epoch"] = sampler.epochs_after(progress.step)
-            if sampler.ends_epoch(progress.step):
-                progress.unvalidated = read_back(progress.step, metrics)
-            if sum_on_host(len(signals))[0]:  # a signal to any process stops them all
-                state.stop_signal = signals[0] if signals else signal.SIGTERM
             for callback in callbacks:
+                callback.on_step(state, metrics)
+            signalled, stopping = sum_on_host(len(signals), progress.stopping)  # any process stops them all
+            state.stop_signal, progress.stopping = signalled and (*signals, signal.SIGTERM)[0], bool(stopping)
+            if sampler.ends_epoch(progress.step) or stopping or (every and progress.step % every == 0):
+                progress.unvalidated = read_back(progress.step, metrics)
+            for callback in recorders:
                 callback.on_step(state, metrics)
             if state.stop_signal:
                 trainer.accelerator.wait_for_everyone()
                 message = f"Saved {state.run.folder} after step {progress.step}. The same command resumes it."
                 raise Interrupted(message, state.stop_signal)
             if progress.unvalidated:
-                validate(state, callbacks)
+                validate(state, callbacks, recorders)
 
 
-def validate(state: TrainingState, callbacks: list[Callback]) -> None:
+def validate(state: TrainingState, callbacks: list[Callback], recorders: list[Callback]) -> None:
     """Measure each dataset, as `val/gen_loss` for the main one and `val/NAME/gen_loss` for the others."""
     trainer, settings, progress = state.trainer, state.trainer.settings, state.progress
     metrics, criterion = dict(progress.unvalidated or {}), settings.train.select_by
+    trainer.model.step = progress.step
     for name, dataset in state.validation.items():
         with trainer.evaluating() as model:
             batch_size = min(
@@ -126,8 +144,11 @@ def validate(state: TrainingState, callbacks: list[Callback]) -> None:
     value, sign = metrics.get(f"val/{criterion}"), -1 if criterion == GENERATION else 1
     if value is not None and (progress.best_value is None or sign * value > sign * progress.best_value):
         progress.best_value, progress.best_step = value, progress.step
-    progress.unvalidated, progress.finished = None, progress.step == len(trainer.sampler)
     for callback in callbacks:
+        callback.on_validation(state, metrics)
+    progress.unvalidated = None
+    progress.finished = progress.step == len(trainer.sampler) or bool(sum_on_host(progress.stopping)[0])
+    for callback in recorders:
         callback.on_validation(state, metrics)
 
 

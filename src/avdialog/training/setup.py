@@ -11,7 +11,7 @@ import torch
 from avdialog.config.aliases import RENAMED
 from avdialog.config.hocon import flatten
 from avdialog.config.load import override_layer
-from avdialog.config.settings import Settings
+from avdialog.config.settings import FREE_ON_RESUME, Settings
 from avdialog.data.dataset import DialogDataset, held_out_anywhere, stream_rows
 from avdialog.data.features import OriginCheck, Origins
 from avdialog.data.layout import Layout
@@ -31,14 +31,6 @@ from avdialog.tasks.base import names_a_video
 from avdialog.training.state import Progress
 
 log = logging.getLogger(__name__)
-
-
-# A run may resume with other values of these, as they do not change what it learns.
-FREE_ON_RESUME = (
-    *("cpu", "runs", "processed", "wandb.", "extract.", "pretrained.", "decode.batch_size"),
-    *("train.workers", "train.save_every", "train.log_every", "train.batch_size", "train.accumulation"),
-    *("train.parallel", "train.checkpoint_activations", "train.compile", "train.cuda_graphs"),
-)
 
 
 class TrainingData(NamedTuple):
@@ -74,9 +66,9 @@ class TrainingSources:
         self.settings = settings
         self.training = [Source(settings, task) for task in training_tasks(settings, "train").values()]
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
+        if "dataset" not in self.validation and (settings.train.select_by != GENERATION or settings.train.patience):
+            raise UserError("train.select_by and train.patience need dataset.val or dataset.holdout.")
         if (criterion := settings.train.select_by) != GENERATION:
-            if "dataset" not in self.validation:
-                raise UserError("train.select_by needs dataset.val or dataset.holdout.")
             if criterion not in (metrics := self.validation["dataset"].task.metrics):
                 raise UserError(f"train.select_by: this dataset has no {criterion}, but {', '.join(metrics)}.")
 
@@ -113,10 +105,11 @@ def new_model(blueprint: Blueprint, data: TrainingData) -> Model:
 
 
 @torch.no_grad()
-def check_loss_weights(model: Model, data: TrainingData, settings: Settings) -> None:
-    """Refuse a weight for a loss that nothing returns, which would silently do nothing."""
-    if custom := settings.loss_weights.keys() - Settings().loss_weights.keys():
-        losses = model(model.layout.collate([data.training[0].example(0)])).losses
+def check_losses(model: Model, data: TrainingData, settings: Settings) -> None:
+    """Try the user's losses once, and refuse a weight for a loss that nothing returns, which would do nothing."""
+    if (custom := settings.loss_weights.keys() - Settings().loss_weights.keys()) or settings.losses:
+        dataset = data.training[0]
+        losses = model(model.layout.collate([dataset.example(0), dataset.example(len(dataset) - 1)])).losses
         for name in sorted(custom - losses.keys()):
             raise UserError(f"loss_weights.{name}: the model has no such loss.{suggestion(name, losses)}")
 

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,20 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import get_scheduler
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from avdialog.config.settings import OptimSettings, Settings
+from avdialog.config.plugins import plugin, with_options
+from avdialog.config.settings import OptimSettings, Settings, TrainSettings
 from avdialog.data.arrays import row_indices
 from avdialog.data.batch import Batch
 from avdialog.data.sampler import StepSampler
+from avdialog.errors import UserError, suggestion
 from avdialog.inference.answerer import inference
-from avdialog.models.mst_mixer import Losses, Model, add_losses, mean_losses, total_loss
+from avdialog.models.mst_mixer import Model, add_losses, mean_losses, total_loss
+from avdialog.models.outputs import Losses
 from avdialog.runtime.devices import is_out_of_memory
 from avdialog.runtime.execution import cast_once, choose_precision, compile_methods, computing
 from avdialog.runtime.parallel import (
     copy_from_first_process,
+    full_tensor,
     gathered,
     shard,
     sum_gradients,
@@ -56,6 +61,7 @@ class Trainer:
             torch.use_deterministic_algorithms(True)
         if self.precision == "float64":
             model.double()
+        self.thawing = freeze(model, train)
         if train.checkpoint_activations:
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self.computing())}
             model.backbone.activation_checkpointing_enable({"use_reentrant": False} if train.compile else options)
@@ -115,7 +121,7 @@ class Trainer:
         torch.manual_seed(
             np.random.default_rng([self.settings.seed, 3, step, self.accelerator.process_index]).integers(2**63)
         )
-        self.model.train()
+        self.model.train().step = step
         self.optimizer.zero_grad()
         total: Losses = {}
         with cast_once(self.model, "" if self.sharded or self.settings.train.compile else self.precision):
@@ -133,15 +139,23 @@ class Trainer:
 
     def update(self, step: int) -> Metrics:
         """Clip the gradients, and move the weights."""
+        optim = self.settings.optim
         for group in self.optimizer.param_groups:
             group["lr"] = self.schedule(group["peak_lr"], step)
+        for name in self.thawing if step < (self.settings.train.freeze_steps or 0) else ():
+            self.model.get_parameter(name).grad = None
         self.scaler.unscale_(self.optimizer)
-        if self.settings.optim.clip_value:
-            nn.utils.clip_grad_value_(self.model.parameters(), self.settings.optim.clip_value)
+        weights = [weight for weight in self.model.parameters() if weight.grad is not None]
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        if optim.clip_norm:
+            nn.utils.clip_grads_with_norm_(weights, optim.clip_norm, norm)
+        if optim.clip_value:
+            nn.utils.clip_grad_value_(weights, optim.clip_value)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return {"lr": self.optimizer.param_groups[0]["lr"]}
+        rates = {name: self.schedule(getattr(optim, name), step) for name in ("lr", "backbone_lr")}
+        return rates | {"grad_norm": full_tensor(norm)}
 
     def flops_per_example(self) -> float:
         """The arithmetic of one example's forward and backward pass, without padding: a mean over a few."""
@@ -165,8 +179,32 @@ class Trainer:
             self.model.reshard()  # the root waits for a backward pass
 
 
-def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.AdamW:
-    """AdamW, with a learning rate each for pretrained and new weights, and no decay on norms and biases."""
+def freeze(model: Model, settings: TrainSettings) -> list[str]:
+    """Freeze the weights that `train.freeze` matches. With `freeze_steps`, give their names instead."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    matched = set()
+    for pattern in settings.freeze:
+        found = {
+            id(w) for name, w in weights.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        }
+        if not found:
+            modules = (name for name, _ in model.named_modules())
+            raise UserError(f"train.freeze: no weight matches {pattern}.{suggestion(pattern, modules)}")
+        matched |= found
+    names = [name for name, weight in trained.items() if id(weight) in matched]
+    if len(names) == len(trained):
+        raise UserError("train.freeze leaves no weight to train.")
+    if settings.freeze_steps:
+        return names
+    model.frozen = set(names)
+    for name in names:
+        trained[name].requires_grad_(False)
+    return []
+
+
+def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
+    """The optimiser: a learning rate each for pretrained and new weights, and no decay on norms and biases."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, weight in model.named_parameters():
         if weight.requires_grad:
@@ -176,7 +214,15 @@ def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Ada
     options = [
         {"params": weights, "lr": lr, "peak_lr": lr, "weight_decay": decay} for (lr, decay), weights in groups.items()
     ]
-    return torch.optim.AdamW(options, fused=True)
+    optimizer = plugin("optim.optimizer", settings.optimizer, {"adamw": torch.optim.AdamW})
+    ours = {"betas": settings.betas, "eps": settings.eps, "fused": True} if optimizer is torch.optim.AdamW else {}
+    if not ours and (settings.betas, settings.eps) != (OptimSettings().betas, OptimSettings().eps):
+        raise UserError("optim.betas and optim.eps are AdamW's. For another optimiser, set optim.optimizer.OPTION.")
+    if taken := settings.optimizer_options.keys() & {"lr", "weight_decay"}:
+        raise UserError(f"Set optim.{min(taken)}, not optim.optimizer.{min(taken)}.")
+    return with_options("optim.optimizer", optimizer, settings.optimizer_options, 1, **ours, lr=settings.lr or 1e-3)(
+        options
+    )
 
 
 def make_schedule(
@@ -184,7 +230,10 @@ def make_schedule(
 ) -> Callable[[float, int], float]:
     """The function from a peak learning rate and the number of finished steps to the next step's rate."""
     warmup = int(settings.warmup * steps)
-    scheduler: Any = get_scheduler("linear", optimizer, warmup, steps)
+    try:
+        scheduler: Any = get_scheduler(settings.schedule, optimizer, warmup, steps, settings.schedule_options)
+    except TypeError as error:
+        raise UserError(f"optim.schedule_options: {error}.") from error
     factor = scheduler.lr_lambdas[0]
 
     def learning_rate(peak: float, step: int) -> float:

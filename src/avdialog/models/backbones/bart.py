@@ -16,7 +16,8 @@ from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
 from avdialog.models.attention import IMPLEMENTATION, additive_mask, attention_probabilities
 from avdialog.models.decoder import Decoder
-from avdialog.models.mst_mixer import Encoded, Model
+from avdialog.models.mst_mixer import Model
+from avdialog.models.outputs import Encoded
 from avdialog.runtime.execution import at_least_float32, compute_dtype
 
 

@@ -22,7 +22,8 @@ from avdialog.data.vocabulary import TokenDialog, Vocabulary
 from avdialog.errors import UserError
 from avdialog.models.attention import additive_mask, attention_probabilities
 from avdialog.models.decoder import Decoder
-from avdialog.models.mst_mixer import Encoded, Model
+from avdialog.models.mst_mixer import Model
+from avdialog.models.outputs import Encoded
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,120 @@
+"""The commands about runs that exist: `runs`, `table`, `average` and `export`."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from avdialog.cli.arguments import add_format, print_notes, shared_evaluations, user_path
+from avdialog.errors import UserError, suggestion
+
+if TYPE_CHECKING:
+    from avdialog.runs.run import Run
+
+
+def runs_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", nargs="*", type=user_path, metavar="DIR", help="runs, or folders of them (default: models)"
+    )
+    style = parser.add_mutually_exclusive_group()
+    style.add_argument("--json", action="store_true", help="print JSON, on the official scale")
+    style.add_argument("--csv", action="store_true", help="print CSV")
+
+
+def runs_command(args: Namespace) -> None:
+    """List runs: their state, progress and scores, and the settings in which they differ.
+
+    example, in the demo's folder:
+      avdialog runs
+    """
+    from avdialog.report.runs import describe_runs, runs_table
+    from avdialog.report.tables import render
+
+    described = describe_runs(_runs(args.runs))
+    print(
+        json.dumps(described, indent=1) if args.json else render(runs_table(described), "csv" if args.csv else "text")
+    )
+
+
+def _runs(places: list[Path]) -> list["Run"]:
+    from avdialog.runs.run import Run, runs_in
+
+    return [Run(folder) for place in places or [Path("models")] for folder in runs_in(place) or [place]]
+
+
+def table_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", nargs="*", type=user_path, metavar="DIR", help="runs, or folders of them (default: models)"
+    )
+    parser.add_argument(
+        "--on", action="append", metavar="NAME", help="an evaluation, such as dstc7 (default: all shared)"
+    )
+    parser.add_argument("--metric", action="append", metavar="NAME", help="as in scores.json (default: the main one)")
+    parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
+    add_format(parser)
+
+
+def table_command(args: Namespace) -> None:
+    """Make a paper's table of evaluated runs, with seeds averaged, intervals and significance.
+
+    example, in the demo's folder:
+      avdialog table models/mixer --metric CIDEr --metric Exact --format latex
+    """
+    from avdialog.report.runs import by_seed, paper_table, rescore
+    from avdialog.report.tables import render
+    from avdialog.scoring.statistics import compare
+
+    runs, asked = _runs(args.runs), args.metric or []
+    comparisons, metrics = {}, {}
+    for name in shared_evaluations(runs, args.on):
+        systems = {
+            system: [rescore(run.folder / name, "METEOR" in asked) for run in group]
+            for system, group in by_seed(runs).items()
+        }
+        first = next(iter(systems.values()))[0]
+        comparisons[name] = compare(systems, published=args.published and bool(first.published))
+        metrics[name] = [metric for metric in asked or [first.main_metric] if metric in first.metrics]
+    for metric in (metric for metric in asked if not any(metric in found for found in metrics.values())):
+        raise UserError(f"These evaluations have no metric {metric}.{suggestion(metric, first.metrics)}")
+    print(render(paper_table(comparisons, metrics), args.format))
+    signatures = (
+        s for each in comparisons.values() for system in each["systems"].values() for s in system["signatures"]
+    )
+    legend = "Scores are x 100, with 95% bootstrap intervals over videos and seeds. A dagger marks p < 0.05 against the first row."
+    print_notes([legend, *(f"Signature: {signature}" for signature in dict.fromkeys(signatures))], args.format)
+
+
+def export_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--run", type=user_path, required=True, metavar="DIR", help="the run")
+    parser.add_argument("--checkpoint", metavar="NAME", help="best (the default), last, average or epoch-N")
+    parser.add_argument("--out", type=user_path, required=True, metavar="DIR", help="the folder to make")
+
+
+def export_command(args: Namespace) -> None:
+    """Write a folder to share, with a run's weights, tokenizer and settings and a model card.
+
+    example, in the demo's folder:
+      avdialog export --run models/mixer --out my-model
+    """
+    from avdialog.report.export import export
+    from avdialog.runs.run import Run
+
+    print(export(Run(args.run), args.out, args.checkpoint))
+
+
+def average_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--run", type=user_path, required=True, metavar="DIR", help="the run")
+    parser.add_argument(
+        "checkpoints", nargs="*", metavar="NAME", help="default: the epochs that train.keep_epochs kept"
+    )
+
+
+def average_command(args: Namespace) -> None:
+    """Average some of a run's checkpoints into the checkpoint `average`.
+
+    example, in the demo's folder:
+      avdialog average --run models/mixer best last
+    """
+    from avdialog.runs.run import Run, average
+
+    print(average(Run(args.run), args.checkpoints))

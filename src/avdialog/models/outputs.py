@@ -1,0 +1,111 @@
+"""The outputs of a forward pass, as a loss function is given them.
+
+Shapes: E examples, R rows of the batch, L positions, T label tokens, M modalities, k nodes, d width.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from avdialog.data.batch import Batch
+
+Losses = dict[str, Tensor]
+
+
+class Mixed(NamedTuple):
+    """What a mixer returns."""
+
+    nodes: Tensor  # Z, [E, M, k, d]
+    losses: Losses = {}  # noqa: RUF012  each [E]
+    graphs: dict[str, Tensor] = {}  # noqa: RUF012  each [E, M, k, k] or [E, 1, M·k, M·k]
+
+
+class Nodes(NamedTuple):
+    """The nodes that tracking chose."""
+
+    values: Tensor  # X, [E, M, k, d]
+    positions: Tensor  # [E, M, k]
+    mask: Tensor  # [E, M, k], false where a modality has fewer than k candidates
+    losses: Losses  # any that a custom selector returned
+
+
+class Encoded(NamedTuple):
+    """The input after the backbone's layers."""
+
+    hidden: Tensor  # [R, L, d]
+    calls: dict[int, tuple[Nodes, Mixed]]  # the mixer's, by the layer that each ran before
+    attention: list[Tensor]  # if traced, for each layer [E, labels, L]: from the answer to the input
+
+
+@dataclass
+class Outputs:
+    """The results of a forward pass. What belongs to a modality is given by its name."""
+
+    batch: Batch
+    modalities: list[str]
+    encoded: Encoded
+    answer_hidden: Tensor  # [T, d], the last hidden state that each label is predicted from
+    logits: Tensor  # [T, vocabulary]
+    training: bool
+    step: int  # the optimiser steps so far
+    losses: Losses = field(default_factory=dict)  # each [E]; the cross-entropy is summed over an example's labels
+
+    @property
+    def labels(self) -> Tensor:
+        """[T]"""
+        return self.batch.labels.flatten()[self.batch.label_slots]
+
+    @property
+    def hidden(self) -> Tensor:
+        """The input's last hidden states, [R, L, d]."""
+        return self.encoded.hidden
+
+    @property
+    def states(self) -> dict[str, Tensor]:
+        """Each state token's last hidden state, [E, d]."""
+        return self._by_name(take(self.hidden, self.batch.rows[:, None] * self.hidden.shape[1] + self.batch.states))
+
+    @property
+    def present(self) -> dict[str, Tensor]:
+        """Whether each example has the modality, [E]."""
+        return self._by_name(self.batch.counts > 0)
+
+    @property
+    def last_call(self) -> tuple[Nodes, Mixed] | None:
+        """The input and the result of the mixer's last call, if there is a mixer."""
+        return next(reversed(self.encoded.calls.values()), None)
+
+    @property
+    def nodes(self) -> dict[str, Tensor]:
+        """The nodes' new values Z in the mixer's last call, [E, k, d]."""
+        return self._by_name(self.last_call[1].nodes) if self.last_call else {}
+
+    @property
+    def node_masks(self) -> dict[str, Tensor]:
+        """Which of the nodes are not padding, [E, k]."""
+        return self._by_name(self.last_call[0].mask) if self.last_call else {}
+
+    @property
+    def graphs(self) -> dict[str, dict[str, Tensor]]:
+        """The edges among each modality's nodes, [E, k, k], in each of the last call's graphs."""
+        found: dict[str, dict[str, Tensor]] = {}
+        for kind, graph in self.last_call[1].graphs.items() if self.last_call else ():
+            if graph.shape[1] != (count := len(self.modalities)):  # a graph over all nodes: its diagonal blocks
+                graph = graph[:, 0].unflatten(2, (count, -1)).unflatten(1, (count, -1)).diagonal(0, 1, 3).movedim(-1, 1)
+            for name, edges in self._by_name(graph).items():
+                found.setdefault(name, {})[kind] = edges
+        return found
+
+    def per_example(self, values: Tensor) -> Tensor:
+        """Values for each label token [T], summed for each example [E]."""
+        return values.new_zeros(len(self.batch)).index_add(0, self.batch.label_examples, values)
+
+    def _by_name(self, tensor: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.modalities, tensor.unbind(1), strict=True))
+
+
+def take(hidden: Tensor, slots: Tensor) -> Tensor:
+    """The rows of `hidden` [R, L, d] at `slots`, which count through all R · L positions."""
+    # Unlike indexing, index_select sums its gradient in a fixed order on the CPU.
+    return hidden.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)

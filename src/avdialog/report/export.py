@@ -1,0 +1,116 @@
+"""Exporting a run as a folder to share: its weights, tokenizer, settings and a model card."""
+
+import json
+import re
+import shutil
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from avdialog.files.atomic import replacing, write_json, write_text
+from avdialog.files.extracted import describe_origin
+from avdialog.files.formats import stamp
+from avdialog.report.tables import Table, render, score_table
+from avdialog.runs.run import Run, check_free
+from avdialog.runs.weights import read_tensors, write_checkpoint
+
+CARD = """\
+---
+library_name: avdialog
+tags: [audio-visual-dialog, mst-mixer]
+---
+
+# {name}
+
+An audio-visual dialog model on `{backbone}`, trained with avdialog {version}. {state}
+It reads {streams}. `run.json` has all its settings.
+
+## Data
+
+{data}
+
+## Scores
+
+{scores}
+
+## Use
+
+With this folder, or its name on the Hugging Face hub, as `MODEL`:
+
+```sh
+avdialog chat --run MODEL{flags} --video clip.mp4{features}
+avdialog evaluate --run MODEL{flags} dataset.test=YOUR_DIALOGS dataset.features=YOUR_FEATURES
+```
+{notes}"""
+
+
+def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
+    """Write the folder. It holds no optimiser state, training text, path of this machine, or plugin of training alone."""
+    check_free(out)
+    weights = run.checkpoint(checkpoint)
+    settings = run.settings.model_dump(mode="json", exclude={"losses", "callbacks", "runs", "processed", "wandb"})
+    settings["loss_weights"] = {
+        name: w for name, w in run.settings.loss_weights.items() if name not in run.settings.losses
+    }
+    settings["optim"] |= {"optimizer": "adamw", "optimizer_options": {}}
+    facts = {"settings": settings, "exported": True, "unfinished": run.unfinished()}
+    with replacing(out) as draft:
+        write_json(draft / "run.json", _without_paths(run.description | stamp("run") | facts))
+        write_json(draft / "training_videos.json", run.training_videos())
+        shutil.copytree(run.folder / "backbone", draft / "backbone")
+        for path in draft.glob("backbone/*config.json"):
+            write_json(path, _without_paths(json.loads(path.read_bytes())))
+        tensors = {name: tensor for name, tensor in read_tensors(weights).items() if not name.startswith("losses.")}
+        write_checkpoint(draft / "best.safetensors", tensors, {})
+        summaries = {
+            name: summary for name, summary in run.evaluations().items() if summary.get("checkpoint") == weights.stem
+        }
+        write_text(draft / "README.md", model_card(out.resolve().name, Run(draft), summaries))
+    return out
+
+
+def _without_paths(value: Any) -> Any:
+    """The value with each path that leads out of the workspace cut to its last part."""
+    if isinstance(value, dict):
+        return {key: _without_paths(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [*map(_without_paths, value)]
+    return (
+        PureWindowsPath(value).name if isinstance(value, str) and re.match(r"(/|~/|\.\./|[A-Z]:\\)\S", value) else value
+    )
+
+
+def model_card(name: str, run: Run, summaries: dict[str, dict[str, Any]]) -> str:
+    settings, code = run.settings, run.settings.named_code()
+    streams = [
+        f"the stream `{stream}` ({describe_origin(run.origins.get(stream))}; width {each.width})"
+        for stream, each in settings.streams.items()
+    ]
+    data = [
+        [d.train.name, d.reader, f"{d.holdout:g} of its videos" if d.holdout else d.val.name if d.val else "nothing"]
+        for d in settings.datasets.values()
+    ]
+    scores = [
+        f"### {split}\n\n{render(score_table(summary), 'markdown')}\n\nSignature: `{summary['signature']}`"
+        for split, summary in summaries.items()
+    ]
+    notes = [
+        f"\nIt runs the code `{path}`, which is not in this folder. Read that before you trust it.\n"
+        for path in code.values()
+    ]
+    if settings.backbone.lora.rank:
+        notes.append("\nIt holds LoRA adapters only, and needs its backbone: `backbone.name=…` says where that is.\n")
+    return CARD.format(
+        name=name,
+        backbone=settings.backbone.name,
+        version=run.description["versions"]["avdialog"],
+        state=f"Its training is unfinished: it stopped after {run.unfinished()}." if run.unfinished() else "",
+        streams=", ".join([*streams, "the dialog"]),
+        data=render(Table(["trained on", "reader", "validated on"], data), "markdown"),
+        scores="\n\n".join(["Scores × 100, with bootstrap intervals over videos.", *scores])
+        if scores
+        else "Not evaluated.",
+        flags=" --trust-code" * bool(code),
+        features=" --features YOUR_FEATURES"
+        * (not settings.streams or not all(map(run.origins.get, settings.streams))),
+        notes="".join(notes),
+    )

@@ -1,0 +1,59 @@
+"""Plugins for the tests, which copy this file into their workspace."""
+
+import torch
+from torch import nn
+
+from avdialog import Callback, GroupedLinear
+
+
+class Probe(nn.Module):
+    def __init__(self, width, hidden: int = 4):
+        super().__init__()
+        self.linear = nn.Linear(width, hidden)
+
+    def forward(self, batch, outputs):
+        return self.linear(outputs.states["sam"]).square().mean(1) * outputs.present["sam"]
+
+
+def clock(batch, outputs):
+    return outputs.logits.new_full([len(batch)], outputs.step)
+
+
+def one_number(batch, outputs):
+    return outputs.logits.mean()
+
+
+def shifted(hidden, batch, attention, k, by=0):
+    return (batch.starts[..., None] + by + torch.arange(k)).clamp_max(hidden.shape[1] - 1)
+
+
+class Hops(nn.Module):
+    def __init__(self, settings, groups, width, output_scale, hops):
+        super().__init__()
+        self.hops, self.linear = hops, GroupedLinear(groups, width, output_scale)
+
+    def forward(self, nodes, graph):
+        return self.linear(graph.matrix_power(self.hops) @ nodes)
+
+
+class RunningMean(Callback):
+    def __init__(self):
+        self.sums, self.count = {"loss": 0}, 0
+
+    def on_step(self, state, metrics):
+        self.sums["loss"], self.count = self.sums["loss"] + metrics["loss"], self.count + 1
+        metrics["mean_loss"] = self.sums["loss"] / self.count
+
+
+class StopAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, state, metrics):
+        if state.step == self.step:
+            state.stop()
+
+
+class Misnamed(Callback):
+    def on_steps(self, state, metrics):
+        pass
