@@ -156,7 +156,8 @@ def recipe(device: str, profile: str, *overrides: str) -> str:
     )
     rates, ratios = results["examples_per_second"], results["ratios"]
     return (
-        f"{results['precision']}, batches of {results['batch_sizes']['train']}: trains {rates['train_ours']['median']:.0f} examples/s "
+        f"{results['precision']}, batches of {results['batch_sizes']['train']}: "
+        f"trains {rates['train_ours']['median']:.0f} examples/s "
         f"({ratios['train_vs_tuned']:.2f} × tuned), answers {rates['answer_ours']['median']:.0f}/s "
         f"({ratios['answer_vs_tuned']:.2f} × tuned), peak {results['peak_training_megabytes']['ours'] / 1e3:.1f} GB"
     )

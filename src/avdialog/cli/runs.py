@@ -80,7 +80,10 @@ def table_command(args: Namespace) -> None:
     signatures = (
         s for each in comparisons.values() for system in each["systems"].values() for s in system["signatures"]
     )
-    legend = "Scores are x 100, with 95% bootstrap intervals over videos and seeds. A dagger marks p < 0.05 against the first row."
+    legend = (
+        "Scores are x 100, with 95% bootstrap intervals over videos and seeds. "
+        "A dagger marks p < 0.05 against the first row."
+    )
     print_notes([legend, *(f"Signature: {signature}" for signature in dict.fromkeys(signatures))], args.format)
 
 

@@ -379,7 +379,7 @@ class TrainSettings(Block):
     log_every: PositiveInt = 10
     """Steps between writing the metrics, which until then stay on the device. Every step gets its line."""
     save_every: PositiveInt = 500
-    """StepSampler between checkpoints to resume from."""
+    """Steps between checkpoints to resume from."""
     keep_epochs: NonNegativeInt = 0
     """Keep the weights of the last so many epochs, to average."""
     select_by: Literal["gen_loss", "CIDEr", "Bleu_4", "ROUGE_L", "WUPS", "Exact"] = "gen_loss"

@@ -44,7 +44,7 @@ avdialog evaluate --run MODEL{flags} dataset.test=YOUR_DIALOGS dataset.features=
 
 
 def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
-    """Write the folder. It holds no optimiser state, training text, path of this machine, or plugin of training alone."""
+    """Write the folder, with no optimiser state, training text, path of this machine, or plugin of training alone."""
     check_free(out)
     weights = run.checkpoint(checkpoint)
     settings = run.settings.model_dump(mode="json", exclude={"losses", "callbacks", "runs", "processed", "wandb"})

@@ -86,7 +86,7 @@ def by_seed(runs: Sequence[Run]) -> Systems:
     systems: Systems = {}
     for group in groups.values():
         names = [run.folder.resolve().name for run in group]
-        name = os.path.commonprefix(names).rstrip("-_ ") if len(names) > 1 else names[0]
+        name = os.path.commonprefix(names).rstrip("-_ ") if len(names) > 1 else names[0]  # noqa: RUF071
         systems[name if name and name not in systems else str(group[0].folder)] = group
     return systems
 

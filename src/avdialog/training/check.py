@@ -179,7 +179,8 @@ def plan_run(blueprint: Blueprint, data: TrainingData, fixed_bytes: int) -> Iter
     yield Finding(
         "ok" if batch_size <= fitting else "note",
         f"Memory: about {_size(fixed_bytes + batch_size * per_example)} for a batch of {batch_size}, "
-        f"of the longest examples and in {trainer.precision}. This {device.type} has {_size(free)} free, which fits a batch of about {fitting:,}.",
+        f"of the longest examples and in {trainer.precision}. "
+        f"This {device.type} has {_size(free)} free, which fits a batch of about {fitting:,}.",
     )
     if not fitting:
         return

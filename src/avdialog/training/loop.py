@@ -92,7 +92,7 @@ def train(settings: Settings, tag: str) -> Run:
 
 
 def fit(state: TrainingState, callbacks: list[Callback], recorders: list[Callback]) -> None:
-    """The training loop. `callbacks` may change a step's metrics or stop the run, and `recorders` then keep the result."""
+    """The training loop. `callbacks` may change a step's metrics or stop the run; `recorders` then keep the result."""
     trainer, sampler, progress = state.trainer, state.trainer.sampler, state.progress
     every = trainer.settings.train.validate_every
     with ExitStack() as stack:

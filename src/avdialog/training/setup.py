@@ -68,9 +68,9 @@ class TrainingSources:
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
         if "dataset" not in self.validation and (settings.train.select_by != GENERATION or settings.train.patience):
             raise UserError("train.select_by and train.patience need dataset.val or dataset.holdout.")
-        if (criterion := settings.train.select_by) != GENERATION:
-            if criterion not in (metrics := self.validation["dataset"].task.metrics):
-                raise UserError(f"train.select_by: this dataset has no {criterion}, but {', '.join(metrics)}.")
+        criterion = settings.train.select_by
+        if criterion != GENERATION and criterion not in (metrics := self.validation["dataset"].task.metrics):
+            raise UserError(f"train.select_by: this dataset has no {criterion}, but {', '.join(metrics)}.")
 
     def open(self, layout: Layout, store: Callable[[Source, Vocabulary], Store] = Source.store) -> TrainingData:
         """Lay out the examples, from stores that are preprocessed first if need be."""
