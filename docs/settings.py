@@ -45,6 +45,7 @@ mine {
 | `mixer_nextqa` | NExT-QA, open-ended |
 | `mixer_smollm`, `mixer_smollm_text` | a [decoder-only backbone](model.md#decoder-only-backbones) |
 | `mixer_video`, `mixer_video_large` | streams [extracted from video files](video.md), on a laptop or a GPU |
+| `mixer_clips` | a small model for [a few hundred short clips](video.md#a-few-hundred-clips), on a laptop |
 | `pretrained` | what `--pretrained` starts from |
 
 The tables below are written by `python docs/settings.py`.

@@ -8,6 +8,8 @@ from pathlib import Path
 import av
 import numpy as np
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 import transformers as hf
 from tokenizers import ByteLevelBPETokenizer
 
@@ -134,6 +136,22 @@ def tiny_encoder(name):
         preparation().save_pretrained(name)
     else:
         Path(name, "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.4, 0.5, 0.6]}))
+    return name
+
+
+def tiny_whisper(name, says, encoder_layers=1):
+    """A Whisper that always writes the word `says`, or with None the token for no speech."""
+    words = ["<start>", "<end>", "hello", "<no speech>", "<no timestamps>"]
+    tokens = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
+    config = _whisper().config
+    config.update({"encoder_layers": encoder_layers, "vocab_size": len(words), **tokens})
+    model = hf.WhisperForConditionalGeneration(config).requires_grad_(False)
+    model.model.decoder.layer_norm.weight.zero_(), model.model.decoder.layer_norm.bias.fill_(1)
+    model.proj_out.weight[words.index(says or "<no speech>")] = 1
+    model.generation_config = hf.GenerationConfig(no_timestamps_token_id=4, **tokens)
+    vocabulary = Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, "<end>"))
+    for part in (model, hf.WhisperFeatureExtractor(), hf.PreTrainedTokenizerFast(tokenizer_object=vocabulary)):
+        part.save_pretrained(name)
     return name
 
 

@@ -61,6 +61,9 @@ def test_the_examples_of_extending_run(workspace, cli, monkeypatch):
             )
         else:
             subprocess.run(line, shell=True, check=True)
+    contrast, good = (read_lines(Path(f"models/{tag}/metrics.jsonl")) for tag in ("contrast", "good"))
+    assert contrast[0]["contrast"] > 0 and "val/contrast" in contrast[-1]
+    assert [record["best_so_far"] for record in good] == [good[0]["val/gen_loss"]]  # it stopped after one step
     hop, mean = (read_lines(Path(f"models/{tag}/metrics.jsonl"))[0] for tag in ("hop", "mean"))
     elbos = 100 * (hop["elbo_local"] + hop["elbo_global"])
     assert (

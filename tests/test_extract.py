@@ -6,7 +6,7 @@ import torch
 
 from avdialog.extract import pictures
 from avdialog.files.extracted import read_record
-from tests.media import grey, tiny_encoder, tone, write_video
+from tests.media import grey, tiny_encoder, tiny_whisper, tone, write_video
 
 pytestmark = pytest.mark.filterwarnings("ignore:At least one mel filter")
 
@@ -58,6 +58,14 @@ def test_sound_rows_follow_time_across_whispers_windows(cli):
     cli("extract", "in", *only("sound", "whisper"))
     change = np.abs(extracted("beep")[0] - extracted("even")[0]).sum(1)
     assert len(change) == 65 and change.argmax() == 41
+
+
+@pytest.mark.parametrize(("detector_says", "heard"), [("hello", {"hello"}), (None, set())])
+def test_a_whole_whisper_tells_a_distilled_one_where_nobody_speaks(cli, detector_says, heard):
+    write_video("in/hum.mkv", times=[0], sound=tone(1, 48000)[None])
+    models = f"model={tiny_whisper('distilled', 'hello', 2)}", f"speech_detector={tiny_whisper('whole', detector_says)}"
+    cli("extract", "in", "--out", "out", "--streams", "transcript", *(f"extract.transcript.{each}" for each in models))
+    assert set(read_record(Path("out/transcript/hum.json")).text.split()) == heard
 
 
 def test_objects_are_pooled_under_distinct_masks(cli, monkeypatch):

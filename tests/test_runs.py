@@ -13,15 +13,16 @@ from pathlib import Path
 
 import pytest
 
-from avdialog import Run, UserError
+from avdialog import Run, UserError, score
 from avdialog.cli.main import run
 from avdialog.files.atomic import locked
-from tests.helpers import QUICK, TRAIN_FILE, logged, read
+from tests.helpers import QUICK, TRAIN_FILE, logged, read, write
 from tests.test_offline import Hub
 from tests.test_training import at_step
 
 pytestmark = pytest.mark.usefixtures("ideas")
 
+REFERENCES = "data/raw/test_set4DSTC7-AVSD_multiref.json"
 SHORT = [*QUICK, "train.max_steps=2", "dataset.max_val_examples=8", "train.samples=0"]
 
 
@@ -48,23 +49,32 @@ def test_runs_are_listed_with_what_differs(cli, monkeypatch):
     assert "is not a run" in cli.refuses("runs", "data")
 
 
+def test_a_presets_name_stands_for_its_only_run(cli):
+    first = cli("train", *SHORT).out.strip()
+    assert f"Using {first}" in cli("evaluate", "--run", "models/mixer", "--split", "val", "--no-meteor").err
+    second = cli("train", *SHORT, "seed=2").out.strip()
+    refusal = cli.refuses("evaluate", "--run", "models/mixer")
+    assert first in refusal and second in refusal
+
+
 def test_compare_and_table_take_runs(trained, cli):
     for seed in (1, 2):
         cli("train", "--tag", f"short-{seed}", *SHORT, f"seed={seed}", "dataset.max_val_examples=null")
     assert "do not share any evaluation" in cli.refuses("table")
-    for tag in ("short-1", "short-2", "small"):
+    scores = {}
+    for tag, right in (("short-1", 2), ("short-2", 5), ("small", 9)):
         cli("evaluate", "--run", f"models/{tag}", "--no-meteor")
-    scores = {
-        tag: read(f"models/{tag}/dstc7/scores.json")["scores"]["CIDEr"] for tag in ("short-1", "short-2", "small")
-    }
+        answers = read(path := f"models/{tag}/dstc7/answers.json")  # runs this short get none right by themselves
+        for ours, theirs in list(zip(answers["dialogs"], read(REFERENCES)["dialogs"], strict=True))[:right]:
+            ours["dialog"][-1]["answer"] = theirs["dialog"][-1]["answer"][0]
+        scores[tag] = score(write(path, answers), REFERENCES, meteor=False).scores["ROUGE_L"]
     systems = json.loads(cli("compare", "models/short-1", "models/small", "--no-meteor", "--json").out)["systems"]
-    assert {name: system["scores"]["CIDEr"] for name, system in systems.items()} == {
+    assert {name: system["scores"]["ROUGE_L"] for name, system in systems.items()} == {
         t: scores[t] for t in ("short-1", "small")
     }
 
-    _, short, small = (
-        " ".join(line.split()) for line in cli("table", "--format", "latex").out.splitlines() if "&" in line
-    )
+    table = cli("table", "--metric", "ROUGE_L", "--format", "latex").out
+    _, short, small = (" ".join(line.split()) for line in table.splitlines() if "&" in line)
     assert short.startswith(f"short (2 seeds) & {50 * (scores['short-1'] + scores['short-2']):.1f} [")
     assert small.startswith(f"small & \\textbf{{{100 * scores['small']:.1f} [")
 

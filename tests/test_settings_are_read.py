@@ -7,7 +7,7 @@ from avdialog.config.load import inner_block
 from avdialog.config.settings import Block, Settings
 from avdialog.files.atomic import write_text
 from tests.helpers import QUICK, chat_backbone
-from tests.media import tiny_encoder, tiny_llava, write_video
+from tests.media import tiny_encoder, tiny_llava, tiny_whisper, write_video
 
 
 def fields(block):
@@ -52,6 +52,8 @@ def test_each_setting_is_read(ideas, cli, monkeypatch):
     for kind, model in (("clips", "vjepa2"), ("objects", "sam")):
         extractor = f"extract.{kind}={{kind = {kind}, model = {tiny_encoder(model)}, size = 32, points = 1}}"
         cli("extract", "videos", "--streams", kind, extractor)
+    whisper = tiny_whisper("distilled", "hello", 2)
+    cli("extract", "videos", "--streams", "transcript", f"extract.transcript={{model = {whisper}, speech_detector = {whisper}}}")
     cli(
         "chat",
         "--pretrained",

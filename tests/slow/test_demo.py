@@ -105,7 +105,7 @@ def test_init_makes_a_folder_in_which_the_main_job_runs(demo, tmp_path):
 def test_the_ablation_with_three_seeds_in_the_docs(demo):
     (script,) = [block for block in blocks("docs/training.md", "sh") if "for seed" in block]
     table = shell(script).partition("\\begin{tabular}")[2]
-    assert "full (3 runs)" in table and "kNN (3 runs)" in table
+    assert "mixer (3 seeds)" in table and "mixer\\_knn (3 seeds)" in table
 
 
 def test_a_tiny_llama_learns_the_demo(demo, cli):

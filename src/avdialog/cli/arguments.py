@@ -92,13 +92,10 @@ def add_run(parser: ArgumentParser) -> None:
 
 def chosen_run(args: Namespace) -> "Run":
     from avdialog.config.load import override_layer
-    from avdialog.runs.run import Run, only_run
+    from avdialog.runs.run import named_run, only_run
 
-    run = (
-        Run(args.run)
-        if args.run
-        else only_run(user_path(str(override_layer(args.overrides).values.get("runs", "models"))))
-    )
+    runs = user_path(str(override_layer(args.overrides).values.get("runs", "models")))
+    run = named_run(args.run) if args.run else only_run(runs)
     return run.trust_code() if args.trust_code else run
 
 

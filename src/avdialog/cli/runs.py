@@ -100,9 +100,9 @@ def export_command(args: Namespace) -> None:
       avdialog export --run models/mixer --out my-model
     """
     from avdialog.report.export import export
-    from avdialog.runs.run import Run
+    from avdialog.runs.run import named_run
 
-    print(export(Run(args.run), args.out, args.checkpoint))
+    print(export(named_run(args.run), args.out, args.checkpoint))
 
 
 def average_arguments(parser: ArgumentParser) -> None:
@@ -118,6 +118,6 @@ def average_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog average --run models/mixer best last
     """
-    from avdialog.runs.run import Run, average
+    from avdialog.runs.run import average, named_run
 
-    print(average(Run(args.run), args.checkpoints))
+    print(average(named_run(args.run), args.checkpoints))

@@ -288,6 +288,15 @@ def runs_in(root: Path) -> list[Path]:
     return sorted(path.parent for path in root.glob("[!.]*/run.json"))
 
 
+def named_run(folder: Path) -> Run:
+    """The run in the folder. A preset's name also stands for its only run, whose tag ends in a hash of overrides."""
+    hashed = [run for run in runs_in(folder.parent) if re.fullmatch(re.escape(folder.name) + "-[0-9a-f]{6}", run.name)]
+    if folder.exists() or len(hashed) != 1:
+        return Run(folder)
+    log.info("Using %s, the only run of %s.", hashed[0], folder.name)
+    return Run(hashed[0])
+
+
 def only_run(root: Path) -> Run:
     folders = runs_in(root)
     if not folders:
