@@ -29,13 +29,15 @@ def chat_command(args: Namespace) -> None:
     typed = not args.question and sys.stdin.isatty()
     for question in args.question or _lines(typed):
         try:
-            text, span = conversation.ask(question)
+            text, span = answer = conversation.ask(question)
         except UserError as error:
             if not typed:
                 raise
             print(f"error: {error}", file=sys.stderr)
             continue
         print(" ".join(text.split()), flush=True)
+        if answer.truncated:
+            print("  (cut off at the length limit, decode.max_length)", file=sys.stderr)
         if span:
             print(f"  (attended to {span[0]:.1f} to {span[1]:.1f} s)", file=sys.stderr)
 
