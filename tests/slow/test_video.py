@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import sync_playwright
 
 from avdialog.demo.clips import NEW_CLIP, NEW_FACTS, TOPICS, write_clip
 from avdialog.files.extracted import read_record
 from tests.helpers import BROWSER, browser_of, help_example
 from tests.media import write_video
+from tests.test_page import Tab
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +49,7 @@ def test_the_examples_in_the_help_run(demo, cli):
 def address(demo):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "avdialog", *help_example("serve"), "--port", str(port), "--max-upload", "1"]
+    command = [sys.executable, "-m", "avdialog", *help_example("serve"), "--port", str(port)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert f"http://127.0.0.1:{port}" in server.stdout.readline()
@@ -57,58 +58,18 @@ def address(demo):
             server.terminate()
 
 
-class Visitor:
-    def __init__(self, browser, address, requests):
-        self.page = browser.new_context(viewport={"width": 1100, "height": 720}).new_page()
-        self.page.on("request", lambda request: requests.append(request.url))
-        self.page.goto(address)
-        self.answers, self.questions = (self.page.get_by_test_id(role) for role in ("bot", "user"))
-
-    def upload(self, path):
-        self.page.locator("#video input[type=file]").set_input_files(path)
-
-    def ask(self, question):
-        self.page.get_by_label("Question").fill(question)
-        self.page.get_by_label("Question").press("Enter")
-
-
 @pytest.mark.skipif(not BROWSER, reason="needs chromium or google-chrome on the PATH")
-def test_two_visitors_upload_and_ask_in_a_browser(address):
+def test_the_page_answers_rightly_about_each_tabs_clip(address):
     write_clip(Path("other.mp4"), OTHER_FACTS, np.random.default_rng(1))
-    Path("large.mp4").write_bytes(bytes(1_100_000))
-    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        browser, requests = browser_of(playwright), []
-        first, second = (Visitor(browser, address, requests) for _ in range(2))
-        second.ask("What colour is it?")
-        expect(second.page.get_by_label("Problem")).to_have_value("Upload a video first.")
-        second.upload("large.mp4")
-        expect(second.page.locator("#video")).to_contain_text(re.compile("Error.*up to 1 MB"))
-        large = {"files": {"name": "large.mp4", "mimeType": "video/mp4", "buffer": Path("large.mp4").read_bytes()}}
-        assert second.page.request.post(f"{address}/gradio_api/upload", multipart=large).status == 413
-
+        browser = browser_of(playwright)
+        first, second = Tab(browser, address), Tab(browser, address)
         first.upload(NEW_CLIP)
-        expect(first.page.locator("#video video")).to_be_visible()
-        first.ask("What colour is it?")
-        expect(first.answers).to_have_text(["It is yellow."])
-
-        second.page.reload()
         second.upload("other.mp4")
-        expect(second.page.locator("#video video")).to_be_visible()
-        second.ask("What colour is it?")
-        expect(second.answers).to_have_text(["It is blue."])
-        markup = "<img src=x onerror='window.hit=1'> **bold** $$x$$"
-        second.ask(markup)
-        expect(second.questions).to_have_text(["What colour is it?", markup])
-        assert second.page.evaluate("window.hit") is None
-
-        first.ask("What can you hear?")
-        expect(first.answers).to_have_text(["It is yellow.", "I hear a high tone."])
-        expect(first.page.locator("#moment img")).to_be_visible()
+        assert first.ask("What colour is it?") == "It is yellow."
+        assert second.ask("What colour is it?") == "It is blue."
+        assert first.ask("What can you hear?") == "I hear a high tone."
         first.page.screenshot(path="page.png")
-        first.page.locator("#seek").click()
-        first.page.wait_for_function("document.querySelector('#video video').currentTime > 0")
-        assert all(url.startswith((address, "data:", "blob:")) for url in requests)
 
 
 def test_sam_finds_the_shape_and_the_background(demo, cli):

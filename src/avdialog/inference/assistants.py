@@ -78,6 +78,10 @@ class Assistant(ABC):
             log.warning("%s", warning)
         return conversation
 
+    @property
+    def reads_caption(self) -> bool:
+        return "caption" in self.settings.input.descriptions("caption", "summary")
+
     @cached_property
     def answerer(self) -> Answerer:
         return self.load(best_device(self.settings.cpu))
@@ -118,6 +122,10 @@ class RunAssistant(Assistant):
         if unfinished := run.unfinished():
             log.warning("%s is unfinished: its training stopped after %s.", run.folder, unfinished)
             self.facts["unfinished"] = unfinished
+
+    @property
+    def reads_caption(self) -> bool:
+        return super().reads_caption and self.run.saw_captions
 
     @cached_property
     def blueprint(self) -> Blueprint:
