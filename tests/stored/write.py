@@ -23,6 +23,7 @@ from avdialog.training.step import Trainer
 
 SETTINGS = [
     *("streams.i3d_rgb=null", "streams.i3d_flow=null", "input.rows=3", "mixer.top_k=2", "mixer.learner_heads=1"),
+    "streams.vggish={standardize = true, time_embedding = true}",
     *(
         "backbone.config={d_model = 16, encoder_ffn_dim = 8, decoder_ffn_dim = 8, init_std = 1.0}",
         "backbone.config.max_position_embeddings=96",
