@@ -39,6 +39,7 @@ from avdialog.runs.weights import read_tensors
 from avdialog.runtime.devices import start_accelerator
 from avdialog.training.step import Trainer
 from benchmarks import speed
+from benchmarks.operations import count_step
 from benchmarks.workload import hardware, random_backbone, random_llama, write_workload
 
 PROFILE = Path("gpu-profile.json.gz")
@@ -102,6 +103,9 @@ def against_the_cpu(device: str) -> str:
 
 def no_waiting(device: str) -> str:
     settings = tiny(device, "train.precision=auto")
+    if device == "cpu":
+        waits = count_step(settings).waits
+        return expect(not waits, f"{waits.total()} operations would wait")
     blueprint = Blueprint(settings)
     sampler = StepSampler([open_split(Source(settings, "train"), blueprint.layout)], settings)
     trainer = Trainer(blueprint.build(), settings, sampler, start_accelerator(settings.cpu))
@@ -170,7 +174,9 @@ CHECKS: dict[str, Callable[[str], str]] = {
     "resuming, with deterministic kernels": resuming,
     "float16": lambda device: same_losses(device, 0.1, "train.precision=float16"),
     "compile": lambda device: same_losses(device, 1e-2, "train.compile=true"),
-    "CUDA graphs": lambda device: same_losses(device, 1e-2, "train.compile=true", "train.cuda_graphs=true"),
+    "CUDA graphs": lambda device: same_losses(
+        device, 1e-2, "train.compile=true", "train.cuda_graphs=true", "train.batch_size=4"
+    ),
     "LoRA": lambda device: learns_and_answers(device, "backbone.lora.rank=4"),
     "a causal backbone in one pass": lambda device: learns_and_answers(device, *random_llama(Path())),
     "extraction": extraction,
@@ -227,7 +233,7 @@ def main() -> None:
     print(render(Table(["check", "outcome", "finding"], rows), "markdown"))
     if PROFILE.exists():
         print(f"\n{PROFILE} is a profile of two steps of the recipe, for Perfetto or chrome://tracing.")
-    sys.exit(any(outcome == "FAILED" for _, outcome, _ in rows))
+    sys.exit(any(outcome != "ok" for _, outcome, _ in rows))
 
 
 if __name__ == "__main__":

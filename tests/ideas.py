@@ -54,6 +54,32 @@ class StopAt(Callback):
             state.stop()
 
 
+class Notes(Callback):
+    def __init__(self, key="phase"):
+        self.key = key
+
+    def on_step(self, state, metrics):
+        metrics["phase"], self.notes = "warm", {state.step if self.key == "step" else self.key: 1}
+
+
+class Normed(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(width)
+
+    def forward(self, batch, outputs):
+        return self.norm(outputs.states["sam"])[:, 0].square()
+
+
+class Late(Probe):
+    def forward(self, batch, outputs):
+        return super().forward(batch, outputs) if outputs.step > 99 else outputs.logits.new_zeros(len(batch))
+
+
+def summed(hidden, batch, attention, k):
+    return shifted(hidden, batch, attention, k), {"count": hidden.new_tensor(3.0 * len(batch))}
+
+
 class Misnamed(Callback):
     def on_steps(self, state, metrics):
         pass

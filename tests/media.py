@@ -8,10 +8,9 @@ from pathlib import Path
 import av
 import numpy as np
 import torch
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 import transformers as hf
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from tokenizers.models import WordLevel
 
 CODECS = {
     ".mp4": ("libx264", "aac"),

@@ -37,7 +37,8 @@ def test_every_command_in_the_docs_has_valid_flags_and_settings():
     scripts = {"train.py": "train", "evaluate.py": "evaluate", "data/preprocess.py": "preprocess"}
     checked = 0
     for page_path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        text = "".join(blocks(page_path, "sh")).replace("\\\n", "").replace("$model", "mixer").replace("$seed", "1")
+        text = "".join(blocks(page_path, "sh")).replace("\\\n", "").replace("$model", "mixer")
+        text = re.sub(r"\$(seed|k)\b", "1", text)
         for name, value in re.findall(r'^(\w+)="(.*)"$', text, re.MULTILINE):
             text = text.replace(f"${name}", value)
         for program, rest in re.findall(

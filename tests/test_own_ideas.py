@@ -24,6 +24,7 @@ EVERYTHING = [
         "losses.probe=ideas.Probe",
         "losses.probe.hidden=5",
         "loss_weights.probe=0.5",
+        "losses.late=ideas.Late",
         "callbacks.mean=ideas.RunningMean",
     ),
     *("train.label_smoothing=0.1", "optim.schedule=cosine", "optim.clip_norm=0.5", "optim.betas=[0.8, 0.9]"),
@@ -38,6 +39,8 @@ def test_a_loss_is_given_each_modality_by_name():
     outputs = model(batch)
     nodes, mixed = outputs.last_call
     assert list(outputs.states) == ["i3d_rgb", "i3d_flow", "sam", "vggish", "history", "question"]
+    with pytest.raises(KeyError, match="This model has: i3d_rgb, i3d_flow"):
+        outputs.states["audio"]
     assert torch.equal(outputs.states["sam"][1], outputs.hidden[1, batch.states[1, 2]])
     assert torch.equal(outputs.nodes["sam"], mixed.nodes[:, 2]) and torch.equal(
         outputs.node_masks["sam"], nodes.mask[:, 2]
@@ -75,7 +78,8 @@ def test_a_selector_gnn_and_mixer_take_options():
     [
         ("losses.p=ideas.Probe losses.p.hiden=3", "losses.p.hiden: Probe has no such parameter. Did you mean hidden?"),
         ("losses.p=ideas.Probe losses.p.hidden=many", "losses.p.hidden = 'many': Input should be a valid integer"),
-        ("losses.p=ideas.one_number", "one value for each of 2 examples, not ()"),
+        ("losses.p=ideas.one_number", "shape (2,) for this batch, not ()"),
+        ("losses.p=ideaz.clock", "Put its file in the current folder"),
         ("losses.gen_loss=ideas.clock", "cannot be named gen_loss"),
         ("losses.p.hidden=3", "losses.p.path"),
         ("mixer.gnn=ideas.Hops", "mixer.gnn.hops must be set"),
@@ -109,6 +113,22 @@ def test_a_run_with_every_option_resumes_to_the_same_weights(cli, monkeypatch, o
     records = logged("broken")
     assert records[-1]["mean_loss"] == pytest.approx(np.mean([record["loss"] for record in records]))
     assert [record["step"] for record in records if "val/gen_loss" in record] == [2, 4, 6]
+
+
+def test_counting_a_steps_arithmetic_leaves_a_plugin_as_it_is(cli, monkeypatch):
+    settings = [*QUICK, "losses.n=ideas.Normed", "train.max_steps=1", "dataset.val=null", "train.precision=bfloat16"]
+    cli("train", "--tag", "plain", *settings)
+    monkeypatch.setattr("avdialog.training.callbacks.peak_flops", lambda device: 1e12)
+    cli("train", "--tag", "counted", *settings)
+    assert same_weights(last("counted"), last("plain"))
+    assert read_metrics(Path("models/counted"))[0]["speed/share_of_peak_flops"] > 0
+
+
+def test_a_selectors_loss_may_be_a_sum_and_a_callbacks_metric_text(cli):
+    own = "mixer.selector=ideas.summed", "callbacks.notes=ideas.Notes"
+    cli("train", "--tag", "a", *QUICK, *own, "train.max_steps=1", "dataset.max_val_examples=3")
+    assert [logged("a")[0][key] for key in ("count", "val/count", "phase")] == [3, 3, "warm"]
+    assert "notes has the key 1" in cli.refuses("train", "--tag", "b", *QUICK, *own, "callbacks.notes.key=step")
 
 
 def test_label_smoothing_is_for_training_alone():

@@ -114,3 +114,9 @@ def test_the_public_names_commands_flags_and_settings_are_those_listed():
     listed, present = set(SURFACE.read_text().splitlines()), set(public_surface())
     assert not listed - present, "released programs may use these"
     assert not present - listed, f"add these to {SURFACE}"
+
+
+def test_an_unset_batch_size_reads_as_released_and_stays_unset():
+    settings = avdialog.change_settings(avdialog.load_settings("mixer"), ["seed=1"])
+    assert settings.train.batch_size == 16 and settings.model_dump(mode="json")["train"]["batch_size"] is None
+    assert avdialog.change_settings(settings, ["batch_size=16"]).model_dump()["train"]["batch_size"] == 16

@@ -16,6 +16,8 @@ import pytest
 from avdialog import Run, UserError, score
 from avdialog.cli.main import run
 from avdialog.files.atomic import locked
+from avdialog.report.runs import by_seed
+from avdialog.runs.run import runs_in
 from tests.helpers import QUICK, TRAIN_FILE, logged, read, write
 from tests.test_offline import Hub
 from tests.test_training import at_step
@@ -57,6 +59,19 @@ def test_a_presets_name_stands_for_its_only_run(cli):
     assert first in refusal and second in refusal
 
 
+def test_only_runs_that_differ_in_their_seed_are_one_system(cli):
+    for tag, own in {"a": [], "again": [], "b": ["seed=2"], "cut": ["seed=3", "train.batch_size=2"]}.items():
+        cli("train", "--tag", tag, *SHORT, "train.max_steps=1", "dataset.val=null", *own)
+    systems = by_seed([Run(folder) for folder in runs_in(Path("models"))])
+    assert [[each.folder.name for each in group] for group in systems.values()] == [["a", "b"], ["again"], ["cut"]]
+
+
+def test_a_run_from_the_hub_cannot_bring_held_out_videos(trained, cli, monkeypatch):
+    cli("export", "--run", trained, "--out", "shared")
+    monkeypatch.setattr("avdialog.runs.run.download_folder", lambda *_: Path("shared"))
+    assert "held-out videos" in cli.refuses("train", *SHORT, "train.init_from=lab/tiny", "dataset.holdout=2")
+
+
 def test_compare_and_table_take_runs(trained, cli):
     for seed in (1, 2):
         cli("train", "--tag", f"short-{seed}", *SHORT, f"seed={seed}", "dataset.max_val_examples=null")
@@ -65,8 +80,9 @@ def test_compare_and_table_take_runs(trained, cli):
     for tag, right in (("short-1", 2), ("short-2", 5), ("small", 9)):
         cli("evaluate", "--run", f"models/{tag}", "--no-meteor")
         answers = read(path := f"models/{tag}/dstc7/answers.json")  # runs this short get none right by themselves
-        for ours, theirs in list(zip(answers["dialogs"], read(REFERENCES)["dialogs"], strict=True))[:right]:
-            ours["dialog"][-1]["answer"] = theirs["dialog"][-1]["answer"][0]
+        truth = {item.video: item.references[0] for item in score(path, REFERENCES, meteor=False).items}
+        for ours in answers["dialogs"][:right]:
+            ours["dialog"][-1]["answer"] = truth[ours["image_id"]]
         scores[tag] = score(write(path, answers), REFERENCES, meteor=False).scores["ROUGE_L"]
     systems = json.loads(cli("compare", "models/short-1", "models/small", "--no-meteor", "--json").out)["systems"]
     assert {name: system["scores"]["ROUGE_L"] for name, system in systems.items()} == {
@@ -98,6 +114,7 @@ def test_an_export_answers_alike_and_holds_nothing_of_the_machine(workspace, cli
         f"{key}={workspace / path}"
         for key, path in [("backbone.name", "backbone"), ("dataset.train", TRAIN_FILE), ("processed", "p")]
     ]
+    paths.append(f"streams.sam.path={workspace / 'data/features/sam'}")
     cli("train", "--tag", "a", *SHORT, *paths, "losses.probe=ideas.Probe", "callbacks.mean=ideas.RunningMean")
     cli("evaluate", "--no-meteor")
     cli("export", "--run", "models/a", "--out", "shared")
@@ -111,6 +128,8 @@ def test_an_export_answers_alike_and_holds_nothing_of_the_machine(workspace, cli
         and "train\\_set4DSTC7" in card
         and "avdialog chat" in card
     )
+    assert "after step 2" in card and "own: probe" in card and "--video VIDEO_NAME --features" in card
+    assert Run("shared").settings.streams["sam"].path == "{features}/sam"
     shutil.rmtree("backbone")
     cli("evaluate", "--run", "shared", "--no-meteor")
     assert read("shared/dstc7/answers.json") == read("models/a/dstc7/answers.json")
@@ -145,4 +164,4 @@ def test_a_run_is_opened_by_its_name_on_the_hub(trained, cli, tmp_path):
         command = [sys.executable, "-m", "avdialog", "evaluate", "--run", "lab/tiny", "--no-meteor"]
         subprocess.run(command, env=environment, check=True, timeout=300)
         server.shutdown()
-    assert read("models/tiny/dstc7/answers.json") == read("models/small/dstc7/answers.json")
+    assert read("models/lab--tiny/dstc7/answers.json") == read("models/small/dstc7/answers.json")

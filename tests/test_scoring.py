@@ -152,6 +152,7 @@ def test_spans():
         "id,length\r\nA1,3.5\r\n\r\n7, 12",
         'video;seconds\n"A1";3,5\n007;12',
         "A1\t3.5\n007\t12",
+        'Length,scene,id\n3.5,"hall, dark",A1\n12,kitchen,007',
     ],
 )
 def test_durations(text):

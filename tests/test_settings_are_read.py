@@ -53,7 +53,8 @@ def test_each_setting_is_read(ideas, cli, monkeypatch):
         extractor = f"extract.{kind}={{kind = {kind}, model = {tiny_encoder(model)}, size = 32, points = 1}}"
         cli("extract", "videos", "--streams", kind, extractor)
     whisper = tiny_whisper("distilled", "hello", 2)
-    cli("extract", "videos", "--streams", "transcript", f"extract.transcript={{model = {whisper}, speech_detector = {whisper}}}")
+    extractor = f"extract.transcript={{model = {whisper}, speech_detector = {whisper}}}"
+    cli("extract", "videos", "--streams", "transcript", extractor)
     cli(
         "chat",
         "--pretrained",

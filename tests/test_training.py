@@ -145,7 +145,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(cli, monkeypatch):
 def test_a_loss_that_is_not_finite_stops_the_run(cli, monkeypatch):
     at_step(monkeypatch, 6, lambda trainer: trainer.model.projections[0].bias.data.fill_(torch.nan))
     assert "nan at step 6" in cli.refuses("train", "--tag", "a", *SHORT, "train.workers=1")
-    assert not multiprocessing.active_children()
+    assert not multiprocessing.active_children() and logged("a")[-1]["step"] == 5
     assert all(tensor.isfinite().all() for tensor in last("a").values())
 
 

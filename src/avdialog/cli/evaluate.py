@@ -208,9 +208,7 @@ def print_summary(summary: dict[str, Any], as_json: bool, style: str = "text") -
         print(json.dumps(summary, indent=1))
         return
     print(render(score_table(summary), style))
-    losses = ", ".join(
-        f"{name} {summary[name]:.4g}" for name in ("gen_loss", "elbo_local", "elbo_global") if name in summary
-    )
+    losses = ", ".join(f"{name} {value:.4g}" for name, value in summary.get("losses", {}).items())
     unfinished = (
         "unfinished" in summary and f"The run is unfinished: its training stopped after {summary['unfinished']}."
     )

@@ -18,7 +18,7 @@ def runs_arguments(parser: ArgumentParser) -> None:
     )
     style = parser.add_mutually_exclusive_group()
     style.add_argument("--json", action="store_true", help="print JSON, on the official scale")
-    style.add_argument("--csv", action="store_true", help="print CSV")
+    style.add_argument("--csv", action="store_true", help="print CSV, with scores × 100 as in the table")
 
 
 def runs_command(args: Namespace) -> None:
@@ -81,7 +81,7 @@ def table_command(args: Namespace) -> None:
         s for each in comparisons.values() for system in each["systems"].values() for s in system["signatures"]
     )
     legend = (
-        "Scores are x 100, with 95% bootstrap intervals over videos and seeds. "
+        "Scores are x 100, with 95% bootstrap intervals over videos, and over seeds where a row has several. "
         "A dagger marks p < 0.05 against the first row."
     )
     print_notes([legend, *(f"Signature: {signature}" for signature in dict.fromkeys(signatures))], args.format)

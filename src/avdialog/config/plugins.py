@@ -30,7 +30,9 @@ def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -
     try:
         return pkgutil.resolve_name(found)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"{setting} = {name!r} cannot be imported: {error}.") from error
+        absent = isinstance(error, ModuleNotFoundError) and found.startswith(str(error.name))
+        hint = " Put its file in the current folder, or install it." * absent
+        raise UserError(f"{setting} = {name!r} cannot be imported: {error}.{hint}") from error
 
 
 def with_options(setting: str, function: Any, options: Mapping[str, Any], positional: int, **offered: Any) -> Any:

@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -349,6 +350,17 @@ class OptimSettings(Block):
         return object.__getattribute__(self, RENAMED.get(f"optim.{name}", name).removeprefix("optim."))
 
 
+class UnsetBatchSize(int):
+    """A batch size that nobody chose. It reads as 16, as in 0.1.0, is stored as null, and on a GPU means `auto`."""
+
+
+BatchSize = Annotated[
+    PositiveInt | Literal["auto"] | None,
+    AfterValidator(lambda size: size or UnsetBatchSize(DEFAULT_BATCH_SIZE)),
+    PlainSerializer(lambda size: None if isinstance(size, UnsetBatchSize) else size),
+]
+
+
 class TrainSettings(Block):
     """The training loop."""
 
@@ -358,7 +370,7 @@ class TrainSettings(Block):
     """End after so many optimiser steps, if that is sooner; the schedule shrinks to fit."""
     effective_batch: PositiveInt | None = None
     """Examples in an optimiser step, on any number of devices."""
-    batch_size: PositiveInt | Literal["auto"] | None = None
+    batch_size: BatchSize = Field(None, validate_default=True)
     """The most examples that a process runs at once, or `auto` for as many as fit. If unset: `auto`, or 16 on a CPU."""
     accumulation: PositiveInt | None = None
     """Batches that each process runs in a step; the other way to set the effective batch. `auto` counts as 16."""

@@ -148,7 +148,7 @@ def _copied_ahead(steps: Iterator[list[Batch]], device: torch.device) -> Generat
             return [batch.map(copy) for batch in next(steps, [])], copying.record_event()
 
     # A thread, as a worker process would need shared memory, of which a container may have little.
-    with ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(copying.device,)) as thread:
         ahead = thread.submit(load)
         while (loaded := ahead.result())[0]:
             ahead = thread.submit(load)

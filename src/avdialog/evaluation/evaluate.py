@@ -106,7 +106,7 @@ def evaluate_assistant(
         if scorer.scorer:
             scored = scorer(answers, meteor)
             scored.marks += marks
-            summary = scored.summary() | losses | assistant.facts
+            summary = losses | scored.summary() | {"losses": losses} | assistant.facts
             summary |= {"task": job, "marks": scored.marks, "references": scorer.scorer.references_used}
             if blind:
                 summary["blind"] = summarise(scored, [(name, changed, scorer(each)) for name, changed, each in blinded])

@@ -176,7 +176,9 @@ class RunAssistant(Assistant):
                 run.folder,
             )
             marks.append("trained-with-captions-tested-without")
-        if seen := run.trained_on(asked.dataset.videos):
+        if run.training_videos() is None:
+            log.info("%s does not record its training videos, so an overlap with these would go unmarked.", run.folder)
+        elif seen := run.trained_on(asked.dataset.videos):
             log.warning("%s was trained on %d of these videos: %s.", run.folder, len(seen), some_of(seen))
             marks.append(f"trained-on-videos:{len(seen)}")
         return marks + [f"no-{name}" for name, count in store.absent_counts().items() if count == len(store.extents)]

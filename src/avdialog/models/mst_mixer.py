@@ -78,12 +78,16 @@ class Model(nn.Module, ABC):
         states = take(states, batch.label_slots)
         outputs = Outputs(batch, self.layout.modalities, encoded, states, self.logits(states), self.training, self.step)
         outputs.losses = {name: function(batch, outputs) for name, function in self.loss_functions.items()}
-        if outputs.last_call:  # a custom selector, GNN or mixer may return losses too
-            outputs.losses = add_losses(outputs.losses, *(each.losses for each in outputs.last_call))
+        for call in outputs.last_call or ():  # a custom selector, GNN or mixer may return losses too, or their sums
+            each = {name: v if v.ndim else v.expand(len(batch)) / len(batch) for name, v in call.losses.items()}
+            outputs.losses = add_losses(outputs.losses, each)
         for name, loss in outputs.losses.items():
-            if name in self.loss_functions and getattr(loss, "shape", None) != (len(batch),):
+            if getattr(loss, "shape", None) != (len(batch),):
                 found = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
-                raise UserError(f"losses.{name} must give one value for each of {len(batch)} examples, not {found}.")
+                raise UserError(
+                    f"losses.{name} must give one value for each example: shape ({len(batch)},) for this batch, not "
+                    f"{found}. outputs.per_example sums values that are for each token."
+                )
         return outputs
 
     def encode(self, batch: Batch, *, with_losses: bool = True, trace: bool = False, cache: Any = None) -> Encoded:

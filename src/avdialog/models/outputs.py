@@ -102,7 +102,12 @@ class Outputs:
         return values.new_zeros(len(self.batch)).index_add(0, self.batch.label_examples, values)
 
     def _by_name(self, tensor: Tensor) -> dict[str, Tensor]:
-        return dict(zip(self.modalities, tensor.unbind(1), strict=True))
+        return _ByModality(zip(self.modalities, tensor.unbind(1), strict=True))
+
+
+class _ByModality(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise KeyError(f"There is no modality {name}. This model has: {', '.join(self)}.")
 
 
 def take(hidden: Tensor, slots: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from avdialog.files.extracted import describe_origin
 from avdialog.files.formats import stamp
 from avdialog.report.tables import Table, render, score_table
 from avdialog.runs.run import Run, check_free
-from avdialog.runs.weights import read_tensors, write_checkpoint
+from avdialog.runs.weights import read_progress, read_tensors, write_checkpoint
 
 CARD = """\
 ---
@@ -28,6 +28,8 @@ It reads {streams}. `run.json` has all its settings.
 
 {data}
 
+{recipe}
+
 ## Scores
 
 {scores}
@@ -37,7 +39,7 @@ It reads {streams}. `run.json` has all its settings.
 With this folder, or its name on the Hugging Face hub, as `MODEL`:
 
 ```sh
-avdialog chat --run MODEL{flags} --video clip.mp4{features}
+avdialog chat --run MODEL{flags} --video {video}
 avdialog evaluate --run MODEL{flags} dataset.test=YOUR_DIALOGS dataset.features=YOUR_FEATURES
 ```
 {notes}"""
@@ -52,6 +54,10 @@ def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
         name: w for name, w in run.settings.loss_weights.items() if name not in run.settings.losses
     }
     settings["optim"] |= {"optimizer": "adamw", "optimizer_options": {}}
+    for stream in settings["streams"].values():
+        stream |= {
+            k: f"{{features}}/{_without_paths(stream[k])}" for k in ("path", "test_path") if _leads_out(stream[k])
+        }
     facts = {"settings": settings, "exported": True, "unfinished": run.unfinished()}
     with replacing(out) as draft:
         write_json(draft / "run.json", _without_paths(run.description | stamp("run") | facts))
@@ -64,7 +70,7 @@ def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
         summaries = {
             name: summary for name, summary in run.evaluations().items() if summary.get("checkpoint") == weights.stem
         }
-        write_text(draft / "README.md", model_card(out.resolve().name, Run(draft), summaries))
+        write_text(draft / "README.md", model_card(out.resolve().name, Run(draft), summaries, _recipe(run, weights)))
     return out
 
 
@@ -74,16 +80,30 @@ def _without_paths(value: Any) -> Any:
         return {key: _without_paths(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return [*map(_without_paths, value)]
-    return (
-        PureWindowsPath(value).name if isinstance(value, str) and re.match(r"(/|~/|\.\./|[A-Z]:\\)\S", value) else value
-    )
+    return PureWindowsPath(value).name if _leads_out(value) else value
 
 
-def model_card(name: str, run: Run, summaries: dict[str, dict[str, Any]]) -> str:
+def _leads_out(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.match(r"(/|~|(\./)?\.\./|[A-Za-z]:[\\/])\S", value))
+
+
+def _recipe(run: Run, weights: Path) -> str:
+    """What the card says of the training, which the exported settings no longer tell."""
+    step, parent = read_progress(weights).get("step"), run.settings.train.init_from
+    sentences = [
+        step and f"These are the weights after step {step}.",
+        parent and f"Training began from the run `{parent.name}`, whose data is not listed here.",
+        run.settings.losses and f"It was trained with losses of its author's own: {', '.join(run.settings.losses)}.",
+    ]
+    return " ".join(str(sentence) for sentence in sentences if sentence)
+
+
+def model_card(name: str, run: Run, summaries: dict[str, dict[str, Any]], recipe: str) -> str:
     settings, code = run.settings, run.settings.named_code()
+    extracts = settings.streams and all(map(run.origins.get, settings.streams))
     streams = [
-        f"the stream `{stream}` ({describe_origin(run.origins.get(stream))}; width {each.width})"
-        for stream, each in settings.streams.items()
+        f"`{stream}`, {describe_origin(origin) if (origin := run.origins.get(stream)) else 'features'} of width {s.width}"
+        for stream, s in settings.streams.items()
     ]
     data = [
         [d.train.name, d.reader, f"{d.holdout:g} of its videos" if d.holdout else d.val.name if d.val else "nothing"]
@@ -104,13 +124,13 @@ def model_card(name: str, run: Run, summaries: dict[str, dict[str, Any]]) -> str
         backbone=settings.backbone.name,
         version=run.description["versions"]["avdialog"],
         state=f"Its training is unfinished: it stopped after {run.unfinished()}." if run.unfinished() else "",
-        streams=", ".join([*streams, "the dialog"]),
+        streams="; ".join([*streams, "the dialog"]),
         data=render(Table(["trained on", "reader", "validated on"], data), "markdown"),
         scores="\n\n".join(["Scores × 100, with bootstrap intervals over videos.", *scores])
         if scores
         else "Not evaluated.",
         flags=" --trust-code" * bool(code),
-        features=" --features YOUR_FEATURES"
-        * (not settings.streams or not all(map(run.origins.get, settings.streams))),
+        video="clip.mp4" if extracts else "VIDEO_NAME --features YOUR_FEATURES",
+        recipe=recipe,
         notes="".join(notes),
     )

@@ -51,7 +51,7 @@ def main_metric(summary: dict[str, Any]) -> str:
 
 
 def differing_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    flat = [flatten(run.settings.model_dump(mode="json")) for run in runs]
+    flat = [flatten(run.settings.model_dump(mode="json", exclude={"wandb"})) for run in runs]
     keys = [
         key for key in dict.fromkeys(itertools.chain(*flat)) if any(each.get(key) != flat[0].get(key) for each in flat)
     ]
@@ -76,13 +76,12 @@ def by_seed(runs: Sequence[Run]) -> Systems:
     """The runs, with those that differ in their seed alone as one system, named by what their folders' names share."""
     groups: dict[str, list[Run]] = {}
     for run, settings in zip(runs, differing_settings(runs), strict=True):
-        learned = {
-            key: value for key, value in settings.items() if key != "seed" and not key.startswith(FREE_ON_RESUME)
-        }
-        groups.setdefault(
-            fingerprint(learned) if "total_steps" in run.description or read_metrics(run.folder) else str(run.folder),
-            [],
-        ).append(run)
+        # The batch size stays in: it can set the size of a step, and a loss's negatives.
+        free = ("seed", *(name for name in FREE_ON_RESUME if name not in ("train.batch_size", "train.accumulation")))
+        learned = fingerprint({key: value for key, value in settings.items() if not key.startswith(free)})
+        imported = "total_steps" not in run.description and not read_metrics(run.folder)
+        repeated = any(other.settings.seed == run.settings.seed for other in groups.get(learned, ()))
+        groups.setdefault(str(run.folder) if imported or repeated else learned, []).append(run)
     systems: Systems = {}
     for group in groups.values():
         names = [run.folder.resolve().name for run in group]

@@ -49,7 +49,8 @@ class Run:
         """Open a run's folder, an exported one, or an exported one on the Hugging Face hub by its name."""
         self.folder = self.results = Path(folder).expanduser()  # `results` is where its evaluations go
         if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(folder)) and not self.folder.parent.exists():
-            self.folder, self.results = download_folder(str(folder), EXPORTED_FILES), Path("models", self.folder.name)
+            self.folder = download_folder(str(folder), EXPORTED_FILES)
+            self.results = Path("models", str(folder).replace("/", "--"))
         if not is_run(self.folder):
             cause = "it has no run.json" if self.folder.exists() else "it does not exist"
             beside = f" Beside it are {some_of(others)}." if (others := runs_in(self.folder.parent)) else ""
@@ -108,13 +109,14 @@ class Run:
                 )
 
     def training_answers(self) -> list[str]:
-        path = self.folder / "training_answers.json"
-        return read_json(path) if path.exists() else []
+        return self._recorded("training_answers.json") or []
 
     def training_videos(self) -> list[str] | None:
         """The keys of the videos that the weights were trained on, if the run recorded them."""
-        path = self.folder / "training_videos.json"
-        return read_json(path) if path.exists() else None
+        return self._recorded("training_videos.json")
+
+    def _recorded(self, name: str) -> Any:
+        return read_json(self.folder / name) if (self.folder / name).exists() else None
 
     def trained_on(self, videos: Iterable[str]) -> list[str]:
         """Those of the videos that the run is known to have been trained on."""

@@ -48,8 +48,9 @@ def sum_over_processes(tensors: list[Tensor]) -> None:
 
 def sum_gradients(model: nn.Module) -> None:
     """Sum the gradients over the processes. Done once after all batches, it lets each cut its share as it fits."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    for weight in weights:
+    weights = list(model.parameters())
+    # A weight that no process used keeps None, so that the optimiser skips it as it does on one process.
+    for weight in itertools.compress(weights, sum_on_host(*(int(weight.grad is not None) for weight in weights))):
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
     sum_over_processes([weight.grad for weight in weights if weight.grad is not None])

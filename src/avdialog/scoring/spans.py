@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from avdialog.errors import UserError
+from avdialog.files.tables import read_table
 from avdialog.files.text import read_text
 from avdialog.files.videos import video_key
 from avdialog.scoring.statistics import Statistic, mean_of
@@ -14,6 +15,7 @@ from avdialog.scoring.statistics import Statistic, mean_of
 Span = tuple[float, float]
 
 # A comma is a decimal mark only in quotes, or where it is not also the separator.
+_COLUMNS = ("video", "video_id", "id", "name"), ("duration", "seconds", "length")
 _DURATION = re.compile(
     r""""?([^,;\t"]+?)\s*"?(?:[\s;]+"?|[\s,;]+"|[\s,;]+(?!.*,))(-?\d+(?:[.,]\d*)?(?:[eE][-+]?\d+)?)"?"""
 )
@@ -54,7 +56,12 @@ def read_durations(path: Path) -> dict[str, float]:
             raise UserError(f"{path} holds no duration*.csv.")
         return {video: seconds for table in tables for video, seconds in table.items()}
     durations: dict[str, float] = {}
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    lines = read_text(path).splitlines()
+    header = re.split(r'[,;\t" ]*[,;\t][,;\t" ]*', "".join(lines[:1]).strip('" ').lower())
+    named = [next(filter(header.__contains__, names), "") for names in _COLUMNS]
+    if all(named):  # in any order, and among others
+        lines[1:] = ("\t".join(row[name] for name in named) for row in read_table(path, named))
+    for number, line in enumerate(lines, 1):
         row = _DURATION.fullmatch(line[:1000].strip(" \t,;"))
         if not row:
             if line.strip(" \t,;") and (durations or number > 10):  # else it is blank, or a heading

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import Settings, WandbSettings
 from avdialog.data.arrays import row_indices
@@ -22,7 +20,7 @@ from avdialog.progress import progress_bar
 from avdialog.runs.run import FINISHED, Run, read_metrics
 from avdialog.runtime.devices import peak_flops, peak_memory
 from avdialog.runtime.execution import HALF_TYPES
-from avdialog.training.state import TrainingState, read_back
+from avdialog.training.state import NotFiniteError, TrainingState, read_back
 from avdialog.training.step import Metrics
 
 log = logging.getLogger(__name__)
@@ -78,8 +76,11 @@ class EarlyStopping(Callback):
     def on_validation(self, state: TrainingState, metrics: Metrics) -> None:
         self.waited = 0 if state.progress.best_step == state.step else self.waited + 1
         if self.waited >= self.patience:
-            log.info("Stopping early: the best validation was after step %d.", state.progress.best_step)
             state.stop()
+
+    def on_end(self, state: TrainingState) -> None:
+        if self.waited >= self.patience:
+            log.info("Stopped early: the best validation was after step %d.", state.progress.best_step)
 
 
 class SampleAnswers(Callback):
@@ -124,7 +125,12 @@ class Logger(Callback):
         self.bar.update()
         self.pending.append((progress.step, metrics))
         if state.saves_now or progress.step % state.trainer.settings.train.log_every == 0:
-            records = [{"step": step, **read_back(step, each)} for step, each in self.pending]
+            records: list[Metrics] = []
+            try:
+                records.extend({"step": step, **read_back(step, each)} for step, each in self.pending)
+            except NotFiniteError:
+                self._write(state, records)  # the steps that led to it
+                raise
             self.pending, self.speed = [], self._speed(state)
             records[-1] |= self.speed
             self.bar.set_postfix_str(
@@ -134,7 +140,7 @@ class Logger(Callback):
             self._write(state, records[:-1] if progress.unvalidated else records)  # that one waits for its validation
 
     def on_validation(self, state: TrainingState, metrics: Metrics) -> None:
-        metrics = {name: value.item() if isinstance(value, Tensor) else value for name, value in metrics.items()}
+        metrics = read_back(state.step, metrics)
         self._write(state, [{"step": state.progress.step, **metrics, **self.speed}])
         if validated := [f"{name[4:]} {value:.4g}" for name, value in metrics.items() if name.startswith("val/")]:
             log.info("Validation after step %d: %s", state.step, ", ".join(validated))
@@ -205,6 +211,8 @@ class Checkpointer(Callback):
     """Saves `last` to resume from, `best`, and the epochs that `train.keep_epochs` keeps."""
 
     def on_step(self, state: TrainingState, metrics: Metrics) -> None:
+        if state.step == 1:
+            state.callback_attributes({})  # one that cannot be saved fails now, not hundreds of steps later
         if state.saves_now:
             state.save("last", with_optimizer=True)
 

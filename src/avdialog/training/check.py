@@ -185,8 +185,8 @@ def plan_run(blueprint: Blueprint, data: TrainingData, fixed_bytes: int) -> Iter
     if not fitting:
         return
 
-    # On a CPU, time grows with the batch, so a small one tells it.
-    size = min(batch_size, fitting, 4 if device.type == "cpu" else batch_size)
+    # On a CPU, a large model's time grows with the batch, so a part of one tells it.
+    size = min(batch_size, fitting, max(4, 10**9 // per_example) if device.type == "cpu" else batch_size)
     seconds = []
     with reusing_freed_memory(trainer.cpu_speedups):
         for step in range(3):

@@ -19,7 +19,7 @@ from avdialog.data.preprocess import Source, training_tasks
 from avdialog.data.sampler import StepSampler, effective_batch
 from avdialog.data.store import Store
 from avdialog.data.vocabulary import Vocabulary
-from avdialog.errors import UserError, some_of, suggestion
+from avdialog.errors import UserError, some_of
 from avdialog.files.formats import fingerprint
 from avdialog.files.videos import video_key
 from avdialog.models.build import Blueprint
@@ -84,7 +84,9 @@ class TrainingSources:
         training, validation = [*map(dataset, self.training)], {n: dataset(s) for n, s in self.validation.items()}
         videos = {video_key(video) for data in training for video in data.videos if names_a_video(video)}
         if parent := self.settings.train.init_from:
-            inherited = set(Run(parent).training_videos() or ()) if is_run(parent) else set()
+            if (recorded := Run(parent).training_videos()) is None:
+                log.warning("%s does not record its training videos. Make sure that none is held out here.", parent)
+            inherited = set(recorded or ())
             if seen := sorted(inherited & held_out):
                 raise UserError(
                     f"train.init_from: {parent} was trained on {len(seen)} held-out videos: {some_of(seen)}."
@@ -111,7 +113,7 @@ def check_losses(model: Model, data: TrainingData, settings: Settings) -> None:
         dataset = data.training[0]
         losses = model(model.layout.collate([dataset.example(0), dataset.example(len(dataset) - 1)])).losses
         for name in sorted(custom - losses.keys()):
-            raise UserError(f"loss_weights.{name}: the model has no such loss.{suggestion(name, losses)}")
+            raise UserError(f"loss_weights.{name}: the model has no such loss, but {', '.join(losses)}.")
 
 
 def default_tag(preset: str, overrides: Sequence[str], settings: Settings) -> str:

@@ -76,6 +76,9 @@ class TrainingState:
             progress.unvalidated or self.stop_signal or progress.step % self.trainer.settings.train.save_every == 0
         )
 
+    def callback_attributes(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        return {name: _set_apart(vars(each), f"callbacks.{name}", tensors) for name, each in self.callbacks.items()}
+
     def save(self, checkpoint: str, with_optimizer: bool = False) -> None:
         """Write a checkpoint. Every process calls this, and the first one writes."""
         trainer, progress = self.trainer, self.progress
@@ -88,9 +91,7 @@ class TrainingState:
                     )
                     progress.numbers |= {} if isinstance(state, Tensor) else {kind: isinstance(state, int)}
         own: dict[str, Tensor] = {}
-        progress.callbacks = {
-            name: _set_apart(vars(each), f"callbacks.{name}", own) for name, each in self.callbacks.items()
-        }
+        progress.callbacks = self.callback_attributes(own)
         if with_optimizer:
             tensors |= {f"{OPTIMIZER_PREFIX}callback/{name}": tensor.clone() for name, tensor in own.items()}
         progress.scaler = trainer.scaler.state_dict()
@@ -116,7 +117,9 @@ class TrainingState:
             if kind == "callback":
                 continue
             weight: Tensor = weights[name]
-            state = saved.to(weight.device, copy=True)
+            # An unfused optimiser reads its count of steps, which on a GPU would make the host wait.
+            counts_on_host = kind == "step" and not any(map(trainer.optimizer.defaults.get, ("fused", "capturable")))
+            state = saved.to("cpu" if counts_on_host else weight.device, copy=True)
             if isinstance(weight, DTensor) and state.ndim:
                 state = distribute_tensor(state, weight.device_mesh, weight.placements, src_data_rank=None)
             trainer.optimizer.state[weight][kind] = (
@@ -133,7 +136,9 @@ def _set_apart(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         tensors[place] = value
         return {"__tensor__": place, "on_cpu": value.is_cpu}
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+    if isinstance(value, dict):
+        for key in (key for key in value if not isinstance(key, str)):
+            raise UserError(f"{place} has the key {key!r}, and a checkpoint holds only keys that are text.")
         return {key: _set_apart(v, f"{place}.{key}", tensors) for key, v in value.items() if not key.startswith("_")}
     if isinstance(value, list | tuple):
         return [_set_apart(entry, f"{place}.{index}", tensors) for index, entry in enumerate(value)]
@@ -150,9 +155,10 @@ def _put_back(value: Any, tensors: dict[str, Tensor], device: torch.device) -> A
     return [_put_back(entry, tensors, device) for entry in value] if isinstance(value, list) else value
 
 
-def read_back(step: int, metrics: Metrics) -> dict[str, float]:
-    """A step's metrics as numbers, which waits for the device. Raises if its loss is not finite."""
-    numbers = {name: float(value) for name, value in metrics.items()}
+def read_back(step: int, metrics: Metrics) -> Metrics:
+    """A step's metrics as plain values, which waits for the device. Raises if its loss is not finite."""
+    numbers = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in metrics.items()}
     if not math.isfinite(numbers["loss"]):
         raise NotFiniteError(f"The loss is {numbers['loss']} at step {step}")
-    return {name: value for name, value in numbers.items() if math.isfinite(value)}  # float16 skips such a gradient
+    # JSON has no infinity, which is the norm of a gradient that float16 skips.
+    return {name: value for name, value in numbers.items() if not isinstance(value, float) or math.isfinite(value)}

@@ -18,7 +18,7 @@ from transformers import get_scheduler
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from avdialog.config.plugins import plugin, with_options
-from avdialog.config.settings import OptimSettings, Settings, TrainSettings
+from avdialog.config.settings import OptimSettings, Settings, TrainSettings, UnsetBatchSize
 from avdialog.data.arrays import row_indices
 from avdialog.data.batch import Batch
 from avdialog.data.sampler import StepSampler
@@ -53,7 +53,8 @@ class Trainer:
         self.precision = choose_precision(train.precision, self.device)
         self.sharded = train.parallel == "fsdp" and accelerator.num_processes > 1
         # With FSDP every batch is a meeting of all processes, so one of them cannot start over by itself.
-        self.fits_batch = not self.sharded and (train.batch_size or self.device.type) in ("auto", "cuda")
+        unset_on_gpu = isinstance(train.batch_size, UnsetBatchSize) and self.device.type == "cuda"
+        self.fits_batch = not self.sharded and (train.batch_size == "auto" or unset_on_gpu)
         if self.fits_batch:
             sampler.batch_size = sampler.largest_share
         if train.deterministic:
@@ -123,6 +124,9 @@ class Trainer:
         )
         self.model.train().step = step
         self.optimizer.zero_grad()
+        if self.settings.train.cuda_graphs and len(batches) > 1:  # a graph's own gradients last only until its next run
+            for weight in filter(lambda weight: weight.requires_grad, self.model.parameters()):
+                weight.grad = torch.zeros_like(weight)
         total: Losses = {}
         with cast_once(self.model, "" if self.sharded or self.settings.train.compile else self.precision):
             for batch in batches:
@@ -161,8 +165,12 @@ class Trainer:
         """The arithmetic of one example's forward and backward pass, without padding: a mean over a few."""
         examples = self.sampler.examples(0)
         batches = [self.model.layout.collate([examples[index]]) for index in row_indices(len(examples), 4)]
+        # In evaluation mode, so that a plugin with running statistics is left as it is.
         with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
-            self.accumulate(batches, 0, 1, 1)
+            for batch in batches:
+                with self.computing():
+                    losses = self.model.eval()(batch.to(self.device)).losses
+                total_loss(losses, {}).sum().backward()
         self.optimizer.zero_grad()
         return counter.get_total_flops() / len(batches)
 
