@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from avdialog import load_settings
 from avdialog.cli.main import make_parser
@@ -104,3 +104,14 @@ def chat_backbone(family, template=CHAT_TEMPLATE, **changes):
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 512}
     AutoConfig.for_model(family, **shape | heads | tokens | changes).save_pretrained(family)
     return [f"backbone.name={family}", "input.history=null"]
+
+
+def t5_backbone(flan=True):
+    """Write a tiny T5 on the demo's tokenizer in the workspace, and give the overrides that train it."""
+    tokenizer = AutoTokenizer.from_pretrained("backbone")
+    tokenizer.save_pretrained("t5")
+    shape = {"d_model": 48, "d_kv": 12, "d_ff": 64, "num_heads": 4, "num_layers": 2, "num_decoder_layers": 2}
+    kind = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if flan else {}
+    tokens = {"vocab_size": len(tokenizer), "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    AutoConfig.for_model("t5", dropout_rate=0.0, **shape | kind | tokens).save_pretrained("t5")
+    return ["backbone.name=t5"]

@@ -93,7 +93,7 @@ def test_it_trains_reloads_and_answers(cli, family, more):
 
 def test_an_unsupported_type_lists_the_supported_ones():
     AutoConfig.for_model("gpt2").save_pretrained("other")
-    with pytest.raises(UserError, match=r"gpt2 model\. Supported types: bart, llama, mistral, qwen2"):
+    with pytest.raises(UserError, match=r"gpt2 model\. Supported types: bart, llama, mistral, qwen2, .*smolvlm, t5"):
         blueprint_of("backbone.name=other")
 
 

@@ -161,7 +161,7 @@ def test_a_pretrained_model_is_scored_from_the_videos_as_it_chats(filmed, cli):
 
     chat = assistant.open("new_clip.mp4", caption="<image>")
     chat.ask("is <image> or <end> there?")
-    prompt = assistant.answerer.prompt(avdialog.Dialog("", chat.history, "<image>"), 4, 2.0)
+    prompt = assistant.answerer.prompt(avdialog.Dialog("", chat.history, "<image>"), 4)
     assert prompt.count("<image>") == 4 and prompt.count("<end>") == 1 and "is < image> or < end> there?" in prompt
 
     Path("data/videos/TE0001.mp4").unlink()

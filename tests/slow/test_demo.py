@@ -19,7 +19,7 @@ from avdialog.evaluation.splits import SplitScorer
 from avdialog.files.atomic import read_lines
 from avdialog.inference.answerer import ModelAnswerer, questions_of
 from avdialog.tasks.avsd import question_type
-from tests.helpers import ROOT, blocks, chat_backbone, read, split_of
+from tests.helpers import ROOT, blocks, chat_backbone, read, split_of, t5_backbone
 
 pytestmark = pytest.mark.slow
 
@@ -108,16 +108,13 @@ def test_the_ablation_with_three_seeds_in_the_docs(demo):
     assert "mixer (3 seeds)" in table and "mixer\\_knn (3 seeds)" in table
 
 
-def test_a_tiny_llama_learns_the_demo(demo, cli):
-    cli(
-        "train",
-        "--tag",
-        "llama",
-        *chat_backbone("llama"),
-        "train.epochs=8",
-        "train.effective_batch=16",
-        "wandb.mode=disabled",
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_other_families_learn_the_demo(demo, cli, family):
+    recipe = (
+        t5_backbone() if family == "t5" else [*chat_backbone("llama"), "train.epochs=8", "train.effective_batch=16"]
     )
-    cli("evaluate", "--run", "models/llama", "--no-meteor")
-    items = score("models/llama/dstc7/answers.json", "data/raw/test_set4DSTC7-AVSD_multiref.json", meteor=False).items
+    cli("train", "--tag", family, *recipe, "wandb.mode=disabled")
+    cli("evaluate", "--run", f"models/{family}", "--no-meteor")
+    references = "data/raw/test_set4DSTC7-AVSD_multiref.json"
+    items = score(f"models/{family}/dstc7/answers.json", references, meteor=False).items
     assert sum(item.answer in item.references for item in items) >= 0.9 * len(items)

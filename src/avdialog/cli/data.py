@@ -55,7 +55,7 @@ def extract_command(args: Namespace) -> None:
     index, shards = args.shard
     videos = dict(sorted(find_videos(places).items())[index::shards])
     out = args.out or settings.dataset.features
-    extraction = Extraction({name: settings.extract[name] for name in names}, best_device(settings.cpu))
+    extraction = Extraction({name: settings.extractors[name] for name in names}, best_device(settings.cpu))
     extracted, skipped, empty, failures = extract_to_files(extraction, videos, out)
     print(f"{out}: {extracted} extracted, {skipped} done before, {len(failures)} failed.")
     for name, count in empty.items():

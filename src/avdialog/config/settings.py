@@ -42,7 +42,7 @@ NEEDS = {"cuda_graphs": "compile", "freeze_steps": "freeze", "init_checkpoint": 
 _AS_PUBLISHED = {"standardize": False, "time_embedding": False}
 # A run may resume with other values of these, as they do not change what it learns.
 FREE_ON_RESUME = (
-    *("cpu", "runs", "processed", "wandb.", "extract.", "pretrained.", "decode.batch_size"),
+    *("cpu", "runs", "processed", "wandb.", "extract.", "pretrained.frames", "decode.batch_size"),
     *("train.workers", "train.save_every", "train.log_every", "train.samples", "train.batch_size"),
     *("train.accumulation", "train.parallel", "train.checkpoint_activations", "train.compile", "train.cuda_graphs"),
 )
@@ -96,16 +96,18 @@ class StreamSettings(Block):
 class ExtractorSettings(Block):
     """How `avdialog extract` makes the stream of this name, or the transcript."""
 
-    kind: Literal["frames", "differences", "clips", "objects", "sound", "speech"]
-    """What the model is given; `speech` is for the entry named `transcript` alone."""
-    model: str
-    """A Hugging Face name or a folder."""
+    kind: Literal["frames", "differences", "clips", "objects", "sound", "speech", "tower"]
+    """What the model is given. `speech` is for `transcript` alone; `tower` gives a video-language backbone's tokens."""
+    model: str = ""
+    """A Hugging Face name or a folder. For `tower`, `backbone.name` if unset."""
     seconds: Annotated[Seconds, Field(ge=0.02, le=20)] = 1
-    """About how much of the video a row stands for; not for `objects` or `speech`."""
+    """About how much of the video a row stands for; not for `objects`, `speech` or `tower`."""
     size: PositiveInt = 224
-    """For `frames`, `differences` and `clips`: the side of the square that frames are resized to."""
+    """For `frames`, `differences`, `clips` and `tower`: the side of the square that frames are resized to."""
     frames: PositiveInt = 16
-    """For `clips`: the frames in one."""
+    """For `clips`: the frames in one. For `tower`: the frames of a video, evenly spread."""
+    pool: PositiveInt = 1
+    """For `tower`: average a frame's tokens over squares of this side, which leaves 1 / pool² of them."""
     points: Annotated[int, Field(ge=1, le=32)] = 8
     """For `objects`: they are looked for at a grid of so many points each way."""
     speech_detector: str = "openai/whisper-base"
@@ -455,12 +457,12 @@ class DecodeSettings(Block):
 
 
 class PretrainedSettings(Block):
-    """What a video-language model that `--pretrained` names is given."""
+    """What a video-language model is given."""
 
     frames: PositiveInt = 4
-    """Frames, spread evenly over the video."""
+    """For `--pretrained`: frames, spread evenly over the video."""
     instruction: str = "These are frames of one video. Answer the questions about it in one short sentence."
-    """What it is told after the frames."""
+    """What it is told after the frames, both untrained and as a backbone."""
 
 
 class WandbSettings(Block):
@@ -513,6 +515,18 @@ class Settings(Block):
         return {"dataset": self.dataset, **self.mixture}
 
     @property
+    def extractors(self) -> dict[str, ExtractorSettings]:
+        """`extract`, with the backbone as the model of a tower that names none."""
+        return {name: e.model_copy(update={"model": e.model or self.backbone.name}) for name, e in self.extract.items()}
+
+    @property
+    def video_stream(self) -> str | None:
+        """The stream of a video-language backbone's own tokens."""
+        return next(
+            (name for name in self.streams if name in self.extract and self.extract[name].kind == "tower"), None
+        )
+
+    @property
     def stream_tokens(self) -> list[str]:
         return [stream.token or f"<{name}>" for name, stream in self.streams.items()]
 
@@ -543,6 +557,10 @@ class Settings(Block):
             raise ValueError(f"a stream cannot be named {taken.pop()}")
         if any((name == "transcript") != (each.kind == "speech") for name, each in self.extract.items()):
             raise ValueError("extract.transcript, and no other extractor, must have kind = speech")
+        if unnamed := [name for name, each in self.extract.items() if not each.model and each.kind != "tower"]:
+            raise ValueError(f"extract.{unnamed[0]} needs a model")
+        if sum(each.kind == "tower" for each in self.extract.values()) > 1:
+            raise ValueError("only one extractor can have kind = tower")
         if "dataset" in self.mixture:
             raise ValueError("a dataset in the mixture cannot be named dataset")
         for name, dataset in self.datasets.items():

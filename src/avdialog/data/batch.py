@@ -25,6 +25,12 @@ class Example:
     streams: list[np.ndarray]
     noise: np.ndarray | None = None  # a uniform number for each position, for training's random first nodes
     cut: bool = False  # whether it lost rounds or caption to the length limit
+    slots: list[np.ndarray] | None = None  # each stream's rows' positions, where text comes between them
+    rotary: np.ndarray | None = None  # [3, positions], for a model whose positions are in time, height and width
+
+    def row_positions(self, stream: int) -> np.ndarray:
+        _, start, count = self.modalities[stream]
+        return self.slots[stream] if self.slots else np.arange(start, start + count)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Batch:
     slots: list[Tensor]  # and where they go in the flattened ids: [n]
     times: list[Tensor]  # and when each is, from 0 at its stream's start to 1 at its end: [n]
     noise: Tensor | None  # [R, L]
+    rotary: Tensor | None = None  # [3, R, L], in place of `positions` in the rotary embedding
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -83,6 +90,7 @@ def collate(
     ids, labels = np.full(shape, pad_id), np.full((shape[0], label_length), IGNORED)
     mask, positions, noise = np.zeros(shape, bool), np.zeros(shape, np.int64), np.zeros(shape, np.float32)
     owners = np.zeros_like(labels)
+    rotary = None if examples[0].rotary is None else np.zeros((3, *shape), np.int64)
     for index, (example, row, offset) in enumerate(zip(examples, rows, offsets, strict=True)):
         span = row, slice(offset, offset + len(example.ids))
         ids[span], mask[span], positions[span] = example.ids, True, np.arange(len(example.ids))
@@ -90,17 +98,19 @@ def collate(
         owners[row, offset : offset + len(example.labels)] = index
         if example.noise is not None:
             noise[span] = example.noise
+        if rotary is not None:
+            rotary[:, *span] = example.rotary
 
     states, starts, counts = np.array([example.modalities for example in examples], np.int64).transpose(2, 0, 1)
     states, starts = states + np.array(offsets)[:, None], starts + np.array(offsets)[:, None]
-    flat_starts = starts + np.array(rows)[:, None] * shape[1]
+    flat_offsets = np.array(rows) * shape[1] + offsets
     label_slots = np.flatnonzero(labels != IGNORED)
     streams, slots, times = [], [], []
     for index in range(len(examples[0].streams)):
         streams.append(torch.from_numpy(np.concatenate([example.streams[index] for example in examples])))
-        spans = zip(flat_starts[:, index], counts[:, index], strict=True)
-        slots.append(torch.from_numpy(np.concatenate([np.arange(start, start + count) for start, count in spans])))
-        times.append(torch.from_numpy(np.concatenate([(np.arange(n) + 0.5) / n for n in counts[:, index]])).float())
+        places = [example.row_positions(index) + at for example, at in zip(examples, flat_offsets, strict=True)]
+        slots.append(torch.from_numpy(np.concatenate(places)))
+        times.append(torch.from_numpy(np.concatenate([(np.arange(n) + 0.5) / n for n in map(len, places)])).float())
     return Batch(
         ids=torch.from_numpy(ids),
         mask=torch.from_numpy(mask),
@@ -116,6 +126,7 @@ def collate(
         slots=slots,
         times=times,
         noise=None if examples[0].noise is None else torch.from_numpy(noise),
+        rotary=None if rotary is None else torch.from_numpy(rotary),
     )
 
 

@@ -11,6 +11,7 @@ from avdialog.data.batch import IGNORED, Example
 from avdialog.data.layout import Layout
 from avdialog.data.preprocess import Source
 from avdialog.data.store import Store
+from avdialog.data.vocabulary import TokenDialog
 from avdialog.errors import UserError
 from avdialog.files.videos import video_key
 from avdialog.tasks.avsd_format import UNDISCLOSED
@@ -47,8 +48,11 @@ class DialogDataset:
     def _rows(self, dialog: int) -> list[np.ndarray]:
         return self.store.rows(self.store.dialogs[dialog].video)
 
+    def _tokens(self, dialog: int) -> TokenDialog:
+        return self.store.tokens[dialog]._replace(seconds=self.store.seconds(self.store.dialogs[dialog].video))
+
     def _encode(self, dialog: int, turns: list[int], rng: np.random.Generator | None = None) -> Example:
-        tokens = self.store.tokens[dialog].asking(turns[0]) if self.split == "test" else self.store.tokens[dialog]
+        tokens = self._tokens(dialog).asking(turns[0]) if self.split == "test" else self._tokens(dialog)
         try:
             return self.layout.encode(tokens, turns, self._rows(dialog), rng)
         except UserError as error:
@@ -82,7 +86,7 @@ class DialogDataset:
         return good + [good[index] for index in np.random.default_rng(0).choice(len(good), lost, lost > len(good))]
 
     def _uncut_length(self, dialog: int, turn: int) -> int:
-        tokens, layout = self.store.tokens[dialog], self.layout
+        tokens, layout = self._tokens(dialog), self.layout
         return layout.arrange(tokens, layout.first_round(turn), [turn], self._rows(dialog), layout.caption(tokens))[1]
 
     def _items(self) -> list[tuple[int, list[int]]]:

@@ -193,7 +193,11 @@ class VideoRows(NamedTuple):
 
 def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
     """Resample a video's streams to the rows that a model reads, for a store and a conversation alike."""
-    kept = align([rows for rows, _ in streams], settings.input.rows, settings.input.alignment)
+    is_video = [name == settings.video_stream for name in settings.streams]  # a backbone's own tokens are kept whole
+    others = [rows[:0] if whole else rows for (rows, _), whole in zip(streams, is_video, strict=True)]
+    kept = align(others, settings.input.rows, settings.input.alignment)
+    if settings.video_stream:
+        kept[is_video.index(True)] = streams[is_video.index(True)].rows
     times = [
         resample(np.array(record.times), len(rows)).tolist() if record and record.times else None
         for (_, record), rows in zip(streams, kept, strict=True)
@@ -204,7 +208,26 @@ def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
         for name, (rows, record) in zip(settings.streams, streams, strict=True)
         if record or len(rows)
     }
+    if settings.video_stream in origins:
+        _check_tower(origins[settings.video_stream], settings)
     return VideoRows(kept, [len(rows) for rows, _ in streams], Timeline(duration, times) if duration else None, origins)
+
+
+def tower_origin(settings: Settings) -> Origin | None:
+    """What the tokens of a video-language backbone must have been made by, with the model by its last name."""
+    if not settings.video_stream:
+        return None
+    shaping = settings.extract[settings.video_stream].model_dump(include={"kind", "frames", "size", "pool"})
+    return shaping | {"model": Path(settings.backbone.name).name}
+
+
+def _check_tower(found: Origin | None, settings: Settings) -> None:
+    """Refuse other tokens, for which the prompt would state the wrong frames, or which the backbone cannot read."""
+    if not found or found | {"model": Path(found["model"]).name} != tower_origin(settings):
+        raise UserError(
+            f"The stream {settings.video_stream} holds {describe_origin(found)}, and the settings ask for "
+            f"{describe_origin(tower_origin(settings))}. Give `extract` the same settings as `train`."
+        )
 
 
 class OriginCheck:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +21,12 @@ class Layout(ABC):
     one_pass = False  # whether `encode` takes several turns of a dialog at once
     pack_length = 0
 
-    def __init__(self, settings: Settings, vocabulary: Vocabulary, positions: int = 1 << 30) -> None:
-        self.input = settings.input
-        self.vocabulary, self.positions = vocabulary, positions  # the most that the backbone reads or writes
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any = None) -> None:
+        """`config` is the backbone's."""
+        self.input, self.vocabulary = settings.input, vocabulary
+        text = config and config.get_text_config()
+        limits = (getattr(text, key, None) for key in ("max_position_embeddings", "sliding_window"))
+        self.positions = min(filter(None, limits), default=1 << 30)  # the most that the backbone reads or writes
         # Kernels are built for each new shape, and compiled graphs at far greater cost, so training keeps to a few.
         self.padded_to = 64 if settings.train.compile else 8
         self.placeholder_id = vocabulary.id(PLACEHOLDER)

@@ -7,7 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from avdialog.config.settings import Settings, Split
-from avdialog.data.features import Features, OriginCheck, Origins, Problems, VideoRows, keep_rows, with_transcripts
+from avdialog.data.features import (
+    Features,
+    OriginCheck,
+    Origins,
+    Problems,
+    VideoRows,
+    keep_rows,
+    tower_origin,
+    with_transcripts,
+)
 from avdialog.data.store import Store, as_built_in_types, check_store, write_store
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError
@@ -84,7 +93,7 @@ class Source:
                 [name, stream.model_dump(mode="json", exclude=_NOT_SHAPING)]
                 for name, stream in settings.streams.items()
             ],
-            "input": settings.input.model_dump(include={"rows", "alignment"}),
+            "input": settings.input.model_dump(include={"rows", "alignment"}) | (tower_origin(settings) or {}),
         }
         widths = {name: stream.width for name, stream in settings.streams.items()}
         description: dict[str, object] = {"shaped_by": shape, "inputs": self.fingerprint(), "widths": widths}

@@ -47,6 +47,10 @@ class Store:
         extents = zip(self._arrays, self.extents[video], strict=True)
         return [array[first : first + count] for array, (first, count, _) in extents]
 
+    def seconds(self, video: str) -> float:
+        """The video's length, if `extract` recorded it, and else 0."""
+        return self.timelines[video].duration if video in self.timelines else 0
+
     def absent_counts(self) -> dict[str, int]:
         """How many videos lack each stream."""
         streams = enumerate(self.manifest["widths"])
@@ -88,7 +92,7 @@ def write_store(
                 file.write(rows.astype("<f4", copy=False).tobytes())
     content = {
         "dialogs": [as_built_in_types(dialog) for dialog in dialogs],
-        "tokens": [tuple(ids) for ids in tokens],
+        "tokens": [(ids.questions, ids.answers, ids.caption, ids.summary) for ids in tokens],
         "extents": extents,
         "timelines": timelines,
     }

@@ -23,6 +23,7 @@ class TokenDialog(NamedTuple):
     answers: list[list[int] | None]
     caption: list[int]
     summary: list[int]
+    seconds: float = 0  # the video's length, for a prompt that states it
 
     def asking(self, turn: int, answer: list[int] | None = None) -> "TokenDialog":
         """The dialog up to `turn`, with that answer hidden or replaced."""
@@ -68,6 +69,11 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         return self._plain.encode(text, add_special_tokens=False).ids
+
+    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids, and where in the text each one ends."""
+        encoding = self._plain.encode(text, add_special_tokens=False)
+        return encoding.ids, [end for _, end in encoding.offsets]
 
     def encode_dialog(self, dialog: Dialog) -> TokenDialog:
         return TokenDialog(

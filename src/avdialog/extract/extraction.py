@@ -12,7 +12,7 @@ import torch
 from avdialog.config.settings import ExtractorSettings
 from avdialog.errors import UserError
 from avdialog.extract.encoders import Extractor
-from avdialog.extract.pictures import Clips, Differences, Frames, Objects
+from avdialog.extract.pictures import Clips, Differences, Frames, Objects, Tower
 from avdialog.extract.sound import Sound, Speech
 from avdialog.extract.video import VideoFile, import_av
 from avdialog.files.atomic import remove_drafts
@@ -29,6 +29,7 @@ KINDS: dict[str, type[Extractor]] = {
     "objects": Objects,
     "sound": Sound,
     "speech": Speech,
+    "tower": Tower,
 }
 
 

@@ -1,8 +1,9 @@
-"""Extractors of pictures: an encoder on frames, on their differences or on short clips, and SAM's objects."""
+"""Extractors of pictures: an encoder on frames, on their differences or on short clips, a tower, and SAM's objects."""
 
 import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from avdialog.config.settings import ExtractorSettings
 from avdialog.extract.encoders import Extractor, Found, pooled, takes
 from avdialog.extract.video import VideoFile
-from avdialog.files.hub import from_pretrained
+from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.files.text import read_json
+from avdialog.models.backbones.video import LANGUAGE_MODELS, VideoModel
+from avdialog.models.build import families
 
 
 class Frames(Extractor):
@@ -92,6 +96,7 @@ class Normaliser:
 
     def __init__(self, model: str) -> None:
         found = from_pretrained(_processor_settings, model)
+        self.resample = found.get("resample")  # Pillow's filter
         self.mean, self.spread = (torch.tensor(found.get(key) or 0.5) for key in ("image_mean", "image_std"))
 
     def __call__(self, pixels: np.ndarray, device: torch.device) -> Tensor:
@@ -105,6 +110,34 @@ def _processor_settings(model: str, **options: Any) -> dict[str, Any]:
             found = read_json(Path(path))
             return found.get("image_processor") or found.get("video_processor") or found
     raise OSError("it has no preprocessor_config.json")
+
+
+class Tower(Extractor):
+    """A video-language model's own tokens for a few frames, which as a backbone it reads with no projection."""
+
+    shaped_by = ("frames", "size", "pool")
+
+    def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
+        super().__init__(settings, device)
+        config = from_pretrained(AutoConfig.from_pretrained, settings.model)
+        family = families().get(config.model_type)
+        if not (family and issubclass(family, VideoModel)):
+            raise self.unsuited(config)
+        self.model = load_weights(family.auto_class, settings.model).model
+        for name in LANGUAGE_MODELS & dict(self.model.named_children()).keys():
+            delattr(self.model, name)
+        self.watch, self.normalise = partial(family.watch, self.model.to(device)), Normaliser(settings.model)
+
+    def extract(self, video: VideoFile) -> Found:
+        times, square = video.even_times(self.settings.frames), (self.settings.size, self.settings.size)
+        frames = [np.asarray(picture.resize(square, self.normalise.resample)) for picture in video.pictures(times)]
+        grid, closing = self.watch(self.normalise(np.stack(frames), self.device))
+        side = math.ceil(grid.shape[1] / self.settings.pool)
+        rows = F.adaptive_avg_pool2d(grid.movedim(-1, 1), side).movedim(1, -1).flatten(0, 2)
+        times = np.repeat([group.mean() for group in np.array_split(times, len(grid))], side * side)
+        if closing is not None:
+            rows, times = torch.cat([rows, closing]), np.pad(times, (0, len(closing)), "edge")
+        return Found(rows.half().cpu().numpy(), times)  # more digits than training in bfloat16 keeps
 
 
 MOST_OBJECTS = 36

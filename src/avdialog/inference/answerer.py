@@ -40,6 +40,7 @@ class Question(NamedTuple):
     streams: list[np.ndarray]
     timeline: Timeline | None = None  # given where a time span is wanted
     file: Path | None = None  # the video, for a model that reads it itself
+    seconds: float = 0  # its length, as far as `extract` recorded it
 
 
 class QuestionSet(NamedTuple):
@@ -70,7 +71,10 @@ def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
         if unknown := [video for video, found in timelines.items() if found is None]:
             message = "%d videos have no known duration, so no time span (%s). Use --durations."
             log.warning(message, len(unknown), some_of(unknown))
-    questions = [Question(d.asking(d.first_asked), store.rows(d.video), timelines.get(d.video)) for d in dialogs]
+    questions = [
+        Question(d.asking(d.first_asked), store.rows(d.video), timelines.get(d.video), seconds=store.seconds(d.video))
+        for d in dialogs
+    ]
     return QuestionSet(questions, dialogs, dataset)
 
 
@@ -112,10 +116,9 @@ class ModelAnswerer:
     def example(self, question: Question, answer: str | None = None) -> Example:
         turn = len(question.dialog.turns) - 1
         ids = None if answer is None else self.vocabulary.encode(answer)
+        dialog = self.vocabulary.encode_dialog(question.dialog)._replace(seconds=question.seconds)
         try:
-            return self.layout.encode(
-                self.vocabulary.encode_dialog(question.dialog).asking(turn, ids), [turn], question.streams
-            )
+            return self.layout.encode(dialog.asking(turn, ids), [turn], question.streams)
         except UserError as error:
             raise UserError(f"Video {question.dialog.video}, turn {turn + 1}: {error}.") from error
 
@@ -165,7 +168,7 @@ class ModelAnswerer:
         examples = list(map(self.example, questions, texts))
         spans = []
         for question, example, weights in zip(questions, examples, self.trace(examples)[1], strict=True):
-            rows = [weights[start : start + count] for _, start, count in example.modalities[: len(example.streams)]]
+            rows = [weights[example.row_positions(stream)] for stream in range(len(example.streams))]
             spans.append(question.timeline and attended_span(rows, question.timeline, self.decode.span_threshold))
         return spans
 
@@ -217,7 +220,9 @@ def attended_span(attention: list[np.ndarray], timeline: Timeline, threshold: fl
     density = np.zeros(SPAN_CELLS)
     for weights, times in zip(attention, timeline.row_times, strict=True):
         if times is not None and len(weights):
-            nearest = np.abs(instants[:, None] - np.array(times)).argmin(1)
+            moments, moment_of = np.unique(times, return_inverse=True)  # a frame may have many tokens
+            weights = np.bincount(moment_of, weights)
+            nearest = np.abs(instants[:, None] - moments).argmin(1)
             covered = instants <= times[-1] + times[0]  # a video's sound may end before it does
             density += weights[nearest] * len(weights) * covered
     if not density.any():

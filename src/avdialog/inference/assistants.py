@@ -24,7 +24,7 @@ from avdialog.files.extracted import TRANSCRIPT, Stream, describe_origin
 from avdialog.files.text import as_text
 from avdialog.files.videos import find_videos, fingerprint_of, video_key, video_name
 from avdialog.inference.answerer import Answerer, ModelAnswerer, Question, QuestionSet, questions_of, timeline
-from avdialog.inference.pretrained import VideoLanguageModel
+from avdialog.inference.pretrained import load_untrained
 from avdialog.models.build import Blueprint
 from avdialog.runs.run import Run
 from avdialog.runtime.devices import best_device
@@ -198,13 +198,12 @@ class RunAssistant(Assistant):
                 warnings.append(f"{dialog.video} has no rows of {stream}, so any answer about that is a guess.")
         table = get_task(self.settings.dataset, "test").durations_table() if self.features else None
         duration = read_durations(table).get(video_key(dialog.video)) if table and table.exists() else None
-        return Question(
-            dialog, rows, timeline([*self.settings.streams.values()], [*map(len, rows)], lengths, duration, recorded)
-        )
+        when = timeline([*self.settings.streams.values()], [*map(len, rows)], lengths, duration, recorded)
+        return Question(dialog, rows, when, seconds=recorded.duration if recorded else 0)
 
     def _extractor(self, name: str) -> ExtractorSettings:
         """The extractor that made the training features, whatever the presets say today."""
-        origin, named = self.run.origins.get(name), self.settings.extract.get(name)
+        origin, named = self.run.origins.get(name), self.settings.extractors.get(name)
         if origin is None and name == TRANSCRIPT:
             return named or ExtractorSettings(kind="speech", model="openai/whisper-tiny")
         if origin is None:
@@ -212,7 +211,7 @@ class RunAssistant(Assistant):
                 f"{self.run.folder} was trained on {describe_origin(None)} as its stream {name}, so it cannot "
                 f"read a video file. Give it a folder of such features with --features: DIR/{name}/VIDEO.npy."
             )
-        before = self.run.settings.extract.get(name)
+        before = self.run.settings.extractors.get(name)
         changes = {key: value for key, value in named or () if key in origin and value != getattr(before, key, None)}
         if any(Path(str(value)).name != Path(str(origin[key])).name for key, value in changes.items()):
             raise UserError(
@@ -253,8 +252,8 @@ class PretrainedAssistant(Assistant):
         self.model, self.videos = model, videos
         self.facts = {"pretrained": model, "frames": settings.pretrained.frames}
 
-    def load(self, device: torch.device) -> VideoLanguageModel:
-        return VideoLanguageModel(self.model, self.settings, device)
+    def load(self, device: torch.device) -> Answerer:
+        return load_untrained(self.model, self.settings, device)
 
     def look(self, video: Path, dialog: Dialog, warnings: list[str]) -> Question:
         VideoFile(video)  # a file that cannot be read is refused now, not at the first question

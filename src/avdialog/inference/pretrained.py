@@ -1,10 +1,9 @@
-"""Answering with a pretrained video-language model, which reads frames and the transcript."""
+"""Answering with a video-language model that has had no training here. It reads frames and the transcript."""
 
 import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,29 +12,99 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+from avdialog.config.hocon import Layer
+from avdialog.config.load import resolve
 from avdialog.config.settings import Settings
-from avdialog.errors import UserError, import_extra
+from avdialog.errors import UserError
 from avdialog.extract.encoders import takes
 from avdialog.extract.extraction import Extraction
 from avdialog.extract.video import VideoFile
 from avdialog.files.extracted import TRANSCRIPT
 from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.files.videos import fingerprint_of
-from avdialog.inference.answerer import Listener, Question
+from avdialog.inference.answerer import Answerer, Listener, ModelAnswerer, Question
+from avdialog.models.backbones.video import VideoModel
+from avdialog.models.build import Blueprint, families
 from avdialog.tasks.base import Answer, Dialog, TruncatedAnswer
 
+KEPT_VIDEOS = 8  # all of a split's would not fit in memory
 
-class VideoLanguageModel:
-    """An `Answerer` that gives a question's video file to an image-text-to-text model of `transformers`."""
 
-    def __init__(self, name: str, settings: Settings, device: torch.device) -> None:
+def load_untrained(name: str, settings: Settings, device: torch.device) -> Answerer:
+    config = from_pretrained(AutoConfig.from_pretrained, name)
+    if type(config) not in AutoModelForImageTextToText._model_mapping:
+        raise UserError(f"{name} is a {config.model_type} model, which does not read pictures and write text.")
+    family = families().get(config.model_type)
+    if not (family and issubclass(family, VideoModel)):
+        return LibraryAnswerer(name, config.model_type, settings, device)
+    as_backbone = {
+        "backbone": {"name": name},
+        "mixer": {"kind": "none"},
+        "streams": {"video": {"width": family.token_width(config)}},
+        "extract": {
+            "video": {"kind": "tower", "frames": settings.pretrained.frames, "size": family.frame_size(config)}
+        },
+        "input": {"max_length": config.get_text_config().max_position_embeddings},
+    }
+    layers = [Layer("the settings", settings.model_dump(mode="json", exclude={"streams"})), Layer(name, as_backbone)]
+    return UntrainedBackbone(resolve(layers), device)
+
+
+def _heard(extraction: Extraction, video: VideoFile) -> str:
+    said = TRANSCRIPT in extraction.settings and extraction.extract(TRANSCRIPT, video)[1].text
+    return f'Heard in the video: "{said}"' if said else ""
+
+
+def _described(dialog: Dialog, heard: str, settings: Settings) -> Dialog:
+    """The dialog with all that the model is told of the video as its caption."""
+    texts = [*settings.input.descriptions(dialog.caption, dialog.summary), heard]
+    return replace(dialog, caption=" ".join(filter(None, texts)), summary="")
+
+
+class UntrainedBackbone:
+    """An `Answerer` that is one of our backbones before any training. It runs its tower on a question's video file."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings, self.extraction = settings, Extraction(settings.extractors, device)
+        self.extraction.load("video")
+        reading_caption = settings.model_copy(update={"input": settings.input.model_copy(update={"caption": "cap"})})
+        model = Blueprint(reading_caption).build()
+        for weight in model.parameters():  # and not the buffers, as rotary frequencies need their digits
+            weight.data = weight.data.to(getattr(torch, settings.decode.precision))
+        self.answerer = ModelAnswerer(model.to(device), reading_caption)
+        self._watch = lru_cache(KEPT_VIDEOS)(self._watch_once)
+
+    def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
+        answers: list[Answer] = []
+        for start in range(0, len(questions), size := self.settings.decode.batch_size):
+            answers += self.answerer.answer([*map(self.watched, questions[start : start + size])])
+            if listener:
+                listener(dict(enumerate(answers[start:], start)))
+        return answers
+
+    def watched(self, question: Question) -> Question:
+        assert question.file is not None
+        rows, seconds, heard = self._watch(question.file, fingerprint_of(question.file))
+        return question._replace(
+            dialog=_described(question.dialog, heard, self.settings), streams=[rows], seconds=seconds
+        )
+
+    def _watch_once(self, file: Path, _: str) -> tuple[np.ndarray, float, str]:
+        """A video's tokens, its seconds, and what is said in it. The fingerprint is for the cache's key."""
+        video = VideoFile(file)
+        rows, record = self.extraction.extract("video", video)
+        return rows.astype(np.float32), record.seconds, _heard(self.extraction, video)
+
+
+class LibraryAnswerer:
+    """An `Answerer` for any other image-text-to-text model, by its own processor and `generate`."""
+
+    def __init__(self, name: str, model_type: str, settings: Settings, device: torch.device) -> None:
         if settings.decode.method != "beam":
             raise UserError(f"A pretrained model answers by beam search, not decode.method = {settings.decode.method}.")
         self.settings = settings
-        config = from_pretrained(AutoConfig.from_pretrained, name)
-        if type(config) not in AutoModelForImageTextToText._model_mapping:
-            raise UserError(f"{name} is a {config.model_type} model, which does not read pictures and write text.")
-        self.processor = _load_processor(name, config.model_type)
+        options = {"do_image_splitting": False} if model_type == "idefics3" else {}
+        self.processor: Any = from_pretrained(AutoProcessor.from_pretrained, name, **options)
         if not self.processor.chat_template:
             raise UserError(f"{name} has no chat template, so it cannot hold a conversation.")
         self.model = load_weights(AutoModelForImageTextToText, name, dtype=settings.decode.precision).to(device)
@@ -43,28 +112,25 @@ class VideoLanguageModel:
         markers = (token for token in self.processor.tokenizer.get_added_vocab() if len(token.strip()) > 1)
         self._markers = re.compile("|".join(f"(?<={re.escape(m[0])})(?={re.escape(m[1:])})" for m in markers) or "(?!)")
         self._encoded: tuple[int, Any] | None = None  # the latest frames' checksum, and their encoding
-        self._watch = lru_cache(8)(self._watch_once)  # all of a split's frames would not fit in memory
+        self._watch = lru_cache(KEPT_VIDEOS)(self._watch_once)
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         answers = []
-        for index, (dialog, _, _, file) in enumerate(questions):
-            assert file is not None
-            frames, seconds, said = self._watch(file, fingerprint_of(file))
-            texts = [*self.settings.input.descriptions(dialog.caption, dialog.summary), said]
-            answers.append(self._generate(replace(dialog, caption=" ".join(filter(None, texts))), frames, seconds))
+        for index, question in enumerate(questions):
+            assert question.file is not None
+            frames, heard = self._watch(question.file, fingerprint_of(question.file))
+            answers.append(self._generate(_described(question.dialog, heard, self.settings), frames))
             if listener:
                 listener({index: answers[-1]})
         return answers
 
-    def _watch_once(self, file: Path, _: str) -> tuple[np.ndarray, float, str]:
-        """A video's frames, its seconds, and what is said in it. The fingerprint is for the cache's key."""
+    def _watch_once(self, file: Path, _: str) -> tuple[np.ndarray, str]:
         video = VideoFile(file)
         pictures = list(video.pictures(video.even_times(self.settings.pretrained.frames)))
         frames = np.stack([np.asarray(picture.resize(pictures[0].size)) for picture in pictures])
-        said = TRANSCRIPT in self.settings.extract and self.extraction.extract(TRANSCRIPT, video)[1].text
-        return frames, video.seconds, f'Heard in the video: "{said}"' if said else ""
+        return frames, _heard(self.extraction, video)
 
-    def prompt(self, dialog: Dialog, frames: int, seconds: float) -> str:
+    def prompt(self, dialog: Dialog, frames: int) -> str:
         history = self.settings.input.history
         turns = dialog.turns if history is None else dialog.turns[-history - 1 :]
         caption = self.processor.tokenizer.tokenize(dialog.caption)[: self.settings.input.max_length]
@@ -76,26 +142,13 @@ class VideoLanguageModel:
             {"role": ("user", "assistant")[n % 2], "content": [{"type": "text", "text": self._markers.sub(" ", text)}]}
             for n, text in enumerate(texts)
         ]
-        messages[0]["content"][:0] = self._video_parts(frames, seconds)
+        messages[0]["content"][:0] = [{"type": "image"} for _ in range(frames)]
         return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 
-    def _video_parts(self, frames: int, seconds: float) -> list[dict[str, str]]:
-        """The frames' places in the prompt: for SmolVLM2, within the words and timestamps that it was trained with."""
-        if self.model.config.model_type != "smolvlm":
-            return [{"type": "image"} for _ in range(frames)]
-        from transformers.models.smolvlm import processing_smolvlm as words
-
-        count = import_extra("num2words", "video", "SmolVLM2").num2words(frames)
-        text = words.DEFAULT_VIDEO_INTRO.format(frame_count=count, video_duration=timedelta(seconds=int(seconds)))
-        for time in (np.arange(frames) + 0.5) / frames * seconds:
-            timestamp = "{:02}:{:02}".format(*divmod(int(time), 60))
-            text += words.FRAME_TIMESTAMP_MESSAGE.format(timestamp=timestamp) + self.processor.image_token
-        return [{"type": "text", "text": text + words.DEFAULT_MEDIA_OUTTRO}]
-
     @torch.no_grad()
-    def _generate(self, dialog: Dialog, frames: np.ndarray, seconds: float) -> Answer:
+    def _generate(self, dialog: Dialog, frames: np.ndarray) -> Answer:
         decode = self.settings.decode
-        prompt, start = self.prompt(dialog, len(frames), seconds), self.processor.tokenizer.bos_token
+        prompt, start = self.prompt(dialog, len(frames)), self.processor.tokenizer.bos_token
         inputs = self.processor(
             text=[prompt],
             add_special_tokens=not (start and prompt.startswith(start)),
@@ -121,11 +174,3 @@ class VideoLanguageModel:
         new = ids[0] if self.model.config.is_encoder_decoder else ids[0, inputs["input_ids"].shape[1] :]
         text = self.processor.decode(new, skip_special_tokens=True).strip()
         return TruncatedAnswer(text) if len(new) >= decode.max_length else Answer(text)
-
-
-def _load_processor(name: str, model_type: str) -> Any:
-    if model_type in ("smolvlm", "idefics3"):  # SmolVLM's own needs torchvision; this one takes frames as images
-        from transformers import Idefics3Processor
-
-        return from_pretrained(Idefics3Processor.from_pretrained, name, do_image_splitting=False)
-    return from_pretrained(AutoProcessor.from_pretrained, name)

@@ -19,6 +19,8 @@ def attention(
     """The library's fused attention, except in two cases in which it has no fused kernel and would copy a lot."""
     rows, heads, length, _ = query.shape
     scaling, dropout, groups = options["scaling"], options.get("dropout", 0), heads // key.shape[1]
+    if mask is not None and options.get("position_bias") is not None:  # T5's
+        mask = mask + options.pop("position_bias").to(mask.dtype)
     if mask is not None and groups > 1 and length < key.shape[2]:
         # Decoding with heads that share keys: they become more queries, so the cache is not repeated for each.
         grouped = query.reshape(rows, key.shape[1], groups * length, -1)

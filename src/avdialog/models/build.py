@@ -1,5 +1,8 @@
 """From settings to a model: pick the family, load the backbone, and add our tokens and modules."""
 
+import importlib
+import pkgutil
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +15,18 @@ from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import PLACEHOLDER, Vocabulary
 from avdialog.errors import UserError, first_line, import_extra, suggestion
 from avdialog.files.hub import from_pretrained, load_tokenizer, load_weights
+from avdialog.models import backbones
 from avdialog.models.attention import IMPLEMENTATION
-from avdialog.models.backbones.bart import BartModel
-from avdialog.models.backbones.causal import CausalModel
+from avdialog.models.backbones.video import VideoModel
 from avdialog.models.mst_mixer import Model
 
-FAMILIES: dict[str, type[Model]] = {
-    "bart": BartModel,
-    "llama": CausalModel,
-    "mistral": CausalModel,
-    "qwen2": CausalModel,
-    "qwen3": CausalModel,
-}
+
+@cache
+def families() -> dict[str, type[Model]]:
+    """The `Model` for each `model_type`, from the files of `backbones/`."""
+    names = (f"{backbones.__name__}.{module.name}" for module in pkgutil.iter_modules(backbones.__path__))
+    found = (each for name in names for each in vars(importlib.import_module(name)).values() if isinstance(each, type))
+    return {model_type: each for each in found for model_type in vars(each).get("model_types", ())}
 
 
 class Blueprint:
@@ -34,8 +37,8 @@ class Blueprint:
         self.settings = settings
         name = str(folder or settings.backbone.name)
         self.config: Any = from_pretrained(AutoConfig.from_pretrained, name, trust_remote_code=False)
-        if self.config.model_type not in FAMILIES:
-            raise UserError(f"{name} is a {self.config.model_type} model. Supported types: {', '.join(FAMILIES)}.")
+        if self.config.model_type not in families():
+            raise UserError(f"{name} is a {self.config.model_type} model. Supported types: {', '.join(families())}.")
         for key, value in settings.backbone.config.items():
             if not hasattr(self.config, key):
                 raise UserError(f"backbone.config.{key} is unknown to {name}.{suggestion(key, self.config.to_dict())}")
@@ -45,14 +48,15 @@ class Blueprint:
                 raise UserError(
                     f"backbone.config.{key} = {value!r} is not valid: {' '.join(str(error).split())}"
                 ) from error
-        self.family = FAMILIES[self.config.model_type]
-        positions = min(self.config.max_position_embeddings, getattr(self.config, "sliding_window", None) or 1 << 30)
-        if settings.input.max_length > positions:
-            raise UserError(f"input.max_length is {settings.input.max_length}, but {name} reads {positions} positions.")
+        self.family = families()[self.config.model_type]
+        if settings.video_stream and not issubclass(self.family, VideoModel):
+            raise UserError(f"The stream {settings.video_stream} is a video-language model's own, and {name} is none.")
         if getattr(self.config, "encoder_layerdrop", 0) and settings.mixer.kind != "none":
             raise UserError("The mixer needs every layer to run: set backbone.config.encoder_layerdrop=0.")
         self.vocabulary = Vocabulary.load(settings, folder)
-        self.layout: Layout = self.family.layout_class(settings, self.vocabulary, positions)
+        self.layout: Layout = self.family.layout_class(settings, self.vocabulary, self.config)
+        if settings.input.max_length > (most := self.layout.positions):
+            raise UserError(f"input.max_length is {settings.input.max_length}, but {name} reads {most} positions.")
 
     def save(self, folder: Path) -> None:
         """Write the backbone's configuration and the tokenizer."""
@@ -73,10 +77,10 @@ class Blueprint:
             backbone = self._backbone(pretrained, known)
             embeddings = backbone.get_input_embeddings().weight
             # Each added token starts at the mean embedding plus noise of its own.
-            noise = 0.02 * torch.randn(len(self.vocabulary.added_ids), embeddings.shape[1])
+            noise = torch.randn(len(self.vocabulary.added_ids), embeddings.shape[1])
             noise *= torch.tensor(self.vocabulary.added_ids)[:, None] >= known
             model = self.family(backbone, settings, self.layout)
-            added = embeddings.detach()[self.vocabulary.added_ids] + noise
+            added = embeddings.detach()[self.vocabulary.added_ids] + model.token_noise() * noise
             if settings.backbone.lora.rank:
                 _add_lora(backbone, settings.backbone.lora)
                 model.added_embeddings = nn.Parameter(added)

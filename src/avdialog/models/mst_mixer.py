@@ -45,6 +45,7 @@ WRITTEN_BACK_SCALE = 0.1
 class Model(nn.Module, ABC):
     """A pretrained backbone with stream projections and the mixer. `backbones/` has a subclass for each family."""
 
+    model_types: ClassVar[tuple[str, ...]] = ()  # those of the backbones that a family takes
     auto_class: ClassVar[Any]
     layout_class: ClassVar[type[Layout]]
 
@@ -52,7 +53,10 @@ class Model(nn.Module, ABC):
         super().__init__()
         self.backbone, self.layout = backbone, layout
         table = backbone.get_input_embeddings()
-        self.projections: Any = nn.ModuleList(StreamProjection(stream, table) for stream in settings.streams.values())
+        self.projections: Any = nn.ModuleList(
+            OwnTokens(table) if name == settings.video_stream else StreamProjection(stream, table)
+            for name, stream in settings.streams.items()
+        )
         self.register_buffer("added_ids", torch.tensor(layout.vocabulary.added_ids), persistent=False)
         self.added_embeddings: nn.Parameter | None = None  # used where the backbone's own embeddings are frozen
 
@@ -121,6 +125,10 @@ class Model(nn.Module, ABC):
             rows = torch.cat([project(rows.to(flat.dtype), times) for project, rows, times in streams])
             flat = flat.index_copy(0, torch.cat(batch.slots), rows.to(flat.dtype))
         return flat.unflatten(0, batch.ids.shape)
+
+    def token_noise(self) -> float:
+        """The spread of the noise that sets our added tokens' first embeddings apart."""
+        return 0.02
 
     def logits(self, states: Tensor) -> Tensor:
         return at_least_float32(self.backbone.lm_head(states))
@@ -201,6 +209,17 @@ class StreamProjection(nn.Linear):
             return embeddings
         j = torch.arange(1, len(self.time) + 1, dtype=self.time.dtype, device=rows.device)
         return embeddings + self.scale * (torch.cos(torch.pi * j * times[:, None]) / j) @ self.time
+
+
+class OwnTokens(nn.Module):
+    """In place of a projection, for the rows of a video-language model's own tower, which are embeddings already."""
+
+    def __init__(self, table: nn.Embedding) -> None:
+        super().__init__()
+        self.width, self.standardize = table.embedding_dim, False
+
+    def forward(self, rows: Tensor, times: Tensor) -> Tensor:
+        return rows[:, : self.width]
 
 
 # 3. Tracking and write-back

@@ -102,7 +102,7 @@ def model_card(name: str, run: Run, summaries: dict[str, dict[str, Any]], recipe
     settings, code = run.settings, run.settings.named_code()
     extracts = settings.streams and all(map(run.origins.get, settings.streams))
     streams = [
-        f"`{stream}`, {describe_origin(origin) if (origin := run.origins.get(stream)) else 'features'} of width {s.width}"
+        f"`{stream}`, {describe_origin(run.origins[stream]) if run.origins.get(stream) else 'rows'} of width {s.width}"
         for stream, s in settings.streams.items()
     ]
     data = [

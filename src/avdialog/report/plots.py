@@ -86,13 +86,17 @@ def _picture(answerer: ModelAnswerer, question: Question, answer: Answer, timeli
     for index, (name, (_, start, count)) in enumerate(zip(layout.modalities, example.modalities, strict=True)):
         tracked = nodes.positions[0, index][nodes.mask[0, index]].tolist() if nodes else []
         if is_stream := index < len(example.streams):
-            times = timeline.row_times[index] if timeline else None
-            texts = [f"{times[row]:.1f} s" if times else f"#{row + 1}" for row in range(count)]
+            times, places = timeline.row_times[index] if timeline else None, example.row_positions(index)
+            texts = [f"{times[row]:.1f} s" if times else f"#{row + 1}" for row in range(len(places))]
+            # A frame's many tokens make one cell.
+            groups = np.split(np.arange(len(places)), np.flatnonzero(np.diff(times or range(len(places)))) + 1)
+            parts = [(texts[group[0]], places[group]) for group in groups if len(group)]
         else:
             texts = _token_texts(layout, example.ids[start : start + count])
             if name == "history" and not "".join(texts).lstrip("◆").startswith("¶"):  # a caption comes first
                 name = "caption and history" if texts.count("¶") > 2 else "caption"
-        cells = [(text, at in tracked, float(attention[at] / strongest)) for at, text in enumerate(texts, start)]
+            parts = [(text, np.array([at])) for at, text in enumerate(texts, start)]
+        cells = [(text, bool(np.isin(at, tracked).any()), float(attention[at].max() / strongest)) for text, at in parts]
         tracks.append(Track(name, is_stream, cells))
     graphs = {}
     if nodes and mixed and nodes.mask.any():

@@ -55,7 +55,7 @@ def start_from(model: Model, settings: Settings, origins: Origins, other: Run) -
             tensor.copy_(source)
         if not copied:
             new.append(name)
-    if not any(name.startswith("backbone.model.") and name not in new for name in ours):
+    if not any(name.startswith("backbone.") and not name.endswith("logits_bias") and name not in new for name in ours):
         raise UserError(
             f"train.init_from: {other.folder} has none of the backbone weights that this run trains. "
             "Both must have the same backbone, and both or neither must use LoRA."

@@ -1,6 +1,5 @@
 """How a model's passes run: in mixed precision, with the weights cast once, or compiled."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -53,10 +52,9 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 def cast_once(model: nn.Module, precision: str) -> Iterator[None]:
     """Give the linear layers half-precision copies of their weights, all made by one operation, with gradients."""
     layers = dict.fromkeys(_linear_layers(model, precision)) if precision in HALF_TYPES else ()
-    places = [
-        (layer, name) for layer in layers for name in ("weight", "bias") if type(getattr(layer, name)) is nn.Parameter
-    ]
-    copies = _Cast.apply(HALF_TYPES[precision], *itertools.starmap(getattr, places)) if places else ()
+    weights = {(layer, name): getattr(layer, name) for layer in layers for name in ("weight", "bias")}
+    places = [at for at, w in weights.items() if type(w) is nn.Parameter and w.dtype != HALF_TYPES[precision]]
+    copies = _Cast.apply(HALF_TYPES[precision], *map(weights.get, places)) if places else ()
     try:
         for (layer, name), half in zip(places, copies, strict=True):
             vars(layer)[name] = half  # found before the parameter, which stays registered

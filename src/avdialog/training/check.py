@@ -80,7 +80,7 @@ def check(settings: Settings, download: bool = False, measure: bool = True) -> I
         if download:
             blueprint.build()
             for name in settings.extract:
-                Extraction(settings.extract, torch.device("cpu")).load(name)
+                Extraction(settings.extractors, torch.device("cpu")).load(name)
         with torch.device("meta"):
             weights = list(blueprint.build(pretrained=False).parameters())
         trained = sum(weight.numel() for weight in weights if weight.requires_grad)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -27,9 +27,10 @@ class BartLayout(Layout):
     `<s1> rows <s0> rows … <s> <s4> caption </s> (</s> question </s> answer)* </s> <s5> question </s>`
     """
 
-    def __init__(self, settings: Settings, vocabulary: Vocabulary, positions: int = 1 << 30) -> None:
-        super().__init__(settings, vocabulary, positions)
-        self.start_id, self.end_id = vocabulary.tokenizer.bos_token_id, vocabulary.tokenizer.eos_token_id
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any = None) -> None:
+        super().__init__(settings, vocabulary, config)
+        self.start, self.end_id = [vocabulary.tokenizer.bos_token_id], vocabulary.tokenizer.eos_token_id
+        self.decoder_start_id = self.end_id  # with no <s> after it
         self.history_state = self.state(self.input.history_token)
         self.question_state = self.state(self.input.question_token)
         self.modalities = [*settings.streams, *(["history"] if self.input.history_token else []), "question"]
@@ -46,7 +47,7 @@ class BartLayout(Layout):
             ids += state + [self.placeholder_id] * len(rows)
 
         if self.input.history_token:
-            ids.append(self.start_id)
+            ids += self.start
             history_start = len(ids)
             ids += self.history_state + ([*caption, end] if caption else [])
             for earlier in range(first, turn):
@@ -63,8 +64,10 @@ class BartLayout(Layout):
 class BartModel(Model):
     """MST-MIXER on BART."""
 
+    model_types: ClassVar[tuple[str, ...]] = ("bart",)
     auto_class = AutoModelForSeq2SeqLM
     layout_class = BartLayout
+    layout: BartLayout
 
     @property
     def layers(self) -> nn.ModuleList:
@@ -92,20 +95,24 @@ class BartModel(Model):
     def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
         encoded = self.encode(batch, trace=trace)
         dtype, length = encoded.hidden.dtype, batch.labels.shape[1]
-        labels = batch.labels[:, :-1]  # the decoder starts from </s>, with no <s>
-        previous = F.pad(labels.masked_fill(labels == IGNORED, self.layout.pad_id), (1, 0), value=self.layout.end_id)
+        labels = batch.labels[:, :-1]
+        previous = labels.masked_fill(labels == IGNORED, self.layout.pad_id)
         causal = torch.ones(1, 1, length, length, dtype=torch.bool, device=self.device).tril()
         with self._eager_attention() if trace else nullcontext():
-            output = self.backbone.model.decoder(
-                input_ids=previous,
+            output = self.backbone.get_decoder()(
+                input_ids=F.pad(previous, (1, 0), value=self.layout.decoder_start_id),
                 attention_mask=additive_mask(causal, dtype),
-                encoder_hidden_states=encoded.hidden.to(compute_dtype(self.device, dtype)),  # cast once for all layers
+                encoder_hidden_states=self.memory(encoded).to(compute_dtype(self.device, dtype)),  # once for all layers
                 encoder_attention_mask=additive_mask(batch.mask[:, None, None], dtype),
                 use_cache=False,
                 output_attentions=trace,
             )
         attention = [at_least_float32(layer.detach()).mean(1) for layer in output.cross_attentions or ()]
         return output.last_hidden_state, encoded._replace(attention=attention)
+
+    def memory(self, encoded: Encoded) -> Tensor:
+        """What the decoder attends to."""
+        return encoded.hidden
 
     def logits(self, states: Tensor) -> Tensor:
         return super().logits(states).add_(self.backbone.final_logits_bias[0])
@@ -128,10 +135,10 @@ class BartDecoder(Decoder):
 
     def __init__(self, model: BartModel, batch: Batch) -> None:
         super().__init__(EncoderDecoderCache(DynamicCache(), DynamicCache()), batch.mask[:, :0])
-        self.model, self.encoded = model, model.encode(batch, with_losses=False).hidden
+        self.model, self.encoded = model, model.memory(model.encode(batch, with_losses=False))
         self.encoder_mask = additive_mask(batch.mask[:, None, None], self.dtype)
         first = batch.ids.new_zeros(len(batch), 1)
-        self.extend(first, first + model.layout.end_id)
+        self.extend(first, first + model.layout.decoder_start_id)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -7,7 +7,7 @@ earlier position through it.
 import logging
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from avdialog.models.outputs import Encoded
 log = logging.getLogger(__name__)
 
 
-_SLOT = re.compile(r"@@(\d+)@@")
+SLOT = re.compile(r"@@(\d+)@@")
 
 
 class ChatLayout(Layout):
@@ -38,8 +38,8 @@ class ChatLayout(Layout):
     passes through it. The label at a position is the token that comes next.
     """
 
-    def __init__(self, settings: Settings, vocabulary: Vocabulary, positions: int = 1 << 30) -> None:
-        super().__init__(settings, vocabulary, positions)
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any = None) -> None:
+        super().__init__(settings, vocabulary, config)
         tokenizer = vocabulary.tokenizer
         if not tokenizer.chat_template:
             raise UserError(f"{settings.backbone.name} has no chat template. Use an instruction-tuned model.")
@@ -50,7 +50,7 @@ class ChatLayout(Layout):
 
         # Mistral's tokenizer puts a space in front of any text, which must not happen to each piece of the template.
         self.adds_space = self.input.exact_template and tokenizer.tokenize("a")[0].startswith("▁")
-        closing = _SLOT.split(self._render(2))[-1]
+        closing = SLOT.split(self._render(2))[-1]
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.end_id = next((token for token in self._ids(closing) if token in special), tokenizer.eos_token_id)
         # The model expects its start token first, so the streams go after it.
@@ -92,7 +92,7 @@ class ChatLayout(Layout):
     def _prompt(self, rounds: int) -> list[list[int] | int]:
         """The template's ids, and each utterance's number, for a question after so many rounds."""
         if rounds not in self._prompts:
-            parts = _SLOT.split(self._render(2 * rounds + 1))
+            parts = SLOT.split(self._render(2 * rounds + 1))
             if self.adds_space:  # the utterance that follows a piece brings its own space
                 parts = [part.removesuffix(" ") for part in parts]
             word = "a" * self.adds_space  # and the piece that follows an utterance goes on from a word
@@ -108,8 +108,11 @@ class ChatLayout(Layout):
         shorter, longer = self._prompt(rounds), self._prompt(rounds + 1)
         return longer[: len(shorter) + 1] == [*shorter, 2 * rounds + 1]
 
+    def _content(self, number: int) -> Any:
+        return f"@@{number}@@"
+
     def _render(self, utterances: int) -> str:
-        messages = [{"role": ("user", "assistant")[n % 2], "content": f"@@{n}@@"} for n in range(utterances)]
+        messages = [{"role": ("user", "assistant")[n % 2], "content": self._content(n)} for n in range(utterances)]
         return self.vocabulary.tokenizer.apply_chat_template(
             messages,
             tokenize=False,
@@ -126,12 +129,18 @@ class ChatLayout(Layout):
 class CausalModel(Model):
     """MST-MIXER on Llama, Mistral or Qwen."""
 
-    auto_class = AutoModelForCausalLM
-    layout_class = ChatLayout
+    model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral", "qwen2", "qwen3")
+    auto_class: ClassVar[Any] = AutoModelForCausalLM
+    layout_class: ClassVar[type[Layout]] = ChatLayout
+
+    @property
+    def text_model(self) -> Any:
+        """The language model, without its output layer."""
+        return self.backbone.model
 
     @property
     def layers(self) -> nn.ModuleList:
-        return self.backbone.model.layers
+        return self.text_model.layers
 
     def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
         # Padding comes last, where nothing attends to it, so only packed rows need a mask.
@@ -139,7 +148,7 @@ class CausalModel(Model):
         if batch.packed:
             everywhere = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
             mask = _causal_mask(batch.positions, everywhere, embeddings.dtype)
-        rotary = self.backbone.model.rotary_emb(embeddings, batch.positions)
+        rotary = self.text_model.rotary_emb(embeddings, batch.positions if batch.rotary is None else batch.rotary)
         arguments = {"attention_mask": mask, "position_ids": batch.positions, "position_embeddings": rotary}
         return embeddings, arguments | {"cache": cache}
 
@@ -162,7 +171,7 @@ class CausalModel(Model):
 
     def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
         encoded = self.encode(batch, trace=trace)
-        return self.backbone.model.norm(encoded.hidden), encoded
+        return self.text_model.norm(encoded.hidden), encoded
 
     def start(self, batch: Batch) -> Decoder:
         return CausalDecoder(self, batch)
@@ -180,10 +189,11 @@ class CausalDecoder(Decoder):
 
     def __init__(self, model: CausalModel, batch: Batch) -> None:
         super().__init__(DynamicCache(), batch.mask)
-        self.model, self.prompt_lengths = model, batch.mask.sum(1, keepdim=True)
+        self.model, lengths = model, batch.mask.sum(1, keepdim=True)
+        self.first_positions = lengths if batch.rotary is None else batch.rotary[0].gather(1, lengths - 1) + 1
         hidden = model.encode(batch, with_losses=False, cache=self.cache).hidden
-        last = hidden.take_along_dim(self.prompt_lengths[..., None] - 1, 1)
-        self.log_probs = model.logits(model.backbone.model.norm(last)).log_softmax(-1)
+        last = hidden.take_along_dim(lengths[..., None] - 1, 1)
+        self.log_probs = model.logits(model.text_model.norm(last)).log_softmax(-1)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -191,9 +201,9 @@ class CausalDecoder(Decoder):
 
     def keep(self, examples: Tensor) -> None:
         super().keep(examples)
-        self.prompt_lengths = self.prompt_lengths[examples]
+        self.first_positions = self.first_positions[examples]
 
     def logits(self, tokens: Tensor, attention_mask: Tensor) -> Tensor:
-        positions = (self.prompt_lengths + self.length).expand_as(tokens)
-        output = self.model.backbone.model(tokens, attention_mask, positions, cache=self.cache, use_cache=True)
+        positions = (self.first_positions + self.length).expand_as(tokens)
+        output = self.model.text_model(tokens, attention_mask, positions, cache=self.cache, use_cache=True)
         return self.model.logits(output.last_hidden_state)
