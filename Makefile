@@ -42,6 +42,6 @@ gpu-check: .venv/.core
 	$(INSTALL) ".[meteor,datasets,lora,video,app,dev]"
 	touch $@
 
-.venv/.nltk: .venv/.extras
+.venv/.nltk: .venv/.extras tests/install_nltk_data.py
 	.venv/bin/python tests/install_nltk_data.py
 	touch $@

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from avdialog import Callback, GroupedLinear
+from avdialog import Callback, GroupedLinear, QuestionTask, Reference
 
 
 class Probe(nn.Module):
@@ -83,3 +83,21 @@ def summed(hidden, batch, attention, k):
 class Misnamed(Callback):
     def on_steps(self, state, metrics):
         pass
+
+
+def brevity(answer, references, question, target=3):
+    return -abs(len(answer.split()) - target) - (question == "")
+
+
+def not_a_number(answer, references):
+    return "high"
+
+
+class Quiz(QuestionTask):
+    benchmark = "quiz"
+
+    @classmethod
+    def read_references(cls, path):
+        for number, line in enumerate(path.read_text().splitlines()):
+            video, question, answer, *options = line.split("|")
+            yield Reference(number, video, question, answer, question.split()[0], tuple(options))

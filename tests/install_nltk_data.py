@@ -1,4 +1,4 @@
-"""Put the data that WUPS needs in the virtual environment: from NLTK's own server, or else from conda-forge."""
+"""Put the data of WUPS and SIMMC's BLEU in the virtual environment: from NLTK's server, or else from conda-forge."""
 
 import shutil
 import socket
@@ -10,14 +10,16 @@ from pathlib import Path
 import nltk
 
 from avdialog import UserError
+from avdialog.scoring import sentence_bleu
 from avdialog.scoring.wups import NLTK_DATA, Wups
 
 CONDA_FOLDERS = ["corpora/wordnet", "corpora/omw-1.4", "corpora/stopwords", "taggers/averaged_perceptron_tagger"]
+CONDA_FOLDERS += ["tokenizers/punkt"]
 
 
 def is_installed():
     try:
-        Wups()
+        Wups(), sentence_bleu.tokenizers()
     except UserError:
         return False
     return True
@@ -26,7 +28,7 @@ def is_installed():
 def install(target):
     socket.setdefaulttimeout(30)
     target.mkdir(exist_ok=True)
-    if all(nltk.download(name, str(target), quiet=True) for name in NLTK_DATA):
+    if all(nltk.download(name, str(target), quiet=True) for name in [*NLTK_DATA, sentence_bleu.NLTK_DATA]):
         return
     conda = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
     if not conda:

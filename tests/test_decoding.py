@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from avdialog.config.load import change_settings
 from avdialog.config.settings import DecodeSettings
 from avdialog.inference.answerer import ModelAnswerer, questions_of
-from avdialog.inference.decoding import Consensus, beam_search, sample
-from tests.helpers import blueprint_of, chat_backbone, random_example, split_of
+from avdialog.inference.decoding import Consensus, beam_search, log_likelihoods, sample
+from tests.helpers import blueprint_of, chat_backbone, random_example, split_of, t5_backbone
 
 END, UNKNOWN, WORDS = 0, 1, (2, 3, 4)
 
@@ -147,3 +147,30 @@ def test_an_answer_does_not_depend_on_its_batch(workspace, method, family):
         for size in (1, 6)
     )
     assert alone == together and len(set(alone)) > 1
+
+
+@pytest.mark.parametrize("family", ["bart", "t5", "llama"])
+@pytest.mark.parametrize("per_token", [False, True])
+def test_the_chosen_option_is_the_one_with_the_least_loss(workspace, family, per_token):
+    overrides = {"bart": [], "t5": t5_backbone(), "llama": [*chat_backbone("llama"), "input.one_pass=false"]}[family]
+    blueprint = blueprint_of(*overrides, f"decode.per_token={str(per_token).lower()}")
+    model, questions = blueprint.build().double(), questions_of(split_of(blueprint), blueprint.settings).questions[:6]
+    pool = ["it is the hall .", "it is the attic .", "it is", "red", "they move left .", "blue", "a cup", "yes , jo ."]
+    questions = [question._replace(options=tuple(pool[n : n + 2 + n % 3])) for n, question in enumerate(questions)]
+    answerer = ModelAnswerer(model, blueprint.settings)
+
+    def loss(question, option):
+        batch = blueprint.layout.collate([answerer.example(question, option)])
+        return model(batch).losses["gen_loss"].item() / (len(batch.label_slots) if per_token else 1)
+
+    expected = [min(question.options, key=lambda option: loss(question, option)) for question in questions]
+    assert [answer.text for answer in answerer.answer(questions)] == expected
+
+
+@given(seeds)
+def test_candidates_get_their_log_probabilities_and_share_their_beginnings(seeds):
+    candidates = [[2, 3, END], [2, 3, 4, END], [2, END], [4, END]]
+    padded, decoder = torch.tensor([[*each, -1, -1][:4] for each in candidates]), TableDecoder(seeds)
+    expected = [[log_probability(seed, each) for each in candidates] for seed in seeds]
+    assert_close(log_likelihoods(decoder, padded.expand(len(seeds), -1, -1)).tolist(), expected)
+    assert max(decoder.sizes) == 2 * len(seeds)

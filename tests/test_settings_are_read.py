@@ -8,6 +8,7 @@ from avdialog.config.settings import Block, Settings
 from avdialog.files.atomic import write_text
 from tests.helpers import QUICK, chat_backbone
 from tests.media import tiny_encoder, tiny_llava, tiny_whisper, write_video
+from tests.video_models import tiny_video_model
 
 
 def fields(block):
@@ -46,12 +47,14 @@ def test_each_setting_is_read(ideas, cli, monkeypatch):
 
     write_text(Path("table/train.csv"), "video,question,answer,qid,type\n1,is it,no,0,DB\n")
     cli("evaluate", "--run", "models/a", "dataset={reader = nextqa, test = table/train.csv, streams = []}")
+    cli("evaluate", "--run", "models/a", "--split", "val", "--no-meteor", "decode.method=choose")
     cli("preprocess", "--split", "train", "dataset.reader=table", "dataset.train=table", "streams=null")
 
     write_video("videos/TE0000.mp4", times=[0])
     for kind, model in (("clips", "vjepa2"), ("objects", "sam")):
         extractor = f"extract.{kind}={{kind = {kind}, model = {tiny_encoder(model)}, size = 32, points = 1}}"
         cli("extract", "videos", "--streams", kind, extractor)
+    cli("extract", "videos", "--model", "smolvlm", "--streams", "video", *tiny_video_model("smolvlm"))
     whisper = tiny_whisper("distilled", "hello", 2)
     extractor = f"extract.transcript={{model = {whisper}, speech_detector = {whisper}}}"
     cli("extract", "videos", "--streams", "transcript", extractor)

@@ -291,3 +291,25 @@ def test_windows_lose_no_sample_and_end_in_a_pause():
     windows = list(in_windows(np.array_split(sound, 7), 1000, pause=20))
     assert np.array_equal(np.concatenate(windows), sound) and 880 < len(windows[0]) < 920
     assert [len(window) for window in in_windows([sound], 1000)] == [1000, 1000, 500]
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "bmp", "tif"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "L"])
+def test_a_still_picture_is_one_frame_turned_as_a_viewer_shows_it(tmp_path, suffix, mode):
+    pixels = np.zeros((32, 48, 3), np.uint8)
+    pixels[:16, :16] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6  # turned clockwise
+    picture = Image.fromarray(pixels).convert("RGB" if suffix == "jpg" and mode != "L" else mode)
+    picture.save(path := tmp_path / f"scene %d.{suffix}", exif=exif)
+    video = VideoFile(path)
+    (shown,) = video.pictures(video.row_times(1))
+    expected = pixels if suffix == "bmp" else np.rot90(pixels, -1)  # a BMP holds no orientation
+    assert np.abs(np.asarray(shown, float) - expected).mean() < 3 and not list(video.sound(16000))
+
+
+def test_a_folder_gives_its_pictures_only_if_it_has_no_videos(tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    assert find_videos([tmp_path]) == {"a": tmp_path / "a.png"}
+    write_video(tmp_path / "a.mp4")
+    assert find_videos([tmp_path]) == {"a": tmp_path / "a.mp4"}

@@ -99,6 +99,7 @@ def test_packed_dialogs_with_ears_and_the_mixer_equal_each_alone(family):
         layout.vocabulary.decode(labels).split()
         == "".join(" " * (family == "smolvlm") + t.answer for t in TURNS).split()
     )
+    assert labels == [token for turn in TURNS for token in layout.answer_ids(turn.answer)]  # as choosing scores them
     if family != "llava_onevision":  # whose template spaces earlier answers otherwise
         by_turn = [layout.encode(dialog._replace(seconds=9), [turn], [rows, sound]) for turn in range(3)]
         assert_close(

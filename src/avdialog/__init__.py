@@ -21,6 +21,8 @@ _HOMES = {
     "GroupedLinear": "models.gnn",
     "Mixed": "models.outputs",
     "Callback": "training.callbacks",
+    "QuestionTask": "tasks.questions",
+    "Reference": "tasks.questions",
 }
 __all__ = list(_HOMES)
 

@@ -19,6 +19,7 @@ from avdialog.evaluation.splits import SplitScorer
 from avdialog.files.atomic import read_lines
 from avdialog.inference.answerer import ModelAnswerer, questions_of
 from avdialog.tasks.avsd import question_type
+from tests.benchmark_files import dataset
 from tests.helpers import ROOT, blocks, chat_backbone, read, split_of, t5_backbone
 
 pytestmark = pytest.mark.slow
@@ -74,11 +75,11 @@ def test_blind_tests_name_the_source_of_each_kind_of_question(demo):
 
 def test_with_another_videos_stream_its_questions_fall_to_chance(demo):
     run = Run("models/mixer")
-    dataset = split_of(run.blueprint(), "test")
-    asked, answerer = questions_of(dataset, run.settings), ModelAnswerer(run.load(), run.settings)
+    test = split_of(run.blueprint(), "test")
+    asked, answerer = questions_of(test, run.settings), ModelAnswerer(run.load(), run.settings)
     for name, stream, questions in blind_tests(asked.questions, run.settings):
         if stream and name.startswith("another"):
-            items = SplitScorer(dataset.task, asked.dialogs)(answerer.answer(questions)).items
+            items = SplitScorer(test.task, asked.dialogs)(answerer.answer(questions)).items
             theirs = {topic.question for topic in TOPICS.values() if topic.source == stream}
             for about_it, least, most in [(True, 0.05, 0.4), (False, 0.9, 1)]:  # chance is 0.2
                 right = [item.answer in item.references for item in items if (item.question in theirs) == about_it]
@@ -118,3 +119,10 @@ def test_other_families_learn_the_demo(demo, cli, family):
     references = "data/raw/test_set4DSTC7-AVSD_multiref.json"
     items = score(f"models/{family}/dstc7/answers.json", references, meteor=False).items
     assert sum(item.answer in item.references for item in items) >= 0.9 * len(items)
+
+
+def test_multiple_choice_that_needs_the_streams_is_learned(demo, cli):
+    cli("train", "--tag", "choice", *dataset("nextqa_choice"), "wandb.mode=disabled")
+    assert json.loads(cli("evaluate", "--run", "models/choice", "--json").out)["scores"]["Accuracy"] >= 0.95
+    blind = json.loads(cli("evaluate", "--run", "models/choice", "--json", "dataset.streams=[]").out)
+    assert blind["scores"]["Accuracy"] < 0.35

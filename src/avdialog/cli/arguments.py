@@ -3,7 +3,7 @@
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from avdialog.errors import UserError
 
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from avdialog.config.settings import Settings
     from avdialog.inference.assistants import Assistant
     from avdialog.runs.run import Run
+    from avdialog.tasks.base import Scorer
 
 
 def user_path(text: str) -> Path:
@@ -53,9 +54,7 @@ def preset_settings(args: Namespace, **flags: str) -> "Settings":
 
 
 def add_scoring(parser: ArgumentParser, required: bool = True) -> None:
-    parser.add_argument(
-        "--references", type=user_path, required=required, metavar="FILE", help="JSON, or NExT-QA's CSV"
-    )
+    parser.add_argument("--references", type=user_path, required=required, metavar="FILE", help="of any benchmark")
     parser.add_argument("--extra-references", type=user_path, metavar="FILE", help="NExT-QA's second test references")
     parser.add_argument("--durations", type=user_path, metavar="FILE", help="a table of the videos' seconds")
     parser.add_argument("--no-meteor", action="store_true", help="leave METEOR out; it takes Java and a few seconds")
@@ -65,6 +64,44 @@ def add_scoring(parser: ArgumentParser, required: bool = True) -> None:
 def add_bootstrap(parser: ArgumentParser) -> None:
     parser.add_argument("--dstc", type=int, choices=[7, 8, 10], help="the edition's rules, for references of your own")
     parser.add_argument("--seed", type=_seed, default=0, help="seeds the bootstrap (default: 0)")
+
+
+def add_own_scoring(parser: ArgumentParser) -> None:
+    parser.add_argument("--task", metavar="PATH", help="the dotted path of your own task, which the references are of")
+    parser.add_argument("--own-metric", action="append", default=[], metavar="NAME=PATH", help="a metric of your own")
+    parser.add_argument("--floor-from", type=user_path, metavar="FILE", help="the training split, for the floor")
+
+
+def chosen_scorer(args: Namespace, answers: Any) -> "Scorer":
+    from avdialog.tasks import open_references
+    from avdialog.tasks.questions import QuestionScorer, commonest_answers
+
+    scorer = open_references(args.references, args.dstc, args.durations, args.extra_references, answers, args.task)
+    if args.floor_from:
+        if not isinstance(scorer, QuestionScorer):
+            raise UserError(f"--floor-from: the benchmark of {args.references} has no floor.")
+        training = QuestionScorer(scorer.task, args.floor_from).references
+        scorer.references_used["commonest"] = commonest_answers(training.values())
+    return scorer
+
+
+def chosen_metrics(args: Namespace) -> dict[str, Any]:
+    from avdialog.config.load import from_layers
+    from avdialog.tasks import own_metrics
+
+    return (
+        own_metrics(from_layers([], [f"metrics.{each}" for each in args.own_metric]).metrics) if args.own_metric else {}
+    )
+
+
+def add_systems(parser: ArgumentParser, metavar: str, text: str) -> None:
+    parser.add_argument("--system", nargs="+", action="append", default=[], metavar=("NAME", metavar), help=text)
+
+
+def named_systems(args: Namespace) -> list[tuple[str, list[Path]]]:
+    for (name,) in (words for words in args.system if len(words) == 1):
+        raise UserError(f"--system {name} needs a name and then one or more runs or files of answers.")
+    return [(name, [*map(user_path, paths)]) for name, *paths in args.system]
 
 
 def add_format(parser: ArgumentParser) -> None:

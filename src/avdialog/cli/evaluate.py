@@ -10,10 +10,15 @@ from avdialog.cli.arguments import (
     add_bootstrap,
     add_format,
     add_overrides,
+    add_own_scoring,
     add_run,
     add_scoring,
+    add_systems,
+    chosen_metrics,
     chosen_run,
+    chosen_scorer,
     flag_overrides,
+    named_systems,
     print_notes,
     refuse_with_pretrained,
     shared_evaluations,
@@ -74,6 +79,7 @@ def evaluate_command(args: Namespace) -> None:
 def score_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("answers", type=user_path, metavar="ANSWERS", help="answers in the official format")
     add_scoring(parser)
+    add_own_scoring(parser)
     add_bootstrap(parser)
     add_format(parser)
 
@@ -84,15 +90,11 @@ def score_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog score models/mixer/dstc7/answers.json --references data/raw/test_set4DSTC7-AVSD_multiref.json --no-meteor
     """
-    from avdialog.tasks import score
+    from avdialog.files.text import read_json
 
-    scored = score(
-        args.answers,
-        args.references,
-        meteor=not args.no_meteor,
-        dstc=args.dstc,
-        durations=args.durations,
-        extra_references=args.extra_references,
+    answers = read_json(args.answers)
+    scored = (
+        chosen_scorer(args, answers).score(answers, args.answers, not args.no_meteor).add_metrics(chosen_metrics(args))
     )
     print_summary(scored.summary(args.seed), args.json, args.format)
 
@@ -102,17 +104,11 @@ def compare_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--on", metavar="NAME", help="the runs' evaluation, such as dstc7 (default: the one they share)"
     )
-    parser.add_argument(
-        "--system",
-        nargs="+",
-        action="append",
-        default=[],
-        metavar=("NAME", "ANSWERS"),
-        help="a named system, with a file or a run for each seed; may be repeated",
-    )
+    add_systems(parser, "ANSWERS", "a named system, with a file or a run for each seed; may be repeated")
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
     parser.add_argument("--all-metrics", action="store_true", help="show BLEU-1 to BLEU-3 too")
     add_scoring(parser, required=False)
+    add_own_scoring(parser)
     add_bootstrap(parser)
     add_format(parser)
 
@@ -127,11 +123,14 @@ def compare_command(args: Namespace) -> None:
     from avdialog.files.text import read_json
     from avdialog.report.tables import comparison_records, comparison_table, render, whole_video_note
     from avdialog.scoring.statistics import compare
-    from avdialog.tasks import open_references
 
     files = _systems(args)
-    scorer = args.references and open_references(args.references, args.dstc, args.durations, args.extra_references)
-    evaluations = _evaluations([path for paths in files.values() for path in paths], args.on)
+    evaluations, own = (
+        _evaluations(paths := [path for paths in files.values() for path in paths], args.on),
+        chosen_metrics(args),
+    )
+    first = evaluations[paths[0]] / "answers.json" if paths[0] in evaluations else paths[0]
+    scorer = args.references and chosen_scorer(args, read_json(first))
 
     def scored(path: Path) -> "Scored":
         if path in evaluations:
@@ -142,7 +141,7 @@ def compare_command(args: Namespace) -> None:
             raise UserError(f"{path} is no run or evaluation, so it needs --references.")
         return scorer.score(read_json(path), path, not args.no_meteor)
 
-    systems = {name: [*map(scored, paths)] for name, paths in files.items()}
+    systems = {name: [scored(path).add_metrics(own) for path in theirs] for name, theirs in files.items()}
     comparison = compare(systems, args.seed, args.published)
     if args.json:
         print(json.dumps(comparison, indent=1))
@@ -175,10 +174,7 @@ def _evaluations(paths: list[Path], name: str | None) -> dict[Path, Path]:
 
 def _systems(args: Namespace) -> dict[str, list[Path]]:
     named = list(zip(_short_names(args.answers), ([path] for path in args.answers), strict=True))
-    for name, *paths in args.system:
-        if not paths:
-            raise UserError(f"--system {name} needs a name and then one or more files of answers.")
-        named.append((name, [user_path(path) for path in paths]))
+    named += named_systems(args)
     if not named:
         raise UserError("Give the files of answers to compare.")
     systems: dict[str, list[Path]] = {}

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from avdialog.cli.arguments import add_format, print_notes, shared_evaluations, user_path
+from avdialog.cli.arguments import add_format, add_systems, named_systems, print_notes, user_path
 from avdialog.errors import UserError, suggestion
 
 if TYPE_CHECKING:
@@ -46,9 +46,8 @@ def table_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "runs", nargs="*", type=user_path, metavar="DIR", help="runs, or folders of them (default: models)"
     )
-    parser.add_argument(
-        "--on", action="append", metavar="NAME", help="an evaluation, such as dstc7 (default: all shared)"
-    )
+    add_systems(parser, "RUN", "a named row, of runs with several seeds or on several benchmarks; may be repeated")
+    parser.add_argument("--on", action="append", metavar="NAME", help="a column, such as dstc7 (default: all)")
     parser.add_argument("--metric", action="append", metavar="NAME", help="as in scores.json (default: the main one)")
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
     add_format(parser)
@@ -60,29 +59,31 @@ def table_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog table models/mixer --metric CIDEr --metric Exact --format latex
     """
-    from avdialog.report.runs import by_seed, paper_table, rescore
+    from avdialog.report.runs import by_seed, paper_records, paper_table, rescore, table_columns
     from avdialog.report.tables import render
     from avdialog.scoring.statistics import compare
 
-    runs, asked = _runs(args.runs), args.metric or []
-    comparisons, metrics = {}, {}
-    for name in shared_evaluations(runs, args.on):
-        systems = {
-            system: [rescore(run.folder / name, "METEOR" in asked) for run in group]
-            for system, group in by_seed(runs).items()
-        }
-        first = next(iter(systems.values()))[0]
-        comparisons[name] = compare(systems, published=args.published and bool(first.published))
-        metrics[name] = [metric for metric in asked or [first.main_metric] if metric in first.metrics]
-    for metric in (metric for metric in asked if not any(metric in found for found in metrics.values())):
-        raise UserError(f"These evaluations have no metric {metric}.{suggestion(metric, first.metrics)}")
-    print(render(paper_table(comparisons, metrics), args.format))
+    systems = by_seed(_runs(args.runs)) if args.runs or not args.system else {}
+    systems |= {name: _runs(folders) for name, folders in named_systems(args)}
+    asked, comparisons, metrics, known = args.metric or [], {}, {}, set[str]()
+    for name, column in table_columns(systems, args.on or []).items():
+        scored = {system: [rescore(path, "METEOR" in asked) for path in paths] for system, paths in column.items()}
+        first = next(iter(scored.values()))[0]
+        comparisons[name] = compare(scored, published=args.published and bool(first.published))
+        known.update(shared := next(iter(comparisons[name]["systems"].values()))["scores"])
+        metrics[name] = [metric for metric in asked if metric in shared] or [first.main_metric]
+    for metric in (metric for metric in asked if metric not in known):
+        raise UserError(f"These evaluations have no metric {metric}.{suggestion(metric, known)}")
+    table = (
+        paper_records(comparisons, metrics) if args.format == "csv" else paper_table([*systems], comparisons, metrics)
+    )
+    print(render(table, args.format))
     signatures = (
         s for each in comparisons.values() for system in each["systems"].values() for s in system["signatures"]
     )
     legend = (
         "Scores are x 100, with 95% bootstrap intervals over videos, and over seeds where a row has several. "
-        "A dagger marks p < 0.05 against the first row."
+        "A dagger marks p < 0.05 against a column's first row."
     )
     print_notes([legend, *(f"Signature: {signature}" for signature in dict.fromkeys(signatures))], args.format)
 

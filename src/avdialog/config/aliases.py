@@ -104,7 +104,7 @@ _SIZES = {"base": {"every": 2, "mlp_layers": 2}, "large": {"every": 4, "mlp_laye
 def expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
     """The settings with a plugin's path and its options apart, so that setting one keeps the other."""
     values = copy.deepcopy(values)
-    for section in ("losses", "callbacks"):
+    for section in ("losses", "callbacks", "metrics"):
         if isinstance(block := values.get(section), dict):
             block |= {name: {"path": value} for name, value in block.items() if isinstance(value, str)}
     for section, key in [("mixer", "kind"), ("mixer", "selector"), ("mixer", "gnn"), ("optim", "optimizer")]:

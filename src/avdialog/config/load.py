@@ -148,7 +148,7 @@ def resolve(layers: list[Layer]) -> Settings:
             values = merge(values, {"train": {"effective_batch": None, "accumulation": None}})
         _check_removals(values.get("streams"), layer)
         values = merge(values, layer.values)
-    for key in ("streams", "mixture", "extract", "losses", "callbacks"):
+    for key in ("streams", "mixture", "extract", "losses", "callbacks", "metrics"):
         named = values.get(key) or {}
         if isinstance(named, dict):
             values[key] = {name: block for name, block in named.items() if block is not None}

@@ -139,7 +139,7 @@ class DatasetSettings(Block):
     """Where dialogs and features are, and how to read them."""
 
     reader: str = "avsd"
-    """`avsd`, `nextqa`, `table`, or the dotted path of your own function."""
+    """`avsd`, `nextqa`, `nextqa_choice`, `music_avqa`, `simmc`, `table`, or the dotted path of a function or task."""
     train: UserPath = Path("data/raw/train_set4DSTC7-AVSD.json")
     """Training dialogs."""
     val: UserPath | None = Path("data/raw/valid_set4DSTC7-AVSD.json")
@@ -156,6 +156,8 @@ class DatasetSettings(Block):
     """DSTC10's test file."""
     references: UserPath | None = None
     """The test references; if unset, looked for beside the test file and in `dstc*avsd_eval/data/` there."""
+    one_reference: bool = False
+    """Score AVSD against one reference for each question, from `lbl_<test file>` beside it, instead of six."""
     extra_references: UserPath | None = None
     """NExT-QA's second test references."""
     durations: UserPath | None = None
@@ -258,7 +260,7 @@ class BackboneSettings(Block):
 
 
 class PluginSettings(Block):
-    """A loss or a callback of your own. Any other key is an option, which is passed to it by name."""
+    """A loss, callback or metric of your own. Any other key is an option, which is passed to it by name."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -396,8 +398,8 @@ class TrainSettings(Block):
     """Steps between checkpoints to resume from."""
     keep_epochs: NonNegativeInt = 0
     """Keep the weights of the last so many epochs, to average."""
-    select_by: Literal["gen_loss", "CIDEr", "Bleu_4", "ROUGE_L", "WUPS", "Exact"] = "gen_loss"
-    """The validation metric that picks the best checkpoint."""
+    select_by: str = "gen_loss"
+    """What picks the best checkpoint: `gen_loss`, a score of the task such as `CIDEr`, or a name under `metrics`."""
     validate_every: PositiveInt | None = None
     """Validate every so many steps too, and not only after each epoch."""
     patience: PositiveInt | None = None
@@ -424,8 +426,10 @@ class TrainSettings(Block):
 class DecodeSettings(Block):
     """How answers are generated."""
 
-    method: Literal["beam", "sample", "consensus"] = "beam"
-    """Beam search, one sample, or the candidate that agrees best with many samples."""
+    method: Literal["beam", "sample", "consensus", "choose"] = "beam"
+    """Beam search, one sample, the candidate that agrees best with many samples, or the likeliest training answer."""
+    per_token: bool = False
+    """In choosing, among options too: compare the mean log-probability of the tokens, and not their sum."""
     batch_size: PositiveInt = 32
     """Questions answered together."""
     precision: Literal["float32", "bfloat16"] = "float32"
@@ -493,6 +497,8 @@ class Settings(Block):
     """Your own losses, by name; null removes one."""
     callbacks: dict[Name, PluginSettings] = {}
     """Your own callbacks, by name; null removes one."""
+    metrics: dict[Name, PluginSettings] = {}
+    """Your own metrics, by name; null removes one."""
     dataset: DatasetSettings = DatasetSettings()
     """The dataset to train, validate and test on."""
     mixture: dict[str, DatasetSettings] = {}
@@ -541,9 +547,8 @@ class Settings(Block):
         named |= {
             f"{name}.{key}": getattr(d, key) for name, d in self.datasets.items() for key in ("reader", "transform")
         }
-        named |= {
-            f"{key}.{name}": each.path for key in ("losses", "callbacks") for name, each in getattr(self, key).items()
-        }
+        sections = "losses", "callbacks", "metrics"
+        named |= {f"{key}.{name}": each.path for key in sections for name, each in getattr(self, key).items()}
         named["optim.optimizer"] = self.optim.optimizer
         return {setting: path for setting, path in named.items() if path and re.search("[.:]", path)}
 
@@ -575,6 +580,8 @@ class Settings(Block):
                 raise ValueError(f"train.{setting} needs train.{needed}")
         if taken := self.losses.keys() & {*Settings.model_fields["loss_weights"].default, *LOGGED_NAMES}:
             raise ValueError(f"a loss cannot be named {taken.pop()}")
+        if taken := self.metrics.keys() & {*Settings.model_fields["loss_weights"].default, *self.losses}:
+            raise ValueError(f"a metric cannot be named like the loss {taken.pop()}")
         if len({dataset.weight is None for dataset in self.datasets.values()}) > 1:
             raise ValueError("give a weight to dataset and to every dataset in the mixture, or to none")
         return self

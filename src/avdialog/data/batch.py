@@ -98,7 +98,7 @@ def collate(
         owners[row, offset : offset + len(example.labels)] = index
         if example.noise is not None:
             noise[span] = example.noise
-        if rotary is not None:
+        if rotary is not None and example.rotary is not None:
             rotary[:, *span] = example.rotary
 
     states, starts, counts = np.array([example.modalities for example in examples], np.int64).transpose(2, 0, 1)

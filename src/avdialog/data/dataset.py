@@ -42,6 +42,10 @@ class DialogDataset:
     def videos(self) -> list[str]:
         return list(dict.fromkeys(self.store.dialogs[dialog].video for dialog, _ in self.turns))
 
+    def dialogs(self) -> list[Dialog]:
+        """For each turn that is asked, its dialog up to it."""
+        return [self.store.dialogs[dialog].until(turn) for dialog, turn in self.turns]
+
     def answers(self) -> list[str]:
         return [self.store.dialogs[dialog].turns[turn].answer or "" for dialog, turn in self.turns]
 
@@ -121,10 +125,10 @@ def asked_turns(dialogs: list[Dialog], task: Task, excluded: Set[str] = frozense
     split, blank = task.split, 0
     held_out = held_out_videos(dialogs, task.settings.holdout if split != "test" else 0)
     for index, dialog in enumerate(dialogs):
-        key = video_key(dialog.video)
-        if (split == "train" and (key in held_out or key in excluded)) or (
-            split == "val" and held_out and key not in held_out
-        ):
+        keys = [*map(video_key, task.videos_of(dialog))]  # of its history too, whose answers a model would read
+        if split == "train" and any(key in held_out or key in excluded for key in keys):
+            continue
+        if split == "val" and held_out and keys[-1] not in held_out:
             continue
         for turn in range(dialog.first_asked, len(dialog.turns)):
             question, answer, _ = dialog.turns[turn]

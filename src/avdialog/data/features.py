@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from avdialog.data.arrays import (
 )
 from avdialog.errors import UserError, some_of
 from avdialog.files.extracted import TRANSCRIPT, Origin, Stream, describe_origin, read_record
-from avdialog.files.videos import video_key
+from avdialog.files.videos import PICTURE_SUFFIXES, video_key
 from avdialog.tasks.base import Dialog
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,8 @@ class StreamFiles:
                 self._found.setdefault(video_key(video), []).append((place, video, location))
 
     def find(self, video: str) -> Location | None:
+        if video not in self._found and video.lower().endswith(PICTURE_SUFFIXES):
+            video = PureWindowsPath(video).stem
         found = self._found.get(video_key(video), [])
         found = [entry for entry in found if entry[1] == video] or found
         rivals = [location for place, _, location in found if place == found[0][0]]

@@ -57,6 +57,10 @@ class Layout(ABC):
             return collate(examples, self.pad_id)
         return collate(examples, self.pad_id, self.pack_length, self.padded_to, self.positions)
 
+    def answer_ids(self, answer: str) -> list[int]:
+        """The labels of an answer, which no prompt changes."""
+        return [*self.vocabulary.encode(answer), self.end_id]
+
     def caption(self, dialog: TokenDialog) -> list[int]:
         return [token for part in self.input.descriptions(dialog.caption, dialog.summary) for token in part]
 

@@ -19,6 +19,7 @@ from avdialog.inference.answerer import ModelAnswerer, inference
 from avdialog.inference.assistants import Assistant, RunAssistant
 from avdialog.report.html import write_report
 from avdialog.report.plots import choose_examples, pictures_of
+from avdialog.report.runs import OWN_SCORES, write_own_scores
 from avdialog.runs.run import Run, read_metrics
 from avdialog.runtime.devices import start_accelerator
 from avdialog.scoring.statistics import Scored
@@ -28,7 +29,7 @@ from avdialog.tasks.base import Answer, Task
 log = logging.getLogger(__name__)
 
 
-RESULT_FILES = ("answers.json", "own_references.json", "scores.json", "report.html")
+RESULT_FILES = ("answers.json", "own_references.json", OWN_SCORES, "scores.json", "report.html")
 
 
 class Evaluation(NamedTuple):
@@ -69,11 +70,13 @@ def evaluate_assistant(
     settings = assistant.settings
     source = Source(settings, split)
     task, asked = source.task, assistant.questions(source)
-    scorer = SplitScorer(task, asked.dialogs)
+    scorer = SplitScorer(task, asked.dialogs, settings.metrics)
+    if scorer.scorer and "commonest" in scorer.scorer.references_used:
+        scorer.scorer.references_used["commonest"] = assistant.commonest(task)
     if blind and not scorer:
         raise UserError(f"Blind tests need references, and there are none for {source.path}. Use --references.")
     choices = _choices(assistant, task, scorer.dry_run())
-    pictured_indices, marks = choose_examples(asked.questions, pictured), assistant.marks(asked)
+    pictured_indices, marks = choose_examples(asked.questions, pictured), task.marks(settings) + assistant.marks(asked)
     out = out or assistant.folder / "-".join(
         filter(None, [task.name, checkpoint, fingerprint(choices, 6) if choices else None])
     )
@@ -112,6 +115,8 @@ def evaluate_assistant(
                 summary["blind"] = summarise(scored, [(name, changed, scorer(each)) for name, changed, each in blinded])
             elif "blind" in earlier and earlier["signature"] == summary["signature"]:
                 summary["blind"] = earlier["blind"]
+            if settings.metrics or "own_task" in scorer.scorer.references_used:
+                write_own_scores(out, scored, list(settings.metrics))
             write_json(out / "scores.json", summary)
         else:
             log.info(
@@ -139,14 +144,14 @@ def _choices(assistant: Assistant, task: Task, dry_run: Scored | None) -> dict[s
     }
     if task.split != "test" and changes.keys() & {"dataset.references", "dataset.extra_references"}:
         raise UserError(f"References are for the test split. The {task.split} split is scored against its own answers.")
-    if task.name != task.split:  # it names the edition
-        changes.pop("dataset.dstc", None)
+    if task.name != task.split:  # it names the edition and the protocol
+        changes = {key: value for key, value in changes.items() if key not in ("dataset.dstc", "dataset.one_reference")}
     if "dataset.references" in changes and assistant.defaults and task.references:
         usual = get_task(
             task.settings.model_copy(update={"references": assistant.defaults.dataset.references}), task.split
         )
         is_usual = usual.references and usual.references.resolve() == task.references.resolve()
-        if is_usual or (dry_run and dry_run.official):
+        if is_usual or (dry_run and dry_run.official and not task.settings.one_reference):
             del changes["dataset.references"]
     return changes if assistant.defaults else changes | assistant.facts
 

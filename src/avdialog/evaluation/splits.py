@@ -1,7 +1,7 @@
 """A model on a whole split: its answers, their scores and its losses, with the work shared among processes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from avdialog.config.settings import Settings
+from avdialog.config.settings import PluginSettings
 from avdialog.data.dataset import DialogDataset
 from avdialog.errors import UserError
 from avdialog.files.atomic import append_lines, read_lines
@@ -17,6 +17,7 @@ from avdialog.inference.answerer import Answerer, ModelAnswerer, Question, check
 from avdialog.models.mst_mixer import Model, mean_losses
 from avdialog.progress import progress_bar
 from avdialog.scoring.statistics import Scored
+from avdialog.tasks import own_metrics
 from avdialog.tasks.base import Answer, Dialog, Scorer, Task
 
 log = logging.getLogger(__name__)
@@ -25,8 +26,8 @@ log = logging.getLogger(__name__)
 class SplitScorer:
     """Scores answers to a split's questions: by its references, or else by the answers that its dialogs have."""
 
-    def __init__(self, task: Task, dialogs: Sequence[Dialog]) -> None:
-        self.task, self.dialogs = task, dialogs
+    def __init__(self, task: Task, dialogs: Sequence[Dialog], metrics: Mapping[str, PluginSettings] = {}) -> None:
+        self.task, self.dialogs, self.metrics = task, dialogs, own_metrics(metrics)
         self.scored = [index for index, dialog in enumerate(dialogs) if task.references or dialog.turns[-1].answer]
         self.scorer: Scorer | None = task.scorer([dialogs[index] for index in self.scored]) if self.scored else None
 
@@ -39,11 +40,12 @@ class SplitScorer:
         scored = self.scorer.score(self._formatted(answers), self.task.source or Path(), meteor)
         if unscored := len(self.dialogs) - len(self.scored):
             scored.marks.append(f"without-reference:{unscored}")
-        return scored
+        return scored.add_metrics(self.metrics)
 
     def dry_run(self) -> Scored | None:
         """Score empty answers, to find out now, not after an hour of answering, whether the references fit."""
-        return self([Answer("")] * len(self.dialogs)) if self else None
+        empty = self._formatted([Answer("")] * len(self.dialogs))
+        return self.scorer.score(empty, self.task.source or Path(), False) if self.scorer else None
 
     def own_references(self) -> Any:
         """The dialogs' own answers in the official format, where those are what is scored against."""
@@ -105,15 +107,9 @@ def measure_losses(model: Model, dataset: DialogDataset, batch_size: int, accele
     return mean_losses({name: float(value.sum()) for name, value in values.items()}, sum(tokens), len(order))
 
 
-def measure_scores(
-    model: Model, dataset: DialogDataset, settings: Settings, accelerator: Accelerator
-) -> dict[str, float]:
-    """The scores of beam search's answers, without METEOR."""
-    questions, dialogs, _ = questions_of(dataset, settings)
-    answerer = ModelAnswerer(model, with_beam_search(settings))
-    return SplitScorer(dataset.task, dialogs)(answer_all(answerer, questions, accelerator)).scores
-
-
-def with_beam_search(settings: Settings) -> Settings:
-    """The settings that validation answers with, whatever `decode.method` is."""
-    return settings.model_copy(update={"decode": settings.decode.model_copy(update={"method": "beam"})})
+def measure_scores(answerer: ModelAnswerer, dataset: DialogDataset, accelerator: Accelerator) -> dict[str, float]:
+    """The scores of a split's answers, without METEOR."""
+    questions, dialogs, _ = questions_of(dataset, answerer.settings)
+    return SplitScorer(dataset.task, dialogs, answerer.settings.metrics)(
+        answer_all(answerer, questions, accelerator)
+    ).scores

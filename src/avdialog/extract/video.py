@@ -1,5 +1,6 @@
-"""A video file's pictures and sound as a player shows them, read a little at a time."""
+"""A video file's pictures and sound as a player shows them, read a little at a time. A still picture is one frame."""
 
+import io
 import itertools
 import logging
 import math
@@ -17,7 +18,8 @@ import numpy as np
 
 from avdialog.errors import UserError, import_extra
 from avdialog.extract.downmix import Downmix
-from avdialog.files.text import refuse_lfs_pointer
+from avdialog.files.text import read_bytes, refuse_lfs_pointer
+from avdialog.files.videos import PICTURE_SUFFIXES
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -29,7 +31,7 @@ MAX_SECONDS = 24 * 3600
 LONGEST_SIDE = 1024  # larger pictures are scaled down as they are decoded
 
 # No playlists, which would make the decoder open other files and addresses.
-_FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif"
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,png_pipe,jpeg_pipe,webp_pipe,bmp_pipe,tiff_pipe"
 _JOINABLE = ("mpeg", "mpegts")  # their timestamps may start again anywhere
 _GAP_SECONDS = 0.1  # a shorter jump in the timestamps is rounding
 _JUMP_SECONDS = 10  # a longer one is a join and not a pause, as for the ffmpeg command
@@ -167,7 +169,9 @@ class VideoFile:
                     raise UserError(f"{self.path} is empty.")
                 refuse_lfs_pointer(self.path)
                 options = {"format_whitelist": _FORMATS}
-                with self._av.open(file, container_options=options, metadata_errors="ignore") as container:
+                # Given a picture's name, FFmpeg would take it for the pattern of a numbered series.
+                source = io.BytesIO(read_bytes(self.path)) if self.path.suffix.lower() in PICTURE_SUFFIXES else file
+                with self._av.open(source, container_options=options, metadata_errors="ignore") as container:
                     yield container
         except self._av.FFmpegError as error:
             raise UserError(f"{self.path} is damaged, or is not a video: {error.strerror}.") from error

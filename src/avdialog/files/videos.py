@@ -14,6 +14,7 @@ VIDEO_SUFFIXES = (
     *(".mp4", ".mov", ".m4v", ".3gp", ".mkv", ".webm", ".avi", ".mpg"),
     *(".mpeg", ".ts", ".mts", ".m2ts", ".flv", ".wmv", ".ogv", ".gif"),
 )
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
 
 def video_name(path: str) -> str:
@@ -39,12 +40,14 @@ def find_videos(places: Iterable[Path]) -> dict[str, Path]:
 
 
 def _videos_in(folder: Path) -> list[Path]:
+    """Its videos, or if it has none its pictures: beside videos, those would be thumbnails."""
     files = list(_files_in(folder, set()))
-    if others := [path.name for path in files if path.suffix.lower() not in VIDEO_SUFFIXES]:
+    suffixes = VIDEO_SUFFIXES if any(path.suffix.lower() in VIDEO_SUFFIXES for path in files) else PICTURE_SUFFIXES
+    if others := [path.name for path in files if path.suffix.lower() not in suffixes]:
         log.info("%s: not taken for videos, by their extension: %s.", folder, some_of(others))
     if len(others) == len(files):
-        raise UserError(f"{folder} holds no videos ({' '.join(VIDEO_SUFFIXES)}).")
-    return [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES]
+        raise UserError(f"{folder} holds no videos or pictures ({' '.join(VIDEO_SUFFIXES + PICTURE_SUFFIXES)}).")
+    return [path for path in files if path.suffix.lower() in suffixes]
 
 
 def _files_in(folder: Path, visited: set[Path]) -> Iterator[Path]:

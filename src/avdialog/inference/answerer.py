@@ -5,6 +5,7 @@ import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -14,22 +15,24 @@ import torch
 from avdialog.config.settings import Settings, StreamSettings
 from avdialog.data.arrays import row_indices
 from avdialog.data.batch import IGNORED, Example
-from avdialog.data.dataset import DialogDataset
+from avdialog.data.dataset import DialogDataset, asked_turns
 from avdialog.data.features import Timeline
 from avdialog.errors import UserError, some_of
 from avdialog.files.videos import video_key
-from avdialog.inference.decoding import Consensus, beam_search, sample
+from avdialog.inference.decoding import NO_TOKEN, Consensus, beam_search, log_likelihoods, sample
 from avdialog.models.decoder import Decoder
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Outputs
 from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.execution import cast_once, computing
 from avdialog.scoring.spans import Span, read_durations
+from avdialog.tasks import get_task
 from avdialog.tasks.base import Answer, Dialog, TruncatedAnswer
 
 log = logging.getLogger(__name__)
 
 
+MOST_CANDIDATES = 2048  # in a closed set, and in a batch: each has a row of logits
 SPAN_CELLS = 200  # a time span is a whole number of these parts of the video
 
 
@@ -41,6 +44,7 @@ class Question(NamedTuple):
     timeline: Timeline | None = None  # given where a time span is wanted
     file: Path | None = None  # the video, for a model that reads it itself
     seconds: float = 0  # its length, as far as `extract` recorded it
+    options: tuple[str, ...] = ()  # the answers to choose among, if it is multiple choice
 
 
 class QuestionSet(NamedTuple):
@@ -63,8 +67,7 @@ class Answerer(Protocol):
 
 def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
     """A dataset's questions with their streams, and with their timelines if its benchmark wants time spans."""
-    store = dataset.store
-    dialogs = [store.dialogs[dialog].until(turn) for dialog, turn in dataset.turns]
+    store, dialogs = dataset.store, dataset.dialogs()
     timelines: dict[str, Timeline | None] = {}
     if dataset.task.wants_spans and any(stream.timed for stream in settings.streams.values()):
         timelines = timelines_of(dataset, settings, dataset.videos)
@@ -72,7 +75,13 @@ def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
             message = "%d videos have no known duration, so no time span (%s). Use --durations."
             log.warning(message, len(unknown), some_of(unknown))
     questions = [
-        Question(d.asking(d.first_asked), store.rows(d.video), timelines.get(d.video), seconds=store.seconds(d.video))
+        Question(
+            d.asking(d.first_asked),
+            store.rows(d.video),
+            timelines.get(d.video),
+            seconds=store.seconds(d.video),
+            options=dataset.task.options(d),
+        )
         for d in dialogs
     ]
     return QuestionSet(questions, dialogs, dataset)
@@ -89,6 +98,19 @@ def timelines_of(dataset: DialogDataset, settings: Settings, videos: Iterable[st
     return timelines
 
 
+def needed_answers(settings: Settings, recorded: Sequence[str] = ()) -> Sequence[str]:
+    """The training answers, if the way of decoding needs them: those that a run recorded, or else `dataset.train`'s."""
+    decode = settings.decode
+    if not (decode.method == "choose" or (decode.method == "consensus" and decode.metric == "CIDEr")):
+        return ()
+    if recorded:
+        return recorded
+    log.info("decode.method = %s takes the training answers from %s.", decode.method, settings.dataset.train)
+    task = get_task(settings.dataset, "train")
+    dialogs = task.dialogs()
+    return [dialogs[dialog].turns[turn].answer or "" for dialog, turn in asked_turns(dialogs, task)]
+
+
 class ModelAnswerer:
     """An `Answerer` that decodes with a `Model`, in batches of questions of about one length."""
 
@@ -98,15 +120,26 @@ class ModelAnswerer:
         unknown = self.vocabulary.tokenizer.unk_token_id
         self.banned = [] if unknown in (None, self.layout.end_id) else [unknown]
         self.consensus = Consensus(self.decode.metric, training_answers) if self.decode.method == "consensus" else None
+        self.closed_set = tuple(sorted(set(training_answers))) if self.decode.method == "choose" else ()
+        self._candidate_ids = lru_cache(4 * MOST_CANDIDATES)(self.layout.answer_ids)
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
+        if self.decode.method == "choose" and not all(question.options for question in questions):
+            if not 0 < len(self.closed_set) <= MOST_CANDIDATES:
+                raise UserError(
+                    f"decode.method = choose takes 1 to {MOST_CANDIDATES:,} different training answers, "
+                    f"and there are {len(self.closed_set):,}."
+                )
+            questions = [question._replace(options=question.options or self.closed_set) for question in questions]
+        most = max((len(question.options) for question in questions), default=0)
+        size = min(self.decode.batch_size, max(1, MOST_CANDIDATES // most)) if most else self.decode.batch_size
         examples = [self.example(question) for question in questions]
         order = sorted(range(len(examples)), key=lambda index: -len(examples[index].ids))
         answers: dict[int, Answer] = {}
         torch.manual_seed(self.settings.seed)  # for the ablation with random graphs
         with inference(self.model, self.decode.precision, self.settings.cpu_speedups):
-            for start in range(0, len(order), self.decode.batch_size):
-                chosen = order[start : start + self.decode.batch_size]
+            for start in range(0, len(order), size):
+                chosen = order[start : start + size]
                 made = self._answer_batch([questions[index] for index in chosen], [examples[index] for index in chosen])
                 answers |= dict(zip(chosen, made, strict=True))
                 if listener:
@@ -153,14 +186,28 @@ class ModelAnswerer:
             uniforms = np.stack([np.random.default_rng(seed).random((count, decode.max_length)) for seed in seeds])
             return [[*map(text, drawn)] for drawn in sample(start(), torch.from_numpy(uniforms), decode, *rules)]
 
-        if decode.method == "sample":
+        if questions[0].options:
+            texts = self._choose(start(), [question.options for question in questions])
+        elif decode.method == "sample":
             texts = [drawn[0] for drawn in samples(1)]
         else:
             texts = [*map(text, beam_search(start(), decode, *rules))]
-        if self.consensus:
+        if self.consensus and not questions[0].options:
             texts = [*map(self.consensus.choose, texts, samples(decode.samples))]
         spans = self._spans(questions, texts)
         return [(TruncatedAnswer if t in truncated else Answer)(t, span) for t, span in zip(texts, spans, strict=True)]
+
+    def _choose(self, decoder: Decoder, options: list[tuple[str, ...]]) -> list[str]:
+        """The likeliest of each question's options; of equally likely ones, the first."""
+        ids = [[self._candidate_ids(option.strip()) for option in theirs] for theirs in options]
+        candidates = np.full((len(ids), max(map(len, ids)), max(len(each) for row in ids for each in row)), NO_TOKEN)
+        for row, theirs in zip(candidates, ids, strict=True):
+            for slot, each in zip(row, theirs, strict=False):
+                slot[: len(each)] = each
+        scores = log_likelihoods(decoder, torch.from_numpy(candidates).to(self.model.device)).cpu().numpy()
+        if self.decode.per_token:
+            scores /= np.maximum((candidates != NO_TOKEN).sum(-1), 1)
+        return [theirs[row[: len(theirs)].argmax()] for row, theirs in zip(scores, options, strict=True)]
 
     def _spans(self, questions: list[Question], texts: list[str]) -> list[Span | None]:
         if not any(question.timeline for question in questions):

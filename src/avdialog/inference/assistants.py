@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from avdialog.config.load import change_settings, load_settings
-from avdialog.config.settings import ExtractorSettings, Settings
+from avdialog.config.settings import DatasetSettings, ExtractorSettings, Settings
 from avdialog.data.arrays import as_rows
 from avdialog.data.dataset import asked_turns, open_split
 from avdialog.data.features import Features, Problems, keep_rows, with_transcripts
@@ -23,14 +23,22 @@ from avdialog.extract.video import VideoFile
 from avdialog.files.extracted import TRANSCRIPT, Stream, describe_origin
 from avdialog.files.text import as_text
 from avdialog.files.videos import find_videos, fingerprint_of, video_key, video_name
-from avdialog.inference.answerer import Answerer, ModelAnswerer, Question, QuestionSet, questions_of, timeline
+from avdialog.inference.answerer import (
+    Answerer,
+    ModelAnswerer,
+    Question,
+    QuestionSet,
+    needed_answers,
+    questions_of,
+    timeline,
+)
 from avdialog.inference.pretrained import load_untrained
 from avdialog.models.build import Blueprint
 from avdialog.runs.run import Run
 from avdialog.runtime.devices import best_device
 from avdialog.scoring.spans import read_durations
 from avdialog.tasks import get_task
-from avdialog.tasks.base import Answer, Dialog, Turn
+from avdialog.tasks.base import Answer, Dialog, Task, Turn
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +114,18 @@ class Assistant(ABC):
         """The caveats that belong in the signature of these questions' scores."""
         return []
 
+    def commonest(self, task: Task) -> dict[str, Any] | None:
+        """The commonest training answers of the task, for its floor, if they can be had."""
+        training = get_task(task.settings, "train")
+        if (
+            type(task).commonest is Task.commonest
+            or not training.exists()
+            or training.source == DatasetSettings().train
+        ):
+            return None
+        dialogs = training.dialogs()
+        return training.commonest([dialogs[dialog].until(turn) for dialog, turn in asked_turns(dialogs, training)])
+
 
 class RunAssistant(Assistant):
     """A trained run. It extracts a video's streams as for training, or reads them from the folder `features`."""
@@ -137,17 +157,13 @@ class RunAssistant(Assistant):
         return Extraction({name: self._extractor(name) for name in names}, best_device(self.settings.cpu))
 
     def load(self, device: torch.device) -> ModelAnswerer:
-        settings, training_answers = self.settings, []
-        if settings.decode.method == "consensus" and settings.decode.metric == "CIDEr":
-            training_answers = self.run.training_answers()
-            if not training_answers:  # an imported run
-                log.info("Consensus takes its n-gram weights from the answers in dataset.train.")
-                task = get_task(settings.dataset, "train")
-                dialogs = task.dialogs()
-                training_answers = [
-                    dialogs[dialog].turns[turn].answer or "" for dialog, turn in asked_turns(dialogs, task)
-                ]
-        return ModelAnswerer(self.run.load(self.weights.stem, self.blueprint).to(device), settings, training_answers)
+        settings, run = self.settings, self.run
+        closed = settings.decode.method == "choose" and run.answers_of(settings.dataset).get("closed_set")
+        answers = needed_answers(settings, closed or run.training_answers())
+        return ModelAnswerer(run.load(self.weights.stem, self.blueprint).to(device), settings, answers)
+
+    def commonest(self, task: Task) -> dict[str, Any] | None:
+        return self.run.answers_of(task.settings).get("commonest") or super().commonest(task)
 
     def questions(self, source: Source) -> QuestionSet:
         dataset = open_split(source, self.blueprint.layout)
@@ -179,8 +195,9 @@ class RunAssistant(Assistant):
         if run.training_videos() is None:
             log.info("%s does not record its training videos, so an overlap with these would go unmarked.", run.folder)
         elif seen := run.trained_on(asked.dataset.videos):
-            log.warning("%s was trained on %d of these videos: %s.", run.folder, len(seen), some_of(seen))
-            marks.append(f"trained-on-videos:{len(seen)}")
+            level = logging.INFO if asked.dataset.task.shares_videos else logging.WARNING
+            log.log(level, "%s was trained on %d of these videos: %s.", run.folder, len(seen), some_of(seen))
+            marks += [f"trained-on-videos:{len(seen)}"] * (level == logging.WARNING)
         return marks + [f"no-{name}" for name, count in store.absent_counts().items() if count == len(store.extents)]
 
     def look(self, video: Path, dialog: Dialog, warnings: list[str]) -> Question:
@@ -269,9 +286,11 @@ class PretrainedAssistant(Assistant):
             raise UserError(
                 f"{self.videos} lacks {len(missing)} of the {len(wanted)} videos of {source.path}: {some_of(missing)}."
             )
-        return QuestionSet(
-            [Question(d.asking(d.first_asked), [], file=files[video_key(d.video)]) for d in dialogs], dialogs
-        )
+        questions = [
+            Question(d.asking(d.first_asked), [], file=files[video_key(d.video)], options=source.task.options(d))
+            for d in dialogs
+        ]
+        return QuestionSet(questions, dialogs)
 
     def inputs(self, asked: QuestionSet) -> Any:
         files = dict.fromkeys(question.file for question in asked.questions if question.file)

@@ -1,4 +1,4 @@
-"""From next-token probabilities to answers: beam search, sampling and consensus.
+"""From next-token probabilities to answers: beam search, sampling, consensus, and choosing among given answers.
 
 Shapes: E examples that are still being decoded, B hypotheses of each, S samples of each.
 """
@@ -89,6 +89,23 @@ def sample(
         distinct, hypotheses = _unique_in_rows(extensions)
         decoder.extend(distinct // vocabulary, distinct % vocabulary)
     return [[[token for token in answer if token != NO_TOKEN] for answer in row] for row in drawn.tolist()]
+
+
+def log_likelihoods(decoder: Decoder, candidates: Tensor) -> Tensor:
+    """The log-probability [E, S] of each of `candidates` [E, S, length], which `NO_TOKEN` pads.
+
+    The input is encoded once for all, and candidates that begin alike are one hypothesis for as long as they agree.
+    """
+    vocabulary = decoder.log_probs.shape[-1]
+    scores = torch.zeros_like(candidates[..., 0], dtype=torch.float64)
+    hypotheses = torch.zeros_like(candidates[..., 0])
+    for length, words in enumerate(candidates.unbind(-1), 1):
+        extensions = hypotheses * vocabulary + words.clamp_min(0)
+        scores += torch.where(words != NO_TOKEN, decoder.log_probs.flatten(1).gather(1, extensions), 0)
+        if length < candidates.shape[-1]:
+            distinct, hypotheses = _unique_in_rows(torch.where(candidates[..., length] != NO_TOKEN, extensions, 0))
+            decoder.extend(distinct // vocabulary, distinct % vocabulary)
+    return scores
 
 
 def _token_bias(log_probs: Tensor, banned: list[int]) -> Tensor:

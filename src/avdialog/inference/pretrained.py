@@ -22,7 +22,7 @@ from avdialog.extract.video import VideoFile
 from avdialog.files.extracted import TRANSCRIPT
 from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.files.videos import fingerprint_of
-from avdialog.inference.answerer import Answerer, Listener, ModelAnswerer, Question
+from avdialog.inference.answerer import Answerer, Listener, ModelAnswerer, Question, needed_answers
 from avdialog.models.backbones.video import VideoModel
 from avdialog.models.build import Blueprint, families
 from avdialog.tasks.base import Answer, Dialog, TruncatedAnswer
@@ -71,7 +71,7 @@ class UntrainedBackbone:
         model = Blueprint(reading_caption).build()
         for weight in model.parameters():  # and not the buffers, as rotary frequencies need their digits
             weight.data = weight.data.to(getattr(torch, settings.decode.precision))
-        self.answerer = ModelAnswerer(model.to(device), reading_caption)
+        self.answerer = ModelAnswerer(model.to(device), reading_caption, needed_answers(settings))
         self._watch = lru_cache(KEPT_VIDEOS)(self._watch_once)
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
@@ -118,6 +118,8 @@ class LibraryAnswerer:
         answers = []
         for index, question in enumerate(questions):
             assert question.file is not None
+            if question.options:
+                raise UserError(f"To choose among options, a model must be of these types: {', '.join(families())}.")
             frames, heard = self._watch(question.file, fingerprint_of(question.file))
             answers.append(self._generate(_described(question.dialog, heard, self.settings), frames))
             if listener:

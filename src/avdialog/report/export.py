@@ -49,10 +49,14 @@ def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
     """Write the folder, with no optimiser state, training text, path of this machine, or plugin of training alone."""
     check_free(out)
     weights = run.checkpoint(checkpoint)
-    settings = run.settings.model_dump(mode="json", exclude={"losses", "callbacks", "runs", "processed", "wandb"})
+    settings = run.settings.model_dump(
+        mode="json", exclude={"losses", "callbacks", "metrics", "runs", "processed", "wandb"}
+    )
     settings["loss_weights"] = {
         name: w for name, w in run.settings.loss_weights.items() if name not in run.settings.losses
     }
+    if settings["train"]["select_by"] in run.settings.metrics:
+        del settings["train"]["select_by"]
     settings["optim"] |= {"optimizer": "adamw", "optimizer_options": {}}
     for stream in settings["streams"].values():
         stream |= {
@@ -62,6 +66,8 @@ def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
     with replacing(out) as draft:
         write_json(draft / "run.json", _without_paths(run.description | stamp("run") | facts))
         write_json(draft / "training_videos.json", run.training_videos())
+        if run.settings.decode.method == "choose":  # it could not answer without them
+            write_json(draft / "answer_sets.json", {run.settings.dataset.reader: run.answers_of(run.settings.dataset)})
         shutil.copytree(run.folder / "backbone", draft / "backbone")
         for path in draft.glob("backbone/*config.json"):
             write_json(path, _without_paths(json.loads(path.read_bytes())))

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 from avdialog.config.hocon import flatten
 from avdialog.config.settings import FREE_ON_RESUME
 from avdialog.errors import UserError
+from avdialog.files.atomic import write_json
 from avdialog.files.formats import fingerprint, read_stamped
 from avdialog.files.text import read_json
 from avdialog.models.mst_mixer import GENERATION
-from avdialog.report.tables import Table, bracketed, label_of, points
+from avdialog.report.tables import Table, bracketed, comparison_records, label_of, points, quoted_rows
 from avdialog.runs.run import Run, read_metrics
-from avdialog.scoring.statistics import Scored
+from avdialog.scoring.statistics import Item, Scored, mean_of
 from avdialog.tasks import open_references
 from avdialog.tasks.base import Scorer
+
+OWN_SCORES = "own_scores.json"
 
 Systems = dict[str, list[Run]]  # runs that differ in their seed alone, by name
 
@@ -90,38 +94,107 @@ def by_seed(runs: Sequence[Run]) -> Systems:
     return systems
 
 
+def write_own_scores(evaluation: Path, scored: Scored, names: list[str]) -> None:
+    """Keep each question's values of the user's own metrics and task, so that comparing runs imports no code."""
+    own = {key: getattr(scored, key) for key in ("benchmark", "references", "main_metric", "items")}
+    kept = [*scored.statistics] if scored.floor else names
+    own |= {"values": {name: scored.statistics[name].each().tolist() for name in kept}}
+    write_json(evaluation / OWN_SCORES, own | {"floor": scored.floor and scored.floor.each().tolist()})
+
+
 def rescore(evaluation: Path, meteor: bool, scorer: Scorer | None = None) -> Scored:
     """An evaluation's answers scored again, with its caveats: by `scorer`, or else by the references that it used."""
     summary = read_stamped(evaluation / "scores.json", "scores") if (evaluation / "scores.json").exists() else {}
-    if scorer is None:
-        if not (used := summary.get("references")):
-            raise UserError(f"{evaluation} records no references. Name them with --references, or evaluate again.")
+    own = read_json(evaluation / OWN_SCORES) if (evaluation / OWN_SCORES).exists() else {}
+    answers, used = read_json(evaluation / "answers.json"), summary.get("references", {})
+    if scorer is None and not used:
+        raise UserError(f"{evaluation} records no references. Name them with --references, or evaluate again.")
+    if scorer is None and not used.get("own_task"):
         file, durations, extra = (
             used.get(key) and Path(used[key]) for key in ("file", "durations", "extra_references")
         )
-        scorer = open_references(file or evaluation / "own_references.json", used.get("dstc"), durations, extra)
-    scored = scorer.score(read_json(evaluation / "answers.json"), evaluation / "answers.json", meteor)
+        scorer = open_references(
+            file or evaluation / "own_references.json", used.get("dstc"), durations, extra, answers
+        )
+        scorer.references_used |= used
+    if scorer:
+        scored = scorer.score(answers, evaluation / "answers.json", meteor)
+    else:
+        items, floor = [Item(*item) for item in own["items"]], mean_of(own["floor"])
+        scored = Scored(own["benchmark"], items, {}, own["references"], main_metric=own["main_metric"], floor=floor)
+    if own.get("references") == scored.references:
+        scored.statistics = {name: mean_of(values) for name, values in own["values"].items()} | scored.statistics
     scored.marks += [mark for mark in summary.get("marks", ()) if mark not in scored.marks]
     return scored
 
 
-def paper_table(comparisons: dict[str, dict[str, Any]], metrics: dict[str, list[str]]) -> Table:
-    """Systems as rows, and each evaluation's metrics as columns. † marks p < 0.05 against the first row."""
-    columns = [(name, metric) for name in comparisons for metric in metrics[name]]
-    first = next(iter(comparisons.values()))["systems"]
+def evaluations_of(run: Run) -> dict[str, Path]:
+    """A run's scored evaluations by their columns' names: `dstc7`, or with the benchmark in front, `simmc2-val`."""
+    found = {}
+    for name, summary in run.evaluations().items():
+        benchmark = summary["signature"].partition("|")[0]
+        found[name if benchmark == "plain" or name.startswith(benchmark) else f"{benchmark}-{name}"] = (
+            run.results / name
+        )
+    return found
+
+
+def table_columns(systems: Systems, asked: Sequence[str]) -> dict[str, dict[str, list[Path]]]:
+    """For each column, each system's evaluations. Unasked, one with changed settings counts only if all have it."""
+    have = {run.folder: evaluations_of(run) for runs in systems.values() for run in runs}
+    folders = {name: path.name for theirs in have.values() for name, path in theirs.items()}
+    names = [name for wanted in asked for name in sorted(folders) if wanted in (name, folders[name])] or [
+        name
+        for name in sorted(folders, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(4), name))
+        if not asked and (not re.search(r"-[0-9a-f]{6}$", name) or all(name in theirs for theirs in have.values()))
+    ]
+    unknown = set(asked) - {*folders, *folders.values()}
+    if unknown or any(theirs.keys().isdisjoint(names) for theirs in have.values()):
+        found = "; ".join(f"{folder} has {', '.join(theirs) or 'none'}" for folder, theirs in have.items())
+        raise UserError(
+            f"The runs do not share {' and '.join(asked or ['any evaluation'])}: {found}. Run `avdialog evaluate`."
+        )
+    return {
+        name: {
+            system: paths
+            for system, runs in systems.items()
+            if (paths := [have[r.folder][name] for r in runs if name in have[r.folder]])
+        }
+        for name in names
+    }
+
+
+def paper_table(names: Sequence[str], comparisons: dict[str, Any], metrics: dict[str, list[str]]) -> Table:
+    """Systems as rows, and each evaluation's metrics as columns. † marks p < 0.05 against a column's first system."""
+    columns = [(comparisons[name], metric) for name in comparisons for metric in metrics[name]]
     rows, bold = [], set()
-    for row, system in enumerate(first):
-        cells = [f"{system} ({first[system]['runs']} seeds)" if first[system]["runs"] > 1 else system]
-        for name, metric in columns:
-            result = comparisons[name]["systems"][system]
-            differs = result.get("difference", {}).get(metric, {"p": 1})["p"] < 0.05
-            if result["scores"][metric] == max(
-                each["scores"][metric] for each in comparisons[name]["systems"].values()
-            ):
+    for row, system in enumerate(names):
+        seeds = {each["systems"][system]["runs"] for each in comparisons.values() if system in each["systems"]}
+        cells = [f"{system} ({max(seeds)} seeds)" if len(seeds) == 1 and max(seeds) > 1 else system]
+        for comparison, metric in columns:
+            if not (result := comparison["systems"].get(system)):
+                cells.append("–")
+                continue
+            score, differs = result["scores"][metric], result.get("difference", {}).get(metric, {"p": 1})["p"] < 0.05
+            if score == max(each["scores"][metric] for each in comparison["systems"].values()):
                 bold.add((row, len(cells)))
-            cells.append(f"{points(result['scores'][metric])} {bracketed(result['intervals'][metric])}{'†' * differs}")
+            count = f" (n={result['runs']})" * (len(seeds) > 1)
+            cells.append(f"{points(score)} {bracketed(result['intervals'][metric])}{'†' * differs}{count}")
         rows.append(cells)
-    for system in dict.fromkeys(system for comparison in comparisons.values() for system in comparison["published"]):
-        values = (comparisons[name]["published"].get(system, {}).get(metric) for name, metric in columns)
-        rows.append([f"{system}, published", *("–" if value is None else points(value) for value in values)])
-    return Table(["system", *(f"{name} {label_of(metric)}" for name, metric in columns)], rows, bold)
+    for label in dict.fromkeys(label for comparison in comparisons.values() for label in quoted_rows(comparison)):
+        values = (quoted_rows(comparison).get(label, {}).get(metric) for comparison, metric in columns)
+        rows.append([label, *("–" if value is None else points(value) for value in values)])
+    return Table(["system", *(f"{name} {label_of(m)}" for name in comparisons for m in metrics[name])], rows, bold)
+
+
+def paper_records(comparisons: dict[str, Any], metrics: dict[str, list[str]]) -> Table:
+    """The same table for a spreadsheet, with one number in each cell."""
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    for name, comparison in comparisons.items():
+        header, records, _ = comparison_records(comparison, metrics[name])
+        for system, source, *cells in records:
+            rows.setdefault((system, source), {}).update(zip((f"{name} {h}" for h in header[2:]), cells, strict=True))
+    header = [*dict.fromkeys(itertools.chain(*rows.values()))]
+    return Table(
+        ["system", "source", *header], [[*key, *(row.get(h, "") for h in header)] for key, row in rows.items()]
+    )

@@ -45,7 +45,15 @@ def score_table(summary: dict[str, Any]) -> Table:
         [label_of(name), points(value), bracketed(summary["intervals"][name])]
         for name, value in summary["scores"].items()
     ]
-    rows += [[f"WUPS, type {kind}", points(value), ""] for kind, value in summary.get("by_type", {}).items()]
+    main = summary.get("main_metric", "WUPS")
+    if floor := summary.get("floor"):
+        whose = {"training": "training answer", "references": "answer of these references"}[floor["from"]]
+        rows.append([f"{main} of the commonest {whose}", points(floor["score"]), bracketed(floor["interval"])])
+        rows.append(
+            ["lead over that floor", points(floor["lead"]["value"], "+"), bracketed(floor["lead"]["interval"], "+")]
+        )
+    rows += [[f"{name}, standard error", f"{100 * v:.2f}", ""] for name, v in summary.get("standard_error", {}).items()]
+    rows += [[f"{main}, type {kind}", points(value), ""] for kind, value in summary.get("by_type", {}).items()]
     return Table(["metric", "score", "95% interval"], rows)
 
 
@@ -83,6 +91,12 @@ def blind_tables(blind: dict[str, Any]) -> list[Table]:
     return tables + [Table(["Exact, by kind of question", *exact], rows)] * bool(rows)
 
 
+def quoted_rows(comparison: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """The rows that are no system of the comparison: the floor, and published scores."""
+    floor = {"commonest answer, floor": comparison["floor"]} if comparison["floor"] else {}
+    return floor | {f"{name}, published": scores for name, scores in comparison["published"].items()}
+
+
 def comparison_table(comparison: dict[str, Any], metrics: Sequence[str]) -> Table:
     """A comparison for reading: a row for each system, then one for each difference from the first."""
     systems = comparison["systems"]
@@ -97,8 +111,8 @@ def comparison_table(comparison: dict[str, Any], metrics: Sequence[str]) -> Tabl
         differences = [system["difference"][metric] for metric in metrics]
         cells = [f"{points(d['value'], '+')} {bracketed(d['interval'], '+')} {_p(d['p'])}" for d in differences]
         rows.append([f"{name} − {next(iter(systems))}", *cells])
-    for name, scores in comparison["published"].items():
-        rows.append([f"{name}, published", *(points(scores[m]) if m in scores else "–" for m in metrics)])
+    for label, scores in quoted_rows(comparison).items():
+        rows.append([label, *(points(scores[m]) if m in scores else "–" for m in metrics)])
     return Table(["system", *map(label_of, metrics)], rows)
 
 
@@ -116,9 +130,9 @@ def comparison_records(comparison: dict[str, Any], metrics: Sequence[str]) -> Ta
                 _number(change["p"], 1),
             ]
         rows.append(row)
-    for name, scores in comparison["published"].items():
+    for label, scores in quoted_rows(comparison).items():
         rows.append(
-            [name, "published", "", *(_number(None if part else scores.get(m)) for m in metrics for part in parts)]
+            [*label.rsplit(", ", 1), "", *(_number(None if part else scores.get(m)) for m in metrics for part in parts)]
         )
     return Table(["system", "source", "runs", *(label_of(metric) + part for metric in metrics for part in parts)], rows)
 

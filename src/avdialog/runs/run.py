@@ -3,6 +3,7 @@
 run.json                format, resolved settings, the features' origins, versions and the git commit
 backbone/               the backbone's configuration and the tokenizer
 training_answers.json   for consensus decoding's n-gram weights
+answer_sets.json        by reader: the commonest answers, for a floor, and all of them if they are a closed set
 training_videos.json    so that no evaluation takes one of them for unseen
 <name>.safetensors      checkpoints: best, last, epoch-N, average
 finished                guards a run whose last checkpoint has been deleted to save space
@@ -70,6 +71,7 @@ class Run:
         blueprint: Blueprint,
         answers: Sequence[str] = (),
         videos: Sequence[str] | None = None,
+        answer_sets: dict[str, Any] | None = None,
         **facts: Any,
     ) -> "Run":
         check_free(folder)
@@ -85,6 +87,7 @@ class Run:
             write_json(draft / "run.json", description)
             write_json(draft / "training_answers.json", answers)
             write_json(draft / "training_videos.json", videos)
+            write_json(draft / "answer_sets.json", answer_sets)
         return cls(folder)
 
     @property
@@ -110,6 +113,10 @@ class Run:
 
     def training_answers(self) -> list[str]:
         return self._recorded("training_answers.json") or []
+
+    def answers_of(self, dataset: DatasetSettings) -> dict[str, Any]:
+        """The `commonest` training answers and the `closed_set` of them in the datasets with this one's reader."""
+        return (self._recorded("answer_sets.json") or {}).get(dataset.reader, {})
 
     def training_videos(self) -> list[str] | None:
         """The keys of the videos that the weights were trained on, if the run recorded them."""

@@ -5,8 +5,10 @@ The bootstrap draws the videos again with replacement, each with all of its ques
 """
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,7 +80,8 @@ def paired_difference(value: float, samples: np.ndarray) -> Difference:
     return Difference(value, interval(samples), float(1 + as_large.sum()) / (1 + len(samples)))
 
 
-METRIC_ORDER = ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr", "IoU-1", "IoU-2", "WUPS", "Exact"]
+METRIC_ORDER = ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr", "IoU-1", "IoU-2", "WUPS"]
+METRIC_ORDER += ["BLEU", "Accuracy", "Exact"]
 
 
 class Item(NamedTuple):
@@ -91,6 +94,15 @@ class Item(NamedTuple):
     references: list[str]
     kind: str = ""  # the type of question
     turn: int | None = None  # counted from 1, where questions come in dialogs
+
+
+def by_type(statistic: Statistic, items: Sequence[Item], groups: Callable[[str], list[str]]) -> dict[str, float]:
+    """The score of each group that `groups` puts a kind of question in."""
+    members: dict[str, list[int]] = {}
+    for index, item in enumerate(items):
+        for group in set(groups(item.kind)):
+            members.setdefault(group, []).append(index)
+    return {group: statistic.score(members[group]) for group in sorted(members)}
 
 
 @dataclass
@@ -106,10 +118,25 @@ class Scored:
     official: bool = False  # whether the references are known to be the organisers'
     main_metric: str = "CIDEr"
     published: dict[str, dict[str, float]] = field(default_factory=dict)  # each system's scores on this benchmark
+    floor: Statistic | None = None  # the main metric of the commonest answer for each kind of question
+    floor_from: str = ""  # where those are the commonest: "training" or "references"
 
     @property
     def metrics(self) -> list[str]:
-        return [name for name in METRIC_ORDER if name in self.statistics]
+        """Ours in their usual order, then the user's own."""
+        return [name for name in dict.fromkeys([*METRIC_ORDER, *self.statistics]) if name in self.statistics]
+
+    def add_metrics(self, functions: Mapping[str, Callable[[Item], float]]) -> "Scored":
+        """Add metrics that are the mean of a function of each item."""
+        for name, function in functions.items():
+            if name in self.statistics or name in METRIC_ORDER:
+                raise UserError(f"A metric of your own cannot be named {name}.")
+            values = [function(item) for item in self.items]
+            for item, value in zip(self.items, values, strict=True):
+                if not (isinstance(value, Real | np.bool_) and math.isfinite(value)):
+                    raise UserError(f"The metric {name} must give a number, and gave {value!r} for {item.answer!r}.")
+            self.statistics[name] = mean_of(values)
+        return self
 
     @property
     def videos(self) -> list[str]:
@@ -152,6 +179,16 @@ class Scored:
             "signature": self.signature,
             "main_metric": self.main_metric,
             **self.extras,
+            **self._floor(samples[self.main_metric], seed),
+        }
+
+    def _floor(self, samples: np.ndarray, seed: int) -> dict[str, Any]:
+        if self.floor is None:
+            return {}
+        score, theirs = self.floor.score(), resampled_scores({"": self.floor}, self.videos, seed)[""]
+        lead = paired_difference(self.scores[self.main_metric] - score, samples - theirs)
+        return {
+            "floor": {"score": score, "interval": interval(theirs), "from": self.floor_from, "lead": lead._asdict()}
         }
 
 
@@ -185,9 +222,10 @@ def compare(systems: Mapping[str, Sequence[Scored]], seed: int = 0, published: b
                 )._asdict()
                 for metric in metrics
             }
-    if published and any("not-comparable" in mark for mark in first.marks):
+    if published and not first.published and any("not-comparable" in mark for mark in first.marks):
         raise UserError(f"Published scores need the official references, and these are {first.signature}.")
-    return {"systems": results, "published": first.published if published else {}}
+    floor = {first.main_metric: first.floor.score()} if first.floor else {}
+    return {"systems": results, "published": first.published if published else {}, "floor": floor}
 
 
 def _resampled_means(runs: Sequence[Scored], metrics: list[str], seed: int) -> dict[str, np.ndarray]:

@@ -47,6 +47,9 @@ PUBLISHED: dict[str, list[list[float | None]]] = {
     "MST-MIXER (2024)": [[47.6, 31.3, 62.5, 138.8], [47.7, 30.6, 62.4, 135.4], [40.0, 25.7, 54.5, 99.8]],
     "V2Dial (2025)": [[47.4, 31.2, 62.3, 139.8], [47.5, 30.4, 62.1, 135.7], [40.3, 26.0, 55.4, 103.3]],
 }
+# Recent papers score DSTC7 against one reference. We have not seen the files that they used.
+ONE_REFERENCE = "005696a6"  # the fingerprint of lbl_test_set4DSTC7-AVSD.json
+PUBLISHED_WITH_ONE = {"PAVE-7B, one reference": {"CIDEr": 1.529}, "UniMVU, one reference": {"CIDEr": 1.651}}
 WHOLE_VIDEO_ON_DSTC10 = {"IoU-1": 0.539, "IoU-2": 0.569}  # quoted where there is no table of durations
 
 # Question types by keyword, a rough guide for reports. The first that matches wins.
@@ -132,7 +135,7 @@ class AvsdTask(DialogTask):
     def __init__(self, settings: DatasetSettings, split: Split) -> None:
         super().__init__(settings, split)
         self.is_edition = split == "test" and not settings.test
-        self.name = f"dstc{settings.dstc}" if self.is_edition else split
+        self.name = f"dstc{settings.dstc}{'-1ref' * settings.one_reference}" if self.is_edition else split
         self.wants_spans = split == "test" and settings.dstc == 10
 
     def read(self, source: Path) -> Iterable[Dialog]:
@@ -152,6 +155,9 @@ class AvsdTask(DialogTask):
         if self.split != "test" or self.settings.references or source is None:
             return super().references
         folders = [source.parent, *sorted(source.parent.glob("dstc*avsd_eval/data"))]
+        if self.settings.one_reference:
+            labelled = [folder / f"lbl_{source.name}" for folder in folders]
+            return next(filter(Path.exists, labelled), labelled[0])
         found = [path for folder in folders for path in sorted(folder.glob("[!.]*multiref*.json*"))]
         named = [path for path in found if path.name.startswith(f"{source.name.partition('.')[0]}_")]
         edition = re.compile(rf"dstc{self.settings.dstc}\D", re.IGNORECASE)
@@ -215,7 +221,9 @@ class AvsdScorer:
 
     def score(self, content: Any, path: Path, meteor: bool = True) -> Scored:
         answers, marks = self._pair(parse_records(content, path, self.references), path)
-        if self.most == 1:
+        if self.fingerprint == ONE_REFERENCE:
+            marks.append("one-reference:not-comparable-with-six")
+        elif self.most == 1:
             marks.append("one-reference:not-comparable-with-papers")
         elif self.fingerprint != self.edition.references:
             marks.append("unofficial-references:not-comparable-with-papers")
@@ -252,6 +260,9 @@ class AvsdScorer:
         )
 
     def _published(self) -> dict[str, dict[str, float]]:
+        """The published scores by the same protocol."""
+        if self.fingerprint != self.edition.references:
+            return PUBLISHED_WITH_ONE if self.fingerprint == ONE_REFERENCE else {}
         return {
             system: {name: value / 100 for name, value in zip(PUBLISHED_METRICS, values, strict=True) if value}
             for system, rows in PUBLISHED.items()

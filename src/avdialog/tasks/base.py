@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from avdialog.config.plugins import plugin
-from avdialog.config.settings import DatasetSettings, Split
+from avdialog.config.settings import DatasetSettings, Settings, Split
 from avdialog.errors import UserError
 from avdialog.scoring.spans import Span
 from avdialog.scoring.statistics import Scored
@@ -77,6 +77,8 @@ class Task(ABC):
 
     metrics: ClassVar[tuple[str, ...]]  # those that can pick the best checkpoint
     wants_spans = False  # whether an answer comes with a time span
+    shares_videos: ClassVar[bool] = False  # whether its splits have videos in common by design
+    where_to_get: ClassVar[str] = ""  # for the message about a missing file
 
     def __init__(self, settings: DatasetSettings, split: Split) -> None:
         self.settings, self.split = settings, split
@@ -101,6 +103,22 @@ class Task(ABC):
         """The split's file of references, if it has one beside its dialogs."""
         return self.settings.references if self.split == "test" else None
 
+    def options(self, dialog: Dialog) -> tuple[str, ...]:
+        """The answers to choose among, if the last question is multiple choice."""
+        return ()
+
+    def commonest(self, dialogs: Sequence[Dialog]) -> dict[str, Any]:
+        """The commonest answer for each kind of question, if the benchmark shows what those would score."""
+        return {}
+
+    def videos_of(self, dialog: Dialog) -> list[str]:
+        """The videos that a dialog's turns are about."""
+        return [dialog.video]
+
+    def marks(self, settings: Settings) -> list[str]:
+        """What the signature must say of how a model was asked."""
+        return []
+
     def exists(self) -> bool:
         return self.source is not None and self.source.exists()
 
@@ -118,6 +136,11 @@ class Task(ABC):
         if self.source is None:
             remedy = "dataset.val or dataset.holdout" if self.split == "val" else f"dataset.{self.split}"
             raise UserError(f"There is no {self.split} split: set {remedy}.")
+        if self.where_to_get and not self.source.exists():
+            raise UserError(
+                f"The {self.split} questions {self.source} do not exist. {self.where_to_get} See docs/benchmarks.md. "
+                "To try avdialog with no data, run `avdialog demo`."
+            )
         dialogs = [_checked(dialog, self.settings.reader) for dialog in self.read(self.source)]
         if name := self.settings.transform:
             transformed = map(plugin("dataset.transform", name), dialogs)

@@ -9,12 +9,12 @@ from avdialog.files.formats import fingerprint
 from avdialog.files.tables import read_table
 from avdialog.files.text import as_text, read_json
 from avdialog.scoring.metrics import exact_statistic
-from avdialog.scoring.statistics import Item, Scored, mean_of
+from avdialog.scoring.statistics import Item, Scored, by_type, mean_of
 from avdialog.scoring.wups import Wups
 from avdialog.tasks.base import Answer, Dialog, Scorer, Task, Turn
+from avdialog.tasks.nextqa_choice import OPTIONS
 
 EXACT_TYPES = ("DB", "DC")  # yes or no, and counts
-OPTIONS = ["a0", "a1", "a2", "a3", "a4"]
 PUBLISHED = {"MST-MIXER (2024), test split": {"WUPS": 0.2950}}
 
 
@@ -22,13 +22,9 @@ class NextQaTask(Task):
     """NExT-QA's CSV files, whose answers are `{video: {qid: answer}}`."""
 
     metrics = ("WUPS", "Exact")
+    where_to_get = "The GitHub repository doc-doc/NExT-OE has the CSV files, and links to the features."
 
     def read(self, source: Path) -> Iterator[Dialog]:
-        if not source.exists():
-            raise UserError(
-                f"The {self.split} questions {source} do not exist. The GitHub repository doc-doc/NExT-OE has the CSV "
-                "files and links to the features (see docs/data.md). To try avdialog with no data, run `avdialog demo`."
-            )
         for row in read_questions(source):
             yield Dialog(row["video"], (Turn(row["question"], row["answer"], row["qid"]),))
 
@@ -40,9 +36,9 @@ class NextQaTask(Task):
 
     def scorer(self, dialogs: Sequence[Dialog]) -> Scorer:
         path = self.references or self.source or Path()
-        asked = {(dialog.video, dialog.turns[-1].id) for dialog in dialogs}
-        rows = [row for row in read_questions(path, "type") if (row["video"], row["qid"]) in asked]
-        return NextQaScorer(rows, path, self.settings.extra_references if self.split == "test" else None)
+        scorer = NextQaScorer(path, self.settings.extra_references if self.split == "test" else None)
+        scorer.references_used["partial"] = not self.references and len(dialogs) < len(scorer.rows)
+        return scorer
 
 
 def read_questions(path: Path, *more_columns: str) -> list[dict[str, str]]:
@@ -63,11 +59,12 @@ def read_questions(path: Path, *more_columns: str) -> list[dict[str, str]]:
 class NextQaScorer:
     """A split's own answers, and for the test split a second set of references."""
 
-    def __init__(self, rows: list[dict[str, str]], path: Path, extra_references: Path | None = None) -> None:
-        self.path = path
+    def __init__(self, path: Path, extra_references: Path | None = None) -> None:
+        self.path, rows = path, read_questions(path, "type")
         self.references_used: dict[str, Any] = {
             "file": str(path),
             "extra_references": extra_references and str(extra_references),
+            "partial": False,
         }
         self.rows = {(row["video"], row["qid"]): row for row in rows}
         if not rows or len(self.rows) < len(rows):
@@ -80,24 +77,22 @@ class NextQaScorer:
     def score(self, content: Any, path: Path, meteor: bool = False) -> Scored:
         answers = _by_question(content, path)
         unknown, missing = answers.keys() - self.rows.keys(), self.rows.keys() - answers.keys()
-        if unknown or missing:
+        if unknown or not answers or (missing and not self.references_used["partial"]):
             raise UserError(
                 f"{path} does not match {self.path}: {len(missing)} questions have no answer, and {len(unknown)} "
                 f"answers are for unknown questions ({some_of(map('/'.join, sorted(unknown | missing)), 3)})."
             )
         items = []
-        for key, row in self.rows.items():
+        for key, row in ((key, row) for key, row in self.rows.items() if key in answers):
             references = [row["answer"], *([self.extra[key]] if key in self.extra else [])]
             items.append(Item(*key, row["question"], answers[key], references, row["type"].upper().replace("TP", "TN")))
         statistic = mean_of([self._best(item) for item in items])
-        groups = sorted({item.kind for item in items} | {item.kind[:1] for item in items})
-        by_type = {g: statistic.score([n for n, item in enumerate(items) if item.kind.startswith(g)]) for g in groups}
         references_id = fingerprint(sorted((item.video, item.key, item.references) for item in items), 8)
         exact = exact_statistic([item.answer for item in items], [item.references for item in items])
         statistics, signed = {"WUPS": statistic, "Exact": exact}, f"{1 + bool(self.extra)}:{references_id}"
-        return Scored(
-            "nextqa", items, statistics, signed, [], {"by_type": by_type}, main_metric="WUPS", published=PUBLISHED
-        )
+        extras = {"by_type": by_type(statistic, items, lambda kind: [kind[:1], kind])}
+        published = PUBLISHED if self.extra and not missing else {}  # the test split's protocol
+        return Scored("nextqa", items, statistics, signed, [], extras, main_metric="WUPS", published=published)
 
     def _best(self, item: Item) -> float:
         answer, references = self.wups.normalise(item.answer), map(self.wups.normalise, item.references)

@@ -13,9 +13,8 @@ from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import Settings, WandbSettings
 from avdialog.data.arrays import row_indices
 from avdialog.errors import UserError, suggestion
-from avdialog.evaluation.splits import with_beam_search
 from avdialog.files.atomic import append_lines, write_text
-from avdialog.inference.answerer import ModelAnswerer, questions_of
+from avdialog.inference.answerer import questions_of
 from avdialog.progress import progress_bar
 from avdialog.runs.run import FINISHED, Run, read_metrics
 from avdialog.runtime.devices import peak_flops, peak_memory
@@ -93,7 +92,7 @@ class SampleAnswers(Callback):
         questions, dialogs, _ = questions_of(dataset, settings)
         chosen = row_indices(len(questions), min(settings.train.samples, len(questions)))
         with state.trainer.evaluating(decoding=True) as model:
-            answers = ModelAnswerer(model, with_beam_search(settings)).answer([questions[index] for index in chosen])
+            answers = state.answerer(model, dataset).answer([questions[index] for index in chosen])
         asked = zip((dialogs[index].turns[-1] for index in chosen), answers, strict=True)
         metrics["samples"] = [
             {"question": t.question, "answer": answer.text, "reference": t.answer} for t, answer in asked

@@ -147,7 +147,7 @@ def _describe(dataset: DialogDataset, settings: Settings, trained_on: set[str]) 
         )
     if dataset.split != "train" and (shared := [video for video in videos if video_key(video) in trained_on]):
         text = f"{len(shared)} videos of {dataset.source} are also in the training data: {some_of(shared)}."
-        yield Finding("problem" if dataset.split == "test" else "note", text)
+        yield Finding("problem" if dataset.split == "test" and not dataset.task.shares_videos else "note", text)
 
 
 def plan_run(blueprint: Blueprint, data: TrainingData, fixed_bytes: int) -> Iterator[Finding]:

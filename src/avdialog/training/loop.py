@@ -66,6 +66,7 @@ def train(settings: Settings, tag: str) -> Run:
                     blueprint,
                     data.answers(),
                     data.videos,
+                    data.answer_sets(),
                     saw_captions=data.has_captions,
                     origins=data.origins,
                     total_steps=len(sampler),
@@ -138,7 +139,7 @@ def validate(state: TrainingState, callbacks: list[Callback], recorders: list[Ca
             found = measure_losses(model, dataset, batch_size, trainer.accelerator)
         if criterion != GENERATION:
             with trainer.evaluating(decoding=True) as model:
-                found |= measure_scores(model, dataset, settings, trainer.accelerator)
+                found |= measure_scores(state.answerer(model, dataset), dataset, trainer.accelerator)
         metrics |= {f"val/{key}" if name == "dataset" else f"val/{name}/{key}": value for key, value in found.items()}
 
     value, sign = metrics.get(f"val/{criterion}"), -1 if criterion == GENERATION else 1

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,11 +22,13 @@ from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError, some_of
 from avdialog.files.formats import fingerprint
 from avdialog.files.videos import video_key
+from avdialog.inference.answerer import MOST_CANDIDATES
 from avdialog.models.build import Blueprint
 from avdialog.models.mst_mixer import GENERATION, Model
 from avdialog.runs.run import FINISHED, Run, as_in_version_1, check_free, is_run
 from avdialog.runs.transfer import start_from
 from avdialog.runs.weights import read_progress
+from avdialog.tasks import own_metrics
 from avdialog.tasks.base import names_a_video
 from avdialog.training.state import Progress
 
@@ -48,6 +50,18 @@ class TrainingData(NamedTuple):
     def answers(self) -> list[str]:
         return [answer for dataset in self.training for answer in dataset.answers()]
 
+    def answer_sets(self) -> dict[str, Any]:
+        """By reader, as a mixture's tasks have answers of different kinds."""
+        sets: dict[str, Any] = {}
+        for data in self.training:
+            found = sets.setdefault(
+                data.settings.reader, {"commonest": data.task.commonest(data.dialogs()), "closed_set": []}
+            )
+            found["closed_set"] = sorted({*found["closed_set"], *data.answers()})
+        return {
+            name: s | {"closed_set": None} if len(s["closed_set"]) > MOST_CANDIDATES else s for name, s in sets.items()
+        }
+
     def plan(self, sampler: StepSampler) -> str:
         """A fingerprint of the training examples and the number of steps."""
         return fingerprint(
@@ -68,8 +82,8 @@ class TrainingSources:
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
         if "dataset" not in self.validation and (settings.train.select_by != GENERATION or settings.train.patience):
             raise UserError("train.select_by and train.patience need dataset.val or dataset.holdout.")
-        criterion = settings.train.select_by
-        if criterion != GENERATION and criterion not in (metrics := self.validation["dataset"].task.metrics):
+        criterion, own = settings.train.select_by, own_metrics(settings.metrics)
+        if criterion != GENERATION and criterion not in (metrics := [*self.validation["dataset"].task.metrics, *own]):
             raise UserError(f"train.select_by: this dataset has no {criterion}, but {', '.join(metrics)}.")
 
     def open(self, layout: Layout, store: Callable[[Source, Vocabulary], Store] = Source.store) -> TrainingData:
@@ -92,7 +106,15 @@ class TrainingSources:
                     f"train.init_from: {parent} was trained on {len(seen)} held-out videos: {some_of(seen)}."
                 )
             videos |= inherited
-        return TrainingData(training, validation, found.origins, sorted(videos))
+        data = TrainingData(training, validation, found.origins, sorted(videos))
+        if (
+            self.settings.decode.method == "choose"
+            and not data.answer_sets()[self.settings.dataset.reader]["closed_set"]
+        ):
+            raise UserError(
+                f"decode.method = choose needs a closed set of at most {MOST_CANDIDATES:,} training answers."
+            )
+        return data
 
 
 def new_model(blueprint: Blueprint, data: TrainingData) -> Model:

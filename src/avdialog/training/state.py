@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from avdialog.data.dataset import DialogDataset
 from avdialog.errors import UserError
+from avdialog.inference.answerer import ModelAnswerer
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.run import Run
 from avdialog.runs.weights import OPTIMIZER_PREFIX, read_tensors, saved_tensors, write_checkpoint
@@ -75,6 +76,13 @@ class TrainingState:
         return bool(
             progress.unvalidated or self.stop_signal or progress.step % self.trainer.settings.train.save_every == 0
         )
+
+    def answerer(self, model: Model, dataset: DialogDataset) -> ModelAnswerer:
+        """What validation answers with: the closed set where the run chooses, and else beam search."""
+        settings = self.trainer.settings
+        closed = settings.decode.method == "choose" and self.run.answers_of(dataset.settings).get("closed_set")
+        decode = settings.decode.model_copy(update={"method": "choose" if closed else "beam"})
+        return ModelAnswerer(model, settings.model_copy(update={"decode": decode}), closed or ())
 
     def callback_attributes(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         return {name: _set_apart(vars(each), f"callbacks.{name}", tensors) for name, each in self.callbacks.items()}

@@ -5,7 +5,7 @@ seconds. Qwen3-VL writes it in words instead, and adds more of its tower's layer
 """
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ class QwenVlLayout(VideoLayout):
 
 
 class QwenVlModel(VideoModel):
-    model_types: tuple[str, ...] = ("qwen2_vl", "qwen2_5_vl")  # type: ignore[misc]
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl", "qwen2_5_vl")
     layout_class = QwenVlLayout
 
     @staticmethod

@@ -115,6 +115,9 @@ class VideoLayout(ChatLayout):
         rotary = self.rotary(len(ids), slots[self.video], dialog.seconds)
         return Example(ids, labels, modalities, streams, slots=slots, rotary=rotary), found["answer", turns[-1]][0]
 
+    def answer_ids(self, answer: str) -> list[int]:
+        return super().answer_ids(self._answer_opening(0)[1] + answer)
+
     def caption(self, dialog: TokenDialog) -> list[int]:
         parts = self.input.descriptions(dialog.caption, dialog.summary)
         return self.vocabulary.encode(" ".join(self.vocabulary.decode(part) for part in parts if part))
