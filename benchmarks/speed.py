@@ -4,6 +4,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import pkgutil
 import sys
 import tempfile
 from collections import defaultdict
@@ -23,11 +24,9 @@ ROUNDS = 3
 _contestant: Any = None
 
 
-def _start(kind: str, settings: Settings) -> None:
+def _start(kind: str, *arguments: Any) -> None:
     global _contestant
-    from benchmarks import contestants
-
-    _contestant = getattr(contestants, kind)(settings)
+    _contestant = pkgutil.resolve_name(kind)(*arguments)
 
 
 def _call(method: str, *arguments: Any) -> Any:
@@ -37,8 +36,8 @@ def _call(method: str, *arguments: Any) -> Any:
 class Side(ProcessPoolExecutor):
     """A contestant in a process of its own, so that its memory is its own."""
 
-    def __init__(self, kind: str, settings: Settings) -> None:
-        super().__init__(1, multiprocessing.get_context("spawn"), _start, (kind, settings))
+    def __init__(self, kind: str, *arguments: Any) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"), _start, (kind, *arguments))
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         return self.submit(_call, method, *arguments).result()
@@ -49,10 +48,12 @@ def measure(settings: Settings, precision: str, profile: Path | None) -> dict[st
     steps, questions = (1, settings.decode.batch_size) if settings.cpu else (10, 4 * settings.decode.batch_size)
     examples = steps * effective_batch(settings.train, 1)
     rates: dict[str, list[float]] = defaultdict(list)
-    with Side("Ours", settings) as ours:
+    with Side("benchmarks.contestants.Ours", settings) as ours:
         ours("train", 0, steps * ROUNDS if settings.train.compile else steps)  # every shape is compiled before timing
         batch_size = ours("batch_size")
-        with Side("Tuned", change_settings(settings, [f"train.batch_size={batch_size}"])) as tuned:
+        with Side(
+            "benchmarks.contestants.Tuned", change_settings(settings, [f"train.batch_size={batch_size}"])
+        ) as tuned:
             tuned("train", 0, steps)
             sides = {"tuned": tuned, "ours": ours}
             for number in range(ROUNDS):

@@ -8,13 +8,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.testing import assert_close
 
 import avdialog
 from avdialog import load_settings
 from avdialog.cli.main import COMMANDS, make_parser, parse
 from avdialog.files.atomic import read_lines
+from avdialog.models import backbones, build
 from docs.settings import page
-from tests.helpers import ROOT, blocks
+from tests.helpers import ROOT, blocks, blueprint_of, chat_backbone, split_of
 
 
 def test_the_settings_page_is_current():
@@ -97,3 +99,14 @@ def test_help_imports_nothing_heavy():
     code = "import sys; from avdialog.cli.main import make_parser; make_parser(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy", "pydantic", "pyhocon"} & set(modules)
+
+
+def test_the_new_family_in_the_docs_gives_the_librarys_logits(workspace, monkeypatch):
+    header = "from avdialog.models.backbones.causal import CausalModel\n"
+    Path("granite_family.py").write_text(header + blocks("docs/extending.md", "py")[0])
+    monkeypatch.setattr(backbones, "__path__", [*backbones.__path__, str(workspace)])
+    monkeypatch.setattr(build, "families", build.families.__wrapped__)  # without its cache
+    overrides = chat_backbone("granite", embedding_multiplier=3.0, logits_scaling=2.0)
+    blueprint = blueprint_of(*overrides, "mixer.kind=none", "streams=null")
+    model, batch = blueprint.build(), blueprint.layout.collate([split_of(blueprint).example(0)])
+    assert_close(model(batch).logits, model.backbone(batch.ids).logits[batch.labels >= 0])

@@ -54,7 +54,7 @@ class Model(nn.Module, ABC):
         self.backbone, self.layout = backbone, layout
         table = backbone.get_input_embeddings()
         self.projections: Any = nn.ModuleList(
-            OwnTokens(table) if name == settings.video_stream else StreamProjection(stream, table)
+            OwnTokens(stream, table) if name == settings.video_stream else StreamProjection(stream, table)
             for name, stream in settings.streams.items()
         )
         self.register_buffer("added_ids", torch.tensor(layout.vocabulary.added_ids), persistent=False)
@@ -214,12 +214,12 @@ class StreamProjection(nn.Linear):
 class OwnTokens(nn.Module):
     """In place of a projection, for the rows of a video-language model's own tower, which are embeddings already."""
 
-    def __init__(self, table: nn.Embedding) -> None:
+    def __init__(self, stream: StreamSettings, table: nn.Embedding) -> None:
         super().__init__()
-        self.width, self.standardize = table.embedding_dim, False
+        self.width, self.standardize, self.dropout = table.embedding_dim, False, nn.Dropout(stream.dropout)
 
     def forward(self, rows: Tensor, times: Tensor) -> Tensor:
-        return rows[:, : self.width]
+        return self.dropout(rows[:, : self.width])
 
 
 # 3. Tracking and write-back
