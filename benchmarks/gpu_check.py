@@ -40,7 +40,7 @@ from avdialog.runtime.devices import start_accelerator
 from avdialog.training.step import Trainer
 from benchmarks import speed
 from benchmarks.operations import count_step
-from benchmarks.workload import hardware, random_backbone, random_llama, write_workload
+from benchmarks.workload import hardware, random_backbone, random_llama, random_t5, write_workload
 
 PROFILE = Path("gpu-profile.json.gz")
 
@@ -179,6 +179,7 @@ CHECKS: dict[str, Callable[[str], str]] = {
     ),
     "LoRA": lambda device: learns_and_answers(device, "backbone.lora.rank=4"),
     "a causal backbone in one pass": lambda device: learns_and_answers(device, *random_llama(Path())),
+    "T5": lambda device: learns_and_answers(device, *random_t5(Path())),
     "extraction": extraction,
 }
 MEASUREMENTS: dict[str, Callable[[str], str]] = {

@@ -99,6 +99,17 @@ def random_llama(folder: Path) -> list[str]:
     return [f"backbone.name={folder / 'llama'}", "input.history=null"]
 
 
+def random_t5(folder: Path) -> list[str]:
+    """A tiny T5, on the same tokenizer."""
+    from transformers import AutoTokenizer, T5Config
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder / "backbone")
+    tokenizer.save_pretrained(folder / "t5")
+    shape: Any = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_heads": 4, "num_layers": 2}
+    T5Config(**shape, vocab_size=len(tokenizer)).save_pretrained(folder / "t5")
+    return [f"backbone.name={folder / 't5'}"]
+
+
 def hardware(device: str = "cpu") -> str:
     import torch
 

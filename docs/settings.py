@@ -44,7 +44,7 @@ mine {
 | `mixer_knn` and others | the [ablations](model.md#ablations) |
 | `mixer_nextqa`, `mixer_nextqa_choice`, `mixer_music_avqa`, `mixer_simmc` | [other benchmarks](benchmarks.md) |
 | `mixer_t5` | on Flan-T5 base |
-| `smolvlm`, `qwen_vl_7b` | a [video-language model](video.md#fine-tuning-a-video-language-model) with ears, for a laptop and for an 80 GB GPU |
+| `smolvlm`, `qwen_vl_7b` | a [video-language model](video.md#fine-tuning-a-video-language-model) with ears |
 | `mixer_smollm`, `mixer_smollm_text` | a [decoder-only backbone](model.md#decoder-only-backbones) |
 | `mixer_video`, `mixer_video_large` | streams [extracted from video files](video.md), on a laptop or a GPU |
 | `mixer_clips` | a small model for [a few hundred short clips](video.md#a-few-hundred-clips), on a laptop |

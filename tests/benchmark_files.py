@@ -54,7 +54,7 @@ def simmc(split):
         {
             "dialogue_idx": 100 + number,
             "mentioned_object_ids": [771],
-            "scene_ids": {"0": dialog["image_id"], "2": dialogs[number - 1]["image_id"]},
+            "scene_ids": {"0": dialog["image_id"], "2": f"m_{dialogs[number - 1]['image_id']}"},
             "dialogue": [
                 {"turn_idx": n, "transcript": turn["question"], "system_transcript": turn["answer"]}
                 | {"transcript_annotated": {"act": "HIDDEN"}, "disambiguation_label": 1}

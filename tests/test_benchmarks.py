@@ -55,6 +55,8 @@ def test_one_reference_is_scored_on_request_into_a_folder_of_its_own(trained, cl
     cli("evaluate", "--no-meteor")
     shutil.copy(trained / "dstc7/answers.json", "data/raw/lbl_test_set4DSTC7-AVSD.json")
     cli("evaluate", "--no-meteor", "dataset.one_reference=true")
+    six = "dataset.references=data/raw/test_set4DSTC7-AVSD_multiref.json"  # as a run's own settings may name them
+    assert "refs:1:" in cli("evaluate", "--no-meteor", "dataset.one_reference=true", six, "--out", "out").out
     assert "refs:6:" in read(trained / "dstc7/scores.json")["signature"]
     assert "refs:1:" in read(trained / "dstc7-1ref/scores.json")["signature"]
 
@@ -216,6 +218,8 @@ def test_a_mixture_with_avsd_is_tested_on_each_and_makes_the_papers_table(traine
     assert {"val/music/gen_loss", "val/shop/gen_loss"} <= logged("mix-1")[-1].keys()
     assert set(read("models/mix-1/test/answers.json").values()) <= {row["anser"] for row in read("music_train.json")}
     cli("evaluate", "--run", trained, "--no-meteor")
+    cli("evaluate", "--run", trained, "--out", "out", *dataset("music_avqa"), "decode.method=choose")
+    assert set(read("out/answers.json").values()) <= {row["anser"] for row in read("music_train.json")}
     cli("train", "--tag", "shop", *SHORT, *dataset("simmc"), "input.caption=none")
     assert "|without-act|" in cli("evaluate", "--run", "models/shop").out
 
@@ -256,6 +260,7 @@ def test_a_task_and_a_metric_of_ones_own(ideas, cli):
     assert scores == summary["scores"]
     assert "must give a number" in cli.refuses(*by_file, "--own-metric", "m=ideas.not_a_number")
     assert "cannot be named CIDEr" in cli.refuses(*by_file, "--own-metric", "CIDEr=ideas.brevity")
+    assert "must give a number" in cli.refuses("evaluate", "--run", "models/a", "metrics.m=ideas.not_a_number")
     systems = json.loads(cli("compare", "models/a", "models/b", "--json").out)["systems"]
     assert systems["a"]["scores"] == scores and "brief" in systems["b"]["difference"]
     assert "quiz-test brief" in cli("table", "--metric", "brief").out

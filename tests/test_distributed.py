@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from avdialog.runs.weights import read_tensors
 from tests import distributed_worker
-from tests.helpers import QUICK, chat_backbone, logged, read, same_weights, write
+from tests.helpers import QUICK, chat_backbone, logged, read, same_weights, t5_backbone, write
 from tests.test_own_ideas import EVERYTHING
 from tests.test_training import last
 
@@ -48,6 +48,7 @@ def launched(corpus, tmp_path_factory):
             path.unlink()
         models = {
             "bart": [],
+            "t5": [*t5_backbone(), "mixer.kind=none"],
             "llama": [*chat_backbone("llama"), "backbone.lora.rank=2", "train.checkpoint_activations=true"],
         }
         jobs = {}
@@ -72,7 +73,7 @@ def launched(corpus, tmp_path_factory):
         yield models, [torch.load(f"results{rank}.pt") for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("name", ["bart", "llama"])
+@pytest.mark.parametrize("name", ["bart", "t5", "llama"])
 @pytest.mark.parametrize("way", WAYS)
 def test_two_processes_give_the_gradients_of_one(launched, way, name):
     models, results = launched

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch.testing import assert_close
 
 from avdialog import Run
 from avdialog.config.settings import OptimSettings
-from avdialog.models.mst_mixer import total_loss
+from avdialog.models.mst_mixer import elbo_global, elbo_local, total_loss
 from avdialog.runs.weights import saved_tensors, write_checkpoint
 from avdialog.runtime import cpu
 from avdialog.training.step import make_optimizer, make_schedule
@@ -33,12 +35,13 @@ def test_the_batched_mixer_equals_the_plain_equations(mlp_layers):
     chosen = tracker.track(hidden, batch, None)
     mixed = tracker.mix(chosen, True)
     rewritten = tracker.write_back(hidden, batch, chosen, mixed.nodes)
+    outputs = SimpleNamespace(last_call=(chosen, mixed))
     for row in range(8):
         nodes = [
             (start + np.round(np.linspace(0, count - 1, min(6, count)))).astype(int).tolist()
             for start, count in zip(batch.starts[row].tolist(), batch.counts[row].tolist(), strict=True)
         ]
-        ours = rewritten[row], mixed.losses["elbo_local"][row], mixed.losses["elbo_global"][row]
+        ours = rewritten[row], elbo_local(batch, outputs)[row], elbo_global(batch, outputs)[row]
         assert_close(
             ours, plain_mixer.rewrite(tracker.mixer, hidden[row], batch.states[row], nodes), atol=1e-10, rtol=0
         )

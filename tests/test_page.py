@@ -70,7 +70,7 @@ class Tab:
     def said(self, count):
         """The answers without their marks, once there are so many."""
         expect(self.answers).to_have_count(count)
-        return self.answers.evaluate_all("all => all.map(answer => answer.firstChild.textContent)")
+        return self.answers.evaluate_all("all => all.map(a => a.firstChild?.nodeValue ?? '')")
 
     def ask(self, question):
         count = self.answers.count()

@@ -179,7 +179,8 @@ def test_each_row_of_dstc10_has_its_own_time_span(cli, trained, show, with_refer
 
 
 def test_samples_show_how_each_answer_changed(show, report):
-    first, second = (table.locator("td").all_inner_texts() for table in show(report).locator("#samples table").all())
+    *own, first, second = (t.locator("td").all_inner_texts() for t in show(report).locator("#samples table").all())
+    assert [cells[1] for cells in own] == ["step 12"] * 3  # the run's own three questions, from its first validation
     assert first == ["which ?", "step 30", "no", "step 40", "red", "reference", "blue"]
     assert second == ["which ?", "step 30", HOSTILE, "step 40", LONG_WORD, "reference", "blue"]
 

@@ -63,7 +63,7 @@ def test_metrics_stay_on_the_device_until_they_are_logged(cli, monkeypatch):
     taken, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *arguments: taken.append(1) or step(*arguments))
     cli("train", "--tag", "a", *QUICK, "train.max_steps=8", "avsd_val=null", "train.log_every=5")
-    assert read_at == [5] * 5 + [8] * 3
+    assert read_at == [5] * 5 + [8] * 4  # the last step's are read again, with what its validation added
     assert [record["step"] for record in logged("a")] == [*range(1, 9)]
     speeds = [record for record in read_metrics(Path("models/a")) if "speed/examples_per_second" in record]
     assert [record["step"] for record in speeds] == [5, 8] and speeds[0]["speed/peak_memory_gb"] > 0.1

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
-from tests.helpers import QUICK, blueprint_of, logged, random_example, read, t5_backbone
+from tests.helpers import QUICK, blueprint_of, logged, random_example, read, t5_backbone, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -40,3 +42,18 @@ def test_it_trains_reloads_and_answers(cli, more):
     cli("evaluate", "--split", "val", "--no-meteor")
     assert read("models/a/val/scores.json")["gen_loss"] == pytest.approx(logged("a")[-1]["val/gen_loss"], rel=2e-2)
     assert "IoU-1" in cli("evaluate", "--dstc", 10, "--no-meteor").out and Path("models/a/dstc10/report.html").exists()
+
+
+@pytest.mark.parametrize("spare_rows", [0, 20])
+def test_flans_own_output_layer_is_kept_trained_and_loaded_again(cli, spare_rows):
+    overrides = *t5_backbone(), "backbone.pretrained=true"
+    config = AutoConfig.from_pretrained("t5")
+    config.vocab_size += spare_rows
+    weights = {name: t.clone() for name, t in AutoModelForSeq2SeqLM.from_config(config).state_dict().items()}
+    head = weights["lm_head.weight"].normal_()
+    save_file(weights, "t5/model.safetensors")
+    write("t5/config.json", read("t5/config.json") | {"vocab_size": config.vocab_size, "tie_word_embeddings": False})
+    assert torch.equal(blueprint_of(*overrides).build().backbone.lm_head.weight[:100], head[:100])
+    cli("train", "--tag", "a", *QUICK, *overrides, "train.max_steps=1", "train.checkpoint_activations=true")
+    cli("evaluate", "--split", "val", "--no-meteor")
+    assert read("models/a/val/scores.json")["gen_loss"] == pytest.approx(logged("a")[-1]["val/gen_loss"])

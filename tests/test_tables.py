@@ -64,7 +64,7 @@ def test_a_table_gives_the_same_dialogs_however_it_was_saved(rows, way, header, 
     [
         ("cp1251", "что он делает в комнате"),
         ("cp1250", "siedzi przy łóżku i żuje"),
-        ("cp932", "彼は何をしていますか"),
+        ("cp932", "男性は椅子に座って本を読んでいます"),
         ("gbk", "他坐在沙发上看书"),
     ],
 )

@@ -169,6 +169,10 @@ def test_pretrained_is_the_backbone_before_any_training(cli):
     cli("evaluate", "--no-meteor")
     same = "extract.transcript=null", "decode.max_length=8", 'pretrained.instruction="Look."', "input.history=null"
     cli("evaluate", "--pretrained", "smolvlm", "--videos", "data/videos", "--out", "out", "--no-meteor", *same)
+    smaller = *same, "extract.video={kind = tower, size = 16, frames = 2}", "decode.precision=bfloat16"
+    chat = avdialog.load_pretrained("smolvlm", [*smaller, "input.max_length=1"]).open("new_clip.mp4", caption="It is")
+    watched = chat._answerer.watched(chat._about)
+    assert chat.ask("What?").text and (len(watched.streams[0]), watched.dialog.caption) == (2, "It")
     answers = read("out/answers.json")
     assert (
         answers == read("models/a/dstc7/answers.json")

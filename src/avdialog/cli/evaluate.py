@@ -125,6 +125,8 @@ def compare_command(args: Namespace) -> None:
     from avdialog.scoring.statistics import compare
 
     files = _systems(args)
+    if (args.task or args.floor_from) and not args.references:
+        raise UserError("--task and --floor-from go with --references.")
     evaluations, own = (
         _evaluations(paths := [path for paths in files.values() for path in paths], args.on),
         chosen_metrics(args),

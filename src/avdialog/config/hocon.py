@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,13 +69,17 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
     if _OTHER_INCLUDE.search(_PIECES.sub(lambda piece: '""' if piece["string"] else piece[0], text)):
         raise UserError(f'{path}: only local files can be included, as include "other.conf".')
     try:
-        tree = plain(ConfigFactory.parse_string(text))
+        tree = plain(ConfigFactory.parse_string(text) if "${" in text else _parsed(text))
     except Exception as error:  # pyhocon lets its parser's errors through, and some of Python's
         place = f", line {error.lineno}" if hasattr(error, "lineno") else ""
         raise UserError(f"{path}{place}: not valid HOCON ({getattr(error, 'msg', error)}).") from error
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold named blocks, not a list.")
     return tree
+
+
+# pyhocon takes a second for the presets, which a sweep in Python loads many times. `${…}` may read the environment.
+_parsed = lru_cache(64)(ConfigFactory.parse_string)
 
 
 def _expand(text: str, path: Path, included: list[Path], depth: int) -> str:

@@ -25,7 +25,7 @@ def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -
         raise UserError(f"{setting} = {name!r}: expected {choices}a dotted path such as my_module.my_idea.")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # as for `python train.py`, also for the `avdialog` command
-    if name not in built_in:
+    if name not in built_in and not found.startswith(("torch.", "transformers.")):  # which every error passes through
         PLUGIN_PACKAGES.add(re.split("[.:]", found)[0])
     try:
         return pkgutil.resolve_name(found)

@@ -168,8 +168,10 @@ def open_split(source: Source, layout: Layout, excluded: Set[str] = frozenset())
     return DialogDataset(source.store(layout.vocabulary), layout, source.task, excluded)
 
 
-def stream_rows(datasets: Sequence[DialogDataset], stream: int, most_videos: int = 2000) -> np.ndarray:
-    """A stream's rows in the datasets' videos, or in so many of them, evenly spread."""
+def stream_rows(
+    datasets: Sequence[DialogDataset], stream: int, most_videos: int = 2000, most_rows: int = 10**5
+) -> np.ndarray:
+    """A stream's rows in the datasets' videos, or in as many of them as the limits allow, evenly spread."""
     videos = [dataset.store.rows(video)[stream] for dataset in datasets for video in dataset.videos]
     present = [rows for rows in videos if len(rows)] or videos
-    return np.concatenate(present[:: math.ceil(len(present) / most_videos)])
+    return np.concatenate(present[:: math.ceil(max(len(present) / most_videos, sum(map(len, present)) / most_rows))])

@@ -219,8 +219,8 @@ def tower_origin(settings: Settings) -> Origin | None:
     """What the tokens of a video-language backbone must have been made by, with the model by its last name."""
     if not settings.video_stream:
         return None
-    shaping = settings.extract[settings.video_stream].model_dump(include={"kind", "frames", "size", "pool"})
-    return shaping | {"model": Path(settings.backbone.name).name}
+    tower = settings.extractors[settings.video_stream]
+    return tower.model_dump(include={"kind", "frames", "size", "pool"}) | {"model": Path(tower.model).name}
 
 
 def _check_tower(found: Origin | None, settings: Settings) -> None:

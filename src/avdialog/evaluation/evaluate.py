@@ -104,10 +104,9 @@ def evaluate_assistant(
             return Evaluation(out, None)
 
         earlier = _earlier_summary(out / "scores.json", job)
+        scored, summary = scorer(answers, meteor) if scorer else None, None  # if this fails, earlier scores stay
         _write_answers(out, scorer, answers)
-        scored = summary = None
-        if scorer.scorer:
-            scored = scorer(answers, meteor)
+        if scored and scorer.scorer:
             scored.marks += marks
             summary = losses | scored.summary() | {"losses": losses} | assistant.facts
             summary |= {"task": job, "marks": scored.marks, "references": scorer.scorer.references_used}

@@ -158,8 +158,10 @@ class RunAssistant(Assistant):
 
     def load(self, device: torch.device) -> ModelAnswerer:
         settings, run = self.settings, self.run
-        closed = settings.decode.method == "choose" and run.answers_of(settings.dataset).get("closed_set")
-        answers = needed_answers(settings, closed or run.training_answers())
+        recorded = run.training_answers()
+        if settings.decode.method == "choose":  # among this dataset's answers, and no other's
+            recorded = run.answers_of(settings.dataset).get("closed_set") or []
+        answers = needed_answers(settings, recorded)
         return ModelAnswerer(run.load(self.weights.stem, self.blueprint).to(device), settings, answers)
 
     def commonest(self, task: Task) -> dict[str, Any] | None:

@@ -44,10 +44,12 @@ def load_untrained(name: str, settings: Settings, device: torch.device) -> Answe
         "extract": {
             "video": {"kind": "tower", "frames": settings.pretrained.frames, "size": family.frame_size(config)}
         },
-        "input": {"max_length": config.get_text_config().max_position_embeddings},
+        "input": {"caption": "cap", "max_length": config.get_text_config().max_position_embeddings},
     }
-    layers = [Layer("the settings", settings.model_dump(mode="json", exclude={"streams"})), Layer(name, as_backbone)]
-    return UntrainedBackbone(resolve(layers), device)
+    own = settings.model_dump(mode="json", exclude={"streams"})
+    if "video" in settings.extract:
+        del as_backbone["extract"]
+    return UntrainedBackbone(resolve([Layer("the settings", own), Layer(name, as_backbone)]), settings, device)
 
 
 def _heard(extraction: Extraction, video: VideoFile) -> str:
@@ -64,14 +66,11 @@ def _described(dialog: Dialog, heard: str, settings: Settings) -> Dialog:
 class UntrainedBackbone:
     """An `Answerer` that is one of our backbones before any training. It runs its tower on a question's video file."""
 
-    def __init__(self, settings: Settings, device: torch.device) -> None:
-        self.settings, self.extraction = settings, Extraction(settings.extractors, device)
+    def __init__(self, as_backbone: Settings, settings: Settings, device: torch.device) -> None:
+        self.settings, self.extraction = settings, Extraction(as_backbone.extractors, device)
         self.extraction.load("video")
-        reading_caption = settings.model_copy(update={"input": settings.input.model_copy(update={"caption": "cap"})})
-        model = Blueprint(reading_caption).build()
-        for weight in model.parameters():  # and not the buffers, as rotary frequencies need their digits
-            weight.data = weight.data.to(getattr(torch, settings.decode.precision))
-        self.answerer = ModelAnswerer(model.to(device), reading_caption, needed_answers(settings))
+        model = Blueprint(as_backbone).build(dtype=settings.decode.precision)
+        self.answerer = ModelAnswerer(model.to(device), as_backbone, needed_answers(settings))
         self._watch = lru_cache(KEPT_VIDEOS)(self._watch_once)
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
@@ -85,9 +84,9 @@ class UntrainedBackbone:
     def watched(self, question: Question) -> Question:
         assert question.file is not None
         rows, seconds, heard = self._watch(question.file, fingerprint_of(question.file))
-        return question._replace(
-            dialog=_described(question.dialog, heard, self.settings), streams=[rows], seconds=seconds
-        )
+        dialog, vocabulary = _described(question.dialog, heard, self.settings), self.answerer.vocabulary
+        caption = vocabulary.decode(vocabulary.encode(dialog.caption)[: self.settings.input.max_length])
+        return question._replace(dialog=replace(dialog, caption=caption), streams=[rows], seconds=seconds)
 
     def _watch_once(self, file: Path, _: str) -> tuple[np.ndarray, float, str]:
         """A video's tokens, its seconds, and what is said in it. The fingerprint is for the cache's key."""

@@ -66,15 +66,15 @@ class Blueprint:
         except Exception as error:  # the library raises a plain one for a full disk
             raise OSError(first_line(error)) from error
 
-    def build(self, pretrained: bool | None = None) -> Model:
-        """A new model, in float32. The same settings give the same new weights."""
+    def build(self, pretrained: bool | None = None, dtype: str = "float32") -> Model:
+        """A new model, whose backbone's weights are of `dtype`. The same settings give the same new weights."""
         settings = self.settings
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)
             pretrained = settings.backbone.pretrained if pretrained is None else pretrained
             # The backbone's own tokens keep their embeddings, even one that serves as a state token.
             known = len(load_tokenizer(settings.backbone.name)) if pretrained else self.vocabulary.id(PLACEHOLDER)
-            backbone = self._backbone(pretrained, known)
+            backbone = self._backbone(pretrained, known, dtype)
             embeddings = backbone.get_input_embeddings().weight
             # Each added token starts at the mean embedding plus noise of its own.
             noise = torch.randn(len(self.vocabulary.added_ids), embeddings.shape[1])
@@ -85,20 +85,19 @@ class Blueprint:
                 _add_lora(backbone, settings.backbone.lora)
                 model.added_embeddings = nn.Parameter(added)
             else:
-                embeddings.data[self.vocabulary.added_ids] = added
+                embeddings.data[self.vocabulary.added_ids] = added.to(embeddings.dtype)
         return model.eval()
 
-    def _backbone(self, pretrained: bool, known: int) -> Any:
+    def _backbone(self, pretrained: bool, known: int, dtype: str) -> Any:
         auto, name = self.family.auto_class, self.settings.backbone.name
-        options = {"dtype": torch.float32, "attn_implementation": IMPLEMENTATION}
+        options = {"dtype": getattr(torch, dtype), "attn_implementation": IMPLEMENTATION}
         config = type(self.config).from_dict(self.config.to_dict())
         if pretrained:
             backbone = load_weights(auto, name, config=config, **options)
         else:
             backbone = auto.from_config(config, **options)
         known = min(known, backbone.get_input_embeddings().num_embeddings)
-        if len(self.vocabulary) > backbone.get_input_embeddings().num_embeddings:
-            backbone.resize_token_embeddings(len(self.vocabulary), mean_resizing=False)
+        self.family.make_room(backbone, len(self.vocabulary))
         for table in (backbone.get_input_embeddings(), backbone.get_output_embeddings()):
             table.weight.data[known : len(self.vocabulary)] = table.weight.data[:known].mean(0)
         return backbone

@@ -126,6 +126,12 @@ class Model(nn.Module, ABC):
             flat = flat.index_copy(0, torch.cat(batch.slots), rows.to(flat.dtype))
         return flat.unflatten(0, batch.ids.shape)
 
+    @staticmethod
+    def make_room(backbone: Any, tokens: int) -> None:
+        """Let the backbone's embeddings and output layer hold at least so many tokens."""
+        if tokens > backbone.get_input_embeddings().num_embeddings:
+            backbone.resize_token_embeddings(tokens, mean_resizing=False)
+
     def token_noise(self) -> float:
         """The spread of the noise that sets our added tokens' first embeddings apart."""
         return 0.02
@@ -211,15 +217,23 @@ class StreamProjection(nn.Linear):
         return embeddings + self.scale * (torch.cos(torch.pi * j * times[:, None]) / j) @ self.time
 
 
-class OwnTokens(nn.Module):
-    """In place of a projection, for the rows of a video-language model's own tower, which are embeddings already."""
+class OwnTokens(StreamProjection):
+    """For a video-language model's own tokens, which are embeddings already: x plus a projection that starts at 0.
+
+    What tells frames apart is a small part of x, which a model finds far sooner once it is whitened.
+    """
 
     def __init__(self, stream: StreamSettings, table: nn.Embedding) -> None:
-        super().__init__()
-        self.width, self.standardize, self.dropout = table.embedding_dim, False, nn.Dropout(stream.dropout)
+        super().__init__(stream.model_copy(update={"width": table.embedding_dim}), table)
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
 
-    def forward(self, rows: Tensor, times: Tensor) -> Tensor:
-        return self.dropout(rows[:, : self.width])
+    def fit(self, rows: Tensor) -> None:
+        super().fit(own := rows[:, : self.in_features])
+        self.scale.copy_(own.std())
+
+    def forward(self, rows: Tensor, times: Tensor) -> Tensor:  # type: ignore[override]
+        return (own := rows[:, : self.in_features]) + super().forward(own, times)
 
 
 # 3. Tracking and write-back

@@ -1,6 +1,7 @@
 """Many runs at once: the list of them, and the table for a paper."""
 
 import itertools
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from avdialog.runs.run import Run, read_metrics
 from avdialog.scoring.statistics import Item, Scored, mean_of
 from avdialog.tasks import open_references
 from avdialog.tasks.base import Scorer
+
+log = logging.getLogger(__name__)
 
 OWN_SCORES = "own_scores.json"
 
@@ -96,7 +99,7 @@ def by_seed(runs: Sequence[Run]) -> Systems:
 
 def write_own_scores(evaluation: Path, scored: Scored, names: list[str]) -> None:
     """Keep each question's values of the user's own metrics and task, so that comparing runs imports no code."""
-    own = {key: getattr(scored, key) for key in ("benchmark", "references", "main_metric", "items")}
+    own = {key: getattr(scored, key) for key in ("benchmark", "references", "main_metric", "items", "floor_from")}
     kept = [*scored.statistics] if scored.floor else names
     own |= {"values": {name: scored.statistics[name].each().tolist() for name in kept}}
     write_json(evaluation / OWN_SCORES, own | {"floor": scored.floor and scored.floor.each().tolist()})
@@ -122,6 +125,7 @@ def rescore(evaluation: Path, meteor: bool, scorer: Scorer | None = None) -> Sco
     else:
         items, floor = [Item(*item) for item in own["items"]], mean_of(own["floor"])
         scored = Scored(own["benchmark"], items, {}, own["references"], main_metric=own["main_metric"], floor=floor)
+        scored.floor_from = own["floor_from"]
     if own.get("references") == scored.references:
         scored.statistics = {name: mean_of(values) for name, values in own["values"].items()} | scored.statistics
     scored.marks += [mark for mark in summary.get("marks", ()) if mark not in scored.marks]
@@ -148,6 +152,8 @@ def table_columns(systems: Systems, asked: Sequence[str]) -> dict[str, dict[str,
         for name in sorted(folders, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(4), name))
         if not asked and (not re.search(r"-[0-9a-f]{6}$", name) or all(name in theirs for theirs in have.values()))
     ]
+    if not asked and (others := sorted(folders.keys() - set(names))):
+        log.info("Left out, as only some runs have them; --on names them: %s.", ", ".join(others))
     unknown = set(asked) - {*folders, *folders.values()}
     if unknown or any(theirs.keys().isdisjoint(names) for theirs in have.values()):
         found = "; ".join(f"{folder} has {', '.join(theirs) or 'none'}" for folder, theirs in have.items())

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
+FLOORS = {"training": "commonest training answer", "references": "commonest answer of these references"}
+
 
 class Table(NamedTuple):
     """A header and rows of text."""
@@ -47,8 +49,7 @@ def score_table(summary: dict[str, Any]) -> Table:
     ]
     main = summary.get("main_metric", "WUPS")
     if floor := summary.get("floor"):
-        whose = {"training": "training answer", "references": "answer of these references"}[floor["from"]]
-        rows.append([f"{main} of the commonest {whose}", points(floor["score"]), bracketed(floor["interval"])])
+        rows.append([f"{main} of the {FLOORS[floor['from']]}", points(floor["score"]), bracketed(floor["interval"])])
         rows.append(
             ["lead over that floor", points(floor["lead"]["value"], "+"), bracketed(floor["lead"]["interval"], "+")]
         )
@@ -93,7 +94,7 @@ def blind_tables(blind: dict[str, Any]) -> list[Table]:
 
 def quoted_rows(comparison: dict[str, Any]) -> dict[str, dict[str, float]]:
     """The rows that are no system of the comparison: the floor, and published scores."""
-    floor = {"commonest answer, floor": comparison["floor"]} if comparison["floor"] else {}
+    floor = {f"{FLOORS[comparison['floor_from']]}, floor": comparison["floor"]} if comparison["floor"] else {}
     return floor | {f"{name}, published": scores for name, scores in comparison["published"].items()}
 
 

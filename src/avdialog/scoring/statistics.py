@@ -129,7 +129,7 @@ class Scored:
     def add_metrics(self, functions: Mapping[str, Callable[[Item], float]]) -> "Scored":
         """Add metrics that are the mean of a function of each item."""
         for name, function in functions.items():
-            if name in self.statistics or name in METRIC_ORDER:
+            if name in (*METRIC_ORDER, self.main_metric):
                 raise UserError(f"A metric of your own cannot be named {name}.")
             values = [function(item) for item in self.items]
             for item, value in zip(self.items, values, strict=True):
@@ -225,7 +225,8 @@ def compare(systems: Mapping[str, Sequence[Scored]], seed: int = 0, published: b
     if published and not first.published and any("not-comparable" in mark for mark in first.marks):
         raise UserError(f"Published scores need the official references, and these are {first.signature}.")
     floor = {first.main_metric: first.floor.score()} if first.floor else {}
-    return {"systems": results, "published": first.published if published else {}, "floor": floor}
+    quoted = {"published": first.published if published else {}, "floor": floor, "floor_from": first.floor_from}
+    return {"systems": results, **quoted}
 
 
 def _resampled_means(runs: Sequence[Scored], metrics: list[str], seed: int) -> dict[str, np.ndarray]:

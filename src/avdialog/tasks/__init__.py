@@ -59,7 +59,7 @@ def open_references(
         return QuestionScorer(found, path)
     if is_table(path):
         first = next(iter(answers.values()), None) if isinstance(answers, dict) else None
-        is_text = isinstance(first, dict) and "prediction" not in first and all(key.isdecimal() for key in first)
+        is_text = isinstance(first, dict) and "prediction" not in first and "answer" not in first
         has_options = any(OPTIONS[0] in row for row in read_table(path, [], ["video", "question", *OPTIONS])[:1])
         if has_options and not is_text and not extra_references:
             return QuestionScorer(NextQaChoiceTask, path)

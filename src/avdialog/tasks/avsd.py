@@ -152,11 +152,12 @@ class AvsdTask(DialogTask):
     def references(self) -> Path | None:
         """The file that the settings name, or else one beside the test file or in the organisers' package there."""
         source = self.source
-        if self.split != "test" or self.settings.references or source is None:
+        if self.split != "test" or source is None or (self.settings.references and not self.settings.one_reference):
             return super().references
         folders = [source.parent, *sorted(source.parent.glob("dstc*avsd_eval/data"))]
         if self.settings.one_reference:
-            labelled = [folder / f"lbl_{source.name}" for folder in folders]
+            own = [path for path in [self.settings.references] if path and "multiref" not in path.name]
+            labelled = own or [folder / f"lbl_{source.name}" for folder in folders]
             return next(filter(Path.exists, labelled), labelled[0])
         found = [path for folder in folders for path in sorted(folder.glob("[!.]*multiref*.json*"))]
         named = [path for path in found if path.name.startswith(f"{source.name.partition('.')[0]}_")]
@@ -165,7 +166,10 @@ class AvsdTask(DialogTask):
         return next(iter(named or [path for path in found if edition.search(path.name) and not own_file]), None)
 
     def scorer(self, dialogs: Sequence[Dialog], dstc: int | None = None) -> Scorer:
-        return super().scorer(dialogs, self.settings.dstc if self.is_edition else None)
+        scorer = super().scorer(dialogs, self.settings.dstc if self.is_edition else None)
+        if self.settings.one_reference and isinstance(scorer, AvsdScorer) and scorer.most > 1:
+            raise UserError(f"dataset.one_reference is set, but {scorer.path} has {scorer.most} for a question.")
+        return scorer
 
 
 def read_dialog_file(source: Path, split: Split) -> Iterator[Dialog]:

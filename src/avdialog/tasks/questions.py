@@ -100,6 +100,8 @@ def _by_id(references: Iterable[Reference], path: Path) -> dict[str, Reference]:
             raise UserError(f"{path}, question {reference.id}: the answer is none of its options.")
     if not found:
         raise UserError(f"{path} holds no questions.")
+    if len({bool(reference.options) for reference in found.values()}) > 1:
+        raise UserError(f"{path} mixes open questions with multiple choice. Give each kind a file of its own.")
     return found
 
 

@@ -44,7 +44,9 @@ class SimmcTask(QuestionTask):
     def read(self, source: Path) -> Iterator[Dialog]:
         dialogs = [dialog for dialog, _ in _turns(source)]
         self._scenes = {dialog.turns[-1].id: dialog.video for dialog in dialogs}
-        return iter([dialog for dialog in dialogs if dialog.turns[-1].answer is None] or dialogs)
+        hidden = [dialog for dialog in dialogs if dialog.turns[-1].answer is None]
+        is_teststd = len(hidden) == sum(len(dialog.turns) == 1 for dialog in dialogs)  # each dialog ends so
+        return iter(hidden if is_teststd else dialogs)
 
     def videos_of(self, dialog: Dialog) -> list[str]:
         return [self._scenes.get(turn.id, dialog.video) for turn in dialog.turns]
@@ -109,7 +111,7 @@ def _turns(path: Path) -> Iterator[tuple[Dialog, str]]:
             if not isinstance(act, dict):
                 raise UserError(f"{here}: system_transcript_annotated must be an object.")
             dialog = Dialog(
-                as_text(scenes.get(str(index)), f"{place}: scene_ids") or dialog.video,
+                as_text(scenes.get(str(index)), f"{place}: scene_ids").removeprefix("m_") or dialog.video,  # as its PNG
                 (*dialog.turns, Turn(said, reply or None, f"{name}/{index}")),
                 caption=as_text(_in_words([act.get("act"), act.get("act_attributes")]), f"{here}: the act"),
                 first_asked=index,

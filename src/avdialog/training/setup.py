@@ -19,7 +19,7 @@ from avdialog.data.preprocess import Source, training_tasks
 from avdialog.data.sampler import StepSampler, effective_batch
 from avdialog.data.store import Store
 from avdialog.data.vocabulary import Vocabulary
-from avdialog.errors import UserError, some_of
+from avdialog.errors import UserError, some_of, suggestion
 from avdialog.files.formats import fingerprint
 from avdialog.files.videos import video_key
 from avdialog.inference.answerer import MOST_CANDIDATES
@@ -135,7 +135,8 @@ def check_losses(model: Model, data: TrainingData, settings: Settings) -> None:
         dataset = data.training[0]
         losses = model(model.layout.collate([dataset.example(0), dataset.example(len(dataset) - 1)])).losses
         for name in sorted(custom - losses.keys()):
-            raise UserError(f"loss_weights.{name}: the model has no such loss, but {', '.join(losses)}.")
+            hint = suggestion(name, losses) or f" It has: {', '.join(losses)}."
+            raise UserError(f"loss_weights.{name}: the model has no such loss.{hint}")
 
 
 def default_tag(preset: str, overrides: Sequence[str], settings: Settings) -> str:

@@ -67,13 +67,17 @@ class Trainer:
             options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self.computing())}
             model.backbone.activation_checkpointing_enable({"use_reentrant": False} if train.compile else options)
             model.backbone.disable_input_require_grads()
+            for module in model.backbone.modules():  # T5's would then ask for a gradient that nothing needs
+                if type(module).__name__ == "T5Attention":
+                    module.gradient_checkpointing = False
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         if train.compile:
             parts = [(model.tracker, name) for name in ("track", "mix", "write_back")] if model.tracker else []
             compile_methods([*parts, *((layer, "forward") for layer in layers)], train.cuda_graphs)
         if self.sharded:
             # Tracking calls the projections of the layer before the mixer by themselves, so those stay gathered.
-            tracked = {model.layers[index - 1] for index in model.mixed_layers if index}
+            # So does the first, which in T5 holds the position bias of all.
+            tracked = {model.layers[max(0, index - 1)] for index in [0, *model.mixed_layers]}
             shard(model, [layer for layer in layers if layer not in tracked], accelerator)
         else:
             copy_from_first_process(model.to(self.device))

@@ -34,6 +34,14 @@ class T5Model(BartModel):
     def layers(self) -> nn.ModuleList:
         return self.backbone.encoder.block
 
+    @staticmethod
+    def make_room(backbone: Any, tokens: int) -> None:
+        """Flan-T5 has an output layer of its own, which the library ties to the embeddings unless it loads both."""
+        head = backbone.lm_head.weight.detach().clone()
+        Model.make_room(backbone, tokens)
+        if not backbone.config.scale_decoder_outputs:
+            backbone.lm_head.weight = nn.Parameter(torch.cat([head, backbone.shared.weight.detach()[len(head) :]]))
+
     def token_noise(self) -> float:
         return 0.4 * self.backbone.shared.weight.detach().std()  # as for BART, whose embeddings are far smaller
 
