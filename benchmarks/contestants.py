@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -124,17 +124,13 @@ class Ours(Contestant):
         super().__init__(settings)
         self.trainer = Trainer(self.blueprint.build(), settings, self.sampler, start_accelerator(settings.cpu))
         self.questions = questions_of(self.dataset, settings).questions
-        self.training, self.began = ExitStack(), False  # open from one round to the next, as it is for a whole run
 
     def train(self, first: int, count: int) -> None:
-        if self.trainer.cpu_speedups and not self.began:
-            self.training.enter_context(reusing_freed_memory())
-            self.began = True
-        for step, batches in self.steps(first, count):
-            self.trainer.step(batches, step)
+        with reusing_freed_memory(self.trainer.cpu_speedups):
+            for step, batches in self.steps(first, count):
+                self.trainer.step(batches, step)
 
     def answer(self, seed: int, count: int) -> None:
-        self.training.close()
         lengths = [f"decode.min_length={ANSWER_TOKENS}", f"decode.max_length={ANSWER_TOKENS + 1}"]
         settings = change_settings(self.settings, lengths)
         settings = settings.model_copy(

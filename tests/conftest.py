@@ -6,10 +6,11 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
+from playwright.sync_api import sync_playwright
 
 from avdialog.cli.main import run
 from avdialog.demo.setup import make_demo_workspace
-from tests.helpers import QUICK
+from tests.helpers import BROWSER, QUICK, browser_of
 
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # set it to run the tests on a GPU
 
@@ -62,6 +63,14 @@ def ideas(workspace, monkeypatch):
     """The tests' plugins, as the module `ideas` in the workspace."""
     shutil.copy(Path(__file__).with_name("ideas.py"), workspace)
     monkeypatch.syspath_prepend(workspace)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not BROWSER:
+        pytest.skip("needs chromium or google-chrome on the PATH")
+    with sync_playwright() as playwright:
+        yield browser_of(playwright)
 
 
 class Result(NamedTuple):

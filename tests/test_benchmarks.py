@@ -94,10 +94,11 @@ def test_music_avqas_questions_answers_types_and_floor(workspace, cli):
 
 def test_multiple_choice_takes_the_truth_from_the_references_and_still_scores_free_text(workspace):
     Path("val.csv").write_text(
-        "video,question,answer,qid,type,a0,a1,a2,a3,a4\n7,who,1,0,TP,x,x,y,z,w\n7,why,2,1,CW,x,v,red,z,w\n"
+        "video,question,answer,qid,type,a0,a1,a2,a3,a4\n7,who,1,0,TP,x,x,y,z,w\n7.0,why,2.0,1,CW,x,v,red,z,w\n"
     )
-    scored = score(write("a.json", {"7_0": {"prediction": 0, "answer": 0}, "7_1": {"prediction": 2}}), "val.csv")
+    scored = score(write("a.json", {"7_0": {"prediction": 0, "answer": 0}, "7_1": {"prediction": 2.0}}), "val.csv")
     assert scored.extras["by_type"] == {"C": 1, "CW": 1, "T": 0, "TN": 0}  # the equal option is not the right one
+    Path("val.csv").write_text(Path("val.csv").read_text().replace(".0", ""))
     assert score(write("b.json", {"7": {"0": "x", "1": "red"}}), "val.csv").scores["WUPS"] == 1
 
 

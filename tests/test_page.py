@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import avdialog
 from avdialog.tasks.base import Answer
-from tests.helpers import BROWSER, browser_of, read, write
+from tests.helpers import read, write
 from tests.media import tone, write_video
 from tests.test_chat import filmed_once  # noqa: F401
 
@@ -76,14 +76,6 @@ class Tab:
         count = self.answers.count()
         self.send(question)
         return self.said(count + 1)[-1]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not BROWSER:
-        pytest.skip("needs chromium or google-chrome on the PATH")
-    with sync_playwright() as playwright:
-        yield browser_of(playwright)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,6 @@ import matplotlib
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 from avdialog import evaluate
 from avdialog.files.videos import video_key
@@ -17,7 +16,7 @@ from avdialog.report.html import _length
 from avdialog.report.plots import _token_texts, training_curves
 from avdialog.scoring.spans import read_durations
 from avdialog.scoring.statistics import Item
-from tests.helpers import BROWSER, QUICK, blueprint_of, browser_of, read, write
+from tests.helpers import QUICK, blueprint_of, read, write
 
 TEST_FILE = "data/raw/test_set4DSTC7-AVSD.json"
 HOSTILE = "is <script>window.hit=1</script><img src=x onerror='window.hit=1'> {{ 7*7 }} there ?"
@@ -42,14 +41,6 @@ def report(corpus, trained_once, tmp_path_factory):
         patch.chdir(folder)
         evaluate(run, out="out", blind=True, meteor=False, pictured=["TE0000"])
     return folder / "out/report.html"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not BROWSER:
-        pytest.skip("needs chromium or google-chrome on the PATH")
-    with sync_playwright() as playwright:
-        yield browser_of(playwright)
 
 
 @pytest.fixture

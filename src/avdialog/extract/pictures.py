@@ -113,7 +113,7 @@ def _processor_settings(model: str, **options: Any) -> dict[str, Any]:
 
 
 class Tower(Extractor):
-    """A video-language model's own tokens for a few frames, which as a backbone it reads with no projection."""
+    """A video-language model's own tokens for a few frames, which it reads when it is the backbone."""
 
     shaped_by = ("frames", "size", "pool")
 

@@ -2,13 +2,14 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from avdialog.errors import UserError
 from avdialog.files.text import as_text, read_json
-from avdialog.tasks.questions import QuestionTask, Reference, entries
+from avdialog.tasks.questions import QuestionTask, Reference, as_id, entries
 
 _BLANK = re.compile(r"<[^<>]*>")
 
@@ -28,8 +29,8 @@ class MusicAvqaTask(QuestionTask):
     def read_references(cls, path: Path) -> Iterator[Reference]:
         keys = "question_id", "video_id", "question_content", "type"
         for place, entry in entries(read_json(path), str(path), *keys, name="question"):
-            key, video, template = (as_text(entry[name], f"{place}: {name}").strip() for name in keys[:3])
-            template = template.replace("？", "?")
+            key, video = (as_id(entry[name], f"{place}: {name}") for name in keys[:2])
+            template = unicodedata.normalize("NFKC", as_text(entry[keys[2]], place)).strip()  # some end in a wide ？
             kind, values = (
                 _list(entry["type"], f"{place}: type"),
                 _list(entry.get("templ_values"), f"{place}: templ_values"),
@@ -41,7 +42,7 @@ class MusicAvqaTask(QuestionTask):
             answer = _normalised(as_text(entry.get("anser"), f"{place}: anser"))
             if not answer:
                 raise UserError(f'{place} has no "anser", as the benchmark spells it.')
-            video = video.zfill(8) if isinstance(entry["video_id"], int) else video
+            video = video.zfill(8) if isinstance(entry["video_id"], int | float) else video
             yield Reference(key, video, question, answer, "/".join(kind), template=template)
 
     @classmethod
@@ -54,7 +55,7 @@ class MusicAvqaTask(QuestionTask):
 
 
 def _normalised(answer: str) -> str:
-    return " ".join(answer.lower().replace("_", " ").strip().removesuffix(".").split())
+    return " ".join(unicodedata.normalize("NFKC", answer).lower().replace("_", " ").strip().removesuffix(".").split())
 
 
 def _list(value: Any, place: str) -> list[str]:

@@ -9,7 +9,7 @@ from avdialog.files.tables import read_table
 from avdialog.files.text import as_text
 from avdialog.scoring.statistics import Scored
 from avdialog.tasks.base import Answer, Dialog
-from avdialog.tasks.questions import QuestionTask, Reference
+from avdialog.tasks.questions import QuestionTask, Reference, as_id
 
 OPTIONS = ["a0", "a1", "a2", "a3", "a4"]
 PUBLISHED = {"1:9fb9c7eb": {"HGA (2021)": {"Accuracy": 0.4974}}}  # by the references: the validation split's
@@ -27,6 +27,7 @@ class NextQaChoiceTask(QuestionTask):
             place = f"{path}, question {number}"
             if blank := [column for column in ("video", "qid", "question", *OPTIONS) if not row[column]]:
                 raise UserError(f"{place} has no {' and no '.join(blank)}.")
+            row |= {column: as_id(row[column], place) for column in ("video", "qid", "answer")}
             if f"a{row['answer']}" not in OPTIONS:
                 raise UserError(f"{place}: the answer must be an option's number, from 0 to 4, not {row['answer']!r}.")
             # The official script compares numbers, so of two equal options only one is right. Spaces tell them apart.
@@ -54,7 +55,7 @@ class NextQaChoiceTask(QuestionTask):
             raise UserError(f'{path}: expected {{"<video>_<qid>": {{"prediction": 4}}}}.')
         answers = {}
         for key, entry in content.items():
-            number = entry.get("prediction") if isinstance(entry, dict) else None
+            number = as_id(entry.get("prediction"), f"{path}, question {key}") if isinstance(entry, dict) else None
             if f"a{number}" not in OPTIONS:
                 raise UserError(f'{path}, question {key}: expected {{"prediction": N}} with N from 0 to 4.')
             answers[key] = references[key].options[OPTIONS.index(f"a{number}")] if key in references else ""

@@ -1,5 +1,7 @@
 """What benchmarks share whose questions have an id and one right answer each: their scorer, and their floor."""
 
+import re
+import unicodedata
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -170,3 +172,9 @@ def entries(content: Any, place: str, *keys: str, name: str = "entry") -> Iterab
         if lacking := [key for key in keys if entry.get(key) in (None, "")]:
             raise UserError(f"{here} has no {' and no '.join(lacking)}.")
         yield here, entry
+
+
+def as_id(value: Any, place: str) -> str:
+    """An id or an option's number, also as a data frame or a spreadsheet saves it: `7.0`, or with spaces in it."""
+    text = unicodedata.normalize("NFKC", as_text(value, place)).strip()
+    return number[1].replace(" ", "") if (number := re.fullmatch(r"([\d ]+)(\.0+)?", text)) else text

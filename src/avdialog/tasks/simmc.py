@@ -16,7 +16,7 @@ from avdialog.files.text import as_text, read_json
 from avdialog.scoring.sentence_bleu import sentence_bleu
 from avdialog.scoring.statistics import Scored
 from avdialog.tasks.base import Answer, Dialog, Turn
-from avdialog.tasks.questions import QuestionTask, Reference, entries
+from avdialog.tasks.questions import QuestionTask, Reference, as_id, entries
 
 # On `devtest`. MST-MIXER's paper gives 44.7, but names neither its split nor its scorer.
 PUBLISHED = {"GPT-2 baseline (2021)": 0.192, "MTN (2021)": 0.217, "Kakao Enterprise (2021)": 0.285}
@@ -131,6 +131,6 @@ def _in_words(value: Any, depth: int = 0) -> str:
 
 
 def _number(entry: dict[str, Any], key: str, place: str) -> int:
-    if not (text := as_text(entry[key], f"{place}: {key}").strip()).isdecimal() or len(text) > 18:
+    if not (text := as_id(entry[key], f"{place}: {key}")).isdecimal() or len(text) > 18:
         raise UserError(f"{place}: {key} must be a whole number, not {text[:20]!r}.")
     return int(text)
