@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
+from avdialog import UserError
 from tests.helpers import QUICK, blueprint_of, logged, random_example, read, t5_backbone, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -57,3 +58,9 @@ def test_flans_own_output_layer_is_kept_trained_and_loaded_again(cli, spare_rows
     cli("train", "--tag", "a", *QUICK, *overrides, "train.max_steps=1", "train.checkpoint_activations=true")
     cli("evaluate", "--split", "val", "--no-meteor")
     assert read("models/a/val/scores.json")["gen_loss"] == pytest.approx(logged("a")[-1]["val/gen_loss"])
+
+
+def test_a_folder_without_its_tokenizer_is_refused():
+    AutoConfig.for_model("t5").save_pretrained("bare")
+    with pytest.raises(UserError, match="tokenizer files are missing"):
+        blueprint_of("backbone.name=bare")

@@ -51,10 +51,13 @@ def download_folder(name: str, patterns: list[str]) -> Path:
 
 def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
+    from transformers.utils import cached_file
 
     def load(source: str, **options: Any) -> Any:
         tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # the library makes one up if files are missing
+        files = dict.fromkeys(["tokenizer.json", *tokenizer.vocab_files_names.values()])
+        found = (cached_file(source, file, _raise_exceptions_for_missing_entries=False, **options) for file in files)
+        if not any(found):  # the library has then made one up, to which every word is unknown
             raise OSError("its tokenizer files are missing")
         return tokenizer
 
