@@ -91,10 +91,8 @@ def against_the_cpu(device: str) -> str:
         gradient = torch.cat([part.flatten().cpu() for part in torch.autograd.grad(loss, list(model.parameters()))])
         results.append((gradient, ModelAnswerer(model, settings).answer(questions)))
     (gradient, answers), (other_gradient, other_answers) = results
-    error, differing = (
-        (gradient - other_gradient).norm() / gradient.norm(),
-        sum(map(tuple.__ne__, answers, other_answers)),
-    )
+    error = (gradient - other_gradient).norm() / gradient.norm()
+    differing = sum(map(tuple.__ne__, answers, other_answers))
     # Rounding can flip a near tie in the choice of nodes, so this is looser than float32 alone would need.
     return expect(
         error < 1e-2 and differing <= 1, f"gradient off by {error:.1g} of its norm; {differing} answers differ"

@@ -76,10 +76,8 @@ def main() -> None:
         files = f"dataset.train={folder}/train.json", f"dataset.features={folder}", f"processed={folder}"
         deaf = "streams.sound=null", "extract.sound=null", "input.stream_drop_rate=0"  # the stock model has no ears
         settings = load_settings("smolvlm", [*files, *deaf, *args.overrides])
-        dialogs, found = (
-            read_json(args.dialogs)["dialogs"][: settings.train.effective_batch],
-            find_videos([args.videos]),
-        )
+        dialogs = read_json(args.dialogs)["dialogs"][: settings.train.effective_batch]
+        found = find_videos([args.videos])
         videos = {dialog["image_id"]: found[dialog["image_id"]] for dialog in dialogs}
         Path(folder, "train.json").write_text(json.dumps({"dialogs": dialogs}))
         extraction = Extraction(settings.extractors, best_device(settings.cpu))
@@ -93,9 +91,9 @@ def main() -> None:
             Side("benchmarks.video_model.Stock", settings, videos) as stock,
         ):
             sides = {"stock": stock, "ours": ours}
-            rounds = [{name: side("timed", "train", n, 1) for name, side in sides.items()} for n in range(1 + ROUNDS)][
-                1:
-            ]
+            for side in sides.values():
+                side("train", 0, 1)  # untimed
+            rounds = [{name: side("timed", "train", 1 + n, 1) for name, side in sides.items()} for n in range(ROUNDS)]
             results = {
                 "hardware": hardware(best_device(settings.cpu).type),
                 "frames": settings.extract["video"].model_dump(include={"frames", "size"}),

@@ -37,13 +37,9 @@ def flag_overrides(args: Namespace, **settings: str) -> list[str]:
 
         overridden = flatten(override_layer(args.overrides).values)
         for setting, value in given.items():
-            if (
-                flatten(parse_override(f"{setting}={value}")).get(setting) != overridden.get(setting)
-                and setting in overridden
-            ):
-                raise UserError(
-                    f"A flag sets {setting} to {value}, and an override to {overridden[setting]}. Give one of them."
-                )
+            flagged = flatten(parse_override(f"{setting}={value}")).get(setting)
+            if (other := overridden.get(setting, flagged)) != flagged:
+                raise UserError(f"A flag sets {setting} to {value}, and an override to {other}. Give one of them.")
     return [*(f"{setting}={value}" for setting, value in given.items()), *args.overrides]
 
 
@@ -89,9 +85,8 @@ def chosen_metrics(args: Namespace) -> dict[str, Any]:
     from avdialog.config.load import from_layers
     from avdialog.tasks import own_metrics
 
-    return (
-        own_metrics(from_layers([], [f"metrics.{each}" for each in args.own_metric]).metrics) if args.own_metric else {}
-    )
+    overrides = [f"metrics.{each}" for each in args.own_metric]
+    return own_metrics(from_layers([], overrides).metrics) if overrides else {}
 
 
 def add_systems(parser: ArgumentParser, metavar: str, text: str) -> None:
@@ -99,8 +94,8 @@ def add_systems(parser: ArgumentParser, metavar: str, text: str) -> None:
 
 
 def named_systems(args: Namespace) -> list[tuple[str, list[Path]]]:
-    for (name,) in (words for words in args.system if len(words) == 1):
-        raise UserError(f"--system {name} needs a name and then one or more runs or files of answers.")
+    if bare := [name for name, *paths in args.system if not paths]:
+        raise UserError(f"--system {bare[0]} needs a name and then one or more runs or files of answers.")
     return [(name, [*map(user_path, paths)]) for name, *paths in args.system]
 
 
@@ -137,8 +132,8 @@ def chosen_run(args: Namespace) -> "Run":
 
 
 def refuse_with_pretrained(args: Namespace, *flags: str) -> None:
-    for flag in (flag for flag in flags if getattr(args, flag)):
-        raise UserError(f"--{flag} is for a trained run, and cannot go with --pretrained.")
+    if given := [flag for flag in flags if getattr(args, flag)]:
+        raise UserError(f"--{given[0]} is for a trained run, and cannot go with --pretrained.")
 
 
 def add_assistant(parser: ArgumentParser) -> None:
@@ -163,17 +158,3 @@ def print_notes(notes: list[str | None], style: str) -> None:
     for note in filter(None, notes):
         line = {"latex": f"% {note}", "markdown": f"\n{note}"}.get(style, note)
         print(line, file=sys.stderr if style == "csv" else sys.stdout)
-
-
-def shared_evaluations(runs: list["Run"], asked: list[str] | None) -> list[str]:
-    """The evaluations that were asked for, or else all that the runs share."""
-    have = [sorted(path.parent.name for path in run.folder.glob("*/answers.json")) for run in runs]
-    shared = [name for name in have[0] if all(name in names for names in have)]
-    if not shared or not set(asked or ()) <= set(shared):
-        found = "; ".join(
-            f"{run.folder} has {', '.join(names) or 'none'}" for run, names in zip(runs, have, strict=True)
-        )
-        raise UserError(
-            f"The runs do not share {' and '.join(asked or ['any evaluation'])}: {found}. Run `avdialog evaluate`."
-        )
-    return asked or shared

@@ -44,9 +44,9 @@ def extract_command(args: Namespace) -> None:
     if not settings.extract:
         raise UserError(f"The preset {args.model} names no extractors under `extract`; mixer_video does.")
     names = re.split(r"\s*,\s*", args.streams) if args.streams else list(settings.extract)
-    for name in (name for name in names if name not in settings.extract):
-        hint = suggestion(name, settings.extract)
-        raise UserError(f"There is no extractor named {name}.{hint} There are: {', '.join(settings.extract)}.")
+    if unknown := [name for name in names if name not in settings.extract]:
+        hint = suggestion(unknown[0], settings.extract)
+        raise UserError(f"There is no extractor named {unknown[0]}.{hint} There are: {', '.join(settings.extract)}.")
 
     from avdialog.extract.extraction import Extraction, extract_to_files
     from avdialog.files.videos import find_videos

@@ -21,7 +21,6 @@ from avdialog.cli.arguments import (
     named_systems,
     print_notes,
     refuse_with_pretrained,
-    shared_evaluations,
     user_path,
 )
 from avdialog.errors import UserError
@@ -93,9 +92,8 @@ def score_command(args: Namespace) -> None:
     from avdialog.files.text import read_json
 
     answers = read_json(args.answers)
-    scored = (
-        chosen_scorer(args, answers).score(answers, args.answers, not args.no_meteor).add_metrics(chosen_metrics(args))
-    )
+    scored = chosen_scorer(args, answers).score(answers, args.answers, not args.no_meteor)
+    scored.add_metrics(chosen_metrics(args))
     print_summary(scored.summary(args.seed), args.json, args.format)
 
 
@@ -127,10 +125,8 @@ def compare_command(args: Namespace) -> None:
     files = _systems(args)
     if (args.task or args.floor_from) and not args.references:
         raise UserError("--task and --floor-from go with --references.")
-    evaluations, own = (
-        _evaluations(paths := [path for paths in files.values() for path in paths], args.on),
-        chosen_metrics(args),
-    )
+    paths = [path for theirs in files.values() for path in theirs]
+    evaluations, own = _evaluations(paths, args.on), chosen_metrics(args)
     first = evaluations[paths[0]] / "answers.json" if paths[0] in evaluations else paths[0]
     scorer = args.references and chosen_scorer(args, read_json(first))
 
@@ -165,13 +161,23 @@ def _evaluations(paths: list[Path], name: str | None) -> dict[Path, Path]:
         path: path.parent for path in paths if path.name == "answers.json" and path.with_name("report.html").exists()
     }
     if folders := [path for path in paths if path.is_dir() and path not in found]:
-        from avdialog.runs.run import Run
-
-        shared = shared_evaluations([*map(Run, folders)], [name] if name else None)
-        if len(shared) > 1:
-            raise UserError(f"The runs share several evaluations. Choose one with --on: {', '.join(shared)}.")
-        found |= {folder: folder / shared[0] for folder in folders}
+        shared = _shared_evaluation(folders, name)
+        found |= {folder: folder / shared for folder in folders}
     return found
+
+
+def _shared_evaluation(folders: list[Path], asked: str | None) -> str:
+    """The evaluation that was asked for, or else the only one that all the runs have."""
+    from avdialog.runs.run import Run
+
+    have = {path: sorted(each.parent.name for each in Run(path).folder.glob("*/answers.json")) for path in folders}
+    shared = [name for name in ([asked] if asked else have[folders[0]]) if all(name in each for each in have.values())]
+    if not shared:
+        found = "; ".join(f"{folder} has {', '.join(names) or 'none'}" for folder, names in have.items())
+        raise UserError(f"The runs do not share {asked or 'any evaluation'}: {found}. Run `avdialog evaluate`.")
+    if len(shared) > 1:
+        raise UserError(f"The runs share several evaluations. Choose one with --on: {', '.join(shared)}.")
+    return shared[0]
 
 
 def _systems(args: Namespace) -> dict[str, list[Path]]:
@@ -207,9 +213,8 @@ def print_summary(summary: dict[str, Any], as_json: bool, style: str = "text") -
         return
     print(render(score_table(summary), style))
     losses = ", ".join(f"{name} {value:.4g}" for name, value in summary.get("losses", {}).items())
-    unfinished = (
-        "unfinished" in summary and f"The run is unfinished: its training stopped after {summary['unfinished']}."
-    )
-    print_notes([unfinished or None, whole_video_note(summary), losses, f"Signature: {summary['signature']}"], style)
+    stopped = summary.get("unfinished")
+    unfinished = stopped and f"The run is unfinished: its training stopped after {stopped}."
+    print_notes([unfinished, whole_video_note(summary), losses, f"Signature: {summary['signature']}"], style)
     for table in blind_tables(summary["blind"]) if "blind" in summary else []:
         print(f"\n{render(table, style)}")

@@ -31,9 +31,8 @@ def runs_command(args: Namespace) -> None:
     from avdialog.report.tables import render
 
     described = describe_runs(_runs(args.runs))
-    print(
-        json.dumps(described, indent=1) if args.json else render(runs_table(described), "csv" if args.csv else "text")
-    )
+    style = "csv" if args.csv else "text"
+    print(json.dumps(described, indent=1) if args.json else render(runs_table(described), style))
 
 
 def _runs(places: list[Path]) -> list["Run"]:
@@ -72,20 +71,19 @@ def table_command(args: Namespace) -> None:
         comparisons[name] = compare(scored, published=args.published and bool(first.published))
         known.update(shared := next(iter(comparisons[name]["systems"].values()))["scores"])
         metrics[name] = [metric for metric in asked if metric in shared] or [first.main_metric]
-    for metric in (metric for metric in asked if metric not in known):
-        raise UserError(f"These evaluations have no metric {metric}.{suggestion(metric, known)}")
-    table = (
-        paper_records(comparisons, metrics) if args.format == "csv" else paper_table([*systems], comparisons, metrics)
-    )
-    print(render(table, args.format))
-    signatures = (
-        s for each in comparisons.values() for system in each["systems"].values() for s in system["signatures"]
-    )
+    if unknown := [metric for metric in asked if metric not in known]:
+        raise UserError(f"These evaluations have no metric {unknown[0]}.{suggestion(unknown[0], known)}")
+    if args.format == "csv":
+        print(render(paper_records(comparisons, metrics), "csv"))
+    else:
+        print(render(paper_table([*systems], comparisons, metrics), args.format))
+    results = [system for each in comparisons.values() for system in each["systems"].values()]
+    signatures = dict.fromkeys(signature for result in results for signature in result["signatures"])
     legend = (
         "Scores are x 100, with 95% bootstrap intervals over videos, and over seeds where a row has several. "
         "A dagger marks p < 0.05 against a column's first row."
     )
-    print_notes([legend, *(f"Signature: {signature}" for signature in dict.fromkeys(signatures))], args.format)
+    print_notes([legend, *(f"Signature: {signature}" for signature in signatures)], args.format)
 
 
 def export_arguments(parser: ArgumentParser) -> None:

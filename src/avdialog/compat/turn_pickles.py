@@ -73,12 +73,8 @@ def turn_files(folder: Path) -> list[Path]:
 
 def read_turn(path: Path) -> dict[str, Any]:
     turn = read_pickle(path, _ALLOWED)
-    keys = {"input_ids", "lm_labels", "vid"}
-    if (
-        not isinstance(turn, dict)
-        or not keys <= turn.keys()
-        or not all(torch.is_tensor(turn[k]) for k in keys - {"vid"})
-    ):
+    fields = turn if isinstance(turn, dict) else {}
+    if "vid" not in fields or not all(torch.is_tensor(fields.get(key)) for key in ("input_ids", "lm_labels")):
         raise UserError(
             f"{path} is not a turn of the published program: it needs the tensors input_ids and lm_labels, and vid."
         )
@@ -98,14 +94,8 @@ def _read_pickles(source: Path, split: Split) -> Iterator[Dialog]:
     current = None
     for path in turn_files(source):
         dialog = _as_dialog(path, vocabulary)
-        history = dialog.turns[:-1]
-        if (
-            current
-            and split != "test"
-            and history
-            and _same_video(current, dialog)
-            and current.turns[-len(history) :] == history
-        ):
+        history = dialog.turns[:-1] if split != "test" else ()
+        if current and history and _same_video(current, dialog) and current.turns[-len(history) :] == history:
             current = replace(current, turns=(*current.turns, dialog.turns[-1]))
             continue
         if current:

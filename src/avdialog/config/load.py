@@ -167,8 +167,10 @@ def _check_removals(known: Any, layer: Layer) -> None:
     """Refuse to remove an unknown stream: a misspelling would train the full model under an ablation's name."""
     changes = layer.values.get("streams")
     if known and isinstance(known, dict) and isinstance(changes, dict):
-        for name in (name for name, block in changes.items() if block is None and name not in known):
-            raise UserError(f"{layer.origin}: there is no stream {name} to remove.{suggestion(name, known)}")
+        unknown = [name for name, block in changes.items() if block is None and name not in known]
+        if unknown:
+            hint = suggestion(unknown[0], known)
+            raise UserError(f"{layer.origin}: there is no stream {unknown[0]} to remove.{hint}")
 
 
 def _explain(problem: Any, layers: list[Layer], names: list[str]) -> str:

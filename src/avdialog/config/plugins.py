@@ -45,17 +45,16 @@ def with_options(setting: str, function: Any, options: Mapping[str, Any], positi
     parameters = list(inspect.signature(function).parameters.values())
     named = {p.name: p for p in parameters[positional:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     # A module with no constructor of its own has the base class's **kwargs, which takes nothing.
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters) and "torch.nn" not in getattr(
-        function.__init__, "__module__", ""
-    )
+    inherited = "torch.nn" in getattr(function.__init__, "__module__", "")
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters) and not inherited
     bound = {name: value for name, value in offered.items() if name in named}
     for name, value in options.items():
         if name not in named and not takes_any:
             hint = suggestion(name, named) or f" It takes: {', '.join(named) or 'none'}."
             raise UserError(f"{setting}.{name}: {getattr(function, '__name__', setting)} has no such parameter.{hint}")
         bound[name] = _typed(f"{setting}.{name}", named[name], value) if name in named else value
-    for name in (name for name, p in named.items() if p.default is p.empty and name not in bound):
-        raise UserError(f"{setting}.{name} must be set, as that parameter has no default.")
+    if unset := [name for name, p in named.items() if p.default is p.empty and name not in bound]:
+        raise UserError(f"{setting}.{unset[0]} must be set, as that parameter has no default.")
     return partial(function, **bound) if bound else function
 
 

@@ -81,12 +81,9 @@ def collate(
     rows, offsets = _place([len(example.ids) for example in examples], pack_length)
     length = max(offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True))
     shape = max(rows) + 1, _round_up(length, multiple, limit)
-    follow_ids = all(len(example.labels) == len(example.ids) for example in examples)
-    label_length = (
-        shape[1]
-        if pack_length or follow_ids
-        else _round_up(max(len(example.labels) for example in examples), multiple // 2, limit)
-    )
+    label_length = shape[1]
+    if not pack_length and any(len(example.labels) != len(example.ids) for example in examples):  # a decoder's own
+        label_length = _round_up(max(len(example.labels) for example in examples), multiple // 2, limit)
     ids, labels = np.full(shape, pad_id), np.full((shape[0], label_length), IGNORED)
     mask, positions, noise = np.zeros(shape, bool), np.zeros(shape, np.int64), np.zeros(shape, np.float32)
     owners = np.zeros_like(labels)

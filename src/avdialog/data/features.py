@@ -81,9 +81,8 @@ class StreamFiles:
         if place.is_dir():
             for path in sorted(place.glob("/".join("*" for _ in self.stream.pattern.split("/")))):
                 match = self._file_name.fullmatch(path.relative_to(place).as_posix())
-                if match and (
-                    path.suffix.lower() in ARRAY_SUFFIXES or path.suffix == Path(self.stream.pattern).suffix != ""
-                ):
+                is_array = path.suffix.lower() in ARRAY_SUFFIXES or path.suffix == Path(self.stream.pattern).suffix
+                if match and path.suffix and is_array:
                     yield match[1], Location(path)
             return
         with open_hdf5(place) as file:

@@ -61,12 +61,12 @@ class Source:
             if self.task.file_split != "train" or unreadable > self.dataset.max_unreadable * len(self.videos):
                 raise UserError(report)
             log.warning(report)
-        for name in (name for name, files in self.features.files.items() if not files.places):
-            if not any(dialog.features for dialog in self.dialogs):
-                raise UserError(
-                    f"{self.features.root / name} does not exist, so no video of {self.path} has the stream {name}. "
-                    f"To go without it, set streams.{name}=null."
-                )
+        absent = [name for name, files in self.features.files.items() if not files.places]
+        if absent and not any(dialog.features for dialog in self.dialogs):
+            raise UserError(
+                f"{self.features.root / absent[0]} does not exist, so no video of {self.path} has the stream "
+                f"{absent[0]}. To go without it, set streams.{absent[0]}=null."
+            )
 
     def fingerprint(self) -> str:
         """A hash that changes when the dialogs or one of their feature files do."""

@@ -119,16 +119,15 @@ class StepSampler(Dataset[list[Batch]]):
         """The batches of each step from this one on. For a GPU, a thread pins and copies them a step ahead."""
         while step < len(self):
             options: dict[str, Any] = {"num_workers": self.train.workers, "worker_init_fn": _ignore_stop_signals}
-            loaded: Any = iter(
-                DataLoader(self, None, sampler=range(step, len(self)), generator=torch.Generator(), **options)
-            )
+            loader = DataLoader(self, None, sampler=range(step, len(self)), generator=torch.Generator(), **options)
+            loaded: Any = iter(loader)
             batch_size = self.batch_size
             with ExitStack() as stack:
                 if self.train.workers:
                     stack.callback(loaded._shutdown_workers)  # they ignore the signal that Python ends them with
-                for batches in (
-                    stack.enter_context(closing(_copied_ahead(loaded, device))) if device.type == "cuda" else loaded
-                ):
+                if device.type == "cuda":
+                    loaded = stack.enter_context(closing(_copied_ahead(loaded, device)))
+                for batches in loaded:
                     yield batches
                     step += 1
                     if self.batch_size != batch_size:  # those that are loaded ahead no longer fit

@@ -47,11 +47,10 @@ class Vocabulary:
     def load(cls, settings: Settings, folder: Path | None = None) -> "Vocabulary":
         """The vocabulary of the backbone that the settings name, or of a run's copy in `folder`."""
         tokenizer = load_tokenizer(str(folder or settings.backbone.name))
-        words = tokenizer.get_vocab().keys() - {
-            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
-        }
-        for token in (token for token in settings.state_tokens if token in words - set(ADDED_TOKENS) and not folder):
-            raise UserError(f"The state token {token} is an ordinary word to {settings.backbone.name}. Try <{token}>.")
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        words = tokenizer.get_vocab().keys() - special - set(ADDED_TOKENS)
+        if not folder and (word := min(words.intersection(settings.state_tokens), default=None)):
+            raise UserError(f"The state token {word} is an ordinary word to {settings.backbone.name}. Try <{word}>.")
         return cls(tokenizer, settings.state_tokens)
 
     def __len__(self) -> int:

@@ -133,11 +133,8 @@ def _video(name: str, rng: np.random.Generator) -> Video:
 def _rows(
     video: Video, stream: str, patterns: dict[tuple[str, str], np.ndarray], rng: np.random.Generator
 ) -> np.ndarray:
-    count = (
-        round(video.seconds / 0.48)
-        if stream == "vggish"
-        else int(rng.integers(*((6, 12) if stream == "sam" else (12, 40))))
-    )
+    bounds = (6, 12) if stream == "sam" else (12, 40)
+    count = round(video.seconds / 0.48) if stream == "vggish" else int(rng.integers(*bounds))
     rows = 0.3 * rng.normal(size=(count, WIDTHS[stream]))
     times = (np.arange(count) + 0.5) / count * video.seconds
     for name, topic in TOPICS.items():

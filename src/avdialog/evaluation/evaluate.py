@@ -77,9 +77,8 @@ def evaluate_assistant(
         raise UserError(f"Blind tests need references, and there are none for {source.path}. Use --references.")
     choices = _choices(assistant, task, scorer.dry_run())
     pictured_indices, marks = choose_examples(asked.questions, pictured), task.marks(settings) + assistant.marks(asked)
-    out = out or assistant.folder / "-".join(
-        filter(None, [task.name, checkpoint, fingerprint(choices, 6) if choices else None])
-    )
+    name_parts = task.name, checkpoint, fingerprint(choices, 6) if choices else None
+    out = out or assistant.folder / "-".join(filter(None, name_parts))
     _check_ours(out)
 
     with locked_by_first_process(out):
@@ -97,9 +96,8 @@ def evaluate_assistant(
             with inference(answerer.model, "float32", settings.cpu_speedups):
                 if split == "val":
                     losses = measure_losses(answerer.model, asked.dataset, settings.train.fixed_batch_size, accelerator)
-                pictures = pictures_of(
-                    answerer, asked.dataset, [(asked.questions[n], answers[n]) for n in pictured_indices]
-                )
+                examples = [(asked.questions[index], answers[index]) for index in pictured_indices]
+                pictures = pictures_of(answerer, asked.dataset, examples)
         if not accelerator.is_main_process:
             return Evaluation(out, None)
 
@@ -146,9 +144,8 @@ def _choices(assistant: Assistant, task: Task, dry_run: Scored | None) -> dict[s
     if task.name != task.split:  # it names the edition and the protocol
         changes = {key: value for key, value in changes.items() if key not in ("dataset.dstc", "dataset.one_reference")}
     if "dataset.references" in changes and assistant.defaults and task.references:
-        usual = get_task(
-            task.settings.model_copy(update={"references": assistant.defaults.dataset.references}), task.split
-        )
+        by_default = task.settings.model_copy(update={"references": assistant.defaults.dataset.references})
+        usual = get_task(by_default, task.split)
         is_usual = usual.references and usual.references.resolve() == task.references.resolve()
         if is_usual or (dry_run and dry_run.official and not task.settings.one_reference):
             del changes["dataset.references"]
@@ -159,11 +156,8 @@ def _check_ours(out: Path) -> None:
     """Refuse a folder whose files of our names were not written by an evaluation."""
     report = out / "report.html"
     ours = any(out.glob(".unfinished-*")) or (report.is_file() and b'<table id="questions"' in report.read_bytes())
-    if (
-        not ours
-        and not _earlier_summary(out / "scores.json")
-        and (taken := [n for n in RESULT_FILES if (out / n).exists()])
-    ):
+    taken = [name for name in RESULT_FILES if (out / name).exists()]
+    if taken and not ours and not _earlier_summary(out / "scores.json"):
         raise UserError(f"{out} holds {some_of(taken)}, which no evaluation wrote. Give another --out.")
 
 

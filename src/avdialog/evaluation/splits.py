@@ -110,6 +110,5 @@ def measure_losses(model: Model, dataset: DialogDataset, batch_size: int, accele
 def measure_scores(answerer: ModelAnswerer, dataset: DialogDataset, accelerator: Accelerator) -> dict[str, float]:
     """The scores of a split's answers, without METEOR."""
     questions, dialogs, _ = questions_of(dataset, answerer.settings)
-    return SplitScorer(dataset.task, dialogs, answerer.settings.metrics)(
-        answer_all(answerer, questions, accelerator)
-    ).scores
+    scorer = SplitScorer(dataset.task, dialogs, answerer.settings.metrics)
+    return scorer(answer_all(answerer, questions, accelerator)).scores

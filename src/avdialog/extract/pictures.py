@@ -126,10 +126,8 @@ class Tower(Extractor):
         self.model = load_weights(family.auto_class, settings.model, dtype="auto").model  # as stored, to save memory
         for name in LANGUAGE_MODELS & dict(self.model.named_children()).keys():
             delattr(self.model, name)
-        self.watch, self.normalise = (
-            partial(family.watch, self.model.to(device, torch.float32)),
-            Normaliser(settings.model),
-        )
+        self.watch = partial(family.watch, self.model.to(device, torch.float32))
+        self.normalise = Normaliser(settings.model)
 
     def extract(self, video: VideoFile) -> Found:
         times, square = video.even_times(self.settings.frames), (self.settings.size, self.settings.size)

@@ -67,9 +67,8 @@ class Speech(Extractor):
         self.tokenizer = load_tokenizer(settings.model)
         # Distilling leaves a decoder that always hears speech.
         distilled = config.decoder_layers < config.encoder_layers and settings.model != settings.speech_detector
-        self.detector = (
-            Speech(settings.model_copy(update={"model": settings.speech_detector}), device) if distilled else self
-        )
+        whole = settings.model_copy(update={"model": settings.speech_detector})
+        self.detector = Speech(whole, device) if distilled else self
 
     def extract(self, video: VideoFile) -> Found:
         prepare, texts = self.prepare, []

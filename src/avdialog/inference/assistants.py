@@ -117,11 +117,8 @@ class Assistant(ABC):
     def commonest(self, task: Task) -> dict[str, Any] | None:
         """The commonest training answers of the task, for its floor, if they can be had."""
         training = get_task(task.settings, "train")
-        if (
-            type(task).commonest is Task.commonest
-            or not training.exists()
-            or training.source == DatasetSettings().train
-        ):
+        has_floor = type(task).commonest is not Task.commonest
+        if not (has_floor and training.exists()) or training.source == DatasetSettings().train:
             return None
         dialogs = training.dialogs()
         return training.commonest([dialogs[dialog].until(turn) for dialog, turn in asked_turns(dialogs, training)])
@@ -176,12 +173,8 @@ class RunAssistant(Assistant):
 
     def inputs(self, asked: QuestionSet) -> Any:
         status = self.weights.stat()
-        return [
-            self.weights.name,
-            status.st_size,
-            status.st_mtime_ns,
-            asked.dataset and asked.dataset.store.manifest["inputs"],
-        ]
+        store = asked.dataset and asked.dataset.store.manifest["inputs"]
+        return [self.weights.name, status.st_size, status.st_mtime_ns, store]
 
     def marks(self, asked: QuestionSet) -> list[str]:
         assert asked.dataset is not None
@@ -237,9 +230,8 @@ class RunAssistant(Assistant):
                 f"{self.run.folder} was trained on {describe_origin(origin)}. Of extract.{name}, only batch_size "
                 "can change, and the folder that holds a model of that name."
             )
-        return ExtractorSettings(
-            **origin | changes, **(named.model_dump(include={"batch_size", "speech_detector"}) if named else {})
-        )
+        free = named.model_dump(include={"batch_size", "speech_detector"}) if named else {}
+        return ExtractorSettings(**origin | changes, **free)
 
     def _extract(self, path: Path) -> tuple[list[Stream], str | None]:
         file = VideoFile(path)

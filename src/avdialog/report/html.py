@@ -12,7 +12,6 @@ from avdialog.report.plots import Picture, training_curves
 from avdialog.report.tables import blind_tables, bracketed, label_of, points, score_table, whole_video_note
 from avdialog.scoring.spans import Span
 from avdialog.scoring.statistics import Item, Scored, interval
-from avdialog.tasks.avsd_format import format_dialogs
 from avdialog.tasks.base import Answer, Dialog
 
 
@@ -52,9 +51,9 @@ def _rows(
     if not scored:
         asked = zip(dialogs, answers, strict=True)
         return [(Item(d.video, "", d.turns[-1].question, a.text, []), None, a.span) for d, a in asked]
-    # Scored items are in the order of the references, under the names that answers.json gives them.
-    written = zip(format_dialogs(dialogs, answers)["dialogs"], answers, strict=True)
-    spans = {(video_key(d["image_id"]), d["dialog"][-1]["question"], a.text): a.span for d, a in written}
+    # Scored items are in the order of the references.
+    written = zip(dialogs, answers, strict=True)
+    spans = {(video_key(d.video), d.turns[-1].question, a.text): a.span for d, a in written}
     scores = zip(scored.items, scored.statistics[scored.main_metric].each(), strict=True)
     return [(item, score, spans.get((video_key(item.video), item.question, item.answer))) for item, score in scores]
 
@@ -62,8 +61,9 @@ def _rows(
 def _samples(metrics: Sequence[dict[str, Any]]) -> dict[tuple[int, str, str], dict[int, str]]:
     """For each question that validation sampled, with its reference: the answer at each step."""
     found: dict[tuple[int, str, str], dict[int, str]] = {}
-    for record in (record for record in metrics if isinstance(record.get("samples"), list)):
-        for index, sample in enumerate(record["samples"]):  # two videos may be asked the same
+    for record in metrics:
+        samples = record["samples"] if isinstance(record.get("samples"), list) else []
+        for index, sample in enumerate(samples):  # two videos may be asked the same
             found.setdefault((index, sample["question"], sample["reference"]), {})[record["step"]] = sample["answer"]
     return found
 

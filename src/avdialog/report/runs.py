@@ -36,32 +36,22 @@ def describe_runs(runs: Sequence[Run]) -> list[dict[str, Any]]:
         values = [record[f"val/{criterion}"] for record in records if f"val/{criterion}" in record]
         best = {criterion: (min if criterion == GENERATION else max)(values)} if values else {}
         progress = {"step": records[-1]["step"] if records else None, "steps": run.description.get("total_steps")}
-        scores = {
-            name: {main_metric(summary): summary["scores"][main_metric(summary)]}
-            for name, summary in run.evaluations().items()
-        }
-        described.append(
-            {
-                "run": str(run.folder),
-                "state": run.state,
-                **progress,
-                "best": best,
-                "scores": scores,
-                "settings": settings,
-            }
-        )
+        scores = {name: _main_score(summary) for name, summary in run.evaluations().items()}
+        about = {"run": str(run.folder), "state": run.state, **progress}
+        described.append(about | {"best": best, "scores": scores, "settings": settings})
     return described
 
 
-def main_metric(summary: dict[str, Any]) -> str:
-    return summary.get("main_metric") or ("CIDEr" if "CIDEr" in summary["scores"] else next(iter(summary["scores"])))
+def _main_score(summary: dict[str, Any]) -> dict[str, float]:
+    scores = summary["scores"]
+    metric = summary.get("main_metric") or ("CIDEr" if "CIDEr" in scores else next(iter(scores)))
+    return {metric: scores[metric]}
 
 
 def differing_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
     flat = [flatten(run.settings.model_dump(mode="json", exclude={"wandb"})) for run in runs]
-    keys = [
-        key for key in dict.fromkeys(itertools.chain(*flat)) if any(each.get(key) != flat[0].get(key) for each in flat)
-    ]
+    every_key = dict.fromkeys(itertools.chain(*flat))
+    keys = [key for key in every_key if any(each.get(key) != flat[0].get(key) for each in flat)]
     return [{key: each.get(key) for key in keys} for each in flat]
 
 
@@ -74,9 +64,8 @@ def runs_table(described: list[dict[str, Any]]) -> Table:
     ]
     header = [*dict.fromkeys(itertools.chain(*rows))]
     cells = [[*map(row.get, header), *run["settings"].values()] for row, run in zip(rows, described, strict=True)]
-    return Table(
-        [*header, *described[0]["settings"]], [["" if cell is None else str(cell) for cell in row] for row in cells]
-    )
+    texts = [["" if cell is None else str(cell) for cell in row] for row in cells]
+    return Table([*header, *described[0]["settings"]], texts)
 
 
 def by_seed(runs: Sequence[Run]) -> Systems:
@@ -113,12 +102,9 @@ def rescore(evaluation: Path, meteor: bool, scorer: Scorer | None = None) -> Sco
     if scorer is None and not used:
         raise UserError(f"{evaluation} records no references. Name them with --references, or evaluate again.")
     if scorer is None and not used.get("own_task"):
-        file, durations, extra = (
-            used.get(key) and Path(used[key]) for key in ("file", "durations", "extra_references")
-        )
-        scorer = open_references(
-            file or evaluation / "own_references.json", used.get("dstc"), durations, extra, answers
-        )
+        paths = {key: used.get(key) and Path(used[key]) for key in ("file", "durations", "extra_references")}
+        file = paths.pop("file") or evaluation / "own_references.json"
+        scorer = open_references(file, used.get("dstc"), answers=answers, **paths)
         scorer.references_used |= used
     if scorer:
         scored = scorer.score(answers, evaluation / "answers.json", meteor)
@@ -137,9 +123,8 @@ def evaluations_of(run: Run) -> dict[str, Path]:
     found = {}
     for name, summary in run.evaluations().items():
         benchmark = summary["signature"].partition("|")[0]
-        found[name if benchmark == "plain" or name.startswith(benchmark) else f"{benchmark}-{name}"] = (
-            run.results / name
-        )
+        column = name if benchmark == "plain" or name.startswith(benchmark) else f"{benchmark}-{name}"
+        found[column] = run.results / name
     return found
 
 

@@ -147,7 +147,7 @@ class Run:
         changed = [key for key in before | now if before.get(key) != now.get(key)]
         # A LoRA run loads its backbone by name, and that may have moved.
         fixed = ["backbone.pretrained", *["backbone.name"] * (not self.settings.backbone.lora.rank)]
-        for key in (key for key in changed if key in fixed):
+        if key := next((key for key in changed if key in fixed), None):
             raise UserError(
                 f"{self.folder} has its own weights, from {key} = {before[key]}, so that setting cannot change."
             )
@@ -177,9 +177,8 @@ class Run:
     def check_trusted(self, settings: Settings) -> None:
         """Refuse to import code that someone else's run names, unless it has been allowed."""
         theirs = self.settings.named_code()
-        if not self.trusted and (
-            code := [f"{key} = {path}" for key, path in settings.named_code().items() if path in theirs.values()]
-        ):
+        code = [f"{key} = {path}" for key, path in settings.named_code().items() if path in theirs.values()]
+        if code and not self.trusted:
             raise UserError(
                 f"{self.folder} names code to import: {', '.join(code)}. If you trust it, give --trust-code."
             )
@@ -198,11 +197,8 @@ class Run:
             return "exported" if self.description.get("exported") else "imported"
         if is_locked(self.folder):
             return "running"
-        return (
-            "finished"
-            if (self.folder / FINISHED).exists() or (self.checkpoints and not self.unfinished())
-            else "stopped"
-        )
+        finished = (self.folder / FINISHED).exists() or (self.checkpoints and not self.unfinished())
+        return "finished" if finished else "stopped"
 
     def evaluations(self) -> dict[str, dict[str, Any]]:
         """The content of each evaluation's `scores.json`, by its folder's name."""
@@ -252,14 +248,8 @@ def as_in_version_1(settings: Settings) -> Settings:
         return dataset.model_copy(update={"columns": dataset.columns.model_copy(update={"video": ""})})
 
     mixture = {name: by_row(dataset) for name, dataset in settings.mixture.items()}
-    return settings.model_copy(
-        update={
-            "streams": changed.streams,
-            "input": changed.input,
-            "dataset": by_row(settings.dataset),
-            "mixture": mixture,
-        }
-    )
+    datasets = {"dataset": by_row(settings.dataset), "mixture": mixture}
+    return settings.model_copy(update={"streams": changed.streams, "input": changed.input, **datasets})
 
 
 def average(run: Run, names: list[str] | None = None) -> Path:

@@ -22,11 +22,8 @@ PER_TOKEN = {"shared.weight": 0, "embed_tokens.weight": 0, "lm_head.weight": 0, 
 @torch.no_grad()
 def start_from(model: Model, settings: Settings, origins: Origins, other: Run) -> None:
     """Copy what the other run has for the same layers, modalities, features and tokens, and list the rest."""
-    ours, theirs, layout = (
-        saved_tensors(model),
-        read_tensors(other.checkpoint(settings.train.init_checkpoint)),
-        other.blueprint().layout,
-    )
+    ours, layout = saved_tensors(model), other.blueprint().layout
+    theirs = read_tensors(other.checkpoint(settings.train.init_checkpoint))
     modalities = _matches(model.layout.modalities, layout.modalities)
     tokens = _token_matches(model.layout, layout)
     added = model.layout.vocabulary.added_ids, layout.vocabulary.added_ids

@@ -216,12 +216,9 @@ def compare(systems: Mapping[str, Sequence[Scored]], seed: int = 0, published: b
         if baseline is None:
             baseline = means, samples
         else:
-            results[name]["difference"] = {
-                metric: paired_difference(
-                    means[metric] - baseline[0][metric], samples[metric] - baseline[1][metric]
-                )._asdict()
-                for metric in metrics
-            }
+            first_means, first_samples = baseline
+            differences = (paired_difference(means[m] - first_means[m], samples[m] - first_samples[m]) for m in metrics)
+            results[name]["difference"] = {m: each._asdict() for m, each in zip(metrics, differences, strict=True)}
     if published and not first.published and any("not-comparable" in mark for mark in first.marks):
         raise UserError(f"Published scores need the official references, and these are {first.signature}.")
     floor = {first.main_metric: first.floor.score()} if first.floor else {}

@@ -67,8 +67,9 @@ def open_references(
     if extra_references:
         raise UserError(f"Extra references are for NExT-QA, whose references are a CSV file; {path} is not.")
     content = read_json(path)
-    for known in (known for known in (SimmcTask, MusicAvqaTask) if known.recognises(content)):
-        return QuestionScorer(known, path)
+    for known in (SimmcTask, MusicAvqaTask):
+        if known.recognises(content):
+            return QuestionScorer(known, path)
     return AvsdScorer(content, path, dstc, durations)
 
 

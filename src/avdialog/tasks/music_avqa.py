@@ -31,10 +31,8 @@ class MusicAvqaTask(QuestionTask):
         for place, entry in entries(read_json(path), str(path), *keys, name="question"):
             key, video = (as_id(entry[name], f"{place}: {name}") for name in keys[:2])
             template = unicodedata.normalize("NFKC", as_text(entry[keys[2]], place)).strip()  # some end in a wide ？
-            kind, values = (
-                _list(entry["type"], f"{place}: type"),
-                _list(entry.get("templ_values"), f"{place}: templ_values"),
-            )
+            kind = _list(entry["type"], f"{place}: type")
+            values = _list(entry.get("templ_values"), f"{place}: templ_values")
             texts = _BLANK.split(template)
             if len(values) != len(texts) - 1:
                 raise UserError(f"{place} has {len(texts) - 1} blanks in its question, and {len(values)} templ_values.")

@@ -83,7 +83,9 @@ class NextQaScorer:
                 f"answers are for unknown questions ({some_of(map('/'.join, sorted(unknown | missing)), 3)})."
             )
         items = []
-        for key, row in ((key, row) for key, row in self.rows.items() if key in answers):
+        for key, row in self.rows.items():
+            if key not in answers:
+                continue
             references = [row["answer"], *([self.extra[key]] if key in self.extra else [])]
             items.append(Item(*key, row["question"], answers[key], references, row["type"].upper().replace("TP", "TN")))
         statistic = mean_of([self._best(item) for item in items])

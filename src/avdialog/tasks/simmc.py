@@ -85,9 +85,8 @@ class SimmcTask(QuestionTask):
     @classmethod
     def annotate(cls, scored: Scored) -> None:
         values = scored.statistics["BLEU"].each()
-        scored.extras["standard_error"] = {
-            "BLEU": float(values.std() / np.sqrt(len(values)))
-        }  # over turns, as published
+        error = float(values.std() / np.sqrt(len(values)))  # over turns, as published
+        scored.extras["standard_error"] = {"BLEU": error}
 
 
 def _turns(path: Path) -> Iterator[tuple[Dialog, str]]:

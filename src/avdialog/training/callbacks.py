@@ -56,10 +56,9 @@ def own_callbacks(settings: Settings) -> dict[str, Callback]:
         found = plugin(f"callbacks.{name}", own.path)
         if not (isinstance(found, type) and issubclass(found, Callback)):
             raise UserError(f"callbacks.{name} = {own.path!r} must name a subclass of avdialog.Callback.")
-        for method in (method for method in dir(found) if method.startswith("on_") and not hasattr(Callback, method)):
-            raise UserError(
-                f"callbacks.{name} has {method}, which is never called.{suggestion(method, vars(Callback))}"
-            )
+        if stray := [method for method in dir(found) if method.startswith("on_") and not hasattr(Callback, method)]:
+            hint = suggestion(stray[0], vars(Callback))
+            raise UserError(f"callbacks.{name} has {stray[0]}, which is never called.{hint}")
         callbacks[name] = with_options(f"callbacks.{name}", found, own.options, 0)()
     if settings.train.patience:
         callbacks["early stopping"] = EarlyStopping(settings.train.patience)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from avdialog.config.load import change_settings
 from avdialog.config.settings import Settings
 from avdialog.data.arrays import row_indices
 from avdialog.data.batch import Example
@@ -161,21 +162,18 @@ def plan_run(blueprint: Blueprint, data: TrainingData, fixed_bytes: int) -> Iter
             f"The weights and optimiser need {_size(fixed_bytes)}, and this {device.type} has {_size(free)} free.",
         )
         return
-    eager = settings.model_copy(
-        update={"train": settings.train.model_copy(update={"compile": False, "cuda_graphs": False})}
-    )
+    eager = change_settings(settings, ["train.compile=false", "train.cuda_graphs=false"])
     model, sampler = blueprint.build(pretrained=False), StepSampler(data.training, settings)
     check_losses(model, data, settings)
     trainer = Trainer(model, eager, sampler, accelerator)
 
-    longest = max(
-        (dataset.example(int(dataset.lengths.argmax())) for dataset in data.training), key=lambda e: len(e.ids)
-    )
+    candidates = [dataset.example(int(dataset.lengths.argmax())) for dataset in data.training]
+    longest = max(candidates, key=lambda example: len(example.ids))
     per_example = max(1, _activation_bytes(trainer, [longest] * 2) - _activation_bytes(trainer, [longest]))
     fitting = int(0.8 * (free - fixed_bytes) / per_example)  # the rest is for temporaries and fragmentation
-    sampler.batch_size = batch_size = (
-        max(1, min(sampler.batch_size, fitting)) if trainer.fits_batch else sampler.batch_size
-    )
+    if trainer.fits_batch:
+        sampler.batch_size = max(1, min(sampler.batch_size, fitting))
+    batch_size = sampler.batch_size
     yield Finding(
         "ok" if batch_size <= fitting else "note",
         f"Memory: about {_size(fixed_bytes + batch_size * per_example)} for a batch of {batch_size}, "
@@ -227,9 +225,7 @@ def _seconds(device: torch.device, work: Callable[[], object]) -> float:
 
 
 def _duration(seconds: float) -> str:
-    unit, length = next(
-        (u, n) for u, n in (("hours", 3600), ("minutes", 60), ("seconds", 1)) if seconds >= 2 * n or n == 1
-    )
+    unit, length = ("hours", 3600) if seconds >= 7200 else ("minutes", 60) if seconds >= 120 else ("seconds", 1)
     return f"{seconds / length:,.0f} {unit}" if seconds >= 10 * length else f"{seconds / length:.1f} {unit}"
 
 

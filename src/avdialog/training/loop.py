@@ -131,11 +131,11 @@ def validate(state: TrainingState, callbacks: list[Callback], recorders: list[Ca
     trainer, settings, progress = state.trainer, state.trainer.settings, state.progress
     metrics, criterion = dict(progress.unvalidated or {}), settings.train.select_by
     trainer.model.step = progress.step
+    batch_size = settings.train.fixed_batch_size
+    if trainer.fits_batch:
+        batch_size = min(batch_size, trainer.sampler.batch_size)
     for name, dataset in state.validation.items():
         with trainer.evaluating() as model:
-            batch_size = min(
-                settings.train.fixed_batch_size, trainer.sampler.batch_size if trainer.fits_batch else 1 << 30
-            )
             found = measure_losses(model, dataset, batch_size, trainer.accelerator)
         if criterion != GENERATION:
             with trainer.evaluating(decoding=True) as model:

@@ -107,10 +107,8 @@ class TrainingSources:
                 )
             videos |= inherited
         data = TrainingData(training, validation, found.origins, sorted(videos))
-        if (
-            self.settings.decode.method == "choose"
-            and not data.answer_sets()[self.settings.dataset.reader]["closed_set"]
-        ):
+        reader = self.settings.dataset.reader
+        if self.settings.decode.method == "choose" and not data.answer_sets()[reader]["closed_set"]:
             raise UserError(
                 f"decode.method = choose needs a closed set of at most {MOST_CANDIDATES:,} training answers."
             )

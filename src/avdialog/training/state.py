@@ -72,10 +72,8 @@ class TrainingState:
     @property
     def saves_now(self) -> bool:
         """Whether the step just taken is one to resume from. Any before a validation is, as that may be long."""
-        progress = self.progress
-        return bool(
-            progress.unvalidated or self.stop_signal or progress.step % self.trainer.settings.train.save_every == 0
-        )
+        every = self.trainer.settings.train.save_every
+        return bool(self.progress.unvalidated or self.stop_signal or self.step % every == 0)
 
     def answerer(self, model: Model, dataset: DialogDataset) -> ModelAnswerer:
         """What validation answers with: the closed set where the run chooses, and else beam search."""
@@ -93,11 +91,12 @@ class TrainingState:
         tensors = saved_tensors(trainer.model)
         for name, weight in trainer.model.named_parameters() if with_optimizer else ():
             for kind, state in trainer.optimizer.state.get(weight, {}).items():
-                if state is not None:
-                    tensors[f"{OPTIMIZER_PREFIX}{kind}/{name}"] = (
-                        state if isinstance(state, Tensor) else torch.tensor(state, dtype=torch.float64)
-                    )
-                    progress.numbers |= {} if isinstance(state, Tensor) else {kind: isinstance(state, int)}
+                if state is None:
+                    continue
+                if not isinstance(state, Tensor):
+                    progress.numbers[kind] = isinstance(state, int)
+                    state = torch.tensor(state, dtype=torch.float64)
+                tensors[f"{OPTIMIZER_PREFIX}{kind}/{name}"] = state
         own: dict[str, Tensor] = {}
         progress.callbacks = self.callback_attributes(own)
         if with_optimizer:
@@ -127,12 +126,12 @@ class TrainingState:
             weight: Tensor = weights[name]
             # An unfused optimiser reads its count of steps, which on a GPU would make the host wait.
             counts_on_host = kind == "step" and not any(map(trainer.optimizer.defaults.get, ("fused", "capturable")))
-            state = saved.to("cpu" if counts_on_host else weight.device, copy=True)
+            state: Any = saved.to("cpu" if counts_on_host else weight.device, copy=True)
             if isinstance(weight, DTensor) and state.ndim:
                 state = distribute_tensor(state, weight.device_mesh, weight.placements, src_data_rank=None)
-            trainer.optimizer.state[weight][kind] = (
-                (int if self.progress.numbers[kind] else float)(state) if kind in self.progress.numbers else state
-            )
+            if kind in self.progress.numbers:
+                state = int(state) if self.progress.numbers[kind] else float(state)
+            trainer.optimizer.state[weight][kind] = state
         if self.progress.scaler:
             trainer.scaler.load_state_dict(self.progress.scaler)
         if trainer.fits_batch and self.progress.batch_size:
@@ -145,8 +144,8 @@ def _set_apart(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:
         tensors[place] = value
         return {"__tensor__": place, "on_cpu": value.is_cpu}
     if isinstance(value, dict):
-        for key in (key for key in value if not isinstance(key, str)):
-            raise UserError(f"{place} has the key {key!r}, and a checkpoint holds only keys that are text.")
+        if others := [key for key in value if not isinstance(key, str)]:
+            raise UserError(f"{place} has the key {others[0]!r}, and a checkpoint holds only keys that are text.")
         return {key: _set_apart(v, f"{place}.{key}", tensors) for key, v in value.items() if not key.startswith("_")}
     if isinstance(value, list | tuple):
         return [_set_apart(entry, f"{place}.{index}", tensors) for index, entry in enumerate(value)]

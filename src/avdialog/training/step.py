@@ -123,9 +123,8 @@ class Trainer:
     def accumulate(self, batches: list[Batch], step: int, tokens: int, examples: int) -> Losses:
         """This process's part of the gradients and losses of a step that has so many label tokens and examples."""
         # Dropout is a function of the step, so resuming needs no generator state.
-        torch.manual_seed(
-            np.random.default_rng([self.settings.seed, 3, step, self.accelerator.process_index]).integers(2**63)
-        )
+        rng = np.random.default_rng([self.settings.seed, 3, step, self.accelerator.process_index])
+        torch.manual_seed(rng.integers(2**63))
         self.model.train().step = step
         self.optimizer.zero_grad()
         if self.settings.train.cuda_graphs and len(batches) > 1:  # a graph's own gradients last only until its next run
@@ -232,9 +231,8 @@ def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Opt
         raise UserError("optim.betas and optim.eps are AdamW's. For another optimiser, set optim.optimizer.OPTION.")
     if taken := settings.optimizer_options.keys() & {"lr", "weight_decay"}:
         raise UserError(f"Set optim.{min(taken)}, not optim.optimizer.{min(taken)}.")
-    return with_options("optim.optimizer", optimizer, settings.optimizer_options, 1, **ours, lr=settings.lr or 1e-3)(
-        options
-    )
+    bound = with_options("optim.optimizer", optimizer, settings.optimizer_options, 1, **ours, lr=settings.lr or 1e-3)
+    return bound(options)
 
 
 def make_schedule(

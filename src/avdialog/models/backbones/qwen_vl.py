@@ -91,6 +91,6 @@ class Qwen3VlModel(QwenVlModel):
     def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
         (slots, levels), index = arguments["deepstack"], layer.self_attn.layer_idx
         hidden = layer(hidden, **{name: value for name, value in arguments.items() if name != "deepstack"})
-        return (
-            hidden.flatten(0, 1).index_add(0, slots, levels[index]).view_as(hidden) if index < len(levels) else hidden
-        )
+        if index >= len(levels):
+            return hidden
+        return hidden.flatten(0, 1).index_add(0, slots, levels[index]).view_as(hidden)
