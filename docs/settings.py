@@ -47,7 +47,7 @@ mine {
 | `smolvlm`, `qwen_vl_7b` | a [video-language model](video.md#fine-tuning-a-video-language-model) with ears |
 | `mixer_smollm`, `mixer_smollm_text` | a [decoder-only backbone](model.md#decoder-only-backbones) |
 | `mixer_video`, `mixer_video_large` | streams [extracted from video files](video.md), on a laptop or a GPU |
-| `mixer_clips` | a small model for [a few hundred short clips](video.md#a-few-hundred-clips), on a laptop |
+| `mixer_clips` | a small model for [a few hundred short clips](video.md#training-on-your-own-videos), on a laptop |
 | `pretrained` | what `--pretrained` starts from |
 
 The tables below are written by `python docs/settings.py`.

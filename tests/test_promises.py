@@ -24,7 +24,7 @@ from avdialog.inference.assistants import Assistant
 from avdialog.runs import weights
 from avdialog.scoring.statistics import Scored
 from avdialog.tasks import get_task
-from tests.helpers import ROOT, read
+from tests.helpers import ROOT, logged, read
 
 STORED = sorted(path.parent for path in ROOT.glob("tests/stored/*/settings.json"))
 SURFACE = ROOT / "tests/stored/public.txt"
@@ -33,6 +33,7 @@ SURFACE = ROOT / "tests/stored/public.txt"
 @pytest.fixture(params=STORED, ids=lambda folder: folder.name)
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    monkeypatch.syspath_prepend(tmp_path / "stored")  # for its plugins
 
 
 def test_a_stored_run_answers_a_stored_store_as_it_did(stored):
@@ -52,9 +53,8 @@ def test_a_stored_run_answers_a_stored_store_as_it_did(stored):
 def test_stored_features_give_the_stored_scores(stored):
     before = read_stamped(Path("models/finished/val/scores.json"), "scores")
     _, now = avdialog.evaluate(Run("models/finished"), split="val", out=Path("out"), meteor=False)
-    assert {name: now["scores"][name] for name in before["scores"]} == pytest.approx(before["scores"]) and now[
-        "gen_loss"
-    ] == pytest.approx(before["gen_loss"])
+    assert {name: now["scores"][name] for name in before["scores"]} == pytest.approx(before["scores"])
+    assert now["gen_loss"] == pytest.approx(before["gen_loss"])
 
 
 def test_a_stopped_run_resumes_to_the_finished_ones_weights(stored, cli):
@@ -64,6 +64,22 @@ def test_a_stopped_run_resumes_to_the_finished_ones_weights(stored, cli):
     assert_close({name: resumed[name] for name in moved}, {name: finished[name] for name in moved}, atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("stored", [folder for folder in STORED if (folder / "kept_ideas.py").exists()], indirect=True)
+def test_stored_plugins_go_on_with_their_state_and_their_scores_need_no_code(stored, cli):
+    cli("train", "--tag", "stopped", *read("settings.json"))
+    assert logged("stopped")[-1]["mean_loss"] == pytest.approx(logged("finished")[-1]["mean_loss"], rel=1e-3)
+    table = json.loads(cli("compare", "models/finished", "--no-meteor", "--json").out)
+    assert table["systems"]["finished"]["scores"] == pytest.approx(read("models/finished/val/scores.json")["scores"])
+
+
+@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/stored/*/video")), indirect=True)
+@pytest.mark.parametrize("folder", ["models/finished", "exported"])
+def test_a_stored_video_model_and_its_export_answer_as_they_did(stored, folder):
+    _, now = avdialog.evaluate(folder, split="val", out="out", meteor=False)
+    assert read("out/answers.json") == read("models/finished/val/answers.json")
+    assert now["gen_loss"] == pytest.approx(read("models/finished/val/scores.json")["gen_loss"], rel=1e-5)
+
+
 def test_each_of_todays_formats_is_stored():
     stamps = [
         read(path)
@@ -71,7 +87,9 @@ def test_each_of_todays_formats_is_stored():
         for name in ("manifest", "run", "scores")
         for path in folder.rglob(f"{name}.json")
     ]
-    stamps += [weights.read_checkpoint_record(path) for folder in STORED for path in folder.rglob("*.safetensors")]
+    stamps += [
+        weights.read_checkpoint_record(path) for folder in STORED for path in folder.glob("models/*/*.safetensors")
+    ]
     stamps += [
         json.loads(zipfile.Path(path, "record.json").read_text()) for folder in STORED for path in folder.rglob("*.npz")
     ]

@@ -1,6 +1,6 @@
 """Write a tiny workspace in today's formats, for later releases to open: python -m tests.stored.write NAME
 
-Run it when a format's version rises, with a new name. The folders that are here never change.
+Run it for each release that stores something new, with its number as the name. The folders that are here never change.
 """
 
 import json
@@ -16,26 +16,22 @@ from unittest.mock import patch
 import numpy as np
 
 import avdialog
+from avdialog.cli.main import run
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.errors import Interrupted
 from avdialog.files.extracted import Record, write_extracted
 from avdialog.training.step import Trainer
+from tests.helpers import ROOT
+from tests.media import tiny_encoder
+from tests.video_models import tiny_video_model
 
+SHORT = ["train.effective_batch=4", "train.max_steps=4", "decode.max_length=6", "wandb.mode=disabled"]
 SETTINGS = [
     *("streams.i3d_rgb=null", "streams.i3d_flow=null", "input.rows=3", "mixer.top_k=2", "mixer.learner_heads=1"),
     "streams.vggish={standardize = true, time_embedding = true}",
-    *(
-        "backbone.config={d_model = 16, encoder_ffn_dim = 8, decoder_ffn_dim = 8, init_std = 1.0}",
-        "backbone.config.max_position_embeddings=96",
-        "input.max_length=96",
-    ),
-    *(
-        "train.effective_batch=4",
-        "train.max_steps=4",
-        "decode.max_length=6",
-        "decode.length_reward=2",
-        "wandb.mode=disabled",
-    ),
+    "backbone.config={d_model = 16, encoder_ffn_dim = 8, decoder_ffn_dim = 8, init_std = 1.0}",
+    *("backbone.config.max_position_embeddings=96", "input.max_length=96", "decode.length_reward=2", *SHORT),
+    *("losses.probe=kept_ideas.Probe", "callbacks.mean=kept_ideas.RunningMean", "metrics.brevity=kept_ideas.brevity"),
 ]
 
 
@@ -44,6 +40,7 @@ def write_workspace():
         rows, origin = np.load(path)[:4], {"kind": "sound", "model": "made-up", "seconds": 1.0}
         write_extracted(path.with_suffix(".npz"), rows, Record(origin, "0-0", 4.0, [0.5, 1.5, 2.5, 3.5]))
         path.unlink()
+    shutil.copy(ROOT / "tests/ideas.py", "kept_ideas.py")
     settings = avdialog.load_settings("mixer", SETTINGS)
     avdialog.evaluate(avdialog.train(settings, "finished"), split="val", meteor=False)
 
@@ -57,10 +54,32 @@ def write_workspace():
     Path("settings.json").write_text(json.dumps(SETTINGS))
 
 
+def write_video_workspace():
+    """A video-language model with ears and LoRA, its features, and its export."""
+    tiny_encoder("whisper")
+    ears = "extract.sound.model=whisper", "streams.sound.width=16", "backbone.lora.rank=2", "train.precision=float32"
+    settings = "--model", "smolvlm", *tiny_video_model("smolvlm", frames=2), *ears, *SHORT
+    for command in (
+        ["extract", "data/videos", *settings],
+        ["train", "--tag", "finished", *settings],
+        ["evaluate", "--split", "val", "--no-meteor"],
+        ["export", "--run", "models/finished", "--out", "exported"],
+    ):
+        assert run(command) == 0
+
+
 if __name__ == "__main__":
     target = Path(__file__).with_name(sys.argv[1]).resolve()
+    scripts = "train.py", "evaluate.py", "preprocess.py", "dataset.py", "__pycache__"
+    unneeded = ".*", *scripts, "*.md", "*.html", "*_testset", "test_set*", "*.csv"
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         make_demo_workspace(Path(), train=2, val=1, test=1)
         write_workspace()
-        unneeded = ".*", "*.py", "*.md", "*.html", "i3d_*", "*_testset", "test_set*", "*.csv", "best.safetensors"
-        shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*unneeded))
+        shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*unneeded, "i3d_*", "best.safetensors"))
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        make_demo_workspace(Path(), video=True, train=2, val=1, test=1)
+        write_video_workspace()
+        for name in ("backbone", "config", "whisper", "data/videos", "processed"):
+            shutil.rmtree(name)
+        ignored = shutil.ignore_patterns(*unneeded, "*.mp4", "last.safetensors")
+        shutil.copytree(folder, target / "video", ignore=ignored)
