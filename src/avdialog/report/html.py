@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from avdialog.files.atomic import write_text
 from avdialog.files.videos import video_key
-from avdialog.report.plots import Picture, training_curves
-from avdialog.report.tables import blind_tables, bracketed, label_of, points, score_table, whole_video_note
+from avdialog.report.plots import TEMPLATES, Picture, training_curves
+from avdialog.report.tables import blind_tables, label_of, score_table, whole_video_note
 from avdialog.scoring.spans import Span
 from avdialog.scoring.statistics import Item, Scored, interval
 from avdialog.tasks.base import Answer, Dialog
@@ -25,9 +23,7 @@ def write_report(
     metrics: Sequence[dict[str, Any]] = (),
     pictures: Sequence[Picture] = (),
 ) -> None:
-    environment = Environment(loader=PackageLoader("avdialog.report", "."), autoescape=True, undefined=StrictUndefined)
-    environment.filters.update(bracketed=bracketed, label_of=label_of, points=points)
-    page = environment.get_template("report.html.jinja").render(
+    page = TEMPLATES.get_template("report.html.jinja").render(
         title=title,
         unfinished=summary.get("unfinished"),
         summary=scored and summary,

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import style
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator
 
 from avdialog.data.dataset import DialogDataset
@@ -22,13 +24,14 @@ from avdialog.data.layout import Layout
 from avdialog.errors import UserError
 from avdialog.inference.answerer import ModelAnswerer, Question, timelines_of
 from avdialog.models.outputs import Nodes
-from avdialog.report.tables import label_of
+from avdialog.report.tables import bracketed, label_of, points
 from avdialog.scoring.statistics import METRIC_ORDER
 from avdialog.tasks.base import Answer
 
 log = logging.getLogger(__name__)
 
-
+TEMPLATES = Environment(loader=PackageLoader("avdialog.report", "."), autoescape=True, undefined=StrictUndefined)
+TEMPLATES.filters.update(bracketed=bracketed, label_of=label_of, points=points)
 # A user's name stays text, whatever it holds and whatever their matplotlibrc says, and the browser draws it.
 STYLE: Any = ["default", {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}]
 
@@ -112,24 +115,24 @@ def _token_texts(layout: Layout, ids: list[int]) -> list[str]:
     return [signs.get(token, prefixes[-1][start:end]) for token, (start, end) in zip(ids, bounds, strict=True)]
 
 
-@style.context(STYLE)
 def _graph(graph: torch.Tensor, nodes: Nodes, tracks: list[Track]) -> str:
-    """A graph over all nodes, in the order of the input; local graphs are its diagonal blocks."""
-    mask, positions = nodes.mask[0].flatten().cpu(), nodes.positions[0].flatten().cpu()
-    order = mask.nonzero()[:, 0][positions[mask].argsort()]
+    """A graph over all nodes, by modality and then by position; local graphs are its diagonal blocks."""
+    modalities, ranks = nodes.mask[0].cpu().nonzero(as_tuple=True)
+    positions = nodes.positions[0].cpu()[modalities, ranks]
+    order = (modalities * nodes.mask.shape[2] + ranks)[np.lexsort((positions, modalities))]
     weights = torch.block_diag(*graph[0].float().cpu())[order][:, order].numpy()
-    counts = nodes.mask[0].sum(1).cpu().numpy()
-    ends, present = counts.cumsum() - 0.5, counts > 0
-    figure = Figure(figsize=(3.4, 2.9), layout="compressed")
-    axes = figure.subplots()
-    figure.colorbar(axes.imshow(weights, cmap="Blues", vmin=0, vmax=1, interpolation="nearest"))
-    labels = np.array([track.modality.replace(" and ", ",\n") for track in tracks])[present]
-    axes.set_xticks((ends - counts / 2)[present], labels, rotation=90)
-    axes.set_yticks((ends - counts / 2)[present], labels)
-    for end in ends[:-1]:
-        axes.axhline(end, color="grey", linewidth=0.5)
-        axes.axvline(end, color="grey", linewidth=0.5)
-    return _as_image(figure)
+    ends = pairwise([0, *(nodes.mask[0].sum(1).cumsum(0) / len(order)).tolist()])
+    names = ("history" if track.modality == "caption and history" else track.modality for track in tracks)
+    blocks = [(name, start, end) for name, (start, end) in zip(names, ends, strict=True) if end > start]
+    # A template, as matplotlib would take seconds to lay out a report's twelve graphs.
+    colours = {"weights": _heat_map(weights), "scale": _heat_map(np.linspace(1, 0, 64)[:, None])}
+    return _data_url("svg+xml", TEMPLATES.get_template("graph.svg.jinja").render(blocks=blocks, **colours).encode())
+
+
+def _heat_map(values: np.ndarray) -> str:
+    """A picture with one pixel for each value from 0 to 1."""
+    imsave(buffer := io.BytesIO(), values, vmin=0, vmax=1, cmap="Blues", format="png", origin="upper")
+    return _data_url("png", buffer.getvalue())
 
 
 def training_curves(records: Sequence[dict[str, Any]]) -> list[Plot]:
@@ -156,9 +159,9 @@ def _plot(metric: str, curves: dict[str, list[tuple[int, float]]]) -> Plot:
     is_score, legend = metric in METRIC_ORDER, {}
     figure = Figure(figsize=(3.4, 2.2), layout="constrained")
     axes = figure.add_subplot(xlabel="step")
-    for name, points in curves.items():
-        steps, values = np.array(points, float).T * [[1], [100 if is_score else 1]]
-        (line,) = axes.plot(steps, values, ".-" if len(points) < 50 else "-", linewidth=1, rasterized=True)
+    for name, curve in curves.items():
+        steps, values = np.array(curve, float).T * [[1], [100 if is_score else 1]]
+        (line,) = axes.plot(steps, values, ".-" if len(curve) < 50 else "-", linewidth=1, rasterized=True)
         legend[name] = to_hex(line.get_color())
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
@@ -170,4 +173,8 @@ def _as_image(figure: Figure) -> str:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has more fonts
         figure.savefig(buffer, format="svg", dpi=200, transparent=True, metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return _data_url("svg+xml", buffer.getvalue())
+
+
+def _data_url(kind: str, image: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
