@@ -102,9 +102,9 @@ def rescore(evaluation: Path, meteor: bool, scorer: Scorer | None = None) -> Sco
     if scorer is None and not used:
         raise UserError(f"{evaluation} records no references. Name them with --references, or evaluate again.")
     if scorer is None and not used.get("own_task"):
-        paths = {key: used.get(key) and Path(used[key]) for key in ("file", "durations", "extra_references")}
-        file = paths.pop("file") or evaluation / "own_references.json"
-        scorer = open_references(file, used.get("dstc"), answers=answers, **paths)
+        file, durations, extra = (_path(used.get(key)) for key in ("file", "durations", "extra_references"))
+        file = file or evaluation / "own_references.json"
+        scorer = open_references(file, used.get("dstc"), durations, extra, answers)
         scorer.references_used |= used
     if scorer:
         scored = scorer.score(answers, evaluation / "answers.json", meteor)
@@ -116,6 +116,10 @@ def rescore(evaluation: Path, meteor: bool, scorer: Scorer | None = None) -> Sco
         scored.statistics = {name: mean_of(values) for name, values in own["values"].items()} | scored.statistics
     scored.marks += [mark for mark in summary.get("marks", ()) if mark not in scored.marks]
     return scored
+
+
+def _path(text: str | None) -> Path | None:
+    return Path(text) if text else None
 
 
 def evaluations_of(run: Run) -> dict[str, Path]:
