@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -124,13 +124,15 @@ class Ours(Contestant):
         super().__init__(settings)
         self.trainer = Trainer(self.blueprint.build(), settings, self.sampler, start_accelerator(settings.cpu))
         self.questions = questions_of(self.dataset, settings).questions
+        self.training = ExitStack()  # lasts from one round to the next, as it does from step to step in a run
 
     def train(self, first: int, count: int) -> None:
-        with reusing_freed_memory(self.trainer.cpu_speedups):
-            for step, batches in self.steps(first, count):
-                self.trainer.step(batches, step)
+        self.training.enter_context(reusing_freed_memory(self.trainer.cpu_speedups))
+        for step, batches in self.steps(first, count):
+            self.trainer.step(batches, step)
 
     def answer(self, seed: int, count: int) -> None:
+        self.training.close()
         lengths = [f"decode.min_length={ANSWER_TOKENS}", f"decode.max_length={ANSWER_TOKENS + 1}"]
         settings = change_settings(self.settings, lengths)
         settings = settings.model_copy(

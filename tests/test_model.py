@@ -1,3 +1,5 @@
+import ctypes
+import platform
 from types import SimpleNamespace
 
 import numpy as np
@@ -177,6 +179,19 @@ def test_fast_dropout_drops_the_right_share_and_can_be_replayed():
     )
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=0.001)
     assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
+def test_freed_memory_is_reused_until_the_outermost_use_ends():
+    def is_mapped_apart(size):
+        block = np.empty(size, np.uint8)  # never touched, so it costs nothing
+        return bool(ctypes.c_size_t.from_address(block.ctypes.data - 8).value & 2)  # a flag in glibc's header
+
+    with cpu.reusing_freed_memory():
+        with cpu.reusing_freed_memory():  # as a validation does during training
+            pass
+        assert not is_mapped_apart(1 << 28)
+    assert is_mapped_apart(1 << 31)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -100,18 +101,23 @@ _REPLACEMENTS: dict[Any, Any] = {
 }
 
 
+_reusing = threading.Lock()  # held by the outermost use: a validation must not end it for the training around it
+
+
 @contextmanager
 def reusing_freed_memory(enabled: bool = True) -> Iterator[None]:
     """Have glibc reuse large blocks. By default it returns each to the system, and every step faults them in again."""
-    if not enabled or platform.libc_ver()[0] != "glibc":
+    if not (enabled and platform.libc_ver()[0] == "glibc" and _reusing.acquire(blocking=False)):
         yield
         return
-    libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+    libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
     libc.mallopt(trim_threshold, 2**31 - 1)
     libc.mallopt(mmap_max, 0)
     try:
         yield
-    finally:  # glibc's defaults
-        libc.mallopt(trim_threshold, 128 << 10)
+    finally:  # glibc no longer adapts its thresholds, so they are left where that would have ended
+        libc.mallopt(trim_threshold, 64 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(mmap_max, 65536)
         libc.malloc_trim(0)
+        _reusing.release()
