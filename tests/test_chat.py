@@ -11,7 +11,7 @@ from avdialog import Run, UserError
 from avdialog.cli.main import run
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.files.extracted import Record, read_record, write_extracted
-from tests.helpers import QUICK, read, write
+from tests.helpers import QUICK, blocks, read, write
 from tests.media import tiny_encoder, tiny_llava, write_video
 
 TEST_FILE = "data/raw/test_set4DSTC7-AVSD.json"
@@ -173,3 +173,17 @@ def test_check_download_also_fetches_the_extractors(filmed, cli):
     widths = "streams.appearance.width=16", "streams.motion.width=32", "streams.sound.width=16"
     assert "all that it needs is cached" in cli("check", "--download", *TINY, *widths).out
     assert "./gone does not exist" in cli.refuses("check", "--download", *TINY, *widths, "extract.sound.model=./gone")
+
+
+def test_an_exports_card_leads_from_videos_to_scores(filmed, cli):
+    cli("evaluate", "--no-meteor")
+    cli("export", "--run", "models/mixer", "--out", "MODEL")
+    shutil.copy(TEST_FILE, "YOUR_DIALOGS")
+    shutil.copytree("data/videos", "YOUR_VIDEOS")
+    _, extract, evaluate = (
+        line.split()[1:] for line in blocks(Path("MODEL/README.md").resolve(), "sh")[0].splitlines()
+    )
+    assert "`avdialog extract VIDEOS` makes the features" in cli.refuses(*evaluate)
+    cli(*extract)
+    cli(*evaluate, "--no-meteor")
+    assert read("results/answers.json") == read("models/mixer/dstc7/answers.json")

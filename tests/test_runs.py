@@ -50,6 +50,12 @@ def test_runs_are_listed_with_what_differs(cli, monkeypatch):
     assert [(row["state"], row["mixer.top_k"]) for row in rows] == [("running", "2"), ("finished", "3")]
     assert "is not a run" in cli.refuses("runs", "data")
 
+    cli("train", "--tag", "c", *SHORT, "top_k=4", "streams=null", "train.max_steps=1")
+    header, *_, note = cli("runs").out.splitlines()
+    everything = json.loads(cli("runs", "--json").out)[0]["settings"]
+    assert header.split()[-6:-4] == ["mixer.top_k", "train.max_steps"]
+    assert note.startswith(f"{len(everything) - 6} more of the settings differ")
+
 
 def test_a_presets_name_stands_for_its_only_run(cli):
     first = cli("train", *SHORT).out.strip()
@@ -98,7 +104,8 @@ def test_compare_and_table_take_runs(trained, cli):
         cli("evaluate", "--run", f"models/{tag}", "--no-meteor", "--split", "val")
     assert "Choose one with --on: dstc7, val" in cli.refuses("compare", "models/short-1", "models/small")
     assert "val Exact" in cli("table", "models/short-1", "models/small", "--metric", "Exact").out
-    assert "Did you mean Exact?" in cli.refuses("table", "--metric", "exact")
+    assert "Did you mean Exact? They have BLEU-1, " in cli.refuses("table", "--metric", "exact")
+    assert cli("table", "--metric", "BLEU-4").out == cli("table", "--metric", "Bleu_4").out
 
 
 def test_a_comparison_keeps_an_evaluations_caveats(cli, monkeypatch):

@@ -165,3 +165,28 @@ def test_a_git_lfs_pointer_is_named(cli, name):
     Path(name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     source = [] if name.endswith(".npy") else [TABLE, f"dataset.train={name}"]
     assert f"{name} is a Git LFS pointer" in cli.refuses("preprocess", "--split", "train", *source)
+
+
+@pytest.mark.parametrize("way", ["jsonl", "xlsx", (";", "cp1252", csv.QUOTE_MINIMAL, False)])
+@pytest.mark.parametrize("header", ["File name", "Video", "video"])
+@pytest.mark.parametrize("spell", [str, str.upper, lambda _: "video"])
+def test_the_videos_column_joins_dialogs_however_it_is_spelled(way, header, spell):
+    path = save(way, [[header, "Question", "Answer"], ["a", "1", "2"], ["b", "3", "4"], ["a", "5", "6"]])
+    assert dialogs_of(path, TABLE, f"dataset.columns.dialog={spell(header)}") == [
+        Dialog("a", (Turn("1", "2"), Turn("5", "6"))),
+        Dialog("b", (Turn("3", "4"),)),
+    ]
+
+
+def test_mistakes_with_a_sheet_name_the_setting_that_mends_them(cli):
+    train = "train", "--tag", "a", *QUICK, "train.max_steps=1", "dataset.train=t.csv", "dataset.val=t.csv"
+    Path("t.csv").write_text("File Name,Asked,answer\nTR0000,what ?,this\n")
+    assert "are: File Name, Asked, answer. Name yours with dataset.columns.question." in cli.refuses(*train)
+    Path("t.csv").write_text("Stimulus,question,answer\nTR0000,what ?,this\n")
+    assert "Say which does, with dataset.columns.video." in cli.refuses(*train)
+    cli(*train, "dataset.columns.video=stimulus")
+    Path("data/raw/test_set4DSTC7-AVSD.json").unlink()
+    assert cli.refuses("evaluate").strip().endswith("or evaluate with --split val.")
+    cli("export", "--run", "models/a", "--out", "shared")
+    card = " ".join(Path("shared/README.md").read_text().split())
+    assert "| t.csv | table |" in card and "| dataset.columns.video | stimulus |" in card

@@ -1,4 +1,4 @@
-"""The top level that researchers work in: scripts, presets and folders."""
+"""The top level that researchers work in: scripts, presets, docs and folders."""
 
 import shutil
 from pathlib import Path
@@ -16,9 +16,10 @@ def shipped_root() -> Path:
 
 
 def write_workspace(folder: Path, presets: bool = True) -> list[Path]:
-    """Copy the scripts and presets into a folder, and give those written. A file that exists is left as it is."""
+    """Copy the scripts, docs and presets into a folder, and give those written. A file that exists is left as it is."""
     root = shipped_root()
-    names = FILES + [f"config/{path.name}" for path in sorted(root.glob("config/*.conf")) if presets]
-    for name in ("config", "data/raw", "data/features", "processed", "models"):
+    shipped = [*root.glob("docs/*.md"), *(root.glob("config/*.conf") if presets else ())]
+    names = FILES + sorted(path.relative_to(root).as_posix() for path in shipped)
+    for name in ("config", "docs", "data/raw", "data/features", "processed", "models"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     return [shutil.copyfile(root / name, folder / name) for name in names if not (folder / name).exists()]

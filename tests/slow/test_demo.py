@@ -56,6 +56,7 @@ def test_it_installs_from_a_git_url(tmp_path):
     pip("install", "--no-deps", "--target", tmp_path / "site", f"git+{ROOT.as_uri()}")
     shell(f"PYTHONPATH=site {shlex.quote(sys.executable)} -S -m avdialog init", tmp_path)
     assert (tmp_path / "config/mst_mixer.conf").exists() and (tmp_path / "train.py").exists()
+    assert (tmp_path / "docs/data.md").read_text() == (ROOT / "docs/data.md").read_text()
 
 
 def test_it_shows_its_commands_and_answers_nine_in_ten_exactly(demo):

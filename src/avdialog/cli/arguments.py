@@ -119,6 +119,10 @@ def add_run(parser: ArgumentParser) -> None:
     )
     choice.add_argument("--pretrained", metavar="NAME", help="a video-language model, in place of a run")
     parser.add_argument("--checkpoint", metavar="NAME", help="best (the default), last, average or epoch-N")
+    add_trust(parser)
+
+
+def add_trust(parser: ArgumentParser) -> None:
     parser.add_argument("--trust-code", action="store_true", help="let an exported run import the code that it names")
 
 

@@ -2,10 +2,15 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from avdialog.cli.arguments import add_preset, preset_settings, user_path
+from avdialog.cli.arguments import add_preset, add_trust, chosen_run, preset_settings, user_path
 from avdialog.errors import UserError, suggestion
 from avdialog.workspace import write_workspace
+
+if TYPE_CHECKING:
+    from avdialog.config.settings import ExtractorSettings, Settings
 
 
 def init_arguments(parser: ArgumentParser) -> None:
@@ -13,7 +18,7 @@ def init_arguments(parser: ArgumentParser) -> None:
 
 
 def init_command(args: Namespace) -> None:
-    """Write the presets, scripts and folders for working outside a checkout.
+    """Write the presets, scripts, docs and folders for working outside a checkout.
 
     example:
       avdialog init --out my-experiments
@@ -26,6 +31,8 @@ def extract_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=user_path, metavar="DIR", help="default: the setting dataset.features")
     parser.add_argument("--streams", metavar="A,B", help="only these of the preset's extractors")
     parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="I/N", help="part I of N, from 0 to N-1")
+    parser.add_argument("--run", type=user_path, metavar="DIR", help="extract as for this run, in place of a preset")
+    add_trust(parser)
     add_preset(parser, default="mixer_video")
 
 
@@ -38,15 +45,17 @@ def extract_command(args: Namespace) -> None:
     words = args.videos + args.overrides  # argparse cannot tell them apart
     args.overrides = [word for word in words if "=" in word and not user_path(word).exists()]
     places = [user_path(word) for word in words if word not in args.overrides]
-    settings = preset_settings(args)
     if not places:
         raise UserError("Name a video file, or a folder of them.")
-    if not settings.extract:
-        raise UserError(f"The preset {args.model} names no extractors under `extract`; mixer_video does.")
-    names = re.split(r"\s*,\s*", args.streams) if args.streams else list(settings.extract)
-    if unknown := [name for name in names if name not in settings.extract]:
-        hint = suggestion(unknown[0], settings.extract)
-        raise UserError(f"There is no extractor named {unknown[0]}.{hint} There are: {', '.join(settings.extract)}.")
+    settings, extractors = _extractors(args)
+    if not extractors:
+        raise UserError(
+            f"{args.run or f'The preset {args.model}'} names no extractors under `extract`; mixer_video does."
+        )
+    names = re.split(r"\s*,\s*", args.streams) if args.streams else list(extractors)
+    if unknown := [name for name in names if name not in extractors]:
+        hint = suggestion(unknown[0], extractors)
+        raise UserError(f"There is no extractor named {unknown[0]}.{hint} There are: {', '.join(extractors)}.")
 
     from avdialog.extract.extraction import Extraction, extract_to_files
     from avdialog.files.videos import find_videos
@@ -55,13 +64,27 @@ def extract_command(args: Namespace) -> None:
     index, shards = args.shard
     videos = dict(sorted(find_videos(places).items())[index::shards])
     out = args.out or settings.dataset.features
-    extraction = Extraction({name: settings.extractors[name] for name in names}, best_device(settings.cpu))
+    extraction = Extraction({name: extractors[name] for name in names}, best_device(settings.cpu))
     extracted, skipped, empty, failures = extract_to_files(extraction, videos, out)
     print(f"{out}: {extracted} extracted, {skipped} done before, {len(failures)} failed.")
     for name, count in empty.items():
         print(f"{name} is empty for {count} of them.")
     if failures:
         raise UserError("\n  ".join([f"{len(failures)} of {len(videos)} videos failed:", *failures]))
+
+
+def _extractors(args: Namespace) -> tuple["Settings", Mapping[str, "ExtractorSettings"]]:
+    """The settings and extractors of the preset, or those that made a run's training features."""
+    if not args.run:
+        settings = preset_settings(args)
+        return settings, settings.extractors
+
+    from avdialog.config.load import change_settings
+    from avdialog.inference.assistants import RunAssistant
+
+    run = chosen_run(args)
+    settings = change_settings(run.settings, args.overrides)
+    return settings, RunAssistant(run, settings).extraction.settings
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -11,6 +11,8 @@ from avdialog.errors import UserError, suggestion
 if TYPE_CHECKING:
     from avdialog.runs.run import Run
 
+SHOWN_SETTINGS = 6  # in a terminal; two presets can differ in a hundred
+
 
 def runs_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
@@ -31,8 +33,14 @@ def runs_command(args: Namespace) -> None:
     from avdialog.report.tables import render
 
     described = describe_runs(_runs(args.runs))
-    style = "csv" if args.csv else "text"
-    print(json.dumps(described, indent=1) if args.json else render(runs_table(described), style))
+    if args.json:
+        print(json.dumps(described, indent=1))
+    elif args.csv:
+        print(render(runs_table(described), "csv"))
+    else:
+        print(render(runs_table(described, SHOWN_SETTINGS)))
+        if (hidden := len(described[0]["settings"]) - SHOWN_SETTINGS) > 0:
+            print(f"{hidden} more of the settings differ. Name fewer runs, or see all with --csv or --json.")
 
 
 def _runs(places: list[Path]) -> list["Run"]:
@@ -47,7 +55,7 @@ def table_arguments(parser: ArgumentParser) -> None:
     )
     add_systems(parser, "RUN", "a named row, of runs with several seeds or on several benchmarks; may be repeated")
     parser.add_argument("--on", action="append", metavar="NAME", help="a column, such as dstc7 (default: all)")
-    parser.add_argument("--metric", action="append", metavar="NAME", help="as in scores.json (default: the main one)")
+    parser.add_argument("--metric", action="append", metavar="NAME", help="such as BLEU-4 (default: the main one)")
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
     add_format(parser)
 
@@ -59,20 +67,25 @@ def table_command(args: Namespace) -> None:
       avdialog table models/mixer --metric CIDEr --metric Exact --format latex
     """
     from avdialog.report.runs import by_seed, paper_records, paper_table, rescore, table_columns
-    from avdialog.report.tables import render
+    from avdialog.report.tables import label_of, render
     from avdialog.scoring.statistics import compare
 
     systems = by_seed(_runs(args.runs)) if args.runs or not args.system else {}
     systems |= {name: _runs(folders) for name, folders in named_systems(args)}
-    asked, comparisons, metrics, known = args.metric or [], {}, {}, set[str]()
+    asked, comparisons, metrics, known = args.metric or [], {}, {}, dict[str, str]()
     for name, column in table_columns(systems, args.on or []).items():
         scored = {system: [rescore(path, "METEOR" in asked) for path in paths] for system, paths in column.items()}
         first = next(iter(scored.values()))[0]
         comparisons[name] = compare(scored, published=args.published and bool(first.published))
-        known.update(shared := next(iter(comparisons[name]["systems"].values()))["scores"])
-        metrics[name] = [metric for metric in asked if metric in shared] or [first.main_metric]
+        shared = next(iter(comparisons[name]["systems"].values()))["scores"]
+        names = {spelling: metric for metric in shared for spelling in (label_of(metric), metric)}
+        metrics[name] = [*dict.fromkeys(names[metric] for metric in asked if metric in names)] or [first.main_metric]
+        known |= names
     if unknown := [metric for metric in asked if metric not in known]:
-        raise UserError(f"These evaluations have no metric {unknown[0]}.{suggestion(unknown[0], known)}")
+        there = ", ".join(dict.fromkeys(map(label_of, known.values())))
+        raise UserError(
+            f"These evaluations have no metric {unknown[0]}.{suggestion(unknown[0], known)} They have {there}."
+        )
     if args.format == "csv":
         print(render(paper_records(comparisons, metrics), "csv"))
     else:

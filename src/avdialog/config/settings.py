@@ -130,7 +130,7 @@ class ColumnSettings(Block):
     video: str | None = None
     """The column that names the video; if unset, one such as `video` or `video_id`, and with `""` none."""
     dialog: str | None = None
-    """Join the rows that share this column's value, such as the video's, into one dialog, in their order."""
+    """Join the rows that share this column's value into one dialog, in their order; `video` is the video's column."""
     messages: str | None = None
     """A column of chat messages, in place of a question; if unset, `messages` or `conversations`."""
 

@@ -3,7 +3,7 @@
 import glob
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from avdialog.data.arrays import (
 from avdialog.errors import UserError, some_of
 from avdialog.files.extracted import TRANSCRIPT, Origin, Stream, describe_origin, read_record
 from avdialog.files.videos import PICTURE_SUFFIXES, video_key
-from avdialog.tasks.base import Dialog
+from avdialog.tasks.base import Dialog, names_a_video
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +136,9 @@ class Features:
             streams.append(Stream(rows, record))
         return streams
 
-    def describe(self, problems: "Problems", video_count: int) -> str:
+    def describe(self, problems: "Problems", video_count: int, extractors: Collection[str] = ()) -> str:
+        if any(not any(map(names_a_video, videos)) for videos in problems.missing.values()):
+            return "No column is known to name the videos. Say which does, with dataset.columns.video."
         lines = []
         for name, videos in problems.missing.items():
             places = ", ".join(map(str, self.files[name].places)) or f"{self.root / name}, which does not exist"
@@ -149,7 +151,12 @@ class Features:
                 f"{name}: {len(videos)} of {video_count} videos have a missing or empty file ({some_of(videos)}). "
                 f"Looked in {places}. {advice}"
             )
-        if problems.missing:
+        if problems.missing.keys() & extractors:
+            lines.append(
+                "A video's name must be its file's. `avdialog extract VIDEOS` makes the features, "
+                "given the same --model or --run."
+            )
+        elif problems.missing:
             lines.append("docs/data.md says where to get features; the presets mixer_text and bart_text need none.")
         if problems.broken:
             lines.append(f"{len(problems.broken)} feature files cannot be used:")

@@ -57,7 +57,7 @@ class Source:
             yield video, kept
         if unreadable:
             report = f"The features of {self.path} are not all usable.\n"
-            report += self.features.describe(problems, len(self.videos))
+            report += self.features.describe(problems, len(self.videos), self.settings.extract)
             if self.task.file_split != "train" or unreadable > self.dataset.max_unreadable * len(self.videos):
                 raise UserError(report)
             log.warning(report)

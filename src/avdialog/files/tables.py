@@ -26,14 +26,16 @@ def is_table(path: Path) -> bool:
     return bool(suffixes(path) & (CSV_SUFFIXES | SPREADSHEET_SUFFIXES)) and not path.is_dir()
 
 
-def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[dict[str, str]]:
+def read_table(
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), as_written: bool = False
+) -> list[dict[str, str]]:
     """The rows under the line that names most of the columns. Those are found in any case, and spelled as asked."""
     wanted = [*required, *optional]
     read = _spreadsheet_rows if suffixes(path) & SPREADSHEET_SUFFIXES else _csv_rows
     numbered = ((line, [cell.strip() for cell in cells]) for line, cells in read(path, wanted))
     _, written = next(numbered, (0, []))
-    header = respell(written, wanted)
-    check_columns(path, header, required)
+    header = _respell(written, wanted)
+    check_columns(path, written, required)
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise UserError(f"{path} has two columns named {repeated.pop()}.")
     named = max((index for index, name in enumerate(header, 1) if name), default=0)
@@ -42,19 +44,25 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
         if any(cells) and cells != written:
             if len(cells) < named or any(cells[len(header) :]):
                 raise UserError(f"{path}, line {line}: {len(cells)} fields under {len(header)} columns.")
-            rows.append(dict(zip(header, cells, strict=False)))
+            rows.append(dict(zip(written if as_written else header, cells, strict=False)))
     return rows
 
 
-def respell(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+def _respell(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
     """The columns' names, with each that differs from a wanted one only in case or spacing spelled as that one."""
     spellings = {_column_key(name): name for name in reversed(wanted) if name not in names}
     return [name if name in wanted else spellings.get(_column_key(name), name) for name in names]
 
 
-def check_columns(path: Path, names: Sequence[str], required: Sequence[str]) -> None:
-    if lacking := [name for name in required if name not in names]:
-        raise UserError(f"{path} has no column {', '.join(lacking)}. Its columns are: {some_of(names, 30)}.")
+def find_column(names: Sequence[str], *wanted: str) -> str | None:
+    """The first of the wanted columns that is there, in any case and spacing, as it is spelled among the names."""
+    spellings = {_column_key(name): name for name in reversed(names)}
+    return next(filter(None, (name if name in names else spellings.get(_column_key(name)) for name in wanted)), None)
+
+
+def check_columns(path: Path, names: Sequence[str], required: Sequence[str], advice: str = "") -> None:
+    if lacking := [name for name in required if not find_column(names, name)]:
+        raise UserError(f"{path} has no column {', '.join(lacking)}. Its columns are: {some_of(names, 30)}.{advice}")
 
 
 def _column_key(name: str) -> str:
@@ -116,7 +124,7 @@ def _spreadsheet_rows(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, 
         if rows:
             start = _header_index(rows[:TITLE_LINES], wanted)
             tables[name] = list(enumerate(rows, 1))[start:]
-    found = {name: len(set(respell(rows[0][1], wanted)) & set(wanted)) for name, rows in tables.items()}
+    found = {name: len(set(_respell(rows[0][1], wanted)) & set(wanted)) for name, rows in tables.items()}
     best = [name for name, count in found.items() if count == max(found.values())]
     if len(best) > 1 and found[best[0]]:
         raise UserError(f"{path} has these columns on several sheets: {some_of(best)}. Give each its own file.")

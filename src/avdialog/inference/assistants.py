@@ -247,7 +247,7 @@ class RunAssistant(Assistant):
         features = Features(self.settings.streams, dataset, for_test=True)
         streams = features.read(dialog, problems)
         if problems:
-            raise UserError(features.describe(problems, 1))
+            raise UserError(features.describe(problems, 1, self.settings.extract))
         if not dataset.transcripts:
             return streams, None
         (transcribed,), origins = with_transcripts([dialog], folder)

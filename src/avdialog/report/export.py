@@ -9,6 +9,7 @@ from typing import Any
 from avdialog.files.atomic import replacing, write_json, write_text
 from avdialog.files.extracted import describe_origin
 from avdialog.files.formats import stamp
+from avdialog.files.tables import is_table
 from avdialog.report.tables import Table, render, score_table
 from avdialog.runs.run import Run, check_free
 from avdialog.runs.weights import read_progress, read_tensors, write_checkpoint
@@ -16,7 +17,7 @@ from avdialog.runs.weights import read_progress, read_tensors, write_checkpoint
 CARD = """\
 ---
 library_name: avdialog
-tags: [audio-visual-dialog, mst-mixer]
+tags: [audio-visual-dialog{tags}]
 ---
 
 # {name}
@@ -40,7 +41,7 @@ With this folder, or its name on the Hugging Face hub, as `MODEL`:
 
 ```sh
 avdialog chat --run MODEL{flags} --video {video}
-avdialog evaluate --run MODEL{flags} dataset.test=YOUR_DIALOGS dataset.features=YOUR_FEATURES
+{extract}avdialog evaluate --run MODEL{flags} --out results dataset.test=YOUR_DIALOGS dataset.features=YOUR_FEATURES
 ```
 {notes}"""
 
@@ -112,7 +113,11 @@ def model_card(name: str, run: Run, summaries: dict[str, dict[str, Any]], recipe
         for stream, s in settings.streams.items()
     ]
     data = [
-        [d.train.name, d.reader, f"{d.holdout:g} of its videos" if d.holdout else d.val.name if d.val else "nothing"]
+        [
+            d.train.name,
+            "table" if d.reader == "avsd" and is_table(d.train) else d.reader,
+            f"{d.holdout:g} of its videos" if d.holdout else d.val.name if d.val else "nothing",
+        ]
         for d in settings.datasets.values()
     ]
     scores = [
@@ -123,9 +128,16 @@ def model_card(name: str, run: Run, summaries: dict[str, dict[str, Any]], recipe
         f"\nIt runs the code `{path}`, which is not in this folder. Read that before you trust it.\n"
         for path in code.values()
     ]
+    if columns := settings.dataset.columns.model_dump(exclude_defaults=True):
+        listed = render(
+            Table(["setting", "column"], [[f"dataset.columns.{k}", v or ""] for k, v in columns.items()]), "markdown"
+        )
+        notes.append(f"\nUnless you set others, it reads a table by these columns:\n\n{listed}\n")
     if settings.backbone.lora.rank:
         notes.append("\nIt holds LoRA adapters only, and needs its backbone: `backbone.name=…` says where that is.\n")
+    flags = " --trust-code" * bool(code)
     return CARD.format(
+        tags=", mst-mixer" * (settings.mixer.kind == "mst"),
         name=name,
         backbone=settings.backbone.name,
         version=run.description["versions"]["avdialog"],
@@ -135,7 +147,8 @@ def model_card(name: str, run: Run, summaries: dict[str, dict[str, Any]], recipe
         scores="\n\n".join(["Scores × 100, with bootstrap intervals over videos.", *scores])
         if scores
         else "Not evaluated.",
-        flags=" --trust-code" * bool(code),
+        flags=flags,
+        extract=f"avdialog extract YOUR_VIDEOS --run MODEL{flags} --out YOUR_FEATURES\n" * bool(extracts),
         video="clip.mp4" if extracts else "VIDEO_NAME --features YOUR_FEATURES",
         recipe=recipe,
         notes="".join(notes),

@@ -55,7 +55,10 @@ def differing_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
     return [{key: each.get(key) for key in keys} for each in flat]
 
 
-def runs_table(described: list[dict[str, Any]]) -> Table:
+def runs_table(described: list[dict[str, Any]], most_settings: int | None = None) -> Table:
+    """The runs as rows. Of the settings, those come first that every run has and that tell most runs apart."""
+    values = {key: [run["settings"][key] for run in described] for key in described[0]["settings"]}
+    keys = sorted(values, key=lambda key: (None in values[key], -len({*map(str, values[key])})))[:most_settings]
     rows = [
         {"run": run["run"], "state": run["state"], "step": run["step"], "of": run["steps"]}
         | {f"best val {label}": f"{v:.4g}" if label == GENERATION else points(v) for label, v in run["best"].items()}
@@ -63,9 +66,9 @@ def runs_table(described: list[dict[str, Any]]) -> Table:
         for run in described
     ]
     header = [*dict.fromkeys(itertools.chain(*rows))]
-    cells = [[*map(row.get, header), *run["settings"].values()] for row, run in zip(rows, described, strict=True)]
+    cells = [[*map(row.get, header), *map(run["settings"].get, keys)] for row, run in zip(rows, described, strict=True)]
     texts = [["" if cell is None else str(cell) for cell in row] for row in cells]
-    return Table([*header, *described[0]["settings"]], texts)
+    return Table([*header, *keys], texts)
 
 
 def by_seed(runs: Sequence[Run]) -> Systems:
@@ -147,7 +150,8 @@ def table_columns(systems: Systems, asked: Sequence[str]) -> dict[str, dict[str,
     if unknown or any(theirs.keys().isdisjoint(names) for theirs in have.values()):
         found = "; ".join(f"{folder} has {', '.join(theirs) or 'none'}" for folder, theirs in have.items())
         raise UserError(
-            f"The runs do not share {' and '.join(asked or ['any evaluation'])}: {found}. Run `avdialog evaluate`."
+            f"The runs do not share {' and '.join(asked or ['any evaluation'])}: {found}. "
+            "Run `avdialog evaluate`, or name only the runs for the table."
         )
     return {
         name: {

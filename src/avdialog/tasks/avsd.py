@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from avdialog.config.settings import DatasetSettings, Split
 from avdialog.errors import UserError, some_of
 from avdialog.files.formats import fingerprint
+from avdialog.files.tables import is_table
 from avdialog.files.text import as_text, read_json
 from avdialog.files.videos import video_key
 from avdialog.scoring.meteor import meteor_statistic, why_unavailable
@@ -18,7 +19,7 @@ from avdialog.scoring.spans import read_durations, span_statistics
 from avdialog.scoring.statistics import Item, Scored
 from avdialog.scoring.tokenizer import tokenize
 from avdialog.tasks.avsd_format import UNDISCLOSED, LastTurn, dialog_entries, format_dialogs, parse_records
-from avdialog.tasks.base import Answer, Dialog, Scorer, Task, Turn
+from avdialog.tasks.base import NAME_A_SPLIT, Answer, Dialog, Scorer, Task, Turn
 
 log = logging.getLogger(__name__)
 
@@ -139,6 +140,8 @@ class AvsdTask(DialogTask):
         self.wants_spans = split == "test" and settings.dstc == 10
 
     def read(self, source: Path) -> Iterable[Dialog]:
+        if self.is_edition and is_table(self.settings.train) and not source.exists():
+            raise UserError(f"There is no test split. {NAME_A_SPLIT['test']}")
         return read_dialog_file(source, self.file_split)
 
     def exists(self) -> bool:
@@ -174,8 +177,7 @@ class AvsdTask(DialogTask):
 
 def read_dialog_file(source: Path, split: Split) -> Iterator[Dialog]:
     if not source.exists():
-        instead = "Name others with dataset.val, or hold some out with dataset.holdout=0.1. " * (split == "val")
-        raise UserError(f"The {split} dialogs {source} do not exist. {instead}{WHERE_TO_GET}")
+        raise UserError(f"The {split} dialogs {source} do not exist. {NAME_A_SPLIT[split]} {WHERE_TO_GET}")
     blank = 0
     for place, video, fields, entries in dialog_entries(read_json(source), source):
         turns = [_turn(entry, f"{place}, turn {number}") for number, entry in enumerate(entries, 1)]
@@ -222,6 +224,8 @@ class AvsdScorer:
         # DSTC7's and DSTC8's references are used as stored.
         remove = self.edition not in (EDITIONS[7], EDITIONS[8]) or self.most == 1
         self.sentences = [[Sentence(self.edition.words(text, remove)) for text in r.texts] for r in self.references]
+        if len(self.references) == 1:
+            log.warning("CIDEr needs more than one question, as it weighs n-grams by how many have them. Here it is 0.")
 
     def score(self, content: Any, path: Path, meteor: bool = True) -> Scored:
         answers, marks = self._pair(parse_records(content, path, self.references), path)
@@ -236,8 +240,6 @@ class AvsdScorer:
         statistics["Exact"] = exact_statistic(
             [answer.texts[0] for answer in answers], [r.texts for r in self.references]
         )
-        if len(answers) == 1:
-            log.warning("CIDEr needs more than one question, as it weighs n-grams by how many have them. Here it is 0.")
         if meteor and (reason := why_unavailable()):
             log.info(reason)
         elif meteor:

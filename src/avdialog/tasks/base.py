@@ -64,6 +64,13 @@ class TruncatedAnswer(Answer):
     """An answer that reached `decode.max_length`."""
 
 
+NAME_A_SPLIT = {
+    "train": "Name one with dataset.train.",
+    "val": "Name one with dataset.val, or hold videos out with dataset.holdout=0.1.",
+    "test": "Name one with dataset.test, or evaluate with --split val.",
+}
+
+
 class Scorer(Protocol):
     """A file of references, ready to score answers in its benchmark's official format."""
 
@@ -134,8 +141,7 @@ class Task(ABC):
     def dialogs(self) -> list[Dialog]:
         """The split's dialogs, after `dataset.transform`."""
         if self.source is None:
-            remedy = "dataset.val or dataset.holdout" if self.split == "val" else f"dataset.{self.split}"
-            raise UserError(f"There is no {self.split} split: set {remedy}.")
+            raise UserError(f"There is no {self.split} split. {NAME_A_SPLIT[self.split]}")
         if self.where_to_get and not self.source.exists():
             raise UserError(
                 f"The {self.split} questions {self.source} do not exist. {self.where_to_get} See docs/benchmarks.md. "

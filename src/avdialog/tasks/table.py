@@ -10,7 +10,7 @@ from typing import Any
 
 from avdialog.config.settings import ColumnSettings, DatasetSettings, Split
 from avdialog.errors import UserError, first_line, import_extra, some_of
-from avdialog.files.tables import check_columns, is_table, read_table, respell, suffixes
+from avdialog.files.tables import check_columns, find_column, is_table, read_table, suffixes
 from avdialog.files.text import as_text, read_json, refuse_lfs_pointer
 from avdialog.files.videos import video_key, video_name
 from avdialog.tasks.avsd import DialogTask
@@ -63,15 +63,13 @@ class TableTask(DialogTask):
 
 
 def _open(source: Path, split: Split, settings: DatasetSettings) -> tuple[ColumnSettings, list[Row]]:
-    """The rows, and the columns to read, with those that the settings leave open found by their usual names."""
+    """The rows, and the columns to read as they are spelled there. Those left open are found by their usual names."""
     columns = settings.columns
-    named = [
-        name for name in (columns.messages, columns.history, columns.caption, columns.video, columns.dialog) if name
-    ]
-    wanted = [*named, columns.question, columns.answer, *VIDEO_COLUMNS, *MESSAGE_COLUMNS]
+    named = {setting: name for setting, name in columns if name}
+    wanted = [*named.values(), *VIDEO_COLUMNS, *MESSAGE_COLUMNS]
     # Text files go through our own readers, which keep 00607 and "None" as they are written.
     if is_table(source):
-        rows: Any = read_table(source, [], wanted)
+        rows: Any = read_table(source, [], wanted, as_written=True)
     elif suffixes(source) & {".json", ".jsonl", ".ndjson"} and not source.is_dir():
         rows = content if isinstance(content := read_json(source), list) else [content]
     else:
@@ -79,16 +77,18 @@ def _open(source: Path, split: Split, settings: DatasetSettings) -> tuple[Column
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{source} must hold one or more rows, each an object.")
     written = list(dict.fromkeys(name for row in rows for name in row))
-    spelling = dict(zip(written, respell(written, wanted), strict=True))
-
-    def usual(names: list[str]) -> str | None:
-        return next((name for name in names if name in spelling.values()), None)
-
-    messages = columns.messages or (None if usual([columns.question]) else usual(MESSAGE_COLUMNS))
-    spoken = [] if messages else [columns.question, *[columns.answer] * (split != "test")]
-    check_columns(source, list(spelling.values()), [*spoken, *named])
-    found = {"messages": messages, "video": usual(VIDEO_COLUMNS) if columns.video is None else columns.video}
-    return columns.model_copy(update=found), [{spelling[name]: cell for name, cell in row.items()} for row in rows]
+    found = {setting: column for setting, name in named.items() if (column := find_column(written, name))}
+    if columns.video is None and (video := find_column(written, *VIDEO_COLUMNS)):
+        found["video"] = video
+    if columns.dialog == "video" and "video" in found:
+        found.setdefault("dialog", found["video"])
+    if not (columns.messages or "question" in found) and (messages := find_column(written, *MESSAGE_COLUMNS)):
+        found["messages"] = messages
+    unneeded = ["question", "answer"] if columns.messages or "messages" in found else ["answer"] * (split == "test")
+    lacking = {setting: name for setting, name in named.items() if setting not in (*found, *unneeded)}
+    advice = f" Name yours with {' and '.join(f'dataset.columns.{setting}' for setting in lacking)}."
+    check_columns(source, written, [*lacking.values()], advice)
+    return columns.model_copy(update=found), rows
 
 
 def _load_dataset(source: Path, split: Split, settings: DatasetSettings, wanted: list[str]) -> list[Row]:
@@ -110,7 +110,7 @@ def _load_dataset(source: Path, split: Split, settings: DatasetSettings, wanted:
             raise UserError(f"{source} has no split {name}. It has {', '.join(table)}; see dataset.splits.")
         table = table[name]
     names = table.column_names
-    used = [name for name, spelled in zip(names, respell(names, wanted), strict=True) if spelled in wanted]
+    used = [name for name in names if find_column(wanted, name)]
     # Arrow's own rows, so that a column of videos gives their paths and is not decoded.
     return [dict.fromkeys(names) | row for row in table.select_columns(used).with_format("arrow")[:].to_pylist()]
 
