@@ -10,6 +10,7 @@ from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler
 from avdialog.models.build import Blueprint
+from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.devices import start_accelerator, synchronize
 from avdialog.training.step import Trainer
 from benchmarks.data import show
@@ -34,14 +35,15 @@ def main() -> None:
             steps[way] = sampler[0]
         trainer = Trainer(blueprint.build(), settings, sampler, start_accelerator(settings.cpu))
         print(f"{hardware(trainer.device.type)}, {trainer.precision}\n{settings.backbone.name}, {work}")
-        trainer.step(steps["true"], 0)  # untimed: the optimiser's state
         rates: dict[str, list[float]] = {way: [] for way in steps}
-        for _ in range(ROUNDS):
-            for way, batches in steps.items():
-                start = time.perf_counter()
-                trainer.step(batches, 0)
-                synchronize(trainer.device)
-                rates[way].append(10 * dialogs / (time.perf_counter() - start))
+        with reusing_freed_memory(trainer.cpu_speedups):  # as a run does
+            trainer.step(steps["true"], 0)  # untimed: the optimiser's state
+            for _ in range(ROUNDS):
+                for way, batches in steps.items():
+                    start = time.perf_counter()
+                    trainer.step(batches, 0)
+                    synchronize(trainer.device)
+                    rates[way].append(10 * dialogs / (time.perf_counter() - start))
     show("turn by turn, turns/s", rates["false"])
     show("in one pass, turns/s", rates["true"])
     show("ratio", [ours / theirs for ours, theirs in zip(rates["true"], rates["false"], strict=True)])
