@@ -65,15 +65,14 @@ def build_input_from_segments(
 
 def _turns(source: Source, tokenizer: Any) -> list[tuple[Dialog, dict[str, Any]]]:
     vocabulary, settings = _vocabulary(tokenizer), source.settings
-    layout, most = BartLayout(settings, vocabulary), settings.dataset.max_examples
+    most = settings.dataset.max_examples
     turns = []
     for dialog in source.dialogs:
         ids = vocabulary.encode_dialog(dialog)
         caption = settings.input.descriptions(ids.caption, ids.summary)
         for turn in range(dialog.first_asked, len(dialog.turns)):
-            rounds = [
-                part for n in range(layout.first_round(turn), turn) for part in (ids.questions[n], ids.answers[n])
-            ]
+            first = 0 if settings.input.history is None else max(0, turn - settings.input.history)
+            rounds = [part for n in range(first, turn) for part in (ids.questions[n], ids.answers[n])]
             answer = vocabulary.encode(UNDISCLOSED) if ids.answers[turn] is None else ids.answers[turn]
             history = [*rounds, ids.questions[turn]]
             turns.append((dialog, {"vid": dialog.video, "history": history, "answer": answer, "caption": caption}))

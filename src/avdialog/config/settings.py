@@ -1,4 +1,4 @@
-"""Every setting, with its help. The defaults are the published recipe."""
+"""Every setting, with what it affects and its help. The defaults are the published recipe."""
 
 import re
 from pathlib import Path
@@ -19,13 +19,17 @@ from pydantic import (
 )
 
 from avdialog.config.aliases import RENAMED
+from avdialog.config.scopes import Scope
 
 
 def _seconds(value: Any) -> Any:
     """A number of seconds, also from HOCON's `500 ms` or `2 minutes`."""
     units = {"ms": 1e-3, "millisecond": 1e-3, "s": 1, "second": 1, "m": 60, "minute": 60, "h": 3600, "hour": 3600}
-    period = re.fullmatch(rf"([\d.]+) *({'|'.join(units)})s?", value) if isinstance(value, str) else None
-    return float(period[1]) * units[period[2]] if period else value
+    period = re.fullmatch(rf"([\d.]+) *({'|'.join(units)})s?", str(value))
+    if period is None:
+        return value
+    number, unit = period.groups()
+    return float(number) * units[unit]
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
@@ -34,18 +38,16 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(pattern=r"^\w+$")]
 Text = TypeVar("Text")  # or its tokens
 Split = Literal["train", "val", "test"]
+Schedule = Literal[
+    "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant_with_warmup", "constant"
+]
 
 DEFAULT_BATCH_SIZE = 16
+GENERATION_LOSS = "gen_loss"  # the cross-entropy of the answers
+LOSS_WEIGHTS: dict[str, float] = {GENERATION_LOSS: 1, "elbo_local": 100, "elbo_global": 100}
 LOGGED_NAMES = {"step", "epoch", "loss", "lr", "backbone_lr", "grad_norm", "samples"}
-NEEDS = {"cuda_graphs": "compile", "freeze_steps": "freeze", "init_checkpoint": "init_from"}  # within `train`
 
 _AS_PUBLISHED = {"standardize": False, "time_embedding": False}
-# A run may resume with other values of these, as they do not change what it learns.
-FREE_ON_RESUME = (
-    *("cpu", "runs", "processed", "wandb.", "extract.", "pretrained.frames", "decode.batch_size"),
-    *("train.workers", "train.save_every", "train.log_every", "train.samples", "train.batch_size"),
-    *("train.accumulation", "train.parallel", "train.checkpoint_activations", "train.compile", "train.cuda_graphs"),
-)
 AVSD_STREAMS: dict[str, Any] = {
     "i3d_rgb": {"width": 2048, "token": "<s1>", **_AS_PUBLISHED},
     "i3d_flow": {"width": 2048, "token": "<s0>", **_AS_PUBLISHED},
@@ -65,168 +67,180 @@ class Block(BaseModel):
 class StreamSettings(Block):
     """One array of rows for each video."""
 
-    width: PositiveInt
+    width: Annotated[PositiveInt, Scope.DATA]
     """Numbers in a row."""
-    token: str | None = None
+    token: Annotated[str | None, Scope.DATA] = None
     """The state token; `<name>` if unset."""
-    path: str | None = None
+    path: Annotated[str | None, Scope.DATA] = None
     """A folder or HDF5 file to look in first. `{features}` stands for `dataset.features`; `*` matches several files."""
-    test_path: str | None = None
+    test_path: Annotated[str | None, Scope.DATA] = None
     """The same, for test videos."""
-    pattern: Annotated[str, Field(pattern=r"\{video\}")] = "{video}"
+    pattern: Annotated[str, Field(pattern=r"\{video\}"), Scope.DATA] = "{video}"
     """A video's file name (the extension is optional) or HDF5 key, such as `{video}_rgb.npy`."""
-    key: str | None = None
+    key: Annotated[str | None, Scope.DATA] = None
     """The array to take from a `.npz`, `.pt` or HDF5 group that holds several."""
-    columns: tuple[NonNegativeInt, PositiveInt] | None = None
+    columns: Annotated[tuple[NonNegativeInt, PositiveInt] | None, Scope.DATA] = None
     """Take only columns [from, to) of each row."""
-    optional: bool = False
+    optional: Annotated[bool, Scope.DATA] = False
     """Mask the stream for videos whose file is missing or empty, instead of stopping."""
-    timed: bool = True
+    timed: Annotated[bool, Scope.DATA] = True
     """Whether the rows follow one another in time, and so can place an answer's evidence."""
-    row_seconds: Seconds | None = None
+    row_seconds: Annotated[Seconds | None, Scope.DATA] = None
     """Seconds from one row to the next, for durations where there is no table."""
-    standardize: bool = True
+    standardize: Annotated[bool, Scope.MODEL] = True
     """Centre and whiten the rows by training statistics, and scale them like tokens. Off for the published streams."""
-    time_embedding: bool = True
+    time_embedding: Annotated[bool, Scope.MODEL] = True
     """Tell the model when each row of a `timed` stream is. Off for the published streams."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+    dropout: Annotated[float, Field(ge=0, lt=1), Scope.LEARNING] = 0
     """Dropout on the stream's features."""
 
 
 class ExtractorSettings(Block):
     """How `avdialog extract` makes the stream of this name, or the transcript."""
 
-    kind: Literal["frames", "differences", "clips", "objects", "sound", "speech", "tower"]
+    kind: Annotated[Literal["frames", "differences", "clips", "objects", "sound", "speech", "tower"], Scope.ANSWERS]
     """What the model is given. `speech` is for `transcript` alone; `tower` gives a video-language backbone's tokens."""
-    model: str = ""
+    model: Annotated[str, Scope.ANSWERS] = ""
     """A Hugging Face name or a folder. For `tower`, `backbone.name` if unset."""
-    seconds: Annotated[Seconds, Field(ge=0.02, le=20)] = 1
+    seconds: Annotated[Seconds, Field(ge=0.02, le=20), Scope.ANSWERS] = 1
     """About how much of the video a row stands for; not for `objects`, `speech` or `tower`."""
-    size: PositiveInt = 224
+    size: Annotated[PositiveInt, Scope.ANSWERS] = 224
     """For `frames`, `differences`, `clips` and `tower`: the side of the square that frames are resized to."""
-    frames: PositiveInt = 16
+    frames: Annotated[PositiveInt, Scope.ANSWERS] = 16
     """For `clips`: the frames in one. For `tower`: the frames of a video, evenly spread."""
-    pool: PositiveInt = 1
+    pool: Annotated[PositiveInt, Scope.ANSWERS] = 1
     """For `tower`: average a frame's tokens over squares of this side, which leaves 1 / pool² of them."""
-    points: Annotated[int, Field(ge=1, le=32)] = 8
+    points: Annotated[int, Field(ge=1, le=32), Scope.ANSWERS] = 8
     """For `objects`: they are looked for at a grid of so many points each way."""
-    speech_detector: str = "openai/whisper-base"
+    speech_detector: Annotated[str, Scope.ANSWERS] = "openai/whisper-base"
     """For `speech` with a distilled Whisper, such as large-v3-turbo: a whole one, to tell where nobody speaks."""
-    batch_size: PositiveInt = 8
+    batch_size: Annotated[PositiveInt, Scope.NOTHING] = 8
     """Frames, clips, points or windows of sound that are run at once."""
 
 
 class ColumnSettings(Block):
     """Which columns of a table hold what."""
 
-    question: str = "question"
+    question: Annotated[str, Scope.DATA] = "question"
     """The question's column."""
-    answer: str = "answer"
+    answer: Annotated[str, Scope.DATA] = "answer"
     """The answer's column."""
-    history: str | None = None
+    history: Annotated[str | None, Scope.DATA] = None
     """A column of earlier rounds: [question, answer] pairs, or objects with those keys."""
-    caption: str | None = None
+    caption: Annotated[str | None, Scope.DATA] = None
     """The caption's column."""
-    video: str | None = None
+    video: Annotated[str | None, Scope.DATA] = None
     """The column that names the video; if unset, one such as `video` or `video_id`, and with `""` none."""
-    dialog: str | None = None
+    dialog: Annotated[str | None, Scope.DATA] = None
     """Join the rows that share this column's value into one dialog, in their order; `video` is the video's column."""
-    messages: str | None = None
+    messages: Annotated[str | None, Scope.DATA] = None
     """A column of chat messages, in place of a question; if unset, `messages` or `conversations`."""
 
 
 class DatasetSettings(Block):
     """Where dialogs and features are, and how to read them."""
 
-    reader: str = "avsd"
+    reader: Annotated[str, Scope.DATA] = "avsd"
     """`avsd`, `nextqa`, `nextqa_choice`, `music_avqa`, `simmc`, `table`, or the dotted path of a function or task."""
-    train: UserPath = Path("data/raw/train_set4DSTC7-AVSD.json")
+    train: Annotated[UserPath, Scope.MODEL] = Path("data/raw/train_set4DSTC7-AVSD.json")
     """Training dialogs."""
-    val: UserPath | None = Path("data/raw/valid_set4DSTC7-AVSD.json")
+    val: Annotated[UserPath | None, Scope.MODEL] = Path("data/raw/valid_set4DSTC7-AVSD.json")
     """Validation dialogs; unused with `holdout`. With neither, nothing is validated."""
-    test: UserPath | None = None
+    test: Annotated[UserPath | None, Scope.ANSWERS] = None
     """Test dialogs; if unset, the file of the edition that `dstc` picks."""
-    dstc: Literal[7, 8, 10] = 7
+    dstc: Annotated[Literal[7, 8, 10], Scope.ANSWERS] = 7
     """The edition to test on."""
-    dstc7: UserPath = Path("data/raw/test_set4DSTC7-AVSD.json")
+    dstc7: Annotated[UserPath, Scope.ANSWERS] = Path("data/raw/test_set4DSTC7-AVSD.json")
     """DSTC7's test file."""
-    dstc8: UserPath = Path("data/raw/test_set4DSTC8-AVSD.json")
+    dstc8: Annotated[UserPath, Scope.ANSWERS] = Path("data/raw/test_set4DSTC8-AVSD.json")
     """DSTC8's test file."""
-    dstc10: UserPath = Path("data/raw/test_set4DSTC10-AVSD.json")
+    dstc10: Annotated[UserPath, Scope.ANSWERS] = Path("data/raw/test_set4DSTC10-AVSD.json")
     """DSTC10's test file."""
-    references: UserPath | None = None
+    references: Annotated[UserPath | None, Scope.SCORES] = None
     """The test references; if unset, looked for beside the test file and in `dstc*avsd_eval/data/` there."""
-    one_reference: bool = False
+    one_reference: Annotated[bool, Scope.SCORES] = False
     """Score AVSD against one reference for each question, from `lbl_<test file>` beside it, instead of six."""
-    extra_references: UserPath | None = None
+    extra_references: Annotated[UserPath | None, Scope.SCORES] = None
     """NExT-QA's second test references."""
-    durations: UserPath | None = None
+    durations: Annotated[UserPath | None, Scope.ANSWERS] = None
     """A table of each video's name and seconds, for time spans."""
-    features: UserPath = Path("data/features")
+    features: Annotated[UserPath, Scope.DATA] = Path("data/features")
     """The folder that holds a folder for each stream."""
-    transcripts: bool = False
+    transcripts: Annotated[bool, Scope.DATA] = False
     """Let each video's transcript, from `transcript/` in that folder, stand in for its caption, with no summary."""
-    streams: tuple[str, ...] | None = None
+    streams: Annotated[tuple[str, ...] | None, Scope.DATA] = None
     """The streams that this dataset has, if not all; the others are masked."""
-    holdout: Annotated[float, Field(ge=0)] = 0
+    holdout: Annotated[float, Field(ge=0), Scope.MODEL] = 0
     """Validate on videos held out of the training file: a share if under 1, else a number. No seed changes them."""
-    max_examples: PositiveInt | None = None
+    max_examples: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Train on the first so many turns only."""
-    max_val_examples: PositiveInt | None = None
+    max_val_examples: Annotated[PositiveInt | None, Scope.MODEL] = None
     """Validate on the first so many turns only."""
-    drop_longer_than: PositiveInt | None = None
+    drop_longer_than: Annotated[PositiveInt | None, Scope.MODEL] = None
     """Leave out training and validation turns whose uncut input has more positions than this."""
-    transform: str | None = None
+    transform: Annotated[str | None, Scope.DATA] = None
     """The dotted path of a function that returns a dialog rewritten, or None to drop it."""
-    columns: ColumnSettings = ColumnSettings()
+    columns: Annotated[ColumnSettings, Scope.ALL] = ColumnSettings()
     """For the `table` reader."""
-    subset: str | None = None
+    subset: Annotated[str | None, Scope.DATA] = None
     """The subset of a Hugging Face dataset."""
-    splits: dict[Split, str] = {"train": "train", "val": "validation", "test": "test"}
+    splits: Annotated[dict[Split, str], Scope.DATA] = {"train": "train", "val": "validation", "test": "test"}
     """What a Hugging Face dataset calls each of our splits."""
-    weight: PositiveFloat | None = None
+    weight: Annotated[PositiveFloat | None, Scope.LEARNING] = None
     """This dataset's part of a mixture, against the others' weights; with no weights, each counts by its size."""
-    max_unreadable: Share = 0
+    max_unreadable: Annotated[Share, Scope.DATA] = 0
     """The share of training dialogs that may be unreadable; each of their turns is replaced by another, and logged."""
 
     def has_stream(self, name: str) -> bool:
         return self.streams is None or name in self.streams
 
     def source(self, split: Split) -> Path | None:
+        """The file that holds the split's dialogs."""
         if split == "test":
             return self.test or {7: self.dstc7, 8: self.dstc8, 10: self.dstc10}[self.dstc]
-        return self.train if split == "train" or self.holdout else self.val
+        if split == "train" or self.holdout:
+            return self.train
+        return self.val
 
 
 class InputSettings(Block):
     """What the model reads."""
 
-    rows: PositiveInt = 36
+    rows: Annotated[PositiveInt, Scope.DATA] = 36
     """The most rows that a stream keeps."""
-    alignment: Literal["shortest", "per_stream"] = "shortest"
+    alignment: Annotated[Literal["shortest", "per_stream"], Scope.DATA] = "shortest"
     """Whether all of a video's streams keep as many rows as its shortest one."""
-    history: NonNegativeInt | None = 3
+    history: Annotated[NonNegativeInt | None, Scope.MODEL] = 3
     """Earlier rounds to read; null for all."""
-    caption: Literal["cap_sum", "cap", "sum", "none"] = "cap_sum"
+    caption: Annotated[Literal["cap_sum", "cap", "sum", "none"], Scope.MODEL] = "cap_sum"
     """Which of caption and summary to read."""
-    caption_drop_rate: Share = 0
+    caption_drop_rate: Annotated[Share, Scope.LEARNING] = 0
     """The chance of training on an example without them, drawn anew each time."""
-    stream_drop_rate: Share = 0
+    stream_drop_rate: Annotated[Share, Scope.LEARNING] = 0
     """The chance of training on an example without a stream, drawn anew for each stream each time."""
-    max_length: PositiveInt = 1024
+    max_length: Annotated[PositiveInt, Scope.MODEL] = 1024
     """Longer inputs lose their oldest rounds, then the caption's tail."""
-    state_tokens: bool = True
+    state_tokens: Annotated[bool, Scope.MODEL] = True
     """Give each modality its state token. The mixer needs them."""
-    history_token: str | None = "<s4>"
+    history_token: Annotated[str | None, Scope.MODEL] = "<s4>"
     """The state token of caption and history; null leaves both out of BART's input."""
-    question_token: str = "<s5>"
+    question_token: Annotated[str, Scope.MODEL] = "<s5>"
     """The question's state token."""
-    exact_template: bool = True
+    exact_template: Annotated[bool, Scope.MODEL] = True
     """Decoder-only models: turn a chat template's thinking off, and tokenise it as one text. Off in runs of 0.1.0."""
-    one_pass: bool = True
-    """Decoder-only models with `history = null`: train on all of a dialog's answers at once."""
-    pack_length: NonNegativeInt = 1024
+    one_pass: Annotated[bool | Literal["loose"], Scope.MODEL] = True
+    """Decoder-only models with `history = null`: train on all of a dialog's answers at once, if the chat template
+    writes an answered turn just as it asks for it. `loose` allows other spacing, and keeps the asking form throughout."""
+    pack_length: Annotated[NonNegativeInt, Scope.LEARNING] = 1024
     """Decoder-only models: pack training examples into rows of up to this length; 0 for no packing."""
+
+    @property
+    def reads_caption(self) -> bool:
+        return self.caption in ("cap_sum", "cap")
+
+    @property
+    def reads_summary(self) -> bool:
+        return self.caption in ("cap_sum", "sum")
 
     def descriptions(self, caption: Text, summary: Text) -> list[Text]:
         """Those of caption and summary that the model reads."""
@@ -236,26 +250,26 @@ class InputSettings(Block):
 class LoraSettings(Block):
     """Low-rank adapters in place of training the whole backbone."""
 
-    rank: NonNegativeInt = 0
+    rank: Annotated[NonNegativeInt, Scope.MODEL] = 0
     """The adapters' rank; 0 trains the whole backbone."""
-    alpha: PositiveFloat = 32
+    alpha: Annotated[PositiveFloat, Scope.MODEL] = 32
     """An adapter's output is scaled by alpha / rank."""
-    dropout: Share = 0
+    dropout: Annotated[Share, Scope.LEARNING] = 0
     """Dropout before each adapter."""
-    targets: tuple[str, ...] | None = None
+    targets: Annotated[tuple[str, ...] | None, Scope.MODEL] = None
     """Names of the layers to adapt; if unset, every linear layer but the output."""
 
 
 class BackboneSettings(Block):
     """The pretrained language model."""
 
-    name: str = "facebook/bart-large"
+    name: Annotated[str, Scope.MODEL] = "facebook/bart-large"
     """A Hugging Face name or a folder. Its `model_type` picks the family."""
-    pretrained: bool = True
+    pretrained: Annotated[bool, Scope.MODEL] = True
     """False starts from random weights."""
-    config: dict[str, Any] = {}
+    config: Annotated[dict[str, Any], Scope.MODEL] = {}
     """Changes to the model's own configuration, such as `dropout`."""
-    lora: LoraSettings = LoraSettings()
+    lora: Annotated[LoraSettings, Scope.ALL] = LoraSettings()
     """Low-rank adapters."""
 
 
@@ -264,7 +278,7 @@ class PluginSettings(Block):
 
     model_config = ConfigDict(extra="allow")
 
-    path: str
+    path: Annotated[str, Scope.ALL]
     """Its dotted path. `losses.NAME = PATH` is short for this."""
 
     @property
@@ -275,78 +289,76 @@ class PluginSettings(Block):
 class MixerSettings(Block):
     """State tracking and graph learning."""
 
-    kind: str = "mst"
+    kind: Annotated[str, Scope.MODEL] = "mst"
     """`mst`, `knn` (no learned graphs), `none`, or the dotted path of your own class."""
-    every: PositiveInt = 4
+    every: Annotated[PositiveInt, Scope.MODEL] = 4
     """Run before every so many layers, from the first, and before the last."""
-    selector: str = "attention"
+    selector: Annotated[str, Scope.MODEL] = "attention"
     """How nodes are chosen: `attention`, or the dotted path of your own function."""
-    top_k: PositiveInt = 10
+    top_k: Annotated[PositiveInt, Scope.MODEL] = 10
     """Nodes for each modality."""
-    neighbours: PositiveInt = 4
+    neighbours: Annotated[PositiveInt, Scope.MODEL] = 4
     """Neighbours of a node in the initial graph, itself included."""
-    stages: Literal["both", "local", "global"] = "both"
+    stages: Annotated[Literal["both", "local", "global"], Scope.MODEL] = "both"
     """Which graphs are learned: each modality's, the one over all, or both."""
-    random_graphs: bool = False
+    random_graphs: Annotated[bool, Scope.MODEL] = False
     """Replace each learner by noise."""
-    conditioning: bool = False
+    conditioning: Annotated[bool, Scope.MODEL] = False
     """Multi-modal conditioning: a local graph is the mean of what all modalities' networks give."""
-    learner_heads: PositiveInt = 8
+    learner_heads: Annotated[PositiveInt, Scope.MODEL] = 8
     """Heads of a graph learner."""
-    gnn: str = "appnp"
+    gnn: Annotated[str, Scope.MODEL] = "appnp"
     """`appnp`, `gcn`, `gat`, `sage`, or the dotted path of your own class."""
-    gnn_steps: PositiveInt = 2
+    gnn_steps: Annotated[PositiveInt, Scope.MODEL] = 2
     """APPNP's propagation steps, K."""
-    teleport: Share = 0.1
+    teleport: Annotated[Share, Scope.MODEL] = 0.1
     """The share of its first state that APPNP restores at each step."""
-    mlp_layers: Literal[1, 2] = 1
+    mlp_layers: Annotated[Literal[1, 2], Scope.MODEL] = 1
     """Layers of the prior's MLP."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    dropout: Annotated[float, Field(ge=0, lt=1), Scope.LEARNING] = 0.1
     """Dropout in the GNNs and MLPs."""
-    initial_ratio: Share = 0.5
+    initial_ratio: Annotated[Share, Scope.MODEL] = 0.5
     """r: the initial graph's share of a posterior's graphs."""
-    second_ratio: Share = 0.5
+    second_ratio: Annotated[Share, Scope.MODEL] = 0.5
     """s: the second learner's share of a network's graph."""
-    keep: Share = 0.9
+    keep: Annotated[Share, Scope.MODEL] = 0.9
     """The share of a hidden state that write-back keeps."""
-    kind_options: dict[str, Any] = {}
+    kind_options: Annotated[dict[str, Any], Scope.MODEL] = {}
     """Options for your own mixer. `mixer.kind.OPTION = VALUE` sets one."""
-    selector_options: dict[str, Any] = {}
+    selector_options: Annotated[dict[str, Any], Scope.MODEL] = {}
     """The same, for your own selector."""
-    gnn_options: dict[str, Any] = {}
+    gnn_options: Annotated[dict[str, Any], Scope.MODEL] = {}
     """The same, for your own GNN."""
 
 
 class OptimSettings(Block):
     """The optimiser and its schedule."""
 
-    optimizer: str = "adamw"
+    optimizer: Annotated[str, Scope.LEARNING] = "adamw"
     """`adamw`, or the dotted path of a class such as `torch.optim.SGD`."""
-    optimizer_options: dict[str, Any] = {}
+    optimizer_options: Annotated[dict[str, Any], Scope.LEARNING] = {}
     """Options for that class. `optim.optimizer.OPTION = VALUE` sets one."""
-    betas: tuple[Share, Share] = (0.9, 0.999)
+    betas: Annotated[tuple[Share, Share], Scope.LEARNING] = (0.9, 0.999)
     """AdamW's decay rates of its two moments."""
-    eps: PositiveFloat = 1e-8
+    eps: Annotated[PositiveFloat, Scope.LEARNING] = 1e-8
     """AdamW's epsilon."""
-    schedule: Literal[
-        "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant_with_warmup", "constant"
-    ] = "linear"
+    schedule: Annotated[Schedule, Scope.LEARNING] = "linear"
     """The `transformers` schedule of the learning rates."""
-    schedule_options: dict[str, Any] = {}
+    schedule_options: Annotated[dict[str, Any], Scope.LEARNING] = {}
     """Its options, such as `num_cycles` or `power`."""
-    backbone_lr: NonNegativeFloat = 1e-5
+    backbone_lr: Annotated[NonNegativeFloat, Scope.LEARNING] = 1e-5
     """The peak learning rate of the backbone and its embeddings."""
-    lr: NonNegativeFloat = 1e-4
+    lr: Annotated[NonNegativeFloat, Scope.LEARNING] = 1e-4
     """The peak learning rate of the mixer, the projections and LoRA."""
-    min_lr: NonNegativeFloat = 0
+    min_lr: Annotated[NonNegativeFloat, Scope.LEARNING] = 0
     """The learning rate that the decay ends at."""
-    warmup: Share = 0.1
+    warmup: Annotated[Share, Scope.LEARNING] = 0.1
     """The share of the steps that warm up."""
-    weight_decay: NonNegativeFloat = 0.01
+    weight_decay: Annotated[NonNegativeFloat, Scope.LEARNING] = 0.01
     """Weight decay, on all but norms and biases."""
-    clip_value: NonNegativeFloat = 1
+    clip_value: Annotated[NonNegativeFloat, Scope.LEARNING] = 1
     """Clip each gradient entry to this; 0 for no clipping."""
-    clip_norm: NonNegativeFloat = 0
+    clip_norm: Annotated[NonNegativeFloat, Scope.LEARNING] = 0
     """Before that, scale the whole gradient down to this norm; 0 for no clipping."""
 
     def __getattr__(self, name: str) -> Any:
@@ -368,53 +380,53 @@ BatchSize = Annotated[
 class TrainSettings(Block):
     """The training loop."""
 
-    epochs: PositiveInt = 12
+    epochs: Annotated[PositiveInt, Scope.LEARNING] = 12
     """Passes over the training data."""
-    max_steps: PositiveInt | None = None
+    max_steps: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """End after so many optimiser steps, if that is sooner; the schedule shrinks to fit."""
-    effective_batch: PositiveInt | None = None
+    effective_batch: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Examples in an optimiser step, on any number of devices."""
-    batch_size: BatchSize = Field(None, validate_default=True)
+    batch_size: Annotated[BatchSize, Scope.BATCHES] = Field(None, validate_default=True)
     """The most examples that a process runs at once, or `auto` for as many as fit. If unset: `auto`, or 16 on a CPU."""
-    accumulation: PositiveInt | None = None
+    accumulation: Annotated[PositiveInt | None, Scope.BATCHES] = None
     """Batches that each process runs in a step; the other way to set the effective batch. `auto` counts as 16."""
-    precision: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
+    precision: Annotated[Literal["auto", "float32", "bfloat16", "float16", "float64"], Scope.LEARNING] = "auto"
     """`auto` is bfloat16 where the hardware has it, float16 on older GPUs, and else float32."""
-    parallel: Literal["ddp", "fsdp"] = "ddp"
+    parallel: Annotated[Literal["ddp", "fsdp"], Scope.NOTHING] = "ddp"
     """With several processes: a copy of the model in each, or a shard."""
-    checkpoint_activations: bool = False
+    checkpoint_activations: Annotated[bool, Scope.NOTHING] = False
     """Compute each layer again in the backward pass, to save memory."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, Scope.LEARNING] = False
     """On a GPU, use only kernels that repeat to the last bit, as a CPU's do. They are slower."""
-    compile: bool = False
+    compile: Annotated[bool, Scope.NOTHING] = False
     """Run the backbone's layers and the mixer through `torch.compile`, with lengths padded to a few sizes."""
-    cuda_graphs: bool = False
+    cuda_graphs: Annotated[bool, Scope.NOTHING] = False
     """With `compile`, replay the compiled kernels as CUDA graphs."""
-    workers: NonNegativeInt = 0
+    workers: Annotated[NonNegativeInt, Scope.NOTHING] = 0
     """Processes that prepare batches ahead. A GPU has a thread for that without any."""
-    log_every: PositiveInt = 10
+    log_every: Annotated[PositiveInt, Scope.NOTHING] = 10
     """Steps between writing the metrics, which until then stay on the device. Every step gets its line."""
-    save_every: PositiveInt = 500
+    save_every: Annotated[PositiveInt, Scope.NOTHING] = 500
     """Steps between checkpoints to resume from."""
-    keep_epochs: NonNegativeInt = 0
+    keep_epochs: Annotated[NonNegativeInt, Scope.LEARNING] = 0
     """Keep the weights of the last so many epochs, to average."""
-    select_by: str = "gen_loss"
+    select_by: Annotated[str, Scope.LEARNING] = GENERATION_LOSS
     """What picks the best checkpoint: `gen_loss`, a score of the task such as `CIDEr`, or a name under `metrics`."""
-    validate_every: PositiveInt | None = None
+    validate_every: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Validate every so many steps too, and not only after each epoch."""
-    patience: PositiveInt | None = None
+    patience: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Stop early, after so many validations in a row that are no better than the best."""
-    samples: NonNegativeInt = 3
+    samples: Annotated[NonNegativeInt, Scope.NOTHING] = 3
     """Validation questions whose answers are shown at each validation."""
-    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0
+    label_smoothing: Annotated[float, Field(ge=0, lt=1), Scope.LEARNING] = 0
     """Label smoothing of the training loss. Validation's is never smoothed."""
-    freeze: tuple[str, ...] = ()
+    freeze: Annotated[tuple[str, ...], Scope.LEARNING] = ()
     """Patterns of the weights that do not train, such as `backbone.model.encoder` or `*.fc1.*`."""
-    freeze_steps: PositiveInt | None = None
+    freeze_steps: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Freeze them for the first so many steps only."""
-    init_from: UserPath | None = None
+    init_from: Annotated[UserPath | None, Scope.LEARNING] = None
     """A run whose best weights to start from; weights that it lacks are listed."""
-    init_checkpoint: str | None = None
+    init_checkpoint: Annotated[str | None, Scope.LEARNING] = None
     """That run's checkpoint, if not its best."""
 
     @property
@@ -422,35 +434,40 @@ class TrainSettings(Block):
         """The batch size wherever it is not fitted to the device."""
         return self.batch_size if isinstance(self.batch_size, int) else DEFAULT_BATCH_SIZE
 
+    @property
+    def selects_by_loss(self) -> bool:
+        """Whether the best checkpoint has the lowest loss. Otherwise it has the highest score, which takes decoding."""
+        return self.select_by == GENERATION_LOSS
+
 
 class DecodeSettings(Block):
     """How answers are generated."""
 
-    method: Literal["beam", "sample", "consensus", "choose"] = "beam"
+    method: Annotated[Literal["beam", "sample", "consensus", "choose"], Scope.MODEL] = "beam"
     """Beam search, one sample, the candidate that agrees best with many samples, or the likeliest training answer."""
-    per_token: bool = False
+    per_token: Annotated[bool, Scope.MODEL] = False
     """In choosing, among options too: compare the mean log-probability of the tokens, and not their sum."""
-    batch_size: PositiveInt = 32
+    batch_size: Annotated[PositiveInt, Scope.NOTHING] = 32
     """Questions answered together."""
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Annotated[Literal["float32", "bfloat16"], Scope.MODEL] = "float32"
     """bfloat16 is faster where the hardware has it, and changes some answers."""
-    beams: PositiveInt = 5
+    beams: Annotated[PositiveInt, Scope.MODEL] = 5
     """Live hypotheses in beam search."""
-    max_length: Annotated[int, Field(ge=2, le=512)] = 20
+    max_length: Annotated[int, Field(ge=2, le=512), Scope.MODEL] = 20
     """The most tokens in an answer, with its end token."""
-    min_length: NonNegativeInt = 1
+    min_length: Annotated[NonNegativeInt, Scope.MODEL] = 1
     """The fewest tokens in an answer, without it."""
-    length_reward: float = 0.3
+    length_reward: Annotated[float, Scope.MODEL] = 0.3
     """Added to a hypothesis's log-probability for each token."""
-    samples: Annotated[int, Field(ge=1, le=4096)] = 64
+    samples: Annotated[int, Field(ge=1, le=4096), Scope.MODEL] = 64
     """Samples that consensus draws."""
-    temperature: PositiveFloat = 1
+    temperature: Annotated[PositiveFloat, Scope.MODEL] = 1
     """Sampling: divides the log-probabilities."""
-    epsilon: Share = 0.02
+    epsilon: Annotated[Share, Scope.MODEL] = 0.02
     """Sampling: tokens less likely than this are never drawn, unless none is likelier."""
-    metric: Literal["CIDEr", "Bleu_4", "ROUGE_L"] = "CIDEr"
+    metric: Annotated[Literal["CIDEr", "Bleu_4", "ROUGE_L"], Scope.MODEL] = "CIDEr"
     """What consensus measures agreement by."""
-    span_threshold: PositiveFloat = 0.8
+    span_threshold: Annotated[PositiveFloat, Scope.MODEL] = 0.8
     """An answer's time span covers where its attention is above this many times the mean."""
 
     @model_validator(mode="after")
@@ -463,58 +480,58 @@ class DecodeSettings(Block):
 class PretrainedSettings(Block):
     """What a video-language model is given."""
 
-    frames: PositiveInt = 4
+    frames: Annotated[PositiveInt, Scope.ANSWERS] = 4
     """For `--pretrained`: frames, spread evenly over the video."""
-    instruction: str = "These are frames of one video. Answer the questions about it in one short sentence."
+    instruction: Annotated[str, Scope.MODEL] = "These are frames of one video. Answer the questions about it in one short sentence."
     """What it is told after the frames, both untrained and as a backbone."""
 
 
 class WandbSettings(Block):
     """Weights & Biases."""
 
-    mode: Literal["offline", "online", "disabled"] = "offline"
+    mode: Annotated[Literal["offline", "online", "disabled"], Scope.NOTHING] = "offline"
     """`online` needs a key in `WANDB_API_KEY`, or an earlier `wandb login`."""
-    project: str = "avdialog"
+    project: Annotated[str, Scope.NOTHING] = "avdialog"
     """The project's name."""
 
 
 class Settings(Block):
     """All settings."""
 
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 54
+    seed: Annotated[int, Field(ge=0, lt=2**32), Scope.MODEL] = 54
     """Seeds new weights, the order of examples, dropout and sampling."""
-    cpu: bool = False
+    cpu: Annotated[bool, Scope.NOTHING] = False
     """Use the CPU even where there is a GPU."""
-    cpu_speedups: bool = True
+    cpu_speedups: Annotated[bool, Scope.LEARNING] = True
     """While training or answering on a CPU, use [faster kernels](performance.md#cpu-speed-ups) than torch's own."""
-    processed: UserPath = Path("processed/avsd")
+    processed: Annotated[UserPath, Scope.NOTHING] = Path("processed/avsd")
     """Where stores are written."""
-    runs: UserPath = Path("models")
+    runs: Annotated[UserPath, Scope.NOTHING] = Path("models")
     """Where runs are written."""
-    loss_weights: dict[str, NonNegativeFloat] = {"gen_loss": 1, "elbo_local": 100, "elbo_global": 100}
+    loss_weights: Annotated[dict[str, NonNegativeFloat], Scope.LEARNING] = LOSS_WEIGHTS
     """The weight of each named loss; 1 for one that is not listed."""
-    losses: dict[Name, PluginSettings] = {}
+    losses: Annotated[dict[Name, PluginSettings], Scope.LEARNING] = {}
     """Your own losses, by name; null removes one."""
-    callbacks: dict[Name, PluginSettings] = {}
+    callbacks: Annotated[dict[Name, PluginSettings], Scope.LEARNING] = {}
     """Your own callbacks, by name; null removes one."""
-    metrics: dict[Name, PluginSettings] = {}
+    metrics: Annotated[dict[Name, PluginSettings], Scope.LEARNING | Scope.SCORES] = {}
     """Your own metrics, by name; null removes one."""
-    dataset: DatasetSettings = DatasetSettings()
+    dataset: Annotated[DatasetSettings, Scope.ALL] = DatasetSettings()
     """The dataset to train, validate and test on."""
-    mixture: dict[str, DatasetSettings] = {}
+    mixture: Annotated[dict[str, DatasetSettings], Scope.STORE | Scope.LEARNING] = {}
     """More datasets to train and validate on, by name. Each has the settings of `dataset`, with no default files."""
-    streams: dict[Name, StreamSettings] = {}
+    streams: Annotated[dict[Name, StreamSettings], Scope.ALL] = {}
     """The streams in the order that they are read, by name; null removes one, or all."""
-    extract: dict[Name, ExtractorSettings] = {}
+    extract: Annotated[dict[Name, ExtractorSettings], Scope.ALL] = {}
     """Extractors, by the name of what they make; null removes one."""
-    input: InputSettings = InputSettings()
-    backbone: BackboneSettings = BackboneSettings()
-    mixer: MixerSettings = MixerSettings()
-    optim: OptimSettings = OptimSettings()
-    train: TrainSettings = TrainSettings()
-    decode: DecodeSettings = DecodeSettings()
-    pretrained: PretrainedSettings = PretrainedSettings()
-    wandb: WandbSettings = WandbSettings()
+    input: Annotated[InputSettings, Scope.ALL] = InputSettings()
+    backbone: Annotated[BackboneSettings, Scope.ALL] = BackboneSettings()
+    mixer: Annotated[MixerSettings, Scope.ALL] = MixerSettings()
+    optim: Annotated[OptimSettings, Scope.ALL] = OptimSettings()
+    train: Annotated[TrainSettings, Scope.ALL] = TrainSettings()
+    decode: Annotated[DecodeSettings, Scope.ALL] = DecodeSettings()
+    pretrained: Annotated[PretrainedSettings, Scope.ALL] = PretrainedSettings()
+    wandb: Annotated[WandbSettings, Scope.NOTHING] = WandbSettings()
 
     @property
     def datasets(self) -> dict[str, DatasetSettings]:
@@ -523,14 +540,18 @@ class Settings(Block):
     @property
     def extractors(self) -> dict[str, ExtractorSettings]:
         """`extract`, with the backbone as the model of a tower that names none."""
-        return {name: e.model_copy(update={"model": e.model or self.backbone.name}) for name, e in self.extract.items()}
+        return {
+            name: extractor.model_copy(update={"model": extractor.model or self.backbone.name})
+            for name, extractor in self.extract.items()
+        }
 
     @property
     def video_stream(self) -> str | None:
         """The stream of a video-language backbone's own tokens."""
-        return next(
-            (name for name in self.streams if name in self.extract and self.extract[name].kind == "tower"), None
-        )
+        for name in self.streams:
+            if name in self.extract and self.extract[name].kind == "tower":
+                return name
+        return None
 
     @property
     def stream_tokens(self) -> list[str]:
@@ -543,45 +564,69 @@ class Settings(Block):
 
     def named_code(self) -> dict[str, str]:
         """The settings that name code to import, with their dotted paths."""
-        named: dict[str, str | None] = {f"mixer.{key}": getattr(self.mixer, key) for key in ("kind", "selector", "gnn")}
-        named |= {
-            f"{name}.{key}": getattr(d, key) for name, d in self.datasets.items() for key in ("reader", "transform")
+        named: dict[str, str | None] = {
+            "mixer.kind": self.mixer.kind,
+            "mixer.selector": self.mixer.selector,
+            "mixer.gnn": self.mixer.gnn,
+            "optim.optimizer": self.optim.optimizer,
         }
-        sections = "losses", "callbacks", "metrics"
-        named |= {f"{key}.{name}": each.path for key in sections for name, each in getattr(self, key).items()}
-        named["optim.optimizer"] = self.optim.optimizer
+        for name, dataset in self.datasets.items():
+            named[f"{name}.reader"] = dataset.reader
+            named[f"{name}.transform"] = dataset.transform
+        for section in ("losses", "callbacks", "metrics"):
+            for name, plugin in getattr(self, section).items():
+                named[f"{section}.{name}"] = plugin.path
+        # A built-in part, such as `appnp`, has no dot or colon in its name.
         return {setting: path for setting, path in named.items() if path and re.search("[.:]", path)}
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
+    def _check_modalities(self) -> Self:
         if self.mixer.kind != "none" and not self.input.state_tokens:
             raise ValueError("the mixer needs input.state_tokens; set mixer.kind=none to go without")
         if len(set(self.state_tokens)) < len(self.state_tokens):
             raise ValueError(f"two modalities share a state token: {', '.join(self.state_tokens)}")
-        if taken := {"history", "question", "caption", "streams", "transcript"} & self.streams.keys():
-            raise ValueError(f"a stream cannot be named {taken.pop()}")
-        if any((name == "transcript") != (each.kind == "speech") for name, each in self.extract.items()):
-            raise ValueError("extract.transcript, and no other extractor, must have kind = speech")
-        if unnamed := [name for name, each in self.extract.items() if not each.model and each.kind != "tower"]:
-            raise ValueError(f"extract.{unnamed[0]} needs a model")
-        if sum(each.kind == "tower" for each in self.extract.values()) > 1:
+        for name in self.streams:
+            if name in ("history", "question", "caption", "streams", "transcript"):
+                raise ValueError(f"a stream cannot be named {name}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_extractors(self) -> Self:
+        for name, extractor in self.extract.items():
+            if (name == "transcript") != (extractor.kind == "speech"):
+                raise ValueError("extract.transcript, and no other extractor, must have kind = speech")
+            if not extractor.model and extractor.kind != "tower":
+                raise ValueError(f"extract.{name} needs a model")
+        if sum(extractor.kind == "tower" for extractor in self.extract.values()) > 1:
             raise ValueError("only one extractor can have kind = tower")
+        return self
+
+    @model_validator(mode="after")
+    def _check_datasets(self) -> Self:
         if "dataset" in self.mixture:
             raise ValueError("a dataset in the mixture cannot be named dataset")
         for name, dataset in self.datasets.items():
-            if unknown := set(dataset.streams or ()) - self.streams.keys():
-                raise ValueError(f"{name}.streams names {unknown.pop()}, which is not in streams")
-            if dataset.transcripts and self.input.caption in ("sum", "none"):
+            for stream in dataset.streams or ():
+                if stream not in self.streams:
+                    raise ValueError(f"{name}.streams names {stream}, which is not in streams")
+            if dataset.transcripts and not self.input.reads_caption:
                 raise ValueError(
                     f"a transcript stands in for the caption, which input.caption = {self.input.caption} skips"
                 )
-        for setting, needed in NEEDS.items():
-            if getattr(self.train, setting) and not getattr(self.train, needed):
-                raise ValueError(f"train.{setting} needs train.{needed}")
-        if taken := self.losses.keys() & {*Settings.model_fields["loss_weights"].default, *LOGGED_NAMES}:
-            raise ValueError(f"a loss cannot be named {taken.pop()}")
-        if taken := self.metrics.keys() & {*Settings.model_fields["loss_weights"].default, *self.losses}:
-            raise ValueError(f"a metric cannot be named like the loss {taken.pop()}")
         if len({dataset.weight is None for dataset in self.datasets.values()}) > 1:
             raise ValueError("give a weight to dataset and to every dataset in the mixture, or to none")
+        return self
+
+    @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        needs = {"cuda_graphs": "compile", "freeze_steps": "freeze", "init_checkpoint": "init_from"}
+        for setting, needed in needs.items():
+            if getattr(self.train, setting) and not getattr(self.train, needed):
+                raise ValueError(f"train.{setting} needs train.{needed}")
+        for name in self.losses:
+            if name in LOSS_WEIGHTS or name in LOGGED_NAMES:
+                raise ValueError(f"a loss cannot be named {name}")
+        for name in self.metrics:
+            if name in LOSS_WEIGHTS or name in self.losses:
+                raise ValueError(f"a metric cannot be named like the loss {name}")
         return self

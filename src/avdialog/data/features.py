@@ -21,6 +21,7 @@ from avdialog.data.arrays import (
     read_array,
     resample,
 )
+from avdialog.dialog.media import Timeline
 from avdialog.errors import UserError, some_of
 from avdialog.files.extracted import TRANSCRIPT, Origin, Stream, describe_origin, read_record
 from avdialog.files.videos import PICTURE_SUFFIXES, video_key
@@ -181,13 +182,6 @@ def _file_signature(location: Location) -> tuple[str, int, int] | None:
     except OSError:  # a dangling link; reading reports it
         return None
     return f"{location.path.parent.name}/{location.path.name}", status.st_size, status.st_mtime_ns
-
-
-class Timeline(NamedTuple):
-    """A video's length, and when its rows are."""
-
-    duration: float
-    row_times: list[list[float] | None]  # for each stream, the second that each kept row stands for
 
 
 class VideoRows(NamedTuple):

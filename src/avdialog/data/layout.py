@@ -1,7 +1,7 @@
-"""Where a turn's streams and text go in a model's input. Each family of backbone has a subclass."""
+"""From a question's messages to a model's input. Each family of backbone says where the text and the streams go."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,31 +10,80 @@ import numpy as np
 from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch, Example, collate
 from avdialog.data.vocabulary import PLACEHOLDER, TokenDialog, Vocabulary
+from avdialog.dialog.messages import messages
+from avdialog.dialog.question import Question
 from avdialog.errors import UserError
+
+NO_LIMIT = 1 << 30
+USUAL_ROUNDS = 16  # a history of up to so many rounds is tried whole, as it nearly always fits
 
 
 class Layout(ABC):
-    """How a family of backbone lays out a turn as an example, for training and answering alike."""
+    """How a family of backbone lays out a question as an example, for training and answering alike."""
 
     modalities: list[str]
     end_id: int  # ends an answer
-    one_pass = False  # whether `encode` takes several turns of a dialog at once
+    one_pass = False  # whether an example can train on several answers of a dialog at once
     pack_length = 0
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any = None) -> None:
         """`config` is the backbone's."""
-        self.input, self.vocabulary = settings.input, vocabulary
-        text = config and config.get_text_config()
-        limits = (getattr(text, key, None) for key in ("max_position_embeddings", "sliding_window"))
-        self.positions = min(filter(None, limits), default=1 << 30)  # the most that the backbone reads or writes
+        self.settings = settings
+        self.input = settings.input
+        self.vocabulary = vocabulary
+        self.positions = _most_positions(config)
+        self.max_caption_tokens = NO_LIMIT
         # Kernels are built for each new shape, and compiled graphs at far greater cost, so training keeps to a few.
         self.padded_to = 64 if settings.train.compile else 8
+        self.pad_id = vocabulary.tokenizer.pad_token_id or 0
         self.placeholder_id = vocabulary.id(PLACEHOLDER)
         self.stream_states = [self.state(token) for token in settings.stream_tokens]
-        text_tokens = {"history": self.input.history_token, "question": self.input.question_token}
-        tokens = dict(zip(settings.streams, settings.stream_tokens, strict=True)) | text_tokens
+
+        tokens: dict[str, str | None] = dict(zip(settings.streams, settings.stream_tokens, strict=True))
+        tokens["history"] = self.input.history_token
+        tokens["question"] = self.input.question_token
         self.state_ids = {name: vocabulary.id(token) for name, token in tokens.items() if token}
-        self.pad_id = vocabulary.tokenizer.pad_token_id or 0
+
+    def example(
+        self,
+        question: Question,
+        answer: str | None = None,
+        earlier_turns: Sequence[int] = (),
+        rng: np.random.Generator | None = None,
+    ) -> Example:
+        """A question's prompt, with `answer` as its labels if there is one.
+
+        Training passes `rng`, and with `one_pass` also the `earlier_turns` whose answers it learns with this one.
+        """
+        dialog = self.tokenize(question, answer)
+        turns = [*earlier_turns, len(dialog.questions) - 1]
+        return self.encode(dialog, turns, question.media.streams(), rng)
+
+    def fits(self, question: Question, answer: str | None, limit: int) -> bool:
+        """Whether the question's whole prompt takes at most `limit` positions."""
+        dialog = self.tokenize(question, answer)
+        turn = len(dialog.questions) - 1
+
+        def fits_with(rounds: int) -> bool:
+            _, length = self.arrange(dialog, turn - rounds, [turn], question.media.streams(), dialog.caption)
+            return length <= limit
+
+        return _most_that_fit(turn, fits_with) == turn
+
+    def tokenize(self, question: Question, answer: str | None) -> TokenDialog:
+        """The question's messages, and the answer, as ids."""
+        conversation = messages(question, self.settings)
+        encode = self.vocabulary.encode
+        utterances = [encode(text) for message in conversation for text in message.texts("text")]
+        answer_ids = None if answer is None else encode(answer)
+        return TokenDialog(
+            questions=utterances[::2],
+            answers=[*utterances[1::2], answer_ids],
+            caption=self.caption_ids(conversation[0].texts("caption"))[: self.max_caption_tokens],
+            summary=[],
+            seconds=question.media.seconds(),
+            instruction="".join(conversation[0].texts("instruction")),
+        )
 
     def encode(
         self,
@@ -43,14 +92,16 @@ class Layout(ABC):
         streams: list[np.ndarray],
         rng: np.random.Generator | None = None,
     ) -> Example:
-        """The example that asks `turns`. Training passes `rng`; an answer of None leaves just the prompt."""
-        caption = self.caption(dialog)
-        if rng is not None and rng.random() < self.input.caption_drop_rate:
+        """The example that asks `turns` of a tokenised dialog. With `rng`, inputs are dropped out as in training."""
+        caption = dialog.caption + dialog.summary
+        if rng is None:
+            return self._fit(dialog, turns, streams, caption)
+        if rng.random() < self.input.caption_drop_rate:
             caption = []
-        if rng is not None and self.input.stream_drop_rate:
+        if self.input.stream_drop_rate:
             streams = [rows[:0] if rng.random() < self.input.stream_drop_rate else rows for rows in streams]
         example = self._fit(dialog, turns, streams, caption)
-        return example if rng is None else replace(example, noise=rng.random(len(example.ids), np.float32))
+        return replace(example, noise=rng.random(len(example.ids), np.float32))
 
     def collate(self, examples: Sequence[Example], training: bool = False) -> Batch:
         if not training:
@@ -61,36 +112,76 @@ class Layout(ABC):
         """The labels of an answer, which no prompt changes."""
         return [*self.vocabulary.encode(answer), self.end_id]
 
-    def caption(self, dialog: TokenDialog) -> list[int]:
-        return [token for part in self.input.descriptions(dialog.caption, dialog.summary) for token in part]
+    def caption_ids(self, captions: list[str]) -> list[int]:
+        """The descriptions of a video, one straight after the other, as the published program has them."""
+        return [token for caption in captions for token in self.vocabulary.encode(caption)]
 
     def state(self, token: str | None) -> list[int]:
-        return [self.vocabulary.id(token)] if token and self.input.state_tokens else []
-
-    def first_round(self, turn: int) -> int:
-        return 0 if self.input.history is None else max(0, turn - self.input.history)
+        """A state token's id as a list, which is empty where the model has no state tokens."""
+        if token and self.input.state_tokens:
+            return [self.vocabulary.id(token)]
+        return []
 
     def _fit(self, dialog: TokenDialog, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]) -> Example:
-        """Drop the oldest rounds, then the caption's tail, until the prompt is within the limit."""
-        first, cut = self.first_round(turns[0]), False
-        while True:
-            example, prompt_length = self.arrange(dialog, first, turns, streams, caption)
-            excess = prompt_length - self.input.max_length
-            if excess <= 0:
-                return replace(example, cut=True) if cut else example
-            if first < turns[0]:
-                first += 1
-            elif caption:
-                caption = caption[:-excess]
-            else:
+        """Drop the oldest rounds, then the caption's tail, until the prompt is within `input.max_length`."""
+        limit = self.input.max_length
+        history = turns[0]
+        tried: dict[int, tuple[Example, int]] = {}
+
+        def fits_with(rounds: int) -> bool:
+            tried[rounds] = self.arrange(dialog, history - rounds, turns, streams, caption)
+            _, length = tried[rounds]
+            return length <= limit
+
+        rounds = _most_that_fit(history, fits_with)
+        example, length = tried[max(rounds, 0)]
+        if rounds == history:
+            return example
+
+        while length > limit:
+            if not caption:
                 raise UserError(
-                    f"the question and the streams alone take {prompt_length} positions, "
-                    f"and input.max_length is {self.input.max_length}"
+                    f"the question and the streams alone take {length} positions, and input.max_length is {limit}"
                 )
-            cut = True
+            caption = caption[: limit - length]
+            example, length = self.arrange(dialog, history, turns, streams, caption)
+        return replace(example, cut=True)
 
     @abstractmethod
     def arrange(
         self, dialog: TokenDialog, first: int, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]
     ) -> tuple[Example, int]:
         """The example whose history starts at round `first`, and the length of its (last) prompt."""
+
+
+def _most_positions(config: Any) -> int:
+    """The most positions that a backbone reads or writes."""
+    if config is None:
+        return NO_LIMIT
+    text_config = config.get_text_config()
+    limits = [getattr(text_config, key, None) for key in ("max_position_embeddings", "sliding_window")]
+    return min(limit or NO_LIMIT for limit in limits)
+
+
+def _most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
+    """The most rounds, up to `total`, for which `fits` holds; -1 if not even none do.
+
+    It doubles the rounds until they are too many, and then bisects, so a long dialog costs no more than the part of
+    it that fits.
+    """
+    known_to_fit = -1
+    tried = min(total, USUAL_ROUNDS)
+    while fits(tried):
+        if tried == total:
+            return total
+        known_to_fit = tried
+        tried = min(total, 2 * tried)
+
+    too_many = tried
+    while too_many - known_to_fit > 1:
+        middle = (known_to_fit + too_many) // 2
+        if fits(middle):
+            known_to_fit = middle
+        else:
+            too_many = middle
+    return known_to_fit

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import Settings, Split
 from avdialog.data.features import (
     Features,
@@ -28,24 +29,31 @@ from avdialog.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
+FIRST_COLUMNS = ("question", "answer", "history", "caption", "video", "messages")  # those of store format 1
+
 
 class Source:
     """A split's dialogs and feature files, before any tokenising."""
 
     def __init__(self, settings: Settings, split: Split | Task) -> None:
         """Read a split of `settings.dataset`, or any task."""
-        self.task = task = split if isinstance(split, Task) else get_task(settings.dataset, split)
-        self.settings, self.dataset, self.split = settings, task.settings, task.split
-        self.dialogs, self.path, dataset = task.dialogs(), task.source or Path(), task.settings
+        self.task = split if isinstance(split, Task) else get_task(settings.dataset, split)
+        self.settings = settings
+        self.dataset = self.task.settings
+        self.split = self.task.split
+        self.path = self.task.source or Path()
+        self.dialogs = self.task.dialogs()
         self.transcribed_by: Origins = {}
-        if dataset.transcripts:
-            self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, dataset.features)
+        if self.dataset.transcripts:
+            self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, self.dataset.features)
         self.videos = {dialog.video: dialog for dialog in self.dialogs}
-        self.features = Features(settings.streams, dataset, for_test=self.split == "test")
+        self.features = Features(settings.streams, self.dataset, for_test=self.split == "test")
 
     def read_videos(self) -> Iterator[tuple[str, VideoRows]]:
         """Each readable video's aligned rows. At the end, raise for all the others at once."""
-        problems, unreadable, origins = Problems(), 0, OriginCheck()
+        problems = Problems()
+        origins = OriginCheck()
+        unreadable = 0
         for video, dialog in progress_bar(f"Reading {self.split}", "video", self.videos.items()):
             known = len(problems)
             streams = self.features.read(dialog, problems)
@@ -75,37 +83,22 @@ class Source:
             digest.update(repr(as_built_in_types(dialog)).encode())
         for dialog in self.videos.values():
             digest.update(repr(self.features.signature(dialog)).encode())
-        if any(dialog.features for dialog in self.dialogs):
+        if any(dialog.features for dialog in self.dialogs):  # then the features are in the dialogs' own files
             for path in sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]:
-                digest.update(repr((path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None).encode())
+                digest.update(repr(_size_and_time(path)).encode())
         return digest.hexdigest()
 
     def store(self, vocabulary: Vocabulary) -> Store:
         """The split's store, written now unless it is there and up to date."""
-        settings, dataset = self.settings, self.dataset
-        unset = {"columns": {"dialog"}} if dataset.columns.dialog is None else None  # so that stores keep their names
-        shape = {
-            "source": str(self.path),
-            "split": self.task.file_split,
-            "tokenizer": vocabulary.fingerprint,
-            "dataset": dataset.model_dump(mode="json", include=_SHAPING, exclude=unset),
-            "streams": [
-                [name, stream.model_dump(mode="json", exclude=_NOT_SHAPING)]
-                for name, stream in settings.streams.items()
-            ],
-            "input": settings.input.model_dump(include={"rows", "alignment"}) | (tower_origin(settings) or {}),
-        }
-        widths = {name: stream.width for name, stream in settings.streams.items()}
+        shape = self._shape(vocabulary)
+        widths = {name: stream.width for name, stream in self.settings.streams.items()}
         description: dict[str, object] = {"shaped_by": shape, "inputs": self.fingerprint(), "widths": widths}
-        folder = settings.processed / f"store-{fingerprint(shape)}"
+        folder = self.settings.processed / f"store-{fingerprint(shape)}"
         if not _is_current(folder, description, announce=True):
             with locked(folder, wait=True):
                 if not _is_current(folder, description, announce=False):  # another process may have made it
-                    remove_drafts(folder.parent, folder.name)
-                    with replacing(folder) as draft:
-                        tokens = map(vocabulary.encode_dialog, self.dialogs)
-                        write_store(draft, self.dialogs, tokens, self.read_videos(), description)
-                        shutil.rmtree(folder, ignore_errors=True)
+                    self._write(folder, vocabulary, description)
+
         store = Store(folder)
         for name, masked in store.absent_counts().items():
             if masked and name in self.features.files:
@@ -113,20 +106,38 @@ class Source:
                 log.log(level, "%s: %s is masked for %d of %d videos.", self.path, name, masked, len(store.extents))
         return store
 
+    def _shape(self, vocabulary: Vocabulary) -> dict[str, object]:
+        """All that decides a store's content, apart from what its files hold. Its hash names the store."""
+        settings = self.settings
+        dataset = values_in(self.dataset, Scope.STORE)
+        # A column that is newer than the format counts only once it is set, so that stores keep their names.
+        dataset["columns"] = {
+            setting: column
+            for setting, column in dataset["columns"].items()
+            if column is not None or setting in FIRST_COLUMNS
+        }
+        return {
+            "source": str(self.path),
+            "split": self.task.file_split,
+            "tokenizer": vocabulary.fingerprint,
+            "dataset": dataset,
+            "streams": [[name, values_in(stream, Scope.STORE)] for name, stream in settings.streams.items()],
+            "input": values_in(settings.input, Scope.STORE) | (tower_origin(settings) or {}),
+        }
 
-# The settings of a dataset that shape its store, and those of a stream that do not.
-_SHAPING = {
-    "reader",
-    "features",
-    "transcripts",
-    "streams",
-    "transform",
-    "columns",
-    "subset",
-    "splits",
-    "max_unreadable",
-}
-_NOT_SHAPING = {"standardize", "time_embedding", "dropout"}
+    def _write(self, folder: Path, vocabulary: Vocabulary, description: dict[str, object]) -> None:
+        remove_drafts(folder.parent, folder.name)
+        with replacing(folder) as temporary:
+            tokens = map(vocabulary.encode_dialog, self.dialogs)
+            write_store(temporary, self.dialogs, tokens, self.read_videos(), description)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _size_and_time(path: Path) -> tuple[int, int] | None:
+    if not path.exists():
+        return None
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _is_current(folder: Path, description: dict[str, object], announce: bool) -> bool:
@@ -153,9 +164,11 @@ def present_splits(settings: Settings, only: Split | None = None) -> list[Task]:
     """The named split, or every one whose file is there, with each edition of the test split as one of its own."""
     splits: list[Split] = ["train", "val"]
     tasks = [get_task(dataset, split) for dataset in settings.datasets.values() for split in splits]
-    wanted = [task for task in tasks + get_task(settings.dataset, "test").editions() if only in (None, task.split)]
+    tasks += get_task(settings.dataset, "test").editions()
+    wanted = [task for task in tasks if only in (None, task.split)]
     present = [task for task in wanted if task.exists()]
-    if present and (absent := [str(task.source) for task in wanted if task.source and not task.exists()]):
+    absent = [str(task.source) for task in wanted if task.source and not task.exists()]
+    if present and absent:
         log.info("Leaving out what does not exist: %s.", ", ".join(dict.fromkeys(absent)))
     return present or wanted[:1]  # with nothing there, reading the first says what to do
 

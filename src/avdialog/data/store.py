@@ -11,16 +11,26 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from avdialog.data.features import Origins, Timeline, VideoRows
+from avdialog.data.features import Origins, VideoRows
+from avdialog.data.stream_media import StreamMedia
 from avdialog.data.vocabulary import TokenDialog
+from avdialog.dialog.media import Timeline
+from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.atomic import write_json
 from avdialog.files.formats import read_pickle, read_stamped, stamp
-from avdialog.tasks.base import Dialog, Turn
+
+
+class Extent(NamedTuple):
+    """Where one video's rows are in a stream's file."""
+
+    first_row: int
+    kept_rows: int
+    original_rows: int  # in the video's own file of features
 
 
 class Store:
@@ -35,31 +45,35 @@ class Store:
             for video, turns, caption, summary, first_asked in content["dialogs"]
         ]
         self.tokens = [TokenDialog(*ids) for ids in content["tokens"]]
-        # For each video and stream: first row, rows kept, rows in the original file.
-        self.extents: dict[str, list[tuple[int, int, int]]] = content["extents"]
+        self.widths: dict[str, int] = self.manifest["widths"]
+        self.extents = {video: [Extent(*each) for each in streams] for video, streams in content["extents"].items()}
         self.timelines = {video: Timeline(*recorded) for video, recorded in content["timelines"].items()}
         self.origins: Origins = self.manifest["origins"]
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Store, (self.folder,)  # a worker process maps the arrays again instead of copying them
 
+    def media(self, video: str, timeline: Timeline | None = None) -> StreamMedia:
+        rows = dict(zip(self.widths, self.rows(video), strict=True))
+        seconds = self.timelines[video].duration if video in self.timelines else 0
+        return StreamMedia(rows, seconds, timeline)
+
     def rows(self, video: str) -> list[np.ndarray]:
+        """The video's rows of each stream."""
         extents = zip(self._arrays, self.extents[video], strict=True)
         return [array[first : first + count] for array, (first, count, _) in extents]
 
-    def seconds(self, video: str) -> float:
-        """The video's length, if `extract` recorded it, and else 0."""
-        return self.timelines[video].duration if video in self.timelines else 0
-
     def absent_counts(self) -> dict[str, int]:
         """How many videos lack each stream."""
-        streams = enumerate(self.manifest["widths"])
-        return {name: sum(not extents[index][1] for extents in self.extents.values()) for index, name in streams}
+        counts = {}
+        for index, name in enumerate(self.widths):
+            counts[name] = sum(extents[index].kept_rows == 0 for extents in self.extents.values())
+        return counts
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
         arrays = []
-        for name, width in self.manifest["widths"].items():
+        for name, width in self.widths.items():
             path = self.folder / f"{name}.f32"
             flat = np.memmap(path, "<f4", "r") if path.stat().st_size else np.empty(0, "<f4")
             arrays.append(np.asarray(flat).reshape(-1, width))
@@ -67,6 +81,7 @@ class Store:
 
 
 def as_built_in_types(dialog: Dialog) -> tuple[object, ...]:
+    """A dialog as it is pickled. This must never change, as a stopped run checks the pickle's checksum."""
     return dialog.video, [tuple(turn) for turn in dialog.turns], dialog.caption, dialog.summary, dialog.first_asked
 
 
@@ -77,18 +92,21 @@ def write_store(
     videos: Iterable[tuple[str, VideoRows]],
     description: dict[str, Any],
 ) -> None:
+    """Write a store, with one video's rows in memory at a time. `description` goes into its manifest."""
     folder.mkdir()
     extents: dict[str, list[tuple[int, int, int]]] = {}
-    timelines, origins = {}, Origins()
+    timelines = {}
+    origins = Origins()
     with ExitStack() as stack:
         files = [stack.enter_context((folder / f"{name}.f32").open("wb")) for name in description["widths"]]
-        for video, (streams, original_lengths, timeline, theirs) in videos:
+        for video, (streams, original_lengths, timeline, video_origins) in videos:
             extents[video] = []
-            origins |= theirs
+            origins |= video_origins
             if timeline:
                 timelines[video] = tuple(timeline)
             for file, rows, original_length in zip(files, streams, original_lengths, strict=True):
-                extents[video].append((file.tell() // (4 * rows.shape[1]), len(rows), original_length))
+                first_row = file.tell() // (4 * rows.shape[1])  # a float32 has 4 bytes
+                extents[video].append((first_row, len(rows), original_length))
                 file.write(rows.astype("<f4", copy=False).tobytes())
     content = {
         "dialogs": [as_built_in_types(dialog) for dialog in dialogs],

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.config.settings import Settings
+from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import load_tokenizer
-from avdialog.tasks.base import Dialog
 
 PLACEHOLDER = "<place_holder>"
 ADDED_TOKENS = [PLACEHOLDER, "<s0>", "<s1>", "<s2>", "<s3>", "<s4>", "<s5>"]
@@ -24,6 +24,7 @@ class TokenDialog(NamedTuple):
     caption: list[int]
     summary: list[int]
     seconds: float = 0  # the video's length, for a prompt that states it
+    instruction: str = ""  # what a video-language model is told after the frames
 
     def asking(self, turn: int, answer: list[int] | None = None) -> "TokenDialog":
         """The dialog up to `turn`, with that answer hidden or replaced."""
@@ -42,15 +43,14 @@ class Vocabulary:
         self._plain.no_truncation()
         self._plain.no_padding()
         self._plain.encode_special_tokens = True  # text that spells </s> stays text
+        self._stored: dict[str, list[int]] = {}  # the ids of the texts that a store holds
 
     @classmethod
     def load(cls, settings: Settings, folder: Path | None = None) -> "Vocabulary":
         """The vocabulary of the backbone that the settings name, or of a run's copy in `folder`."""
         tokenizer = load_tokenizer(str(folder or settings.backbone.name))
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        words = tokenizer.get_vocab().keys() - special - set(ADDED_TOKENS)
-        if not folder and (word := min(words.intersection(settings.state_tokens), default=None)):
-            raise UserError(f"The state token {word} is an ordinary word to {settings.backbone.name}. Try <{word}>.")
+        if not folder:
+            _refuse_words_as_state_tokens(tokenizer, settings)
         return cls(tokenizer, settings.state_tokens)
 
     def __len__(self) -> int:
@@ -67,7 +67,17 @@ class Vocabulary:
         return self.tokenizer.convert_tokens_to_ids(token)
 
     def encode(self, text: str) -> list[int]:
+        if text in self._stored:
+            return list(self._stored[text])
         return self._plain.encode(text, add_special_tokens=False).ids
+
+    def remember(self, dialog: Dialog, tokens: TokenDialog) -> None:
+        """Take a stored dialog's ids, so that its texts are not tokenised again in every epoch."""
+        self._stored[dialog.caption] = tokens.caption
+        self._stored[dialog.summary] = tokens.summary
+        for turn, question, answer in zip(dialog.turns, tokens.questions, tokens.answers, strict=True):
+            self._stored[turn.question] = question
+            self._stored[turn.answer or ""] = answer or []
 
     def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
         """The ids, and where in the text each one ends."""
@@ -92,3 +102,11 @@ class Vocabulary:
         added = set(self.added_ids)
         words = sorted(entry for entry in self.tokenizer.get_vocab().items() if entry[1] not in added)
         return fingerprint([words, self.encode("Isn't it  5:30 , é ?\n")])
+
+
+def _refuse_words_as_state_tokens(tokenizer: Any, settings: Settings) -> None:
+    special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    words = tokenizer.get_vocab().keys() - special - set(ADDED_TOKENS)
+    for token in settings.state_tokens:
+        if token in words:
+            raise UserError(f"The state token {token} is an ordinary word to {settings.backbone.name}. Try <{token}>.")

@@ -1,68 +1,21 @@
-"""What all benchmarks share: dialogs, answers, and the interface of a task."""
+"""The interface of a task: one split of a benchmark."""
 
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, ClassVar
 
 from avdialog.config.plugins import plugin
 from avdialog.config.settings import DatasetSettings, Settings, Split
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
-from avdialog.scoring.spans import Span
-from avdialog.scoring.statistics import Scored
+from avdialog.tasks.scorer import References, Scorer
 
 log = logging.getLogger(__name__)
-
-
-class Turn(NamedTuple):
-    """One round of a dialog."""
-
-    question: str
-    answer: str | None = None  # None where it is undisclosed
-    id: str = ""  # the benchmark's own name for the question, if it has one
-
-
-@dataclass(frozen=True)
-class Dialog:
-    """A conversation about a video. The turns before `first_asked` are history only."""
-
-    video: str
-    turns: tuple[Turn, ...]
-    caption: str = ""
-    summary: str = ""
-    first_asked: int = 0
-    # For sources that carry their own features: called when they are needed, to keep one video in memory.
-    features: Callable[[], Mapping[str, np.ndarray]] | None = field(default=None, compare=False)
-
-    def until(self, turn: int) -> "Dialog":
-        """The dialog up to `turn`, which is the one asked."""
-        return replace(self, turns=self.turns[: turn + 1], first_asked=turn)
-
-    def asking(self, turn: int) -> "Dialog":
-        """The dialog up to `turn`, with that answer hidden."""
-        return replace(self, turns=(*self.turns[:turn], self.turns[turn]._replace(answer=None)), first_asked=turn)
-
-
-class Answer(NamedTuple):
-    """A model's answer."""
-
-    text: str
-    span: Span | None = None  # the seconds that it attended to
-
-    @property
-    def truncated(self) -> bool:
-        """Whether it reached `decode.max_length`. This is no field, as programs unpack an answer into two."""
-        return isinstance(self, TruncatedAnswer)
-
-
-class TruncatedAnswer(Answer):
-    """An answer that reached `decode.max_length`."""
-
 
 NAME_A_SPLIT = {
     "train": "Name one with dataset.train.",
@@ -71,24 +24,18 @@ NAME_A_SPLIT = {
 }
 
 
-class Scorer(Protocol):
-    """A file of references, ready to score answers in its benchmark's official format."""
-
-    references_used: dict[str, Any]  # what `open_references` needs to make it again
-
-    def score(self, content: Any, path: Path, meteor: bool = True) -> Scored: ...
-
-
 class Task(ABC):
     """One split of a benchmark: where its dialogs are, and how its answers are written and scored."""
 
     metrics: ClassVar[tuple[str, ...]]  # those that can pick the best checkpoint
     wants_spans = False  # whether an answer comes with a time span
+    has_majority_baseline = False
     shares_videos: ClassVar[bool] = False  # whether its splits have videos in common by design
     where_to_get: ClassVar[str] = ""  # for the message about a missing file
 
     def __init__(self, settings: DatasetSettings, split: Split) -> None:
-        self.settings, self.split = settings, split
+        self.settings = settings
+        self.split = split
         self.file_split: Split = "train" if split == "val" and settings.holdout else split
         self.source = settings.source(split)
         self.name: str = split  # of an evaluation's folder
@@ -105,24 +52,33 @@ class Task(ABC):
     def scorer(self, dialogs: Sequence[Dialog]) -> Scorer:
         """The scorer of answers to the dialogs' last turns: by `references`, or else by the dialogs' own answers."""
 
+    @classmethod
+    @abstractmethod
+    def open_scorer(cls, references: References) -> Scorer:
+        """The scorer for a file of references, with no split at hand."""
+
     @property
     def references(self) -> Path | None:
         """The split's file of references, if it has one beside its dialogs."""
         return self.settings.references if self.split == "test" else None
 
+    def own_references(self, dialogs: Sequence[Dialog]) -> Any:
+        """The dialogs' own last answers as a file of references, where no file holds them in that form."""
+        return None
+
     def options(self, dialog: Dialog) -> tuple[str, ...]:
         """The answers to choose among, if the last question is multiple choice."""
         return ()
 
-    def commonest(self, dialogs: Sequence[Dialog]) -> dict[str, Any]:
-        """The commonest answer for each kind of question, if the benchmark shows what those would score."""
+    def majority_answers(self, dialogs: Sequence[Dialog]) -> dict[str, Any]:
+        """The commonest answer to each kind of question, if the benchmark has a majority baseline."""
         return {}
 
     def videos_of(self, dialog: Dialog) -> list[str]:
         """The videos that a dialog's turns are about."""
         return [dialog.video]
 
-    def marks(self, settings: Settings) -> list[str]:
+    def caveats(self, settings: Settings) -> list[str]:
         """What the signature must say of how a model was asked."""
         return []
 
@@ -135,8 +91,10 @@ class Task(ABC):
 
     def durations_table(self) -> Path | None:
         """The table of the videos' seconds that the settings name, or else the folder of those beside the dialogs."""
+        if self.settings.durations:
+            return self.settings.durations
         folder = (self.source or Path()).parent
-        return self.settings.durations or (folder if any(folder.glob("duration*.csv")) else None)
+        return folder if any(folder.glob("duration*.csv")) else None
 
     def dialogs(self) -> list[Dialog]:
         """The split's dialogs, after `dataset.transform`."""
@@ -148,18 +106,22 @@ class Task(ABC):
                 "To try avdialog with no data, run `avdialog demo`."
             )
         dialogs = [_checked(dialog, self.settings.reader) for dialog in self.read(self.source)]
-        if name := self.settings.transform:
-            transformed = map(plugin("dataset.transform", name), dialogs)
-            kept = [_checked(dialog, name) for dialog in transformed if dialog is not None]
-            if dropped := len(dialogs) - len(kept):
-                log.info("%s dropped %d of the %d dialogs of %s.", name, dropped, len(dialogs), self.source)
-            dialogs = kept
+        if self.settings.transform:
+            dialogs = self._transformed(dialogs, self.settings.transform)
         if not dialogs:
             raise UserError(f"{self.source} holds no dialogs.")
         return dialogs
 
+    def _transformed(self, dialogs: list[Dialog], path: str) -> list[Dialog]:
+        transformed = map(plugin("dataset.transform", path), dialogs)
+        kept = [_checked(dialog, path) for dialog in transformed if dialog is not None]
+        if len(kept) < len(dialogs):
+            log.info("%s dropped %d of the %d dialogs of %s.", path, len(dialogs) - len(kept), len(dialogs), self.source)
+        return kept
+
 
 def _checked(dialog: object, maker: str) -> Dialog:
+    """A dialog that the user's code may have made, with a video that is text and turns that are `Turn`s."""
     if not isinstance(dialog, Dialog):
         raise UserError(f"{maker} must give avdialog.Dialog objects, not {type(dialog).__name__}.")
     return replace(dialog, video=str(dialog.video), turns=tuple(Turn(*turn) for turn in dialog.turns))

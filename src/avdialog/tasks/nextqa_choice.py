@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.tables import read_table
 from avdialog.files.text import as_text
-from avdialog.scoring.statistics import Scored
-from avdialog.tasks.base import Answer, Dialog
+from avdialog.scoring.scored import Scored
 from avdialog.tasks.questions import QuestionTask, Reference, as_id
 
 OPTIONS = ["a0", "a1", "a2", "a3", "a4"]
@@ -16,7 +17,10 @@ PUBLISHED = {"1:9fb9c7eb": {"HGA (2021)": {"Accuracy": 0.4974}}}  # by the refer
 
 
 class NextQaChoiceTask(QuestionTask):
-    """The authors' CSV files, whose answers are `{"<video>_<qid>": {"prediction": 4}}`."""
+    """The authors' CSV files, whose answers are `{"<video>_<qid>": {"prediction": 4}}`.
+
+    The official script compares numbers, so of two options with the same text only one is right.
+    """
 
     benchmark = "nextqa-choice"
     where_to_get = "The GitHub repository doc-doc/NExT-QA has the CSV files, and links to the features."
@@ -25,50 +29,58 @@ class NextQaChoiceTask(QuestionTask):
     def read_references(cls, path: Path) -> Iterator[Reference]:
         for number, row in enumerate(read_table(path, ["video", "question", "answer", "qid", "type", *OPTIONS]), 1):
             place = f"{path}, question {number}"
-            if blank := [column for column in ("video", "qid", "question", *OPTIONS) if not row[column]]:
+            blank = [column for column in ("video", "qid", "question", *OPTIONS) if not row[column]]
+            if blank:
                 raise UserError(f"{place} has no {' and no '.join(blank)}.")
-            row |= {column: as_id(row[column], place) for column in ("video", "qid", "answer")}
-            if f"a{row['answer']}" not in OPTIONS:
-                raise UserError(f"{place}: the answer must be an option's number, from 0 to 4, not {row['answer']!r}.")
-            # The official script compares numbers, so of two equal options only one is right. Spaces tell them apart.
-            options: list[str] = []
-            for text in (as_text(row[column], place) for column in OPTIONS):
-                options.append(text + " " * [option.rstrip() for option in options].count(text))
-            question, kind = as_text(row["question"], place), row["type"].upper().replace("TP", "TN")
-            key = f"{row['video']}_{row['qid']}"
-            yield Reference(key, row["video"], question, options[int(row["answer"])], kind, tuple(options))
-
-    def read(self, source: Path) -> Iterator[Dialog]:
-        for dialog in super().read(source):
-            (turn,) = dialog.turns
-            yield Dialog(dialog.video, (turn._replace(answer=(turn.answer or "").rstrip()),))
+            right = as_id(row["answer"], place)
+            if f"a{right}" not in OPTIONS:
+                raise UserError(f"{place}: the answer must be an option's number, from 0 to 4, not {right!r}.")
+            video = as_id(row["video"], place)
+            options = tuple(as_text(row[column], place) for column in OPTIONS)
+            yield Reference(
+                id=f"{video}_{as_id(row['qid'], place)}",
+                video=video,
+                question=as_text(row["question"], place),
+                answer=options[int(right)],
+                kind=question_kind(row["type"]),
+                options=options,
+                option=int(right),
+            )
 
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         """An answer that is no option, as in a dry run, counts as the first."""
-        chosen = ((d.turns[-1].id, self.options(d), a.text) for d, a in zip(dialogs, answers, strict=True))
-        return {key: {"prediction": options.index(text) if text in options else 0} for key, options, text in chosen}
+        pairs = zip(dialogs, answers, strict=True)
+        return {dialog.turns[-1].id: {"prediction": answer.option or 0} for dialog, answer in pairs}
 
     @classmethod
-    def read_answers(cls, content: Any, path: Path, references: dict[str, Reference]) -> dict[str, str]:
+    def read_answers(cls, content: Any, path: Path, references: dict[str, Reference]) -> dict[str, Answer]:
         """Any `answer` beside a prediction is ignored: the truth comes from the references alone."""
         if not isinstance(content, dict):
             raise UserError(f'{path}: expected {{"<video>_<qid>": {{"prediction": 4}}}}.')
         answers = {}
         for key, entry in content.items():
-            number = as_id(entry.get("prediction"), f"{path}, question {key}") if isinstance(entry, dict) else None
+            place = f"{path}, question {key}"
+            number = as_id(entry.get("prediction"), place) if isinstance(entry, dict) else ""
             if f"a{number}" not in OPTIONS:
-                raise UserError(f'{path}, question {key}: expected {{"prediction": N}} with N from 0 to 4.')
-            answers[key] = references[key].options[OPTIONS.index(f"a{number}")] if key in references else ""
+                raise UserError(f'{place}: expected {{"prediction": N}} with N from 0 to 4.')
+            text = references[key].options[int(number)] if key in references else ""
+            answers[key] = Answer(text, option=int(number))
         return answers
 
     @classmethod
-    def value(cls, reference: Reference, answer: str) -> float:
-        return float(answer == reference.answer)
-
-    @classmethod
     def groups(cls, kind: str) -> list[str]:
-        return [kind[:1], kind]
+        return kind_groups(kind)
 
     @classmethod
     def published(cls, scored: Scored, path: Path) -> dict[str, dict[str, float]]:
         return PUBLISHED.get(scored.references, {})
+
+
+def question_kind(written: str) -> str:
+    """A question's type as the official scripts count it: "previous" goes with "next"."""
+    return written.upper().replace("TP", "TN")
+
+
+def kind_groups(kind: str) -> list[str]:
+    """A type counts by itself, and by its first letter: causal, temporal or descriptive."""
+    return [kind[:1], kind]

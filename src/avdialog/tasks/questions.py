@@ -1,22 +1,25 @@
-"""What benchmarks share whose questions have an id and one right answer each: their scorer, and their floor."""
+"""Benchmarks of single questions, each with an id and one right answer: their task, scorer and majority baseline."""
 
 import re
 import unicodedata
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError, some_of
 from avdialog.files.formats import fingerprint
 from avdialog.files.text import as_text
-from avdialog.scoring.metrics import exact_statistic
-from avdialog.scoring.statistics import Item, Scored, by_type, mean_of
-from avdialog.tasks.base import Answer, Dialog, Task, Turn
+from avdialog.scoring.scored import Item, Metric, Scored
+from avdialog.scoring.statistics import Statistic, mean_of
+from avdialog.tasks.base import Task
+from avdialog.tasks.scorer import EXACT, References, Scorer
 
-ANY_KIND = ""  # among the commonest answers, the key of that for all questions
+ANY_KIND = ""  # among the majority baseline's answers, the key of that for all questions
 
 
 class Reference(NamedTuple):
@@ -28,8 +31,9 @@ class Reference(NamedTuple):
     answer: str | None  # None where it is undisclosed
     kind: str = ""  # scores are given for each kind
     options: tuple[str, ...] = ()  # for multiple choice; the answer is one of them
-    template: str = ""  # the floor has one answer for each template, or else for each kind
+    template: str = ""  # the majority baseline has one answer for each template, or else for each kind
     turn: int | None = None  # counted from 1, where questions come in dialogs
+    option: int | None = None  # the right option's number, for a benchmark that scores numbers and not texts
 
 
 class QuestionTask(Task):
@@ -38,6 +42,7 @@ class QuestionTask(Task):
     benchmark: ClassVar[str] = "own"  # begins the signature
     metrics: ClassVar[tuple[str, ...]] = ("Accuracy", "Exact")  # the first is the mean of `value`
     allows_partial: ClassVar[bool] = False  # whether the official script scores a file that leaves questions out
+    has_majority_baseline = True
 
     @classmethod
     @abstractmethod
@@ -50,8 +55,8 @@ class QuestionTask(Task):
         return float(answer.strip().lower() == (reference.answer or "").strip().lower())
 
     @classmethod
-    def read_answers(cls, content: Any, path: Path, references: dict[str, Reference]) -> dict[str, str]:
-        """Each answer's text by its question's id, from what `format_answers` writes."""
+    def read_answers(cls, content: Any, path: Path, references: dict[str, Reference]) -> Mapping[str, str | Answer]:
+        """Each answer, or its text, by its question's id, from what `format_answers` writes."""
         if not isinstance(content, dict):
             raise UserError(f"{path}: expected answers to {cls.benchmark} as {{question id: answer}}.")
         return {key: as_text(answer, f"{path}: the answer to question {key}") for key, answer in content.items()}
@@ -72,10 +77,12 @@ class QuestionTask(Task):
 
     @cached_property
     def by_id(self) -> dict[str, Reference]:
-        return _by_id(self.read_references(self.source or Path()), self.source or Path())
+        path = self.source or Path()
+        return by_id(self.read_references(path), path)
 
     def read(self, source: Path) -> Iterable[Dialog]:
-        return (Dialog(r.video, (Turn(r.question, r.answer, r.id),)) for r in self.by_id.values())
+        for reference in self.by_id.values():
+            yield Dialog(reference.video, (Turn(reference.question, reference.answer, reference.id),))
 
     def options(self, dialog: Dialog) -> tuple[str, ...]:
         return self.by_id[dialog.turns[-1].id].options
@@ -83,23 +90,30 @@ class QuestionTask(Task):
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         return {dialog.turns[-1].id: answer.text for dialog, answer in zip(dialogs, answers, strict=True)}
 
-    def commonest(self, dialogs: Sequence[Dialog]) -> dict[str, Any]:
-        return commonest_answers(self.by_id[dialog.turns[-1].id] for dialog in dialogs)
+    def majority_answers(self, dialogs: Sequence[Dialog]) -> dict[str, Any]:
+        return majority_answers(self.by_id[dialog.turns[-1].id] for dialog in dialogs)
 
     def scorer(self, dialogs: Sequence[Dialog]) -> "QuestionScorer":
-        scorer = QuestionScorer(type(self), self.references or self.source or Path())
-        scorer.references_used["partial"] = not self.references and len(dialogs) < len(scorer.references)
+        scorer = self.open_scorer(References(file=self.references or self.source, reader=self.settings.reader))
+        scorer.references.partial = not self.references and len(dialogs) < len(scorer.questions)
         return scorer
 
+    @classmethod
+    def open_scorer(cls, references: References) -> "QuestionScorer":
+        references.own_task = not cls.__module__.startswith("avdialog.")
+        return QuestionScorer(cls, references, cls.read_references(references.path))
 
-def _by_id(references: Iterable[Reference], path: Path) -> dict[str, Reference]:
+
+def by_id(references: Iterable[Reference], path: Path) -> dict[str, Reference]:
+    """A file's questions by their ids, checked."""
     found: dict[str, Reference] = {}
     for reference in references:
         reference = reference._replace(id=str(reference.id), video=str(reference.video))
-        if found.setdefault(reference.id, reference) is not reference:
+        if reference.id in found:
             raise UserError(f"{path} has two questions with the id {reference.id}.")
         if reference.options and reference.answer not in (None, *reference.options):
             raise UserError(f"{path}, question {reference.id}: the answer is none of its options.")
+        found[reference.id] = reference
     if not found:
         raise UserError(f"{path} holds no questions.")
     if len({bool(reference.options) for reference in found.values()}) > 1:
@@ -107,58 +121,95 @@ def _by_id(references: Iterable[Reference], path: Path) -> dict[str, Reference]:
     return found
 
 
-def commonest_answers(references: Iterable[Reference]) -> dict[str, Any]:
+def majority_answers(references: Iterable[Reference]) -> dict[str, Any]:
     """The commonest answer for each template and over all. Of multiple choice, it is an option's number."""
     counts: dict[str, Counter[Any]] = defaultdict(Counter)
-    for each in references:
-        for key in {each.template or each.kind, ANY_KIND}:
-            counts[key][each.options.index(each.answer) if each.options else each.answer] += 1
+    for reference in references:
+        answer = right_option(reference) if reference.options else reference.answer
+        for key in {reference.template or reference.kind, ANY_KIND}:
+            counts[key][answer] += 1
     return {key: counts[key].most_common(1)[0][0] for key in sorted(counts)}
 
 
-class QuestionScorer:
-    """A split's file as references. The floor is from its own answers, unless it is given the training split's."""
+def right_option(reference: Reference) -> int:
+    return reference.options.index(reference.answer) if reference.option is None else reference.option
 
-    def __init__(self, task: type[QuestionTask], path: Path) -> None:
-        self.task, self.path = task, path
-        self.references = {
-            key: r for key, r in _by_id(task.read_references(path), path).items() if r.answer is not None
-        }
-        if not self.references:
-            raise UserError(f"{path} has no answers to score against. Is it a test file?")
-        self.references_used: dict[str, Any] = {"file": str(path), "commonest": None, "partial": False}
-        if not task.__module__.startswith("avdialog."):
-            self.references_used["own_task"] = True
 
-    def score(self, content: Any, path: Path, meteor: bool = False) -> Scored:
-        task, answers = self.task, self.task.read_answers(content, path, self.references)
-        unknown, missing = answers.keys() - self.references.keys(), self.references.keys() - answers.keys()
-        if unknown or not answers or (missing and not (task.allows_partial or self.references_used["partial"])):
+class QuestionScorer(Scorer):
+    """A split's file as references. The majority baseline counts its answers, unless it is given the training split's."""
+
+    def __init__(self, task: type[QuestionTask], references: References, questions: Iterable[Reference]) -> None:
+        self.task = task
+        self.references = references
+        self.path = references.path
+        self.questions = {key: each for key, each in by_id(questions, self.path).items() if each.answer is not None}
+        if not self.questions:
+            raise UserError(f"{self.path} has no answers to score against. Is it a test file?")
+
+    def match(self, answers: Any, path: Path) -> Scored:
+        given = self.task.read_answers(answers, path, self.questions)
+        unknown = given.keys() - self.questions.keys()
+        missing = self.questions.keys() - given.keys()
+        may_be_partial = self.task.allows_partial or self.references.partial
+        if unknown or not given or (missing and not may_be_partial):
             raise UserError(
                 f"{path} does not match {self.path}: {len(missing)} questions have no answer, and {len(unknown)} "
                 f"answers are for unknown questions ({some_of(sorted(unknown or missing), 3)})."
             )
-        asked = [reference for key, reference in self.references.items() if key in answers]
-        items = [Item(r.video, r.id, r.question, answers[r.id], [r.answer or ""], r.kind, r.turn) for r in asked]
-        metric, main = task.metrics[0], mean_of([task.value(r, answers[r.id]) for r in asked])
-        exact = exact_statistic([item.answer for item in items], [item.references for item in items])
-        signed = f"1:{fingerprint(sorted((item.key, item.references) for item in items), 8)}"
-        scored = Scored(task.benchmark, items, {metric: main, "Exact": exact}, signed, main_metric=metric)
+
+        asked = [question for question in self.questions.values() if question.id in given]
+        items = [_item(question, given[question.id]) for question in asked]
+        references = fingerprint(sorted((question.id, [_signed_answer(question)]) for question in asked), 8)
+        scored = Scored(self.task.benchmark, items, {}, f"1:{references}", main_metric=self.task.metrics[0])
         if missing:
-            scored.marks.append(f"partial:{len(asked)}-of-{len(self.references)}:not-comparable-with-papers")
-        else:
-            scored.published = task.published(scored, self.path)
-        scored.extras = {"by_type": by_type(main, items, task.groups)}
-        commonest = self.references_used["commonest"] or commonest_answers(asked)
-        scored.floor = mean_of([task.value(reference, _guess(reference, commonest)) for reference in asked])
-        scored.floor_from = "training" if self.references_used["commonest"] else "references"
-        task.annotate(scored)
+            scored.caveats.append(f"partial:{len(asked)}-of-{len(self.questions)}:not-comparable-with-papers")
         return scored
 
+    def metrics(self, meteor: bool) -> list[Metric]:
+        return [Metric(self._main_metric), EXACT]
 
-def _guess(reference: Reference, commonest: dict[str, Any]) -> str:
-    answer = commonest.get(reference.template or reference.kind, commonest[ANY_KIND])
-    return answer if isinstance(answer, str) else "".join(reference.options[answer : answer + 1])
+    def add_extras(self, scored: Scored) -> None:
+        asked = [self.questions[item.key] for item in scored.items]
+        if len(asked) == len(self.questions):
+            scored.published = self.task.published(scored, self.path)
+        scored.extras["by_type"] = scored.by_type(self.task.groups)
+
+        majority = self.references.commonest or majority_answers(asked)
+        guesses = [_item(question, _majority_answer(question, majority)) for question in asked]
+        scored.majority = self._main_metric(guesses)[scored.main_metric]
+        scored.majority_from = "training" if self.references.commonest else "references"
+        self.task.annotate(scored)
+
+    def _main_metric(self, items: Sequence[Item]) -> dict[str, Statistic]:
+        return {self.task.metrics[0]: mean_of([self._value(item) for item in items])}
+
+    def _value(self, item: Item) -> float:
+        question = self.questions[item.key]
+        if question.option is not None:
+            return float(item.option == question.option)
+        return self.task.value(question, item.answer)
+
+
+def _item(question: Reference, given: str | Answer) -> Item:
+    answer = Answer(given) if isinstance(given, str) else given
+    references = [question.answer or ""]
+    item = Item(question.video, question.id, question.question, answer.text, references, question.kind, question.turn)
+    return item._replace(option=answer.option)
+
+
+def _signed_answer(question: Reference) -> str:
+    """The right answer as the references' fingerprint has it: with a space for each earlier option of the same text."""
+    answer = question.answer or ""
+    return answer + " " * question.options[: question.option or 0].count(answer)
+
+
+def _majority_answer(question: Reference, majority: dict[str, Any]) -> Answer:
+    answer = majority.get(question.template or question.kind, majority[ANY_KIND])
+    if isinstance(answer, str):
+        return Answer(answer)
+    if answer < len(question.options):
+        return Answer(question.options[answer], option=answer)
+    return Answer("")
 
 
 def entries(content: Any, place: str, *keys: str, name: str = "entry") -> Iterable[tuple[str, dict[str, Any]]]:
@@ -169,7 +220,8 @@ def entries(content: Any, place: str, *keys: str, name: str = "entry") -> Iterab
         here = f"{place}, {name} {number}"
         if not isinstance(entry, dict):
             raise UserError(f"{here} must be an object, not {type(entry).__name__}.")
-        if lacking := [key for key in keys if entry.get(key) in (None, "")]:
+        lacking = [key for key in keys if entry.get(key) in (None, "")]
+        if lacking:
             raise UserError(f"{here} has no {' and no '.join(lacking)}.")
         yield here, entry
 
@@ -177,4 +229,5 @@ def entries(content: Any, place: str, *keys: str, name: str = "entry") -> Iterab
 def as_id(value: Any, place: str) -> str:
     """An id or an option's number, also as a data frame or a spreadsheet saves it: `7.0`, or with spaces in it."""
     text = unicodedata.normalize("NFKC", as_text(value, place)).strip()
-    return number[1].replace(" ", "") if (number := re.fullmatch(r"([\d ]+)(\.0+)?", text)) else text
+    number = re.fullmatch(r"([\d ]+)(\.0+)?", text)
+    return number[1].replace(" ", "") if number else text

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 
 SLOT = re.compile(r"@@(\d+)@@")
+ROLES = ("user", "assistant")
 
 
 class ChatLayout(Layout):
@@ -50,14 +51,10 @@ class ChatLayout(Layout):
 
         # Mistral's tokenizer puts a space in front of any text, which must not happen to each piece of the template.
         self.adds_space = self.input.exact_template and tokenizer.tokenize("a")[0].startswith("▁")
-        closing = SLOT.split(self._render(2))[-1]
-        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self.end_id = next((token for token in self._ids(closing) if token in special), tokenizer.eos_token_id)
-        # The model expects its start token first, so the streams go after it.
-        text, start = self._render(3), tokenizer.bos_token
-        self.start = [tokenizer.bos_token_id] if start and text.startswith(start) and text.count(start) == 1 else []
+        self.end_id = self._end_of_answer()
+        self.start = self._start_ids()  # the model expects its start token first, so the streams go after it
 
-        self.one_pass = self.input.one_pass and self.input.history is None
+        self.one_pass = bool(self.input.one_pass) and self.input.history is None
         if self.one_pass and not all(self._only_appends(rounds) for rounds in range(3)):
             log.info("The chat template of %s rewrites earlier turns: training turn by turn.", settings.backbone.name)
             self.one_pass = False
@@ -67,52 +64,88 @@ class ChatLayout(Layout):
     ) -> tuple[Example, int]:
         ids = list(self.start)
         modalities = []
-        contents = [*([self.placeholder_id] * len(rows) for rows in streams), caption]
+        contents = [[self.placeholder_id] * len(rows) for rows in streams] + [caption]
         for content, state in zip(contents, [*self.stream_states, self.caption_state], strict=True):
             modalities.append((len(ids) + len(content), len(ids), len(content)))
             ids += content + state
 
         answer_starts = {}
         for piece in self._prompt(turns[-1] - first):
-            if isinstance(piece, int):
-                turn, is_answer = first + piece // 2, piece % 2
-                if is_answer:
-                    answer_starts[turn] = len(ids)
-                piece = (dialog.answers[turn] or []) if is_answer else dialog.questions[turn]
-            ids += piece
-        prompt_length = answer_starts[turns[-1]] = len(ids)
+            if isinstance(piece, list):
+                ids += piece
+                continue
+            rounds, is_answer = divmod(piece, 2)  # utterances alternate: question, answer, question
+            turn = first + rounds
+            if is_answer:
+                answer_starts[turn] = len(ids)
+                ids += dialog.answers[turn] or []
+            else:
+                ids += dialog.questions[turn]
+        prompt_length = len(ids)
+        answer_starts[turns[-1]] = prompt_length
         ids += dialog.answers[turns[-1]] or []
 
         labels = [IGNORED] * len(ids)
         for turn in turns:
-            if (answer := dialog.answers[turn]) is not None:
-                labels[answer_starts[turn] - 1 : answer_starts[turn] + len(answer)] = [*answer, self.end_id]
+            answer = dialog.answers[turn]
+            if answer is not None:
+                start = answer_starts[turn]
+                labels[start - 1 : start + len(answer)] = [*answer, self.end_id]
         return Example(ids, labels, modalities, streams), prompt_length
 
     def _prompt(self, rounds: int) -> list[list[int] | int]:
         """The template's ids, and each utterance's number, for a question after so many rounds."""
         if rounds not in self._prompts:
-            parts = SLOT.split(self._render(2 * rounds + 1))
+            opening, *rest = SLOT.split(self._render(2 * rounds + 1))
             if self.adds_space:  # the utterance that follows a piece brings its own space
-                parts = [part.removesuffix(" ") for part in parts]
-            word = "a" * self.adds_space  # and the piece that follows an utterance goes on from a word
-            pieces: list[list[int] | int] = [
-                int(part) if index % 2 else self._ids(word + part)[len(self._ids(word)) :]
-                for index, part in enumerate(parts)
-            ]
-            pieces[0] = self._ids(parts[0])[len(self.start) :]
+                opening = opening.removesuffix(" ")
+                rest = [part.removesuffix(" ") for part in rest]
+            pieces: list[list[int] | int] = [self._ids(opening)[len(self.start) :]]
+            for number, text in zip(rest[::2], rest[1::2], strict=True):
+                pieces += [int(number), self._ids_after_a_word(text)]
             self._prompts[rounds] = pieces
         return self._prompts[rounds]
 
+    def _ids_after_a_word(self, text: str) -> list[int]:
+        """The ids of a piece of the template that follows an utterance.
+
+        Alone, Mistral's tokenizer reads "." as " .". So it is given "a.", and the id of "a" is then dropped.
+        """
+        if not self.adds_space:
+            return self._ids(text)
+        return self._ids("a" + text)[len(self._ids("a")) :]
+
+    def _end_of_answer(self) -> int:
+        """The first special token that the template writes after an answer."""
+        tokenizer = self.vocabulary.tokenizer
+        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        closing = SLOT.split(self._render(2))[-1]
+        for token in self._ids(closing):
+            if token in special:
+                return token
+        return tokenizer.eos_token_id
+
+    def _start_ids(self) -> list[int]:
+        """The start token, if the template begins with it and does not repeat it for each turn."""
+        tokenizer = self.vocabulary.tokenizer
+        text = self._render(3)
+        if tokenizer.bos_token and text.startswith(tokenizer.bos_token) and text.count(tokenizer.bos_token) == 1:
+            return [tokenizer.bos_token_id]
+        return []
+
     def _only_appends(self, rounds: int) -> bool:
-        shorter, longer = self._prompt(rounds), self._prompt(rounds + 1)
+        """Whether one more round leaves the earlier prompt as it was, so that one pass can train on both."""
+        shorter = self._prompt(rounds)
+        longer = self._prompt(rounds + 1)
         return longer[: len(shorter) + 1] == [*shorter, 2 * rounds + 1]
 
     def _content(self, number: int) -> Any:
+        """What the template is given in place of an utterance."""
         return f"@@{number}@@"
 
     def _render(self, utterances: int) -> str:
-        messages = [{"role": ("user", "assistant")[n % 2], "content": self._content(n)} for n in range(utterances)]
+        """The template's text around so many numbered slots."""
+        messages = [{"role": ROLES[number % 2], "content": self._content(number)} for number in range(utterances)]
         return self.vocabulary.tokenizer.apply_chat_template(
             messages,
             tokenize=False,
@@ -154,15 +187,19 @@ class CausalModel(Model):
 
     @torch.no_grad()
     def attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], rows: Tensor, queries: Tensor) -> Tensor:
-        module, normed, (cos, sin) = layer.self_attn, layer.input_layernorm(hidden), arguments["position_embeddings"]
+        module = layer.self_attn
+        normed = layer.input_layernorm(hidden)
+        cos, sin = arguments["position_embeddings"]
 
         def heads(kind: str, where: Any) -> Tensor:
+            """The queries (`q`) or keys (`k`) at some positions, [rows, heads, positions, d], as the layer has them."""
             projected = getattr(module, f"{kind}_proj")(normed[where]).unflatten(-1, (-1, module.head_dim))
             projected = getattr(module, f"{kind}_norm", nn.Identity())(projected).transpose(1, 2)  # Qwen3 has norms
             return apply_rotary_pos_emb(projected, projected[:, :0], cos[where], sin[where])[0]
 
         mask = _causal_mask(arguments["position_ids"][rows], queries, hidden.dtype)
-        query, key = heads("q", (rows[:, None], queries)), heads("k", slice(None))[rows]
+        query = heads("q", (rows[:, None], queries))
+        key = heads("k", slice(None))[rows]
         return attention_probabilities(query, key, mask, module.scaling)
 
     def answer_attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], batch: Batch) -> list[Tensor]:
@@ -189,8 +226,11 @@ class CausalDecoder(Decoder):
 
     def __init__(self, model: CausalModel, batch: Batch) -> None:
         super().__init__(DynamicCache(), batch.mask)
-        self.model, lengths = model, batch.mask.sum(1, keepdim=True)
-        self.first_positions = lengths if batch.rotary is None else batch.rotary[0].gather(1, lengths - 1) + 1
+        self.model = model
+        lengths = batch.mask.sum(1, keepdim=True)
+        self.first_positions = lengths
+        if batch.rotary is not None:  # a video's tokens share positions, so the answer starts before the length
+            self.first_positions = batch.rotary[0].gather(1, lengths - 1) + 1
         hidden = model.encode(batch, with_losses=False, cache=self.cache).hidden
         last = hidden.take_along_dim(lengths[..., None] - 1, 1)
         self.log_probs = model.logits(model.text_model.norm(last)).log_softmax(-1)

@@ -27,6 +27,36 @@ LANGUAGE_MODELS = {"text_model", "language_model"}  # what the library calls tha
 Piece = str | list[int]  # text that is still to be tokenised, or ids
 
 
+class Prompt:
+    """A prompt under construction. Its texts are tokenised together at the end, as a processor would do it."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self.sections: dict[object, tuple[int, int]] = {}  # by name: its first piece, and the one after its last
+
+    def add(self, *pieces: Piece, name: object = None) -> None:
+        if name is not None:
+            self.sections[name] = len(self.pieces), len(self.pieces) + len(pieces)
+        self.pieces.extend(piece or "" for piece in pieces)  # an empty list of ids must not split a text
+
+    def tokenize(self, vocabulary: Vocabulary) -> tuple[list[int], dict[object, tuple[int, int]]]:
+        """The ids, and where each named section starts and ends among them."""
+        ids: list[int] = []
+        starts: list[int] = []  # of each piece
+        for is_text, neighbours in itertools.groupby(self.pieces, lambda piece: isinstance(piece, str)):
+            group: list[Any] = list(neighbours)
+            offsets = itertools.accumulate(map(len, group[:-1]), initial=0)
+            if is_text:
+                group_ids, token_ends = vocabulary.encode_with_ends("".join(group))
+                starts += [len(ids) + bisect_right(token_ends, offset) for offset in offsets]
+            else:
+                group_ids = list(itertools.chain(*group))
+                starts += [len(ids) + offset for offset in offsets]
+            ids += group_ids
+        starts.append(len(ids))
+        return ids, {name: (starts[first], starts[after]) for name, (first, after) in self.sections.items()}
+
+
 class VideoLayout(ChatLayout):
     """The model's chat template, with a first message of video prompt, other streams, instruction, caption, question.
 
@@ -41,7 +71,7 @@ class VideoLayout(ChatLayout):
                 f"{settings.backbone.name} is a video-language model, and needs a stream whose extractor has "
                 "kind = tower. The preset smolvlm has one."
             )
-        self.config, self.instruction = config, settings.pretrained.instruction
+        self.config = config
         self.video = list(settings.streams).index(settings.video_stream)
         self.frames = settings.extract[settings.video_stream].frames
         vocabulary.tokenizer.chat_template = self.template(vocabulary.tokenizer)
@@ -52,7 +82,8 @@ class VideoLayout(ChatLayout):
         if self._parts(0)[0].count(self.marker) != 1:
             raise UserError(f"The chat template of {settings.backbone.name} does not put a video before the text.")
         if settings.mixer.kind == "none":  # nothing reads them, and without them the prompt is the model's own
-            self.stream_states[self.video], self.caption_state = [], []
+            self.stream_states[self.video] = []
+            self.caption_state = []
 
     def template(self, tokenizer: Any) -> str | None:
         """The processor's chat template, as the tokenizer's own may know no videos."""
@@ -73,57 +104,73 @@ class VideoLayout(ChatLayout):
     def arrange(
         self, dialog: TokenDialog, first: int, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]
     ) -> tuple[Example, int]:
-        decode, parts = self.vocabulary.decode, self._parts(turns[-1] - first)
-        pieces: list[Piece] = []
-        spans: dict[object, tuple[int, int]] = {}  # the pieces of each modality and answer
+        prompt = Prompt()
+        parts = self._parts(turns[-1] - first)
+        self._add_introduction(prompt, parts[0], dialog, streams, caption)
+        for number, turn in enumerate(range(first, turns[-1] + 1)):
+            if number > 0:
+                prompt.add(*self._pieces(parts[2 * number]))
+            prompt.add(self.vocabulary.decode(dialog.questions[turn]))
+            # In one pass an answer is both asked for and history, so it is always written as it is asked for.
+            if turn in turns or self.one_pass:
+                opening, lead = self._answer_opening(number)
+            else:
+                opening, lead = parts[2 * number + 1], ""
+            prompt.add(*self._pieces(opening))
+            answer = dialog.answers[turn]
+            prompt.add("" if answer is None else lead + self.vocabulary.decode(answer), name=("answer", turn))
+        ids, sections = prompt.tokenize(self.vocabulary)
 
-        def add(*more: Piece, name: object = None) -> None:
-            spans[name] = len(pieces), len(pieces) + len(more)
-            pieces.extend(more)
+        labels = [IGNORED] * len(ids)
+        for turn in turns:
+            if dialog.answers[turn] is not None:
+                start, end = sections["answer", turn]
+                labels[start - 1 : end] = [*ids[start:end], self.end_id]
 
-        before, after = parts[0].split(self.marker)
-        video = self.video_prompt(len(streams[self.video]), dialog.seconds) if len(streams[self.video]) else ""
-        add(*self._pieces(before))
-        add(*self._pieces(video), name=self.video)
-        add(self.stream_states[self.video], *self._pieces(after))
+        modalities = []
+        slots = []
+        placeholders = np.flatnonzero(np.array(ids) == self.placeholder_id)
+        for index in range(len(streams) + 1):  # the caption comes last
+            start, end = sections[index]
+            modalities.append((end, start, end - start))  # its state token follows it
+            if index < len(streams):
+                slots.append(placeholders[(start <= placeholders) & (placeholders < end)])
+
+        rotary = self.rotary(len(ids), slots[self.video], dialog.seconds)
+        prompt_length, _ = sections["answer", turns[-1]]
+        return Example(ids, labels, modalities, streams, slots=slots, rotary=rotary), prompt_length
+
+    def _add_introduction(
+        self, prompt: Prompt, template: str, dialog: TokenDialog, streams: list[np.ndarray], caption: list[int]
+    ) -> None:
+        """Add all that comes before the first question. Each modality is a section, named by its index."""
+        before_video, after_video = template.split(self.marker)
+        video_tokens = len(streams[self.video])
+        video = self.video_prompt(video_tokens, dialog.seconds) if video_tokens else ""
+        prompt.add(*self._pieces(before_video))
+        prompt.add(*self._pieces(video), name=self.video)
+        prompt.add(self.stream_states[self.video], *self._pieces(after_video))
         for index, rows in enumerate(streams):
             if index != self.video:
-                add([self.placeholder_id] * len(rows), name=index)
-                add(self.stream_states[index])
-        add(self.instruction and f"{self.instruction}\n")
-        add(decode(caption), name=len(streams))
-        add(self.caption_state, "\n" * bool(caption))
-
-        for number, turn in enumerate(range(first, turns[-1] + 1)):
-            opening, lead = self._answer_opening(number) if turn in turns else (parts[2 * number + 1], "")
-            add(
-                *self._pieces(parts[2 * number] if number else ""),
-                decode(dialog.questions[turn]),
-                *self._pieces(opening),
-            )
-            answer = dialog.answers[turn]
-            add("" if answer is None else lead + decode(answer), name=("answer", turn))
-
-        ids, starts = self._tokenise(pieces)
-        found = {name: (starts[start], starts[end]) for name, (start, end) in spans.items()}
-        labels = [IGNORED] * len(ids)
-        for start, end in (found["answer", turn] for turn in turns if dialog.answers[turn] is not None):
-            labels[start - 1 : end] = [*ids[start:end], self.end_id]
-        modalities = [(end, start, end - start) for start, end in (found[n] for n in range(len(streams) + 1))]
-        placeholders = np.flatnonzero(np.array(ids) == self.placeholder_id)
-        slots = [placeholders[(start <= placeholders) & (placeholders < end)] for end, start, _ in modalities[:-1]]
-        rotary = self.rotary(len(ids), slots[self.video], dialog.seconds)
-        return Example(ids, labels, modalities, streams, slots=slots, rotary=rotary), found["answer", turns[-1]][0]
+                prompt.add([self.placeholder_id] * len(rows), name=index)
+                prompt.add(self.stream_states[index])
+        if dialog.instruction:
+            prompt.add(f"{dialog.instruction}\n")
+        prompt.add(self.vocabulary.decode(caption), name=len(streams))
+        prompt.add(self.caption_state)
+        if caption:
+            prompt.add("\n")
 
     def answer_ids(self, answer: str) -> list[int]:
-        return super().answer_ids(self._answer_opening(0)[1] + answer)
+        _, lead = self._answer_opening(0)
+        return super().answer_ids(lead + answer)
 
-    def caption(self, dialog: TokenDialog) -> list[int]:
-        parts = self.input.descriptions(dialog.caption, dialog.summary)
-        return self.vocabulary.encode(" ".join(self.vocabulary.decode(part) for part in parts if part))
+    def caption_ids(self, captions: list[str]) -> list[int]:
+        return self.vocabulary.encode(" ".join(captions))
 
     def _content(self, number: int) -> Any:
-        return [{"type": "video"}] * (number == 0) + [{"type": "text", "text": f"@@{number}@@"}]
+        text = {"type": "text", "text": super()._content(number)}
+        return [{"type": "video"}, text] if number == 0 else [text]
 
     def _parts(self, rounds: int) -> list[str]:
         """The template's text before each utterance and after the last, for a question after so many rounds."""
@@ -132,33 +179,28 @@ class VideoLayout(ChatLayout):
         return self._templates[rounds]
 
     def _only_appends(self, rounds: int) -> bool:
-        shorter, longer = ([*map(str.split, self._parts(count))] for count in (rounds, rounds + 1))
-        return longer[: len(shorter)] == shorter
+        shorter = self._parts(rounds)
+        longer = self._parts(rounds + 1)[: len(shorter)]
+        same_words = [part.split() for part in shorter] == [part.split() for part in longer]
+        # LLaVA-OneVision asks with "assistant\n", but writes "assistant \n" once the answer is there.
+        same_spacing = shorter[:-1] == longer[:-1] and longer[-1].startswith(shorter[-1])
+        return same_words and (same_spacing or self.input.one_pass == "loose")
 
     def _answer_opening(self, rounds: int) -> tuple[str, str]:
         """The text that asks for an answer, and what the model then writes before it: SmolVLM, a space."""
-        asking, answered = self._parts(rounds)[-1], self._parts(rounds + 1)[2 * rounds + 1]
-        return asking, answered[len(asking) :] if answered.startswith(asking) else ""
+        asking = self._parts(rounds)[-1]
+        answered = self._parts(rounds + 1)[2 * rounds + 1]
+        if answered.startswith(asking):
+            return asking, answered.removeprefix(asking)
+        return asking, ""
 
     def _pieces(self, text: str) -> list[Piece]:
         """A template's text, with its special tokens as ids. Users' text never comes through here."""
-        return [[self.vocabulary.id(part)] if n % 2 else part for n, part in enumerate(self._added_tokens.split(text))]
-
-    def _tokenise(self, pieces: list[Piece]) -> tuple[list[int], list[int]]:
-        """The ids, with neighbouring texts tokenised as one, and where each piece starts and the last one ends."""
-        ids: list[int] = []
-        starts: list[int] = []
-        for is_text, grouped in itertools.groupby((piece or "" for piece in pieces), lambda p: isinstance(p, str)):
-            group: list[Any] = list(grouped)
-            offsets = itertools.accumulate(map(len, group[:-1]), initial=0)
-            if is_text:
-                more, ends = self.vocabulary.encode_with_ends("".join(group))
-                starts += [len(ids) + bisect_right(ends, offset) for offset in offsets]
-            else:
-                more = [*itertools.chain(*group)]
-                starts += [len(ids) + offset for offset in offsets]
-            ids += more
-        return ids, [*starts, len(ids)]
+        pieces: list[Piece] = []
+        for index, part in enumerate(self._added_tokens.split(text)):
+            is_token = index % 2 == 1  # `split` gives the matches between the texts
+            pieces.append([self.vocabulary.id(part)] if is_token else part)
+        return pieces
 
 
 class VideoModel(CausalModel):
@@ -167,7 +209,8 @@ class VideoModel(CausalModel):
     auto_class = AutoModelForImageTextToText
 
     def __init__(self, backbone: Any, settings: Settings, layout: Layout) -> None:
-        parts = dict(backbone.model.named_children()) | dict(backbone.model.named_parameters(recurse=False))
+        parts = dict(backbone.model.named_children())
+        parts |= dict(backbone.model.named_parameters(recurse=False))
         for name in parts.keys() - LANGUAGE_MODELS:
             delattr(backbone.model, name)
         super().__init__(backbone, settings, layout)

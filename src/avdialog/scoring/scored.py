@@ -1,0 +1,152 @@
+"""A system's answers with their scores, whatever the benchmark."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from avdialog import __version__
+from avdialog.files.formats import stamp
+from avdialog.files.videos import video_key
+from avdialog.scoring.spans import Span
+from avdialog.scoring.statistics import RESAMPLES, Statistic, interval, paired_difference, resampled_scores
+
+log = logging.getLogger(__name__)
+
+METRIC_ORDER = [
+    *("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr"),
+    *("IoU-1", "IoU-2", "WUPS", "BLEU", "Accuracy", "Exact"),
+]
+FEW_VIDEOS = 10
+
+
+class Item(NamedTuple):
+    """One question with its answer and references."""
+
+    video: str
+    key: str  # with the video, names the question: its turn from 0, or the benchmark's own id
+    question: str
+    answer: str
+    references: list[str]
+    kind: str = ""  # the type of question
+    turn: int | None = None  # counted from 1, where questions come in dialogs
+    spans: tuple[Span, ...] = ()  # the seconds that the answer rests on
+    reference_spans: tuple[Span, ...] = ()
+    option: int | None = None  # the number of the chosen option, counted from 0
+
+
+class Metric(NamedTuple):
+    """A way to score answers. It is given all items at once, so it can batch and cache, and may give several scores."""
+
+    measure: Callable[[Sequence[Item]], dict[str, Statistic]]
+    signature: str = ""  # all that decides its values beside the items, such as its options
+
+
+@dataclass
+class Scored:
+    """A table of questions: each one's answer and references, and what every metric found for it."""
+
+    benchmark: str
+    items: list[Item]
+    statistics: dict[str, Statistic]  # by the score's name
+    references: str  # how many there are for each question, and their fingerprint
+    caveats: list[str] = field(default_factory=list)  # what the signature says about how to read the scores
+    extras: dict[str, dict[str, float]] = field(default_factory=dict)  # values to show beside the scores
+    official: bool = False  # whether the references are known to be the organisers'
+    main_metric: str = "CIDEr"
+    published: dict[str, dict[str, float]] = field(default_factory=dict)  # each system's scores on this benchmark
+    majority: Statistic | None = None  # the main metric of the majority baseline
+    majority_from: str = ""  # where its answers were counted: "training" or "references"
+    metric_signatures: dict[str, str] = field(default_factory=dict)  # by the score's name, for those that have one
+
+    def add(self, metric: Metric) -> None:
+        """Measure the items with one more metric."""
+        for name, statistic in metric.measure(self.items).items():
+            self.statistics[name] = statistic
+            if metric.signature:
+                self.metric_signatures[name] = metric.signature
+
+    def keep_metrics_of(self, earlier: "Scored") -> None:
+        """Take over the scores that only `earlier` has. It must have the same items."""
+        for name, statistic in earlier.statistics.items():
+            if name in self.statistics:
+                continue
+            self.statistics[name] = statistic
+            if name in earlier.metric_signatures:
+                self.metric_signatures[name] = earlier.metric_signatures[name]
+
+    @property
+    def metrics(self) -> list[str]:
+        """The scores' names: the built-in ones in their usual order, and then the others."""
+        built_in = [name for name in METRIC_ORDER if name in self.statistics]
+        return built_in + [name for name in self.statistics if name not in METRIC_ORDER]
+
+    @property
+    def videos(self) -> list[str]:
+        """Each item's video, spelled one way."""
+        spellings: dict[str, str] = {}
+        return [spellings.setdefault(video_key(item.video), item.video) for item in self.items]
+
+    @property
+    def scores(self) -> dict[str, float]:
+        return {name: self.statistics[name].score() for name in self.metrics}
+
+    @property
+    def signature(self) -> str:
+        parts = [self.benchmark, f"n:{len(self.items)}", f"refs:{self.references}", *self.caveats]
+        return "|".join([*parts, f"avdialog:{__version__}"])
+
+    def groups(self, label: Callable[[Item], str]) -> dict[str, list[int]]:
+        """The indices of the items with each label."""
+        found: dict[str, list[int]] = {}
+        for index, item in enumerate(self.items):
+            found.setdefault(label(item), []).append(index)
+        return dict(sorted(found.items()))
+
+    def by_type(self, groups: Callable[[str], list[str]]) -> dict[str, float]:
+        """The main score of each group that `groups` puts a kind of question in."""
+        members: dict[str, list[int]] = {}
+        for index, item in enumerate(self.items):
+            for group in set(groups(item.kind)):
+                members.setdefault(group, []).append(index)
+        statistic = self.statistics[self.main_metric]
+        return {group: statistic.score(members[group]) for group in sorted(members)}
+
+    def resampled(self, metric: str, chosen: Sequence[int]) -> tuple[float, np.ndarray]:
+        """A metric on the chosen items, and on each resample of their videos."""
+        statistic = self.statistics[metric]
+        part = statistic._replace(rows=statistic.rows[chosen])
+        videos = self.videos
+        samples = resampled_scores({metric: part}, [videos[index] for index in chosen], seed=0)
+        return part.score(), samples[metric]
+
+    def summary(self, seed: int = 0) -> dict[str, Any]:
+        """The scores with their intervals and signature: the content of `scores.json`."""
+        video_count = len(set(self.videos))
+        if video_count < FEW_VIDEOS:
+            log.warning("Intervals come from resampling videos, and with only %d they are too narrow.", video_count)
+        samples = resampled_scores(self.statistics, self.videos, seed)
+        summary = {
+            **stamp("scores"),
+            "scores": self.scores,
+            "intervals": {name: interval(samples[name]) for name in self.metrics},
+            "bootstrap": {"level": 0.95, "resamples": RESAMPLES, "seed": seed},
+            "signature": self.signature,
+            "benchmark": self.benchmark,
+            "main_metric": self.main_metric,
+            **self.extras,
+        }
+        if self.metric_signatures:
+            summary["metric_signatures"] = self.metric_signatures
+        if self.majority is not None:
+            summary["floor"] = self._against_majority(self.majority, samples[self.main_metric], seed)
+        return summary
+
+    def _against_majority(self, majority: Statistic, samples: np.ndarray, seed: int) -> dict[str, Any]:
+        """The majority baseline's score, and the system's lead over it on the same resamples."""
+        score = majority.score()
+        its_samples = resampled_scores({"majority": majority}, self.videos, seed)["majority"]
+        lead = paired_difference(self.scores[self.main_metric] - score, samples - its_samples)
+        return {"score": score, "interval": interval(its_samples), "from": self.majority_from, "lead": lead._asdict()}
