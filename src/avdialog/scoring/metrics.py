@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
+from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.statistics import Statistic, mean_of
-from avdialog.scoring.tokenizer import tokenize
 
 ORDERS = 4
 NGram = str  # its words, joined by spaces
@@ -113,8 +113,10 @@ def text_statistics(answers: Sequence[Sentence], references: Sequence[Sequence[S
 
 def exact_statistic(answers: Sequence[str], references: Sequence[Sequence[str]]) -> Statistic:
     """The share of answers that equal one of their references, apart from case and punctuation."""
-    pairs = zip(map(tokenize, answers), references, strict=True)
-    return mean_of([bool(words) and words in map(tokenize, theirs) for words, theirs in pairs])
+    matches = []
+    for answer, its_references in zip(answers, references, strict=True):
+        matches.append(any(is_exact_match(answer, reference) for reference in its_references))
+    return mean_of(matches)
 
 
 def agreement(sentences: Sequence[Sentence], metric: str, weights: NGramWeights | None) -> np.ndarray:
