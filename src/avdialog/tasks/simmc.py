@@ -4,6 +4,7 @@ The rules let a model read the earlier turns' text, the current utterance, the s
 is to write. Each turn is therefore a dialog of its own, with that scene as its video and that act as its caption.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from avdialog.tasks.questions import QuestionTask, Reference, as_id, entries
 
 # On `devtest`. MST-MIXER's paper gives 44.7, but names neither its split nor its scorer.
 PUBLISHED = {"GPT-2 baseline (2021)": 0.192, "MTN (2021)": 0.217, "Kakao Enterprise (2021)": 0.285}
+
+_ATTRIBUTE_ORDER = ["slot_values", "request_slots", "objects"]  # that of the organisers' files
+_MAX_ACT_DEPTH = 8
 
 
 class SimmcTask(QuestionTask):
@@ -38,15 +42,18 @@ class SimmcTask(QuestionTask):
     def read_references(cls, path: Path) -> Iterator[Reference]:
         for dialog, act in _turns(path):
             question, answer, key = dialog.turns[-1]
-            # Intervals resample dialogs, and the floor is one reply for all turns, since not every model reads the act.
-            yield Reference(key, key.rpartition("/")[0], question, answer, act, template="any", turn=len(dialog.turns))
+            # The dialog's number stands in for the video, so that intervals resample dialogs.
+            dialog_id = key.rpartition("/")[0]
+            # One template gives the majority baseline one reply for all turns, since not every model reads the act.
+            yield Reference(key, dialog_id, question, answer, act, template="any", turn=len(dialog.turns))
 
     def read(self, source: Path) -> Iterator[Dialog]:
         dialogs = [dialog for dialog, _ in _turns(source)]
         self._scenes = {dialog.turns[-1].id: dialog.video for dialog in dialogs}
-        hidden = [dialog for dialog in dialogs if dialog.turns[-1].answer is None]
-        is_teststd = len(hidden) == sum(len(dialog.turns) == 1 for dialog in dialogs)  # each dialog ends so
-        return iter(hidden if is_teststd else dialogs)
+        unanswered = [dialog for dialog in dialogs if dialog.turns[-1].answer is None]
+        first_turns = [dialog for dialog in dialogs if len(dialog.turns) == 1]
+        is_teststd = len(unanswered) == len(first_turns)  # there, every dialog ends in a turn with no reply
+        return iter(unanswered if is_teststd else dialogs)
 
     def videos_of(self, dialog: Dialog) -> list[str]:
         return [self._scenes.get(turn.id, dialog.video) for turn in dialog.turns]
@@ -65,12 +72,14 @@ class SimmcTask(QuestionTask):
     @classmethod
     def read_answers(cls, content: Any, path: Path, references: dict[str, Reference]) -> dict[str, str]:
         answers: dict[str, str] = {}
-        dialogs = [content] if isinstance(content, dict) else content  # one on each line, of which there is just one
+        dialogs = [content] if isinstance(content, dict) else content  # JSON Lines with a single line
         for place, dialog in entries(dialogs, str(path), "dialog_id", "predictions", name="dialog"):
             for here, turn in entries(dialog["predictions"], place, "turn_id", name="prediction"):
                 key = f"{_number(dialog, 'dialog_id', place)}/{_number(turn, 'turn_id', here)}"
-                if "response" not in turn or key in answers:
-                    raise UserError(f"{here} {'repeats an earlier turn' if key in answers else 'has no response'}.")
+                if key in answers:
+                    raise UserError(f"{here} repeats an earlier turn.")
+                if "response" not in turn:
+                    raise UserError(f"{here} has no response.")
                 answers[key] = as_text(turn["response"], f"{here}: response")
         return answers
 
@@ -80,7 +89,9 @@ class SimmcTask(QuestionTask):
 
     @classmethod
     def published(cls, scored: Scored, path: Path) -> dict[str, dict[str, float]]:
-        return {name: {"BLEU": value} for name, value in PUBLISHED.items() if "devtest" in path.name}
+        if "devtest" not in path.name:
+            return {}
+        return {name: {"BLEU": value} for name, value in PUBLISHED.items()}
 
     @classmethod
     def annotate(cls, scored: Scored) -> None:
@@ -96,40 +107,77 @@ def _turns(path: Path) -> Iterator[tuple[Dialog, str]]:
         raise UserError(f'{path} has no "dialogue_data", so it is not a file of SIMMC 2.0.')
     keys = "dialogue_idx", "scene_ids", "dialogue"
     for place, entry in entries(content["dialogue_data"], str(path), *keys, name="dialog"):
-        name, scenes = _number(entry, "dialogue_idx", place), entry["scene_ids"]
-        if not isinstance(scenes, dict) or not scenes.get("0"):
-            raise UserError(f'{place}: scene_ids must name the first scene, as {{"0": "name"}}.')
-        dialog = Dialog("", ())
-        for index, (here, turn) in enumerate(entries(entry["dialogue"], place, "transcript", name="turn")):
-            if dialog.turns and dialog.turns[-1].answer is None:
-                raise UserError(f"{here} follows a turn with no system_transcript. Only the last may lack it.")
-            if "turn_idx" in turn and _number(turn, "turn_idx", here) != index:
-                raise UserError(f"{here} has the turn_idx {turn['turn_idx']}; turns must count up from 0.")
-            said, reply = (as_text(turn.get(k), f"{here}: {k}").strip() for k in ("transcript", "system_transcript"))
-            act = turn.get("system_transcript_annotated") or {}
-            if not isinstance(act, dict):
-                raise UserError(f"{here}: system_transcript_annotated must be an object.")
-            dialog = Dialog(
-                as_text(scenes.get(str(index)), f"{place}: scene_ids").removeprefix("m_") or dialog.video,  # as its PNG
-                (*dialog.turns, Turn(said, reply or None, f"{name}/{index}")),
-                caption=as_text(_in_words([act.get("act"), act.get("act_attributes")]), f"{here}: the act"),
-                first_asked=index,
-            )
-            yield dialog, as_text(act.get("act"), f"{here}: the act")
+        yield from _turns_of_dialog(entry, place)
 
 
-def _in_words(value: Any, depth: int = 0) -> str:
-    """An act as text, such as `INFORM:GET, slot values: (size: M), objects: (33, 37)`."""
-    if isinstance(value, dict) and depth < 8:
-        parts = [f"{key.replace('_', ' ')}: {text}" for key, v in value.items() if (text := _in_words(v, depth + 1))]
-    elif isinstance(value, list) and depth < 8:
-        parts = [text for entry in value if (text := _in_words(entry, depth + 1))]
+def _turns_of_dialog(entry: dict[str, Any], place: str) -> Iterator[tuple[Dialog, str]]:
+    dialog_id = _number(entry, "dialogue_idx", place)
+    scenes = entry["scene_ids"]  # by the turn at which each begins
+    if not isinstance(scenes, dict) or not scenes.get("0"):
+        raise UserError(f'{place}: scene_ids must name the first scene, as {{"0": "name"}}.')
+
+    scene = ""
+    turns: list[Turn] = []
+    for index, (here, turn) in enumerate(entries(entry["dialogue"], place, "transcript", name="turn")):
+        if turns and turns[-1].answer is None:
+            raise UserError(f"{here} follows a turn with no system_transcript. Only the last may lack it.")
+        if "turn_idx" in turn and _number(turn, "turn_idx", here) != index:
+            raise UserError(f"{here} has the turn_idx {turn['turn_idx']}; turns must count up from 0.")
+        utterance = as_text(turn["transcript"], f"{here}: transcript").strip()
+        reply = as_text(turn.get("system_transcript"), f"{here}: system_transcript").strip()
+        turns.append(Turn(utterance, reply or None, f"{dialog_id}/{index}"))
+
+        act = turn.get("system_transcript_annotated") or {}
+        if not isinstance(act, dict):
+            raise UserError(f"{here}: system_transcript_annotated must be an object.")
+        new_scene = as_text(scenes.get(str(index)), f"{place}: scene_ids")
+        scene = new_scene.removeprefix("m_") or scene  # its picture's name has no "m_"
+        caption = as_text(_act_text(act), f"{here}: the act")
+        act_name = as_text(act.get("act"), f"{here}: the act")
+        yield Dialog(scene, tuple(turns), caption=caption, first_asked=index), act_name
+
+
+def _act_text(act: dict[str, Any]) -> str:
+    """An act as text, such as `INFORM:GET, slot values: (size: M), objects: (33, 37)`.
+
+    The order of a JSON object's keys means nothing, and tools change it, so the text has an order of its own.
+    """
+    attributes = act.get("act_attributes")
+    key_order = list(_ATTRIBUTE_ORDER)
+    if isinstance(attributes, dict) and isinstance(attributes.get("objects"), list):
+        key_order += [f"Object ID: {number}" for number in attributes["objects"]]
+    return _as_words([act.get("act"), attributes], key_order, depth=0)
+
+
+def _as_words(value: Any, key_order: list[str], depth: int) -> str:
+    """A JSON value as text, without its empty parts. Keys come in `key_order`, and any others alphabetically."""
+    if value is None:
+        return ""
+    if not isinstance(value, dict | list):
+        return str(value)
+    if depth >= _MAX_ACT_DEPTH:
+        return json.dumps(value, sort_keys=True)
+
+    if isinstance(value, dict):
+        keys = [key for key in dict.fromkeys(key_order) if key in value]
+        keys += sorted(value.keys() - keys)
+        labelled = [(f"{key.replace('_', ' ')}: ", value[key]) for key in keys]
     else:
-        return "" if value is None else str(value)
-    return f"({', '.join(parts)})" if depth > 1 and parts else ", ".join(parts)
+        labelled = [("", entry) for entry in value]
+    parts = []
+    for label, entry in labelled:
+        text = _as_words(entry, key_order, depth + 1)
+        if text:
+            parts.append(label + text)
+
+    joined = ", ".join(parts)
+    if parts and depth > 1:  # the act and its attributes need no brackets
+        return f"({joined})"
+    return joined
 
 
 def _number(entry: dict[str, Any], key: str, place: str) -> int:
-    if not (text := as_id(entry[key], f"{place}: {key}")).isdecimal() or len(text) > 18:
+    text = as_id(entry[key], f"{place}: {key}")
+    if not text.isdecimal() or len(text) > 18:
         raise UserError(f"{place}: {key} must be a whole number, not {text[:20]!r}.")
     return int(text)
