@@ -14,7 +14,7 @@ class UserError(Exception):
 
 
 class Interrupted(Exception):
-    """Training has saved and stopped."""
+    """A signal, such as Ctrl-C's, stopped training after it had saved its state."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
@@ -30,7 +30,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def some_of(items: Iterable[object], most: int = 5) -> str:
     """The first few items, for a message that must stay short."""
     names = [str(item) for item in items]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{listed} and {len(names) - most} more"
+    return listed
 
 
 def install_hint(extra: str) -> str:
@@ -55,13 +58,15 @@ PLUGIN_PACKAGES: set[str] = set()  # the top-level names of the user's modules t
 
 
 def place_in_plugin(error: BaseException | None) -> str:
-    """A line with the file and line of a user's plugin that the error, or its cause, passed through last."""
+    """Where in a user's plugin the error was raised, as a line to add to its message. Empty if no plugin took part."""
     if error is None:
         return ""
-    frames = traceback.walk_tb(error.__traceback__)
-    places = [
-        f"\n  in {frame.f_code.co_filename}, line {line}"
-        for frame, line in frames
-        if frame.f_globals.get("__name__", "").partition(".")[0] in PLUGIN_PACKAGES
-    ]
-    return place_in_plugin(error.__cause__) or "".join(places[-1:])
+    place_of_cause = place_in_plugin(error.__cause__)
+    if place_of_cause:
+        return place_of_cause
+    innermost = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in PLUGIN_PACKAGES:
+            innermost = f"\n  in {frame.f_code.co_filename}, line {line}"
+    return innermost

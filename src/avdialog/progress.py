@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 
 def progress_bar(title: str, unit: str, items: Iterable[Any] | None = None, keep: bool = False, **options: Any) -> tqdm:
-    """A tqdm bar, shown by the first process only. A log file keeps every redraw, so it gets few."""
-    seconds = 0.2 if sys.stderr.isatty() else 30
+    """A tqdm bar, shown by the first process only. With `keep`, it shows at once, and stays when it has finished."""
+    seconds = 0.2 if sys.stderr.isatty() else 30  # between redraws, all of which a log file keeps
     return tqdm(
         items,
         title,

@@ -10,10 +10,10 @@ from avdialog.errors import UserError
 log = logging.getLogger(__name__)
 
 
-# Released names, which can also be read as attributes.
+# Names from earlier releases. They can also be read as attributes of the settings.
 RENAMED = {"optim.rate": "optim.lr", "optim.backbone_rate": "optim.backbone_lr", "optim.min_rate": "optim.min_lr"}
 
-# The keys of the JSON file beside a checkpoint.
+# The keys of the published program's model configuration, a JSON file beside each of its checkpoints.
 MODEL_ALIASES = {
     "d_i3d_rgb": "streams.i3d_rgb.width",
     "d_i3d_flow": "streams.i3d_flow.width",
@@ -88,6 +88,7 @@ ALIASES = {
     "length_penalty": "decode.length_reward",
 }
 
+# The published program's settings that are accepted here, and have no effect.
 UNUSED = frozenset(
     """task nextqa_root nextqa_vid_feat avsd_bart_base_config avsd_bart_large_config nextqa_bart_large_config
     output_dir_dstc7 output_dir_dstc8 output_dir_dstc10 output_dir_nextqa start_ckpt_for_generating loads_start_path
@@ -100,44 +101,67 @@ _SIZES = {"base": {"every": 2, "mlp_layers": 2}, "large": {"every": 4, "mlp_laye
 
 
 def expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
-    """The settings with a plugin's path and its options apart, so that setting one keeps the other."""
+    """The settings with each plugin's path and options under separate keys, so that overriding one keeps the other.
+
+    `losses.mine = a.b` becomes `losses.mine.path = a.b`.
+    `mixer.gnn { path = a.b, hops = 2 }` becomes `mixer.gnn = a.b` and `mixer.gnn_options.hops = 2`.
+    """
     values = copy.deepcopy(values)
     for section in ("losses", "callbacks", "metrics"):
-        if isinstance(block := values.get(section), dict):
-            block |= {name: {"path": value} for name, value in block.items() if isinstance(value, str)}
+        block = values.get(section)
+        if not isinstance(block, dict):
+            continue
+        for name, value in block.items():
+            if isinstance(value, str):
+                block[name] = {"path": value}
     for section, key in [("mixer", "kind"), ("mixer", "selector"), ("mixer", "gnn"), ("optim", "optimizer")]:
-        if isinstance(block := values.get(section), dict) and isinstance(block.get(key), dict):
-            options = block.pop(key)
-            block |= {key: options.pop("path")} if "path" in options else {}
-            block[f"{key}_options"] = merge(block.get(f"{key}_options", {}), options)
+        block = values.get(section)
+        if not isinstance(block, dict) or not isinstance(block.get(key), dict):
+            continue
+        options = block.pop(key)
+        if "path" in options:
+            block[key] = options.pop("path")
+        block[f"{key}_options"] = merge(block.get(f"{key}_options", {}), options)
     return values
 
 
 def translate(layer: Layer) -> Layer:
     """The same layer with every alias replaced by the setting's own name."""
-    origin, given = layer.origin, expand_plugins(layer.values)
+    origin = layer.origin
+    given = expand_plugins(layer.values)
+    # Move `optim { rate }` to the top level as "optim.rate", where the other aliases are.
     for alias in RENAMED:
         section, name = alias.split(".")
         if isinstance(given.get(section), dict) and name in given[section]:
             given[section] = dict(given[section])
             given[alias] = given[section].pop(name)
+
     if given.get("task", "avsd") != "avsd":
         raise UserError(f"{origin}: task = {given['task']!r} is a preset here: use --model mixer_nextqa.")
-    if unused := [key for key in given if key in UNUSED]:
+    unused = [key for key in given if key in UNUSED]
+    if unused:
         log.info("%s: these published settings have no effect here: %s.", origin, ", ".join(unused))
+
     values = {key: value for key, value in given.items() if key not in ALIASES and key not in UNUSED}
-    for key, value in given.items():
-        if key not in ALIASES:
+    for alias in given:
+        if alias not in ALIASES:
             continue
-        if key == "overfit_size" and value == -1:
-            value = None
-        if key == "bart_size":
-            if not isinstance(value, str) or value not in _SIZES:
-                raise UserError(f"{origin}: bart_size must be base or large; backbone.name takes any other model.")
-            value = f"facebook/bart-{value}"
-        if flatten(values).get(ALIASES[key], value) != value:
-            raise UserError(f"{origin}: {key} and another setting give {ALIASES[key]} two different values.")
-        values = merge(values, nested(ALIASES[key], value))
+        name = ALIASES[alias]
+        value = _translate_value(alias, given[alias], origin)
+        if flatten(values).get(name, value) != value:
+            raise UserError(f"{origin}: {alias} and another setting give {name} two different values.")
+        values = merge(values, nested(name, value))
     if "bart_size" in given:
         values = merge({"mixer": _SIZES[given["bart_size"]]}, values)
     return Layer(origin, values)
+
+
+def _translate_value(alias: str, value: Any, origin: str) -> Any:
+    """An alias's value, as the setting that it stands for takes it."""
+    if alias == "overfit_size" and value == -1:
+        return None
+    if alias == "bart_size":
+        if not isinstance(value, str) or value not in _SIZES:
+            raise UserError(f"{origin}: bart_size must be base or large; backbone.name takes any other model.")
+        return f"facebook/bart-{value}"
+    return value

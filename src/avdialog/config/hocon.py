@@ -17,6 +17,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 MAX_INCLUDES = 100
 
+# The pieces of a file that `_expand` looks at. Strings and comments come first, so that nothing inside them matches.
 _PIECES = re.compile(
     r'''(?P<string>"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*")
       | (?P<comment>(?:\#|//).*)
@@ -43,33 +44,44 @@ def read_hocon(path: Path) -> dict[str, Any]:
 
 def is_substituted(name: str, path: Path) -> bool:
     """Whether the file uses its top-level entry `name` in a `${…}`."""
-    return bool(re.search(rf"\$\{{\??{re.escape(name)}\b", _expand(read_text(path, MAX_BYTES), path, [], 0)))
+    text = _expand(read_text(path, MAX_BYTES), path, included=[], depth=0)
+    return bool(re.search(rf"\$\{{\??{re.escape(name)}\b", text))
 
 
 def parse_override(override: str) -> dict[str, Any]:
-    key, equals, text = (part.strip() for part in override.partition("="))
+    """`train.epochs=2` as `{"train": {"epochs": 2}}`."""
+    key, equals, text = override.partition("=")
+    key = key.strip()
     if not equals or not re.fullmatch(r"\w+(\.\w+)*", key):
         raise UserError(f"Expected a setting as key=value, not {override!r}.")
-    value: Any = text  # a path keeps the characters that HOCON would want quoted
+    return nested(key, _parse_value(text.strip(), key))
+
+
+def _parse_value(text: str, key: str) -> Any:
     if _JSON_SCALAR.fullmatch(text):
-        value = json.loads(text)
-    elif text.startswith(("[", "{", '"', "“")) or "${" in text:
-        try:
-            value = _parse(f"value = {text}", Path(key))["value"]
-        except UserError as error:
-            if "${" in text:
-                raise UserError(f"{error} In an override, ${{…}} can name only an environment variable.") from error
-            if not re.match(r"\{\w+\}", text):  # a pattern such as {video}_rgb.npy
-                raise
-    return nested(key, value)
+        return json.loads(text)
+    has_substitution = "${" in text
+    if not has_substitution and not text.startswith(("[", "{", '"', "“")):
+        return text  # not parsed, so that a path may have characters that HOCON would want quoted
+    try:
+        return _parse(f"value = {text}", Path(key))["value"]
+    except UserError as error:
+        if has_substitution:
+            raise UserError(f"{error} In an override, ${{…}} can name only an environment variable.") from error
+        if re.match(r"\{\w+\}", text):  # a pattern such as {video}_rgb.npy
+            return text
+        raise
 
 
 def _parse(text: str, path: Path) -> dict[str, Any]:
-    text = _expand(text, path, [], 0)
-    if _OTHER_INCLUDE.search(_PIECES.sub(lambda piece: '""' if piece["string"] else piece[0], text)):
+    text = _expand(text, path, included=[], depth=0)
+    without_strings = _PIECES.sub(lambda piece: '""' if piece["string"] else piece[0], text)
+    if _OTHER_INCLUDE.search(without_strings):
         raise UserError(f'{path}: only local files can be included, as include "other.conf".')
+    # `${…}` may read the environment, so such a text is parsed anew each time.
+    parse = ConfigFactory.parse_string if "${" in text else _parse_cached
     try:
-        tree = plain(ConfigFactory.parse_string(text) if "${" in text else _parsed(text))
+        tree = plain(parse(text))
     except Exception as error:  # pyhocon lets its parser's errors through, and some of Python's
         place = f", line {error.lineno}" if hasattr(error, "lineno") else ""
         raise UserError(f"{path}{place}: not valid HOCON ({getattr(error, 'msg', error)}).") from error
@@ -78,36 +90,46 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
     return tree
 
 
-# pyhocon takes a second for the presets, which a sweep in Python loads many times. `${…}` may read the environment.
-_parsed = lru_cache(64)(ConfigFactory.parse_string)
+# pyhocon takes a second for the presets, which a sweep in Python loads many times.
+_parse_cached = lru_cache(64)(ConfigFactory.parse_string)
 
 
 def _expand(text: str, path: Path, included: list[Path], depth: int) -> str:
-    """The text with included files pasted in. pyhocon's own `include` would fetch URLs and skip missing files."""
+    """The text without comments, with curly quotes made straight, and with included files pasted in."""
 
     def replace(piece: re.Match[str]) -> str:
         nonlocal depth
-        depth += (piece.lastgroup == "open") - (piece.lastgroup == "close")
+        kind = piece.lastgroup
+        if kind == "open":
+            depth += 1
+        elif kind == "close":
+            depth -= 1
         if depth > MAX_DEPTH:
             raise UserError(f"{path} is nested more than {MAX_DEPTH} levels deep.")
-        if piece.lastgroup == "comment":
+
+        if kind == "comment":
             return ""
-        if piece.lastgroup in ("curly", "amount"):  # pyhocon would take `3 d` for a period, even as a name
-            return f'"{piece[piece.lastgroup]}"'
-        if piece.lastgroup != "include":
-            return piece[0]
-        if "://" in piece["include"]:
-            raise UserError(f"{path}: only local files can be included, not {piece['include']}.")
-        other = path.parent / Path(piece["include"]).expanduser()
-        if not other.suffix and not other.is_file():
-            other = other.with_suffix(".conf")
-        included.append(other)
-        if len(included) > MAX_INCLUDES:
-            raise UserError(f"{path}: more than {MAX_INCLUDES} includes. Does a file include itself?")
-        body = _expand(read_text(other, MAX_BYTES), other, included, depth).strip()
-        return body[1:-1] if body.startswith("{") else body
+        if kind in ("curly", "amount"):  # unquoted, pyhocon would take a name such as `3d` for three days
+            return f'"{piece[kind]}"'
+        if kind == "include":
+            return _included_text(piece["include"], path, included, depth)
+        return piece[0]
 
     return _PIECES.sub(replace, text)
+
+
+def _included_text(name: str, path: Path, included: list[Path], depth: int) -> str:
+    """The text of a file that `path` includes. pyhocon's own `include` would fetch URLs and skip missing files."""
+    if "://" in name:
+        raise UserError(f"{path}: only local files can be included, not {name}.")
+    other = path.parent / Path(name).expanduser()
+    if not other.suffix and not other.is_file():
+        other = other.with_suffix(".conf")
+    included.append(other)
+    if len(included) > MAX_INCLUDES:
+        raise UserError(f"{path}: more than {MAX_INCLUDES} includes. Does a file include itself?")
+    body = _expand(read_text(other, MAX_BYTES), other, included, depth).strip()
+    return body[1:-1] if body.startswith("{") else body  # without the braces around a whole file
 
 
 def plain(value: Any) -> Any:
@@ -127,6 +149,7 @@ def _unquoted(key: str) -> str:
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` on top. Blocks are merged key by key, except that an empty one clears the block."""
     merged = dict(base)
     for key, value in changes.items():
         if isinstance(value, dict) and value and isinstance(merged.get(key), dict):
@@ -136,12 +159,19 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
     flat = {}
     for key, value in values.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[prefix + key] = value
     return flat
 
 
 def nested(dotted: str, value: Any) -> dict[str, Any]:
+    """`"a.b", 1` as `{"a": {"b": 1}}`."""
     first, _, rest = dotted.partition(".")
-    return {first: nested(rest, value) if rest else value}
+    if rest:
+        return {first: nested(rest, value)}
+    return {first: value}

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -16,6 +15,8 @@ from avdialog.workspace import shipped_root
 
 log = logging.getLogger(__name__)
 
+Presets = dict[str, list[Layer]]  # by name; several files of one folder may define the same name
+
 
 def load_settings(model: str, overrides: Sequence[str] = (), config: str | Path | None = None) -> Settings:
     """The preset `model`, from the file `config` if given, changed by `key=value` overrides."""
@@ -28,22 +29,30 @@ def change_settings(settings: Settings, overrides: Sequence[str]) -> Settings:
 
 
 def from_layers(layers: list[Layer], overrides: Sequence[str] = ()) -> Settings:
-    """Settings from layers on top of AVSD's four streams, which a published block takes for granted."""
+    """Settings from layers and overrides. They start with AVSD's four streams, which published presets never list."""
     return _with_overrides([Layer("the defaults", {"streams": AVSD_STREAMS}), *layers], overrides)
 
 
 def override_layer(overrides: Sequence[str]) -> Layer:
-    return translate(
-        Layer("The command line", reduce(merge, (expand_plugins(parse_override(each)) for each in overrides), {}))
-    )
+    """All `key=value` overrides as one layer."""
+    values: dict[str, Any] = {}
+    for override in overrides:
+        values = merge(values, expand_plugins(parse_override(override)))
+    return translate(Layer("The command line", values))
 
 
 def _with_overrides(layers: list[Layer], overrides: Sequence[str]) -> Settings:
     if isinstance(overrides, str):
         raise UserError(f"Overrides are a list: write [{overrides!r}].")
-    # `streams=null streams.clip.width=512` first clears and then adds.
-    clearing = [Layer("The command line", v) for v in map(parse_override, overrides) if not v.get("streams", True)]
-    return _with_turn_pickles(resolve([*layers, *clearing, override_layer(overrides)]))
+    # `streams=null streams.clip.width=512` must first clear the streams and then add one. Merged into one layer, the
+    # second would replace the first, so clearing gets a layer of its own.
+    clearing = []
+    for override in overrides:
+        values = parse_override(override)
+        if "streams" in values and not values["streams"]:
+            clearing.append(Layer("The command line", values))
+    settings = resolve([*layers, *clearing, override_layer(overrides)])
+    return _with_turn_pickles(settings)
 
 
 def _with_turn_pickles(settings: Settings) -> Settings:
@@ -62,126 +71,172 @@ def _with_turn_pickles(settings: Settings) -> Settings:
             found[split] = pickles
     if not found:
         return settings
-    return settings.model_copy(update={"dataset": dataset.model_copy(update={"reader": "turn_pickles", **found})})
+    dataset = dataset.model_copy(update={"reader": "turn_pickles", **found})
+    return settings.model_copy(update={"dataset": dataset})
 
 
 def preset_layers(name: str, config_file: Path | None = None) -> list[Layer]:
-    """The preset and its ancestors, oldest first."""
-    folders = dict.fromkeys([Path("config").resolve(), shipped_root().resolve() / "config"])
-    places = [_blocks(sorted(folder.glob("*.conf"))) for folder in folders]
+    """The preset and those that it extends, the most basic first.
+
+    Each is looked for in `config_file`, then in the current folder's `config/`, and then among the shipped presets.
+    """
+    folders = dict.fromkeys([Path("config").resolve(), shipped_root().resolve() / "config"])  # one, in a checkout
+    sources = [_read_presets(sorted(folder.glob("*.conf"))) for folder in folders]
     if config_file:
-        own = _blocks([config_file.expanduser()])
-        if name not in own:
-            raise UserError(f"{config_file} has no block named {name}. It has: {', '.join(own) or 'none'}.")
-        places.insert(0, own)
-    return list(_lineage(name, places))[::-1]
+        in_file = _read_presets([config_file.expanduser()])
+        if name not in in_file:
+            raise UserError(f"{config_file} has no block named {name}. It has: {', '.join(in_file) or 'none'}.")
+        sources.insert(0, in_file)
+    return list(_follow_extends(name, sources))[::-1]
 
 
-def _lineage(name: str, places: list[dict[str, list[Layer]]]) -> Iterator[Layer]:
-    known = sorted({block for place in places for block in place})
+def _follow_extends(name: str, sources: list[Presets]) -> Iterator[Layer]:
+    """The named preset, then the one that it extends, and so on."""
+    known = sorted(set().union(*sources))
     while True:
-        # Each block is used once, so a user's `mixer` may extend the shipped `mixer`.
-        place = next((place for place in places if name in place), None)
-        if place is None and name in known:
+        source = next((source for source in sources if name in source), None)
+        if source is None and name in known:
             raise UserError(f"The preset {name} extends itself.")
-        if place is None:
+        if source is None:
             raise UserError(f"There is no preset named {name}.{suggestion(name, known)} Presets: {', '.join(known)}.")
-        (origin, values), *others = place.pop(name)
-        if differing := [other.origin for other in others if other.values != values]:
-            raise UserError(f"Two presets have one name: {origin} and {differing[0]}. Choose a file with --config.")
-        yield Layer(origin, {key: value for key, value in values.items() if key != "extends"})
-        if "extends" not in values:
+        # A preset is removed once it is used, so that a user's `mixer` may extend the shipped `mixer`.
+        preset, *same_name = source.pop(name)
+        for other in same_name:
+            if other.values != preset.values:
+                raise UserError(
+                    f"Two presets have one name: {preset.origin} and {other.origin}. Choose a file with --config."
+                )
+        yield Layer(preset.origin, {key: value for key, value in preset.values.items() if key != "extends"})
+        if "extends" not in preset.values:
             return
-        name = str(values["extends"])
+        name = str(preset.values["extends"])
 
 
-def _blocks(files: list[Path]) -> dict[str, list[Layer]]:
-    blocks: dict[str, list[Layer]] = {}
+def _read_presets(files: list[Path]) -> Presets:
+    presets: Presets = {}
     for file in files:
         for name, values in read_hocon(file).items():
-            if not isinstance(values, dict) or _is_section(name, values):
-                # Unless `${…}` takes it up, a setting outside the braces would be ignored.
-                if (name in Settings.model_fields or name in ALIASES) and not is_substituted(name, file):
-                    key = next(iter(flatten({name: values})), name)
-                    raise UserError(
-                        f"{file}: the setting {key} is outside every preset. Move it inside a preset's braces."
-                    )
-            else:
-                blocks.setdefault(name, []).append(Layer(f"{file} ({name})", values))
-    return blocks
+            if isinstance(values, dict) and not _is_section(name, values):
+                presets.setdefault(name, []).append(Layer(f"{file} ({name})", values))
+                continue
+            # Unless a `${…}` uses it, a setting outside every preset would be ignored silently.
+            is_setting = name in Settings.model_fields or name in ALIASES
+            if is_setting and not is_substituted(name, file):
+                key = _first_key(name, values)
+                raise UserError(f"{file}: the setting {key} is outside every preset. Move it inside a preset's braces.")
+    return presets
+
+
+def _first_key(name: str, value: Any) -> str:
+    """The dotted name of a block's first setting, or `name` itself if the value is no block."""
+    return next(iter(flatten({name: value})), name)
 
 
 def _is_section(name: str, values: dict[str, Any]) -> bool:
-    """Whether a top-level block is one such as `train { epochs = 1 }`, which cannot be a preset."""
-    as_preset = Settings.model_fields.keys() | ALIASES.keys() | UNUSED | {"extends"}
-    return name in Settings.model_fields and bool(values) and not values.keys() & as_preset
+    """Whether a top-level block is a section of settings, such as `train { epochs = 1 }`, and not a preset.
+
+    `mixer` names both, so the keys inside decide.
+    """
+    if name not in Settings.model_fields or not values:
+        return False
+    keys_of_a_preset = {*Settings.model_fields, *ALIASES, *UNUSED, "extends"}
+    return keys_of_a_preset.isdisjoint(values)
 
 
 def inner_block(annotation: Any) -> tuple[type[Block] | None, bool]:
     """The block of settings that a field holds, if any, and whether it holds several by name."""
     named = get_origin(annotation) is dict
     inner = get_args(annotation)[1] if named else annotation
-    return inner if isinstance(inner, type) and issubclass(inner, Block) else None, named
+    if isinstance(inner, type) and issubclass(inner, Block):
+        return inner, named
+    return None, named
 
 
 def setting_names(block: type[Block] = Settings, prefix: str = "") -> Iterator[str]:
     """Every setting's dotted name, with NAME for the key of a stream or dataset."""
     for name, field in block.model_fields.items():
         inner, named = inner_block(field.annotation)
-        if inner:
-            yield from setting_names(inner, f"{prefix}{name}.{'NAME.' if named else ''}")
+        if inner and named:
+            yield from setting_names(inner, f"{prefix}{name}.NAME.")
+        elif inner:
+            yield from setting_names(inner, f"{prefix}{name}.")
         else:
             yield prefix + name
 
 
 def resolve(layers: list[Layer]) -> Settings:
     """Merge the layers, of which later ones win, and validate the result."""
-    layers = list(map(translate, layers))
+    layers = [translate(layer) for layer in layers]
+    # These defaults are dictionaries, which a layer adds to and does not replace.
     values: dict[str, Any] = {
         "loss_weights": Settings().loss_weights,
         "dataset": {"splits": Settings().dataset.splits},
     }
     for layer in layers:
-        stated = layer.values.get("train")
-        if isinstance(stated, dict) and stated.keys() & {"effective_batch", "accumulation"}:
-            # Two ways to say one thing: the later layer's way replaces the earlier one's.
+        train = layer.values.get("train")
+        if isinstance(train, dict) and ("effective_batch" in train or "accumulation" in train):
+            # Both set the size of a step, so a layer that gives either replaces both.
             values = merge(values, {"train": {"effective_batch": None, "accumulation": None}})
         _check_removals(values.get("streams"), layer)
         values = merge(values, layer.values)
+    _drop_removed_entries(values)
+    _complete_mixture(values["mixture"])
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        names = list(setting_names()) + [name for name in ALIASES if name not in RENAMED]
+        messages = [_explain(problem, layers, names) for problem in error.errors()]
+        raise UserError("\n".join(messages)) from None
+
+
+def _drop_removed_entries(values: dict[str, Any]) -> None:
+    """Drop the streams, datasets, encoders and plugins that a layer has set to null."""
     for key in ("streams", "mixture", "extract", "losses", "callbacks", "metrics"):
         named = values.get(key) or {}
         if isinstance(named, dict):
             values[key] = {name: block for name, block in named.items() if block is not None}
-    for name, block in values["mixture"].items() if isinstance(values["mixture"], dict) else ():
+
+
+def _complete_mixture(mixture: Any) -> None:
+    """Keep a mixture's datasets from falling back on the default splits, which are AVSD's files."""
+    if not isinstance(mixture, dict):
+        return  # validation refuses it
+    for name, block in mixture.items():
         if not isinstance(block, dict) or "train" not in block:
             raise UserError(f"mixture.{name} needs a `train` setting.")
-        values["mixture"][name] = {"val": None, **block}  # the defaults are AVSD's files
-    try:
-        return Settings.model_validate(values)
-    except ValidationError as error:
-        names = [*setting_names(), *(name for name in ALIASES if name not in RENAMED)]
-        raise UserError("\n".join(_explain(problem, layers, names) for problem in error.errors())) from None
+        mixture[name] = {"val": None, **block}
 
 
 def _check_removals(known: Any, layer: Layer) -> None:
     """Refuse to remove an unknown stream: a misspelling would train the full model under an ablation's name."""
     changes = layer.values.get("streams")
-    if known and isinstance(known, dict) and isinstance(changes, dict):
-        unknown = [name for name, block in changes.items() if block is None and name not in known]
-        if unknown:
-            hint = suggestion(unknown[0], known)
-            raise UserError(f"{layer.origin}: there is no stream {unknown[0]} to remove.{hint}")
+    if not known or not isinstance(known, dict) or not isinstance(changes, dict):
+        return
+    for name, block in changes.items():
+        if block is None and name not in known:
+            raise UserError(f"{layer.origin}: there is no stream {name} to remove.{suggestion(name, known)}")
 
 
 def _explain(problem: Any, layers: list[Layer], names: list[str]) -> str:
+    """One of pydantic's errors, as a sentence that names the setting and where it was set."""
     key = ".".join(str(part) for part in problem["loc"])
-    origins = [layer.origin for layer in layers if any(f"{k}.".startswith(f"{key}.") for k in flatten(layer.values))]
-    place = f"{origins[-1]}: " if origins else "Settings: "
+    origin = _origin_of(key, layers)
     if problem["type"] == "extra_forbidden":
-        key = next(iter(flatten({key: problem["input"]})), key)
+        key = _first_key(key, problem["input"])
         same_ending = [name for name in names if name.endswith(f".{key}")]
         hint = f" Did you mean {same_ending[0]}?" if same_ending else suggestion(key, names)
-        return f"{place}unknown setting {key}.{hint}"
+        return f"{origin}: unknown setting {key}.{hint}"
     cause = problem["msg"].removeprefix("Value error, ")
-    value = "" if isinstance(problem["input"], dict) else f" = {problem['input']!r}"
-    return f"{place}{key}{value}: {cause}." if key else f"{place}{cause}."
+    if not key:
+        return f"{origin}: {cause}."
+    if isinstance(problem["input"], dict):
+        return f"{origin}: {key}: {cause}."
+    return f"{origin}: {key} = {problem['input']!r}: {cause}."
+
+
+def _origin_of(key: str, layers: list[Layer]) -> str:
+    """The origin of the last layer that sets `key`, or anything inside it."""
+    for layer in reversed(layers):
+        if any(name == key or name.startswith(f"{key}.") for name in flatten(layer.values)):
+            return layer.origin
+    return "Settings"

@@ -25,41 +25,52 @@ def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -
         raise UserError(f"{setting} = {name!r}: expected {choices}a dotted path such as my_module.my_idea.")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # as for `python train.py`, also for the `avdialog` command
-    if name not in built_in and not found.startswith(("torch.", "transformers.")):  # which every error passes through
+    # Errors will name their place in this package. Not in torch or transformers, which most errors pass through.
+    if name not in built_in and not found.startswith(("torch.", "transformers.")):
         PLUGIN_PACKAGES.add(re.split("[.:]", found)[0])
     try:
         return pkgutil.resolve_name(found)
     except (ImportError, AttributeError, ValueError) as error:
-        absent = isinstance(error, ModuleNotFoundError) and found.startswith(str(error.name))
-        hint = " Put its file in the current folder, or install it." * absent
-        raise UserError(f"{setting} = {name!r} cannot be imported: {error}.{hint}") from error
+        message = f"{setting} = {name!r} cannot be imported: {error}."
+        if isinstance(error, ModuleNotFoundError) and found.startswith(str(error.name)):
+            message += " Put its file in the current folder, or install it."
+        raise UserError(message) from error
 
 
 def with_options(setting: str, function: Any, options: Mapping[str, Any], positional: int, **offered: Any) -> Any:
     """A function or class with the user's options bound, after checking them against its signature.
 
-    Its first `positional` parameters are ours to fill, and so is any that is named like one of `offered`.
+    The caller will pass its first `positional` arguments. Each value in `offered` is bound too, if the function has
+    a parameter of that name.
     """
     if not callable(function):
         raise UserError(f"{setting} must name a function or a class, not a {type(function).__name__}.")
     parameters = list(inspect.signature(function).parameters.values())
-    named = {p.name: p for p in parameters[positional:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    # A module with no constructor of its own has the base class's **kwargs, which takes nothing.
-    inherited = "torch.nn" in getattr(function.__init__, "__module__", "")
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters) and not inherited
+    named = {}
+    for parameter in parameters[positional:]:
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            named[parameter.name] = parameter
+    has_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    # A module with no constructor of its own shows nn.Module's **kwargs, which accepts nothing.
+    inherits_constructor = "torch.nn" in getattr(function.__init__, "__module__", "")
+
     bound = {name: value for name, value in offered.items() if name in named}
     for name, value in options.items():
-        if name not in named and not takes_any:
+        if name in named:
+            bound[name] = _converted(f"{setting}.{name}", named[name], value)
+        elif has_kwargs and not inherits_constructor:
+            bound[name] = value
+        else:
             hint = suggestion(name, named) or f" It takes: {', '.join(named) or 'none'}."
             raise UserError(f"{setting}.{name}: {getattr(function, '__name__', setting)} has no such parameter.{hint}")
-        bound[name] = _typed(f"{setting}.{name}", named[name], value) if name in named else value
-    if unset := [name for name, p in named.items() if p.default is p.empty and name not in bound]:
-        raise UserError(f"{setting}.{unset[0]} must be set, as that parameter has no default.")
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in bound:
+            raise UserError(f"{setting}.{name} must be set, as that parameter has no default.")
     return partial(function, **bound) if bound else function
 
 
-def _typed(setting: str, parameter: inspect.Parameter, value: Any) -> Any:
-    """The value as the parameter's annotation, or else its default, says that it should be."""
+def _converted(setting: str, parameter: inspect.Parameter, value: Any) -> Any:
+    """The value converted to the parameter's type: that of its annotation, or else that of its default."""
     kind = parameter.annotation
     if kind is parameter.empty or isinstance(kind, str):
         by_default = {bool: bool, int: int | float, float: float, str: str}  # `scale=1` may be meant for any number

@@ -24,13 +24,16 @@ class Example:
     modalities: list[tuple[int, int, int]]
     streams: list[np.ndarray]
     noise: np.ndarray | None = None  # a uniform number for each position, for training's random first nodes
-    cut: bool = False  # whether it lost rounds or caption to the length limit
-    slots: list[np.ndarray] | None = None  # each stream's rows' positions, where text comes between them
+    cut: bool = False  # whether history or caption was truncated to fit the length limit
+    slots: list[np.ndarray] | None = None  # the positions of each stream's features, if text comes between them
     rotary: np.ndarray | None = None  # [3, positions], for a model whose positions are in time, height and width
 
     def row_positions(self, stream: int) -> np.ndarray:
+        """The positions in `ids` at which a stream's features go."""
+        if self.slots:
+            return self.slots[stream]
         _, start, count = self.modalities[stream]
-        return self.slots[stream] if self.slots else np.arange(start, start + count)
+        return np.arange(start, start + count)
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,16 @@ class Batch:
     mask: Tensor  # [R, L], false at padding
     positions: Tensor  # [R, L], counted from each example's start
     labels: Tensor  # [R, answer length], or [R, L] for a decoder-only model
-    label_slots: Tensor  # [label tokens], their places in the flattened labels
-    label_examples: Tensor  # [label tokens], and the example of each
+    label_slots: Tensor  # [label tokens], the index of each in the flattened labels
+    label_examples: Tensor  # [label tokens], the example that each belongs to
     rows: Tensor  # [E], the row that holds each example
     states: Tensor  # [E, M], each state token's position in its row
     starts: Tensor  # [E, M], each modality's first candidate
-    counts: Tensor  # [E, M], and how many it has: 0 for an absent stream
-    streams: list[Tensor]  # for each stream, all examples' rows: [n, width]
-    slots: list[Tensor]  # and where they go in the flattened ids: [n]
-    times: list[Tensor]  # and when each is, from 0 at its stream's start to 1 at its end: [n]
-    noise: Tensor | None  # [R, L]
+    counts: Tensor  # [E, M], each modality's number of candidates: 0 for an absent stream
+    streams: list[Tensor]  # for each stream [n, width], the features of all examples
+    slots: list[Tensor]  # for each stream [n], each feature's index in the flattened ids
+    times: list[Tensor]  # for each stream [n], each feature's time, from 0 at its video's start to 1 at its end
+    noise: Tensor | None  # [R, L], uniform numbers that choose the first nodes in training
     rotary: Tensor | None = None  # [3, R, L], in place of `positions` in the rotary embedding
 
     def __len__(self) -> int:
@@ -58,6 +61,7 @@ class Batch:
 
     @property
     def packed(self) -> bool:
+        """Whether some examples share a row."""
         return len(self.ids) < len(self.rows)
 
     def to(self, device: torch.device) -> "Batch":
@@ -77,48 +81,59 @@ class Batch:
 def collate(
     examples: Sequence[Example], pad_id: int, pack_length: int = 0, multiple: int = 1, limit: int = 1 << 30
 ) -> Batch:
-    """Make a batch, padded to a `multiple` within `limit`. With `pack_length`, examples share rows of that length."""
-    rows, offsets = _place([len(example.ids) for example in examples], pack_length)
-    length = max(offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True))
-    shape = max(rows) + 1, _round_up(length, multiple, limit)
-    label_length = shape[1]
-    if not pack_length and any(len(example.labels) != len(example.ids) for example in examples):  # a decoder's own
-        label_length = _round_up(max(len(example.labels) for example in examples), multiple // 2, limit)
-    ids, labels = np.full(shape, pad_id), np.full((shape[0], label_length), IGNORED)
-    mask, positions, noise = np.zeros(shape, bool), np.zeros(shape, np.int64), np.zeros(shape, np.float32)
-    owners = np.zeros_like(labels)
-    rotary = None if examples[0].rotary is None else np.zeros((3, *shape), np.int64)
-    for index, (example, row, offset) in enumerate(zip(examples, rows, offsets, strict=True)):
-        span = row, slice(offset, offset + len(example.ids))
-        ids[span], mask[span], positions[span] = example.ids, True, np.arange(len(example.ids))
-        labels[row, offset : offset + len(example.labels)] = example.labels
-        owners[row, offset : offset + len(example.labels)] = index
-        if example.noise is not None:
-            noise[span] = example.noise
-        if rotary is not None and example.rotary is not None:
-            rotary[:, *span] = example.rotary
+    """Make a batch. Its length is padded to a `multiple`, but not beyond `limit`.
 
-    states, starts, counts = np.array([example.modalities for example in examples], np.int64).transpose(2, 0, 1)
-    states, starts = states + np.array(offsets)[:, None], starts + np.array(offsets)[:, None]
-    flat_offsets = np.array(rows) * shape[1] + offsets
+    With `pack_length`, several examples share a row of at most that length.
+    """
+    rows, offsets = _pack([len(example.ids) for example in examples], pack_length)
+    ends = [offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True)]
+    row_count = max(rows) + 1
+    length = _round_up(max(ends), multiple, limit)
+    # A decoder-only model has a label for each position. An encoder-decoder's labels are a sequence of their own.
+    label_length = length
+    if not pack_length and any(len(example.labels) != len(example.ids) for example in examples):
+        longest_labels = max(len(example.labels) for example in examples)
+        label_length = _round_up(longest_labels, multiple // 2, limit)
+
+    ids = np.full((row_count, length), pad_id)
+    mask = np.zeros(ids.shape, bool)
+    positions = np.zeros(ids.shape, np.int64)
+    noise = np.zeros(ids.shape, np.float32)
+    rotary = None if examples[0].rotary is None else np.zeros((3, *ids.shape), np.int64)
+    labels = np.full((row_count, label_length), IGNORED)
+    example_of_label = np.zeros_like(labels)
+    for index, (example, row, offset) in enumerate(zip(examples, rows, offsets, strict=True)):
+        span = slice(offset, offset + len(example.ids))
+        ids[row, span] = example.ids
+        mask[row, span] = True
+        positions[row, span] = np.arange(len(example.ids))
+        if example.noise is not None:
+            noise[row, span] = example.noise
+        if rotary is not None and example.rotary is not None:
+            rotary[:, row, span] = example.rotary
+        label_span = slice(offset, offset + len(example.labels))
+        labels[row, label_span] = example.labels
+        example_of_label[row, label_span] = index
     label_slots = np.flatnonzero(labels != IGNORED)
-    streams, slots, times = [], [], []
-    for index in range(len(examples[0].streams)):
-        streams.append(torch.from_numpy(np.concatenate([example.streams[index] for example in examples])))
-        places = [example.row_positions(index) + at for example, at in zip(examples, flat_offsets, strict=True)]
-        slots.append(torch.from_numpy(np.concatenate(places)))
-        times.append(torch.from_numpy(np.concatenate([(np.arange(n) + 0.5) / n for n in map(len, places)])).float())
+
+    # An example counts positions from its own start, and a batch from the start of the row.
+    modalities = np.array([example.modalities for example in examples], np.int64)  # [E, M, 3]
+    states = modalities[..., 0] + np.array(offsets)[:, None]
+    starts = modalities[..., 1] + np.array(offsets)[:, None]
+    counts = modalities[..., 2].copy()
+    flat_offsets = np.array(rows) * length + offsets
+    streams, slots, times = _collate_streams(examples, flat_offsets)
     return Batch(
         ids=torch.from_numpy(ids),
         mask=torch.from_numpy(mask),
         positions=torch.from_numpy(positions),
         labels=torch.from_numpy(labels),
         label_slots=torch.from_numpy(label_slots),
-        label_examples=torch.from_numpy(owners.flatten()[label_slots]),
+        label_examples=torch.from_numpy(example_of_label.flatten()[label_slots]),
         rows=torch.tensor(rows),
         states=torch.from_numpy(states),
         starts=torch.from_numpy(starts),
-        counts=torch.from_numpy(counts.copy()),
+        counts=torch.from_numpy(counts),
         streams=streams,
         slots=slots,
         times=times,
@@ -127,17 +142,44 @@ def collate(
     )
 
 
+def _collate_streams(
+    examples: Sequence[Example], flat_offsets: np.ndarray
+) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """A batch's `streams`, `slots` and `times`. `flat_offsets` [E] are the examples' starts in the flattened ids."""
+    streams = []
+    slots = []
+    times = []
+    for stream in range(len(examples[0].streams)):
+        stream_features = []
+        stream_slots = []
+        stream_times = []
+        for example, offset in zip(examples, flat_offsets, strict=True):
+            positions = example.row_positions(stream)
+            count = len(positions)
+            stream_features.append(example.streams[stream])
+            stream_slots.append(positions + offset)
+            stream_times.append((np.arange(count) + 0.5) / count)  # the middles of `count` equal intervals
+        streams.append(torch.from_numpy(np.concatenate(stream_features)))
+        slots.append(torch.from_numpy(np.concatenate(stream_slots)))
+        times.append(torch.from_numpy(np.concatenate(stream_times)).float())
+    return streams, slots, times
+
+
 def _round_up(length: int, multiple: int, limit: int) -> int:
-    return max(length, min(length + -length % max(multiple, 1), limit))
+    """The length rounded up to a multiple. The padding stops at `limit`, but nothing is cut."""
+    padding = -length % max(multiple, 1)
+    return max(length, min(length + padding, limit))
 
 
-def _place(lengths: list[int], pack_length: int) -> tuple[list[int], list[int]]:
-    """Each example's row and offset: the first row that it fits in."""
-    filled: list[int] = []
-    rows, offsets = [], []
+def _pack(lengths: list[int], pack_length: int) -> tuple[list[int], list[int]]:
+    """Each example's row, and its offset in that row, by first-fit packing. With a length of 0, no row is shared."""
+    filled: list[int] = []  # the positions used so far in each row
+    rows = []
+    offsets = []
     for length in lengths:
-        row = next((row for row, used in enumerate(filled) if used + length <= pack_length), len(filled))
-        if row == len(filled):
+        row = next((row for row, used in enumerate(filled) if used + length <= pack_length), None)
+        if row is None:
+            row = len(filled)
             filled.append(0)
         rows.append(row)
         offsets.append(filled[row])

@@ -1,4 +1,7 @@
-"""The examples of each optimiser step, a pure function of the seed and the step, and loading them ahead."""
+"""Choosing and loading the examples of each optimiser step.
+
+They depend only on the seed and the step's number, so a resumed run sees the same data as an unbroken one.
+"""
 
 import math
 import signal
@@ -18,7 +21,12 @@ from avdialog.data.batch import Batch, Example
 from avdialog.data.dataset import DialogDataset
 from avdialog.errors import UserError
 
-Share = tuple[int, int]  # a dataset's size, and how many of its examples an epoch draws
+Share = tuple[int, int]  # a dataset's size, and its quota: how many of its examples an epoch draws
+
+# Each use of random numbers has its own entry in the seed, so that they are independent.
+_DATASET_ORDER = 0
+_EPOCH_ORDER = 1
+_EXAMPLE_NOISE = 2
 
 
 def sample_step(
@@ -26,36 +34,55 @@ def sample_step(
 ) -> np.ndarray:
     """The examples of an optimiser step, longest first.
 
-    Steps are consecutive stretches of one shuffled epoch after another, so each is full and a uniformly random draw.
-    With `shares`, ids run through several datasets, one after the other.
+    Shuffled epochs are laid end to end, and each step takes the next `effective_batch` examples, so every step is full.
+    With `shares`, the ids count through several datasets, one after the other.
     """
-    shares = tuple(shares) or ((len(lengths), len(lengths)),)
+    if not shares:
+        shares = [(len(lengths), len(lengths))]
+    shares = tuple(shares)  # as a key of the cache
     epoch_size = sum(quota for _, quota in shares)
-    draws = (divmod(draw, epoch_size) for draw in range(step * effective_batch, (step + 1) * effective_batch))
-    ids = np.array([_epoch(seed, epoch, shares)[place] for epoch, place in draws])
+    drawn = []
+    for draw in range(step * effective_batch, (step + 1) * effective_batch):
+        epoch, place = divmod(draw, epoch_size)
+        drawn.append(_shuffled_epoch(seed, epoch, shares)[place])
+    ids = np.array(drawn)
     return ids[np.argsort(-lengths[ids], kind="stable")]
 
 
 @lru_cache(maxsize=4)
-def _epoch(seed: int, epoch: int, shares: tuple[Share, ...]) -> np.ndarray:
-    """An epoch's examples. Each dataset goes through all of its own, over however many epochs, before it repeats."""
-    parts, offset = [], 0
+def _shuffled_epoch(seed: int, epoch: int, shares: tuple[Share, ...]) -> np.ndarray:
+    """The ids of an epoch's examples, in random order.
+
+    Each dataset is read in shuffled passes, laid end to end, of which an epoch takes the next `quota` examples. So no
+    example comes again before all of its dataset have come, however many epochs that takes.
+    """
+    parts = []
+    first_id = 0
     for dataset, (size, quota) in enumerate(shares):
-        first_pass, skipped = divmod(epoch * quota, size)
-        passes = range(first_pass, first_pass + math.ceil((skipped + quota) / size))
-        order = np.concatenate([np.random.default_rng([seed, 0, dataset, n]).permutation(size) for n in passes])
-        parts.append(offset + order[skipped : skipped + quota])
-        offset += size
-    return np.random.default_rng([seed, 1, epoch]).permutation(np.concatenate(parts))
+        first_pass, used = divmod(epoch * quota, size)  # earlier epochs have `used` this much of that pass
+        pass_count = math.ceil((used + quota) / size)
+        passes = []
+        for number in range(first_pass, first_pass + pass_count):
+            rng = np.random.default_rng([seed, _DATASET_ORDER, dataset, number])
+            passes.append(rng.permutation(size))
+        parts.append(first_id + np.concatenate(passes)[used : used + quota])
+        first_id += size
+    rng = np.random.default_rng([seed, _EPOCH_ORDER, epoch])
+    return rng.permutation(np.concatenate(parts))
 
 
 def mixture_shares(sizes: Sequence[int], weights: Sequence[float | None]) -> list[Share]:
-    stated = [size if weight is None else weight for size, weight in zip(sizes, weights, strict=True)]
-    return [(size, max(1, round(sum(sizes) * w / sum(stated)))) for size, w in zip(sizes, stated, strict=True)]
+    """Divide an epoch, which is as long as all datasets together, by their weights. The default weight is the size."""
+    all_weights = [size if weight is None else weight for size, weight in zip(sizes, weights, strict=True)]
+    shares = []
+    for size, weight in zip(sizes, all_weights, strict=True):
+        quota = round(sum(sizes) * weight / sum(all_weights))
+        shares.append((size, max(1, quota)))
+    return shares
 
 
 def effective_batch(train: TrainSettings, processes: int) -> int:
-    """The number of examples in an optimiser step."""
+    """The number of examples in an optimiser step, over all processes and all batches of gradient accumulation."""
     implied = train.fixed_batch_size * processes * (train.accumulation or 1)
     if train.effective_batch and train.accumulation and implied != train.effective_batch:
         raise UserError(
@@ -69,33 +96,46 @@ class StepSampler(Dataset[list[Batch]]):
     """For one process, the batches of each optimiser step."""
 
     def __init__(self, datasets: list[DialogDataset], settings: Settings, rank: int = 0, processes: int = 1) -> None:
-        self.datasets, self.seed, self.train = datasets, settings.seed, settings.train
+        self.datasets = datasets
+        self.seed = settings.seed
+        self.train = settings.train
+
+        sizes = [len(dataset) for dataset in datasets]
         self.lengths = np.concatenate([dataset.lengths for dataset in datasets])
-        self.offsets = np.cumsum([0, *map(len, datasets)])
-        self.shares = mixture_shares([len(d) for d in datasets], [d.settings.weight for d in datasets])
+        self.offsets = np.cumsum([0, *sizes])  # each dataset's first id
+        self.shares = mixture_shares(sizes, [dataset.settings.weight for dataset in datasets])
         self.epoch_size = sum(quota for _, quota in self.shares)
+
         self.effective_batch = effective_batch(settings.train, processes)
-        self.places = np.arange(self.effective_batch)[rank::processes]  # of this process's examples in a step
-        self.largest_share = math.ceil(self.effective_batch / processes)
+        self.places = np.arange(self.effective_batch)[rank::processes]  # which of a step's examples this process runs
+        self.largest_share = math.ceil(self.effective_batch / processes)  # the most examples that any process runs
         self.batch_size = min(settings.train.fixed_batch_size, self.largest_share)
-        # FSDP needs as many batches in every process.
-        if self.effective_batch // processes < (self.batch_count if self.train.parallel == "fsdp" else 1):
+        # Every process needs an example. With FSDP it needs one for each batch, as all must run equally many.
+        needed = self.batch_count if self.train.parallel == "fsdp" else 1
+        if self.effective_batch // processes < needed:
             raise UserError(
                 f"An effective batch of {self.effective_batch} cannot be shared among {processes} processes "
                 f"in batches of {self.batch_size}."
             )
 
     def __len__(self) -> int:
-        all_epochs = math.ceil(self.train.epochs * self.epoch_size / self.effective_batch)
-        return min(all_epochs, self.train.max_steps or all_epochs)
+        """The number of optimiser steps in the run."""
+        steps = math.ceil(self.train.epochs * self.epoch_size / self.effective_batch)
+        if self.train.max_steps:
+            return min(steps, self.train.max_steps)
+        return steps
 
     def __getitem__(self, step: int) -> list[Batch]:
-        examples, collate = self.examples(step), self.datasets[0].layout.collate
-        parts = np.array_split(np.arange(len(examples)), min(self.batch_count, len(examples)))
-        return [collate([examples[index] for index in part], training=True) for part in parts]
+        examples = self.examples(step)
+        layout = self.datasets[0].layout
+        batches = []
+        for indices in np.array_split(np.arange(len(examples)), min(self.batch_count, len(examples))):
+            batches.append(layout.collate([examples[index] for index in indices], training=True))
+        return batches
 
     @property
     def batch_count(self) -> int:
+        """The number of batches whose gradients a step accumulates."""
         return math.ceil(self.largest_share / self.batch_size)
 
     def examples(self, step: int) -> list[Example]:
@@ -105,7 +145,7 @@ class StepSampler(Dataset[list[Batch]]):
         for place in self.places:
             dataset = int(np.searchsorted(self.offsets, ids[place], side="right")) - 1
             # An example's randomness depends on its place in the step, not on the process or the batch that runs it.
-            rng = np.random.default_rng([self.seed, 2, step, place])
+            rng = np.random.default_rng([self.seed, _EXAMPLE_NOISE, step, place])
             examples.append(self.datasets[dataset].example(ids[place] - self.offsets[dataset], rng))
         return examples
 
@@ -118,8 +158,14 @@ class StepSampler(Dataset[list[Batch]]):
     def load_from(self, step: int, device: torch.device) -> Generator[list[Batch], None, None]:
         """The batches of each step from this one on. For a GPU, a thread pins and copies them a step ahead."""
         while step < len(self):
-            options: dict[str, Any] = {"num_workers": self.train.workers, "worker_init_fn": _ignore_stop_signals}
-            loader = DataLoader(self, None, sampler=range(step, len(self)), generator=torch.Generator(), **options)
+            loader = DataLoader(
+                self,
+                batch_size=None,
+                sampler=range(step, len(self)),
+                num_workers=self.train.workers,
+                worker_init_fn=_ignore_stop_signals,
+                generator=torch.Generator(),  # or it would draw its seed from the generator that dropout uses
+            )
             loaded: Any = iter(loader)
             batch_size = self.batch_size
             with ExitStack() as stack:
@@ -130,12 +176,15 @@ class StepSampler(Dataset[list[Batch]]):
                 for batches in loaded:
                     yield batches
                     step += 1
-                    if self.batch_size != batch_size:  # those that are loaded ahead no longer fit
+                    # The trainer lowers the batch size when memory runs out. What was loaded ahead is then too large.
+                    if self.batch_size != batch_size:
                         break
 
 
 def _copied_ahead(steps: Iterator[list[Batch]], device: torch.device) -> Generator[list[Batch], None, None]:
-    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    """Each step's batches on the GPU. Those of the next step are copied while this one computes."""
+    copying = torch.cuda.Stream(device)
+    computing = torch.cuda.current_stream(device)
 
     def copy(tensor: Tensor) -> Tensor:
         copied = tensor.pin_memory().to(device, non_blocking=True)
@@ -144,15 +193,19 @@ def _copied_ahead(steps: Iterator[list[Batch]], device: torch.device) -> Generat
 
     def load() -> tuple[list[Batch], torch.cuda.Event]:
         with torch.cuda.stream(copying):
-            return [batch.map(copy) for batch in next(steps, [])], copying.record_event()
+            batches = [batch.map(copy) for batch in next(steps, [])]
+            return batches, copying.record_event()
 
     # A thread, as a worker process would need shared memory, of which a container may have little.
     with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(copying.device,)) as thread:
         ahead = thread.submit(load)
-        while (loaded := ahead.result())[0]:
+        while True:
+            batches, copy_finished = ahead.result()
+            if not batches:
+                return
             ahead = thread.submit(load)
-            computing.wait_event(loaded[1])
-            yield loaded[0]
+            computing.wait_event(copy_finished)
+            yield batches
 
 
 def _ignore_stop_signals(worker: int) -> None:

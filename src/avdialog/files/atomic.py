@@ -22,38 +22,51 @@ log = logging.getLogger(__name__)
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a path to make a file or folder at, which then takes the place of `target`."""
     scratch = target.with_name(f".{_short_name(target.name)}.{os.getpid()}.partial")
-    draft = scratch / f"draft{target.suffix}"
+    temporary = scratch / f"draft{target.suffix}"
     try:
         scratch.mkdir(parents=True, exist_ok=True)
-        yield draft
-        for path in draft.rglob("*") if draft.is_dir() else [draft]:
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-        draft.replace(target)
+        yield temporary
+        _flush_to_disk(temporary)  # or a power cut could leave the new name on empty files
+        temporary.replace(target)
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror or error}.") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def _flush_to_disk(written: Path) -> None:
+    paths = written.rglob("*") if written.is_dir() else [written]
+    for path in paths:
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
 def remove_drafts(folder: Path, *names: str) -> None:
-    """Remove what a killed command left half-written, of these targets or of all. They must be the caller's alone."""
-    wanted = set(map(_short_name, names))
-    for draft in folder.glob(".*.partial"):
-        ours = re.fullmatch(r"\.(.+)\.\d+\.partial", draft.name)
-        if ours and (not names or ours[1] in wanted):
-            shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink()
+    """Remove the temporary files that `replacing` left in a folder when its process was killed.
+
+    With `names`, only those of these targets are removed. No other process may be writing the targets.
+    """
+    wanted = {_short_name(name) for name in names}
+    for path in folder.glob(".*.partial"):
+        match = re.fullmatch(r"\.(?P<target>.+)\.\d+\.partial", path.name)
+        if not match or (names and match["target"] not in wanted):
+            continue
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
 
 
 def _short_name(name: str) -> str:
-    """A name with room for a prefix and a suffix within the file system's limit."""
-    return name if len(os.fsencode(name)) < 100 else hashlib.sha256(os.fsencode(name)).hexdigest()
+    """The name, or its hash if a prefix and a suffix might take it past the file system's limit."""
+    encoded = os.fsencode(name)
+    return name if len(encoded) < 100 else hashlib.sha256(encoded).hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -62,19 +75,24 @@ def write_json(path: Path, value: Any) -> None:
 
 def append_lines(path: Path, records: list[Any]) -> None:
     """Append records to a file of JSON lines."""
+    text = "".join(json.dumps(record) + "\n" for record in records)
     try:
         with path.open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
-            start = "" if file.read() in (b"", b"\n") else "\n"  # after a line that a kill cut short
-            file.write((start + "".join(json.dumps(record) + "\n" for record in records)).encode())
+            last_byte = file.read()
+            if last_byte not in (b"", b"\n"):  # a killed process left half a line
+                text = "\n" + text
+            file.write(text.encode())
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def read_lines(path: Path) -> list[Any]:
-    """The records of a file of JSON lines, less any that a kill cut short."""
+    """The records of a file of JSON lines, without any half line that a killed process left."""
+    if not path.exists():
+        return []
     records = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in path.read_bytes().splitlines():
         try:
             records.append(json.loads(line))
         except ValueError:
@@ -108,14 +126,19 @@ def is_locked(target: Path) -> bool:
     try:
         with FileLock(_lock_file(target), blocking=False):
             return False
-    except OSError as error:
-        return isinstance(error, Timeout)
+    except Timeout:
+        return True
+    except OSError:  # such as a folder that we may only read
+        return False
 
 
 def _lock_file(target: Path) -> Path:
-    return target.resolve().with_name(f".{target.resolve().name}.lock")
+    target = target.resolve()
+    return target.with_name(f".{target.name}.lock")
 
 
 def locked_by_first_process(target: Path) -> AbstractContextManager[None]:
     """Lock `target` in the first of a launcher's processes, and do nothing in the others."""
-    return locked(target, wait=False) if os.environ.get("RANK", "0") == "0" else nullcontext()
+    if os.environ.get("RANK", "0") == "0":
+        return locked(target, wait=False)
+    return nullcontext()

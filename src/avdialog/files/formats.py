@@ -23,6 +23,7 @@ def stamp(kind: str) -> dict[str, Any]:
 
 
 def check_stamp(record: Any, kind: str, path: Path) -> None:
+    """Refuse a record that is not of this kind, or that a later release wrote."""
     if not isinstance(record, dict) or record.get("format") != kind or not isinstance(record.get("version"), int):
         raise UserError(f"{path} does not describe an avdialog {kind}.")
     if record["version"] > VERSIONS[kind]:
@@ -39,7 +40,9 @@ def read_stamped(path: Path, kind: str) -> dict[str, Any]:
 
 
 def fingerprint(value: Any, length: int = 12) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:length]
+    """A short hash of a JSON value, whatever the order of its keys."""
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
 
 
 def read_pickle(path: Path, allowed: Mapping[str, Any] | None = None) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,8 +10,17 @@ import numpy as np
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.statistics import Statistic, mean_of
 
-ORDERS = 4
+ORDERS = 4  # n-grams have 1 to 4 words
 NGram = str  # its words, joined by spaces
+
+# The columns of `bleu_counts`
+_ANSWER_LENGTH = 0
+_REFERENCE_LENGTH = 1
+_NGRAMS = slice(2, 2 + ORDERS)
+_MATCHES = slice(2 + ORDERS, 2 + 2 * ORDERS)
+
+_ROUGE_BETA = 1.2
+_CIDER_SIGMA = 6
 
 
 class Sentence:
@@ -19,47 +28,64 @@ class Sentence:
 
     def __init__(self, words: Sequence[str]) -> None:
         self.words = words
-        self.counts: list[Counter[NGram]] = [
-            Counter(map(" ".join, zip(*(words[start:] for start in range(order)), strict=False)))
-            for order in range(1, ORDERS + 1)
-        ]
+        self.counts: list[Counter[NGram]] = []  # for each order
+        for order in range(1, ORDERS + 1):
+            shifted = [words[start:] for start in range(order)]
+            ngrams = zip(*shifted, strict=False)
+            self.counts.append(Counter(map(" ".join, ngrams)))
 
 
 def bleu_counts(answer: Sentence, references: Sequence[Sentence]) -> list[int]:
-    """The answer's length, the closest reference's, and for each order the n-grams and the matches."""
+    """The answer's length, the closest reference's, and for each order the n-grams and the clipped matches."""
     length = len(answer.words)
-    closest = min((len(reference.words) for reference in references), key=lambda other: (abs(other - length), other))
+    reference_lengths = [len(reference.words) for reference in references]
+    closest = min(reference_lengths, key=lambda other: (abs(other - length), other))  # the shorter wins a tie
+    ngrams = []
     matches = []
     for order, counts in enumerate(answer.counts):
-        theirs = [reference.counts[order] for reference in references]
-        matches.append(sum(min(count, max([other.get(gram, 0) for other in theirs])) for gram, count in counts.items()))
-    return [length, closest, *(max(0, length - order) for order in range(ORDERS)), *matches]
+        reference_counts = [reference.counts[order] for reference in references]
+        matched = 0
+        for gram, count in counts.items():
+            most_in_a_reference = max([other.get(gram, 0) for other in reference_counts])
+            matched += min(count, most_in_a_reference)
+        ngrams.append(max(0, length - order))
+        matches.append(matched)
+    return [length, closest, *ngrams, *matches]
 
 
 def bleu_from_counts(counts: np.ndarray, order: int = ORDERS) -> np.ndarray:
-    precisions = (counts[..., 2 + ORDERS :] + 1e-15) / (counts[..., 2 : 2 + ORDERS] + 1e-9)
-    length_ratio = (counts[..., 0] + 1e-15) / (counts[..., 1] + 1e-9)
-    return precisions[..., :order].prod(-1) ** (1 / order) * np.exp(np.minimum(0, 1 - 1 / length_ratio))
+    """BLEU = the geometric mean of the n-gram precisions · min(1, exp(1 - reference length / answer length)).
+
+    The tiny constants are the official program's.
+    """
+    precisions = (counts[..., _MATCHES] + 1e-15) / (counts[..., _NGRAMS] + 1e-9)
+    length_ratio = (counts[..., _ANSWER_LENGTH] + 1e-15) / (counts[..., _REFERENCE_LENGTH] + 1e-9)
+    brevity_penalty = np.exp(np.minimum(0, 1 - 1 / length_ratio))
+    return precisions[..., :order].prod(-1) ** (1 / order) * brevity_penalty
 
 
 def rouge_l(answer: Sentence, references: Sequence[Sentence]) -> float:
+    """(1 + β²) P R / (R + β² P), from the longest common subsequence. P and R are each the best over the references."""
     common = [_longest_common_subsequence(answer.words, reference.words) for reference in references]
     if not any(common):
         return 0.0
     precision = max(common) / len(answer.words)
     recall = max(length / len(other.words) for length, other in zip(common, references, strict=True) if length)
-    return (1 + 1.2**2) * precision * recall / (recall + 1.2**2 * precision)
+    return (1 + _ROUGE_BETA**2) * precision * recall / (recall + _ROUGE_BETA**2 * precision)
 
 
 def _longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> int:
-    """The LCS's length, by Allison and Dix (1986): a row of the usual table is kept as the bits of one integer."""
-    places: dict[str, int] = {}
+    """The LCS's length, by Allison and Dix (1986).
+
+    A row of the usual table is kept as one integer, whose bit i is set where the row rises at word i of `first`.
+    """
+    places: dict[str, int] = {}  # for each word, a bit for each place that it has in `first`
     for index, word in enumerate(first):
-        places[word] = places.get(word, 0) | 1 << index
+        places[word] = places.get(word, 0) | (1 << index)
     row = 0
     for word in second:
         candidates = places.get(word, 0) | row
-        row = candidates & ((candidates - (row << 1 | 1)) ^ candidates)
+        row = candidates & ((candidates - ((row << 1) | 1)) ^ candidates)
     return row.bit_count()
 
 
@@ -70,45 +96,61 @@ class NGramWeights:
         frequencies: Counter[NGram] = Counter()
         total = 0
         for sentences in documents:
-            frequencies.update(set().union(*(counts for sentence in sentences for counts in sentence.counts)))
+            grams: set[NGram] = set()
+            for sentence in sentences:
+                grams.update(*sentence.counts)
+            frequencies.update(grams)
             total += 1
-        self._unseen = math.log(total)
-        self._weights = {gram: self._unseen - math.log(count) for gram, count in frequencies.items() if count > 1}
+        # idf = log(documents) - log(max(1, frequency)). Most n-grams are in at most one document, and share one value.
+        self._rare_idf = math.log(total)
+        self._idf = {gram: self._rare_idf - math.log(count) for gram, count in frequencies.items() if count > 1}
 
     def vectors(self, sentence: Sentence) -> list[dict[NGram, float]]:
-        weight, unseen = self._weights.get, self._unseen
-        return [{gram: count * weight(gram, unseen) for gram, count in counts.items()} for counts in sentence.counts]
+        """The sentence's tf-idf vector for each order."""
+        idf = self._idf
+        rare_idf = self._rare_idf
+        vectors = []
+        for counts in sentence.counts:
+            vectors.append({gram: count * idf.get(gram, rare_idf) for gram, count in counts.items()})
+        return vectors
 
 
 def length_penalty(answer_length: np.ndarray | int, reference_length: np.ndarray | int) -> np.ndarray:
-    """CIDEr-D's Gaussian penalty. The official program counts a sentence's bigrams as its length."""
-    return np.exp(-((np.maximum(answer_length - 1, 0) - np.maximum(reference_length - 1, 0)) ** 2) / 72)
+    """CIDEr-D's exp(-(difference in length)² / 2σ²). The official program counts a sentence's bigrams as its length."""
+    difference = np.maximum(answer_length - 1, 0) - np.maximum(reference_length - 1, 0)
+    return np.exp(-(difference**2) / (2 * _CIDER_SIGMA**2))
 
 
 def cider(answer: Sentence, references: Sequence[Sentence], weights: NGramWeights) -> float:
-    ours = [(vector, math.hypot(*vector.values())) for vector in weights.vectors(answer)]
+    """CIDEr-D: 10 · the mean, over references and orders, of length penalty · min(a, r) · r / (|a| |r|).
+
+    a and r are the tf-idf vectors of the answer and of a reference.
+    """
+    vectors = weights.vectors(answer)
+    norms = [math.hypot(*vector.values()) for vector in vectors]
     similarities = []
     for reference in references:
         total = 0.0
-        for (vector, norm), other in zip(ours, weights.vectors(reference), strict=True):
-            if overlap := sum(min(vector[gram], other[gram]) * other[gram] for gram in vector if gram in other):
-                total += overlap / (norm * math.hypot(*other.values()))
+        for a, norm, r in zip(vectors, norms, weights.vectors(reference), strict=True):
+            overlap = sum(min(a[gram], r[gram]) * r[gram] for gram in a if gram in r)
+            if overlap:
+                total += overlap / (norm * math.hypot(*r.values()))
         similarities.append(total / ORDERS)
     penalties = length_penalty(len(answer.words), np.array([len(reference.words) for reference in references]))
     return 10 * float(penalties @ similarities) / len(references)
 
 
 def text_statistics(answers: Sequence[Sentence], references: Sequence[Sequence[Sentence]]) -> dict[str, Statistic]:
+    """BLEU-1 to 4, ROUGE-L and CIDEr-D, by their official names."""
     pairs = list(zip(answers, references, strict=True))
+    statistics = {}
     counts = np.array([bleu_counts(*pair) for pair in pairs], float)
+    for order in range(1, ORDERS + 1):
+        statistics[f"Bleu_{order}"] = Statistic(counts, partial(bleu_from_counts, order=order))
+    statistics["ROUGE_L"] = mean_of([rouge_l(*pair) for pair in pairs])
     weights = NGramWeights(references)
-    return {
-        **{
-            f"Bleu_{order}": Statistic(counts, partial(bleu_from_counts, order=order)) for order in range(1, ORDERS + 1)
-        },
-        "ROUGE_L": mean_of([rouge_l(*pair) for pair in pairs]),
-        "CIDEr": mean_of([cider(*pair, weights) for pair in pairs]),
-    }
+    statistics["CIDEr"] = mean_of([cider(*pair, weights) for pair in pairs])
+    return statistics
 
 
 def exact_statistic(answers: Sequence[str], references: Sequence[Sequence[str]]) -> Statistic:
@@ -122,25 +164,37 @@ def exact_statistic(answers: Sequence[str], references: Sequence[Sequence[str]])
 def agreement(sentences: Sequence[Sentence], metric: str, weights: NGramWeights | None) -> np.ndarray:
     """The matrix whose entry [i, j] is the score of sentence i with sentence j as its only reference."""
     if metric == "ROUGE_L":
-        return np.array([[rouge_l(answer, [other]) for other in sentences] for answer in sentences])
+        return _pairwise(rouge_l, sentences)
     if metric == "Bleu_4":
-        counts = np.array([[bleu_counts(answer, [other]) for other in sentences] for answer in sentences], float)
-        counts[..., [3, 4, 5, 7, 8, 9]] += 1  # Lin and Och's smoothing: most pairs of short answers share no 4-gram
+        counts = _pairwise(bleu_counts, sentences)
+        # Lin and Och's smoothing adds 1 to all orders but the first, as most pairs of short answers share no 4-gram.
+        counts[..., _NGRAMS][..., 1:] += 1
+        counts[..., _MATCHES][..., 1:] += 1
         return bleu_from_counts(counts)
     assert weights is not None
     return _pairwise_cider(sentences, weights)
 
 
+def _pairwise(function: Callable[[Sentence, list[Sentence]], object], sentences: Sequence[Sentence]) -> np.ndarray:
+    rows = []
+    for answer in sentences:
+        rows.append([function(answer, [reference]) for reference in sentences])
+    return np.array(rows, float)
+
+
 def _pairwise_cider(sentences: Sequence[Sentence], weights: NGramWeights) -> np.ndarray:
+    """`cider` for all pairs at once. It goes through the n-grams, so that pairs which share none cost nothing."""
+    all_vectors = [weights.vectors(sentence) for sentence in sentences]
     total = np.zeros((len(sentences), len(sentences)))
-    for vectors in zip(*map(weights.vectors, sentences), strict=True):
-        holders: dict[str, list[int]] = {}
+    for order in range(ORDERS):
+        vectors = [of_sentence[order] for of_sentence in all_vectors]
+        sentences_with: dict[NGram, list[int]] = {}
         for index, vector in enumerate(vectors):
             for gram in vector:
-                holders.setdefault(gram, []).append(index)
-        norms = np.array([np.sqrt(sum(weight**2 for weight in vector.values())) for vector in vectors])
+                sentences_with.setdefault(gram, []).append(index)
+        norms = np.sqrt([sum(weight**2 for weight in vector.values()) for vector in vectors])
         overlaps = np.zeros_like(total)
-        for gram, indices in holders.items():
+        for gram, indices in sentences_with.items():
             if len(indices) > 1:
                 values = np.array([vectors[index][gram] for index in indices])
                 overlaps[np.ix_(indices, indices)] += np.minimum.outer(values, values) * values
