@@ -38,18 +38,26 @@ def demo_command(args: Namespace) -> None:
     folder = args.out or Path("demo-video" if args.video else "demo")
     print(f"Making a synthetic corpus in {folder}. Its scores say nothing about real videos.", flush=True)
     make_demo_workspace(folder, args.video)
-    for command in ["-m avdialog extract data/videos"] * args.video + COMMANDS:
-        _run(command.split(), folder)
-    _print_examples(folder, (clips if args.video else corpus).TOPICS.values())
     if args.video:
-        print(
-            "\nA clip that is in no split: a {colour} {shape} moves {movement}, to a {tone} tone.".format(
-                **clips.NEW_FACTS
-            )
-        )
-        questions = [word for topic in clips.TOPICS.values() for word in ("--question", topic.question)]
-        _run(["-m", "avdialog", "chat", "--run", "models/mixer", "--video", clips.NEW_CLIP, *questions], folder)
+        _run(["-m", "avdialog", "extract", "data/videos"], folder)
+    for command in COMMANDS:
+        _run(command.split(), folder)
+    topics = clips.TOPICS if args.video else corpus.TOPICS
+    _print_examples(folder, topics.values())
+    if args.video:
+        _chat_about_new_clip(folder)
     print(f"\nOpen {folder / 'models/mixer/dstc7/report.html'}. In {folder}, the usual commands work.")
+
+
+def _chat_about_new_clip(folder: Path) -> None:
+    from avdialog.demo import clips
+
+    description = "a {colour} {shape} moves {movement}, to a {tone} tone".format(**clips.NEW_FACTS)
+    print(f"\nA clip that is in no split: {description}.")
+    arguments = ["-m", "avdialog", "chat", "--run", "models/mixer", "--video", clips.NEW_CLIP]
+    for topic in clips.TOPICS.values():
+        arguments += ["--question", topic.question]
+    _run(arguments, folder)
 
 
 def _run(arguments: list[str], folder: Path) -> None:

@@ -6,6 +6,7 @@ import inspect
 import io
 import logging
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -17,11 +18,21 @@ from avdialog.errors import Interrupted, UserError, place_in_plugin
 # Each command's module, which has the functions NAME_arguments and NAME_command. The latter's docstring is the help.
 COMMANDS = {
     "demo": "demo",
-    **dict.fromkeys(["init", "extract", "preprocess"], "data"),
-    **dict.fromkeys(["check", "train", "import-checkpoint"], "train"),
-    **dict.fromkeys(["evaluate", "score", "compare"], "evaluate"),
-    **dict.fromkeys(["runs", "table", "average", "export"], "runs"),
-    **dict.fromkeys(["chat", "serve"], "chat"),
+    "init": "data",
+    "extract": "data",
+    "preprocess": "data",
+    "check": "train",
+    "train": "train",
+    "import-checkpoint": "train",
+    "evaluate": "evaluate",
+    "score": "evaluate",
+    "compare": "evaluate",
+    "runs": "runs",
+    "table": "runs",
+    "average": "runs",
+    "export": "runs",
+    "chat": "chat",
+    "serve": "chat",
 }
 
 
@@ -44,8 +55,10 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"avdialog {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
-    for name, home in COMMANDS.items():
-        module, prefix = importlib.import_module(f"avdialog.cli.{home}"), name.replace("-", "_")
+    for name, module_name in COMMANDS.items():
+        module = importlib.import_module(f"avdialog.cli.{module_name}")
+        prefix = name.replace("-", "_")
+        add_arguments = getattr(module, f"{prefix}_arguments")
         execute = getattr(module, f"{prefix}_command")
         summary, _, example = (inspect.getdoc(execute) or "").partition("\n\n")
         command = commands.add_parser(
@@ -56,8 +69,8 @@ def make_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        command.register("action", None, _StoreOnce)
-        getattr(module, f"{prefix}_arguments")(command)
+        command.register("action", None, _StoreOnce)  # the default action of its flags
+        add_arguments(command)
         command.add_argument("--traceback", action="store_true", help="show the stack of any error")
         command.set_defaults(execute=execute, parser=command)
     return parser
@@ -65,10 +78,12 @@ def make_parser() -> argparse.ArgumentParser:
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     args, rest = make_parser().parse_known_args(arguments)
-    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+    if not rest:
+        return args
+    # Overrides may come between the flags, and argparse leaves all but their first group over.
+    if not hasattr(args, "overrides") or any(word.startswith("-") for word in rest):
         args.parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:  # settings may come between the flags
-        args.overrides += rest
+    args.overrides += rest
     return args
 
 
@@ -81,17 +96,18 @@ def run(arguments: Sequence[str]) -> int:
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         return stop.exit_code
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail too
+        return 128 + signal.SIGPIPE
     except (Exception, KeyboardInterrupt) as error:
-        if (message := _message(error)) is None:
+        message = _message(error)
+        if message is None:
             raise
         if "--traceback" in arguments:
             traceback.print_exc()
         if isinstance(error, KeyboardInterrupt):
             print(message, file=sys.stderr)
-            return 130
+            return 128 + signal.SIGINT
         print(f"error: {message}{place_in_plugin(error)}", file=sys.stderr)
         return 2
     return 0
@@ -110,10 +126,16 @@ def _message(error: BaseException) -> str | None:
 
 
 def main(command: str | None = None) -> None:
-    sys.exit(run([command, *sys.argv[1:]] if command else sys.argv[1:]))
+    """Run the command line. Scripts such as `train.py` name their `command`."""
+    arguments = sys.argv[1:]
+    if command:
+        arguments = [command, *arguments]
+    sys.exit(run(arguments))
 
 
 class _Messages(logging.Handler):
+    """Prints log messages on standard error, without breaking a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
@@ -126,7 +148,8 @@ def _set_up_output() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not set to UTF-8
     log = logging.getLogger("avdialog")
     log.handlers = [_Messages()]
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    is_first_process = os.environ.get("RANK", "0") == "0"
+    log.setLevel(logging.INFO if is_first_process else logging.ERROR)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -36,6 +36,7 @@ _HARMLESS: list[Any] = [
 
 
 def import_checkpoint(checkpoint: Path, model_config: Path, out: Path) -> Run:
+    """Write a run at `out` with the checkpoint's weights. Below, "theirs" is the published program's."""
     check_free(out)
     config = read_json(model_config)
     settings = _settings(config, model_config)
@@ -50,15 +51,15 @@ def import_checkpoint(checkpoint: Path, model_config: Path, out: Path) -> Run:
         ours = {name: _convert(name, theirs, settings) for name in saved_tensors(model)}
     except KeyError as error:
         raise UserError(f"{checkpoint} lacks the weight {error}. Is {model_config} its configuration?") from error
-    if layers := [
-        name for name in theirs if name.startswith("model.") and f"backbone.{name}" not in model.state_dict()
-    ]:
-        raise UserError(f"{checkpoint} has weights that {model_config} has no place for: {some_of(layers, 3)}.")
-    if not torch.equal(theirs.get("lm_head.weight", theirs["model.shared.weight"]), theirs["model.shared.weight"]):
+    our_names = model.state_dict().keys()
+    left_over = [name for name in theirs if name.startswith("model.") and f"backbone.{name}" not in our_names]
+    if left_over:
+        raise UserError(f"{checkpoint} has weights that {model_config} has no place for: {some_of(left_over, 3)}.")
+    if "lm_head.weight" in theirs and not torch.equal(theirs["lm_head.weight"], theirs["model.shared.weight"]):
         raise UserError(f"{checkpoint}: lm_head.weight differs from the embeddings, to which BART ties it.")
     load_strictly(model, ours, checkpoint)
-    with replacing(out) as draft:
-        run = Run.create(draft, blueprint, imported_from=checkpoint.name)
+    with replacing(out) as temporary:
+        run = Run.create(temporary, blueprint, imported_from=checkpoint.name)
         write_checkpoint(run.path("best"), saved_tensors(model), {})
     return Run(out)
 
@@ -73,17 +74,27 @@ def _settings(config: Any, path: Path) -> Settings:
     if config.get("gnn_type", "appnp") != "appnp":
         raise UserError(f"{path}: only checkpoints with gnn_type = appnp can be imported.")
     values = {key: config[key] for key in MODEL_ALIASES if key in config}
-    stages = {(True, True): "both", (True, False): "local", (False, True): "global"}.get(
-        (bool(config.get("use_elbo_local", True)), bool(config.get("use_elbo_global", True)))
-    )
-    values["mixer"] = {"stages": stages} if stages else {"kind": "knn"}
+    values["mixer"] = _mixer_settings(config)
     values["backbone"] = {"name": "facebook/bart-large" if config["d_model"] == 1024 else TOKENIZER}
     values["input"] = {"max_length": min(1024, config.get("max_position_embeddings", 1024))}
     return from_layers([Layer(str(path), values)])
 
 
+def _mixer_settings(config: dict[str, Any]) -> dict[str, str]:
+    """In the published program, switching a stage's elbo off removes that stage."""
+    has_local = config.get("use_elbo_local", True)
+    has_global = config.get("use_elbo_global", True)
+    if has_local and has_global:
+        return {"stages": "both"}
+    if has_local:
+        return {"stages": "local"}
+    if has_global:
+        return {"stages": "global"}
+    return {"kind": "knn"}
+
+
 def _bart_config(config: dict[str, Any], path: Path) -> BartConfig:
-    """BART's own entries; the generation settings are left behind."""
+    """The entries that describe BART itself, without those for the mixer and for generation."""
     known = BartConfig().to_dict().keys() - {"forced_eos_token_id"}
     try:
         return BartConfig.from_dict({key: value for key, value in config.items() if key in known})
@@ -105,23 +116,30 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
     weights = content.get("model_state_dict", content) if isinstance(content, dict) else None
     if not isinstance(weights, dict) or not all(isinstance(weight, Tensor) for weight in weights.values()):
         raise UserError(f"{path} has no model_state_dict.")
-    return {name.removeprefix("module."): weight for name, weight in weights.items()}
+    return {name.removeprefix("module."): weight for name, weight in weights.items()}  # DDP adds that prefix
 
 
 def _fold_batch_norms(weights: dict[str, Tensor]) -> None:
-    """Fold each MLP's batch norm, which in evaluation is a scale and a shift, into the linear layer after it."""
-    for mlp in [
-        name.removesuffix("batch_norms.0.running_var") for name in weights if name.endswith("batch_norms.0.running_var")
-    ]:
-        if f"{mlp}fcs.1.weight" not in weights:
+    """Fold each MLP's batch norm, which in evaluation is a scale and a shift, into the linear layer after it.
+
+    W (scale · x + shift) + b = (W · scale) x + (W shift + b)
+    """
+    ending = "batch_norms.0.running_var"
+    mlps = [name.removesuffix(ending) for name in weights if name.endswith(ending)]
+    for mlp in mlps:
+        norm = f"{mlp}batch_norms.0"
+        linear = f"{mlp}fcs.1"
+        if f"{linear}.weight" not in weights:  # an MLP of one layer
             continue
-        gain, offset, mean, variance = (
-            weights[f"{mlp}batch_norms.0.{part}"].double() for part in ("weight", "bias", "running_mean", "running_var")
-        )
+        gain = weights[f"{norm}.weight"].double()
+        offset = weights[f"{norm}.bias"].double()
+        mean = weights[f"{norm}.running_mean"].double()
+        variance = weights[f"{norm}.running_var"].double()
         scale = gain / (variance + BATCH_NORM_EPSILON).sqrt()
-        weight = weights[f"{mlp}fcs.1.weight"].double()
-        weights[f"{mlp}fcs.1.bias"] = weights[f"{mlp}fcs.1.bias"] + weight @ (offset - mean * scale)
-        weights[f"{mlp}fcs.1.weight"] = weight * scale
+        shift = offset - mean * scale
+        weight = weights[f"{linear}.weight"].double()
+        weights[f"{linear}.bias"] = weights[f"{linear}.bias"] + weight @ shift
+        weights[f"{linear}.weight"] = weight * scale
 
 
 def _convert(name: str, theirs: dict[str, Tensor], settings: Settings) -> Tensor:
@@ -130,18 +148,30 @@ def _convert(name: str, theirs: dict[str, Tensor], settings: Settings) -> Tensor
         return theirs[name.removeprefix("backbone.")]
     if name.startswith("projections."):
         _, index, kind = name.split(".")
-        return theirs[f"{list(settings.streams)[int(index)]}_linear.{kind}"]
-    network, part, rest = name.replace("mixer.gnn", "mixer.global_posterior.gnn").split(".", 4)[2:]
-    stage, role = network.split("_")
-    prefix = f"{'q' if role == 'posterior' else 'p'}net_{stage}"
-    if part == "mlp":
-        index, kind = rest.split(".")
-        rest = f"fcs.{min(int(index), 1)}.{kind}"
-    rest = rest.replace("project.", "fc.")
-    if stage == "global":
-        names = [f"{prefix}.{part.replace('learner', 'graph_learner_')}.{rest}"]
-    else:
-        module = f"mm_graph_learners_{part[-1]}" if part.startswith("learner") else f"mm_{part}_modules"
-        names = [f"{prefix}.{module}.{index}.{rest}" for index in range(len(settings.state_tokens))]
-    stacked = torch.stack([theirs[name] for name in names])
+        stream = list(settings.streams)[int(index)]
+        return theirs[f"{stream}_linear.{kind}"]
+    # They have a module for each modality. Our `GroupedLinear` stacks those, each as [in, out].
+    their_names = _their_mixer_names(name, modalities=len(settings.state_tokens))
+    stacked = torch.stack([theirs[their_name] for their_name in their_names])
     return stacked.mT if name.endswith(".weight") else stacked
+
+
+def _their_mixer_names(name: str, modalities: int) -> list[str]:
+    """Their names for one of our mixer's weights: one in the global stage, and one for each modality in the local.
+
+    `tracker.mixer.local_prior.learner1.project.weight` is `pnet_local.mm_graph_learners_1.0.fc.weight` and so on.
+    """
+    name = name.replace("mixer.gnn", "mixer.global_posterior.gnn")  # where they keep the kNN ablation's GNN
+    network, module, weight = name.removeprefix("tracker.mixer.").split(".", 2)
+    stage, role = network.split("_")
+    their_network = f"qnet_{stage}" if role == "posterior" else f"pnet_{stage}"
+    if module == "mlp":  # we number all its layers, and they only the linear ones
+        index, kind = weight.split(".")
+        weight = f"fcs.{min(int(index), 1)}.{kind}"
+    weight = weight.replace("project.", "fc.")
+
+    if stage == "global":
+        their_module = module.replace("learner", "graph_learner_")
+        return [f"{their_network}.{their_module}.{weight}"]
+    their_module = f"mm_graph_learners_{module[-1]}" if module.startswith("learner") else f"mm_{module}_modules"
+    return [f"{their_network}.{their_module}.{index}.{weight}" for index in range(modalities)]

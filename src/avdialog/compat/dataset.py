@@ -57,39 +57,50 @@ def build_input_from_segments(
 ) -> dict[str, list[int]]:
     """The text part of the input, and the labels. `history_orig` ends with the question."""
     questions = list(history_orig[::2])
-    dialog = TokenDialog(questions, [*history_orig[1::2], reply], [], [])
-    joined = [] if drop_caption else [token for part in caption for token in part]
-    example, _ = _text_layout(tokenizer, add_state_tokens).arrange(dialog, 0, [len(questions) - 1], [], joined)
+    answers = [*history_orig[1::2], reply]
+    dialog = TokenDialog(questions, answers, [], [])
+    caption_ids = []
+    if not drop_caption:
+        for part in caption:
+            caption_ids += part
+    layout = _text_layout(tokenizer, add_state_tokens)
+    example, _ = layout.arrange(dialog, first=0, turns=[len(questions) - 1], streams=[], caption=caption_ids)
     return {"input_ids": example.ids, "lm_labels": example.labels}
 
 
 def _turns(source: Source, tokenizer: Any) -> list[tuple[Dialog, dict[str, Any]]]:
-    vocabulary, settings = _vocabulary(tokenizer), source.settings
-    layout, most = BartLayout(settings, vocabulary), settings.dataset.max_examples
+    """Each turn that is asked: its dialog, and its token ids under the published program's keys."""
+    vocabulary = _vocabulary(tokenizer)
+    settings = source.settings
+    layout = BartLayout(settings, vocabulary)
+    limit = settings.dataset.max_examples
     turns = []
     for dialog in source.dialogs:
         ids = vocabulary.encode_dialog(dialog)
         caption = settings.input.descriptions(ids.caption, ids.summary)
         for turn in range(dialog.first_asked, len(dialog.turns)):
-            rounds = [
-                part for n in range(layout.first_round(turn), turn) for part in (ids.questions[n], ids.answers[n])
-            ]
+            history = []
+            for earlier in range(layout.first_round(turn), turn):
+                history += [ids.questions[earlier], ids.answers[earlier]]
+            history.append(ids.questions[turn])
             answer = vocabulary.encode(UNDISCLOSED) if ids.answers[turn] is None else ids.answers[turn]
-            history = [*rounds, ids.questions[turn]]
             turns.append((dialog, {"vid": dialog.video, "history": history, "answer": answer, "caption": caption}))
-        if most and len(turns) >= most:
+        if limit and len(turns) >= limit:
             break
-    return turns[:most]
+    return turns[:limit]
 
 
 def get_dataset(config: Mapping[str, Any], split: Split, tokenizer: Any) -> tuple[list[Any], dict[str, dict[str, str]]]:
     """Each turn's ids, and each stream's file for each video."""
     settings = _settings(config)
     source = Source(settings, split)
-    paths = {
-        name: {video: str(location.path) for video in source.videos if (location := files.find(video))}
-        for name, files in source.features.files.items()
-    }
+    paths: dict[str, dict[str, str]] = {}
+    for stream, files in source.features.files.items():
+        paths[stream] = {}
+        for video in source.videos:
+            location = files.find(video)
+            if location:
+                paths[stream][video] = str(location.path)
     return [turn for _, turn in _turns(source, tokenizer)], paths
 
 
@@ -97,7 +108,8 @@ class AVSDDataset(Dataset[tuple[Any, ...]]):
     """The published dataset class. Items hold whole arrays, so they come from the feature files or the pickles."""
 
     def __init__(self, config: Mapping[str, Any], split: Split) -> None:
-        self.config, self.split = config, split
+        self.config = config
+        self.split = split
         self._settings = _settings(config)
         self.tokenizer = load_tokenizer(TOKENIZER)
         self.vocab_size = len(_vocabulary(self.tokenizer))
@@ -115,38 +127,47 @@ class AVSDDataset(Dataset[tuple[Any, ...]]):
             turn["caption"], turn["history"], turn["answer"], self.tokenizer, settings.state_tokens, dropped
         )
         length = len(text["input_ids"])
-        question = length - len(turn["history"][-1]) - 1 - settings.state_tokens
+        question_length = len(turn["history"][-1]) + 1  # with its </s>
+        if settings.state_tokens:
+            question_length += 1
+        question_start = length - question_length
         problems = Problems()
-        # Their settings give no widths.
+        # The published settings give no widths to check.
         streams = [rows for rows, _ in self._source.features.read(dialog, problems, any_width=True)]
         if len(problems):
             raise UserError(self._source.features.describe(problems, 1))
-        ids, labels = torch.tensor(text["input_ids"]), torch.tensor(text["lm_labels"])
-        return ids, labels, [0, question], [question, length], *streams, dialog.video
+        ids = torch.tensor(text["input_ids"])
+        labels = torch.tensor(text["lm_labels"])
+        return ids, labels, [0, question_start], [question_start, length], *streams, dialog.video
 
     def collate_fn(self, items: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
-        """The published batch: streams get its least row count, and intervals include their state token."""
+        """The published batch. All streams are resampled to the batch's shortest, and intervals include state tokens."""
         ids, labels, histories, questions, *streams, _ = zip(*items, strict=True)
-        rows = min(self._settings.input.rows, *(len(array) for stream in streams for array in stream))
+        rows = self._settings.input.rows
+        for arrays in streams:
+            rows = min(rows, *map(len, arrays))
+
         layout = BartLayout(self._settings, _vocabulary(self.tokenizer))
-        video = [token for state in layout.stream_states for token in state + [layout.placeholder_id] * rows]
-        starts = list(range(0, len(video), len(video) // len(streams)))
+        video: list[int] = []  # the ids that stand for the streams, in front of the text
+        stream_intervals = []
+        for state in layout.stream_states:
+            start = len(video)
+            video += state + [layout.placeholder_id] * rows
+            stream_intervals.append([start, len(video)])
         video_ids = torch.tensor([video] * len(items))
         input_ids = pad_sequence(list(ids), batch_first=True, padding_value=layout.pad_id)
 
-        def resampled(stream: Sequence[Any]) -> torch.Tensor:
-            return torch.from_numpy(np.stack([resample(np.asarray(array), rows) for array in stream])).float()
-
-        return {
-            "input_ids": input_ids,
-            "video_place_holder_ids": video_ids,
-            **dict(zip(self._settings.streams, map(resampled, streams), strict=True)),
-            "lm_labels": pad_sequence(list(labels), batch_first=True, padding_value=IGNORED),
-            "input_mask": torch.cat([video_ids, input_ids], dim=1) != layout.pad_id,
-            **{name: [*span] for name, *span in zip(_INTERVALS, starts, [*starts[1:], len(video)], strict=True)},
-            "history_intervals": [[len(video) + end for end in span] for span in histories],
-            "question_intervals": [[len(video) + end for end in span] for span in questions],
-            "vis_state_vector_idx": starts,
-            "history_state_vector_idx": [len(video) + 1] * len(items),
-            "question_state_vector_idx": [len(video) + start for start, _ in questions],
-        }
+        text_start = len(video)
+        batch: dict[str, Any] = {"input_ids": input_ids, "video_place_holder_ids": video_ids}
+        for name, arrays in zip(self._settings.streams, streams, strict=True):
+            resampled = [resample(np.asarray(array), rows) for array in arrays]
+            batch[name] = torch.from_numpy(np.stack(resampled)).float()
+        batch["lm_labels"] = pad_sequence(list(labels), batch_first=True, padding_value=IGNORED)
+        batch["input_mask"] = torch.cat([video_ids, input_ids], dim=1) != layout.pad_id
+        batch.update(zip(_INTERVALS, stream_intervals, strict=True))
+        batch["history_intervals"] = [[text_start + start, text_start + end] for start, end in histories]
+        batch["question_intervals"] = [[text_start + start, text_start + end] for start, end in questions]
+        batch["vis_state_vector_idx"] = [start for start, _ in stream_intervals]
+        batch["history_state_vector_idx"] = [text_start + 1] * len(items)  # after <s>
+        batch["question_state_vector_idx"] = [text_start + start for start, _ in questions]
+        return batch

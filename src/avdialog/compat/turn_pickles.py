@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from avdialog.config.settings import Split
+from avdialog.data.batch import IGNORED
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError
 from avdialog.files.formats import read_pickle
@@ -46,6 +47,7 @@ class _Array:
 
 
 def _empty_array(*_: Any) -> np.ndarray:
+    """Stands for numpy's `_reconstruct`: the pickle goes on to fill the array that this gives."""
     return np.empty(0)
 
 
@@ -57,24 +59,31 @@ _ALLOWED = {
     "numpy.dtype": _plain_dtype,
     "numpy.ndarray": _Array,
     "_codecs.encode": lambda text, _: text.encode("latin1"),  # how protocol 2 writes bytes
-    **{f"numpy.{core}.multiarray._reconstruct": _empty_array for core in ("core", "_core")},
-    **{f"numpy.{core}.numeric._frombuffer": _numpy.numeric._frombuffer for core in ("core", "_core")},
+    # numpy 1 calls the module `core`, and numpy 2 `_core`.
+    "numpy.core.multiarray._reconstruct": _empty_array,
+    "numpy._core.multiarray._reconstruct": _empty_array,
+    "numpy.core.numeric._frombuffer": _numpy.numeric._frombuffer,
+    "numpy._core.numeric._frombuffer": _numpy.numeric._frombuffer,
 }
 
 
 def turn_files(folder: Path) -> list[Path]:
-    files = sorted((path for path in folder.glob("*.pkl") if path.stem.isdecimal()), key=lambda path: int(path.stem))
+    """The folder's numbered pickles, in order."""
+    files = [path for path in folder.glob("*.pkl") if path.stem.isdecimal()]
+    files.sort(key=lambda path: int(path.stem))
     if not files:
         raise UserError(f"{folder} holds no pickles named 1.pkl, 2.pkl and so on.")
-    if (lacking := int(files[-1].stem) - len(files)) > 0:
-        raise UserError(f"{folder} goes up to {files[-1].name}, but {lacking} of the pickles before it are missing.")
+    missing = int(files[-1].stem) - len(files)
+    if missing > 0:
+        raise UserError(f"{folder} goes up to {files[-1].name}, but {missing} of the pickles before it are missing.")
     return files
 
 
 def read_turn(path: Path) -> dict[str, Any]:
     turn = read_pickle(path, _ALLOWED)
     fields = turn if isinstance(turn, dict) else {}
-    if "vid" not in fields or not all(torch.is_tensor(fields.get(key)) for key in ("input_ids", "lm_labels")):
+    has_tensors = torch.is_tensor(fields.get("input_ids")) and torch.is_tensor(fields.get("lm_labels"))
+    if "vid" not in fields or not has_tensors:
         raise UserError(
             f"{path} is not a turn of the published program: it needs the tensors input_ids and lm_labels, and vid."
         )
@@ -85,17 +94,18 @@ class TurnPicklesTask(AvsdTask):
     """AVSD from a folder of pickles. A split that is a file is read as ordinary dialogs."""
 
     def read(self, source: Path) -> Iterable[Dialog]:
-        return _read_pickles(source, self.file_split) if source.is_dir() else super().read(source)
+        if source.is_dir():
+            return _read_pickles(source, self.file_split)
+        return super().read(source)
 
 
 def _read_pickles(source: Path, split: Split) -> Iterator[Dialog]:
-    """The folder's dialogs, with consecutive turns joined into one."""
+    """The folder's dialogs. Consecutive turns are joined into one dialog, except in a test split."""
     vocabulary = Vocabulary(load_tokenizer(TOKENIZER))
     current = None
     for path in turn_files(source):
         dialog = _as_dialog(path, vocabulary)
-        history = dialog.turns[:-1] if split != "test" else ()
-        if current and history and _same_video(current, dialog) and current.turns[-len(history) :] == history:
+        if current and split != "test" and _continues(current, dialog):
             current = replace(current, turns=(*current.turns, dialog.turns[-1]))
             continue
         if current:
@@ -105,34 +115,48 @@ def _read_pickles(source: Path, split: Split) -> Iterator[Dialog]:
         yield current
 
 
-def _same_video(first: Dialog, second: Dialog) -> bool:
-    return (first.video, first.caption, first.summary) == (second.video, second.caption, second.summary)
+def _continues(earlier: Dialog, later: Dialog) -> bool:
+    """Whether `later` is the next turn of `earlier`: about the same video, with its last turns as history."""
+    if (earlier.video, earlier.caption, earlier.summary) != (later.video, later.caption, later.summary):
+        return False
+    history = later.turns[:-1]
+    return len(history) > 0 and earlier.turns[-len(history) :] == history
 
 
 def _as_dialog(path: Path, vocabulary: Vocabulary) -> Dialog:
     """`<s> <s4> [caption </s>] (</s> question </s> answer)* </s> <s5> question </s>`, taken apart."""
     turn = read_turn(path)
-    end, states = vocabulary.tokenizer.eos_token_id, vocabulary.added_ids
-    pieces: list[list[int]] = [[]]
-    for token in turn["input_ids"].flatten().tolist()[1:]:
+    input_ids = turn["input_ids"].flatten().tolist()
+    end = vocabulary.tokenizer.eos_token_id
+    state_tokens = vocabulary.added_ids
+    pieces: list[list[int]] = [[]]  # what stands between the </s>
+    for token in input_ids[1:]:
         if token == end:
             pieces.append([])
-        elif token not in states:
+        elif token not in state_tokens:
             pieces[-1].append(token)
-    caption, utterances = pieces[0], pieces[2 if pieces[0] else 1 : -1]
-    if len(utterances) % 2 == 0 or min(turn["input_ids"].flatten().tolist()) < 0:
+    caption_ids = pieces[0]
+    first_utterance = 2 if caption_ids else 1  # a caption's own </s> leaves an empty piece after it
+    utterances = pieces[first_utterance:-1]
+    if len(utterances) % 2 == 0 or min(input_ids) < 0:
         raise UserError(f"{path}: input_ids is not a caption, rounds of history and a question.")
-    labels = [token for token in turn["lm_labels"].flatten().tolist() if token not in (end, -100)]
+
+    labels = [token for token in turn["lm_labels"].flatten().tolist() if token not in (end, IGNORED)]
     texts = [vocabulary.decode(ids) for ids in [*utterances, labels]]
-    turns = tuple(Turn(q, None if a == UNDISCLOSED else a) for q, a in zip(texts[::2], texts[1::2], strict=True))
-    caption_text, summary = _caption_and_summary(caption, vocabulary)
-    return Dialog(str(turn["vid"]), turns, caption_text, summary, len(turns) - 1, partial(_streams, path))
+    turns = []
+    for question, answer in zip(texts[::2], texts[1::2], strict=True):
+        turns.append(Turn(question, None if answer == UNDISCLOSED else answer))
+    caption, summary = _caption_and_summary(caption_ids, vocabulary)
+    return Dialog(
+        str(turn["vid"]), tuple(turns), caption, summary, first_asked=len(turns) - 1, features=partial(_streams, path)
+    )
 
 
 def _caption_and_summary(ids: list[int], vocabulary: Vocabulary) -> tuple[str, str]:
-    """Split ids that were tokenised apart and joined, at a cut where tokenising gives the same ids again."""
+    """The two texts whose ids the published program joined. The cut is the last that gives the same ids again."""
     for cut in range(len(ids), -1, -1):
-        caption, summary = vocabulary.decode(ids[:cut]), vocabulary.decode(ids[cut:])
+        caption = vocabulary.decode(ids[:cut])
+        summary = vocabulary.decode(ids[cut:])
         if vocabulary.encode(caption) + vocabulary.encode(summary) == ids:
             return caption, summary
     return vocabulary.decode(ids), ""

@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from avdialog.demo.corpus import Asked, Topic, write_test, write_training
+from avdialog.demo.corpus import HeldOutQuestion, Topic, video_id, write_test, write_training
 from avdialog.extract.video import import_av
 from avdialog.progress import progress_bar
 
-SECONDS, FRAME_RATE, SAMPLE_RATE, SIDE = 2, 12, 16000, 160
+SECONDS = 2
+FRAME_RATE = 12
+SAMPLE_RATE = 16000
+SIDE = 160  # of a frame, in pixels
 NEW_CLIP = "new_clip.mp4"
 
 COLOURS = {"red": (230, 40, 40), "green": (40, 200, 70), "blue": (60, 110, 255), "yellow": (240, 220, 40)}
@@ -30,23 +33,29 @@ def write_corpus(folder: Path, train: int = 400, val: int = 20, test: int = 60) 
     """Write `data/videos/`, `data/raw/` and a clip that is in no split. Give the training text."""
     rng = np.random.default_rng(0)
     dialogs: dict[str, list[dict[str, Any]]] = {"train": [], "val": [], "test": []}
-    videos = [(split, n) for split, size in zip(dialogs, (train, val, test), strict=True) for n in range(size)]
-    for split, number in progress_bar("Drawing", "clip", videos):
-        name = f"{split[:2].upper()}{number:04}"
+    videos = []
+    for split, size in {"train": train, "val": val, "test": test}.items():
+        videos += [(split, video_id(split, number)) for number in range(size)]
+    for split, name in progress_bar("Drawing", "clip", videos):
         facts = {key: str(rng.choice(topic.values)) for key, topic in TOPICS.items()}
         write_clip(folder / f"data/videos/{name}.mp4", facts, rng)
         turns = [_turn(str(key), facts, rng, split) for key in rng.permutation(list(TOPICS))]
         dialogs[split].append({"image_id": name, "dialog": turns})
     write_clip(folder / NEW_CLIP, NEW_FACTS, rng)
-    asked = [Asked(d, n, [turn["answer"]]) for d in dialogs["test"] for n, turn in enumerate(d["dialog"])]
-    write_test(folder / "data/raw", 7, asked)
+
+    questions = []
+    for dialog in dialogs["test"]:
+        for index, turn in enumerate(dialog["dialog"]):
+            questions.append(HeldOutQuestion(dialog, index, [turn["answer"]]))
+    write_test(folder / "data/raw", 7, questions)
     return write_training(folder / "data/raw", dialogs["train"], dialogs["val"])
 
 
 def _turn(key: str, facts: dict[str, str], rng: np.random.Generator, split: str) -> dict[str, str]:
     question = TOPICS[key].question
-    if split == "train":  # as people type it
-        question = str(rng.choice([question, question.lower()])).replace("?", str(rng.choice(["?", " ?", ""])))
+    if split == "train":  # in the various ways that people type it
+        question = str(rng.choice([question, question.lower()]))
+        question = question.replace("?", str(rng.choice(["?", " ?", ""])))
         question = question.replace("colour", str(rng.choice(["colour", "color"])))
     return {"question": question, "answer": TOPICS[key].answer.format(facts[key])}
 
@@ -54,12 +63,12 @@ def _turn(key: str, facts: dict[str, str], rng: np.random.Generator, split: str)
 def write_clip(path: Path, facts: dict[str, str], rng: np.random.Generator) -> None:
     av = import_av()
     path.parent.mkdir(parents=True, exist_ok=True)
-    radius, centre = rng.uniform(24, 32), SIDE / 2 + rng.uniform(-14, 14, 2)
+    radius = rng.uniform(24, 32)
+    centre = SIDE / 2 + rng.uniform(-14, 14, 2)
     travel = rng.uniform(45, 65) * np.array(MOVES[facts["movement"]])
-    colour, background = np.array(COLOURS[facts["colour"]]) * rng.uniform(0.85, 1), rng.uniform(10, 45)
-    instants = np.arange(SECONDS * SAMPLE_RATE) / SAMPLE_RATE
-    tone = rng.uniform(0.2, 0.6) * np.sin(2 * np.pi * TONES[facts["tone"]] * rng.uniform(0.93, 1.07) * instants)
-    samples = (tone + 0.01 * rng.normal(size=len(tone))).astype(np.float32)
+    colour = np.array(COLOURS[facts["colour"]]) * rng.uniform(0.85, 1)
+    background = rng.uniform(10, 45)
+    samples = _noisy_tone(TONES[facts["tone"]], rng)
 
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
         picture = container.add_stream("libx264", FRAME_RATE, width=SIDE, height=SIDE)
@@ -69,12 +78,29 @@ def write_clip(path: Path, facts: dict[str, str], rng: np.random.Generator) -> N
             pixels = np.where(inside[..., None], colour, background).astype(np.uint8)
             container.mux(picture.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-        frame.sample_rate, frame.pts = SAMPLE_RATE, 0
-        container.mux([*sound.encode(frame), *sound.encode(), *picture.encode()])
+        frame.sample_rate = SAMPLE_RATE
+        frame.pts = 0
+        container.mux(sound.encode(frame))
+        # With no frame, an encoder gives up what it still holds.
+        container.mux(sound.encode())
+        container.mux(picture.encode())
+
+
+def _noisy_tone(hertz: float, rng: np.random.Generator) -> np.ndarray:
+    loudness = rng.uniform(0.2, 0.6)
+    detuning = rng.uniform(0.93, 1.07)
+    times = np.arange(SECONDS * SAMPLE_RATE) / SAMPLE_RATE
+    tone = loudness * np.sin(2 * np.pi * hertz * detuning * times)
+    return (tone + 0.01 * rng.normal(size=len(tone))).astype(np.float32)
 
 
 def _shape(shape: str, centre: np.ndarray, radius: float) -> np.ndarray:
-    y, x = (np.mgrid[:SIDE, :SIDE] - centre[::-1, None, None]) / radius
+    """Whether each pixel is inside the shape."""
+    rows, columns = np.mgrid[:SIDE, :SIDE]
+    x = (columns - centre[0]) / radius
+    y = (rows - centre[1]) / radius
     if shape == "circle":
         return x**2 + y**2 < 1
-    return np.maximum(abs(x), abs(y)) < 0.9 if shape == "square" else (abs(x) < (y + 1) * 0.6) & (y < 0.9)
+    if shape == "square":
+        return np.maximum(abs(x), abs(y)) < 0.9
+    return (abs(x) < (y + 1) * 0.6) & (y < 0.9)  # a triangle that points up

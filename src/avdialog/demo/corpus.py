@@ -22,16 +22,18 @@ class Topic(NamedTuple):
     values: list[str]
 
 
-class Asked(NamedTuple):
+class HeldOutQuestion(NamedTuple):
     """A test question: a turn of a dialog, with its references."""
 
     dialog: dict[str, Any]
     turn: int
     references: list[str]
 
-    def up_to_it(self, answer: Any, **more: Any) -> dict[str, Any]:
-        *history, last = self.dialog["dialog"][: self.turn + 1]
-        return self.dialog | {"dialog": [*history, last | {"answer": answer, **more}]}
+    def as_dialog(self, answer: Any, **more_fields: Any) -> dict[str, Any]:
+        """The dialog up to this question, with `answer` as its last answer."""
+        turns = self.dialog["dialog"]
+        last = turns[self.turn] | {"answer": answer, **more_fields}
+        return self.dialog | {"dialog": [*turns[: self.turn], last]}
 
 
 def write_dialogs(path: Path, dialogs: list[dict[str, Any]]) -> None:
@@ -42,17 +44,31 @@ def write_training(raw: Path, train: list[dict[str, Any]], val: list[dict[str, A
     """Write the training and validation dialogs, and give the training text."""
     write_dialogs(raw / "train_set4DSTC7-AVSD.json", train)
     write_dialogs(raw / "valid_set4DSTC7-AVSD.json", val)
-    described = [dialog.get(key, "") for dialog in train for key in ("caption", "summary")]
-    return described + [text for dialog in train for turn in dialog["dialog"] for text in turn.values()]
+    descriptions = []
+    utterances = []
+    for dialog in train:
+        descriptions += [dialog.get("caption", ""), dialog.get("summary", "")]
+        for turn in dialog["dialog"]:
+            utterances += [turn["question"], turn["answer"]]
+    return descriptions + utterances
 
 
-def write_test(raw: Path, dstc: int, questions: list[Asked]) -> None:
-    """The questions of DSTC7 or 8, and their references in COCO's layout."""
-    write_dialogs(raw / f"test_set4DSTC{dstc}-AVSD.json", [asked.up_to_it(UNDISCLOSED) for asked in questions])
-    images = [{"name": f"{asked.dialog['image_id']}_{asked.turn}", "id": n} for n, asked in enumerate(questions, 1)]
-    texts = [(n, text) for n, asked in enumerate(questions, 1) for text in asked.references]
-    annotations = [{"image_id": n, "id": k, "caption": text} for k, (n, text) in enumerate(texts, 1)]
+def write_test(raw: Path, dstc: int, questions: list[HeldOutQuestion]) -> None:
+    """Write the questions of DSTC7 or 8, and their references in COCO's layout."""
+    dialogs = [question.as_dialog(UNDISCLOSED) for question in questions]
+    write_dialogs(raw / f"test_set4DSTC{dstc}-AVSD.json", dialogs)
+    images = []
+    annotations: list[dict[str, Any]] = []
+    for number, question in enumerate(questions, 1):
+        images.append({"name": f"{question.dialog['image_id']}_{question.turn}", "id": number})
+        for text in question.references:
+            annotations.append({"image_id": number, "id": len(annotations) + 1, "caption": text})
     write_json(raw / f"test_set4DSTC{dstc}-AVSD_multiref.json", {"images": images, "annotations": annotations})
+
+
+def video_id(split: str, number: int) -> str:
+    """Such as TR0007, VA0007 or TE0007."""
+    return f"{split[:2].upper()}{number:04}"
 
 
 WIDTHS = {"i3d_rgb": 32, "i3d_flow": 32, "sam": 16, "vggish": 16}
@@ -78,86 +94,132 @@ TOPICS = {
 
 
 class Video(NamedTuple):
+    """A made-up video: what is true of it, and a dialog about it."""
+
     name: str
     seconds: float
     event: tuple[float, float]  # when the thing falls
-    facts: dict[str, str]
+    facts: dict[str, str]  # each topic's value
     topics: list[str]  # of each turn
     dialog: dict[str, Any]
+
+
+Patterns = dict[tuple[str, str], np.ndarray]  # by topic and value: the vector that shows it in the features
 
 
 def write_corpus(folder: Path, train: int = 1200, val: int = 40, test: int = 280) -> list[str]:
     """Write `data/raw/` and `data/features/`, with so many videos in each split. Give the training text."""
     rng = np.random.default_rng(0)
-    patterns = {
-        (name, value): rng.normal(size=WIDTHS[topic.source])
-        for name, topic in TOPICS.items()
-        if topic.source in WIDTHS
-        for value in topic.values
-    }
-    sizes = {"train": train, "val": val, "test": test}
-    videos = {split: [_video(f"{split[:2].upper()}{n:04}", rng) for n in range(size)] for split, size in sizes.items()}
-    for split, theirs in videos.items():
+    patterns = _random_patterns(rng)
+    videos = {}
+    for split, size in {"train": train, "val": val, "test": test}.items():
+        videos[split] = [_random_video(video_id(split, number), rng) for number in range(size)]
+    for split in videos:
         for stream in WIDTHS:
-            features = folder / "data/features" / (stream + "_testset" * (split == "test"))
+            features = folder / "data/features" / (f"{stream}_testset" if split == "test" else stream)
             features.mkdir(parents=True, exist_ok=True)
-            for video in theirs:
-                np.save(features / f"{video.name}.npy", _rows(video, stream, patterns, rng))
+            for video in videos[split]:
+                np.save(features / f"{video.name}.npy", _features(video, stream, patterns, rng))
 
     raw = folder / "data/raw"
     write_text(raw / "duration_demo.csv", "".join(f"{video.name}.mp4 {video.seconds}\n" for video in videos["test"]))
+    topics = list(TOPICS)
     for dstc in (7, 8):
-        write_test(raw, dstc, [_asked(v, list(TOPICS)[(n + dstc) % len(TOPICS)]) for n, v in enumerate(videos["test"])])
+        questions = []
+        for number, video in enumerate(videos["test"]):
+            topic = topics[(number + dstc) % len(topics)]  # so that the two editions ask different things
+            questions.append(_held_out_question(video, topic))
+        write_test(raw, dstc, questions)
     _write_dstc10(raw, videos["test"])
-    return write_training(raw, *([video.dialog for video in videos[split]] for split in ("train", "val")))
+    train_dialogs = [video.dialog for video in videos["train"]]
+    val_dialogs = [video.dialog for video in videos["val"]]
+    return write_training(raw, train_dialogs, val_dialogs)
 
 
-def _video(name: str, rng: np.random.Generator) -> Video:
+def _random_patterns(rng: np.random.Generator) -> Patterns:
+    patterns = {}
+    for name, topic in TOPICS.items():
+        if topic.source in WIDTHS:
+            for value in topic.values:
+                patterns[name, value] = rng.normal(size=WIDTHS[topic.source])
+    return patterns
+
+
+def _random_video(name: str, rng: np.random.Generator) -> Video:
     facts = {key: str(rng.choice(topic.values)) for key, topic in TOPICS.items()}
     topics = [str(topic) for topic in rng.permutation(list(TOPICS))]
-    topics.insert(max(0, topics.index("name") - int(rng.integers(2))), "naming")  # within the history that is read
-    turns = [
-        {"question": f"may i call them {facts['name']} ?", "answer": f"{facts['name']} ? yes , {facts['name']} ."}
-        if topic == "naming"
-        else {"question": TOPICS[topic].question, "answer": TOPICS[topic].answer.format(facts[topic])}
-        for topic in topics
-    ]
+    # The person is named one or two turns before the name is asked for, which is within the history that is read.
+    turns_between = int(rng.integers(2))
+    topics.insert(max(0, topics.index("name") - turns_between), "naming")
+    turns = [_turn(topic, facts) for topic in topics]
+
     seconds = round(rng.uniform(10, 30), 1)
-    start = rng.uniform(0, 0.6)
-    event = round(start * seconds, 1), round((start + rng.uniform(0.25, 0.4)) * seconds, 1)
-    caption, summary = f"the {facts['place']} , with a {facts['place']} door .", f"a day in the {facts['place']} ."
-    dialog = {"image_id": name, "caption": caption, "summary": summary, "dialog": turns}
+    start = rng.uniform(0, 0.6)  # as fractions of the video
+    end = start + rng.uniform(0.25, 0.4)
+    event = (round(start * seconds, 1), round(end * seconds, 1))
+    place = facts["place"]
+    dialog = {
+        "image_id": name,
+        "caption": f"the {place} , with a {place} door .",
+        "summary": f"a day in the {place} .",
+        "dialog": turns,
+    }
     return Video(name, seconds, event, facts, topics, dialog)
 
 
-def _rows(
-    video: Video, stream: str, patterns: dict[tuple[str, str], np.ndarray], rng: np.random.Generator
-) -> np.ndarray:
-    bounds = (6, 12) if stream == "sam" else (12, 40)
-    count = round(video.seconds / 0.48) if stream == "vggish" else int(rng.integers(*bounds))
-    rows = 0.3 * rng.normal(size=(count, WIDTHS[stream]))
+def _turn(topic: str, facts: dict[str, str]) -> dict[str, str]:
+    if topic == "naming":
+        name = facts["name"]
+        return {"question": f"may i call them {name} ?", "answer": f"{name} ? yes , {name} ."}
+    return {"question": TOPICS[topic].question, "answer": TOPICS[topic].answer.format(facts[topic])}
+
+
+def _features(video: Video, stream: str, patterns: Patterns, rng: np.random.Generator) -> np.ndarray:
+    """Noise, plus the pattern of each fact that the stream shows. The event's is there only while it lasts."""
+    if stream == "vggish":
+        count = round(video.seconds / 0.48)
+    elif stream == "sam":
+        count = int(rng.integers(6, 12))
+    else:
+        count = int(rng.integers(12, 40))
+    features = 0.3 * rng.normal(size=(count, WIDTHS[stream]))
     times = (np.arange(count) + 0.5) / count * video.seconds
     for name, topic in TOPICS.items():
-        if topic.source == stream:
-            during = (video.event[0] <= times) & (times < video.event[1]) if name == "event" else slice(None)
-            rows[during] += (2 if name == "event" else 1) * patterns[name, video.facts[name]]
-    return rows.astype(np.float32)
+        if topic.source != stream:
+            continue
+        pattern = patterns[name, video.facts[name]]
+        if name == "event":
+            start, end = video.event
+            features[(start <= times) & (times < end)] += 2 * pattern
+        else:
+            features += pattern
+    return features.astype(np.float32)
 
 
-def _asked(video: Video, topic: str) -> Asked:
+def _held_out_question(video: Video, topic: str) -> HeldOutQuestion:
     """A test question with six references, of which the second is the exact answer."""
     value = video.facts[topic]
     answer = TOPICS[topic].answer.format(value)
-    ways = [f"{value} .", answer, f"i think {answer}", f"well , {answer}", f"{value} , it seems .", f"clearly {answer}"]
-    return Asked(video.dialog, video.topics.index(topic), ways)
+    references = [
+        f"{value} .",
+        answer,
+        f"i think {answer}",
+        f"well , {answer}",
+        f"{value} , it seems .",
+        f"clearly {answer}",
+    ]
+    return HeldOutQuestion(video.dialog, video.topics.index(topic), references)
 
 
 def _write_dstc10(raw: Path, videos: list[Video]) -> None:
     """Write DSTC10's files: no captions, and every question is about the event, whose time is the gold span."""
-    questions, references = [], []
+    dialogs = []
+    references = []
     for video in videos:
-        asked = _asked(video, "event")._replace(dialog={"image_id": video.name, "dialog": video.dialog["dialog"]})
-        questions.append(asked.up_to_it(UNDISCLOSED))
-        references.append(asked.up_to_it(asked.references, reason=[{"timestamp": video.event, "sentence": ""}]))
-    write_dialogs(raw / "test_set4DSTC10-AVSD.json", questions)
+        without_captions = {"image_id": video.name, "dialog": video.dialog["dialog"]}
+        question = _held_out_question(video, "event")._replace(dialog=without_captions)
+        reason = [{"timestamp": video.event, "sentence": ""}]
+        dialogs.append(question.as_dialog(UNDISCLOSED))
+        references.append(question.as_dialog(question.references, reason=reason))
+    write_dialogs(raw / "test_set4DSTC10-AVSD.json", dialogs)
     write_dialogs(raw / "test_set4DSTC10-AVSD_multiref+reason.json", references)

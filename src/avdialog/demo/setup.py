@@ -42,28 +42,45 @@ mixer { extends = mixer_video }
 """
 
 _BACKBONE = {
-    **{"model_type": "bart", "d_model": 48, "max_position_embeddings": 256, "init_std": 0.1, "dropout": 0.0},
-    **{"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 64},
-    **{"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 64},
+    "model_type": "bart",
+    "d_model": 48,
+    "max_position_embeddings": 256,
+    "init_std": 0.1,
+    "dropout": 0.0,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 4,
+    "encoder_ffn_dim": 64,
+    "decoder_layers": 1,
+    "decoder_attention_heads": 4,
+    "decoder_ffn_dim": 64,
 }
 
 
 def make_demo_workspace(folder: Path, video: bool = False, **sizes: int) -> None:
     """Write the demo's workspace. One that is there already is kept, with its runs."""
-    if (folder / PRESET_FILE).exists():
+    if (folder / PRESET_FILE).exists():  # it is written last, so the workspace is whole
         if (folder / "data/videos").exists() != video:
             raise UserError(f"{folder} holds the other demo. Give another --out.")
         return
-    begun = folder / ".demo"
-    if folder.exists() and any(folder.iterdir()) and not begun.exists():
+    marker = folder / ".demo"  # written first, so that an interrupted demo may use its folder again
+    if folder.exists() and any(folder.iterdir()) and not marker.exists():
         raise UserError(f"{folder} is not empty, and is not a demo's workspace. Give another --out.")
-    write_text(begun, "")
+    write_text(marker, "")
     write_workspace(folder, presets=False)
+    if video:
+        training_text = clips.write_corpus(folder, **sizes)
+        preset = _VIDEO_PRESET
+    else:
+        training_text = corpus.write_corpus(folder, **sizes)
+        preset = _PRESET % ", ".join(f"{name}.width = {width}" for name, width in corpus.WIDTHS.items())
+    _write_backbone(folder / "backbone", training_text)
+    write_text(folder / PRESET_FILE, preset)
+
+
+def _write_backbone(folder: Path, training_text: list[str]) -> None:
+    """Write a small BART's configuration, and a tokenizer trained on the text. It has no pretrained weights."""
     tokenizer = ByteLevelBPETokenizer()
-    text = (clips if video else corpus).write_corpus(folder, **sizes)
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-    tokenizer.train_from_iterator(text, min_frequency=1, special_tokens=special, show_progress=False)
-    write_json(folder / "backbone/config.json", _BACKBONE | {"vocab_size": tokenizer.get_vocab_size()})
-    tokenizer.save_model(str(folder / "backbone"))
-    widths = ", ".join(f"{name}.width = {width}" for name, width in corpus.WIDTHS.items())
-    write_text(folder / PRESET_FILE, _VIDEO_PRESET if video else _PRESET % widths)
+    tokenizer.train_from_iterator(training_text, min_frequency=1, special_tokens=special, show_progress=False)
+    write_json(folder / "config.json", _BACKBONE | {"vocab_size": tokenizer.get_vocab_size()})
+    tokenizer.save_model(str(folder))

@@ -24,40 +24,60 @@ def beam_search(decoder: Decoder, settings: DecodeSettings, end_id: int, banned:
     At step t, every live hypothesis, which has t tokens, also yields a finished one that scores
     log p(hypothesis) + log p(end) + reward · (t + 1). The live set then becomes the best extensions by log-probability.
     """
-    examples, device, reward = len(decoder.log_probs), decoder.log_probs.device, settings.length_reward
-    never = _token_bias(decoder.log_probs, [end_id, *banned])
-    active = torch.arange(examples, device=device)
+    examples = len(decoder.log_probs)
+    device = decoder.log_probs.device
+    reward = settings.length_reward
+    bias = _banning_bias(decoder.log_probs, [end_id, *banned])  # a live hypothesis never takes the end token
+
+    # The live hypotheses, of the examples that are still being decoded.
+    active = torch.arange(examples, device=device)  # [E], each one's index in the batch
     scores = torch.zeros(examples, 1, dtype=torch.float64, device=device)  # [E, B]
     tokens = torch.full((examples, 1, settings.max_length), NO_TOKEN, device=device)  # [E, B, max_length]
-    best, best_scores = tokens[:, 0].clone(), torch.full_like(scores[:, 0], -torch.inf)  # of all examples
+    # The best finished hypothesis so far, of every example.
+    best = tokens[:, 0].clone()
+    best_scores = torch.full_like(scores[:, 0], -torch.inf)
 
     for length in range(settings.max_length):
         if length >= settings.min_length:
-            finished, which = (scores + decoder.log_probs[..., end_id] + reward * (length + 1)).max(1)
-            better = finished > best_scores[active]
-            best_scores[active] = torch.where(better, finished, best_scores[active])
-            best[active] = torch.where(
-                better[:, None], tokens.take_along_dim(which[:, None, None], 1)[:, 0], best[active]
-            )
+            scores_if_ended = scores + decoder.log_probs[..., end_id] + reward * (length + 1)
+            finished_scores, which = scores_if_ended.max(1)
+            finished = tokens.take_along_dim(which[:, None, None], 1)[:, 0]
+            better = finished_scores > best_scores[active]
+            best_scores[active] = torch.where(better, finished_scores, best_scores[active])
+            best[active] = torch.where(better[:, None], finished, best[active])
         if length + 1 == settings.max_length:
             break
 
-        extensions, words = decoder.log_probs.add_(never).topk(min(settings.beams, len(never)))
-        candidates = (scores[..., None] + extensions).flatten(1)
-        scores, chosen = candidates.topk(min(settings.beams, candidates.shape[1]))
-        parents, words = chosen // extensions.shape[-1], words.flatten(1).gather(1, chosen)
+        scores, parents, words = _best_extensions(scores, decoder.log_probs.add_(bias), settings.beams)
         tokens = tokens.take_along_dim(parents[..., None], 1)
         tokens[..., length] = words
 
-        # Log-probabilities only fall, so this is the most that a live hypothesis can still score.
-        hopeful = scores[:, 0] + max(reward * settings.max_length, reward * (length + 2)) >= best_scores[active]
-        remaining = int(hopeful.sum())  # the one value that a step reads from the device
+        # Log-probabilities only fall, so a live hypothesis can gain no more than the reward, which may be negative.
+        largest_reward = max(reward * settings.max_length, reward * (length + 2))
+        can_improve = scores[:, 0] + largest_reward >= best_scores[active]
+        remaining = int(can_improve.sum())  # the one value that a step reads from the device
         if not remaining:
             break
-        if (kept := _worth_keeping(decoder, hopeful, remaining)) is not None:
-            active, scores, tokens, parents, words = (part[kept] for part in (active, scores, tokens, parents, words))
+        kept = _drop_finished(decoder, can_improve, remaining)
+        if kept is not None:
+            active = active[kept]
+            scores = scores[kept]
+            tokens = tokens[kept]
+            parents = parents[kept]
+            words = words[kept]
         decoder.extend(parents, words)
-    return [[token for token in answer if token != NO_TOKEN] for answer in best.tolist()]
+    return _without_padding(best.tolist())
+
+
+def _best_extensions(scores: Tensor, log_probs: Tensor, beams: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The best extensions by one token, best first: their scores, their parent hypotheses and their tokens [E, B]."""
+    # No hypothesis can supply more than `beams` of them, so the rest of the vocabulary is dropped first.
+    per_hypothesis = min(beams, log_probs.shape[-1])
+    word_log_probs, words = log_probs.topk(per_hypothesis)
+    candidates = (scores[..., None] + word_log_probs).flatten(1)
+    best_scores, chosen = candidates.topk(min(beams, candidates.shape[1]))
+    parents = chosen // per_hypothesis
+    return best_scores, parents, words.flatten(1).gather(1, chosen)
 
 
 def sample(
@@ -67,28 +87,35 @@ def sample(
 
     `uniforms` [E, S, max_length] decide every draw, so an example's samples do not depend on its batch.
     """
-    device, vocabulary = decoder.log_probs.device, decoder.log_probs.shape[-1]
+    device = decoder.log_probs.device
+    vocabulary = decoder.log_probs.shape[-1]
     uniforms = uniforms.to(device)
     drawn = torch.full_like(uniforms, NO_TOKEN, dtype=torch.long)
-    active = torch.arange(len(uniforms), device=device)
-    hypotheses = torch.zeros_like(drawn[..., 0])  # [E, S]: the one that each sample is on
-    going = torch.ones_like(hypotheses, dtype=torch.bool)
+    active = torch.arange(len(uniforms), device=device)  # [E], each one's index in the batch
+    hypotheses = torch.zeros_like(drawn[..., 0])  # [E, S], the hypothesis that each sample follows
+    unfinished = torch.ones_like(hypotheses, dtype=torch.bool)  # [E, S]
 
-    for length in range(settings.max_length - 1):
-        bias = _token_bias(decoder.log_probs, [*banned, *[end_id] * (length < settings.min_length)])
-        words = _draw(decoder.log_probs.add_(bias), hypotheses, uniforms[active, :, length], settings)
-        going = going & (words != end_id)
-        drawn[active, :, length] = torch.where(going, words, NO_TOKEN)
-        remaining = int(going.any(1).sum())
+    for length in range(settings.max_length - 1):  # the last place is the end token's
+        banned_now = [*banned, end_id] if length < settings.min_length else list(banned)
+        log_probs = decoder.log_probs.add_(_banning_bias(decoder.log_probs, banned_now))
+        words = _draw(log_probs, hypotheses, uniforms[active, :, length], settings)
+        unfinished = unfinished & (words != end_id)
+        drawn[active, :, length] = torch.where(unfinished, words, NO_TOKEN)
+        has_unfinished = unfinished.any(1)
+        remaining = int(has_unfinished.sum())
         if not remaining or length + 2 == settings.max_length:
             break
-        extensions = torch.where(going, hypotheses * vocabulary + words, 0)
-        extensions = torch.where(going, extensions, extensions.amax(1, keepdim=True))  # finished ones add none
-        if (kept := _worth_keeping(decoder, going.any(1), remaining)) is not None:
-            active, going, extensions = active[kept], going[kept], extensions[kept]
-        distinct, hypotheses = _unique_in_rows(extensions)
-        decoder.extend(distinct // vocabulary, distinct % vocabulary)
-    return [[[token for token in answer if token != NO_TOKEN] for answer in row] for row in drawn.tolist()]
+
+        extensions = torch.where(unfinished, hypotheses * vocabulary + words, 0)
+        # A finished sample follows another one, so that it costs no hypothesis of its own.
+        extensions = torch.where(unfinished, extensions, extensions.amax(1, keepdim=True))
+        kept = _drop_finished(decoder, has_unfinished, remaining)
+        if kept is not None:
+            active = active[kept]
+            unfinished = unfinished[kept]
+            extensions = extensions[kept]
+        hypotheses = _extend_distinct(decoder, extensions)
+    return [_without_padding(samples) for samples in drawn.tolist()]
 
 
 def log_likelihoods(decoder: Decoder, candidates: Tensor) -> Tensor:
@@ -99,23 +126,37 @@ def log_likelihoods(decoder: Decoder, candidates: Tensor) -> Tensor:
     vocabulary = decoder.log_probs.shape[-1]
     scores = torch.zeros_like(candidates[..., 0], dtype=torch.float64)
     hypotheses = torch.zeros_like(candidates[..., 0])
-    for length, words in enumerate(candidates.unbind(-1), 1):
+    length = candidates.shape[-1]
+    for position in range(length):
+        words = candidates[..., position]
         extensions = hypotheses * vocabulary + words.clamp_min(0)
-        scores += torch.where(words != NO_TOKEN, decoder.log_probs.flatten(1).gather(1, extensions), 0)
-        if length < candidates.shape[-1]:
-            distinct, hypotheses = _unique_in_rows(torch.where(candidates[..., length] != NO_TOKEN, extensions, 0))
-            decoder.extend(distinct // vocabulary, distinct % vocabulary)
+        log_probs = decoder.log_probs.flatten(1).gather(1, extensions)
+        scores += torch.where(words != NO_TOKEN, log_probs, 0)
+        if position + 1 < length:
+            goes_on = candidates[..., position + 1] != NO_TOKEN
+            hypotheses = _extend_distinct(decoder, torch.where(goes_on, extensions, 0))
     return scores
 
 
-def _token_bias(log_probs: Tensor, banned: list[int]) -> Tensor:
+def _without_padding(answers: list[list[int]]) -> list[list[int]]:
+    unpadded = []
+    for answer in answers:
+        unpadded.append([token for token in answer if token != NO_TOKEN])
+    return unpadded
+
+
+def _banning_bias(log_probs: Tensor, banned: list[int]) -> Tensor:
+    """What to add to log-probabilities to ban some tokens: -inf for those, and 0 for the rest."""
     bias = log_probs.new_zeros(log_probs.shape[-1])
     bias[banned] = -torch.inf
     return bias
 
 
-def _worth_keeping(decoder: Decoder, unfinished: Tensor, count: int) -> Tensor | None:
-    """Drop the finished examples once they are a quarter of the batch, as that copies the cache. Gives those kept."""
+def _drop_finished(decoder: Decoder, unfinished: Tensor, count: int) -> Tensor | None:
+    """Drop the finished examples from the decoder, and give the indices of the `count` that are kept.
+
+    Dropping copies the cache, so until a quarter of the examples have finished it does nothing, and gives None.
+    """
     if count > 0.75 * len(unfinished):
         return None
     kept = torch.nonzero_static(unfinished, size=count)[:, 0]
@@ -123,25 +164,44 @@ def _worth_keeping(decoder: Decoder, unfinished: Tensor, count: int) -> Tensor |
     return kept
 
 
+def _extend_distinct(decoder: Decoder, extensions: Tensor) -> Tensor:
+    """Run each distinct one of `extensions` [E, S] once, and give the new hypothesis [E, S] that each became.
+
+    An extension is one number: parent hypothesis · vocabulary + token.
+    """
+    vocabulary = decoder.log_probs.shape[-1]
+    distinct, hypotheses = _unique_in_rows(extensions)
+    decoder.extend(parents=distinct // vocabulary, tokens=distinct % vocabulary)
+    return hypotheses
+
+
 def _unique_in_rows(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's distinct values, padded with 0, and where in them each of its values is."""
+    """`torch.unique(return_inverse=True)` for each row: its distinct values, padded with 0, and each value's index."""
     ordered, order = values.sort(1)
-    ranks = (ordered.diff(dim=1, prepend=ordered[:, :1]) > 0).cumsum(1)
+    is_new = ordered.diff(dim=1, prepend=ordered[:, :1]) > 0
+    ranks = is_new.cumsum(1)
     distinct = values.new_zeros(len(values), int(ranks.max()) + 1).scatter_(1, ranks, ordered)
-    return distinct, torch.empty_like(ranks).scatter_(1, order, ranks)
+    inverse = torch.empty_like(ranks).scatter_(1, order, ranks)
+    return distinct, inverse
 
 
 def _draw(log_probs: Tensor, hypotheses: Tensor, uniforms: Tensor, settings: DecodeSettings) -> Tensor:
-    """One token for each sample, by inverting its hypothesis's cumulative distribution."""
+    """One token for each sample [E, S], by inverting its hypothesis's cumulative distribution."""
     probabilities = (log_probs / settings.temperature).softmax(-1)
-    # At most 1 / epsilon tokens can reach epsilon.
-    most = int(1 / settings.epsilon) if settings.epsilon else probabilities.shape[-1]
-    probabilities, words = probabilities.topk(min(most, probabilities.shape[-1]))
+    # Epsilon sampling keeps the likeliest token, and those that reach epsilon, of which there are at most 1 / epsilon.
+    top_k = probabilities.shape[-1]
+    if settings.epsilon:
+        top_k = min(top_k, int(1 / settings.epsilon))
+    probabilities, words = probabilities.topk(top_k)
     probabilities[..., 1:] *= probabilities[..., 1:] >= settings.epsilon
     cumulative = probabilities.double().cumsum(-1)
-    # Adding each hypothesis's number makes one ascending sequence of them all, so that none is copied for each sample.
-    ladder = cumulative / cumulative[..., -1:] + torch.arange(words.shape[1], device=words.device)[:, None]
-    return words.flatten(1).gather(1, torch.searchsorted(ladder.flatten(1), hypotheses + uniforms.double(), right=True))
+    cumulative = cumulative / cumulative[..., -1:]
+    # Shifted by b, hypothesis b's distribution covers b to b + 1. All then form one ascending sequence, in which a
+    # sample looks up b + its uniform number. So no distribution is copied for each sample.
+    shifts = torch.arange(words.shape[1], device=words.device)[:, None]
+    ascending = (cumulative + shifts).flatten(1)
+    chosen = torch.searchsorted(ascending, hypotheses + uniforms.double(), right=True)
+    return words.flatten(1).gather(1, chosen)
 
 
 class Consensus:
@@ -149,16 +209,20 @@ class Consensus:
 
     def __init__(self, metric: str, training_answers: Sequence[str]) -> None:
         self.metric = metric
-        self.weights = NGramWeights([_sentence(text)] for text in training_answers) if metric == "CIDEr" else None
+        self.weights: NGramWeights | None = None
+        if metric == "CIDEr":  # each training answer is a document of its own
+            self.weights = NGramWeights([_sentence(text)] for text in training_answers)
 
     def choose(self, beam: str, samples: Sequence[str]) -> str:
         """The best of the samples and the beam's answer, which wins a tie. Only the samples serve as references."""
-        drawn = Counter(samples)
         candidates = list(dict.fromkeys([beam, *samples]))
         scores = agreement([_sentence(text) for text in candidates], self.metric, self.weights)
-        judges = np.tile([float(drawn[text]) for text in candidates], (len(candidates), 1))
-        judges[1:, 1:] -= np.eye(len(candidates) - 1)  # a sample does not judge itself
-        return candidates[int(((scores * judges).sum(1) / np.maximum(judges.sum(1), 1)).argmax())]
+        # counts[i, j] is how often candidate j serves as a reference for candidate i.
+        times_drawn = Counter(samples)
+        counts = np.tile([float(times_drawn[text]) for text in candidates], (len(candidates), 1))
+        counts[1:, 1:] -= np.eye(len(candidates) - 1)  # a sample is no reference for itself
+        mean_scores = (scores * counts).sum(1) / np.maximum(counts.sum(1), 1)
+        return candidates[int(mean_scores.argmax())]
 
 
 def _sentence(text: str) -> Sentence:

@@ -16,20 +16,24 @@ IMPLEMENTATION = "avdialog"  # the name that `attention` is registered under wit
 def attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """The library's fused attention, except in two cases in which it has no fused kernel and would copy a lot."""
+    """The fused attention of `transformers`, except in two cases in which that would copy large tensors."""
     rows, heads, length, _ = query.shape
-    scaling, dropout, groups = options["scaling"], options.get("dropout", 0), heads // key.shape[1]
+    key_heads = key.shape[1]
+    groups = heads // key_heads  # the query heads that share each key head
+    scaling = options["scaling"]
+    dropout = options.get("dropout", 0)
     if mask is not None and options.get("position_bias") is not None:  # T5's
         mask = mask + options.pop("position_bias").to(mask.dtype)
     if mask is not None and groups > 1 and length < key.shape[2]:
-        # Decoding with heads that share keys: they become more queries, so the cache is not repeated for each.
-        grouped = query.reshape(rows, key.shape[1], groups * length, -1)
+        # Decoding with grouped-query attention. A group's heads run as more queries, so the cache is not repeated.
+        grouped = query.reshape(rows, key_heads, groups * length, -1)
         output = F.scaled_dot_product_attention(grouped, key, value, mask.repeat(1, 1, groups, 1), scale=scaling)
         output = output.reshape(rows, heads, length, -1)
     elif mask is not None and groups == 1 and dropout and query.device.type == "cpu":
         # Dropout on a CPU, for which torch would convert everything to float32.
         probabilities = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
-        output = torch.native_dropout(probabilities, dropout, True)[0] @ value
+        probabilities, _ = torch.native_dropout(probabilities, dropout, True)
+        output = probabilities @ value
     else:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     return output.transpose(1, 2), None
@@ -46,5 +50,13 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 def attention_probabilities(query: Tensor, key: Tensor, mask: Tensor, scaling: float) -> Tensor:
     """softmax(q kᵀ) averaged over heads, [E, Q, L], from queries [E, heads, Q, d] and keys [E, key heads, L, d]."""
-    scores = query.unflatten(1, (key.shape[1], -1)).flatten(2, 3).to(key.dtype) @ key.mT  # heads may share keys
-    return (at_least_float32(scores).view(*query.shape[:3], -1) * scaling + mask).softmax(-1).mean(1)
+    examples, heads, queries, _ = query.shape
+    key_heads = key.shape[1]
+    grouped = query.unflatten(1, (key_heads, -1)).flatten(2, 3)  # heads that share keys run as more queries
+    scores = at_least_float32(grouped.to(key.dtype) @ key.mT).view(examples, heads, queries, -1)
+    return (scores * scaling + mask).softmax(-1).mean(1)
+
+
+def split_heads(projected: Tensor, heads: int) -> Tensor:
+    """[E, L, heads·d] -> [E, heads, L, d]"""
+    return projected.unflatten(-1, (heads, -1)).transpose(1, 2)

@@ -20,14 +20,18 @@ class Decoder(ABC):
 
     def __init__(self, cache: Any, visible: Tensor) -> None:
         """`visible` [E, keys] marks the keys in the cache that the first hypothesis attends to."""
-        self.cache, self.visible, self.length = cache, visible[:, None], 0
+        self.cache = cache
+        self.visible = visible[:, None]  # [E, B, keys]
+        self.length = 0
 
     def extend(self, parents: Tensor, tokens: Tensor) -> None:
         """Go on with new hypotheses: each of `tokens` [E, B] appended to the present one that `parents` names."""
         examples, hypotheses = tokens.shape
-        own = torch.eye(hypotheses, dtype=torch.bool, device=tokens.device).expand(examples, -1, -1)
-        self.visible = torch.cat([self.visible.take_along_dim(parents[..., None], 1), own], -1)
-        self.log_probs = self.logits(tokens, additive_mask(self.visible[:, None], self.dtype)).log_softmax(-1)
+        ancestors = self.visible.take_along_dim(parents[..., None], 1)
+        itself = torch.eye(hypotheses, dtype=torch.bool, device=tokens.device).expand(examples, -1, -1)
+        self.visible = torch.cat([ancestors, itself], -1)
+        attention_mask = additive_mask(self.visible[:, None], self.dtype)
+        self.log_probs = self.logits(tokens, attention_mask).log_softmax(-1)
         self.length += 1
 
     def keep(self, examples: Tensor) -> None:

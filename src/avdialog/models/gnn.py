@@ -39,8 +39,9 @@ class GCN(nn.Module):
 
     def forward(self, nodes: Tensor, graph: Tensor) -> Tensor:
         graph = _with_self_loops(graph)
-        scale = graph.sum(-1).rsqrt()
-        return self.linear((scale[..., :, None] * graph * scale[..., None, :]) @ self.dropout(nodes))
+        scale = graph.sum(-1).rsqrt()  # D^-1/2
+        normalised = scale[..., :, None] * graph * scale[..., None, :]
+        return self.linear(normalised @ self.dropout(nodes))
 
 
 class SAGE(nn.Module):
@@ -54,7 +55,9 @@ class SAGE(nn.Module):
 
     def forward(self, nodes: Tensor, graph: Tensor) -> Tensor:
         nodes = self.dropout(nodes)
-        return self.own(nodes) + self.neighbours(graph / graph.sum(-1, keepdim=True).clamp_min(1e-4) @ nodes)
+        from_itself = self.own(nodes)
+        weights = graph / graph.sum(-1, keepdim=True).clamp_min(1e-4)
+        return from_itself + self.neighbours(weights @ nodes)
 
 
 class GAT(nn.Module):

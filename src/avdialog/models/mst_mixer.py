@@ -35,7 +35,8 @@ from avdialog.models.outputs import Encoded, Losses, Mixed, Nodes, Outputs, take
 from avdialog.runtime.execution import at_least_float32, compute_dtype
 
 GENERATION = "gen_loss"
-# A is not normalised, so at full scale Z would swamp the pretrained model.
+# The layers that give the written-back Z start small. The graphs are not normalised, so at the usual scale Z would
+# swamp the pretrained model's hidden states.
 WRITTEN_BACK_SCALE = 0.1
 
 
@@ -45,18 +46,19 @@ WRITTEN_BACK_SCALE = 0.1
 class Model(nn.Module, ABC):
     """A pretrained backbone with stream projections and the mixer. `backbones/` has a subclass for each family."""
 
-    model_types: ClassVar[tuple[str, ...]] = ()  # those of the backbones that a family takes
+    model_types: ClassVar[tuple[str, ...]] = ()  # the `config.model_type` of each backbone that a subclass takes
     auto_class: ClassVar[Any]
     layout_class: ClassVar[type[Layout]]
 
     def __init__(self, backbone: Any, settings: Settings, layout: Layout) -> None:
         super().__init__()
-        self.backbone, self.layout = backbone, layout
+        self.backbone = backbone
+        self.layout = layout
         table = backbone.get_input_embeddings()
-        self.projections: Any = nn.ModuleList(
-            OwnTokens(stream, table) if name == settings.video_stream else StreamProjection(stream, table)
-            for name, stream in settings.streams.items()
-        )
+        self.projections: Any = nn.ModuleList()
+        for name, stream in settings.streams.items():
+            projection_class = NativeTokenProjection if name == settings.video_stream else StreamProjection
+            self.projections.append(projection_class(stream, table))
         self.register_buffer("added_ids", torch.tensor(layout.vocabulary.added_ids), persistent=False)
         self.added_embeddings: nn.Parameter | None = None  # used where the backbone's own embeddings are frozen
 
@@ -69,7 +71,10 @@ class Model(nn.Module, ABC):
 
         self.step = 0  # the trainer keeps it up to date, for losses that change over a run
         self.loss_functions = loss_functions(settings, layout.modalities, table.embedding_dim)
-        self.losses = nn.ModuleDict({name: f for name, f in self.loss_functions.items() if isinstance(f, nn.Module)})
+        self.losses = nn.ModuleDict()  # those that have weights, so that they train and are saved
+        for name, function in self.loss_functions.items():
+            if isinstance(function, nn.Module):
+                self.losses[name] = function
         self.frozen: set[str] = set()  # the weights that `train.freeze` stops, which a checkpoint still holds
 
     @property
@@ -82,22 +87,19 @@ class Model(nn.Module, ABC):
         states = take(states, batch.label_slots)
         outputs = Outputs(batch, self.layout.modalities, encoded, states, self.logits(states), self.training, self.step)
         outputs.losses = {name: function(batch, outputs) for name, function in self.loss_functions.items()}
-        for call in outputs.last_call or ():  # a custom selector, GNN or mixer may return losses too, or their sums
-            each = {name: v if v.ndim else v.expand(len(batch)) / len(batch) for name, v in call.losses.items()}
-            outputs.losses = add_losses(outputs.losses, each)
-        for name, loss in outputs.losses.items():
-            if getattr(loss, "shape", None) != (len(batch),):
-                found = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
-                raise UserError(
-                    f"losses.{name} must give one value for each example: shape ({len(batch)},) for this batch, not "
-                    f"{found}. outputs.per_example sums values that are for each token."
-                )
+        if outputs.last_call:  # a custom selector, GNN or mixer may return losses too
+            nodes, mixed = outputs.last_call
+            for losses in (nodes.losses, mixed.losses):
+                outputs.losses = add_losses(outputs.losses, spread_over_examples(losses, len(batch)))
+        check_loss_shapes(outputs.losses, len(batch))
         return outputs
 
     def encode(self, batch: Batch, *, with_losses: bool = True, trace: bool = False, cache: Any = None) -> Encoded:
         """Run the input through the backbone's layers, with the mixer between them."""
         hidden, arguments = self.prepare(self.embed(batch), batch, cache)
-        calls, answer_attention, state_attention = {}, [], None
+        calls = {}
+        answer_attention = []
+        state_attention = None
         for index, layer in enumerate(self.layers):
             if self.tracker and index in self.mixed_layers:
                 last = trace or (with_losses and index == self.mixed_layers[-1])
@@ -117,23 +119,24 @@ class Model(nn.Module, ABC):
         """The token embeddings [R, L, d], with each stream's projected rows in place of its placeholders."""
         flat = self.backbone.get_input_embeddings()(batch.ids.flatten())
         if self.added_embeddings is not None:
-            matches = batch.ids.view(-1, 1) == self.get_buffer("added_ids")
+            matches = batch.ids.view(-1, 1) == self.get_buffer("added_ids")  # [R·L, added tokens]
             added = F.embedding(matches.int().argmax(1), self.added_embeddings)
             flat = torch.where(matches.any(1, keepdim=True), added, flat)
         if self.projections:
-            streams = zip(self.projections, batch.streams, batch.times, strict=True)
-            rows = torch.cat([project(rows.to(flat.dtype), times) for project, rows, times in streams])
-            flat = flat.index_copy(0, torch.cat(batch.slots), rows.to(flat.dtype))
+            projected = []
+            for projection, features, times in zip(self.projections, batch.streams, batch.times, strict=True):
+                projected.append(projection(features.to(flat.dtype), times))
+            flat = flat.index_copy(0, torch.cat(batch.slots), torch.cat(projected).to(flat.dtype))
         return flat.unflatten(0, batch.ids.shape)
 
     @staticmethod
     def make_room(backbone: Any, tokens: int) -> None:
-        """Let the backbone's embeddings and output layer hold at least so many tokens."""
+        """Resize the backbone's embeddings and output layer, if they have fewer than `tokens` entries."""
         if tokens > backbone.get_input_embeddings().num_embeddings:
             backbone.resize_token_embeddings(tokens, mean_resizing=False)
 
     def token_noise(self) -> float:
-        """The spread of the noise that sets our added tokens' first embeddings apart."""
+        """The standard deviation of the noise in the added tokens' initial embeddings."""
         return 0.02
 
     def logits(self, states: Tensor) -> Tensor:
@@ -143,7 +146,7 @@ class Model(nn.Module, ABC):
         return layer(hidden, **arguments)
 
     def answer_attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], batch: Batch) -> list[Tensor]:
-        """The answer's attention in one of `layers`, for a family whose answer is among their input."""
+        """The answer's attention in one of `layers`. Only a decoder-only model runs its answer through them."""
         return []
 
     @property
@@ -183,7 +186,8 @@ class StreamProjection(nn.Linear):
 
     def __init__(self, stream: StreamSettings, table: nn.Embedding) -> None:
         super().__init__(stream.width, table.embedding_dim)
-        self.standardize, self.dropout = stream.standardize, nn.Dropout(stream.dropout)
+        self.standardize = stream.standardize
+        self.dropout = nn.Dropout(stream.dropout)
         timed = stream.time_embedding and stream.timed
         self.time = None
         if timed:  # about the size of the projected rows, so that neither drowns the other
@@ -191,7 +195,8 @@ class StreamProjection(nn.Linear):
         if self.standardize or timed:
             self.scale = nn.Buffer(table.weight.detach().std() * getattr(table, "embed_scale", 1))
         if self.standardize:
-            self.mean, self.whitening = nn.Buffer(torch.zeros(stream.width)), nn.Buffer(torch.eye(stream.width))
+            self.mean = nn.Buffer(torch.zeros(stream.width))
+            self.whitening = nn.Buffer(torch.eye(stream.width))  # P
 
     def fit(self, rows: Tensor) -> None:
         """Set the mean and P from training rows. P gives each column unit variance, then multiplies by (C + I)^-1/2.
@@ -200,27 +205,36 @@ class StreamProjection(nn.Linear):
         """
         self.mean.copy_(rows.mean(0))
         std = rows.std(0, correction=0)
-        std = std.clamp_min(0.1 * std[std > 0].median()) if std.any() else std + 1  # for columns that hardly vary
+        if std.any():
+            least_std = 0.1 * std[std > 0].median()  # so that columns which hardly vary are not blown up
+            std = std.clamp_min(least_std)
+        else:
+            std = torch.ones_like(std)
         standard = (rows - self.mean) / std
-        variances, directions = torch.linalg.eigh((standard.T @ standard).double() / len(rows))
-        power = (variances / (variances + 1)).mean().clamp_min(1e-2)
-        self.whitening.copy_(directions * ((variances + 1) * power).rsqrt() @ directions.T / std[:, None])
+        correlation = (standard.T @ standard).double() / len(rows)
+        variances, directions = torch.linalg.eigh(correlation)
+        power = (variances / (variances + 1)).mean().clamp_min(1e-2)  # the mean variance after (C + I)^-1/2
+        gains = ((variances + 1) * power).rsqrt()
+        self.whitening.copy_((directions * gains) @ directions.T / std[:, None])
 
     def forward(self, rows: Tensor, times: Tensor) -> Tensor:  # type: ignore[override]
         if self.standardize:
-            embeddings = self.scale * super().forward(self.dropout((rows - self.mean) @ self.whitening))
+            whitened = (rows - self.mean) @ self.whitening
+            embeddings = self.scale * super().forward(self.dropout(whitened))
         else:
             embeddings = super().forward(self.dropout(rows))
         if self.time is None:
             return embeddings
         j = torch.arange(1, len(self.time) + 1, dtype=self.time.dtype, device=rows.device)
-        return embeddings + self.scale * (torch.cos(torch.pi * j * times[:, None]) / j) @ self.time
+        waves = torch.cos(torch.pi * j * times[:, None]) / j
+        return embeddings + (self.scale * waves) @ self.time
 
 
-class OwnTokens(StreamProjection):
-    """For a video-language model's own tokens, which are embeddings already: x plus a projection that starts at 0.
+class NativeTokenProjection(StreamProjection):
+    """For a video-language model's native video tokens, which are embeddings already: x + a projection of x.
 
-    What tells frames apart is a small part of x, which a model finds far sooner once it is whitened.
+    The projection starts at 0, so the model starts as it was pretrained. What tells frames apart is a small part of x,
+    which a model finds far sooner once it is whitened.
     """
 
     def __init__(self, stream: StreamSettings, table: nn.Embedding) -> None:
@@ -229,11 +243,13 @@ class OwnTokens(StreamProjection):
             nn.init.zeros_(weight)
 
     def fit(self, rows: Tensor) -> None:
-        super().fit(own := rows[:, : self.in_features])
-        self.scale.copy_(own.std())
+        tokens = rows[:, : self.in_features]
+        super().fit(tokens)
+        self.scale.copy_(tokens.std())
 
     def forward(self, rows: Tensor, times: Tensor) -> Tensor:  # type: ignore[override]
-        return (own := rows[:, : self.in_features]) + super().forward(own, times)
+        tokens = rows[:, : self.in_features]  # any further columns are for deeper layers, as in Qwen3-VL
+        return tokens + super().forward(tokens, times)
 
 
 # 3. Tracking and write-back
@@ -252,7 +268,8 @@ def select_by_attention(hidden: Tensor, batch: Batch, attention: Tensor | None, 
     else:
         gaps = (batch.counts.clamp_max(k) - 1).clamp_min(1)
         step = (batch.counts - 1).double() / gaps  # in numpy.linspace's arithmetic, which decides the halves
-        return batch.starts[..., None] + (torch.arange(k, device=hidden.device) * step[..., None]).round().long()
+        evenly_spaced = (torch.arange(k, device=hidden.device) * step[..., None]).round().long()
+        return batch.starts[..., None] + evenly_spaced
     offsets = torch.arange(hidden.shape[1], device=hidden.device) - batch.starts[..., None]
     candidates = (offsets >= 0) & (offsets < batch.counts[..., None])
     return torch.where(candidates, scores, -1.0).topk(k, dim=-1).indices
@@ -263,24 +280,27 @@ class Tracker(nn.Module):
 
     def __init__(self, settings: MixerSettings, modalities: int, width: int) -> None:
         super().__init__()
-        self.top_k, self.keep = settings.top_k, settings.keep
-        self.select = part(settings, "selector", SELECTORS, 4)
-        self.mixer = part(settings, "kind", MIXERS, 3)(settings, modalities, width)
+        self.top_k = settings.top_k
+        self.keep = settings.keep
+        self.select = build_plugin(settings, "selector", SELECTORS, arguments=4)
+        mixer_class = build_plugin(settings, "kind", MIXERS, arguments=3)
+        self.mixer = mixer_class(settings, modalities, width)
 
     def track(self, hidden: Tensor, batch: Batch, attention: Tensor | None) -> Nodes:
         """X_i: the rows of H at modality i's min(top_k, candidates) nodes."""
         k = min(self.top_k, hidden.shape[1])
         positions, losses = split_losses(self.select(hidden, batch, attention, k))
         mask = torch.arange(k, device=hidden.device) < batch.counts[..., None]
-        positions = positions * mask
-        return Nodes(take(hidden, batch.rows[:, None, None] * hidden.shape[1] + positions), positions, mask, losses)
+        positions = positions * mask  # padding points at position 0, which always exists
+        slots = batch.rows[:, None, None] * hidden.shape[1] + positions
+        return Nodes(take(hidden, slots), positions, mask, losses)
 
     def mix(self, nodes: Nodes, last: bool) -> Mixed:
         """Z, the mixer's new values for the nodes."""
         x = nodes.values
         # A decoder-only model's hidden states reach tens of thousands, and their products would overflow float16.
-        too_narrow = compute_dtype(x.device, x.dtype) == torch.float16
-        with torch.autocast(x.device.type, enabled=False) if too_narrow else nullcontext():
+        in_float16 = compute_dtype(x.device, x.dtype) == torch.float16
+        with torch.autocast(x.device.type, enabled=False) if in_float16 else nullcontext():
             return Mixed(*self.mixer(x, nodes.mask, last))
 
     def write_back(self, hidden: Tensor, batch: Batch, nodes: Nodes, z: Tensor) -> Tensor:
@@ -291,12 +311,19 @@ class Tracker(nn.Module):
         modality stays as it is.
         """
         z = torch.where(nodes.mask[..., None], z.to(hidden.dtype), 0)
-        means = z.sum(2, keepdim=True) / nodes.mask.sum(2).clamp_min(1)[..., None, None]
+        node_counts = nodes.mask.sum(2).clamp_min(1)
+        means = z.sum(2, keepdim=True) / node_counts[..., None, None]
         states = batch.states[..., None]
         state_is_node = (nodes.mask & (nodes.positions == states)).any(2, keepdim=True)
-        written = torch.cat([nodes.mask, nodes.mask[..., :1] & ~state_is_node], 2)
-        slots = batch.rows[:, None, None] * hidden.shape[1] + torch.cat([nodes.positions, states], 2)
-        changes = (torch.cat([z, means], 2) - take(hidden, slots)) * written[..., None]
+        present = nodes.mask[..., :1]
+
+        # Each modality has k + 1 targets: its nodes, and then its state token.
+        written = torch.cat([nodes.mask, present & ~state_is_node], 2)
+        positions = torch.cat([nodes.positions, states], 2)
+        targets = torch.cat([z, means], 2)
+        slots = batch.rows[:, None, None] * hidden.shape[1] + positions
+        # The formula equals H + (1 - keep) · (H' - H), and H' - H is 0 but for those few rows.
+        changes = (targets - take(hidden, slots)) * written[..., None]
         flat = hidden.flatten(0, 1).index_add(0, slots.flatten(), changes.flatten(0, 2), alpha=1 - self.keep)
         return flat.view_as(hidden)
 
@@ -307,8 +334,9 @@ class Tracker(nn.Module):
 @torch.no_grad()
 def knn_graph(x: Tensor, mask: Tensor, neighbours: int) -> Tensor:
     """A0[m, n] = 1 where n is among the nodes most cosine-similar to m, itself included. It is not made symmetric."""
-    unit, edges = F.normalize(at_least_float32(x), dim=-1), edge_mask(mask)
-    with torch.autocast(x.device.type, enabled=False):
+    unit = F.normalize(at_least_float32(x), dim=-1)
+    edges = edge_mask(mask)
+    with torch.autocast(x.device.type, enabled=False):  # half precision would make ties of close neighbours
         similarity = torch.where(edges, unit @ unit.mT, -torch.inf)
     nearest = similarity.topk(min(neighbours, x.shape[-2]), dim=-1).indices
     return torch.zeros_like(similarity).scatter_(-1, nearest, 1.0) * edges
@@ -327,16 +355,26 @@ class GraphLearner(nn.Module):
 def learn_graphs(learners: list[Any], inputs: list[Tensor], mask: Tensor) -> tuple[Tensor, ...]:
     """G(X)[m, n] = relu(mean over heads h of cos(w_h ⊙ x_m, w_h ⊙ x_n)), for several learners in one product."""
     if learners[0] is None:  # the ablation with random graphs
-        edges = edge_mask(mask)
-        return tuple(F.relu(torch.randn_like(edges, dtype=at_least_float32(x).dtype)) * edges for x in inputs)
-    x = torch.stack([learner.project(each) for learner, each in zip(learners, inputs, strict=True)])
-    w = torch.stack([learner.w for learner in learners]).to(x.dtype)[:, None, :, :, None]
-    # (w_h ⊙ x_m) · (w_h ⊙ x_n) = (w_h² ⊙ x_m) · x_n: [learners, E, G, heads, n, n]
-    dots = ((w * w * x[:, :, :, None]).flatten(3, 4) @ x.mT).unflatten(3, (-1, x.shape[3]))
+        return tuple(random_graph(x, mask) for x in inputs)
+    projected = [learner.project(each) for learner, each in zip(learners, inputs, strict=True)]
+    x = torch.stack(projected)  # [learners, E, G, n, d]
+    w = torch.stack([learner.w for learner in learners]).to(x.dtype)
+    w = w[:, None, :, :, None]  # [learners, 1, G, heads, 1, d]
+    # (w_h ⊙ x_m) · (w_h ⊙ x_n) = (w_h² ⊙ x_m) · x_n, so all heads share one product with X.
+    weighted = (w * w * x[:, :, :, None]).flatten(3, 4)  # [learners, E, G, heads·n, d]
+    dots = (weighted @ x.mT).unflatten(3, (-1, x.shape[3]))  # [learners, E, G, heads, n, n]
     dots = at_least_float32(dots)
+    squared_norms = dots.diagonal(dim1=-2, dim2=-1)
     # Padding gets an infinite norm, and so no edges. A row of zeros gets a tiny one, and so a finite gradient.
-    inverse_norms = (dots.diagonal(dim1=-2, dim2=-1) + torch.where(mask[:, :, None], 1e-20, torch.inf)).rsqrt()
-    return F.relu((dots * inverse_norms[..., :, None] * inverse_norms[..., None, :]).mean(3)).unbind()
+    inverse_norms = (squared_norms + torch.where(mask[:, :, None], 1e-20, torch.inf)).rsqrt()
+    cosines = dots * inverse_norms[..., :, None] * inverse_norms[..., None, :]
+    return F.relu(cosines.mean(3)).unbind()
+
+
+def random_graph(x: Tensor, mask: Tensor) -> Tensor:
+    """relu of a standard normal number for each edge."""
+    edges = edge_mask(mask)
+    return F.relu(torch.randn_like(edges, dtype=at_least_float32(x).dtype)) * edges
 
 
 class APPNP(nn.Module):
@@ -344,17 +382,20 @@ class APPNP(nn.Module):
 
     def __init__(self, settings: MixerSettings, groups: int, width: int, output_scale: float) -> None:
         super().__init__()
-        self.steps, self.teleport = settings.gnn_steps, settings.teleport
+        self.steps = settings.gnn_steps
+        self.teleport = settings.teleport
         self.dropout = nn.Dropout(settings.dropout)
         self.lin1 = GroupedLinear(groups, width)
         self.lin2 = GroupedLinear(groups, width, output_scale)
 
     def forward(self, nodes: Tensor, graph: Tensor) -> Tensor:
-        h = self.lin2(self.dropout(F.relu(self.lin1(self.dropout(nodes)))))
-        x = h.flatten(0, 1) / self.steps  # all that follows is linear in h
-        spread, restart = (1 - self.teleport) * graph.to(x.dtype).flatten(0, 1), self.teleport * x
+        h = F.relu(self.lin1(self.dropout(nodes)))
+        h = self.lin2(self.dropout(h))
+        x = h.flatten(0, 1) / self.steps  # all that follows is linear in h, so the division by K can come first
+        spread = (1 - self.teleport) * graph.to(x.dtype).flatten(0, 1)
+        restart = self.teleport * x
         for _ in range(self.steps):
-            x = torch.baddbmm(restart, spread, x)
+            x = torch.baddbmm(restart, spread, x)  # restart + spread @ x
         return x.view(h.shape)
 
 
@@ -371,14 +412,17 @@ class GraphNetwork(nn.Module):
         super().__init__()
         written_back = not local or settings.stages == "local"
         output_scale = WRITTEN_BACK_SCALE if written_back else 1.0
-        self.learner1, self.learner2 = (
-            None if settings.random_graphs else GraphLearner(groups, size, settings.learner_heads, local)
-            for size in (width, 2 * width)
-        )
-        self.gnn = self.mlp = None
+        self.learner1: GraphLearner | None = None
+        self.learner2: GraphLearner | None = None
+        if not settings.random_graphs:
+            self.learner1 = GraphLearner(groups, width, settings.learner_heads, local)
+            self.learner2 = GraphLearner(groups, 2 * width, settings.learner_heads, local)
+        self.gnn = None
+        self.mlp = None
         if written_back or not settings.random_graphs:  # else nothing reads Z, and its weights would get no gradient
-            self.gnn = part(settings, "gnn", GNNS, 4)(settings, groups, width, output_scale)
-            self.mlp = mlp(groups, width, settings.mlp_layers, settings.dropout, output_scale) if prior else None
+            self.gnn = build_gnn(settings, groups, width, output_scale)
+            if prior:
+                self.mlp = mlp(groups, width, settings.mlp_layers, settings.dropout, output_scale)
 
     def propagate(self, x: Tensor, a1: Tensor, a0: Tensor) -> tuple[Tensor, Losses]:
         """[Z1, Z2], joined along the features: Z1 = GNN(X, A1), and Z2 = MLP(X) in a prior or else GNN(X, A0)."""
@@ -387,8 +431,12 @@ class GraphNetwork(nn.Module):
         if self.mlp is not None:
             z1, losses = split_losses(self.gnn(x, a1.to(x.dtype)))
             return torch.cat([z1, self.mlp(x)], -1), losses
-        z, losses = split_losses(self.gnn(torch.cat([x, x]), torch.cat([a1, a0]).to(x.dtype)))  # both in one call
-        return torch.cat(z.chunk(2), -1), {name: loss.view(2, -1).sum(0) for name, loss in losses.items()}
+        # Z1 and Z2 come from one call, on a batch of twice the size.
+        both_x = torch.cat([x, x])
+        both_graphs = torch.cat([a1, a0]).to(x.dtype)
+        both_z, both_losses = split_losses(self.gnn(both_x, both_graphs))
+        z = torch.cat(both_z.chunk(2), -1)
+        return z, {name: loss.view(2, -1).sum(0) for name, loss in both_losses.items()}
 
 
 def posterior_and_prior(
@@ -410,10 +458,16 @@ def posterior_and_prior(
 
     x = x.to(compute_dtype(x.device, x.dtype))  # once for all the products
     a1 = biased(*learn_graphs([net.learner1 for net in networks], [x] * len(networks), mask))
-    z, losses = zip(*(net.propagate(x, graph, a0) for net, graph in zip(networks, a1, strict=True)), strict=True)
-    a2 = biased(*learn_graphs([net.learner2 for net in networks], list(z), mask))
+    z = []  # each network's [Z1, Z2]
+    losses = []
+    for net, graph in zip(networks, a1, strict=True):
+        its_z, its_losses = net.propagate(x, graph, a0)
+        z.append(its_z)
+        losses.append(its_losses)
+    a2 = biased(*learn_graphs([net.learner2 for net in networks], z, mask))
     graphs = [torch.lerp(first, second, s) for first, second in zip(a1, a2, strict=True)]
-    return torch.stack(z).unflatten(-1, (2, -1)).mean((0, -2)), graphs, add_losses(*losses)
+    mean_z = torch.stack(z).unflatten(-1, (2, -1)).mean((0, -2))  # over the networks, and over Z1 and Z2
+    return mean_z, graphs, add_losses(*losses)
 
 
 # 5. The mixer
@@ -424,7 +478,9 @@ class MSTMixer(nn.Module):
 
     def __init__(self, settings: MixerSettings, modalities: int, width: int) -> None:
         super().__init__()
-        self.stages, self.neighbours, self.conditioning = settings.stages, settings.neighbours, settings.conditioning
+        self.stages = settings.stages
+        self.neighbours = settings.neighbours
+        self.conditioning = settings.conditioning
         self.ratios = settings.initial_ratio, settings.second_ratio  # r and s
         if self.stages != "global":
             self.local_posterior = GraphNetwork(settings, modalities, width, local=True, prior=False)
@@ -448,29 +504,41 @@ class MSTMixer(nn.Module):
         networks = [self.local_posterior, self.local_prior]
         if not last and self.stages == "both":  # the local Z are unused, so the prior feeds the loss alone
             networks.pop()
-        inputs = x, mask, knn_graph(x, mask, self.neighbours)
+        a0 = knn_graph(x, mask, self.neighbours)
         if self.conditioning:
-            z, graphs, losses = self.conditioned(networks, inputs)
+            z, graphs, losses = self.conditioned(networks, x, mask, a0)
         else:
-            z, graphs, losses = posterior_and_prior(networks, *inputs, *self.ratios)
-        return Mixed(z, losses, dict(zip(("local_posterior", "local_prior"), graphs, strict=False)))
+            z, graphs, losses = posterior_and_prior(networks, x, mask, a0, *self.ratios)
+        names = ["local_posterior", "local_prior"]
+        return Mixed(z, losses, dict(zip(names, graphs, strict=False)))
 
     def global_stage(self, nodes: Tensor, mask: Tensor, local_graphs: Tensor | None) -> Mixed:
         """X stacks all nodes, A0 is the block diagonal of the local posteriors' A, and Z = (Zq + Zp) / 2."""
-        x, mask = as_one_group(nodes), as_one_group(mask)
+        x = as_one_group(nodes)
+        mask = as_one_group(mask)
         a0 = knn_graph(x, mask, self.neighbours) if local_graphs is None else block_diagonal(local_graphs)
         z, (q, p), losses = posterior_and_prior([self.global_posterior, self.global_prior], x, mask, a0, *self.ratios)
         return Mixed(z.reshape(nodes.shape), losses, {"global_posterior": q, "global_prior": p})
 
     def conditioned(
-        self, networks: list[GraphNetwork], inputs: tuple[Tensor, ...]
+        self, networks: list[GraphNetwork], x: Tensor, mask: Tensor, a0: Tensor
     ) -> tuple[Tensor, list[Tensor], Losses]:
         """Multi-modal conditioning: modality i's result is the mean, over all j, of what j's network gives for X_i."""
-        shape = inputs[0].shape[:2]
-        x, mask, a0 = (each.flatten(0, 1)[:, None].expand(-1, shape[1], *each.shape[2:]) for each in inputs)
-        z, graphs, losses = posterior_and_prior(networks, x, mask, a0, *self.ratios)
-        z, *graphs = (each.mean(1).unflatten(0, shape) for each in (z, *graphs))
-        return z, graphs, {name: loss.view(shape).mean(1) for name, loss in losses.items()}
+        examples, modalities = x.shape[:2]
+
+        def to_every_network(tensor: Tensor) -> Tensor:  # [E, M, …] -> [E·M, M, …]
+            return tensor.flatten(0, 1)[:, None].expand(-1, modalities, *tensor.shape[2:])
+
+        def mean_over_networks(tensor: Tensor) -> Tensor:  # [E·M, M, …] -> [E, M, …]
+            return tensor.mean(1).unflatten(0, (examples, modalities))
+
+        z, graphs, losses = posterior_and_prior(
+            networks, to_every_network(x), to_every_network(mask), to_every_network(a0), *self.ratios
+        )
+        z = mean_over_networks(z)
+        graphs = [mean_over_networks(graph) for graph in graphs]
+        losses = {name: loss.view(examples, modalities).mean(1) for name, loss in losses.items()}
+        return z, graphs, losses
 
 
 class KnnMixer(nn.Module):
@@ -479,7 +547,7 @@ class KnnMixer(nn.Module):
     def __init__(self, settings: MixerSettings, modalities: int, width: int) -> None:
         super().__init__()
         self.neighbours = settings.neighbours
-        self.gnn = part(settings, "gnn", GNNS, 4)(settings, 1, width, WRITTEN_BACK_SCALE)
+        self.gnn = build_gnn(settings, 1, width, WRITTEN_BACK_SCALE)
 
     def forward(self, nodes: Tensor, mask: Tensor, last: bool) -> Mixed:
         x = as_one_group(nodes)
@@ -493,70 +561,87 @@ GNNS = {"appnp": APPNP, "gcn": GCN, "sage": SAGE, "gat": GAT}
 MIXERS = {"mst": MSTMixer, "knn": KnnMixer}
 
 
-def part(settings: MixerSettings, name: str, built_in: dict[str, Any], arguments: int) -> Any:
-    """The selector, GNN or mixer that the settings name: one of ours, or the user's own with its options."""
+def build_plugin(settings: MixerSettings, name: str, built_in: dict[str, Any], arguments: int) -> Any:
+    """The selector, GNN class or mixer class that `mixer.NAME` names, built-in or custom, with its options bound.
+
+    `arguments` is the number of positional arguments that it will be called with.
+    """
     found = plugin(f"mixer.{name}", getattr(settings, name), built_in)
-    return with_options(f"mixer.{name}", found, getattr(settings, f"{name}_options"), arguments)
+    options = getattr(settings, f"{name}_options")
+    return with_options(f"mixer.{name}", found, options, arguments)
+
+
+def build_gnn(settings: MixerSettings, groups: int, width: int, output_scale: float) -> Any:
+    gnn_class = build_plugin(settings, "gnn", GNNS, arguments=4)
+    return gnn_class(settings, groups, width, output_scale)
 
 
 # 6. Loss. Each loss is a function of the batch and the outputs, and gives one value for each example.
 
 
 def loss_functions(settings: Settings, modalities: list[str], width: int) -> dict[str, Any]:
-    """Our losses, and those that `losses.NAME` adds. A class is made into a module, whose weights train."""
+    """The built-in losses, and the custom ones that `losses.NAME` adds, by name."""
     functions: dict[str, Any] = {GENERATION: partial(cross_entropy, label_smoothing=settings.train.label_smoothing)}
     if settings.mixer.kind == "mst":
-        elbos = {"local": elbo_local, "global": elbo_global}
-        functions |= {
-            f"elbo_{stage}": loss for stage, loss in elbos.items() if settings.mixer.stages in (stage, "both")
-        }
-    for name, own in settings.losses.items():
-        found = plugin(f"losses.{name}", own.path)
-        is_class = isinstance(found, type)
-        bound = with_options(
-            f"losses.{name}", found, own.options, 0 if is_class else 2, width=width, modalities=modalities
-        )
-        functions[name] = bound() if is_class else bound
+        if settings.mixer.stages in ("local", "both"):
+            functions["elbo_local"] = elbo_local
+        if settings.mixer.stages in ("global", "both"):
+            functions["elbo_global"] = elbo_global
+    offered = {"width": width, "modalities": modalities}
+    for name, custom in settings.losses.items():
+        setting = f"losses.{name}"
+        found = plugin(setting, custom.path)
+        if isinstance(found, type):  # a module, which may have weights that train
+            loss_class = with_options(setting, found, custom.options, positional=0, **offered)
+            functions[name] = loss_class()
+        else:  # a function of the batch and the outputs
+            functions[name] = with_options(setting, found, custom.options, positional=2, **offered)
     return functions
 
 
 def cross_entropy(batch: Batch, outputs: Outputs, label_smoothing: float = 0) -> Tensor:
     """The cross-entropy, summed over an example's label tokens."""
     smoothing = label_smoothing if outputs.training else 0
-    return outputs.per_example(
-        F.cross_entropy(outputs.logits, outputs.labels, reduction="none", label_smoothing=smoothing)
-    )
+    per_token = F.cross_entropy(outputs.logits, outputs.labels, reduction="none", label_smoothing=smoothing)
+    return outputs.per_example(per_token)
 
 
 def elbo_local(batch: Batch, outputs: Outputs) -> Tensor:
     """The elbo of the last call's local graphs, as a mean over the modalities that an example has."""
     assert outputs.last_call
-    mask, graphs = outputs.last_call[0].mask, outputs.last_call[1].graphs
-    return elbo(graphs["local_posterior"], graphs["local_prior"], mask).sum(-1) / mask[..., 0].sum(-1).clamp_min(1)
+    nodes, mixed = outputs.last_call
+    per_modality = elbo(mixed.graphs["local_posterior"], mixed.graphs["local_prior"], nodes.mask)
+    present = nodes.mask[..., 0]
+    return per_modality.sum(-1) / present.sum(-1).clamp_min(1)
 
 
 def elbo_global(batch: Batch, outputs: Outputs) -> Tensor:
     """The elbo of the last call's global graphs."""
     assert outputs.last_call
-    mask, graphs = outputs.last_call[0].mask, outputs.last_call[1].graphs
-    return elbo(graphs["global_posterior"], graphs["global_prior"], as_one_group(mask))[:, 0]
+    nodes, mixed = outputs.last_call
+    return elbo(mixed.graphs["global_posterior"], mixed.graphs["global_prior"], as_one_group(nodes.mask))[:, 0]
 
 
 def elbo(q: Tensor, p: Tensor, mask: Tensor) -> Tensor:
     """0.5 · the mean over a group's edges of KL(Bernoulli(sigmoid Aq) ‖ Bernoulli(sigmoid Ap)): [E, G]."""
     divergence = q.sigmoid() * (q - p) + F.softplus(p) - F.softplus(q)  # 0 at padding, where both graphs are 0
-    return 0.5 * divergence.sum((-1, -2)) / mask.sum(-1).square().clamp_min(1)
+    edge_counts = mask.sum(-1).square().clamp_min(1)
+    return 0.5 * divergence.sum((-1, -2)) / edge_counts
 
 
 def mean_losses(sums: Mapping[str, Any], tokens: int, examples: int) -> dict[str, Any]:
     """The cross-entropy as a mean over label tokens, and every other loss as a mean over examples."""
-    return {name: loss / (tokens if name == GENERATION else examples) for name, loss in sums.items()}
+    means = {}
+    for name, loss in sums.items():
+        count = tokens if name == GENERATION else examples
+        means[name] = loss / count
+    return means
 
 
 def total_loss(losses: Losses, weights: Mapping[str, float]) -> Tensor:
     """cross-entropy + 100 · elbo_local + 100 · elbo_global, with the default `loss_weights`."""
-    first, *others = (weights.get(name, 1.0) * loss for name, loss in losses.items())
-    return sum(others, first)
+    weighted = [weights.get(name, 1.0) * loss for name, loss in losses.items()]
+    return sum(weighted[1:], start=weighted[0])
 
 
 def split_losses(output: Tensor | tuple[Tensor, Losses]) -> tuple[Tensor, Losses]:
@@ -564,7 +649,26 @@ def split_losses(output: Tensor | tuple[Tensor, Losses]) -> tuple[Tensor, Losses
     return output if isinstance(output, tuple) else (output, {})
 
 
+def spread_over_examples(losses: Losses, examples: int) -> Losses:
+    """Losses of shape [E]. One that is a single number is a sum over the batch, and is shared out equally."""
+    spread = {}
+    for name, loss in losses.items():
+        spread[name] = loss.expand(examples) / examples if loss.ndim == 0 else loss
+    return spread
+
+
+def check_loss_shapes(losses: Losses, examples: int) -> None:
+    for name, loss in losses.items():
+        if getattr(loss, "shape", None) != (examples,):
+            found = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+            raise UserError(
+                f"losses.{name} must give one value for each example: shape ({examples},) for this batch, not "
+                f"{found}. outputs.per_example sums values that are for each token."
+            )
+
+
 def add_losses(*several: Losses) -> Losses:
+    """All the losses in one dictionary, with those of the same name summed."""
     total: Losses = {}
     for losses in several:
         for name, loss in losses.items():
@@ -576,6 +680,7 @@ def add_losses(*several: Losses) -> Losses:
 
 
 def edge_mask(mask: Tensor) -> Tensor:
+    """[…, n] -> […, n, n], true where neither node is padding."""
     return mask[..., :, None] & mask[..., None, :]
 
 
@@ -587,5 +692,6 @@ def as_one_group(tensor: Tensor) -> Tensor:
 def block_diagonal(graphs: Tensor) -> Tensor:
     """[E, M, k, k] -> [E, 1, M·k, M·k]"""
     examples, modalities, k, _ = graphs.shape
-    same = torch.eye(modalities, dtype=graphs.dtype, device=graphs.device)
-    return (graphs[:, :, :, None, :] * same[:, None, :, None]).reshape(examples, 1, modalities * k, modalities * k)
+    same_modality = torch.eye(modalities, dtype=graphs.dtype, device=graphs.device)
+    blocks = graphs[:, :, :, None, :] * same_modality[:, None, :, None]  # [E, M, k, M, k]
+    return blocks.reshape(examples, 1, modalities * k, modalities * k)

@@ -34,13 +34,13 @@ class Encoded(NamedTuple):
     """The input after the backbone's layers."""
 
     hidden: Tensor  # [R, L, d]
-    calls: dict[int, tuple[Nodes, Mixed]]  # the mixer's, by the layer that each ran before
+    calls: dict[int, tuple[Nodes, Mixed]]  # the mixer's input and result, by the index of the layer after it
     attention: list[Tensor]  # if traced, for each layer [E, labels, L]: from the answer to the input
 
 
 @dataclass
 class Outputs:
-    """The results of a forward pass. What belongs to a modality is given by its name."""
+    """The results of a forward pass. Values for each modality are dictionaries, keyed by the modality's name."""
 
     batch: Batch
     modalities: list[str]
@@ -53,7 +53,7 @@ class Outputs:
 
     @property
     def labels(self) -> Tensor:
-        """[T]"""
+        """The token that each row of `logits` should predict, [T]."""
         return self.batch.labels.flatten()[self.batch.label_slots]
 
     @property
@@ -64,7 +64,8 @@ class Outputs:
     @property
     def states(self) -> dict[str, Tensor]:
         """Each state token's last hidden state, [E, d]."""
-        return self._by_name(take(self.hidden, self.batch.rows[:, None] * self.hidden.shape[1] + self.batch.states))
+        slots = self.batch.rows[:, None] * self.hidden.shape[1] + self.batch.states
+        return self._by_name(take(self.hidden, slots))
 
     @property
     def present(self) -> dict[str, Tensor]:
@@ -79,23 +80,32 @@ class Outputs:
     @property
     def nodes(self) -> dict[str, Tensor]:
         """The nodes' new values Z in the mixer's last call, [E, k, d]."""
-        return self._by_name(self.last_call[1].nodes) if self.last_call else {}
+        if self.last_call is None:
+            return {}
+        _, mixed = self.last_call
+        return self._by_name(mixed.nodes)
 
     @property
     def node_masks(self) -> dict[str, Tensor]:
         """Which of the nodes are not padding, [E, k]."""
-        return self._by_name(self.last_call[0].mask) if self.last_call else {}
+        if self.last_call is None:
+            return {}
+        nodes, _ = self.last_call
+        return self._by_name(nodes.mask)
 
     @property
     def graphs(self) -> dict[str, dict[str, Tensor]]:
         """The edges among each modality's nodes, [E, k, k], in each of the last call's graphs."""
-        found: dict[str, dict[str, Tensor]] = {}
-        for kind, graph in self.last_call[1].graphs.items() if self.last_call else ():
-            if graph.shape[1] != (count := len(self.modalities)):  # a graph over all nodes: its diagonal blocks
-                graph = graph[:, 0].unflatten(2, (count, -1)).unflatten(1, (count, -1)).diagonal(0, 1, 3).movedim(-1, 1)
+        if self.last_call is None:
+            return {}
+        _, mixed = self.last_call
+        by_modality: dict[str, dict[str, Tensor]] = {}
+        for kind, graph in mixed.graphs.items():
+            if graph.shape[1] != len(self.modalities):  # one graph over all nodes
+                graph = _diagonal_blocks(graph, len(self.modalities))
             for name, edges in self._by_name(graph).items():
-                found.setdefault(name, {})[kind] = edges
-        return found
+                by_modality.setdefault(name, {})[kind] = edges
+        return by_modality
 
     def per_example(self, values: Tensor) -> Tensor:
         """Values for each label token [T], summed for each example [E]."""
@@ -105,7 +115,15 @@ class Outputs:
         return _ByModality(zip(self.modalities, tensor.unbind(1), strict=True))
 
 
+def _diagonal_blocks(graph: Tensor, modalities: int) -> Tensor:
+    """[E, 1, M·k, M·k] -> [E, M, k, k]"""
+    blocks = graph[:, 0].unflatten(2, (modalities, -1)).unflatten(1, (modalities, -1))  # [E, M, k, M, k]
+    return blocks.diagonal(dim1=1, dim2=3).movedim(-1, 1)
+
+
 class _ByModality(dict[str, Tensor]):
+    """A dictionary that answers a misspelt name with the names that it has."""
+
     def __missing__(self, name: str) -> Tensor:
         raise KeyError(f"There is no modality {name}. This model has: {', '.join(self)}.")
 

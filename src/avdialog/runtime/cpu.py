@@ -14,6 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+_LEVELS = 1 << 16  # of the random number that dropout draws for each entry
+_LEAST_WEIGHTS_FOR_ONEDNN = 1 << 15  # for smaller layers, building a kernel for each shape costs more than it saves
+
+# The options of glibc's `mallopt`, from malloc.h
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+
 
 def fast_kernels(enabled: bool = True) -> AbstractContextManager[Any]:
     """A context in which dropout and linear layers run on faster kernels."""
@@ -29,14 +37,15 @@ class _FastKernels(TorchFunctionMode):
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Dropout with a mask of 16 random bits for each entry, so `p` is met within 1 / 65,536. Torch's is far slower."""
-    dropped = round(p * 65536)
-    if not training or not 0 < dropped < 65536:
+    threshold = round(p * _LEVELS)
+    if not training or not 0 < threshold < _LEVELS:
         return F.dropout(x, p, training, inplace)
     # Seeded from torch's generator, which activation checkpointing rewinds.
     generator = np.random.SFC64(int(torch.randint(2**62, ())))
-    bits = generator.random_raw((x.numel() + 3) // 4).view(np.uint16)[: x.numel()]
-    kept = torch.from_numpy((bits >= dropped).view(np.uint8)).view(x.shape)
-    return _Mask.apply(x, kept, 65536 / (65536 - dropped))
+    draws = generator.random_raw((x.numel() + 3) // 4)  # each has 64 bits, and so serves four entries
+    levels = draws.view(np.uint16)[: x.numel()]
+    kept = torch.from_numpy((levels >= threshold).view(np.uint8)).view(x.shape)
+    return _Mask.apply(x, kept, _LEVELS / (_LEVELS - threshold))
 
 
 class _Mask(torch.autograd.Function):
@@ -55,19 +64,23 @@ class _Mask(torch.autograd.Function):
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Float32 products by oneDNN on AMD processors, of whose vector width MKL, torch's default, uses only half."""
-    float32 = input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    # For small layers, building a kernel for each new shape costs more than it saves.
-    if not (float32 and input.numel() and weight.ndim == 2 and weight.numel() >= 1 << 15 and prefers_onednn()):
+    """`F.linear`, by oneDNN where that is faster: for large float32 layers on some AMD processors."""
+    is_float32 = input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not is_float32 or not prefers_onednn():
         return F.linear(input, weight, bias)
-    return _Linear.apply(input.reshape(-1, input.shape[-1]), weight, bias).view(*input.shape[:-1], -1)
+    is_large = weight.ndim == 2 and weight.numel() >= _LEAST_WEIGHTS_FOR_ONEDNN
+    if not is_large or input.numel() == 0:
+        return F.linear(input, weight, bias)
+    output = _Linear.apply(input.reshape(-1, input.shape[-1]), weight, bias)
+    return output.view(*input.shape[:-1], -1)
 
 
 @cache
 def prefers_onednn() -> bool:
+    """Whether this is an AMD processor with AVX-512, on which MKL, torch's default, uses only half the vector width."""
     processor = torch.cpu.get_capabilities()
-    wide_amd = "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)
-    return wide_amd and torch.backends.mkldnn.is_available()
+    is_amd = "AMD" in processor.get("cpu_name", "")
+    return is_amd and processor.get("avx512_f", False) and torch.backends.mkldnn.is_available()
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -101,23 +114,25 @@ _REPLACEMENTS: dict[Any, Any] = {
 }
 
 
-_reusing = threading.Lock()  # held by the outermost use: a validation must not end it for the training around it
+# Uses of `reusing_freed_memory` nest, as validation does in training. Only the outermost, which holds this, acts.
+_reusing = threading.Lock()
 
 
 @contextmanager
 def reusing_freed_memory(enabled: bool = True) -> Iterator[None]:
     """Have glibc reuse large blocks. By default it returns each to the system, and every step faults them in again."""
-    if not (enabled and platform.libc_ver()[0] == "glibc" and _reusing.acquire(blocking=False)):
+    if not enabled or platform.libc_ver()[0] != "glibc" or not _reusing.acquire(blocking=False):
         yield
         return
-    libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
-    libc.mallopt(trim_threshold, 2**31 - 1)
-    libc.mallopt(mmap_max, 0)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)  # keep freed memory
+    libc.mallopt(_M_MMAP_MAX, 0)  # take large blocks from the heap too
     try:
         yield
-    finally:  # glibc no longer adapts its thresholds, so they are left where that would have ended
-        libc.mallopt(trim_threshold, 64 << 20)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(mmap_max, 65536)
+    finally:
+        # After any `mallopt`, glibc no longer raises its thresholds as it goes. So set the highest that it would reach.
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_MMAP_MAX, 65536)
         libc.malloc_trim(0)
         _reusing.release()

@@ -18,18 +18,26 @@ log = logging.getLogger(__name__)
 
 
 # The makers' published rates of dense half-precision arithmetic, in operations a second, by part of a GPU's name.
+# The first that matches counts. Model FLOPs utilisation (MFU) is measured against them.
 PEAK_FLOPS = {
-    **{"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12},
-    **{"A100": 312e12, "L40S": 362e12, "V100": 125e12},
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "B200": 2250e12,
+    "A100": 312e12,
+    "L40S": 362e12,
+    "V100": 125e12,
 }
 
 
 def start_accelerator(cpu: bool) -> Accelerator:
     """Join the other processes, if a launcher started any."""
     # One process may validate or save for long while the others wait.
-    patient = InitProcessGroupKwargs(timeout=timedelta(hours=6))
+    long_timeout = InitProcessGroupKwargs(timeout=timedelta(hours=6))
     # Without `cpu=True`, processes on the CPU would each train alone, silently. Precision is ours to set.
-    accelerator = Accelerator(cpu=not use_gpu(cpu), mixed_precision="no", kwargs_handlers=[patient])
+    accelerator = Accelerator(cpu=not use_gpu(cpu), mixed_precision="no", kwargs_handlers=[long_timeout])
     launched = int(os.environ.get("WORLD_SIZE", 1))
     if accelerator.num_processes != launched:
         raise UserError(f"{launched} processes were launched, but {accelerator.num_processes} joined.")
@@ -56,28 +64,38 @@ def _gpu_is_visible() -> bool:
     if not shutil.which("nvidia-smi"):
         return False
     try:
-        return "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=10).stdout
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=10)
     except (OSError, subprocess.TimeoutExpired):
         return False
+    return "GPU" in listing.stdout
 
 
 def peak_flops(device: torch.device) -> float | None:
     """A GPU's published half-precision rate, if we know it."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((rate for part, rate in PEAK_FLOPS.items() if part in name), None)
+    if device.type != "cuda":
+        return None
+    name = torch.cuda.get_device_name(device)
+    for model, rate in PEAK_FLOPS.items():
+        if model in name:
+            return rate
+    return None
 
 
 def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def free_memory(device: torch.device) -> int:
     import psutil
 
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        return free
+    return psutil.virtual_memory().available
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """How a model's passes run: in mixed precision, with the weights cast once, or compiled."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,8 @@ from avdialog.runtime.cpu import fast_kernels
 HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 # Not cuDNN's, which recent GPUs prefer: it compiles a plan for each new shape, and our batches have hundreds.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-MOST_GRAPHS = 256  # of one compiled function: it gets one for each padded length and batch size
+MAX_GRAPHS = 256  # of one compiled function: it gets one for each padded length and batch size
+_ALIGNMENT = 128  # elements; fast kernels need their operands aligned in memory
 
 
 def choose_precision(setting: str, device: torch.device) -> str:
@@ -50,22 +52,37 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def cast_once(model: nn.Module, precision: str) -> Iterator[None]:
-    """Give the linear layers half-precision copies of their weights, all made by one operation, with gradients."""
-    layers = dict.fromkeys(_linear_layers(model, precision)) if precision in HALF_TYPES else ()
-    weights = {(layer, name): getattr(layer, name) for layer in layers for name in ("weight", "bias")}
-    places = [at for at, w in weights.items() if type(w) is nn.Parameter and w.dtype != HALF_TYPES[precision]]
-    copies = _Cast.apply(HALF_TYPES[precision], *map(weights.get, places)) if places else ()
+    """Let the linear layers use half-precision copies of their weights, through which gradients flow back.
+
+    Autocast would cast each weight at each use. Here one operation casts them all.
+    """
+    weights = _weights_to_cast(model, precision)
+    copies = _Cast.apply(HALF_TYPES[precision], *weights.values()) if weights else ()
     try:
-        for (layer, name), half in zip(places, copies, strict=True):
-            vars(layer)[name] = half  # found before the parameter, which stays registered
+        for (layer, name), copy in zip(weights, copies, strict=True):
+            vars(layer)[name] = copy  # Python finds this before the parameter, which stays registered
         yield
     finally:
-        for layer, name in places:
+        for layer, name in weights:
             vars(layer).pop(name, None)
 
 
+def _weights_to_cast(model: nn.Module, precision: str) -> dict[tuple[nn.Module, str], Tensor]:
+    """The linear layers' weights and biases that are not yet in that precision, by their layer and name."""
+    if precision not in HALF_TYPES:
+        return {}
+    weights: dict[tuple[nn.Module, str], Tensor] = {}
+    for layer in _linear_layers(model, precision):
+        for name in ("weight", "bias"):
+            weight = getattr(layer, name)
+            # Not `isinstance`, which is true of sharded weights too.
+            if type(weight) is nn.Parameter and weight.dtype != HALF_TYPES[precision]:
+                weights[layer, name] = weight
+    return weights
+
+
 def _linear_layers(module: nn.Module, precision: str) -> Iterator[nn.Module]:
-    """All but those inside a plugin, which may read or change its weights in ways of its own."""
+    """The linear layers, but not those inside a plugin, which may read or change its weights in ways of its own."""
     if isinstance(module, nn.Linear) or precision in getattr(module, "half_precisions", ()):
         yield module
     elif type(module).__module__.startswith(("avdialog.", "torch.", "transformers.", "peft.")):
@@ -81,17 +98,21 @@ class _Cast(torch.autograd.Function):
         copies = _copies(weights, dtype)
         ctx.dtype = weights[0].dtype
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(c for c, weight in zip(copies, weights, strict=True) if not weight.requires_grad))
+        frozen = [copy for copy, weight in zip(copies, weights, strict=True) if not weight.requires_grad]
+        ctx.mark_non_differentiable(*frozen)
         return tuple(copies)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        copies = iter(_copies([gradient for gradient in gradients if gradient is not None], ctx.dtype))
-        return None, *(None if gradient is None else next(copies) for gradient in gradients)
+        present = [gradient for gradient in gradients if gradient is not None]  # an unused weight has none
+        copies = iter(_copies(present, ctx.dtype))
+        for_weights = [None if gradient is None else next(copies) for gradient in gradients]
+        return None, *for_weights  # the first is for the argument `dtype`
 
 
 def _copies(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    sizes = [tensor.numel() + -tensor.numel() % 128 for tensor in tensors]  # fast kernels need aligned operands
+    """The tensors in another type, as views of one buffer."""
+    sizes = [math.ceil(tensor.numel() / _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
     parts = tensors[0].new_empty(sum(sizes), dtype=dtype).split(sizes)
     copies = [part[: tensor.numel()].view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
     torch._foreach_copy_(copies, list(tensors))
@@ -100,8 +121,9 @@ def _copies(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
 
 def compile_methods(methods: Iterable[tuple[Any, str]], cuda_graphs: bool) -> None:
     """Compile each object's named method as one graph of fixed shapes. Layers of one class share their graphs."""
-    torch._dynamo.config.recompile_limit = MOST_GRAPHS
-    torch._dynamo.config.accumulated_recompile_limit = 8 * MOST_GRAPHS
+    torch._dynamo.config.recompile_limit = MAX_GRAPHS
+    torch._dynamo.config.accumulated_recompile_limit = 8 * MAX_GRAPHS
     mode = "reduce-overhead" if cuda_graphs else None
     for owner, name in methods:
-        setattr(owner, name, torch.compile(getattr(owner, name), fullgraph=True, dynamic=False, mode=mode))
+        compiled = torch.compile(getattr(owner, name), fullgraph=True, dynamic=False, mode=mode)
+        setattr(owner, name, compiled)

@@ -1,13 +1,11 @@
 """Several processes: summing values and gradients over them, and sharding a model."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -37,28 +35,43 @@ def sum_over_processes(tensors: list[Tensor]) -> None:
     """Replace each tensor by its sum over the processes, in a few large messages."""
     if not dist.is_initialized():
         return
-    buckets = np.cumsum([tensor.numel() for tensor in tensors]) // BUCKET_ELEMENTS
-    for _, group in itertools.groupby(zip(buckets, tensors, strict=True), lambda pair: pair[0]):
-        bucket = [tensor for _, tensor in group]
+    for bucket in _buckets(tensors):
         flat = torch.cat([tensor.flatten() for tensor in bucket])
         dist.all_reduce(flat)
         parts = flat.split([tensor.numel() for tensor in bucket])
-        torch._foreach_copy_(bucket, [part.view_as(tensor) for part, tensor in zip(parts, bucket, strict=True)])
+        sums = [part.view_as(tensor) for part, tensor in zip(parts, bucket, strict=True)]
+        torch._foreach_copy_(bucket, sums)
+
+
+def _buckets(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """The tensors in consecutive groups of about `BUCKET_ELEMENTS` elements."""
+    buckets: dict[int, list[Tensor]] = {}
+    elements = 0
+    for tensor in tensors:
+        elements += tensor.numel()
+        buckets.setdefault(elements // BUCKET_ELEMENTS, []).append(tensor)
+    return list(buckets.values())
 
 
 def sum_gradients(model: nn.Module) -> None:
-    """Sum the gradients over the processes. Done once after all batches, it lets each cut its share as it fits."""
+    """Sum the gradients over the processes.
+
+    Unlike DDP, this runs once after all of a step's batches, so the processes need not run equally many.
+    """
     weights = list(model.parameters())
+    has_gradient = [int(weight.grad is not None) for weight in weights]
     # A weight that no process used keeps None, so that the optimiser skips it as it does on one process.
-    for weight in itertools.compress(weights, sum_on_host(*(int(weight.grad is not None) for weight in weights))):
-        if weight.grad is None:
+    for weight, processes_with_gradient in zip(weights, sum_on_host(*has_gradient), strict=True):
+        if processes_with_gradient and weight.grad is None:
             weight.grad = torch.zeros_like(weight)
     sum_over_processes([weight.grad for weight in weights if weight.grad is not None])
 
 
 def copy_from_first_process(model: nn.Module) -> None:
     """Start every process from the same weights, even if a plugin's were drawn without torch's seed."""
-    for weight in model.parameters() if dist.is_initialized() else ():
+    if not dist.is_initialized():
+        return
+    for weight in model.parameters():
         if weight.requires_grad:
             dist.broadcast(weight.data, 0)
 
@@ -81,7 +94,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
     yield
     for module in shards:
         module.reshard()
-        module.set_reshard_after_forward(module is not model, recurse=False)
+        module.set_reshard_after_forward(module is not model, recurse=False)  # FSDP's default: all but the root
 
 
 def full_tensor(tensor: Tensor) -> Tensor:

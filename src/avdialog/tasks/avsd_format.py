@@ -1,4 +1,4 @@
-"""AVSD's JSON layouts, which its dialogs, answers and references share, and which tables are answered in too."""
+"""AVSD's JSON layouts for dialogs, answers and references. Answers to a user's tables are written in them too."""
 
 import re
 from collections import Counter
@@ -15,13 +15,13 @@ from avdialog.tasks.base import Answer, Dialog
 UNDISCLOSED = "__UNDISCLOSED__"
 
 MAX_SPANS = 100
-ROW_KEYS = {"question", "messages", "conversations"}
+ROW_KEYS = {"question", "messages", "conversations"}  # an object with one of these is a table's row, not a dialog
 
 
 class Entry(NamedTuple):
-    """One dialog of a file, and its place for messages."""
+    """One dialog of a file."""
 
-    place: str
+    place: str  # where it is, for error messages
     video: str
     fields: dict[str, Any]
     turns: list[dict[str, Any]]
@@ -29,17 +29,12 @@ class Entry(NamedTuple):
 
 def dialog_entries(content: Any, path: Path) -> Iterator[Entry]:
     """The dialogs of `{"dialogs": […]}`, of a bare list, of one on each line, or of AVSD's original layout."""
-    if isinstance(content, dict) and content and all(isinstance(e, dict) and "data" in e for e in content.values()):
-        content = [
-            e | {"image_id": video, "dialog": e["data"], "caption": e.get("script")} for video, e in content.items()
-        ]
-    if isinstance(content, dict):
-        content = content.get("dialogs", [content] if content.keys() & {"dialog", *ROW_KEYS} else None)
-    if not isinstance(content, list):
+    dialogs = _list_of_dialogs(content)
+    if not isinstance(dialogs, list):
         raise UserError(f'{path}: expected {{"dialogs": [{{"image_id": …, "dialog": […]}}]}}, or a list of dialogs.')
-    if not content:
+    if not dialogs:
         raise UserError(f"{path} holds no dialogs.")
-    for number, fields in enumerate(content, 1):
+    for number, fields in enumerate(dialogs, 1):
         place = f"{path}, dialog {number}"
         if not isinstance(fields, dict):
             raise UserError(f"{place} must be an object, not {type(fields).__name__}.")
@@ -55,6 +50,23 @@ def dialog_entries(content: Any, path: Path) -> Iterator[Entry]:
         yield Entry(place, video, fields, turns)
 
 
+def _list_of_dialogs(content: Any) -> Any:
+    """The part of a file's content that should be its list of dialogs, or None if it has none."""
+    if not isinstance(content, dict):
+        return content
+    if content and all(isinstance(entry, dict) and "data" in entry for entry in content.values()):
+        # AVSD's original layout: {video: {"script": caption, "data": turns}}
+        dialogs = []
+        for video, entry in content.items():
+            dialogs.append(entry | {"image_id": video, "dialog": entry["data"], "caption": entry.get("script")})
+        return dialogs
+    if "dialogs" in content:
+        return content["dialogs"]
+    if content.keys() & {"dialog", *ROW_KEYS}:  # JSON Lines with a single line
+        return [content]
+    return None
+
+
 def format_dialogs(dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> dict[str, Any]:
     """The dialogs with these last answers, in the layout of a submission."""
     entries = []
@@ -64,10 +76,11 @@ def format_dialogs(dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> dict
         turns[-1]["answer"] = answer.text
         if answer.span:
             turns[-1]["reason"] = [{"timestamp": list(answer.span), "sentence": ""}]
-        # Outside DSTC, one video may have several dialogs, which the layout tells apart by name alone.
-        repeat = seen[key := (video_key(dialog.video), len(turns))]
+        # Outside DSTC, one video may have several dialogs of one length. The later ones get #1, #2 and so on.
+        key = (video_key(dialog.video), len(turns))
+        name = f"{dialog.video}#{seen[key]}" if seen[key] else dialog.video
         seen[key] += 1
-        entries.append({"image_id": f"{dialog.video}#{repeat}" if repeat else dialog.video, "dialog": turns})
+        entries.append({"image_id": name, "dialog": turns})
     return {"dialogs": entries}
 
 
@@ -75,7 +88,7 @@ class LastTurn(NamedTuple):
     """A dialog's last turn: one system's answer to it, or its references."""
 
     name: str  # the video's, with `#1`, `#2` and so on for further dialogs about it
-    turns: int | None
+    turns: int | None  # the dialog's length, if the file gives it
     question: str
     texts: list[str]
     spans: list[Span]
@@ -91,75 +104,125 @@ def parse_records(content: Any, path: Path, references: Sequence[LastTurn] = ())
     """The records of a file in the dialog layout or in COCO's. COCO's results name the images of `references`."""
     if isinstance(content, dict) and "annotations" in content:
         records = _coco_annotations(content, path)
-    elif isinstance(content, list) and content and all(isinstance(e, dict) and "dialog" not in e for e in content):
-        known = {video_key(r.name): r for r in references} | {r.coco_id: r for r in references if r.coco_id}
-        records = []
-        for image, caption in _coco_entries(content, "the results", path, "image_id", "caption"):
-            found = known.get(image) or known.get(video_key(video_name(image)))
-            records.append(LastTurn(found.name if found else image, found.turns if found else None, "", [caption], []))
+    elif _is_coco_results(content):
+        records = _coco_results(content, path, references)
     else:
-        records = _dialogs(content, path)
-    if hidden := sum(UNDISCLOSED in text for record in records for text in record.texts):
+        records = [_last_turn(entry) for entry in dialog_entries(content, path)]
+    hidden = 0
+    for record in records:
+        hidden += sum(UNDISCLOSED in text for text in record.texts)
+    if hidden:
         raise UserError(f"{path}: {hidden} of {len(records)} answers are still {UNDISCLOSED}. Is it a test file?")
     return records
 
 
-def _dialogs(content: Any, path: Path) -> list[LastTurn]:
-    records = []
-    for place, video, _, entries in dialog_entries(content, path):
-        turns = [turn for turn in entries if turn.get("question") or turn.get("answer")] or entries[-1:]
-        if "question" not in entries[-1] and "answer" in entries[-1] and turns[-1] is not entries[-1]:
-            turns.append(entries[-1])  # an empty answer that came without its question
-        last = turns[-1]
-        if "answer" not in last:
-            raise UserError(f'{place}: the last turn has no "answer".')
-        answers = last["answer"] if isinstance(last["answer"], list) else [last["answer"]]
-        if not answers:
-            raise UserError(f"{place}: the list of answers is empty.")
-        texts = [as_text(answer, f"{place}: the answer") for answer in answers]
-        question = as_text(last.get("question"), f"{place}: the question")
-        history = tuple(str(turn.get("answer") or "") for turn in turns[:-1])
-        records.append(LastTurn(video, len(turns), question, texts, _spans(last.get("reason") or [], place), history))
-    return records
+def _last_turn(entry: Entry) -> LastTurn:
+    place = entry.place
+    turns = _without_blank_turns(entry.turns)
+    last = turns[-1]
+    if "answer" not in last:
+        raise UserError(f'{place}: the last turn has no "answer".')
+    answers = last["answer"] if isinstance(last["answer"], list) else [last["answer"]]
+    if not answers:
+        raise UserError(f"{place}: the list of answers is empty.")
+    texts = [as_text(answer, f"{place}: the answer") for answer in answers]
+    question = as_text(last.get("question"), f"{place}: the question")
+    spans = _spans(last.get("reason") or [], place)
+    history = tuple(str(turn.get("answer") or "") for turn in turns[:-1])
+    return LastTurn(entry.video, len(turns), question, texts, spans, history)
+
+
+def _without_blank_turns(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The turns that have a question or an answer. A blank last turn is kept if it may be a system's empty answer."""
+    *earlier, last = turns
+    kept = [turn for turn in earlier if turn.get("question") or turn.get("answer")]
+    is_answer_alone = "answer" in last and "question" not in last
+    if last.get("question") or last.get("answer") or is_answer_alone or not kept:
+        kept.append(last)
+    return kept
 
 
 def _spans(reasons: Any, place: str) -> list[Span]:
+    spans = []
     try:
-        spans = [(float(start), float(end)) for start, end in (list.copy(reason["timestamp"]) for reason in reasons)]
+        for reason in reasons:
+            if not isinstance(reason["timestamp"], list):  # the text "12" would unpack too
+                raise TypeError
+            start, end = reason["timestamp"]
+            spans.append((float(start), float(end)))
     except (TypeError, KeyError, ValueError, OverflowError):
         raise UserError(f'{place}: "reason" must be a list of {{"timestamp": [start, end]}}.') from None
-    if len(spans) > MAX_SPANS or not all(abs(time) <= MAX_SECONDS for span in spans for time in span):
+    in_range = all(abs(start) <= MAX_SECONDS and abs(end) <= MAX_SECONDS for start, end in spans)
+    if len(spans) > MAX_SPANS or not in_range:
         raise UserError(f"{place}: an answer may have {MAX_SPANS} time spans, each within {MAX_SECONDS} seconds.")
     return spans
 
 
+def _is_coco_results(content: Any) -> bool:
+    if not isinstance(content, list) or not content:
+        return False
+    return all(isinstance(entry, dict) and "dialog" not in entry for entry in content)
+
+
+def _coco_results(content: list[Any], path: Path, references: Sequence[LastTurn]) -> list[LastTurn]:
+    """Answers as `[{"image_id": …, "caption": …}]`, where an image is a reference's COCO id or else its video."""
+    known = {video_key(reference.name): reference for reference in references}
+    for reference in references:
+        if reference.coco_id:
+            known[reference.coco_id] = reference
+    records = []
+    for image, caption in _coco_entries(content, "the results", path, "image_id", "caption"):
+        found = known.get(image) or known.get(video_key(video_name(image)))
+        if found:
+            records.append(LastTurn(found.name, found.turns, question="", texts=[caption], spans=[]))
+        else:
+            records.append(LastTurn(image, turns=None, question="", texts=[caption], spans=[]))
+    return records
+
+
 def _coco_annotations(content: dict[str, Any], path: Path) -> list[LastTurn]:
+    """References as `{"images": […], "annotations": […]}`, where an image stands for a question."""
     annotations = _coco_entries(content["annotations"], '"annotations"', path, "image_id", "caption")
-    images = content.get("images") or [{"id": image} for image in dict.fromkeys(image for image, _ in annotations)]
+    images = content.get("images")
+    if not images:
+        annotated = dict.fromkeys(image for image, _ in annotations)
+        images = [{"id": image} for image in annotated]
+
     records: dict[str, LastTurn] = {}
     for (image,), entry in zip(_coco_entries(images, '"images"', path, "id"), images, strict=True):
         if image in records:
             raise UserError(f"{path}: two images have the id {image}.")
-        name = as_text(entry.get("name"), f"{path}: name").strip()
-        video, _, turn = name.rpartition("_")  # the organisers' names end with the turn, counted from 0
-        if video and turn.isdecimal():
-            records[image] = LastTurn(video, int(turn) + 1, "", [], [], coco_id=image)
-        else:
-            name = name or video_name(as_text(entry.get("file_name"), f"{path}: file_name")) or image
-            records[image] = LastTurn(name, None, "", [], [], coco_id=image)
+        name, turns = _video_and_length(entry, path)
+        records[image] = LastTurn(name or image, turns, question="", texts=[], spans=[], coco_id=image)
     for image, caption in annotations:
         if image not in records:
             raise UserError(f'{path}: an annotation has the image_id {image}, which is not among the "images".')
         records[image].texts.append(caption)
-    if bare := [record.name for record in records.values() if not record.texts]:
-        raise UserError(f"{path}: {len(bare)} images have no annotation, the first being {bare[0]}.")
+    unannotated = [record.name for record in records.values() if not record.texts]
+    if unannotated:
+        raise UserError(f"{path}: {len(unannotated)} images have no annotation, the first being {unannotated[0]}.")
     return list(records.values())
 
 
+def _video_and_length(image: dict[str, Any], path: Path) -> tuple[str, int | None]:
+    """The video that one of COCO's images names, if any, and the length of its dialog, if the name gives it."""
+    name = as_text(image.get("name"), f"{path}: name").strip()
+    video, _, turn = name.rpartition("_")  # the organisers' names end with the turn, counted from 0
+    if video and turn.isdecimal():
+        return video, int(turn) + 1
+    if not name:
+        name = video_name(as_text(image.get("file_name"), f"{path}: file_name"))
+    return name, None
+
+
 def _coco_entries(entries: Any, what: str, path: Path, *fields: str) -> list[list[str]]:
+    """The text of these fields in each entry of one of COCO's lists, which error messages call `what`."""
     if not isinstance(entries, list) or not entries:
         raise UserError(f"{path}: {what} must be a list with at least one entry.")
     for number, entry in enumerate(entries, 1):
         if not isinstance(entry, dict) or not all(field in entry for field in fields):
             raise UserError(f"{path}: entry {number} of {what} needs the keys {' and '.join(fields)}.")
-    return [[as_text(entry[field], f"{path}: {what}: {field}") for field in fields] for entry in entries]
+    texts = []
+    for entry in entries:
+        texts.append([as_text(entry[field], f"{path}: {what}: {field}") for field in fields])
+    return texts

@@ -59,6 +59,7 @@ class SimmcTask(QuestionTask):
         return [self._scenes.get(turn.id, dialog.video) for turn in dialog.turns]
 
     def marks(self, settings: Settings) -> list[str]:
+        # The act stands in for the caption, unless a transcript takes that place.
         reads_act = "caption" in settings.input.descriptions("caption", "summary") and not self.settings.transcripts
         return ["with-act" if reads_act else "without-act"]
 

@@ -14,7 +14,7 @@ from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED, Batch, Example
 from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
-from avdialog.models.attention import IMPLEMENTATION, additive_mask, attention_probabilities
+from avdialog.models.attention import IMPLEMENTATION, additive_mask, attention_probabilities, split_heads
 from avdialog.models.decoder import Decoder
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Encoded
@@ -29,11 +29,15 @@ class BartLayout(Layout):
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any = None) -> None:
         super().__init__(settings, vocabulary, config)
-        self.start, self.end_id = [vocabulary.tokenizer.bos_token_id], vocabulary.tokenizer.eos_token_id
+        self.start = [vocabulary.tokenizer.bos_token_id]
+        self.end_id = vocabulary.tokenizer.eos_token_id
         self.decoder_start_id = self.end_id  # with no <s> after it
         self.history_state = self.state(self.input.history_token)
         self.question_state = self.state(self.input.question_token)
-        self.modalities = [*settings.streams, *(["history"] if self.input.history_token else []), "question"]
+        self.modalities = list(settings.streams)
+        if self.input.history_token:
+            self.modalities.append("history")
+        self.modalities.append("question")
 
     def arrange(
         self, dialog: TokenDialog, first: int, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]
@@ -41,7 +45,7 @@ class BartLayout(Layout):
         (turn,) = turns
         end = self.end_id
         ids: list[int] = []
-        modalities = []
+        modalities = []  # for each: its state token's position, its first candidate's, and its number of candidates
         for state, rows in zip(self.stream_states, streams, strict=True):
             modalities.append((len(ids), len(ids) + len(state), len(rows)))
             ids += state + [self.placeholder_id] * len(rows)
@@ -49,16 +53,22 @@ class BartLayout(Layout):
         if self.input.history_token:
             ids += self.start
             history_start = len(ids)
-            ids += self.history_state + ([*caption, end] if caption else [])
+            ids += self.history_state
+            if caption:
+                ids += [*caption, end]
             for earlier in range(first, turn):
-                ids += [end, *dialog.questions[earlier], end, *(dialog.answers[earlier] or [])]
+                earlier_answer = dialog.answers[earlier] or []
+                ids += [end, *dialog.questions[earlier], end, *earlier_answer]
             ids.append(end)
+            # As published, the history's state token is one of its own candidates.
             modalities.append((history_start, history_start, len(ids) - history_start))
 
-        modalities.append((len(ids), len(ids) + len(self.question_state), len(dialog.questions[turn]) + 1))
-        ids += [*self.question_state, *dialog.questions[turn], end]
+        question = [*dialog.questions[turn], end]
+        modalities.append((len(ids), len(ids) + len(self.question_state), len(question)))
+        ids += self.question_state + question
         answer = dialog.answers[turn]
-        return Example(ids, [] if answer is None else [*answer, end], modalities, streams), len(ids)
+        labels = [] if answer is None else [*answer, end]
+        return Example(ids, labels, modalities, streams), len(ids)
 
 
 class BartModel(Model):
@@ -81,33 +91,38 @@ class BartModel(Model):
 
     def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
         layerdrop = self.backbone.config.encoder_layerdrop
-        return hidden if self.training and layerdrop and torch.rand(()) < layerdrop else layer(hidden, **arguments)
+        if self.training and layerdrop and torch.rand(()) < layerdrop:
+            return hidden
+        return layer(hidden, **arguments)
 
     @torch.no_grad()
     def attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], rows: Tensor, queries: Tensor) -> Tensor:
         module = layer.self_attn  # BART is post-norm, so queries and keys are linear maps of the layer's input
-        query, key = (
-            each.unflatten(-1, (module.num_heads, -1)).transpose(1, 2)
-            for each in (module.q_proj(hidden[rows[:, None], queries]), module.k_proj(hidden))
-        )
+        query = split_heads(module.q_proj(hidden[rows[:, None], queries]), module.num_heads)
+        key = split_heads(module.k_proj(hidden), module.num_heads)
         return attention_probabilities(query, key, arguments["attention_mask"], module.scaling)
 
     def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
         encoded = self.encode(batch, trace=trace)
-        dtype, length = encoded.hidden.dtype, batch.labels.shape[1]
-        labels = batch.labels[:, :-1]
-        previous = labels.masked_fill(labels == IGNORED, self.layout.pad_id)
+        dtype = encoded.hidden.dtype
+        memory = self.memory(encoded).to(compute_dtype(self.device, dtype))  # cast once for all layers
+        # Teacher forcing: the decoder reads the labels, shifted right by one.
+        previous = batch.labels[:, :-1]
+        previous = previous.masked_fill(previous == IGNORED, self.layout.pad_id)
+        decoder_ids = F.pad(previous, (1, 0), value=self.layout.decoder_start_id)
+        length = batch.labels.shape[1]
         causal = torch.ones(1, 1, length, length, dtype=torch.bool, device=self.device).tril()
         with self._eager_attention() if trace else nullcontext():
             output = self.backbone.get_decoder()(
-                input_ids=F.pad(previous, (1, 0), value=self.layout.decoder_start_id),
+                input_ids=decoder_ids,
                 attention_mask=additive_mask(causal, dtype),
-                encoder_hidden_states=self.memory(encoded).to(compute_dtype(self.device, dtype)),  # once for all layers
+                encoder_hidden_states=memory,
                 encoder_attention_mask=additive_mask(batch.mask[:, None, None], dtype),
                 use_cache=False,
                 output_attentions=trace,
             )
-        attention = [at_least_float32(layer.detach()).mean(1) for layer in output.cross_attentions or ()]
+        cross_attentions = output.cross_attentions or ()  # only if traced
+        attention = [at_least_float32(layer.detach()).mean(1) for layer in cross_attentions]
         return output.last_hidden_state, encoded._replace(attention=attention)
 
     def memory(self, encoded: Encoded) -> Tensor:
@@ -134,11 +149,13 @@ class BartDecoder(Decoder):
     """BART's decoder layers over the encoded input, whose keys the cache computes once."""
 
     def __init__(self, model: BartModel, batch: Batch) -> None:
-        super().__init__(EncoderDecoderCache(DynamicCache(), DynamicCache()), batch.mask[:, :0])
-        self.model, self.encoded = model, model.memory(model.encode(batch, with_losses=False))
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        super().__init__(cache, visible=batch.mask[:, :0])  # the decoder has no keys of its own yet
+        self.model = model
+        self.encoded = model.memory(model.encode(batch, with_losses=False))
         self.encoder_mask = additive_mask(batch.mask[:, None, None], self.dtype)
-        first = batch.ids.new_zeros(len(batch), 1)
-        self.extend(first, first + model.layout.decoder_start_id)
+        parents = batch.ids.new_zeros(len(batch), 1)
+        self.extend(parents, torch.full_like(parents, model.layout.decoder_start_id))
 
     @property
     def dtype(self) -> torch.dtype:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch
 from avdialog.data.vocabulary import Vocabulary
-from avdialog.models.attention import additive_mask, attention_probabilities
+from avdialog.models.attention import additive_mask, attention_probabilities, split_heads
 from avdialog.models.backbones.bart import BartDecoder, BartLayout, BartModel
 from avdialog.models.decoder import Decoder
 from avdialog.models.mst_mixer import Model
@@ -21,7 +21,8 @@ class T5Layout(BartLayout):
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any = None) -> None:
         super().__init__(settings, vocabulary, config)
-        self.start, self.decoder_start_id = [], self.pad_id
+        self.start = []
+        self.decoder_start_id = self.pad_id
 
 
 class T5Model(BartModel):
@@ -36,17 +37,21 @@ class T5Model(BartModel):
 
     @staticmethod
     def make_room(backbone: Any, tokens: int) -> None:
-        """Flan-T5 has an output layer of its own, which the library ties to the embeddings unless it loads both."""
+        """Resize, and keep Flan-T5's separate output layer, which resizing would tie to the embeddings."""
         head = backbone.lm_head.weight.detach().clone()
         Model.make_room(backbone, tokens)
-        if not backbone.config.scale_decoder_outputs:
-            backbone.lm_head.weight = nn.Parameter(torch.cat([head, backbone.shared.weight.detach()[len(head) :]]))
+        if not backbone.config.scale_decoder_outputs:  # Flan-T5, not the original T5
+            added_rows = backbone.shared.weight.detach()[len(head) :]
+            backbone.lm_head.weight = nn.Parameter(torch.cat([head, added_rows]))
 
     def token_noise(self) -> float:
-        return 0.4 * self.backbone.shared.weight.detach().std()  # as for BART, whose embeddings are far smaller
+        # T5's embeddings are far larger than BART's, so the noise is scaled to them.
+        return 0.4 * self.backbone.shared.weight.detach().std()
 
     def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
-        length, mask = embeddings.shape[1], additive_mask(batch.mask[:, None, None], embeddings.dtype)
+        length = embeddings.shape[1]
+        mask = additive_mask(batch.mask[:, None, None], embeddings.dtype)
+        # The first layer holds the position bias of all layers.
         bias = self.backbone.encoder.block[0].layer[0].SelfAttention.compute_bias(length, length)
         return self.backbone.encoder.dropout(embeddings), {"attention_mask": mask, "position_bias": bias}
 
@@ -55,12 +60,11 @@ class T5Model(BartModel):
 
     @torch.no_grad()
     def attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], rows: Tensor, queries: Tensor) -> Tensor:
-        module, normed = layer.layer[0].SelfAttention, layer.layer[0].layer_norm(hidden)
-        query, key = (
-            each.unflatten(-1, (module.n_heads, -1)).transpose(1, 2)
-            for each in (module.q(normed[rows[:, None], queries]), module.k(normed))
-        )
-        bias = arguments["position_bias"][0][:, queries].transpose(0, 1)
+        module = layer.layer[0].SelfAttention
+        normed = layer.layer[0].layer_norm(hidden)
+        query = split_heads(module.q(normed[rows[:, None], queries]), module.n_heads)
+        key = split_heads(module.k(normed), module.n_heads)
+        bias = arguments["position_bias"][0][:, queries].transpose(0, 1)  # [E, heads, Q, L]
         return attention_probabilities(query, key, arguments["attention_mask"] + bias, module.scaling)
 
     def memory(self, encoded: Encoded) -> Tensor:
@@ -68,7 +72,9 @@ class T5Model(BartModel):
 
     def logits(self, states: Tensor) -> Tensor:
         config = self.backbone.config
-        return Model.logits(self, states * config.d_model**-0.5 if config.scale_decoder_outputs else states)
+        if config.scale_decoder_outputs:
+            states = states * config.d_model**-0.5
+        return Model.logits(self, states)  # not BART's, which adds a bias
 
     def start(self, batch: Batch) -> Decoder:
         return T5Decoder(self, batch)
@@ -78,14 +84,16 @@ class T5Decoder(BartDecoder):
     """T5's decoder layers over the encoded input."""
 
     def __init__(self, model: T5Model, batch: Batch) -> None:
-        self.key_positions = batch.ids.new_empty(0)  # the cache holds several hypotheses' keys for each position
+        # The position in the answer of each key in the cache. Each step adds B keys with the same position.
+        self.key_positions = batch.ids.new_empty(0)
         super().__init__(model, batch)
 
     def logits(self, tokens: Tensor, attention_mask: Tensor) -> Tensor:
         decoder = self.model.backbone.decoder
         self.key_positions = F.pad(self.key_positions, (0, tokens.shape[1]), value=self.length)
         bias = decoder.block[0].layer[0].SelfAttention.compute_bias(1, self.length + 1, past_seen_tokens=self.length)
-        hidden, bias = decoder.embed_tokens(tokens), bias[..., self.key_positions]
+        bias = bias[..., self.key_positions]
+        hidden = decoder.embed_tokens(tokens)
         for layer in decoder.block:
             hidden = layer(hidden, attention_mask, bias, self.encoded, self.encoder_mask, cache=self.cache)[0]
         return self.model.logits(decoder.final_layer_norm(hidden))
