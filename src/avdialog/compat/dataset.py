@@ -141,7 +141,7 @@ class AVSDDataset(Dataset[tuple[Any, ...]]):
         return ids, labels, [0, question_start], [question_start, length], *streams, dialog.video
 
     def collate_fn(self, items: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
-        """The published batch. All streams are resampled to the batch's shortest, and intervals include state tokens."""
+        """The published batch. Streams are resampled to the shortest one, and intervals include state tokens."""
         ids, labels, histories, questions, *streams, _ = zip(*items, strict=True)
         rows = self._settings.input.rows
         for arrays in streams:
