@@ -20,7 +20,7 @@ from avdialog.data.features import (
 from avdialog.data.store import Store, as_built_in_types, check_store, write_store
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError
-from avdialog.files.atomic import locked, remove_drafts, replacing
+from avdialog.files.atomic import locked, remove_temporary_files, replacing
 from avdialog.files.formats import NewerFormatError, fingerprint
 from avdialog.progress import progress_bar
 from avdialog.tasks import get_task
@@ -101,7 +101,7 @@ class Source:
         if not _is_current(folder, description, announce=True):
             with locked(folder, wait=True):
                 if not _is_current(folder, description, announce=False):  # another process may have made it
-                    remove_drafts(folder.parent, folder.name)
+                    remove_temporary_files(folder.parent, folder.name)
                     with replacing(folder) as draft:
                         tokens = map(vocabulary.encode_dialog, self.dialogs)
                         write_store(draft, self.dialogs, tokens, self.read_videos(), description)

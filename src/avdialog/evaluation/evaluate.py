@@ -13,7 +13,7 @@ from avdialog.data.preprocess import Source
 from avdialog.errors import UserError, some_of
 from avdialog.evaluation.blind import blind_tests, summarise
 from avdialog.evaluation.splits import SplitScorer, answer_all, measure_losses
-from avdialog.files.atomic import locked_by_first_process, remove_drafts, write_json
+from avdialog.files.atomic import locked_by_first_process, remove_temporary_files, write_json
 from avdialog.files.formats import fingerprint, read_stamped
 from avdialog.inference.answerer import ModelAnswerer, inference
 from avdialog.inference.assistants import Assistant, RunAssistant
@@ -170,7 +170,7 @@ def _earlier_summary(path: Path, job: str | None = None) -> dict[str, Any]:
 
 
 def _write_answers(out: Path, scorer: SplitScorer, answers: Sequence[Answer]) -> None:
-    remove_drafts(out)
+    remove_temporary_files(out)
     for name in RESULT_FILES[1:]:  # they would describe earlier answers
         (out / name).unlink(missing_ok=True)
     write_json(out / "answers.json", scorer.task.format_answers(scorer.dialogs, answers))

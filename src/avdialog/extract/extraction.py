@@ -15,7 +15,7 @@ from avdialog.extract.encoders import Extractor
 from avdialog.extract.pictures import Clips, Differences, Frames, Objects, Tower
 from avdialog.extract.sound import Sound, Speech
 from avdialog.extract.video import VideoFile, import_av
-from avdialog.files.atomic import remove_drafts
+from avdialog.files.atomic import remove_temporary_files
 from avdialog.files.extracted import TRANSCRIPT, Origin, Record, describe_origin, read_record, write_extracted
 from avdialog.files.videos import fingerprint_of
 from avdialog.progress import progress_bar
@@ -89,7 +89,7 @@ def extract_to_files(extraction: Extraction, videos: Mapping[str, Path], out: Pa
     wanted = {path: targets for path, targets in work.items() if targets}
     for name in {name for targets in wanted.values() for name in targets}:
         extraction.load(name)  # a wrong model stops the command before any work
-        remove_drafts(out / name, *(targets[name].name for targets in wanted.values() if name in targets))
+        remove_temporary_files(out / name, *(targets[name].name for targets in wanted.values() if name in targets))
 
     extracted, empty = 0, Counter[str]()
     for path, targets in progress_bar("Extracting", "video", wanted.items(), keep=bool(wanted)):

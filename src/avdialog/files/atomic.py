@@ -42,7 +42,7 @@ def _flush_to_disk(written: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def remove_drafts(folder: Path, *names: str) -> None:
+def remove_temporary_files(folder: Path, *names: str) -> None:
     """Remove the temporary files that `replacing` left in a folder when its process was killed.
 
     With `names`, only those of these targets are removed. No other process may be writing the targets.

@@ -11,7 +11,7 @@ from avdialog.config.settings import Settings
 from avdialog.data.sampler import StepSampler
 from avdialog.errors import Interrupted, UserError
 from avdialog.evaluation.splits import measure_losses, measure_scores
-from avdialog.files.atomic import locked_by_first_process, remove_drafts
+from avdialog.files.atomic import locked_by_first_process, remove_temporary_files
 from avdialog.models.build import Blueprint
 from avdialog.models.mst_mixer import GENERATION
 from avdialog.runs.run import Run
@@ -58,8 +58,8 @@ def train(settings: Settings, tag: str) -> Run:
 
         accelerator.wait_for_everyone()
         if accelerator.is_main_process:
-            remove_drafts(folder.parent, folder.name)
-            remove_drafts(folder)
+            remove_temporary_files(folder.parent, folder.name)
+            remove_temporary_files(folder)
             if not run:
                 Run.create(
                     folder,
