@@ -3,11 +3,11 @@
 import importlib
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 _HOMES = {
-    "Dialog": "tasks.base",
-    "Turn": "tasks.base",
+    "Dialog": "dialog.turns",
+    "Turn": "dialog.turns",
     "UserError": "errors",
     "load_settings": "config.load",
     "change_settings": "config.load",
@@ -15,9 +15,11 @@ _HOMES = {
     "Run": "runs.run",
     "evaluate": "evaluation.evaluate",
     "score": "tasks",
-    "load_run": "inference.assistants",
-    "load_pretrained": "inference.assistants",
-    "Conversation": "inference.assistants",
+    "compare": "report.comparison",
+    "table": "report.paper",
+    "load_run": "inference.assistant",
+    "load_pretrained": "inference.assistant",
+    "Conversation": "inference.assistant",
     "GroupedLinear": "models.gnn",
     "Mixed": "models.outputs",
     "Callback": "training.callbacks",

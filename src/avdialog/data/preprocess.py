@@ -21,7 +21,7 @@ from avdialog.data.features import (
 from avdialog.data.store import Store, as_built_in_types, check_store, write_store
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError
-from avdialog.files.atomic import locked, remove_drafts, replacing
+from avdialog.files.atomic import locked, remove_temporary_files, replacing
 from avdialog.files.formats import NewerFormatError, fingerprint
 from avdialog.progress import progress_bar
 from avdialog.tasks import get_task
@@ -126,7 +126,7 @@ class Source:
         }
 
     def _write(self, folder: Path, vocabulary: Vocabulary, description: dict[str, object]) -> None:
-        remove_drafts(folder.parent, folder.name)
+        remove_temporary_files(folder.parent, folder.name)
         with replacing(folder) as temporary:
             tokens = map(vocabulary.encode_dialog, self.dialogs)
             write_store(temporary, self.dialogs, tokens, self.read_videos(), description)

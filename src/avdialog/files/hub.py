@@ -1,14 +1,17 @@
-"""Loading by name from the Hugging Face cache, or the hub if it can be reached."""
+"""Loading by name from a folder, from the Hugging Face cache, or from the hub if it can be reached."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from avdialog.errors import UserError, first_line, some_of
+from avdialog.errors import UserError, first_line, import_extra, some_of
+from avdialog.files.text import read_json
 
 Loaded = TypeVar("Loaded")
 HUB_TIMEOUT_SECONDS = 10
+ADAPTER_CONFIG = "adapter_config.json"  # marks a folder that holds a PEFT adapter
 
 
 def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> Loaded:
@@ -22,6 +25,8 @@ def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> L
         try:
             return load(name, local_files_only=True, **options)
         except Exception:  # what is not cached fails in many ways: a tokenizer's is a ValueError, for one
+            if _is_adapter_alone(folder):
+                return from_pretrained(load, _base_of(folder), **options)
             if folder.is_dir():
                 raise
             _check_reachable(name)
@@ -34,12 +39,58 @@ def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> L
 
 def load_weights(model_class: Any, name: str, **options: Any) -> Any:
     """A pretrained model with all its weights, on torch's own kernels: by default, a GPU would fetch the hub's."""
+    folder = Path(name).expanduser()
+    if (folder / ADAPTER_CONFIG).is_file():
+        return _with_adapter_merged(model_class, folder, options)
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else even a cached `.bin` model calls the hub
     options = {"dtype": "float32", "use_kernels": False, "output_loading_info": True} | options
     model, report = from_pretrained(model_class.from_pretrained, name, **options)
     if report["missing_keys"]:
         raise UserError(f"{name} lacks the weights {some_of(sorted(report['missing_keys']))}.")
+    if getattr(model, "peft_config", None):
+        raise UserError(f"{name} holds a PEFT adapter. Save it with `hf download --local-dir`, and name that folder.")
     return model
+
+
+def _with_adapter_merged(model_class: Any, folder: Path, options: dict[str, Any]) -> Any:
+    """The model in the folder, or else the one that its adapter names, with that adapter merged into its weights."""
+    peft = import_extra("peft", "lora", f"The adapter in {folder}")
+    if _is_adapter_alone(folder):
+        base = load_weights(model_class, _base_of(folder), **options)
+    else:
+        with tempfile.TemporaryDirectory() as without_adapter:  # or the library would attach it, unmerged
+            for path in folder.iterdir():
+                if path.name != ADAPTER_CONFIG:
+                    Path(without_adapter, path.name).symlink_to(path.resolve())
+            base = load_weights(model_class, without_adapter, **options)
+    try:
+        merged = peft.PeftModel.from_pretrained(base, str(folder), torch_device="cpu").merge_and_unload()
+    except Exception as error:  # each kind of adapter has errors of its own
+        raise UserError(f"The adapter in {folder} cannot be merged into its model: {first_line(error)}") from error
+    vars(merged).pop("peft_config", None)
+    return merged.requires_grad_()
+
+
+def _is_adapter_alone(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file()
+
+
+def _base_of(adapter: Path) -> str:
+    """The name of the model that an adapter was trained on."""
+    base = read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not base or Path(base).resolve() == adapter.resolve():
+        raise UserError(f"{adapter} holds an adapter alone, and its {ADAPTER_CONFIG} names no model to put it on.")
+    return base
+
+
+def hub_revision(name: str) -> str | None:
+    """The commit of a hub model that is in the cache. A folder has none."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(name).expanduser().exists():
+        return None
+    config = try_to_load_from_cache(name, "config.json")
+    return Path(config).parent.name if isinstance(config, str) else None
 
 
 def download_folder(name: str, patterns: list[str]) -> Path:
@@ -55,11 +106,10 @@ def load_tokenizer(name: str) -> Any:
 
     def load(source: str, **options: Any) -> Any:
         tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
-        files = dict.fromkeys(["tokenizer.json", *tokenizer.vocab_files_names.values()])
-        found = (cached_file(source, file, _raise_exceptions_for_missing_entries=False, **options) for file in files)
-        if not any(found):  # the library has then made one up, to which every word is unknown
-            raise OSError("its tokenizer files are missing")
-        return tokenizer
+        for file in ["tokenizer.json", *tokenizer.vocab_files_names.values()]:
+            if cached_file(source, file, _raise_exceptions_for_missing_entries=False, **options):
+                return tokenizer
+        raise OSError("its tokenizer files are missing")  # the library has made one up, to which every word is unknown
 
     tokenizer = from_pretrained(load, name)
     if not hasattr(tokenizer, "backend_tokenizer"):

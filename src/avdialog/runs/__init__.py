@@ -1,1 +1,1 @@
-"""The run folder and its checkpoints."""
+"""The run folder, its checkpoints and its evaluations. Only `weights`, `loading` and `transfer` need torch."""

@@ -1,6 +1,7 @@
 """Starting a model from another run's weights, which are matched by name: of the layer, the modality or the token."""
 
 import logging
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,69 +11,112 @@ from avdialog.data.features import Origins
 from avdialog.data.layout import Layout
 from avdialog.errors import UserError
 from avdialog.models.mst_mixer import Model
+from avdialog.runs.loading import load_model, model_spec
 from avdialog.runs.run import Run
 from avdialog.runs.weights import read_tensors, saved_tensors
 
 log = logging.getLogger(__name__)
 
+# The weights that have an entry for each token, by the end of their names, with the axis of those entries.
+TOKEN_AXES = {"shared.weight": 0, "embed_tokens.weight": 0, "lm_head.weight": 0, "final_logits_bias": 1}
 
-PER_TOKEN = {"shared.weight": 0, "embed_tokens.weight": 0, "lm_head.weight": 0, "final_logits_bias": 1}  # and its axis
+Matches = dict[int, int]  # the other run's index for each of ours
 
 
 @torch.no_grad()
 def start_from(model: Model, settings: Settings, origins: Origins, other: Run) -> None:
     """Copy what the other run has for the same layers, modalities, features and tokens, and list the rest."""
-    ours, layout = saved_tensors(model), other.blueprint().layout
-    theirs = read_tensors(other.checkpoint(settings.train.init_checkpoint))
-    modalities = _matches(model.layout.modalities, layout.modalities)
-    tokens = _token_matches(model.layout, layout)
-    added = model.layout.vocabulary.added_ids, layout.vocabulary.added_ids
-    added_tokens = {added[0].index(a): added[1].index(b) for a, b in tokens.items() if a in added[0] and b in added[1]}
-    projections = {
-        index: their_index
-        for index, their_index in _matches(list(settings.streams), list(other.settings.streams)).items()
-        if _same_features(list(settings.streams)[index], settings, origins, other)
-    }
-    new = []
-    for name, tensor in ours.items():
-        source = theirs.get(name)
-        if name.startswith("projections."):
-            _, index, kind = name.split(".")
-            source = theirs.get(f"projections.{projections.get(int(index))}.{kind}")
-        axis = next((axis for ending, axis in PER_TOKEN.items() if name.endswith(ending)), None)
+    _check_backbone(model, settings, other)
+    ours = model.layout
+    theirs = model_spec(other).layout
+    sources = _their_tensors(other, settings.train.init_checkpoint)
+    model.pretrained_weights -= sources.keys()  # the other run has changed those
+
+    modalities = _name_matches(ours.modalities, theirs.modalities)
+    tokens = _token_matches(ours, theirs)
+    added_tokens = _added_token_matches(ours, theirs, tokens)
+    streams = _stream_matches(settings, origins, other)
+
+    def copy(name: str, target: Tensor) -> bool:
+        source = sources.get(_their_name(name, streams))
         if source is None:
-            copied = False
-        elif axis is not None:
-            copied = _copy_rows(tensor.movedim(axis, 0), source.movedim(axis, 0), tokens)
-        elif name == "added_embeddings":
-            copied = _copy_rows(tensor, source, added_tokens)
-        elif _is_per_modality(name, tensor, model.layout) and _is_per_modality(name, source, layout):
-            copied = _copy_rows(tensor, source, modalities)
-        elif copied := source.shape == tensor.shape:
-            tensor.copy_(source)
-        if not copied:
-            new.append(name)
-    if not any(name.startswith("backbone.") and not name.endswith("logits_bias") and name not in new for name in ours):
-        raise UserError(
-            f"train.init_from: {other.folder} has none of the backbone weights that this run trains. "
-            "Both must have the same backbone, and both or neither must use LoRA."
-        )
-    new += [f"those of the modality {name}" for name in model.layout.modalities if name not in layout.modalities]
-    if unmatched := len(model.layout.vocabulary) - len(tokens):
-        new.append(f"the embeddings of {unmatched} tokens")
+            return False
+        for ending, axis in TOKEN_AXES.items():
+            if name.endswith(ending):
+                return _copy_rows(target.movedim(axis, 0), source.movedim(axis, 0), tokens)
+        if name == "added_embeddings":
+            return _copy_rows(target, source, added_tokens)
+        if _is_per_modality(name, target, ours) and _is_per_modality(name, source, theirs):
+            return _copy_rows(target, source, modalities)
+        if source.shape != target.shape:
+            return False
+        target.copy_(source)
+        return True
+
+    copied = {name: copy(name, target) for name, target in saved_tensors(model).items()}
+    in_backbone = [name for name in copied if name.startswith("backbone.") and not name.endswith("logits_bias")]
+    if not any(copied[name] for name in in_backbone):
+        raise _other_backbone(other)
+
+    new = [name for name in copied if not copied[name]]
+    new += [f"those of the modality {name}" for name in ours.modalities if name not in theirs.modalities]
+    if len(tokens) < len(ours.vocabulary):
+        new.append(f"the embeddings of {len(ours.vocabulary) - len(tokens)} tokens")
     log.info("Starting from %s. New weights: %s.", other.folder, ", ".join(new) or "none")
 
 
-def _matches(ours: list[str], theirs: list[str]) -> dict[int, int]:
+def _check_backbone(model: Model, settings: Settings, other: Run) -> None:
+    """Refuse to put the other run's adapters on weights that they were not trained on."""
+    ours = settings.backbone
+    theirs = other.settings.backbone
+    if bool(ours.lora.rank) != bool(theirs.lora.rank):
+        raise _other_backbone(other)
+    if not ours.lora.rank:
+        return
+    recorded = other.description.get("backbone")
+    if recorded:
+        same = recorded["checksum"] == model.backbone_checksum
+    else:  # its backbone was random, or it is from before 0.3.0
+        same = ours.pretrained == theirs.pretrained and Path(ours.name).name == Path(theirs.name).name
+    if not same:
+        revision = f" at the hub's revision {recorded['revision']}" if recorded and recorded["revision"] else ""
+        raise UserError(
+            f"train.init_from: the weights of {ours.name} are not those that the adapters of {other.folder} "
+            f"were trained on, which were {theirs.name}{revision}."
+        )
+
+
+def _other_backbone(other: Run) -> UserError:
+    return UserError(
+        f"train.init_from: {other.folder} has none of the backbone weights that this run trains. "
+        "Both must have the same backbone, and both or neither must use LoRA."
+    )
+
+
+def _their_tensors(other: Run, checkpoint: str | None) -> dict[str, Tensor]:
+    backbone = other.settings.backbone
+    if backbone.lora.rank and not backbone.pretrained:  # before 0.3.0, a random backbone came from the run's seed
+        return saved_tensors(load_model(other, checkpoint))
+    return read_tensors(other.checkpoint(checkpoint))
+
+
+def _their_name(name: str, streams: Matches) -> str:
+    """A weight's name in the other run, where a stream may have another place."""
+    if not name.startswith("projections."):
+        return name
+    _, index, rest = name.split(".", 2)
+    return f"projections.{streams.get(int(index))}.{rest}"
+
+
+def _name_matches(ours: list[str], theirs: list[str]) -> Matches:
     return {index: theirs.index(name) for index, name in enumerate(ours) if name in theirs}
 
 
-def _token_matches(ours: Layout, theirs: Layout) -> dict[int, int]:
+def _token_matches(ours: Layout, theirs: Layout) -> Matches:
     """Their id for each of our ids: by the token's text, but for a state token by its modality."""
-    vocabulary = theirs.vocabulary.tokenizer.get_vocab()
-    matches = {
-        index: vocabulary[text] for text, index in ours.vocabulary.tokenizer.get_vocab().items() if text in vocabulary
-    }
+    our_ids = ours.vocabulary.tokenizer.get_vocab()
+    their_ids = theirs.vocabulary.tokenizer.get_vocab()
+    matches = {index: their_ids[text] for text, index in our_ids.items() if text in their_ids}
     for name, token in ours.state_ids.items():
         if name in theirs.state_ids:
             matches[token] = theirs.state_ids[name]
@@ -81,10 +125,27 @@ def _token_matches(ours: Layout, theirs: Layout) -> dict[int, int]:
     return matches
 
 
-def _same_features(name: str, settings: Settings, origins: Origins, other: Run) -> bool:
+def _added_token_matches(ours: Layout, theirs: Layout, tokens: Matches) -> Matches:
+    """The same, as places among the added tokens."""
+    their_added = theirs.vocabulary.added_ids
+    matches = {}
+    for place, token in enumerate(ours.vocabulary.added_ids):
+        if tokens.get(token) in their_added:
+            matches[place] = their_added.index(tokens[token])
+    return matches
+
+
+def _stream_matches(settings: Settings, origins: Origins, other: Run) -> Matches:
+    """The streams that have the same name and the same kind of features in both runs."""
     shaping = {"width", "columns", "standardize"}
-    ours, theirs = (each.streams[name].model_dump(include=shaping) for each in (settings, other.settings))
-    return ours == theirs and origins.get(name) == other.origins.get(name)
+    their_names = list(other.settings.streams)
+    matches = {}
+    for index, (name, stream) in enumerate(settings.streams.items()):
+        if name not in their_names or origins.get(name) != other.origins.get(name):
+            continue
+        if stream.model_dump(include=shaping) == other.settings.streams[name].model_dump(include=shaping):
+            matches[index] = their_names.index(name)
+    return matches
 
 
 def _is_per_modality(name: str, tensor: Tensor, layout: Layout) -> bool:
@@ -92,7 +153,8 @@ def _is_per_modality(name: str, tensor: Tensor, layout: Layout) -> bool:
     return in_local_part and tensor.ndim > 1 and len(tensor) == len(layout.modalities)
 
 
-def _copy_rows(target: Tensor, source: Tensor, matches: dict[int, int]) -> bool:
-    if fits := target.shape[1:] == source.shape[1:]:
-        target[list(matches)] = source[list(matches.values())].to(target.dtype)
-    return fits
+def _copy_rows(target: Tensor, source: Tensor, matches: Matches) -> bool:
+    if target.shape[1:] != source.shape[1:]:
+        return False
+    target[list(matches)] = source[list(matches.values())].to(target.dtype)
+    return True

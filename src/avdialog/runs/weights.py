@@ -1,82 +1,86 @@
-"""Checkpoints: one safetensors file each, with a record of where in training it was made."""
+"""Writing a model's weights to a checkpoint, reading them back, and averaging them."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing
-from avdialog.files.formats import check_stamp, stamp
+from avdialog.files.formats import stamp
+from avdialog.models.checksum import checksum
+from avdialog.models.mst_mixer import Model
+from avdialog.runs.checkpoints import open_checkpoint
+from avdialog.runs.run import Run
 
 OPTIMIZER_PREFIX = "optimizer/"  # marks the tensors that only resuming needs
 
 
-def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The tensors of a checkpoint: each trained weight once, and the persistent buffers."""
-    stored = model.state_dict().keys()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-    frozen = getattr(model, "frozen", ())
-    return {
-        name: weight for name, weight in model.named_parameters() if weight.requires_grad or name in frozen
-    } | buffers
+def saved_tensors(model: Model) -> dict[str, Tensor]:
+    """The tensors of a checkpoint: the persistent buffers, and every weight that cannot be downloaded again."""
+    persistent = model.state_dict().keys()
+    weights = {name: weight for name, weight in model.named_parameters() if name not in model.pretrained_weights}
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+    return weights | buffers
 
 
 def write_checkpoint(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
-    with replacing(path) as draft:
+    contiguous = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+    weights = [tensor for name, tensor in contiguous.items() if not name.startswith(OPTIMIZER_PREFIX)]
+    record = stamp("checkpoint") | record | {"checksum": checksum(weights)}
+    with replacing(path) as temporary:
         try:
-            contiguous = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-            save_file(contiguous, draft, {"record": json.dumps(stamp("checkpoint") | record)})
+            save_file(contiguous, temporary, {"record": json.dumps(record)})
         except SafetensorError as error:
             raise OSError(str(error)) from error
-        draft.chmod(path.parent.stat().st_mode & 0o666)  # the library makes its files private
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
-    try:
-        with safe_open(path, "pt") as file:
-            record = json.loads((file.metadata() or {}).get("record", "null"))
-            check_stamp(record, "checkpoint", path)
-            yield file, record
-    except (SafetensorError, OSError, json.JSONDecodeError) as error:
-        raise UserError(f"The checkpoint {path} is damaged or unreadable: {error}.") from error
-
-
-def read_checkpoint_record(path: Path) -> dict[str, Any]:
-    with _opened(path) as (_, record):
-        return record
-
-
-def read_progress(path: Path) -> dict[str, Any]:
-    """Where in training a checkpoint was made. An imported or averaged one has no such record."""
-    return read_checkpoint_record(path).get("progress", {})
+        temporary.chmod(path.parent.stat().st_mode & 0o666)  # the library makes its files private
 
 
 def read_tensors(path: Path, optimizer: bool = False) -> dict[str, Tensor]:
     """The model's tensors, or the optimiser's."""
-    with _opened(path) as (file, _):
+    with open_checkpoint(path, "pt") as (file, _):
         names = [name for name in file.keys() if name.startswith(OPTIMIZER_PREFIX) == optimizer]  # noqa: SIM118
         return {name.removeprefix(OPTIMIZER_PREFIX): file.get_tensor(name) for name in names}
 
 
-def load_strictly(model: nn.Module, tensors: dict[str, Tensor], origin: Path) -> None:
+def load_strictly(model: Model, tensors: dict[str, Tensor], origin: Path, may_lack: Set[str] = frozenset()) -> None:
     """Copy a checkpoint's tensors into a model, or say how they do not fit."""
+    model.pretrained_weights -= tensors.keys()  # training has changed those
     targets = saved_tensors(model)
+    shared = targets.keys() & tensors.keys()
     problems = {
-        "lacks": targets.keys() - tensors.keys(),
+        "lacks": targets.keys() - tensors.keys() - may_lack,
         "has the unknown weights": tensors.keys() - targets.keys(),
-        "has other shapes for": {n for n in targets.keys() & tensors.keys() if targets[n].shape != tensors[n].shape},
+        "has other shapes for": {name for name in shared if targets[name].shape != tensors[name].shape},
     }
     if any(problems.values()):
         found = "; it ".join(f"{problem} {some_of(sorted(names), 3)}" for problem, names in problems.items() if names)
         raise UserError(f"{origin} does not fit the model that the settings describe: it {found}.")
     with torch.no_grad():
-        for name, target in targets.items():
-            target.copy_(tensors[name])
+        for name in shared:
+            targets[name].copy_(tensors[name])
+
+
+def average(run: Run, names: list[str] | None = None) -> Path:
+    """Write the mean of some checkpoints, by default of the kept epochs, as the checkpoint `average`."""
+    names = names or [name for name in run.checkpoints if name.startswith("epoch-")]
+    if len(names) < 2:
+        raise UserError(
+            f"Averaging needs two or more checkpoints; {run.folder} has {', '.join(run.checkpoints)}. "
+            "Name them, or train with train.keep_epochs."
+        )
+    total: dict[str, Tensor] = {}
+    for name in names:
+        tensors = read_tensors(run.checkpoint(name))
+        if total and tensors.keys() != total.keys():
+            differing = some_of(sorted(tensors.keys() ^ total.keys()), 3)
+            raise UserError(f"{names[0]} and {name} cannot be averaged, as only one of them holds {differing}.")
+        total = {key: total.get(key, 0) + tensor.double() for key, tensor in tensors.items()}
+    mean = {key: (tensor / len(names)).to(tensors[key].dtype) for key, tensor in total.items()}
+    write_checkpoint(run.path("average"), mean, {"mean_of": names})
+    return run.path("average")

@@ -12,7 +12,7 @@ from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.tables import is_table
 from avdialog.files.text import as_text, read_json
-from avdialog.tasks.avsd_editions import EDITIONS
+from avdialog.tasks.avsd_editions import EDITIONS, PLAIN
 from avdialog.tasks.avsd_format import UNDISCLOSED, dialog_entries, format_dialogs
 from avdialog.tasks.avsd_scorer import AvsdScorer
 from avdialog.tasks.base import NAME_A_SPLIT, Task
@@ -53,7 +53,7 @@ class DialogTask(Task):
         return format_dialogs(dialogs, answers)
 
     def own_answers(self, dialog: Dialog) -> list[str]:
-        """The references that the split itself has for a dialog's last question."""
+        """The references that the split itself has for a dialog's last question. Training uses the first."""
         return [dialog.turns[-1].answer or ""]
 
     def own_references(self, dialogs: Sequence[Dialog]) -> Any:
@@ -63,6 +63,8 @@ class DialogTask(Task):
         for entry, dialog in zip(content["dialogs"], dialogs, strict=True):
             answers = self.own_answers(dialog)
             entry["dialog"][-1]["answer"] = answers if len(answers) > 1 else answers[0]
+            if len(answers) > 1:
+                content["edition"] = PLAIN.name  # or several references would be taken for DSTC's
         return content
 
     def scorer(self, dialogs: Sequence[Dialog]) -> Scorer:

@@ -39,7 +39,7 @@ class AvsdScorer(Scorer):
         self.durations = read_durations(references.durations) if references.durations else None
         self.fingerprint = fingerprint(sorted((video_key(r.name), sorted(r.texts)) for r in self.records), 8)
         self.most = max(len(record.texts) for record in self.records)  # references of one question
-        self.edition = self._edition()
+        self.edition = self._edition(content)
         self.videos = {video_key(record.name) for record in self.records}
         self.by_turn = self.edition is EDITIONS[10] or len(self.videos) < len(self.records)
         self._refuse_repeats(self.records, path)
@@ -86,7 +86,7 @@ class AvsdScorer(Scorer):
         statistics = span_statistics(whole, [record.spans for record in self.records])
         scored.extras["whole_video"] = {name: statistic.score() for name, statistic in statistics.items()}
 
-    def _edition(self) -> Edition:
+    def _edition(self, content: Any) -> Edition:
         """The edition whose videos these are, or else the one that the user, the file's name or its spans point to."""
         asked = self.references.dstc
         videos = fingerprint(sorted(video_key(record.name) for record in self.records), 8)
@@ -98,7 +98,7 @@ class AvsdScorer(Scorer):
             return edition
         if asked:
             return EDITIONS[asked]
-        if self.most == 1 or self.references.file is None:
+        if self.most == 1 or (isinstance(content, dict) and content.get("edition") == PLAIN.name):
             return PLAIN
         named = re.search(r"dstc(7|8|10)", self.path.name, re.IGNORECASE)
         if named:

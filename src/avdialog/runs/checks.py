@@ -1,0 +1,90 @@
+"""What must hold before a run is used: trust in its code, settings that it can follow, and data that suits it."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from avdialog.config.code import code_fingerprint
+from avdialog.config.scopes import Scope, diff
+from avdialog.config.settings import DatasetSettings, Settings
+from avdialog.errors import UserError, some_of
+from avdialog.files.extracted import TRANSCRIPT, Origin, describe_origin
+from avdialog.files.videos import video_key
+from avdialog.runs.run import Run
+from avdialog.tasks.base import names_a_video
+
+log = logging.getLogger(__name__)
+
+
+def check_trusted(run: Run, settings: Settings) -> None:
+    """Refuse to import code that someone else's run names, unless it has been allowed."""
+    theirs = run.settings.named_code().values()
+    code = [f"{setting} = {path}" for setting, path in settings.named_code().items() if path in theirs]
+    if code and not run.trusted:
+        raise UserError(f"{run.folder} names code to import: {', '.join(code)}. If you trust it, give --trust-code.")
+
+
+def check_overrides(run: Run, settings: Settings) -> None:
+    """Refuse changed settings that a trained model cannot follow, and name those that only training reads."""
+    changes = diff(run.settings, settings, Scope.ANSWERS | Scope.SCORES)
+    fixed = ["backbone.pretrained"]
+    if not run.settings.backbone.lora.rank:  # a LoRA run loads its backbone by name, and that may have moved
+        fixed.append("backbone.name")
+    for name in fixed:
+        if name in changes:
+            raise UserError(
+                f"{run.folder} has its own weights, from {name} = {changes[name].before}, so that setting cannot change."
+            )
+    if list(settings.streams) != list(run.settings.streams):
+        raise UserError(
+            f"{run.folder} was trained on the streams {', '.join(run.settings.streams) or '(none)'}. "
+            "To mask some, name the others in dataset.streams."
+        )
+    unused = [name for name in diff(run.settings, settings, Scope.LEARNING) if name not in changes]
+    if unused:
+        log.warning("Only training reads these settings, so they change nothing here: %s.", some_of(unused))
+
+
+def changed_code(run: Run, settings: Mapping[str, str]) -> list[str]:
+    """Those of the settings, given with their dotted paths, whose code is not what the run last trained with."""
+    recorded = run.description.get("code", {})
+    changed = []
+    for setting, path in settings.items():
+        versions = recorded.get(setting)
+        if versions and code_fingerprint(path) not in (None, versions[-1]):
+            changed.append(setting)
+    return changed
+
+
+def check_origins(run: Run, found: Mapping[str, Origin | None], place: object) -> None:
+    """Refuse features of another origin: at the same width, their answers would look right and mean nothing."""
+    for name, origin in found.items():
+        if name == TRANSCRIPT and name not in run.origins:
+            continue  # a run that was trained on captions may be given any transcript in their place
+        expected = run.origins.get(name)
+        if run.is_export and expected and origin and expected["model"] == Path(origin["model"]).name:
+            expected = expected | {"model": origin["model"]}  # an export keeps only the name of a model's folder
+        if origin != expected:
+            raise UserError(
+                f"{run.folder} was trained on {describe_origin(run.origins.get(name))} as its stream {name}, "
+                f"but {place} has {describe_origin(origin)}. Give it features that were made the same way."
+            )
+
+
+def trained_on(run: Run, videos: Iterable[str]) -> list[str]:
+    """Those of the videos that the run is known to have been trained on."""
+    known = set(run.training_videos() or ())
+    return [video for video in videos if video_key(video) in known]
+
+
+def check_held_out(run: Run, videos: list[str], dataset: DatasetSettings) -> None:
+    """Refuse to score videos as held out if the run may have been trained on them."""
+    trained_with = run.settings.dataset
+    unrecorded = run.training_videos() is None or not all(map(names_a_video, videos))
+    other_share = dataset.holdout != trained_with.holdout and dataset.train.resolve() == trained_with.train.resolve()
+    may_have_seen = unrecorded and other_share and "imported_from" not in run.description
+    if may_have_seen or trained_on(run, videos):
+        raise UserError(
+            f"{run.folder} was trained on videos that dataset.holdout = {dataset.holdout:g} holds out of "
+            f"{dataset.train}. It was trained with dataset.holdout = {trained_with.holdout:g} on {trained_with.train}."
+        )

@@ -1,0 +1,211 @@
+"""The record of an evaluation, the same for a run and a baseline. Tables, listings, cards and reports read only this.
+
+answers.json          the answers, in the benchmark's official format
+own_references.json   the references, where they are the split's own answers
+scores.json           the scores with their intervals, and which weights, data, settings and protocol gave them
+details.json          each question with what every metric found, and traces of a few answers
+report.html           drawn from the files above
+"""
+
+import json
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from avdialog.dialog.trace import Trace
+from avdialog.errors import UserError, first_line
+from avdialog.files.atomic import write_text
+from avdialog.files.formats import check_stamp, fingerprint, read_stamped, stamp
+from avdialog.files.text import read_json
+from avdialog.runs.checkpoints import weights_fingerprint
+from avdialog.runs.run import Run
+from avdialog.scoring.meteor import meteor_from_counts
+from avdialog.scoring.metrics import ORDERS, bleu_from_counts
+from avdialog.scoring.scored import Item, Metric, Scored
+from avdialog.scoring.spans import Span
+from avdialog.scoring.statistics import Statistic, mean_from_sums, mean_of
+from avdialog.tasks import open_scorer
+from avdialog.tasks.avsd_editions import BY_NAME
+from avdialog.tasks.scorer import References, Scorer
+
+log = logging.getLogger(__name__)
+
+ANSWERS = "answers.json"
+OWN_REFERENCES = "own_references.json"
+SCORES = "scores.json"
+DETAILS = "details.json"
+REPORT = "report.html"
+OWN_SCORES = "own_scores.json"  # 0.2.0 kept the values of the user's own metrics here
+FILES = (ANSWERS, OWN_REFERENCES, OWN_SCORES, SCORES, DETAILS, REPORT)
+
+# How a score follows from the sums of its statistics, where it is not their mean.
+FORMULAS: dict[str, Any] = {f"Bleu_{order}": partial(bleu_from_counts, order=order) for order in range(1, ORDERS + 1)}
+FORMULAS["METEOR"] = meteor_from_counts
+
+
+class Asked(NamedTuple):
+    """A question as the model got it, with its answer."""
+
+    video: str
+    question: str
+    answer: str
+    span: Span | None
+
+
+class StoredScores(BaseModel):
+    """A `Scored` as JSON."""
+
+    benchmark: str
+    items: list[Item]
+    statistics: dict[str, list[list[float]]]
+    references: str
+    caveats: list[str]
+    extras: dict[str, dict[str, float]]
+    official: bool
+    main_metric: str
+    published: dict[str, dict[str, float]]
+    majority: list[list[float]] | None
+    majority_from: str
+    metric_signatures: dict[str, str]
+
+    @classmethod
+    def of(cls, scored: Scored) -> "StoredScores":
+        statistics = {name: statistic.rows.tolist() for name, statistic in scored.statistics.items()}
+        majority = scored.majority.rows.tolist() if scored.majority else None
+        return cls(**vars(scored) | {"statistics": statistics, "majority": majority})
+
+    def restored(self) -> Scored:
+        statistics = {}
+        for name, rows in self.statistics.items():
+            statistics[name] = Statistic(np.array(rows), FORMULAS.get(name, mean_from_sums))
+        majority = Statistic(np.array(self.majority), mean_from_sums) if self.majority else None
+        return Scored(**dict(self) | {"statistics": statistics, "majority": majority})
+
+
+class Details(BaseModel):
+    """The content of `details.json`."""
+
+    title: str
+    run: Path | None  # whose training curves belong in the report
+    unfinished: str | None  # how far its training had got, if it had not ended
+    answers: str  # a fingerprint of answers.json, to notice if that is edited
+    asked: list[Asked]
+    scores: StoredScores | None  # None without references
+    traces: list[Trace]
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / DETAILS, json.dumps(stamp("details") | self.model_dump(mode="json")))
+
+
+class Evaluation(NamedTuple):
+    """Where an evaluation's files are, and its scores."""
+
+    folder: Path
+    summary: dict[str, Any] | None  # as in scores.json; None without references, and in all processes but the first
+
+    @classmethod
+    def open(cls, folder: Path) -> "Evaluation":
+        has_scores = (folder / SCORES).exists()
+        return cls(folder, read_stamped(folder / SCORES, "scores") if has_scores else None)
+
+    def fact(self, name: str) -> Any:
+        """An entry of `scores.json`, or None if it has no such entry."""
+        return (self.summary or {}).get(name)
+
+    def details(self) -> Details | None:
+        """None for an evaluation from before 0.3.0."""
+        path = self.folder / DETAILS
+        if not path.exists():
+            return None
+        content = read_json(path)
+        check_stamp(content, "details", path)
+        try:
+            return Details(**content)
+        except ValidationError as error:
+            raise UserError(f"{path} is damaged ({first_line(error)}). Evaluate again.") from error
+
+    def scored(self, meteor: bool = False, scorer: Scorer | None = None) -> Scored:
+        """Its table of questions: as it was recorded, or by another `scorer`. METEOR is there only if it is asked for."""
+        answers = read_json(self.folder / ANSWERS)
+        details = self.details()
+        recorded = None
+        if details and details.scores and details.answers == fingerprint(answers):
+            recorded = details.scores.restored()
+        elif details and details.scores:
+            log.warning("%s has been edited, so it is scored again.", self.folder / ANSWERS)
+
+        if recorded and not scorer:
+            scored = recorded
+        else:
+            scored = self._scored_again(answers, scorer)
+            if recorded and recorded.items == scored.items:
+                scored.keep_metrics_of(recorded)
+
+        if not meteor:
+            scored.statistics.pop("METEOR", None)
+        elif "METEOR" not in scored.statistics and "CIDEr" in scored.statistics:
+            scored.add(Metric(BY_NAME[scored.benchmark].meteor))
+        return scored
+
+    def _scored_again(self, answers: Any, scorer: Scorer | None) -> Scored:
+        own = read_json(self.folder / OWN_SCORES) if (self.folder / OWN_SCORES).exists() else {}
+        if scorer:
+            scored = scorer.score(answers, self.folder / ANSWERS, meteor=False)
+        elif own and self._references().own_task:  # no table imports the user's code
+            scored = Scored(own["benchmark"], [Item(*item) for item in own["items"]], {}, own["references"])
+            scored.main_metric = own["main_metric"]
+            scored.majority = mean_of(own["floor"])
+            scored.majority_from = own["floor_from"]
+        elif self._references().own_task:
+            raise UserError(f"{self.folder} was scored by a task of your own. Name it with --task and --references.")
+        else:
+            scored = open_scorer(self._references(), answers).score(answers, self.folder / ANSWERS, meteor=False)
+
+        if own.get("references") == scored.references:
+            for name, values in own["values"].items():
+                scored.statistics.setdefault(name, mean_of(values))
+        scored.caveats += [caveat for caveat in self.fact("marks") or () if caveat not in scored.caveats]
+        return scored
+
+    def _references(self) -> References:
+        if not self.fact("references"):
+            raise UserError(f"{self.folder} records no references. Name them with --references, or evaluate again.")
+        references = References(**self.fact("references"))
+        references.file = references.file or self.folder / OWN_REFERENCES
+        return references
+
+
+def evaluations_in(folder: Path) -> list[Evaluation]:
+    """The evaluations with scores in a run's or a baseline's folder."""
+    return [Evaluation.open(path.parent) for path in sorted(folder.glob(f"*/{SCORES}"))]
+
+
+def current_evaluations(run: Run) -> list[Evaluation]:
+    """The run's evaluations whose weights it still has. A warning names the others."""
+    current = []
+    for evaluation in evaluations_in(run.results):
+        if is_current(evaluation, run):
+            current.append(evaluation)
+        else:
+            log.warning("%s is left out: its scores are not of the weights that the run has now.", evaluation.folder)
+    return current
+
+
+def is_current(evaluation: Evaluation, run: Run) -> bool:
+    """Whether the checkpoint that was evaluated is still as it was then."""
+    if evaluation.fact("pretrained"):  # a baseline's, which --out has put here
+        return False
+    checkpoint = evaluation.fact("checkpoint")
+    if evaluation.fact("weights") and checkpoint in run.checkpoints:
+        return evaluation.fact("weights") == weights_fingerprint(run.path(checkpoint))
+    # With nothing to compare, they are the same if training has not gone on since.
+    return evaluation.fact("unfinished") == run.unfinished()
+
+
+def describe(evaluations: Sequence[Evaluation]) -> str:
+    return ", ".join(evaluation.folder.name for evaluation in evaluations) or "none"

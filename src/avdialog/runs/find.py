@@ -1,0 +1,43 @@
+"""Finding the run that a command means."""
+
+import logging
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from avdialog.errors import UserError, some_of
+from avdialog.runs.run import Run, runs_in
+
+log = logging.getLogger(__name__)
+
+
+def named_run(folder: Path) -> Run:
+    """The run in the folder. A preset's name also stands for its only run, whose tag ends in a hash of overrides."""
+    tag = re.compile(re.escape(folder.name) + "-[0-9a-f]{6}")
+    hashed = [run for run in runs_in(folder.parent) if tag.fullmatch(run.name)]
+    if folder.exists() or len(hashed) != 1:
+        return Run(folder)
+    log.info("Using %s, the only run of %s.", hashed[0], folder.name)
+    return Run(hashed[0])
+
+
+def only_run(root: Path) -> Run:
+    folders = runs_in(root)
+    if not folders:
+        raise UserError(f"There is no run in {root}. Train one, name one with --run, or try `avdialog demo`.")
+    if len(folders) > 1:
+        raise UserError(f"There are several runs; choose one with --run: {some_of(folders, 30)}.")
+    return Run(folders[0])
+
+
+def all_runs(places: Iterable[Path]) -> list[Run]:
+    """The runs that the places are, or that they hold. One that is named twice comes once."""
+    return [Run(folder) for folder in each_once(folder for place in places for folder in runs_in(place) or [place])]
+
+
+def each_once(paths: Iterable[Path]) -> list[Path]:
+    """The paths, without those that lead to the same place as an earlier one."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        found.setdefault(path.resolve(), path)
+    return list(found.values())

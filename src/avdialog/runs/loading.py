@@ -1,0 +1,67 @@
+"""A run's model, with the weights of one of its checkpoints."""
+
+import logging
+
+from avdialog.config.settings import Settings
+from avdialog.errors import UserError
+from avdialog.files.hub import hub_revision
+from avdialog.models.build import ModelSpec
+from avdialog.models.mst_mixer import Model
+from avdialog.runs.checkpoints import read_checkpoint_record
+from avdialog.runs.checks import check_trusted
+from avdialog.runs.run import Run
+from avdialog.runs.weights import load_strictly, read_tensors
+
+log = logging.getLogger(__name__)
+
+
+def model_spec(run: Run, settings: Settings | None = None) -> ModelSpec:
+    """The run's model without its weights, from the run's own copy of the configuration and tokenizer."""
+    return ModelSpec(settings or run.settings, run.folder / "backbone")
+
+
+def load_model(run: Run, checkpoint: str | None = None, spec: ModelSpec | None = None, float64: bool = False) -> Model:
+    path = run.checkpoint(checkpoint)
+    spec = spec or model_spec(run)
+    check_trusted(run, spec.settings)
+    backbone = run.settings.backbone
+    if backbone.pretrained and backbone.lora.rank:
+        model = _on_its_backbone(run, spec)
+    else:
+        model = spec.build(pretrained=False)  # the checkpoint has every weight
+    if float64:
+        model.double()
+
+    record = read_checkpoint_record(path)
+    may_lack = set()
+    if "checksum" not in record:  # before 0.3.0, weights that never trained were left out, and drawn from the seed again
+        may_lack = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    load_strictly(model, read_tensors(path), path, may_lack)
+    model.step = record.get("progress", {}).get("step", 0)
+    return model
+
+
+def _on_its_backbone(run: Run, spec: ModelSpec) -> Model:
+    """A LoRA run's model, on the very weights that its adapters were trained on."""
+    name = spec.settings.backbone.name
+    recorded = run.description.get("backbone")
+    model = spec.build(pretrained=True)
+    if not recorded:
+        log.info("%s does not record its backbone's weights, so a change to %s would go unnoticed.", run.folder, name)
+        return model
+    if model.backbone_checksum == recorded["checksum"]:
+        return model
+
+    revision = recorded["revision"]
+    problem = f"The weights of {name} are not those that the adapters of {run.folder} were trained on."
+    if revision and name == run.settings.backbone.name and hub_revision(name) not in (None, revision):
+        log.info("%s has changed on the hub, so its revision %s is loaded.", name, revision)
+        del model  # two may not fit in memory
+        try:
+            model = spec.build(pretrained=True, revision=revision)
+        except UserError as error:
+            raise UserError(f"{problem} Those are its revision {revision}. {error}") from error
+        if model.backbone_checksum == recorded["checksum"]:
+            return model
+    hint = f" Those were the hub's revision {revision}." if revision else ""
+    raise UserError(f"{problem}{hint} Put them back, or say where they are with backbone.name.")
