@@ -380,6 +380,8 @@ BatchSize = Annotated[
 class TrainSettings(Block):
     """The training loop."""
 
+    objective: Annotated[str, Scope.LEARNING] = "supervised"
+    """What a step trains on: `supervised` for the dialogs' own answers."""
     epochs: Annotated[PositiveInt, Scope.LEARNING] = 12
     """Passes over the training data."""
     max_steps: Annotated[PositiveInt | None, Scope.LEARNING] = None
@@ -469,6 +471,11 @@ class DecodeSettings(Block):
     """What consensus measures agreement by."""
     span_threshold: Annotated[PositiveFloat, Scope.MODEL] = 0.8
     """An answer's time span covers where its attention is above this many times the mean."""
+
+    @property
+    def needs_training_answers(self) -> bool:
+        """As the closed set to choose from, or for the n-gram weights of consensus by CIDEr."""
+        return self.method == "choose" or (self.method == "consensus" and self.metric == "CIDEr")
 
     @model_validator(mode="after")
     def _lengths_leave_room(self) -> Self:
@@ -569,6 +576,7 @@ class Settings(Block):
             "mixer.selector": self.mixer.selector,
             "mixer.gnn": self.mixer.gnn,
             "optim.optimizer": self.optim.optimizer,
+            "train.objective": self.train.objective,
         }
         for name, dataset in self.datasets.items():
             named[f"{name}.reader"] = dataset.reader

@@ -56,6 +56,11 @@ class DialogDataset:
     def videos(self) -> list[str]:
         return list(dict.fromkeys(self.store.dialogs[dialog].video for dialog, _ in self.turns))
 
+    def video_of(self, index: int) -> str:
+        """An example's video."""
+        dialog, _ = self.items[index]
+        return self.store.dialogs[dialog].video
+
     def dialogs(self) -> list[Dialog]:
         """For each turn that is asked, its dialog up to it."""
         return [self.store.dialogs[dialog].until(turn) for dialog, turn in self.turns]

@@ -112,6 +112,10 @@ class Layout(ABC):
         """The labels of an answer, which no prompt changes."""
         return [*self.vocabulary.encode(answer), self.end_id]
 
+    def room_for_answer(self, prompt: Example) -> int:
+        """The most tokens that the model can write after a prompt."""
+        return self.positions
+
     def caption_ids(self, captions: list[str]) -> list[int]:
         """The descriptions of a video, one straight after the other, as the published program has them."""
         return [token for caption in captions for token in self.vocabulary.encode(caption)]

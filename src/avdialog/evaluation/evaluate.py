@@ -1,42 +1,39 @@
-"""Evaluating a run or a pretrained model on a split: data, model, answers, scores, report."""
+"""Evaluating a model on a split, from top to bottom: questions, answers, scores, and the record of them."""
 
 import logging
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
-from avdialog.config.hocon import flatten
 from avdialog.config.settings import Settings, Split
 from avdialog.data.preprocess import Source
-from avdialog.errors import UserError, some_of
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Question
+from avdialog.errors import UserError
+from avdialog.evaluation.answering import answer_all
 from avdialog.evaluation.blind import blind_tests, summarise
-from avdialog.evaluation.splits import SplitScorer, answer_all, measure_losses
-from avdialog.files.atomic import locked_by_first_process, remove_temporary_files, write_json
-from avdialog.files.formats import fingerprint, read_stamped
-from avdialog.inference.answerer import ModelAnswerer, inference
-from avdialog.inference.assistants import Assistant, RunAssistant
-from avdialog.report.html import write_report
-from avdialog.report.plots import choose_examples, pictures_of
-from avdialog.report.runs import OWN_SCORES, write_own_scores
-from avdialog.runs.run import Run, read_metrics
+from avdialog.evaluation.folder import (
+    PARTIAL,
+    changed_settings,
+    check_is_ours,
+    earlier_evaluation,
+    keep_earlier_metrics,
+    write_evaluation,
+)
+from avdialog.evaluation.scoring import SplitScorer
+from avdialog.files.atomic import locked_by_first_process
+from avdialog.files.formats import fingerprint
+from avdialog.inference.answerers import open_answerer
+from avdialog.inference.answerers.base import Answerer, Identity, ModelChoice
+from avdialog.inference.training_answers import training_split
+from avdialog.runs.evaluations import Asked, Details, Evaluation, StoredScores
+from avdialog.runs.run import Run
 from avdialog.runtime.devices import start_accelerator
-from avdialog.scoring.statistics import Scored
-from avdialog.tasks import get_task
-from avdialog.tasks.base import Answer, Task
+from avdialog.tasks.base import Task
+from avdialog.tasks.splits import asked_dialogs
 
 log = logging.getLogger(__name__)
-
-
-RESULT_FILES = ("answers.json", "own_references.json", OWN_SCORES, "scores.json", "report.html")
-
-
-class Evaluation(NamedTuple):
-    """Where an evaluation's files are, and its scores."""
-
-    folder: Path
-    summary: dict[str, Any] | None  # as in scores.json; None without references, and in all processes but the first
 
 
 def evaluate(
@@ -49,130 +46,169 @@ def evaluate(
     blind: bool = False,
     meteor: bool = True,
     pictured: Sequence[str] = (),
+    report: bool = True,
 ) -> Evaluation:
     """Answer a split with a run. Write `answers.json` and `report.html`, and `scores.json` if there are references."""
     run = run if isinstance(run, Run) else Run(run)
-    assistant = RunAssistant(run, settings or run.settings, checkpoint)
-    return evaluate_assistant(assistant, split, Path(out) if out else None, meteor, blind, pictured, checkpoint)
+    choice = ModelChoice(settings or run.settings, run, checkpoint)
+    return evaluate_model(choice, split, Path(out) if out else None, blind, meteor, pictured, report)
 
 
-def evaluate_assistant(
-    assistant: Assistant,
+def evaluate_model(
+    choice: ModelChoice,
     split: Split,
-    out: Path | None,
-    meteor: bool,
+    out: Path | None = None,
     blind: bool = False,
+    meteor: bool = True,
     pictured: Sequence[str] = (),
-    checkpoint: str | None = None,
+    report: bool = True,
 ) -> Evaluation:
+    """The same for any model: a run or a baseline."""
     if split not in get_args(Split):
         raise UserError(f"There is no split named {split!r}. There are: {', '.join(get_args(Split))}.")
-    settings = assistant.settings
-    source = Source(settings, split)
-    task, asked = source.task, assistant.questions(source)
-    scorer = SplitScorer(task, asked.dialogs, settings.metrics)
-    if scorer.scorer and "commonest" in scorer.scorer.references_used:
-        scorer.scorer.references_used["commonest"] = assistant.commonest(task)
-    if blind and not scorer:
-        raise UserError(f"Blind tests need references, and there are none for {source.path}. Use --references.")
-    choices = _choices(assistant, task, scorer.dry_run())
-    pictured_indices, marks = choose_examples(asked.questions, pictured), task.marks(settings) + assistant.marks(asked)
-    name_parts = task.name, checkpoint, fingerprint(choices, 6) if choices else None
-    out = out or assistant.folder / "-".join(filter(None, name_parts))
-    _check_ours(out)
-
+    job = Job(open_answerer(choice), split, pictured)
+    if blind and not job.scorer.scorer:
+        raise UserError(f"Blind tests need references, and there are none for {job.task.source}. Use --references.")
+    out = out or job.default_folder(choice.checkpoint)
+    check_is_ours(out)
     with locked_by_first_process(out):
-        accelerator = start_accelerator(settings.cpu)
-        answerer = assistant.load(accelerator.device)
-        job = fingerprint([assistant.inputs(asked), task.name, choices])
-        notes = out / f".unfinished-{job}"
-        answers = answer_all(answerer, asked.questions, accelerator, notes / "all")
-        blinded = [
-            (name, changed, answer_all(answerer, questions, accelerator, notes / fingerprint(name), f"With {name}"))
-            for name, changed, questions in (blind_tests(asked.questions, settings) if blind else ())
-        ]
-        losses, pictures = {}, []
-        if isinstance(answerer, ModelAnswerer) and asked.dataset:
-            with inference(answerer.model, "float32", settings.cpu_speedups):
-                if split == "val":
-                    losses = measure_losses(answerer.model, asked.dataset, settings.train.fixed_batch_size, accelerator)
-                examples = [(asked.questions[index], answers[index]) for index in pictured_indices]
-                pictures = pictures_of(answerer, asked.dataset, examples)
+        evaluation = job.run(out, blind, meteor)
+        if evaluation and report:
+            from avdialog.report.html import write_report
+
+            write_report(evaluation)
+    return evaluation or Evaluation(out, None)
+
+
+class Job:
+    """One model on one split. Making it checks all that can be checked before the model is loaded."""
+
+    def __init__(self, answerer: Answerer, split: Split, pictured: Sequence[str]) -> None:
+        self.answerer = answerer
+        self.settings = answerer.settings
+        self.identity = answerer.identity
+        source = Source(self.settings, split)
+        self.task = source.task
+        self.asked = answerer.reader.split(source)
+        self.scorer = SplitScorer(self.task, self.asked.dialogs, self.settings.metrics)
+        if self.scorer.scorer and self.task.has_majority_baseline:
+            self.scorer.scorer.references.commonest = _majority_answers(self.identity, self.task)
+        matched = self.scorer.dry_run()
+        self.changes = changed_settings(self.identity, self.settings, self.task, bool(matched and matched.official))
+        self.traced = _questions_to_trace(self.asked.questions, pictured)
+        self.caveats = self.task.caveats(self.settings) + answerer.caveats(self.asked)
+        # Equal for evaluations that must give the same answers.
+        self.id = fingerprint([self.identity.weights, self.asked.fingerprint, self.task.name, self.changes, self.caveats])
+
+    def default_folder(self, checkpoint: str | None) -> Path:
+        """Such as `dstc7`, `val-last`, or with a hash of changed settings, `dstc7-3fa2c1`."""
+        parts = [self.task.name]
+        if checkpoint:
+            parts.append(checkpoint)
+        if self.changes:
+            parts.append(fingerprint(self.changes, 6))
+        return self.identity.folder / "-".join(parts)
+
+    def run(self, out: Path, blind: bool, meteor: bool) -> Evaluation | None:
+        """Answer, score and write. Every process answers, and only the first gets a result."""
+        answerer = self.answerer
+        accelerator = start_accelerator(self.settings.cpu)
+        answerer.load()
+        partial = out / f"{PARTIAL}{self.id}"
+        answers = answer_all(answerer.answer, self.asked.questions, accelerator, partial / "all")
+        blind_answers = {}
+        blind_inputs = {}
+        for test in blind_tests(self.asked.questions, self.settings) if blind else ():
+            kept_in = partial / fingerprint(test.name)
+            title = f"With {test.name}"
+            blind_answers[test.name] = answer_all(answerer.answer, test.questions, accelerator, kept_in, title)
+            blind_inputs[test.name] = test.input
+        losses = answerer.losses(self.asked, accelerator) if self.task.split == "val" else {}
         if not accelerator.is_main_process:
-            return Evaluation(out, None)
+            return None
 
-        earlier = _earlier_summary(out / "scores.json", job)
-        scored, summary = scorer(answers, meteor) if scorer else None, None  # if this fails, earlier scores stay
-        _write_answers(out, scorer, answers)
-        if scored and scorer.scorer:
-            scored.marks += marks
-            summary = losses | scored.summary() | {"losses": losses} | assistant.facts
-            summary |= {"task": job, "marks": scored.marks, "references": scorer.scorer.references_used}
+        scored = summary = None
+        if self.scorer.scorer:  # if scoring fails, the earlier files stay
+            earlier = earlier_evaluation(out)
+            scored = self.scorer.score(answers, meteor)
+            scored.caveats += self.caveats
+            keep_earlier_metrics(earlier, scored)
+            summary = losses | scored.summary() | {"losses": losses} | self._facts(answers, scored.caveats)
             if blind:
-                summary["blind"] = summarise(scored, [(name, changed, scorer(each)) for name, changed, each in blinded])
-            elif "blind" in earlier and earlier["signature"] == summary["signature"]:
-                summary["blind"] = earlier["blind"]
-            if settings.metrics or "own_task" in scorer.scorer.references_used:
-                write_own_scores(out, scored, list(settings.metrics))
-            write_json(out / "scores.json", summary)
+                tests = {name: self.scorer.score(each) for name, each in blind_answers.items()}
+                summary["blind"] = summarise(scored, tests, blind_inputs)
+            elif earlier.fact("blind") and all(earlier.fact(key) == summary[key] for key in ("task", "signature")):
+                summary["blind"] = earlier.fact("blind")
         else:
-            log.info(
-                "No references were found for %s, so there are no scores. Name them with --references.", source.path
-            )
-        title, metrics = f"{assistant.name} on {task.name}", read_metrics(assistant.folder)
-        write_report(
-            out / "report.html", title, asked.dialogs, answers, scored, summary or assistant.facts, metrics, pictures
+            message = "No references were found for %s, so there are no scores. Name them with --references."
+            log.info(message, self.task.source)
+        self._warn_of_cut_answers(answers)
+
+        evaluation = Evaluation(out, summary)
+        formatted = self.task.format_answers(self.asked.dialogs, answers)
+        details = self._details(answers, formatted, StoredScores.of(scored) if scored else None)
+        write_evaluation(evaluation, formatted, self.scorer.own_references(), details)
+        # Partial results of interrupted blind tests wait for the next --blind.
+        has_others = len(list(partial.glob("*"))) > 1
+        shutil.rmtree(partial / "all" if has_others and not blind else partial, ignore_errors=True)
+        return evaluation
+
+    def _facts(self, answers: list[Answer], caveats: list[str]) -> dict[str, Any]:
+        """What `scores.json` says of the weights, the data, the settings and the protocol."""
+        assert self.scorer.scorer is not None
+        return {
+            **self.identity.facts,
+            "weights": self.identity.weights,
+            "split": self.task.name,
+            "data": self.asked.fingerprint,
+            "changed_settings": self.changes,
+            "task": self.id,
+            "marks": caveats,
+            "references": self.scorer.scorer.references.model_dump(mode="json"),
+            "truncated": sum(answer.truncated for answer in answers),
+        }
+
+    def _details(self, answers: list[Answer], formatted: Any, scores: StoredScores | None) -> Details:
+        pairs = zip(self.asked.questions, answers, strict=True)
+        run = self.identity.run
+        return Details(
+            title=f"{self.identity.name} on {self.task.name}",
+            run=run.results.resolve() if run else None,
+            unfinished=self.identity.facts.get("unfinished"),
+            answers=fingerprint(formatted),
+            asked=[Asked(question.dialog.video, question.text, answer.text, answer.span) for question, answer in pairs],
+            scores=scores,
+            traces=self.answerer.traces(self.asked, {index: answers[index] for index in self.traced}),
         )
-        # The notes of interrupted blind tests wait for the next --blind.
-        shutil.rmtree(notes if blind or len(list(notes.glob("*"))) < 2 else notes / "all", ignore_errors=True)
-    return Evaluation(out, summary)
+
+    def _warn_of_cut_answers(self, answers: list[Answer]) -> None:
+        cut = sum(answer.truncated for answer in answers)
+        if cut:
+            message = "%d of %d answers were cut off at decode.max_length = %d tokens. Raise it to let them end."
+            log.warning(message, cut, len(answers), self.settings.decode.max_length)
 
 
-def _choices(assistant: Assistant, task: Task, dry_run: Scored | None) -> dict[str, Any]:
-    """What shapes the scores and is not the model's default. Evaluations that differ in it get folders of their own."""
-    sections = {"seed", "dataset", "streams", "input", "backbone", "mixer", "decode", "pretrained"}
-    sections |= set() if assistant.defaults else {"extract"}
-    before, now = (
-        flatten(s.model_dump(mode="json", include=sections)) if s else {}
-        for s in (assistant.defaults, assistant.settings)
-    )
-    changes = {
-        key: now.get(key) for key in before | now if before.get(key) != now.get(key) and key != "decode.batch_size"
-    }
-    if task.split != "test" and changes.keys() & {"dataset.references", "dataset.extra_references"}:
-        raise UserError(f"References are for the test split. The {task.split} split is scored against its own answers.")
-    if task.name != task.split:  # it names the edition and the protocol
-        changes = {key: value for key, value in changes.items() if key not in ("dataset.dstc", "dataset.one_reference")}
-    if "dataset.references" in changes and assistant.defaults and task.references:
-        by_default = task.settings.model_copy(update={"references": assistant.defaults.dataset.references})
-        usual = get_task(by_default, task.split)
-        is_usual = usual.references and usual.references.resolve() == task.references.resolve()
-        if is_usual or (dry_run and dry_run.official and not task.settings.one_reference):
-            del changes["dataset.references"]
-    return changes if assistant.defaults else changes | assistant.facts
+def _majority_answers(identity: Identity, task: Task) -> dict[str, Any] | None:
+    """The commonest training answers of the task, if they can be had: as the run recorded them, or from their file."""
+    original = identity.defaults.dataset
+    training = training_split(task.settings, original)
+    has_file = training is not None and training.exists() and training.source != Settings().dataset.train
+    names_another_file = has_file and task.settings.train != original.train
+    if identity.run and not names_another_file:
+        recorded = identity.run.answers_of(task.settings).get("commonest")
+        if recorded:
+            return recorded
+    if training is None or not has_file:
+        return None
+    return training.majority_answers(asked_dialogs(training.dialogs(), training))
 
 
-def _check_ours(out: Path) -> None:
-    """Refuse a folder whose files of our names were not written by an evaluation."""
-    report = out / "report.html"
-    ours = any(out.glob(".unfinished-*")) or (report.is_file() and b'<table id="questions"' in report.read_bytes())
-    taken = [name for name in RESULT_FILES if (out / name).exists()]
-    if taken and not ours and not _earlier_summary(out / "scores.json"):
-        raise UserError(f"{out} holds {some_of(taken)}, which no evaluation wrote. Give another --out.")
-
-
-def _earlier_summary(path: Path, job: str | None = None) -> dict[str, Any]:
-    """The scores that are there, if any. With `job`, only those of the same weights, inputs and settings."""
-    with suppress(UserError):
-        if job in (None, (summary := read_stamped(path, "scores")).get("task")):
-            return summary
-    return {}
-
-
-def _write_answers(out: Path, scorer: SplitScorer, answers: Sequence[Answer]) -> None:
-    remove_temporary_files(out)
-    for name in RESULT_FILES[1:]:  # they would describe earlier answers
-        (out / name).unlink(missing_ok=True)
-    write_json(out / "answers.json", scorer.task.format_answers(scorer.dialogs, answers))
-    if own_references := scorer.own_references():
-        write_json(out / "own_references.json", own_references)
+def _questions_to_trace(questions: Sequence[Question], videos: Sequence[str]) -> list[int]:
+    """The last question about each named video; by default, three questions from across the split."""
+    if not videos:
+        return sorted({len(questions) * third // 3 for third in range(3)})
+    last = {question.dialog.video: index for index, question in enumerate(questions)}
+    for video in videos:
+        if video not in last:
+            raise UserError(f"--picture: this split has no video named {video}.")
+    return [last[video] for video in videos]

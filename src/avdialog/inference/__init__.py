@@ -1,1 +1,1 @@
-"""Answering questions with a trained run or a pretrained model."""
+"""Answering questions: `readers` give them their media, and `answerers` reply."""

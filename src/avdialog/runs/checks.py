@@ -40,6 +40,8 @@ def check_overrides(run: Run, settings: Settings) -> None:
             f"{run.folder} was trained on the streams {', '.join(run.settings.streams) or '(none)'}. "
             "To mask some, name the others in dataset.streams."
         )
+    if "dataset.val" in changes and settings.dataset.val and settings.dataset.holdout:
+        raise UserError(f"{run.folder} validates on held-out videos. To use dataset.val, add dataset.holdout=0.")
     unused = [name for name in diff(run.settings, settings, Scope.LEARNING) if name not in changes]
     if unused:
         log.warning("Only training reads these settings, so they change nothing here: %s.", some_of(unused))
@@ -73,7 +75,7 @@ def check_origins(run: Run, found: Mapping[str, Origin | None], place: object) -
 
 def trained_on(run: Run, videos: Iterable[str]) -> list[str]:
     """Those of the videos that the run is known to have been trained on."""
-    known = set(run.training_videos() or ())
+    known = {video_key(video) for video in run.training_videos() or ()}  # 0.2.0 recorded pictures' paths
     return [video for video in videos if video_key(video) in known]
 
 

@@ -9,7 +9,6 @@ report.html           drawn from the files above
 
 import json
 import logging
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from avdialog.runs.checkpoints import weights_fingerprint
 from avdialog.runs.run import Run
 from avdialog.scoring.meteor import meteor_from_counts
 from avdialog.scoring.metrics import ORDERS, bleu_from_counts
-from avdialog.scoring.scored import Item, Metric, Scored
+from avdialog.scoring.scored import METRIC_ORDER, Item, Metric, Scored
 from avdialog.scoring.spans import Span
 from avdialog.scoring.statistics import Statistic, mean_from_sums, mean_of
 from avdialog.tasks import open_scorer
@@ -130,26 +129,29 @@ class Evaluation(NamedTuple):
             raise UserError(f"{path} is damaged ({first_line(error)}). Evaluate again.") from error
 
     def scored(self, meteor: bool = False, scorer: Scorer | None = None) -> Scored:
-        """Its table of questions: as it was recorded, or by another `scorer`. METEOR is there only if it is asked for."""
-        answers = read_json(self.folder / ANSWERS)
-        details = self.details()
-        recorded = None
-        if details and details.scores and details.answers == fingerprint(answers):
-            recorded = details.scores.restored()
-        elif details and details.scores:
-            log.warning("%s has been edited, so it is scored again.", self.folder / ANSWERS)
-
-        if recorded and not scorer:
-            scored = recorded
-        else:
-            scored = self._scored_again(answers, scorer)
-            if recorded and recorded.items == scored.items:
-                scored.keep_metrics_of(recorded)
-
+        """Its table of questions, with METEOR only if that is asked for. `scorer` scores it against other references."""
+        scored = self.recorded_or_scored_again(scorer)
         if not meteor:
             scored.statistics.pop("METEOR", None)
-        elif "METEOR" not in scored.statistics and "CIDEr" in scored.statistics:
+        elif "METEOR" not in scored.statistics and scored.benchmark in BY_NAME:
             scored.add(Metric(BY_NAME[scored.benchmark].meteor))
+        return scored
+
+    def recorded_or_scored_again(self, scorer: Scorer | None = None) -> Scored:
+        """Its table of questions as it was recorded. Where that is absent or out of date, the answers are scored again."""
+        answers = read_json(self.folder / ANSWERS)
+        details = self.details()
+        if not (details and details.scores):
+            return self._scored_again(answers, scorer)
+        if details.answers != fingerprint(answers):
+            log.warning("%s has been edited, so it is scored again.", self.folder / ANSWERS)
+            return self._scored_again(answers, scorer)
+        recorded = details.scores.restored()
+        if scorer is None:
+            return recorded
+        scored = self._scored_again(answers, scorer)
+        if scored.items == recorded.items:
+            scored.keep_metrics_of(recorded, but=METRIC_ORDER)  # the scorer may follow another edition's rules
         return scored
 
     def _scored_again(self, answers: Any, scorer: Scorer | None) -> Scored:
@@ -205,7 +207,3 @@ def is_current(evaluation: Evaluation, run: Run) -> bool:
         return evaluation.fact("weights") == weights_fingerprint(run.path(checkpoint))
     # With nothing to compare, they are the same if training has not gone on since.
     return evaluation.fact("unfinished") == run.unfinished()
-
-
-def describe(evaluations: Sequence[Evaluation]) -> str:
-    return ", ".join(evaluation.folder.name for evaluation in evaluations) or "none"

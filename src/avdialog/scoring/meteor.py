@@ -69,10 +69,10 @@ def meteor_statistic(answers: Sequence[Sequence[str]], references: Sequence[Sequ
     # An answer that matches a reference whole, in one chunk, has no fragmentation.
     all_matched = (counts[:, _MATCHED_WORDS] == counts[:, _WORDS]).all(1)
     counts[all_matched & (counts[:, _CHUNKS] == 1), _CHUNKS] = 0
-    return Statistic(counts, _from_counts)
+    return Statistic(counts, meteor_from_counts)
 
 
-def _from_counts(counts: np.ndarray) -> np.ndarray:
+def meteor_from_counts(counts: np.ndarray) -> np.ndarray:
     """METEOR = (1 - γ · fragmentation^β) / ((1 - α) / precision + α / recall), from summed counts.
 
     In precision and recall, a content word weighs δ, a function word 1 - δ, and a match also its matcher's weight.

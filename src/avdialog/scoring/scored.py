@@ -68,10 +68,10 @@ class Scored:
             if metric.signature:
                 self.metric_signatures[name] = metric.signature
 
-    def keep_metrics_of(self, earlier: "Scored") -> None:
-        """Take over the scores that only `earlier` has. It must have the same items."""
+    def keep_metrics_of(self, earlier: "Scored", but: Sequence[str] = ()) -> None:
+        """Take over the scores that only `earlier` has, `but` not those named. It must have the same items."""
         for name, statistic in earlier.statistics.items():
-            if name in self.statistics:
+            if name in self.statistics or name in but:
                 continue
             self.statistics[name] = statistic
             if name in earlier.metric_signatures:

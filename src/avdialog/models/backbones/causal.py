@@ -93,6 +93,9 @@ class ChatLayout(Layout):
                 labels[start - 1 : start + len(answer)] = [*answer, self.end_id]
         return Example(ids, labels, modalities, streams), prompt_length
 
+    def room_for_answer(self, prompt: Example) -> int:
+        return self.positions - len(prompt.ids) + 1  # the end token is predicted, and takes no position
+
     def _prompt(self, rounds: int) -> list[list[int] | int]:
         """The template's ids, and each utterance's number, for a question after so many rounds."""
         if rounds not in self._prompts:

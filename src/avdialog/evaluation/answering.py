@@ -1,0 +1,47 @@
+"""Answering all questions of a split, shared among processes, and so that an interruption loses nothing."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Question
+from avdialog.files.atomic import append_lines, read_lines
+from avdialog.inference.generator import Listener
+from avdialog.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+
+def answer_all(
+    answer: Callable[[Sequence[Question], Listener], list[Answer]],
+    questions: Sequence[Question],
+    accelerator: Accelerator,
+    partial: Path | None = None,
+    title: str = "Answering",
+) -> list[Answer]:
+    """Answer the questions, and give every process all answers. The folder `partial` keeps them, to resume from."""
+    rank = accelerator.process_index
+    kept = []
+    for path in partial.glob("*.jsonl") if partial else ():
+        kept += read_lines(path)
+    answers = {index: Answer.from_json(fields) for index, fields in gather_object(kept)}
+    if answers:
+        log.info("Going on from %d answers that an interrupted evaluation left.", len(answers))
+    remaining = [index for index in range(len(questions)) if index not in answers]
+    mine = remaining[rank :: accelerator.num_processes]
+
+    with progress_bar(title, "question", total=len(mine)) as bar:
+
+        def keep(made: dict[int, Answer]) -> None:
+            if partial:
+                partial.mkdir(parents=True, exist_ok=True)
+                append_lines(partial / f"{rank}.jsonl", [[mine[index], made[index].to_json()] for index in made])
+            bar.update(len(made))
+
+        made = answer([questions[index] for index in mine], keep)
+    answers |= dict(gather_object(list(zip(mine, made, strict=True))))
+    return [answers[index] for index in range(len(questions))]

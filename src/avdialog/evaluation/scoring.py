@@ -1,0 +1,51 @@
+"""Scoring a model's answers to a split."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from avdialog.config.settings import PluginSettings
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.turns import Dialog
+from avdialog.errors import UserError
+from avdialog.scoring.scored import Scored
+from avdialog.tasks.base import Task
+from avdialog.tasks.own_metrics import own_metrics
+
+
+class SplitScorer:
+    """Scores answers to a split's questions: by its references, or else by the answers that its dialogs have."""
+
+    def __init__(self, task: Task, dialogs: Sequence[Dialog], metrics: Mapping[str, PluginSettings] = {}) -> None:
+        self.task = task
+        self.path = task.source or Path()
+        self.own_metrics = own_metrics(metrics, task.metrics)
+        has_file = task.references is not None
+        self.indices = [index for index, dialog in enumerate(dialogs) if has_file or dialog.turns[-1].answer]
+        self.dialogs = [dialogs[index] for index in self.indices]  # those that have references
+        self.scorer = task.scorer(self.dialogs) if self.dialogs else None
+        self.unscored = len(dialogs) - len(self.dialogs)
+
+    def score(self, answers: Sequence[Answer], meteor: bool = False) -> Scored:
+        """The scores of answers to all of the split's questions."""
+        if self.scorer is None:
+            raise UserError(f"There are no references for {self.path}. Name them with --references.")
+        formatted = self.task.format_answers(self.dialogs, [answers[index] for index in self.indices])
+        scored = self.scorer.score(formatted, self.path, meteor, self.own_metrics)
+        if self.unscored:
+            scored.caveats.append(f"without-reference:{self.unscored}")
+        return scored
+
+    def dry_run(self) -> Scored | None:
+        """Find out now, not after an hour of answering, whether the references fit and the metrics can run."""
+        if self.scorer is None:
+            return None
+        empty = self.task.format_answers(self.dialogs, [Answer("")] * len(self.dialogs))
+        matched = self.scorer.match(empty, self.path)
+        for metric in self.scorer.metrics(meteor=False):
+            metric.measure(matched.items[:1])
+        return matched
+
+    def own_references(self) -> Any:
+        """The content of a file of references, where the dialogs' own answers are scored against and no file has them."""
+        return self.task.own_references(self.dialogs) if self.scorer else None

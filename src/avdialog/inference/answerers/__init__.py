@@ -1,0 +1,18 @@
+"""The kinds of model that answer questions. A new kind is a file here and an entry in `ANSWERERS`."""
+
+from avdialog.errors import UserError
+from avdialog.inference.answerers.backbone import BackboneAnswerer
+from avdialog.inference.answerers.base import Answerer, ModelChoice
+from avdialog.inference.answerers.library import LibraryAnswerer
+from avdialog.inference.answerers.run import RunAnswerer
+
+# The first that accepts a model answers with it.
+ANSWERERS: list[type[Answerer]] = [RunAnswerer, BackboneAnswerer, LibraryAnswerer]
+
+
+def open_answerer(choice: ModelChoice) -> Answerer:
+    """The answerer for a model. Its weights are loaded when they are first needed."""
+    for kind in ANSWERERS:
+        if kind.accepts(choice):
+            return kind(choice)
+    raise UserError(f"{choice.name} is a {choice.config.model_type} model, which does not read pictures and write text.")

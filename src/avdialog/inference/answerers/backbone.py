@@ -1,0 +1,68 @@
+"""One of our video-language backbones, before any training, as an answerer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from avdialog.config.hocon import Layer
+from avdialog.config.load import resolve
+from avdialog.config.settings import Settings
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Question
+from avdialog.inference.answerers.base import Answerer, ModelChoice, pretrained_identity
+from avdialog.inference.generator import Generator, Listener
+from avdialog.inference.readers.files import FileReader
+from avdialog.inference.training_answers import answers_to_decode_with
+from avdialog.models.backbones.video import VideoModel
+from avdialog.models.build import ModelSpec, families
+from avdialog.runtime.devices import best_device
+
+
+class BackboneAnswerer(Answerer):
+    """It answers through our own model and decoder, so that a fine-tuned run differs from it by its training alone."""
+
+    def __init__(self, choice: ModelChoice) -> None:
+        self.settings = choice.settings
+        self.identity = pretrained_identity(choice)
+        self.as_backbone = _as_backbone(choice)
+        self.reader = FileReader(self.as_backbone, choice.videos)
+
+    @classmethod
+    def accepts(cls, choice: ModelChoice) -> bool:
+        family = families().get(choice.config.model_type)
+        return family is not None and issubclass(family, VideoModel)
+
+    def load(self) -> None:
+        self.reader.load()
+        spec = ModelSpec(self.as_backbone)
+        spec.layout.max_caption_tokens = self.settings.input.max_length
+        model = spec.build(dtype=self.settings.decode.precision).to(best_device(self.settings.cpu))
+        answers = answers_to_decode_with(self.settings, self.identity.defaults.dataset)
+        self.generator = Generator(model, self.as_backbone, answers)
+
+    def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
+        """A batch at a time, in the split's order, as all videos' tokens would not fit in memory."""
+        size = self.settings.decode.batch_size
+        answers: list[Answer] = []
+        for start in range(0, len(questions), size):
+            made = self.generator.answer(questions[start : start + size])
+            answers += made
+            if listener:
+                listener(dict(enumerate(made, start)))
+        return answers
+
+
+def _as_backbone(choice: ModelChoice) -> Settings:
+    """The settings of a run that has the model as its backbone, with no mixer and its own tokens as the one stream."""
+    settings = choice.settings
+    family: Any = families()[choice.config.model_type]
+    changes: dict[str, Any] = {
+        "backbone": {"name": choice.name},
+        "mixer": {"kind": "none"},
+        "streams": {"video": {"width": family.token_width(choice.config)}},
+        "input": {"max_length": choice.config.get_text_config().max_position_embeddings, "one_pass": False},
+    }
+    if "video" not in settings.extract:
+        tower = {"kind": "tower", "frames": settings.pretrained.frames, "size": family.frame_size(choice.config)}
+        changes["extract"] = {"video": tower}
+    unchanged = settings.model_dump(mode="json", exclude={"streams"})
+    return resolve([Layer("the settings", unchanged), Layer(choice.name, changes)])

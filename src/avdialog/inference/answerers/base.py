@@ -1,0 +1,103 @@
+"""The interface of an answerer: all that `evaluate`, `chat` and `serve` see of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from accelerate import Accelerator
+from transformers import AutoConfig
+
+from avdialog.config.settings import Settings
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Question
+from avdialog.dialog.trace import Trace
+from avdialog.files.formats import fingerprint
+from avdialog.files.hub import from_pretrained, hub_revision
+from avdialog.inference.generator import Listener
+from avdialog.inference.readers.base import QuestionSet, Reader
+from avdialog.runs.run import Run
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """The model that a command names: a run, or else a pretrained model by its name."""
+
+    settings: Settings
+    run: Run | None = None
+    checkpoint: str | None = None
+    features: Path | None = None  # where a run finds a video's features in a conversation, instead of extracting them
+    name: str = ""
+    videos: Path | None = None  # where a pretrained model finds a split's videos
+
+    @cached_property
+    def config(self) -> Any:
+        """A pretrained model's configuration."""
+        return from_pretrained(AutoConfig.from_pretrained, self.name)
+
+
+class Identity(NamedTuple):
+    """Which model gave the answers."""
+
+    name: str  # for titles
+    folder: Path  # where its evaluations go
+    weights: str  # a fingerprint of them
+    facts: dict[str, Any]  # what else `scores.json` says of the model
+    run: Run | None = None
+
+    @property
+    def defaults(self) -> Settings:
+        """The settings that an evaluation's changes are counted from."""
+        return self.run.settings if self.run else Settings()
+
+
+class Answerer(ABC):
+    """A model, with the reader that gives its questions their media."""
+
+    settings: Settings
+    identity: Identity
+    reader: Reader
+
+    @abstractmethod
+    def __init__(self, choice: ModelChoice) -> None:
+        """Check what can be checked without the weights."""
+
+    @classmethod
+    @abstractmethod
+    def accepts(cls, choice: ModelChoice) -> bool:
+        """Whether the model is of this kind."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Load the model, onto this process's device. It is called once, before any answer."""
+
+    @abstractmethod
+    def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
+        """One answer for each question. `listener` is called with them, by index, as they are made."""
+
+    # A kind of model may offer more.
+
+    def caveats(self, asked: QuestionSet) -> list[str]:
+        """What the signature of these questions' scores must say."""
+        return []
+
+    def losses(self, asked: QuestionSet, accelerator: Accelerator) -> dict[str, float]:
+        """The losses on the split's own answers."""
+        return {}
+
+    def traces(self, asked: QuestionSet, answers: dict[int, Answer]) -> list[Trace]:
+        """What the model looked at for these answers, which are given by their questions' indices."""
+        return []
+
+
+def pretrained_identity(choice: ModelChoice) -> Identity:
+    """The identity of a baseline. Its weights are told by the hub's revision, or by the files in its folder."""
+    name = Path(choice.name).name
+    folder = Path(choice.name).expanduser()
+    files = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
+    sizes_and_times = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    weights = hub_revision(choice.name) or fingerprint(sizes_and_times, 16)
+    facts = {"pretrained": choice.name, "frames": choice.settings.pretrained.frames}
+    return Identity(name, choice.settings.runs / f"pretrained-{name}", weights, facts)

@@ -1,0 +1,130 @@
+"""A trained run as an answerer."""
+
+import logging
+from collections.abc import Sequence
+
+from accelerate import Accelerator
+
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Question
+from avdialog.dialog.trace import Trace
+from avdialog.errors import UserError, some_of
+from avdialog.inference.answerers.base import Answerer, Identity, ModelChoice
+from avdialog.inference.generator import Generator, Listener, inference
+from avdialog.inference.losses import measure_losses
+from avdialog.inference.readers.base import QuestionSet
+from avdialog.inference.readers.streams import StreamReader, timelines_of
+from avdialog.inference.traces import trace_answer
+from avdialog.inference.training_answers import answers_to_decode_with
+from avdialog.runs.checkpoints import weights_fingerprint
+from avdialog.runs.checks import changed_code, check_overrides, check_trusted, trained_on
+from avdialog.runs.loading import load_model
+from avdialog.runtime.devices import best_device
+
+log = logging.getLogger(__name__)
+
+
+class RunAnswerer(Answerer):
+    """One of a run's checkpoints."""
+
+    reader: StreamReader
+
+    def __init__(self, choice: ModelChoice) -> None:
+        assert choice.run is not None
+        self.run = run = choice.run
+        self.settings = choice.settings
+        check_trusted(run, self.settings)
+        check_overrides(run, self.settings)
+        self.reader = StreamReader(run, self.settings, choice.features)
+
+        checkpoint = run.checkpoint(choice.checkpoint)
+        self.checkpoint = checkpoint.stem
+        facts = {"checkpoint": self.checkpoint, "decode": self.settings.decode.model_dump()}
+        self.unfinished = run.unfinished()
+        if self.unfinished:
+            log.warning("%s is unfinished: its training stopped after %s.", run.folder, self.unfinished)
+            facts["unfinished"] = self.unfinished
+        self.identity = Identity(run.name, run.results, weights_fingerprint(checkpoint), facts, run)
+
+        model_code = {name: path for name, path in self.settings.named_code().items() if name.startswith("mixer.")}
+        self.changed_code = changed_code(run, model_code)
+        if self.changed_code:
+            log.warning("The code of %s has changed since %s was trained.", some_of(self.changed_code), run.folder)
+
+    @classmethod
+    def accepts(cls, choice: ModelChoice) -> bool:
+        return choice.run is not None
+
+    def load(self) -> None:
+        settings = self.settings
+        if settings.decode.method == "choose":  # among this dataset's answers, and no other's
+            recorded = self.run.answers_of(settings.dataset).get("closed_set") or []
+        else:
+            recorded = self.run.training_answers()
+        answers = answers_to_decode_with(settings, self.run.settings.dataset, recorded)
+        model = load_model(self.run, self.checkpoint, self.reader.spec)
+        if weights_fingerprint(self.run.path(self.checkpoint)) != self.identity.weights:
+            raise UserError(f"{self.run.folder} has just saved a new checkpoint {self.checkpoint}. Try again.")
+        self.generator = Generator(model.to(best_device(settings.cpu)), settings, answers)
+
+    def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
+        return self.generator.answer(questions, listener)
+
+    def caveats(self, asked: QuestionSet) -> list[str]:
+        assert asked.dataset is not None
+        caveats = []
+        if self.unfinished:
+            caveats.append("unfinished")
+        if self.changed_code:
+            caveats.append("code-changed-since-training")
+        caveats += self._missing_captions(asked)
+        caveats += self._seen_videos(asked.dataset.videos, asked.dataset.task.shares_videos)
+        store = asked.dataset.store
+        caveats += [f"no-{name}" for name, count in store.absent_counts().items() if count == len(store.extents)]
+        return caveats
+
+    def losses(self, asked: QuestionSet, accelerator: Accelerator) -> dict[str, float]:
+        assert asked.dataset is not None
+        model = self.generator.model
+        with inference(model, "float32", self.settings.cpu_speedups):
+            return measure_losses(model, asked.dataset, self.settings.train.fixed_batch_size, accelerator)
+
+    def traces(self, asked: QuestionSet, answers: dict[int, Answer]) -> list[Trace]:
+        assert asked.dataset is not None
+        try:
+            timelines = timelines_of(asked.dataset, self.settings, [asked.dialogs[index].video for index in answers])
+        except UserError as error:  # no answer or score needed the table
+            log.warning("The report's examples have no seconds: %s", error)
+            timelines = {}
+        traces = []
+        with inference(self.generator.model, "float32", self.settings.cpu_speedups):
+            for index, answer in answers.items():
+                question = asked.questions[index]
+                traces.append(trace_answer(self.generator, question, answer, timelines.get(question.dialog.video)))
+        return traces
+
+    def _missing_captions(self, asked: QuestionSet) -> list[str]:
+        has_captions = any(dialog.caption or dialog.summary for dialog in asked.dialogs)
+        if not self.run.saw_captions or (has_captions and self.settings.input.caption != "none"):
+            return []
+        log.warning(
+            "%s was trained with captions and is tested without, which lowers its scores. "
+            "For DSTC10, train with input.caption=none, as the preset mixer_dstc10 does.",
+            self.run.folder,
+        )
+        return ["trained-with-captions-tested-without"]
+
+    def _seen_videos(self, videos: list[str], shared_by_design: bool) -> list[str]:
+        folder = self.run.folder
+        if self.run.training_videos() is None:
+            log.info("%s does not record its training videos, so an overlap with these would go unmarked.", folder)
+            return []
+        seen = trained_on(self.run, videos)
+        if not seen:
+            return []
+        message = f"{folder} was trained on {len(seen)} of these videos: {some_of(seen)}."
+        if shared_by_design:
+            log.info("%s", message)
+            return []
+        log.warning("%s", message)
+        return [f"trained-on-videos:{len(seen)}"]

@@ -1,0 +1,204 @@
+"""Answering with one of our models: its text, its choice among options, and the time span that it attended to."""
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from avdialog.config.settings import Settings
+from avdialog.data.batch import IGNORED, Example
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Question
+from avdialog.errors import UserError, some_of
+from avdialog.inference.decoding import NO_TOKEN, Consensus, beam_search, log_likelihoods, sample
+from avdialog.inference.spans import attended_span
+from avdialog.models.decoder import Decoder
+from avdialog.models.mst_mixer import Model
+from avdialog.models.outputs import Outputs
+from avdialog.runtime.cpu import reusing_freed_memory
+from avdialog.runtime.execution import cast_once, computing
+
+MOST_CANDIDATES = 2048  # in a closed set, and in a batch: each has a row of logits
+
+Listener = Callable[[dict[int, Answer]], None]  # is given answers, by their questions' indices, as they are made
+
+
+class Generator:
+    """Decodes with a `Model`, in batches of questions of about one length."""
+
+    def __init__(self, model: Model, settings: Settings, training_answers: Sequence[str] = ()) -> None:
+        """`training_answers` are the closed set to choose from, or give consensus its n-gram weights."""
+        self.model = model
+        self.settings = settings
+        self.decode = settings.decode
+        self.layout = model.layout
+        self.vocabulary = model.layout.vocabulary
+        unknown = self.vocabulary.tokenizer.unk_token_id
+        self.banned = [] if unknown in (None, self.layout.end_id) else [unknown]
+        self.consensus = Consensus(self.decode.metric, training_answers) if self.decode.method == "consensus" else None
+        self.closed_set = tuple(sorted(set(training_answers))) if self.decode.method == "choose" else ()
+        self._candidate_ids = lru_cache(4 * MOST_CANDIDATES)(self.layout.answer_ids)
+
+    def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
+        examples = [self.example(question) for question in questions]
+        longest_first = sorted(range(len(examples)), key=lambda index: -len(examples[index].ids))
+        most_candidates = max((len(self._candidates(question)) for question in questions), default=0)
+        size = min(self.decode.batch_size, max(1, MOST_CANDIDATES // max(1, most_candidates)))
+
+        answers: dict[int, Answer] = {}
+        torch.manual_seed(self.settings.seed)  # for the ablation with random graphs
+        with inference(self.model, self.decode.precision, self.settings.cpu_speedups):
+            for start in range(0, len(examples), size):
+                indices = longest_first[start : start + size]
+                made = self._answer_batch([questions[i] for i in indices], [examples[i] for i in indices])
+                batch = dict(zip(indices, made, strict=True))
+                answers |= batch
+                if listener:
+                    listener(batch)
+        return [answers[index] for index in range(len(questions))]
+
+    def example(self, question: Question, answer: str | None = None) -> Example:
+        try:
+            return self.layout.example(question, answer)
+        except UserError as error:
+            raise UserError(f"{_place(question)}: {error}.") from error
+
+    @torch.no_grad()
+    def trace(self, examples: list[Example]) -> tuple[Outputs, np.ndarray]:
+        """A traced pass, and each answer's attention [E, L] to its input, averaged over layers, heads and tokens."""
+        batch = self.layout.collate(examples).to(self.model.device)
+        outputs = self.model(batch, trace=True)
+        by_layer = outputs.encoded.attention
+        is_answer = batch.labels != IGNORED
+        attention = (sum(by_layer) * is_answer[..., None]).sum(1) / is_answer.sum(1, keepdim=True)
+        return outputs, (attention / len(by_layer)).cpu().numpy()
+
+    def _candidates(self, question: Question) -> tuple[str, ...]:
+        """The answers to choose among by their likelihood; none if the answer is generated."""
+        if question.options or self.decode.method != "choose":
+            return question.options
+        if not 0 < len(self.closed_set) <= MOST_CANDIDATES:
+            raise UserError(
+                f"decode.method = choose takes 1 to {MOST_CANDIDATES:,} different training answers, and there are "
+                f"{len(self.closed_set):,}. Name this benchmark's training split with dataset.train, "
+                "or set decode.method=beam."
+            )
+        return self.closed_set
+
+    def _answer_batch(self, questions: list[Question], examples: list[Example]) -> list[Answer]:
+        if self._candidates(questions[0]):
+            answers = self._choose(questions, examples)
+        elif self.decode.method == "sample":
+            answers = [drawn[0] for drawn in self._sample(questions, examples, 1)]
+        elif self.consensus:
+            answers = self._agree(self.consensus, questions, examples)
+        else:
+            answers = self._search(questions, examples)
+        return self._with_spans(questions, answers)
+
+    def _start(self, questions: list[Question], examples: list[Example]) -> Decoder:
+        decoder = self.model.start(self.layout.collate(examples).to(self.model.device))
+        failed = decoder.log_probs[:, 0, 0].isnan().tolist()
+        check_finite(question.dialog.video for question in itertools.compress(questions, failed))
+        return decoder
+
+    def _search(self, questions: list[Question], examples: list[Example]) -> list[Answer]:
+        found = beam_search(self._start(questions, examples), self.decode, self.layout.end_id, self.banned)
+        return [Answer(self._text(ids), truncated=truncated) for ids, truncated in found]
+
+    def _sample(self, questions: list[Question], examples: list[Example], count: int) -> list[list[Answer]]:
+        uniforms = []
+        for example in examples:
+            # Seeded by the prompt, so that a question gets the same samples in any batch, and in a chat.
+            rng = np.random.default_rng([self.settings.seed, zlib.crc32(np.array(example.ids).tobytes())])
+            uniforms.append(rng.random((count, self.decode.max_length)))
+        decoder = self._start(questions, examples)
+        drawn = sample(decoder, torch.from_numpy(np.stack(uniforms)), self.decode, self.layout.end_id, self.banned)
+        longest = self.decode.max_length - 1  # the end token counts too
+        return [[Answer(self._text(ids), truncated=len(ids) == longest) for ids in samples] for samples in drawn]
+
+    def _agree(self, consensus: Consensus, questions: list[Question], examples: list[Example]) -> list[Answer]:
+        """For each question, whichever of its samples and its beam's answer agrees best with the samples."""
+        beams = self._search(questions, examples)
+        drawn = self._sample(questions, examples, self.decode.samples)
+        answers = []
+        for beam, samples in zip(beams, drawn, strict=True):
+            best = consensus.choose(beam.text, [each.text for each in samples])
+            answers.append(next(each for each in [beam, *samples] if each.text == best))
+        return answers
+
+    def _choose(self, questions: list[Question], examples: list[Example]) -> list[Answer]:
+        """The likeliest of each question's candidates; of equally likely ones, the first."""
+        ids = [self._ids_of_candidates(*pair) for pair in zip(questions, examples, strict=True)]
+        longest = max(len(candidate) for candidates in ids for candidate in candidates)
+        padded = np.full((len(ids), max(map(len, ids)), longest), NO_TOKEN)
+        for row, candidates in enumerate(ids):
+            for column, candidate in enumerate(candidates):
+                padded[row, column, : len(candidate)] = candidate
+
+        decoder = self._start(questions, examples)
+        scores = log_likelihoods(decoder, torch.from_numpy(padded).to(self.model.device)).cpu().numpy()
+        if self.decode.per_token:
+            scores /= np.maximum((padded != NO_TOKEN).sum(-1), 1)
+
+        answers = []
+        for question, row in zip(questions, scores, strict=True):
+            candidates = self._candidates(question)
+            best = int(row[: len(candidates)].argmax())
+            answers.append(Answer(candidates[best], option=best if question.options else None))
+        return answers
+
+    def _ids_of_candidates(self, question: Question, example: Example) -> list[list[int]]:
+        ids = [self._candidate_ids(candidate.strip()) for candidate in self._candidates(question)]
+        longest = max(map(len, ids))
+        room = self.layout.room_for_answer(example)
+        if longest > room:
+            raise UserError(f"{_place(question)}: an option has {longest} tokens, and the model can write {room}.")
+        return ids
+
+    def _with_spans(self, questions: list[Question], answers: list[Answer]) -> list[Answer]:
+        timelines = [question.media.timeline() if question.wants_span else None for question in questions]
+        if not any(timelines):
+            return answers
+        examples = [self.example(question, answer.text) for question, answer in zip(questions, answers, strict=True)]
+        _, attention = self.trace(examples)
+        timed = []
+        for answer, timeline, example, weights in zip(answers, timelines, examples, attention, strict=True):
+            by_stream = [weights[example.row_positions(stream)] for stream in range(len(example.streams))]
+            span = attended_span(by_stream, timeline, self.decode.span_threshold) if timeline else None
+            timed.append(answer.changed(span=span))
+        return timed
+
+    def _text(self, ids: list[int]) -> str:
+        return self.vocabulary.decode(ids).strip()
+
+
+def _place(question: Question) -> str:
+    return f"Video {question.dialog.video}, turn {len(question.dialog.turns)}"
+
+
+@contextmanager
+def inference(model: Model, precision: str, cpu_speedups: bool) -> Iterator[None]:
+    """The context of forward passes that need no gradient."""
+    with (
+        torch.no_grad(),
+        reusing_freed_memory(cpu_speedups and model.device.type == "cpu"),
+        cast_once(model, precision),
+        computing(model.device, precision, cpu_speedups),
+    ):
+        yield
+
+
+def check_finite(failed_videos: Iterable[str]) -> None:
+    """Raise if the model's output was not finite for any video."""
+    videos = list(dict.fromkeys(failed_videos))
+    if videos:
+        raise UserError(
+            f"The model's output is not finite for the videos {some_of(videos)}. "
+            "Their features may be far larger than those that it was trained on."
+        )

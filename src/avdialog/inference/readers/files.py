@@ -1,0 +1,146 @@
+"""Reading videos as a pretrained model does: from their files, when a question needs them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from avdialog.config.settings import Settings
+from avdialog.data.preprocess import Source
+from avdialog.dialog.media import Media
+from avdialog.dialog.question import make_question
+from avdialog.dialog.turns import Dialog
+from avdialog.errors import UserError, some_of
+from avdialog.extract.extraction import Extraction
+from avdialog.extract.video import VideoFile
+from avdialog.files.extracted import TRANSCRIPT
+from avdialog.files.formats import fingerprint
+from avdialog.files.videos import check_is_file, find_videos, fingerprint_of, video_key
+from avdialog.inference.readers.base import Opened, QuestionSet, Reader
+from avdialog.runtime.devices import best_device
+from avdialog.tasks.splits import asked_dialogs
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+KEPT_VIDEOS = 8  # all of a split's would not fit in memory
+
+
+class Clip(NamedTuple):
+    """A video file. With its fingerprint, so that a new file at the same path is no hit in a cache."""
+
+    path: Path
+    fingerprint: str
+
+
+class FileReader(Reader):
+    """A pretrained model's reader. A split's videos are in the folder `videos`."""
+
+    def __init__(self, settings: Settings, videos: Path | None) -> None:
+        self.settings = settings
+        self.videos = videos or Path()
+        self.frames = lru_cache(KEPT_VIDEOS)(self._frames)
+        self.tokens = lru_cache(KEPT_VIDEOS)(self._tokens)
+        self.transcript = lru_cache(None)(self._transcript)
+
+    @cached_property
+    def extraction(self) -> Extraction:
+        return Extraction(self.settings.extractors, best_device(self.settings.cpu))
+
+    def load(self) -> None:
+        if self.settings.video_stream:
+            self.extraction.load(self.settings.video_stream)
+
+    def split(self, source: Source) -> QuestionSet:
+        dialogs = asked_dialogs(source.dialogs, source.task)
+        if source.split == "val":
+            dialogs = dialogs[: source.dataset.max_val_examples]
+        clips = self._find(list(dict.fromkeys(dialog.video for dialog in dialogs)), source)
+        questions = []
+        for dialog in dialogs:
+            clip = clips[dialog.video]
+            questions.append(make_question(dialog, FileMedia(self, clip, clip), source.task.options(dialog)))
+        content = [(question.dialog, question.options, clips[question.dialog.video].fingerprint) for question in questions]
+        return QuestionSet(questions, dialogs, fingerprint=fingerprint(content))
+
+    def open(self, video: Path, dialog: Dialog) -> Opened:
+        file = VideoFile(video)  # one that cannot be read is refused now, not at the first question
+        clip = Clip(video, fingerprint_of(video))
+        return Opened(dialog, FileMedia(self, clip, clip), self._what_is_not_heard(file, dialog.video))
+
+    def _what_is_not_heard(self, file: VideoFile, name: str) -> list[str]:
+        if not file.has_sound():
+            return [f"{name} has no sound, so any answer about that is a guess."]
+        if TRANSCRIPT in self.settings.extract:
+            return ["This model hears only speech, as a transcript, so any answer about other sounds is a guess."]
+        return ["This model hears nothing, so any answer about the sound is a guess."]
+
+    def _find(self, videos: list[str], source: Source) -> dict[str, Clip]:
+        files = {video_key(name): path for name, path in find_videos([self.videos]).items()}
+        missing = [video for video in videos if video_key(video) not in files]
+        if missing:
+            raise UserError(
+                f"{self.videos} lacks {len(missing)} of the {len(videos)} videos of {source.path}: {some_of(missing)}."
+            )
+        clips = {}
+        for video in videos:
+            path = files[video_key(video)]
+            check_is_file(source.task.video_file(video), path)
+            clips[video] = Clip(path, fingerprint_of(path))
+        return clips
+
+    def _frames(self, clip: Clip, count: int) -> list["Image"]:
+        video = VideoFile(clip.path)
+        pictures = list(video.pictures(video.even_times(count)))
+        return [picture.resize(pictures[0].size) for picture in pictures]  # a video's size may change midway
+
+    def _tokens(self, clip: Clip) -> tuple[np.ndarray, float]:
+        """What a backbone's vision tower makes of the video, and the video's seconds."""
+        assert self.settings.video_stream
+        rows, record = self.extraction.extract(self.settings.video_stream, VideoFile(clip.path))
+        return rows.astype(np.float32), record.seconds
+
+    def _transcript(self, clip: Clip) -> str:
+        if TRANSCRIPT not in self.settings.extract:
+            return ""
+        _, record = self.extraction.extract(TRANSCRIPT, VideoFile(clip.path))
+        return record.text or ""
+
+
+@dataclass(frozen=True)
+class FileMedia(Media):
+    """A video's picture and sound. In a blind test, one of them is absent or comes from another file."""
+
+    reader: FileReader
+    picture: Clip | None
+    sound: Clip | None
+
+    is_file = True
+
+    @property
+    def inputs(self) -> list[str]:
+        return ["picture", "sound"]
+
+    def replaced(self, inputs: Collection[str], other: Media | None) -> "FileMedia":
+        return replace(self, **{name: getattr(other, name, None) for name in inputs})  # type: ignore[arg-type]
+
+    def streams(self) -> list[np.ndarray]:
+        if self.picture is None:
+            return [np.empty((0, stream.width), np.float32) for stream in self.reader.settings.streams.values()]
+        rows, _ = self.reader.tokens(self.picture)
+        return [rows]
+
+    def seconds(self) -> float:
+        if self.picture is None:
+            return 0
+        _, seconds = self.reader.tokens(self.picture)
+        return seconds
+
+    def frames(self, count: int) -> list["Image"]:
+        return self.reader.frames(self.picture, count) if self.picture else []
+
+    def transcript(self) -> str:
+        return self.reader.transcript(self.sound) if self.sound else ""
