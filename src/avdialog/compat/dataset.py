@@ -57,7 +57,7 @@ def build_input_from_segments(
 ) -> dict[str, list[int]]:
     """The text part of the input, and the labels. `history_orig` ends with the question."""
     questions = list(history_orig[::2])
-    answers = [*history_orig[1::2], reply]
+    answers: list[list[int] | None] = [*history_orig[1::2], reply]
     dialog = TokenDialog(questions, answers, [], [])
     caption_ids = []
     if not drop_caption:
