@@ -19,7 +19,7 @@ from avdialog.files.tables import read_table
 from avdialog.scoring.wups import Wups
 from avdialog.tasks import get_task
 from tests.helpers import QUICK, blueprint_of, logged, read, same_weights, split_of, write
-from tests.test_training import at_step, last
+from tests.training.test_training import at_step, last
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -14,9 +14,9 @@ from playwright.sync_api import sync_playwright
 
 from avdialog.demo.clips import NEW_CLIP, NEW_FACTS, TOPICS, write_clip
 from avdialog.files.extracted import read_record
+from tests.app.test_page import Tab
 from tests.helpers import BROWSER, browser_of, help_example
 from tests.media import write_video
-from tests.test_page import Tab
 
 pytestmark = pytest.mark.slow
 

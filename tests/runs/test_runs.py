@@ -20,7 +20,7 @@ from avdialog.report.runs import by_seed
 from avdialog.runs.run import runs_in
 from tests.helpers import QUICK, TRAIN_FILE, logged, read, write
 from tests.test_offline import Hub
-from tests.test_training import at_step
+from tests.training.test_training import at_step
 
 pytestmark = pytest.mark.usefixtures("ideas")
 

@@ -28,7 +28,7 @@ from avdialog.training import callbacks
 from avdialog.training.step import Trainer
 from benchmarks.operations import Operations, count_recipe, count_step
 from tests.helpers import QUICK, blueprint_of, chat_backbone, logged, random_example, same_weights, split_of
-from tests.test_training import DROPOUT, at_step, gradients, last
+from tests.training.test_training import DROPOUT, at_step, gradients, last
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -12,8 +12,8 @@ from playwright.sync_api import expect
 import avdialog
 from avdialog.tasks.base import Answer
 from tests.helpers import read, write
+from tests.inference.test_chat import filmed_once  # noqa: F401
 from tests.media import tone, write_video
-from tests.test_chat import filmed_once  # noqa: F401
 
 pytestmark = pytest.mark.xdist_group("page")
 expect.set_options(timeout=60_000)

@@ -21,8 +21,8 @@ from avdialog.tasks import get_task
 from avdialog.tasks.base import Answer
 from avdialog.training.setup import TrainingSources
 from tests.helpers import QUICK, TRAIN_FILE, blueprint_of, read, write
-from tests.test_other_datasets import write_csv
-from tests.test_training import at_step
+from tests.tasks.test_other_datasets import write_csv
+from tests.training.test_training import at_step
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

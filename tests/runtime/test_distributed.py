@@ -11,10 +11,10 @@ import torch
 from torch.testing import assert_close
 
 from avdialog.runs.weights import read_tensors
-from tests import distributed_worker
-from tests.helpers import QUICK, chat_backbone, logged, read, same_weights, t5_backbone, write
-from tests.test_own_ideas import EVERYTHING
-from tests.test_training import last
+from tests.helpers import QUICK, ROOT, chat_backbone, logged, read, same_weights, t5_backbone, write
+from tests.runtime import distributed_worker
+from tests.training.test_own_ideas import EVERYTHING
+from tests.training.test_training import last
 
 pytestmark = pytest.mark.xdist_group("distributed")
 
@@ -61,7 +61,7 @@ def launched(corpus, tmp_path_factory):
             jobs[f"{way} train"] = ["command", [*train, "--tag", way]]
             jobs[f"{way} stop"] = ["command", [*train, "--tag", f"{way}-stopped"], 2]
             jobs[f"{way} resume"] = ["command", [*train, "--tag", f"{way}-stopped"]]
-        shutil.copy(Path(__file__).with_name("ideas.py"), folder)
+        shutil.copy(ROOT / "tests/ideas.py", folder)
         for way in WAYS:
             jobs[f"{way} options"] = [
                 "command",

@@ -17,8 +17,8 @@ from avdialog.extract.video import VideoFile
 from avdialog.inference.answerer import ModelAnswerer, Question
 from avdialog.runs.weights import read_tensors
 from tests.helpers import QUICK, blueprint_of, logged, read, summed_losses
+from tests.inference.test_chat import replayed
 from tests.media import tiny_encoder, write_video
-from tests.test_chat import replayed
 from tests.video_models import FAMILIES, stock_inputs, tiny_video_model
 
 TURNS = Turn("What is it?", "It is a circle."), Turn("What colour?", "3 red"), Turn("Is it?", "It is.")

@@ -7,7 +7,7 @@ import pytest
 from avdialog.report.tables import Table, render
 from avdialog.scoring.statistics import Item, Scored, compare, mean_of
 from tests.helpers import write
-from tests.test_scoring import ANSWERS, REFERENCES, TRUTH, as_coco, as_dialogs
+from tests.scoring.test_scoring import ANSWERS, REFERENCES, TRUTH, as_coco, as_dialogs
 
 
 def scored(values, per_video=1):
