@@ -10,10 +10,10 @@ install: .venv/.core
 demo: .venv/.core
 	$(BIN) avdialog demo --out demo
 
-test: .venv/.extras .venv/.nltk
+test: .venv/.extras
 	OMP_NUM_THREADS=1 $(BIN) pytest -m "not slow" --numprocesses 2 --dist loadgroup
 
-test-slow: .venv/.extras
+test-slow: .venv/.extras .venv/.nltk
 	$(BIN) pytest -m slow
 
 lint: .venv/.extras

@@ -1,3 +1,5 @@
+"""Fixtures for all the tests. Nothing here imports torch until a test asks for a trained run."""
+
 import os
 import shutil
 from pathlib import Path
@@ -6,7 +8,6 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
-from playwright.sync_api import sync_playwright
 
 from avdialog.cli.main import run
 from avdialog.demo.setup import make_demo_workspace
@@ -18,6 +19,16 @@ hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 hypothesis_settings.load_profile("seeded")
+
+BEYOND_PIP = {"browser", "java", "nltk_data"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """`make test` needs nothing but pip, so a test with a fixture that needs more is slow."""
+    for item in items:
+        if BEYOND_PIP & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -69,8 +80,24 @@ def ideas(workspace, monkeypatch):
 def browser():
     if not BROWSER:
         pytest.skip("needs chromium or google-chrome on the PATH")
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         yield browser_of(playwright)
+
+
+@pytest.fixture(scope="session")
+def java():
+    if not shutil.which("java"):
+        pytest.skip("needs Java")
+
+
+@pytest.fixture(scope="session")
+def nltk_data():
+    from tests.install_nltk_data import is_installed
+
+    if not is_installed():
+        pytest.fail("needs NLTK's data: python tests/install_nltk_data.py")
 
 
 class Result(NamedTuple):

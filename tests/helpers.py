@@ -1,26 +1,23 @@
+"""What the tests share. Torch is imported inside the functions, so that tests without it start at once."""
+
+import csv
 import inspect
 import json
+import os
 import re
 import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
-import torch
-from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
-from avdialog import load_settings
+import avdialog
 from avdialog.cli.main import make_parser
-from avdialog.data.dataset import open_split
-from avdialog.data.preprocess import Source
-from avdialog.data.vocabulary import TokenDialog
-from avdialog.models.build import Blueprint
-from avdialog.runs.run import read_metrics
 
 ROOT = Path(__file__).parents[1]
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 QUICK = ["wandb.mode=disabled", "train.effective_batch=8", "decode.max_length=8"]
+DROPOUT = ["mixer.dropout=0.1", "backbone.config.dropout=0.1", "backbone.config.attention_dropout=0.1"]
 TRAIN_FILE = Path("data/raw/train_set4DSTC7-AVSD.json")
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -35,6 +32,21 @@ def read(path):
 def write(path, content):
     Path(path).write_text(json.dumps(content))
     return Path(path)
+
+
+def write_csv(path, rows, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with Path(path).open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0], **options)
+        writer.writeheader()
+        writer.writerows({key: json.dumps(v) if isinstance(v, list) else v for key, v in row.items()} for row in rows)
+
+
+class RunsCode:
+    """Unpickling it makes the folder `ran`."""
+
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
 
 
 def blocks(page, language):
@@ -52,15 +64,22 @@ def browser_of(playwright):
 
 
 def blueprint_of(*overrides, preset="mixer"):
-    return Blueprint(load_settings(preset, overrides))
+    from avdialog.models.build import Blueprint
+
+    return Blueprint(avdialog.load_settings(preset, overrides))
 
 
 def split_of(blueprint, split="val"):
+    from avdialog.data.dataset import open_split
+    from avdialog.data.preprocess import Source
+
     return open_split(Source(blueprint.settings, split), blueprint.layout)
 
 
 def random_example(blueprint, seed, training=False, answer=True):
     """Any lengths, with absent streams, no caption and fewer candidates than nodes among them."""
+    from avdialog.data.vocabulary import TokenDialog
+
     rng = np.random.default_rng(seed)
 
     def words(most, least=1):
@@ -80,17 +99,51 @@ def summed_losses(model, batch):
     return {name: loss.sum() for name, loss in model(batch).losses.items()}
 
 
+def metrics_of(tag):
+    """The lines of a run's `metrics.jsonl`."""
+    lines = Path("models", tag, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
 def logged(tag):
     """A run's metrics, less those that measure the machine."""
-    return [{k: v for k, v in r.items() if not k.startswith("speed/")} for r in read_metrics(Path("models", tag))]
+    records = []
+    for record in metrics_of(tag):
+        records.append({name: value for name, value in record.items() if not name.startswith("speed/")})
+    return records
+
+
+def last(tag):
+    """The tensors of a run's last checkpoint."""
+    from avdialog.runs.weights import read_tensors
+
+    return read_tensors(Path(f"models/{tag}/last.safetensors"))
+
+
+def at_step(monkeypatch, number, action):
+    """Do something once, just before that step."""
+    from avdialog.training.step import Trainer
+
+    step = Trainer.step
+    pending = [action]
+
+    def patched(trainer, batches, index):
+        if index + 1 == number and pending:
+            pending.pop()(trainer)
+        return step(trainer, batches, index)
+
+    monkeypatch.setattr(Trainer, "step", patched)
 
 
 def same_weights(first, second):
-    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+    return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)
 
 
 def chat_backbone(family, template=CHAT_TEMPLATE, **changes):
     """Write a tiny decoder-only backbone in the workspace, and give the overrides that train it."""
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import AutoConfig, PreTrainedTokenizerFast
+
     dialogs = read(TRAIN_FILE)["dialogs"]
     text = [turn[key] for dialog in dialogs for turn in dialog["dialog"] for key in turn]
     pieces = ByteLevelBPETokenizer()
@@ -108,6 +161,8 @@ def chat_backbone(family, template=CHAT_TEMPLATE, **changes):
 
 def t5_backbone(flan=True):
     """Write a tiny T5 on the demo's tokenizer in the workspace, and give the overrides that train it."""
+    from transformers import AutoConfig, AutoTokenizer
+
     tokenizer = AutoTokenizer.from_pretrained("backbone")
     tokenizer.save_pretrained("t5")
     shape = {"d_model": 48, "d_kv": 12, "d_ff": 64, "num_heads": 4, "num_layers": 2, "num_decoder_layers": 2}

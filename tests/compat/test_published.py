@@ -17,8 +17,7 @@ from avdialog import Run, UserError, change_settings
 from avdialog.compat.checkpoint import import_checkpoint
 from avdialog.compat.turn_pickles import read_turn
 from data import dataset as their_names
-from tests.data.test_features import RunsCode
-from tests.helpers import logged, read, split_of, write
+from tests.helpers import RunsCode, logged, read, split_of, write
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,6 @@ from avdialog import UserError, change_settings, load_settings
 from avdialog.config.aliases import ALIASES
 from avdialog.config.hocon import parse_override, read_hocon
 from avdialog.config.load import setting_names
-from avdialog.data.sampler import effective_batch
-from avdialog.training.setup import default_tag
 from tests.helpers import ROOT
 
 PRESETS = [name for path in sorted((ROOT / "config").glob("*.conf")) for name in read_hocon(path)]
@@ -34,7 +32,6 @@ def test_the_presets_are_what_they_say():
     mixer, base, official = map(load_settings, ["mixer", "mixer_base", "mixer_official"])
     assert (mixer.backbone.name, mixer.input.alignment, mixer.mixer.every) == ("facebook/bart-large", "shortest", 4)
     assert mixer.state_tokens == ["<s1>", "<s0>", "<s2>", "<s3>", "<s4>", "<s5>"]
-    assert [effective_batch(mixer.train, processes) for processes in (1, 2, 7, 8)] == [96] * 4
     assert (base.backbone.name, base.mixer.every, base.mixer.mlp_layers) == ("facebook/bart-base", 2, 2)
     assert list(official.streams) == ["i3d_rgb", "i3d_flow", "vggish"] and official.streams["vggish"].optional
     assert load_settings("mixer_dstc10").input.caption == "none"
@@ -107,13 +104,6 @@ def test_bad_overrides_are_explained(override, message):
         load_settings("mixer", [override])
 
 
-def test_an_override_of_the_accumulation_beats_the_presets_effective_batch():
-    assert effective_batch(load_settings("mixer", ["batch_multiply=2"]).train, 4) == 128
-    assert effective_batch(load_settings("mixer", ["batch_multiply=2", "effective_batch=32"]).train, 1) == 32
-    with pytest.raises(UserError, match="Set only one"):
-        effective_batch(load_settings("mixer", ["batch_multiply=2", "effective_batch=96"]).train, 1)
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_hocon_however_it_was_saved(encoding):
     settings = own(
@@ -171,7 +161,6 @@ def test_a_released_name_is_set_and_read_and_gives_the_same_run():
         and settings.optim == own("mine { optim { rate = 0.5, backbone_rate = 0.25, min_rate = 0.125 } }").optim
     )
     assert (settings.optim.rate, settings.optim.backbone_rate, settings.optim.min_rate) == (0.5, 0.25, 0.125)
-    assert default_tag("mixer", old, settings) == default_tag("mixer", new, settings) == "mixer-baf023"  # as in 0.1.0
     with pytest.raises(UserError, match="two different values"):
         load_settings("mixer", [old[0], "optim.lr=1"])
 

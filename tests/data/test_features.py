@@ -1,4 +1,3 @@
-import os
 import shutil
 from pathlib import Path
 
@@ -11,14 +10,9 @@ from avdialog import Dialog, UserError
 from avdialog.config.settings import DatasetSettings, StreamSettings
 from avdialog.data.arrays import align
 from avdialog.data.features import Features, Problems
-from tests.helpers import QUICK, blueprint_of, read, split_of
+from tests.helpers import QUICK, RunsCode, blueprint_of, read, split_of
 
 ROWS = np.arange(12, dtype=np.float32).reshape(3, 4)
-
-
-class RunsCode:
-    def __reduce__(self):
-        return os.mkdir, ("ran",)
 
 
 @pytest.fixture

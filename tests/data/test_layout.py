@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from avdialog import UserError
+from avdialog import UserError, load_settings
 from avdialog.data.batch import IGNORED, collate
-from avdialog.data.sampler import StepSampler, mixture_shares, sample_step
+from avdialog.data.sampler import StepSampler, effective_batch, mixture_shares, sample_step
 from avdialog.data.vocabulary import TokenDialog
 from tests.helpers import blueprint_of, random_example, split_of
 
@@ -137,3 +137,17 @@ def test_processes_share_a_step_exactly(total, size, processes):
     ]
     assert sorted(rows) == sorted(example.ids for example in StepSampler(datasets, blueprint.settings).examples(0))
     assert len({len(share) for share in shares}) == 1 and all(0 < len(batch) <= size for s in shares for batch in s)
+
+
+def test_an_override_of_the_accumulation_beats_the_presets_effective_batch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # away from the demo's presets
+    assert effective_batch(load_settings("mixer", ["batch_multiply=2"]).train, 4) == 128
+    assert effective_batch(load_settings("mixer", ["batch_multiply=2", "effective_batch=32"]).train, 1) == 32
+    with pytest.raises(UserError, match="Set only one"):
+        effective_batch(load_settings("mixer", ["batch_multiply=2", "effective_batch=96"]).train, 1)
+
+
+def test_the_published_step_has_96_examples_on_any_number_of_processes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # away from the demo's presets
+    mixer = load_settings("mixer")
+    assert [effective_batch(mixer.train, processes) for processes in (1, 2, 7, 8)] == [96] * 4

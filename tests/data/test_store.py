@@ -10,8 +10,7 @@ import pytest
 from avdialog import UserError
 from avdialog.data import preprocess
 from avdialog.files.formats import read_pickle
-from tests.data.test_features import RunsCode
-from tests.helpers import TRAIN_FILE, blueprint_of, read, split_of, write
+from tests.helpers import TRAIN_FILE, RunsCode, blueprint_of, read, split_of, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

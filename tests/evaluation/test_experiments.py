@@ -20,9 +20,7 @@ from avdialog.runs.weights import read_tensors, write_checkpoint
 from avdialog.tasks import get_task
 from avdialog.tasks.base import Answer
 from avdialog.training.setup import TrainingSources
-from tests.helpers import QUICK, TRAIN_FILE, blueprint_of, read, write
-from tests.tasks.test_other_datasets import write_csv
-from tests.training.test_training import at_step
+from tests.helpers import QUICK, TRAIN_FILE, at_step, blueprint_of, read, write, write_csv
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -18,9 +18,8 @@ from avdialog.cli.main import run
 from avdialog.files.atomic import locked
 from avdialog.report.runs import by_seed
 from avdialog.runs.run import runs_in
-from tests.helpers import QUICK, TRAIN_FILE, logged, read, write
+from tests.helpers import QUICK, TRAIN_FILE, at_step, logged, read, write
 from tests.test_offline import Hub
-from tests.training.test_training import at_step
 
 pytestmark = pytest.mark.usefixtures("ideas")
 

@@ -11,12 +11,11 @@ import torch
 from torch.testing import assert_close
 
 from avdialog.runs.weights import read_tensors
-from tests.helpers import QUICK, ROOT, chat_backbone, logged, read, same_weights, t5_backbone, write
+from tests.helpers import QUICK, ROOT, chat_backbone, last, logged, read, same_weights, t5_backbone, write
 from tests.runtime import distributed_worker
 from tests.training.test_own_ideas import EVERYTHING
-from tests.training.test_training import last
 
-pytestmark = pytest.mark.xdist_group("distributed")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 
 EXACT = ["train.precision=float64", "streams.vggish.optional=true", "train.effective_batch=7", "batch_size=2"]
 TRAIN = [*QUICK, *EXACT, "train.max_steps=5", "overfit_size=20", "train.select_by=CIDEr", "dataset.max_val_examples=3"]

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,7 +26,6 @@ REFERENCES = {
     "dstc8": "data/avsd/test_set4DSTC8-AVSD_multiref.json",
     "dstc10": "data/avsd/test_set4DSTC10-AVSD_multiref+reason.json",
 }
-needs_java = pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +34,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("system", ["dstc7_hear", "dstc8_hear", "dstc8_baseline", "dstc10_made_up"])
-@needs_java
+@pytest.mark.usefixtures("java")
 def test_the_official_scores(testdata, system, monkeypatch):
     # A Java set to German prints decimal commas.
     monkeypatch.setenv("_JAVA_OPTIONS", "-Duser.language=de -Duser.country=DE" if system == "dstc8_hear" else "")
@@ -103,7 +101,7 @@ def java_tokens(texts):
     return [[word for word in line.split() if word not in DELETED] for line in lines]
 
 
-@needs_java
+@pytest.mark.usefixtures("java")
 def test_the_tokeniser_agrees_with_javas_on_the_validation_dialogs(testdata):
     dialogs = read(testdata / "data/avsd/valid_set4DSTC7-AVSD.json")["dialogs"]
     texts = [
@@ -315,7 +313,7 @@ def test_durations_with_a_third_column_are_refused():
         read_durations(Path("d.csv"))
 
 
-@needs_java
+@pytest.mark.usefixtures("java")
 @pytest.mark.parametrize("dstc", [7, 8, 10])
 def test_made_up_answers_get_the_scores_of_the_official_programs(dstc):
     """The organisers' procedure, run with Java's tokeniser and pycocoevalcap's scorers."""

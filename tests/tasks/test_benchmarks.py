@@ -18,6 +18,7 @@ from tests.helpers import QUICK, ROOT, blueprint_of, logged, read, split_of, wri
 SHORT = [*QUICK, "train.max_steps=2", "train.samples=1"]
 
 
+@pytest.mark.usefixtures("nltk_data")
 def test_the_official_values_of_simmc_and_multiple_choice(testdata, cli):
     def scores(name, references):
         output = cli(
@@ -61,6 +62,7 @@ def test_one_reference_is_scored_on_request_into_a_folder_of_its_own(trained, cl
     assert "refs:1:" in read(trained / "dstc7-1ref/scores.json")["signature"]
 
 
+@pytest.mark.usefixtures("nltk_data")
 def test_a_replys_bleu_is_nltks_on_lower_cased_sentences():
     words = ["it", "is", "red", ".", "it", "costs", "$", "9.99", "."], ["it", "is", "n't", "red", "."]
     method = nltk.translate.bleu_score.SmoothingFunction().method7
@@ -92,6 +94,7 @@ def test_music_avqas_questions_answers_types_and_floor(workspace, cli):
     )
 
 
+@pytest.mark.usefixtures("nltk_data")
 def test_multiple_choice_takes_the_truth_from_the_references_and_still_scores_free_text(workspace):
     Path("val.csv").write_text(
         "video,question,answer,qid,type,a0,a1,a2,a3,a4\n7,who,1,0,TP,x,x,y,z,w\n7.0,why,2.0,1,CW,x,v,red,z,w\n"
@@ -184,7 +187,7 @@ def test_teststd_asks_only_the_last_turn_and_a_held_out_scene_is_in_no_history(w
     assert len(seen["val"]) == 12 and not {turns[-1] for turns in seen["val"]} & {t for ts in seen["train"] for t in ts}
 
 
-@pytest.mark.parametrize("reader", WRITERS)
+@pytest.mark.parametrize("reader", ["nextqa_choice", "music_avqa", pytest.param("simmc", marks=pytest.mark.slow)])
 def test_each_task_trains_evaluates_and_scores_its_own_file(workspace, cli, reader):
     metric, choose = "BLEU" if reader == "simmc" else "Accuracy", ["decode.method=choose"] * (reader == "music_avqa")
     settings = *SHORT, *dataset(reader), *choose, f"train.select_by={metric}"
@@ -209,6 +212,7 @@ def test_each_task_trains_evaluates_and_scores_its_own_file(workspace, cli, read
     assert "partial:5-of-" in cli("compare", folder).out
 
 
+@pytest.mark.usefixtures("nltk_data")
 def test_a_mixture_with_avsd_is_tested_on_each_and_makes_the_papers_table(trained, cli):
     mixture = *dataset("music_avqa", "mixture.music"), *dataset("simmc", "mixture.shop")
     for seed in (1, 2):

@@ -1,6 +1,5 @@
 """Tables, NExT-QA and mixtures."""
 
-import csv
 import json
 import os
 import signal
@@ -18,8 +17,7 @@ from avdialog.data.sampler import StepSampler
 from avdialog.files.tables import read_table
 from avdialog.scoring.wups import Wups
 from avdialog.tasks import get_task
-from tests.helpers import QUICK, blueprint_of, logged, read, same_weights, split_of, write
-from tests.training.test_training import at_step, last
+from tests.helpers import QUICK, at_step, blueprint_of, last, logged, read, same_weights, split_of, write, write_csv
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -36,14 +34,6 @@ DIALOGS = [
 
 def dialogs_of(source, *overrides, split="train"):
     return get_task(load_settings("mixer", [*overrides, f"dataset.{split}={source}"]).dataset, split).dialogs()
-
-
-def write_csv(path, rows, **options):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with Path(path).open("w", newline="") as file:
-        writer = csv.DictWriter(file, rows[0], **options)
-        writer.writeheader()
-        writer.writerows({key: json.dumps(v) if isinstance(v, list) else v for key, v in row.items()} for row in rows)
 
 
 @pytest.mark.parametrize("source", ["t.jsonl", "t.csv", "semicolons.csv", "t.parquet", "saved", "hub_layout"])
@@ -129,6 +119,7 @@ def test_a_table_is_tested_against_its_own_answers(cli):
     assert "plain|n:4|refs:1" in cli("evaluate", "--no-meteor").out
 
 
+@pytest.mark.usefixtures("nltk_data")
 def test_wups_equals_the_benchmarks(testdata):
     expected = read(testdata / "checks/wups/hga_val.expected.json")
     scored = score(testdata / "checks/wups/hga_val.json", testdata / "data/nextqa/val.csv")
@@ -140,6 +131,7 @@ def test_wups_equals_the_benchmarks(testdata):
     assert theirs <= Wups().stop_words and all("'" in word for word in Wups().stop_words - theirs)
 
 
+@pytest.mark.usefixtures("nltk_data")
 def test_nextqa_from_its_files_to_wups(cli):
     Path("data/features/nextqa").mkdir()
     for number, split in enumerate(["train", "val", "test"]):
@@ -190,5 +182,6 @@ def test_a_broken_csv_names_the_line(text):
         read_table(Path("t.csv"), ["a", "b"])
 
 
+@pytest.mark.usefixtures("nltk_data")
 def test_wups_repeats_wordnets_suffix_rules_as_the_benchmarks_nltk_does():
     assert Wups().normalise("he focussed") == "focus" and nltk.corpus.wordnet.morphy("focussed", "n") is None

@@ -11,8 +11,8 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from avdialog import Dialog, Turn, UserError
-from tests.helpers import QUICK, read, write
-from tests.tasks.test_other_datasets import dialogs_of, write_csv
+from tests.helpers import QUICK, read, write, write_csv
+from tests.tasks.test_other_datasets import dialogs_of
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

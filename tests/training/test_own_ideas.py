@@ -14,8 +14,18 @@ from avdialog import Run
 from avdialog.cli.main import run
 from avdialog.runs.run import read_metrics
 from avdialog.runs.weights import read_progress, saved_tensors
-from tests.helpers import QUICK, blueprint_of, chat_backbone, logged, random_example, read, same_weights
-from tests.training.test_training import DROPOUT, at_step, last
+from tests.helpers import (
+    DROPOUT,
+    QUICK,
+    at_step,
+    blueprint_of,
+    chat_backbone,
+    last,
+    logged,
+    random_example,
+    read,
+    same_weights,
+)
 
 pytestmark = pytest.mark.usefixtures("ideas")
 

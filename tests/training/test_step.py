@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 from avdialog import load_settings
 from avdialog.cli.main import run
-from avdialog.config.settings import DecodeSettings
+from avdialog.config.settings import DecodeSettings, OptimSettings
 from avdialog.data.sampler import StepSampler
 from avdialog.inference.decoding import beam_search
 from avdialog.models.mst_mixer import Model
@@ -25,10 +25,21 @@ from avdialog.runs.run import read_metrics
 from avdialog.runtime import execution
 from avdialog.runtime.devices import start_accelerator
 from avdialog.training import callbacks
-from avdialog.training.step import Trainer
+from avdialog.training.step import Trainer, make_optimizer, make_schedule
 from benchmarks.operations import Operations, count_recipe, count_step
-from tests.helpers import QUICK, blueprint_of, chat_backbone, logged, random_example, same_weights, split_of
-from tests.training.test_training import DROPOUT, at_step, gradients, last
+from tests.helpers import (
+    DROPOUT,
+    QUICK,
+    at_step,
+    blueprint_of,
+    chat_backbone,
+    last,
+    logged,
+    random_example,
+    same_weights,
+    split_of,
+)
+from tests.training.test_training import gradients
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -185,3 +196,22 @@ def test_check_plans_memory_and_time_and_writes_nothing(cli):
 
     assert memory("batch_size=32") > 1.5 * memory("batch_size=8") and set(Path().rglob("*")) == before
     assert "Time" not in cli("check", "--no-measure").out
+
+
+def test_rates_and_decay_go_to_the_right_weights():
+    model = blueprint_of().build()
+    groups = {
+        id(w): (g["lr"], g["weight_decay"])
+        for g in make_optimizer(model, OptimSettings()).param_groups
+        for w in g["params"]
+    }
+    found = {name: groups[id(weight)] for name, weight in model.named_parameters()}
+    assert found["backbone.model.shared.weight"] == (1e-5, 0.01)
+    assert found["backbone.model.encoder.layernorm_embedding.weight"] == (1e-5, 0)
+    assert found["projections.0.weight"] == (1e-4, 0.01) and found["tracker.mixer.local_prior.gnn.lin1.bias"] == (
+        1e-4,
+        0,
+    )
+    schedule = make_schedule(make_optimizer(model, OptimSettings()), OptimSettings(min_lr=0.1), 20)
+    rates = [schedule(1, step) for step in (0, 1, 2, 11, 19)]
+    assert rates == pytest.approx([0.5, 1, 1, 0.55, 0.15])

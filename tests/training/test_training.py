@@ -12,36 +12,20 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from avdialog import Run, UserError
+from avdialog import Run, UserError, load_settings
 from avdialog.data.sampler import StepSampler
 from avdialog.files.atomic import locked
 from avdialog.runs import weights
 from avdialog.runs.weights import read_checkpoint_record, read_tensors
 from avdialog.runtime import devices
+from avdialog.training.setup import default_tag
 from avdialog.training.step import Trainer
-from tests.helpers import QUICK, blueprint_of, logged, read, same_weights, split_of, write
+from tests.helpers import DROPOUT, QUICK, at_step, blueprint_of, last, logged, read, same_weights, split_of, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
-DROPOUT = ["mixer.dropout=0.1", "backbone.config.dropout=0.1", "backbone.config.attention_dropout=0.1"]
 SHORT = [*QUICK, *DROPOUT, "caption_drop_rate=0.3", "batch_size=3", "train.max_steps=14", "train.save_every=3"]
 SHORT += ["train.deterministic=true"] * torch.cuda.is_available()
-
-
-def last(tag):
-    return read_tensors(Path(f"models/{tag}/last.safetensors"))
-
-
-def at_step(monkeypatch, number, action):
-    """Do something once, just before that step."""
-    step, pending = Trainer.step, [action]
-
-    def patched(trainer, batches, index):
-        if index + 1 == number and pending:
-            pending.pop()(trainer)
-        return step(trainer, batches, index)
-
-    monkeypatch.setattr(Trainer, "step", patched)
 
 
 def test_a_run_learns_and_describes_itself(trained):
@@ -63,6 +47,14 @@ def test_the_default_tag_follows_the_overrides(cli):
         cli("train", *common, "seed=2"),
     )
     assert first.out == reordered.out != other.out and first.out.startswith("models/mixer-")
+
+
+def test_a_settings_released_name_gives_the_tag_that_it_gave_in_0_1_0(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # away from the demo's presets
+    old = ["optim.rate=0.5", "optim.backbone_rate=0.25", "optim.min_rate=0.125"]
+    new = ["optim.lr=0.5", "optim.backbone_lr=0.25", "optim.min_lr=0.125"]
+    settings = load_settings("mixer", old)
+    assert default_tag("mixer", old, settings) == default_tag("mixer", new, settings) == "mixer-baf023"
 
 
 def test_a_finished_run_is_never_overwritten(trained, cli):
