@@ -101,3 +101,17 @@ class Quiz(QuestionTask):
         for number, line in enumerate(path.read_text().splitlines()):
             video, question, answer, *options = line.split("|")
             yield Reference(number, video, question, answer, question.split()[0], tuple(options))
+
+
+KEPT = {}  # what the two plugins below were last given
+
+
+def keep_loss_arguments(batch, outputs):
+    if outputs.training:
+        KEPT.update(batch=batch, outputs=outputs)
+    return outputs.logits.new_zeros(len(batch))
+
+
+class KeepState(Callback):
+    def on_step(self, state, metrics):
+        KEPT["state"] = state

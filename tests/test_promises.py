@@ -1,6 +1,5 @@
-"""What every later release must keep: the stored formats, and the public names."""
+"""What earlier releases stored still opens. For their names, see test_public_surface.py."""
 
-import inspect
 import json
 import shutil
 import zipfile
@@ -11,23 +10,16 @@ from torch.testing import assert_close
 
 import avdialog
 from avdialog import Run, UserError
-from avdialog.cli.main import make_parser
-from avdialog.config.aliases import ALIASES
-from avdialog.config.hocon import read_hocon
-from avdialog.config.load import setting_names
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.store import Store, check_store
 from avdialog.files.extracted import read_record
 from avdialog.files.formats import VERSIONS, read_stamped
 from avdialog.inference.answerer import ModelAnswerer, questions_of
-from avdialog.inference.assistants import Assistant
 from avdialog.runs import weights
-from avdialog.scoring.statistics import Scored
 from avdialog.tasks import get_task
 from tests.helpers import ROOT, logged, read
 
 STORED = sorted(path.parent for path in ROOT.glob("tests/stored/*/settings.json"))
-SURFACE = ROOT / "tests/stored/public.txt"
 
 
 @pytest.fixture(params=STORED, ids=lambda folder: folder.name)
@@ -109,29 +101,6 @@ def test_a_newer_format_is_refused_by_name(stored, kind, monkeypatch):
     monkeypatch.setitem(VERSIONS, kind, 0)
     with pytest.raises(UserError, match=rf"is in {kind} format \d+, from a newer avdialog"):
         openers[kind]()
-
-
-def parameters(function):
-    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    return str(inspect.Signature(bare))
-
-
-def public_surface():
-    for name in avdialog.__all__:
-        thing = getattr(avdialog, name)
-        yield f"python {name}" + ("" if thing is UserError else parameters(thing))
-    for method in (Run.load, avdialog.Conversation.ask, Assistant.open, Scored.summary):
-        yield f"python {method.__qualname__}{parameters(method)}"
-    for command, parser in make_parser()._subparsers._group_actions[0].choices.items():
-        yield from (f"command {command} {(action.option_strings or [action.dest])[-1]}" for action in parser._actions)
-    yield from (f"setting {name}" for name in [*setting_names(), *ALIASES])
-    yield from (f"preset {name}" for path in sorted(ROOT.glob("config/*.conf")) for name in read_hocon(path))
-
-
-def test_the_public_names_commands_flags_and_settings_are_those_listed():
-    listed, present = set(SURFACE.read_text().splitlines()), set(public_surface())
-    assert not listed - present, "released programs may use these"
-    assert not present - listed, f"add these to {SURFACE}"
 
 
 def test_an_unset_batch_size_reads_as_released_and_stays_unset():
