@@ -1,18 +1,19 @@
 """What the tests share. Torch is imported inside the functions, so that tests without it start at once."""
 
 import csv
-import inspect
+import io
 import json
 import os
 import re
 import shlex
 import shutil
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
 
 import avdialog
-from avdialog.cli.main import make_parser
+from avdialog.cli.main import run
 
 ROOT = Path(__file__).parents[1]
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
@@ -54,8 +55,11 @@ def blocks(page, language):
 
 
 def help_example(command):
-    docstring = inspect.getdoc(make_parser()._subparsers._group_actions[0].choices[command].get_default("execute"))
-    return shlex.split(docstring.replace("\\\n", "").rpartition("\n  avdialog ")[2])
+    """The arguments of the example that ends a command's help."""
+    with redirect_stdout(io.StringIO()) as printed, suppress(SystemExit):
+        run([command, "--help"])
+    example = printed.getvalue().replace("\\\n", "").rpartition("\n  avdialog ")[2]
+    return shlex.split(example)
 
 
 def browser_of(playwright):
@@ -170,3 +174,13 @@ def t5_backbone(flan=True):
     tokens = {"vocab_size": len(tokenizer), "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
     AutoConfig.for_model("t5", dropout_rate=0.0, **shape | kind | tokens).save_pretrained("t5")
     return ["backbone.name=t5"]
+
+
+def selected_by(values):
+    """The overrides that pick the best checkpoint by a score, which after step n is the nth of `values`."""
+    return [
+        "callbacks.kept=tests.ideas.KeepState",
+        f"metrics.scripted={{path = tests.ideas.scripted, values = {values}}}",
+        "train.select_by=scripted",
+        "dataset.max_val_examples=2",
+    ]

@@ -45,6 +45,16 @@ class RunningMean(Callback):
         metrics["mean_loss"] = self.sums["loss"] / self.count
 
 
+class ReadAt(Callback):
+    """Gives every step the same tensor, which holds the current step. So the log shows when each was read."""
+
+    def __init__(self):
+        self._now = torch.zeros(())
+
+    def on_step(self, state, metrics):
+        metrics["read_at"] = self._now.fill_(state.step)
+
+
 class StopAt(Callback):
     def __init__(self, step):
         self.step = step
@@ -103,7 +113,7 @@ class Quiz(QuestionTask):
             yield Reference(number, video, question, answer, question.split()[0], tuple(options))
 
 
-KEPT = {}  # what the two plugins below were last given
+KEPT = {}  # what `keep_loss_arguments` and `KeepState` were last given
 
 
 def keep_loss_arguments(batch, outputs):
@@ -115,3 +125,8 @@ def keep_loss_arguments(batch, outputs):
 class KeepState(Callback):
     def on_step(self, state, metrics):
         KEPT["state"] = state
+
+
+def scripted(answer, references, values):
+    """A metric whose value after step n is the nth of `values`. It needs the callback `KeepState`."""
+    return values[KEPT["state"].step - 1]

@@ -7,16 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from torch.testing import assert_close
 
 import avdialog
 from avdialog import load_settings
-from avdialog.cli.main import COMMANDS, make_parser, parse
+from avdialog.cli.main import COMMANDS, parse
 from avdialog.files.atomic import read_lines
 from avdialog.models import backbones, build
 from docs.settings import page
-from tests.helpers import ROOT, blocks, blueprint_of, chat_backbone, split_of
+from tests.helpers import ROOT, blocks, blueprint_of, chat_backbone, help_example, split_of
 
 
 def test_the_settings_page_is_current():
@@ -83,16 +82,14 @@ def test_the_api_page_runs_and_names_all_that_is_public(workspace):
     assert sorted(documented) == sorted(avdialog.__all__) and all(getattr(avdialog, name) for name in documented)
 
 
-def test_the_example_in_each_help_runs(trained, cli, capsys):
+def test_the_example_in_each_help_runs(trained, cli):
     trained.rename("models/mixer")
     cli("evaluate", "--no-meteor")
     for command in COMMANDS:
-        with pytest.raises(SystemExit):
-            make_parser().parse_args([command, "--help"])
-        example = capsys.readouterr().out.replace("\\\n", "").rpartition("\n  avdialog ")[2]
-        assert make_parser().parse_args(shlex.split(example)).command == command
-        if command not in ("demo", "import-checkpoint", "extract", "chat", "serve"):  # the slow tests run those
-            cli(*shlex.split(example))
+        example = help_example(command)
+        assert parse(example).command == command
+        if command not in ("demo", "import-checkpoint", "extract", "chat", "serve"):  # other tests run those
+            cli(*example)
 
 
 def test_help_imports_nothing_heavy():

@@ -250,5 +250,5 @@ def test_the_command_marks_an_answer_that_was_cut_off(assistant, cli, monkeypatc
     asking = "chat", "--video", "new_clip.mp4", "--question", "What?"
     result = cli(*asking, TOO_LONG)
     assert "cut off" in result.err and "cut off" not in result.out
-    monkeypatch.setattr("avdialog.inference.assistants.Conversation.ask", lambda *_: Answer("It is whole."))
+    monkeypatch.setattr(avdialog.Conversation, "ask", lambda *_: Answer("It is whole."))
     assert "cut off" not in cli(*asking).err

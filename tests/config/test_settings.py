@@ -49,9 +49,9 @@ def test_the_published_file_loads_as_it_is(testdata, caplog):
 
 
 def test_every_alias_names_a_setting():
-    names = set(setting_names())
+    names = {*setting_names(), *(f"loss_weights.{loss}" for loss in load_settings("mixer").loss_weights)}
     for target in ALIASES.values():
-        assert re.sub(r"^streams\.\w+", "streams.NAME", target) in names or target.startswith("loss_")
+        assert re.sub(r"^streams\.\w+", "streams.NAME", target) in names
 
 
 @pytest.mark.parametrize(

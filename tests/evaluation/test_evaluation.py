@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from avdialog import Run, UserError, evaluate, load_run
+from avdialog.cli import main
 from avdialog.config.settings import StreamSettings
 from avdialog.data.features import Timeline
 from avdialog.evaluation.blind import blind_tests
-from avdialog.inference.answerer import ModelAnswerer, attended_span, questions_of, timeline
+from avdialog.inference.answerer import attended_span, questions_of, timeline
 from tests.helpers import read, split_of, write
+from tests.ideas import shifted
 
 pytestmark = pytest.mark.usefixtures("trained")
 
@@ -69,11 +71,25 @@ def test_without_references_there_are_answers_and_no_stale_scores(cli):
     assert sorted(path.name for path in Path("models/small/dstc7").iterdir()) == ["answers.json", "report.html"]
 
 
-def test_references_that_do_not_fit_stop_it_before_any_answering(cli, monkeypatch):
-    monkeypatch.setattr(ModelAnswerer, "answer", lambda *_: pytest.fail("it answered"))
+BATCH_SIZES = []
+NOTING = f"mixer.selector={__name__}.noting_selector"
+
+
+def noting_selector(hidden, batch, attention, k):
+    """Notes the size of each batch that the model reads. While the file `interrupt` exists, the third gets Ctrl-C."""
+    if attention is None:  # before the first layer
+        if len(BATCH_SIZES) == 2 and Path("interrupt").exists():
+            raise KeyboardInterrupt
+        BATCH_SIZES.append(len(batch))
+    return shifted(hidden, batch, attention, k)
+
+
+def test_references_that_do_not_fit_stop_it_before_any_answering(cli):
+    BATCH_SIZES.clear()
     content = read(TEST_FILE)
     write(TEST_FILE, content | {"dialogs": content["dialogs"][2:]})
-    assert "2 questions have no answer" in cli.refuses("evaluate")
+    assert "2 questions have no answer" in cli.refuses("evaluate", NOTING)
+    assert BATCH_SIZES == []
 
 
 def test_without_a_run_it_takes_the_only_one_or_lists_them(cli):
@@ -83,25 +99,20 @@ def test_without_a_run_it_takes_the_only_one_or_lists_them(cli):
     assert "no run" in cli.refuses("evaluate")
 
 
-def test_an_interrupted_evaluation_goes_on_where_it_stopped(cli, monkeypatch):
-    from avdialog.cli.main import run
+def test_an_interrupted_evaluation_goes_on_where_it_stopped(cli):
+    evaluating = "evaluate", "--no-meteor", "gen_batch_size=4", NOTING
+    cli(*evaluating, "--out", "whole")
 
-    cli("evaluate", "--out", "whole", "--no-meteor")
-    texts, sizes = ModelAnswerer._answer_batch, []
+    BATCH_SIZES.clear()
+    Path("interrupt").touch()
+    assert main.run([*evaluating, "--out", "parts"]) == 130 and not Path("parts/answers.json").exists()
+    (partial,) = Path("parts").rglob("*.jsonl")
+    partial.write_text(partial.read_text() + '[13, "cut sh')
 
-    def interrupting(answerer, questions, examples):
-        sizes.append(len(examples))
-        if len(sizes) == 3:
-            raise KeyboardInterrupt
-        return texts(answerer, questions, examples)
-
-    monkeypatch.setattr(ModelAnswerer, "_answer_batch", interrupting)
-    arguments = ["evaluate", "--out", "parts", "--no-meteor", "gen_batch_size=4"]
-    assert run(arguments) == 130 and not Path("parts/answers.json").exists()
-    (notes,) = Path("parts").rglob("*.jsonl")
-    notes.write_text(notes.read_text() + '[13, "cut sh')
-    cli(*arguments)
-    assert sizes == [4, 4, 4, 4, 2] and read("parts/answers.json") == read("whole/answers.json")
+    Path("interrupt").unlink()
+    cli(*evaluating, "--out", "parts")
+    answered = [size for size in BATCH_SIZES if size > 1]  # the report's examples are read one by one
+    assert answered == [4, 4, 4, 2] and read("parts/answers.json") == read("whole/answers.json")
 
 
 def test_other_decoding_goes_to_another_folder_and_weighs_by_training_answers(cli):

@@ -132,10 +132,13 @@ def test_transcripts_stand_in_for_captions(workspace, cli):
     for path in Path("data/features/sam").iterdir():
         record = Record(origin, "", 9, text=f"this is {path.stem}")
         write_extracted(Path(f"data/features/transcript/{path.stem}.json"), np.empty(0), record)
-    cli(*arguments)
+    cli(*arguments, "backbone.config.init_std=1.0")  # large weights, so that the caption shows in the answer
     assert Run("models/a").origins["transcript"] == origin
-    dialog = avdialog.load_run("models/a", features="data/features").open("TR0003")._about.dialog
-    assert (dialog.caption, dialog.summary) == ("this is TR0003", "")
+    assistant = avdialog.load_run("models/a", features="data/features")
+    with_none, with_its_text, with_another = (
+        assistant.open("TR0003", caption=caption).ask("what ?") for caption in ("", "this is TR0003", "this is TR0004")
+    )
+    assert with_none == with_its_text != with_another
     assert "input.caption = sum skips" in cli.refuses(*arguments, "input.caption=sum")
 
     other = Record(origin | {"model": "theirs"}, "", 9, text="")

@@ -27,7 +27,8 @@ def mixer_of(preset):
 
 @pytest.mark.parametrize("preset", ABLATIONS)
 def test_it_trains_every_weight_and_ignores_its_batch(cli, preset):
-    cli("train", "--model", preset, "--tag", "a", *QUICK, "train.max_steps=3", "avsd_val=null")
+    three_steps = "train.max_steps=3", "avsd_val=null", "optim.weight_decay=0"  # only a gradient moves a weight
+    cli("train", "--model", preset, "--tag", "a", *QUICK, *three_steps)
     first, _, third = read_lines(Path("models/a/metrics.jsonl"))
     assert third["gen_loss"] < first["gen_loss"]
     assert [name for name in first if name.startswith("elbo")] == ELBOS.get(preset, ["elbo_local", "elbo_global"])
@@ -36,7 +37,12 @@ def test_it_trains_every_weight_and_ignores_its_batch(cli, preset):
     model, examples = Run("models/a").load().double(), [random_example(blueprint, seed) for seed in range(3)]
     together = summed_losses(model, blueprint.layout.collate(examples))
     total_loss(together, {}).backward()
-    assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in model.parameters())
+    untrained = blueprint.build().double()
+    for name, weight in model.named_parameters():
+        assert weight.grad.isfinite().all(), name
+        if not name.endswith("k_proj.bias"):  # it shifts all of a query's scores alike, which softmax undoes
+            assert weight.grad.abs().max() > 1e-10, name
+            assert not torch.equal(weight, untrained.get_parameter(name)), name
     if preset != "mixer_random":
         alone = [summed_losses(model, blueprint.layout.collate([example])) for example in examples]
         assert_close(together, {name: sum(losses[name] for losses in alone) for name in together}, atol=1e-9, rtol=0)

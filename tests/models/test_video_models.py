@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import avdialog
 from avdialog import Dialog, Turn
@@ -169,12 +171,32 @@ def test_pretrained_is_the_backbone_before_any_training(cli):
     cli("evaluate", "--no-meteor")
     same = "extract.transcript=null", "decode.max_length=8", 'pretrained.instruction="Look."', "input.history=null"
     cli("evaluate", "--pretrained", "smolvlm", "--videos", "data/videos", "--out", "out", "--no-meteor", *same)
-    smaller = *same, "extract.video={kind = tower, size = 16, frames = 2}", "decode.precision=bfloat16"
-    chat = avdialog.load_pretrained("smolvlm", [*smaller, "input.max_length=1"]).open("new_clip.mp4", caption="It is")
-    watched = chat._answerer.watched(chat._about)
-    assert chat.ask("What?").text and (len(watched.streams[0]), watched.dialog.caption) == (2, "It")
     answers = read("out/answers.json")
     assert (
         answers == read("models/a/dstc7/answers.json")
         and len({d["dialog"][-1]["answer"] for d in answers["dialogs"]}) > 2
     )
+
+
+def test_a_pretrained_backbone_takes_a_smaller_video_and_cuts_a_long_caption():
+    tiny_video_model("smolvlm")
+
+    def prompt(caption, *overrides):
+        """What the language model's first layer is given, [positions, width]."""
+        inputs = []
+
+        def note_input(module, arguments):
+            if isinstance(module, LlamaDecoderLayer):
+                inputs.append(arguments[0][0])
+
+        quick = "extract.transcript=null", "decode.max_length=8", "decode.precision=bfloat16"
+        chat = avdialog.load_pretrained("smolvlm", [*quick, *overrides]).open("new_clip.mp4", caption=caption)
+        with register_module_forward_pre_hook(note_input):
+            assert chat.ask("What?").text
+        return inputs[0]
+
+    smaller = "extract.video={kind = tower, size = 16, frames = 2}"
+    one_word = prompt("It", smaller)
+    assert torch.equal(prompt("It is", smaller, "input.max_length=1"), one_word)
+    assert len(prompt("It is", smaller)) == len(one_word) + 1
+    assert len(prompt("It", smaller, "extract.video.size=32")) == len(one_word) + 2 * (4 - 1)  # tokens in a frame

@@ -1,4 +1,5 @@
 import base64
+import html
 import io
 import json
 import re
@@ -13,10 +14,10 @@ from PIL import Image
 from avdialog import evaluate
 from avdialog.files.videos import video_key
 from avdialog.report.html import _length
-from avdialog.report.plots import _token_texts, training_curves
+from avdialog.report.plots import training_curves
 from avdialog.scoring.spans import read_durations
 from avdialog.scoring.statistics import Item
-from tests.helpers import QUICK, blueprint_of, read, write
+from tests.helpers import QUICK, read, write
 
 TEST_FILE = "data/raw/test_set4DSTC7-AVSD.json"
 HOSTILE = "is <script>window.hit=1</script><img src=x onerror='window.hit=1'> {{ 7*7 }} there ?"
@@ -208,9 +209,15 @@ def test_users_names_stay_plain_text_in_every_plot(cli, workspace, monkeypatch, 
     assert not [warning for warning in recwarn if "Glyph" in str(warning.message)]
 
 
-def test_tokens_join_up_to_the_text(workspace):
-    layout, text = blueprint_of().layout, "a café in 東京 , <s4>"
-    assert "".join(_token_texts(layout, layout.vocabulary.encode(text))) == text
+def test_an_examples_tokens_join_up_to_its_text(trained, cli):
+    question = "a café in 東京 , <s4>"
+    content = read(TEST_FILE)
+    content["dialogs"][0]["dialog"][-1]["question"] = question
+    write(TEST_FILE, content)
+    Path("data/raw/test_set4DSTC7-AVSD_multiref.json").unlink()
+    cli("evaluate", "--out", "out", "--picture", "TE0000")
+    tokens = re.findall(r'<span class="cell.*?>(.*?)</span>', Path("out/report.html").read_text())
+    assert question in html.unescape("".join(tokens))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from avdialog.runtime import cpu
+from avdialog.runtime import cpu, execution
 
 
 def test_fast_dropout_drops_the_right_share_and_can_be_replayed():
@@ -53,3 +53,12 @@ def test_fast_products_equal_torchs(monkeypatch):
     with cpu.fast_kernels():
         fast = results()
     assert_close(fast, results(), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("speedups", [True, False])
+def test_only_the_speedups_change_how_dropout_draws(speedups):
+    torch.manual_seed(0)
+    plain = F.dropout(torch.ones(99))
+    torch.manual_seed(0)
+    with execution.computing(torch.device("cpu"), "float32", speedups):
+        assert torch.equal(F.dropout(torch.ones(99)), plain) != speedups

@@ -11,17 +11,16 @@ import sys
 import tempfile
 from contextlib import chdir, suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
+import pytest
 
 import avdialog
 from avdialog.cli.main import run
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.errors import Interrupted
 from avdialog.files.extracted import Record, write_extracted
-from avdialog.training.step import Trainer
-from tests.helpers import ROOT
+from tests.helpers import ROOT, at_step
 from tests.media import tiny_encoder
 from tests.video_models import tiny_video_model
 
@@ -44,12 +43,8 @@ def write_workspace():
     settings = avdialog.load_settings("mixer", SETTINGS)
     avdialog.evaluate(avdialog.train(settings, "finished"), split="val", meteor=False)
 
-    def stopping_step(trainer, batches, step, take=Trainer.step):
-        if step == 1:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return take(trainer, batches, step)
-
-    with patch.object(Trainer, "step", stopping_step), suppress(Interrupted):
+    with pytest.MonkeyPatch.context() as patch, suppress(Interrupted):
+        at_step(patch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
         avdialog.train(settings, "stopped")
     Path("settings.json").write_text(json.dumps(SETTINGS))
 

@@ -12,7 +12,6 @@ from torch.testing import assert_close
 
 from avdialog import Run
 from avdialog.cli.main import run
-from avdialog.runs.run import read_metrics
 from avdialog.runs.weights import read_progress, saved_tensors
 from tests.helpers import (
     DROPOUT,
@@ -22,9 +21,11 @@ from tests.helpers import (
     chat_backbone,
     last,
     logged,
+    metrics_of,
     random_example,
     read,
     same_weights,
+    selected_by,
 )
 
 pytestmark = pytest.mark.usefixtures("ideas")
@@ -131,7 +132,7 @@ def test_counting_a_steps_arithmetic_leaves_a_plugin_as_it_is(cli, monkeypatch):
     monkeypatch.setattr("avdialog.training.callbacks.peak_flops", lambda device: 1e12)
     cli("train", "--tag", "counted", *settings)
     assert same_weights(last("counted"), last("plain"))
-    assert read_metrics(Path("models/counted"))[0]["speed/share_of_peak_flops"] > 0
+    assert metrics_of("counted")[0]["speed/share_of_peak_flops"] > 0
 
 
 def test_a_selectors_loss_may_be_a_sum_and_a_callbacks_metric_text(cli):
@@ -175,10 +176,9 @@ def test_freezing(cli, steps, moves):
     assert any(".encoder." in name for name in moved) == moves and "backbone.model.decoder.layers.0.fc1.weight" in moved
 
 
-def test_early_stopping_keeps_the_best_and_finishes(cli, monkeypatch):
-    values = iter([3.0, 2.0, 2.5, 2.0, 1.0])
-    monkeypatch.setattr("avdialog.training.loop.measure_losses", lambda *_: {"gen_loss": next(values)})
-    settings = "train", "--tag", "a", *QUICK, "train.validate_every=1", "train.patience=2", "train.samples=0"
+def test_early_stopping_keeps_the_best_and_finishes(cli):
+    patient = "train.validate_every=1", "train.patience=2", "train.samples=0"
+    settings = "train", "--tag", "a", *QUICK, *patient, *selected_by([1, 2, 1.5, 2, 3])  # a tie is no better
     assert "the best validation was after step 2" in cli(*settings).err
     assert len(logged("a")) == 4 and read_progress(Run("models/a").path("best"))["step"] == 2
     assert "is finished" in cli(*settings).err and Run("models/a").state == "finished"
@@ -194,7 +194,7 @@ def test_validation_shows_the_same_questions_and_a_short_run_is_warned_of(cli):
     first, second = (record["samples"] for record in logged("a"))
     assert len(first) == 3 and [sample["question"] for sample in first] == [sample["question"] for sample in second]
     assert f"{second[0]['question']!r} -> {second[0]['answer']!r}" in shown and "8 examples make only 2 steps" in shown
-    assert read_metrics(Path("models/a"))[-1]["speed/seconds_left"] == 0
+    assert metrics_of("a")[-1]["speed/seconds_left"] == 0
 
 
 def test_a_finished_run_goes_on_as_a_new_one(trained, cli):

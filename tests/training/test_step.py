@@ -3,16 +3,15 @@
 import os
 import re
 import signal
-import subprocess
-import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.testing import assert_close
 
 from avdialog import load_settings
@@ -21,10 +20,7 @@ from avdialog.config.settings import DecodeSettings, OptimSettings
 from avdialog.data.sampler import StepSampler
 from avdialog.inference.decoding import beam_search
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.run import read_metrics
-from avdialog.runtime import execution
 from avdialog.runtime.devices import start_accelerator
-from avdialog.training import callbacks
 from avdialog.training.step import Trainer, make_optimizer, make_schedule
 from benchmarks.operations import Operations, count_recipe, count_step
 from tests.helpers import (
@@ -35,9 +31,11 @@ from tests.helpers import (
     chat_backbone,
     last,
     logged,
+    metrics_of,
     random_example,
     same_weights,
     split_of,
+    summed_losses,
 )
 from tests.training.test_training import gradients
 
@@ -66,27 +64,45 @@ def test_waiting_is_noticed():
     assert operations.waits.total() == 3
 
 
-def test_metrics_stay_on_the_device_until_they_are_logged(cli, monkeypatch):
-    read_at, read_back = [], callbacks.read_back
-    monkeypatch.setattr(
-        callbacks, "read_back", lambda step, metrics: read_at.append(len(taken)) or read_back(step, metrics)
-    )
-    taken, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda *arguments: taken.append(1) or step(*arguments))
-    cli("train", "--tag", "a", *QUICK, "train.max_steps=8", "avsd_val=null", "train.log_every=5")
-    assert read_at == [5] * 5 + [8] * 4  # the last step's are read again, with what its validation added
-    assert [record["step"] for record in logged("a")] == [*range(1, 9)]
-    speeds = [record for record in read_metrics(Path("models/a")) if "speed/examples_per_second" in record]
+def test_metrics_stay_on_the_device_until_they_are_logged(ideas, cli):
+    eight_steps = "train.max_steps=8", "avsd_val=null", "train.log_every=5"
+    cli("train", "--tag", "a", *QUICK, *eight_steps, "callbacks.clock=ideas.ReadAt")
+    assert [record["step"] for record in logged("a")] == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert [record["read_at"] for record in logged("a")] == [5, 5, 5, 5, 5, 8, 8, 8]
+    speeds = [record for record in metrics_of("a") if "speed/examples_per_second" in record]
     assert [record["step"] for record in speeds] == [5, 8] and speeds[0]["speed/peak_memory_gb"] > 0.1
 
 
-def test_weights_are_cast_once_in_a_step_and_get_the_gradients_of_autocast(monkeypatch):
-    overrides = [*QUICK, "batch_size=2", "train.precision=bfloat16"]
-    assert count_step(load_settings("mixer", overrides)).counts["_foreach_copy_"] == 1 + 4  # and back after each batch
-    once = gradients(*overrides)
-    monkeypatch.setattr(execution, "_linear_layers", lambda *_: [])
-    ours, autocast = (torch.cat([part.flatten() for part in each.values()]) for each in (once, gradients(*overrides)))
-    assert ours.dtype == torch.float32 and (ours - autocast).norm() < 0.01 * autocast.norm()
+def test_the_batches_of_a_step_share_one_half_precision_copy_of_each_weight():
+    weights_seen = defaultdict(list)
+
+    def note_weight(module, _):
+        if type(module) is torch.nn.Linear:
+            weights_seen[module].append(module.weight)
+
+    with register_module_forward_pre_hook(note_weight):
+        gradients("batch_size=2", "train.precision=bfloat16")
+    assert len(weights_seen) > 20
+    for first, *later in weights_seen.values():
+        assert first.dtype == torch.bfloat16
+        assert len(later) >= 3 and all(weight is first for weight in later)
+
+
+def test_a_half_precision_step_gives_the_gradients_of_plain_autocast():
+    blueprint = blueprint_of("effective_batch=8", "batch_size=2")
+    model = blueprint.build().train()
+    batches = StepSampler([split_of(blueprint, "train")], blueprint.settings)[0]
+    tokens = sum((batch.labels >= 0).sum() for batch in batches)
+    for batch in batches:
+        with torch.autocast("cpu", torch.bfloat16):
+            losses = summed_losses(model, batch)
+        elbos = losses["elbo_local"] + losses["elbo_global"]
+        (losses["gen_loss"] / tokens + 100 * elbos / 8).backward()
+    expected = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+    found = gradients("batch_size=2", "train.precision=bfloat16")
+    ours = torch.cat([gradient.flatten() for gradient in found.values()])
+    assert ours.dtype == torch.float32 and (ours - expected).norm() < 0.01 * expected.norm()
 
 
 def test_beam_search_reads_one_value_in_each_step():
@@ -165,17 +181,6 @@ def test_a_layer_that_first_runs_without_gradients_still_gets_them(precision, mo
     Path("with_teacher.py").write_text(TEACHER)
     found = gradients("mixer.kind=with_teacher.Mixer", f"train.precision={precision}")
     assert all(found[f"tracker.mixer.{layer}.weight"].any() for layer in ("grouped", "linear"))
-
-
-def test_nothing_changes_torch_at_import_or_after_a_command():
-    code = "import os; import avdialog.runtime.cpu; assert 'THP_MEM_ALLOC_ENABLE' not in os.environ"
-    subprocess.run([sys.executable, "-c", code], check=True, env={})
-    torch.manual_seed(0)
-    plain = F.dropout(torch.ones(99))
-    for speedups in (True, False):
-        torch.manual_seed(0)
-        with execution.computing(torch.device("cpu"), "float32", speedups):
-            assert torch.equal(F.dropout(torch.ones(99)), plain) != speedups
 
 
 def test_a_steps_arithmetic_is_counted():

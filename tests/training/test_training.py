@@ -20,7 +20,19 @@ from avdialog.runs.weights import read_checkpoint_record, read_tensors
 from avdialog.runtime import devices
 from avdialog.training.setup import default_tag
 from avdialog.training.step import Trainer
-from tests.helpers import DROPOUT, QUICK, at_step, blueprint_of, last, logged, read, same_weights, split_of, write
+from tests.helpers import (
+    DROPOUT,
+    QUICK,
+    at_step,
+    blueprint_of,
+    last,
+    logged,
+    read,
+    same_weights,
+    selected_by,
+    split_of,
+    write,
+)
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -154,15 +166,14 @@ def test_slicing_and_activation_checkpointing_leave_the_gradients_alone():
     assert_close(gradients(*DROPOUT, "train.checkpoint_activations=true"), gradients(*DROPOUT), atol=1e-10, rtol=0)
 
 
-def test_the_best_checkpoint_can_be_chosen_by_a_score(cli, monkeypatch):
-    from avdialog.training import loop
-
-    measure, values = loop.measure_scores, iter([1.0, 3.0, 2.0])
-    monkeypatch.setattr(loop, "measure_scores", lambda *arguments: measure(*arguments) | {"CIDEr": next(values)})
-    cli("train", "--tag", "a", *QUICK, "overfit_size=8", "num_epochs=3", "train.select_by=CIDEr", "train.keep_epochs=2")
+def test_the_best_checkpoint_can_be_chosen_by_a_score(cli):
+    three_epochs = "overfit_size=8", "num_epochs=3", "train.keep_epochs=2"
+    cli("train", "--tag", "a", *QUICK, *three_epochs, *selected_by([1, 3, 2]))
     run = Run("models/a")
-    assert read_checkpoint_record(run.path("best"))["progress"]["step"] == 2 and "val/ROUGE_L" in logged("a")[0]
-    assert run.checkpoints == ["best", "epoch-2", "epoch-3", "last"]
+    assert run.checkpoints == ["best", "epoch-2", "epoch-3", "last"] and "val/ROUGE_L" in logged("a")[0]
+    best = run.load("best").state_dict()
+    assert same_weights(best, run.load("epoch-2").state_dict())
+    assert not same_weights(best, run.load("epoch-3").state_dict())
 
 
 def test_averaging(trained, cli):
