@@ -45,6 +45,16 @@ class RunningMean(Callback):
         metrics["mean_loss"] = self.sums["loss"] / self.count
 
 
+class ReadAt(Callback):
+    """Gives every step the same tensor, which holds the current step. So the log shows when each was read."""
+
+    def __init__(self):
+        self._now = torch.zeros(())
+
+    def on_step(self, state, metrics):
+        metrics["read_at"] = self._now.fill_(state.step)
+
+
 class StopAt(Callback):
     def __init__(self, step):
         self.step = step
@@ -101,3 +111,22 @@ class Quiz(QuestionTask):
         for number, line in enumerate(path.read_text().splitlines()):
             video, question, answer, *options = line.split("|")
             yield Reference(number, video, question, answer, question.split()[0], tuple(options))
+
+
+KEPT = {}  # what `keep_loss_arguments` and `KeepState` were last given
+
+
+def keep_loss_arguments(batch, outputs):
+    if outputs.training:
+        KEPT.update(batch=batch, outputs=outputs)
+    return outputs.logits.new_zeros(len(batch))
+
+
+class KeepState(Callback):
+    def on_step(self, state, metrics):
+        KEPT["state"] = state
+
+
+def scripted(answer, references, values):
+    """A metric whose value after step n is the nth of `values`. It needs the callback `KeepState`."""
+    return values[KEPT["state"].step - 1]
