@@ -1,39 +1,61 @@
 // The tab holds the video and the history, so that they outlast the connection and the server.
-const ui = Object.fromEntries([...element.querySelectorAll("[id]")].map((node) => [node.id, node]));
-const add = (parent, tag, properties) => parent.appendChild(Object.assign(document.createElement(tag), properties));
-let clip, history, queue = Promise.resolve();
-ui.name.textContent = props.model;
+// Gradio runs this file with `element` (page.html), `props` (the settings) and `server` (the functions of page.py).
 
-// The server's reply, however long it is away. There is none once `wanted` is false.
-async function request(about, message, wanted) {
-  const send = async () => (await server.reply({ ...message, video: about.path })) ?? Promise.reject();
-  while (wanted()) {
-    try {
-      let reply = await send();
-      if (reply.absent) {
-        const body = new FormData();
-        body.append("files", about.file);
-        const response = await fetch("gradio_api/upload", { method: "POST", body });
-        if (!response.ok) return wanted() && { problem: await response.text() };
-        [about.path] = await response.json();
-        reply = await send();
-      }
-      ui.problem.textContent = "";
-      return wanted() && reply;
-    } catch {
-      ui.problem.textContent = "The server cannot be reached. Your video and questions are kept until it is back.";
-      await new Promise((resume) => setTimeout(resume, 1000));
-    }
-  }
+const ui = {}; // the page's elements, by their ids
+for (const node of element.querySelectorAll("[id]")) ui[node.id] = node;
+
+let currentClip = null; // the chosen file, and its path on the server
+let currentTurns = []; // the history, as [question, answer] pairs
+let queue = Promise.resolve(); // requests are made one after another
+
+function append(parent, tag, properties) {
+  const child = Object.assign(document.createElement(tag), properties);
+  parent.append(child);
+  return child;
 }
 
-ui.again.onclick = () => {
-  history = [];
-  ui.chat.textContent = ui.problem.textContent = "";
-  ui.moment.hidden = ui.seek.hidden = true;
-};
+function sleep(milliseconds) {
+  return new Promise((resolve) => setTimeout(resolve, milliseconds));
+}
 
-ui.file.onchange = () => {
+async function send(clip, message) {
+  const reply = await server.reply({ ...message, video: clip.path });
+  if (!reply) throw new Error("no reply"); // Gradio gives nothing when the connection fails
+  return reply;
+}
+
+// The server's reply, however long it is away. There is none once `isWanted` gives false.
+async function request(clip, message, isWanted) {
+  while (isWanted()) {
+    try {
+      let reply = await send(clip, message);
+      if (reply.absent) {
+        const body = new FormData();
+        body.append("files", clip.file);
+        const response = await fetch("gradio_api/upload", { method: "POST", body });
+        if (!response.ok) return isWanted() ? { problem: await response.text() } : null;
+        [clip.path] = await response.json();
+        reply = await send(clip, message);
+      }
+      ui.problem.textContent = "";
+      return isWanted() ? reply : null;
+    } catch {
+      ui.problem.textContent = "The server cannot be reached. Your video and questions are kept until it is back.";
+      await sleep(1000);
+    }
+  }
+  return null;
+}
+
+function startConversation() {
+  currentTurns = [];
+  ui.chat.textContent = "";
+  ui.problem.textContent = "";
+  ui.moment.hidden = true;
+  ui.seek.hidden = true;
+}
+
+function chooseFile() {
   const [file] = ui.file.files;
   if (!file) return;
   if (file.size > props.megabytes * 1e6) {
@@ -41,46 +63,81 @@ ui.file.onchange = () => {
     ui.problem.textContent = `${file.name} is larger than ${props.megabytes} MB.`;
     return;
   }
-  if (clip) ui.caption.value = "";
-  const about = (clip = { file, path: "" });
-  ui.again.click();
+  if (currentClip) ui.caption.value = "";
+  const clip = { file, path: "" };
+  currentClip = clip;
+  startConversation();
   ui.warnings.textContent = "";
-  ui.player.hidden = ui.unplayable.hidden = true;
-  queue = queue.then(async () => {
-    const reply = await request(about, {}, () => about === clip);
-    if (reply?.problem) ui.problem.textContent = reply.problem;
-    else if (reply) Object.assign(ui.player, { poster: reply.picture, src: URL.createObjectURL(file), hidden: false });
-  });
-};
+  ui.player.hidden = true;
+  ui.unplayable.hidden = true;
+  queue = queue.then(() => showClip(clip));
+}
 
-ui.player.onloadedmetadata = ui.player.onerror = () => {
-  ui.player.controls = ui.unplayable.hidden = !ui.player.error && ui.player.videoWidth > 0;
-};
+async function showClip(clip) {
+  const reply = await request(clip, {}, () => clip === currentClip);
+  if (!reply) return;
+  if (reply.problem) {
+    ui.problem.textContent = reply.problem;
+    return;
+  }
+  ui.player.poster = reply.picture;
+  ui.player.src = URL.createObjectURL(clip.file);
+  ui.player.hidden = false;
+}
 
-ui.form.onsubmit = (event) => {
+function showWhetherPlayable() {
+  const playable = !ui.player.error && ui.player.videoWidth > 0;
+  ui.player.controls = playable;
+  ui.unplayable.hidden = playable;
+}
+
+function submitQuestion(event) {
   event.preventDefault();
-  const [about, turns, question, caption] = [clip, history, ui.question.value.trim(), ui.caption.value];
-  if (!clip) ui.problem.textContent = "Upload a video first.";
-  if (!clip || !question) return;
+  if (!currentClip) {
+    ui.problem.textContent = "Upload a video first.";
+    return;
+  }
+  const question = ui.question.value.trim();
+  if (!question) return;
   ui.question.value = "";
-  add(ui.chat, "p", { className: "question", textContent: question });
-  const answer = add(ui.chat, "p", { textContent: "…" });
+  append(ui.chat, "p", { className: "question", textContent: question });
+  const bubble = append(ui.chat, "p", { textContent: "…" });
   ui.chat.scrollTop = ui.chat.scrollHeight;
-  queue = queue.then(async () => {
-    const reply = await request(about, { question, caption, history: turns }, () => turns === history);
-    if (!reply) return;
-    Object.assign(answer, { className: reply.problem ? "problem" : "answer", textContent: reply.problem ?? reply.text });
-    if (reply.truncated) add(answer, "small", { textContent: "Cut off at the length limit, decode.max_length." });
-    ui.chat.scrollTop = ui.chat.scrollHeight;
-    if (reply.problem) return;
-    turns.push([question, reply.text]);
-    ui.name.textContent = reply.model; // a restart may have changed it
-    ui.warnings.textContent = reply.warnings.join("\n");
-    ui.moment.hidden = !reply.span;
-    ui.seek.hidden = !reply.span || !ui.player.controls;
-    if (!reply.span) return;
-    ui.frame.src = reply.picture;
-    ui.span.textContent = `The answer attended to ${reply.span.map((time) => time.toFixed(1)).join(" to ")} s.`;
-    ui.seek.onclick = () => Object.assign(ui.player, { currentTime: reply.span[0] }).play();
-  });
-};
+  const clip = currentClip;
+  const message = { question, caption: ui.caption.value, history: currentTurns };
+  queue = queue.then(() => answer(clip, message, bubble));
+}
+
+async function answer(clip, message, bubble) {
+  const reply = await request(clip, message, () => message.history === currentTurns);
+  if (!reply) return;
+  bubble.className = reply.problem ? "problem" : "answer";
+  bubble.textContent = reply.problem ?? reply.text;
+  if (reply.truncated) append(bubble, "small", { textContent: "Cut off at the length limit, decode.max_length." });
+  ui.chat.scrollTop = ui.chat.scrollHeight;
+  if (reply.problem) return;
+  message.history.push([message.question, reply.text]);
+  ui.name.textContent = reply.model; // a restart may have changed it
+  ui.warnings.textContent = reply.warnings.join("\n");
+  showSpan(reply);
+}
+
+function showSpan(reply) {
+  ui.moment.hidden = !reply.span;
+  ui.seek.hidden = !reply.span || !ui.player.controls;
+  if (!reply.span) return;
+  const [start, end] = reply.span;
+  ui.frame.src = reply.picture;
+  ui.span.textContent = `The answer attended to ${start.toFixed(1)} to ${end.toFixed(1)} s.`;
+  ui.seek.onclick = () => {
+    ui.player.currentTime = start;
+    ui.player.play();
+  };
+}
+
+ui.name.textContent = props.model;
+ui.file.onchange = chooseFile;
+ui.player.onloadedmetadata = showWhetherPlayable;
+ui.player.onerror = showWhetherPlayable;
+ui.form.onsubmit = submitQuestion;
+ui.again.onclick = startConversation;

@@ -21,46 +21,77 @@ from avdialog.tasks.base import Turn
 
 HOST = "127.0.0.1"
 KEEP_UPLOADS_SECONDS = 6 * 3600
+KEPT_VIDEOS = 8  # so many stay encoded, so that the next question about one is quick
 
 
 def picture_of(video: Path, span: Span) -> str:
     """The frame in the middle of a span, as a data URL."""
-    (picture,) = VideoFile(video).pictures([sum(span) / 2], skip_to=span[0])
-    picture.save(jpeg := io.BytesIO(), "JPEG")
+    start, end = span
+    (picture,) = VideoFile(video).pictures([(start + end) / 2], skip_to=start)
+    jpeg = io.BytesIO()
+    picture.save(jpeg, "JPEG")
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+
+
+def without_folder(text: str, video: Path) -> str:
+    """A message that names the video as its visitor does, and not by the folder that it was uploaded to."""
+    return text.replace(f"{video.parent}{os.sep}", "")
+
+
+class ChatServer:
+    """Replies to the page's messages. Each tab keeps its own history, and sends it with every question."""
+
+    def __init__(self, assistant: Assistant, uploads: Path) -> None:
+        self.assistant = assistant
+        self.uploads = uploads
+        self.open_conversation = lru_cache(KEPT_VIDEOS)(assistant.open)
+        self.model_in_use = threading.Lock()
+        self.file_warnings: list[str] = []  # what VideoFile has logged; each begins with its file's path
+        logging.getLogger(VideoFile.__module__).addFilter(self._keep_warning)
+
+    def reply(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The answer to a tab's question, or with no question its video's first frame."""
+        video = Path(message["video"]).resolve()
+        if not (video.is_relative_to(self.uploads) and video.is_file()):
+            return {"absent": True, "problem": "The server does not have the video."}
+        try:
+            with self.model_in_use:
+                if "question" not in message:
+                    return {"picture": picture_of(video, (0, 0))}
+                return self._ask(video, message["question"], message["caption"], message["history"])
+        except UserError as error:
+            return {"problem": without_folder(str(error), video)}
+        except Exception as error:  # with no reply, the tab would ask again for ever
+            traceback.print_exc()
+            return {"problem": f"{type(error).__name__}: {error}"}
+
+    def _ask(self, video: Path, question: str, caption: str, history: list[list[str]]) -> dict[str, Any]:
+        conversation = self.open_conversation(video, caption=caption.strip())
+        conversation.history = [Turn(*turn) for turn in history]
+        answer = conversation.ask(question)
+        about_file = [without_folder(text, video) for text in self.file_warnings if text.startswith(f"{video}:")]
+        return {
+            "text": answer.text,
+            "span": answer.span,
+            "truncated": answer.truncated,
+            "picture": picture_of(video, answer.span) if answer.span else None,
+            "warnings": about_file + conversation.warnings,
+            "model": self.assistant.name,
+        }
+
+    def _keep_warning(self, record: logging.LogRecord) -> bool:
+        """A logging filter that lets every record through."""
+        if record.getMessage() not in self.file_warnings:
+            self.file_warnings.append(record.getMessage())
+        return True
 
 
 def make_page(gr: Any, assistant: Assistant, uploads: Path, max_upload_bytes: int) -> Any:
     """The page. It uses none of Gradio's events, as they reload the tab when the connection is lost."""
-    opened, model_in_use = lru_cache(8)(assistant.open), threading.Lock()
-    logged: dict[str, bool] = {}  # VideoFile's warnings, each of which begins with its file
-    logging.getLogger(VideoFile.__module__).addFilter(lambda record: logged.setdefault(record.getMessage(), True))
+    server = ChatServer(assistant, uploads)
 
-    def ask(video: Path, question: str, caption: str, history: list[list[str]]) -> dict[str, Any]:
-        conversation = opened(video, caption=caption.strip())
-        conversation.history = [Turn(*turn) for turn in history]
-        answer = conversation.ask(question)
-        of_file = [text.removeprefix(f"{video.parent}{os.sep}") for text in logged if text.startswith(f"{video}:")]
-        return answer._asdict() | {
-            "truncated": answer.truncated,
-            "picture": answer.span and picture_of(video, answer.span),
-            "warnings": of_file + conversation.warnings,
-            "model": assistant.name,
-        }
-
-    def reply(message: dict[str, Any]) -> dict[str, Any]:
-        """The answer to a tab's question, or with no question its video's first frame."""
-        video = Path(message.pop("video")).resolve()
-        if not (video.is_relative_to(uploads) and video.is_file()):
-            return {"absent": True, "problem": "The server does not have the video."}
-        try:
-            with model_in_use:
-                return ask(video, **message) if message else {"picture": picture_of(video, (0, 0))}
-        except UserError as error:
-            return {"problem": str(error).replace(f"{video.parent}{os.sep}", "")}
-        except Exception as error:  # with no reply, the tab would ask again for ever
-            traceback.print_exc()
-            return {"problem": f"{type(error).__name__}: {error}"}
+    def reply(message: dict[str, Any]) -> dict[str, Any]:  # Gradio marks what it is given, which a method forbids
+        return server.reply(message)
 
     with gr.Blocks(title="avdialog", analytics_enabled=False, delete_cache=(600, KEEP_UPLOADS_SECONDS)) as page:
         gr.HTML(

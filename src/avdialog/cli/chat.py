@@ -26,31 +26,40 @@ def chat_command(args: Namespace) -> None:
     if not args.features and not args.video.is_file():  # before a model is loaded
         raise UserError(f"{args.video} is not a file.")
     conversation = chosen_assistant(args).open(args.video, caption=args.caption, summary=args.summary)
-    typed = not args.question and sys.stdin.isatty()
-    for question in args.question or _lines(typed):
+    interactive = not args.question and sys.stdin.isatty()
+    questions = args.question or _input_lines(interactive)
+    for question in questions:
         try:
-            text, span = answer = conversation.ask(question)
+            answer = conversation.ask(question)
         except UserError as error:
-            if not typed:
+            if not interactive:
                 raise
             print(f"error: {error}", file=sys.stderr)
             continue
-        print(" ".join(text.split()), flush=True)
+        print(" ".join(answer.text.split()), flush=True)  # one line for each answer
         if answer.truncated:
             print("  (cut off at the length limit, decode.max_length)", file=sys.stderr)
-        if span:
-            print(f"  (attended to {span[0]:.1f} to {span[1]:.1f} s)", file=sys.stderr)
+        if answer.span:
+            start, end = answer.span
+            print(f"  (attended to {start:.1f} to {end:.1f} s)", file=sys.stderr)
 
 
-def _lines(typed: bool) -> Iterator[str]:
-    if typed:
+def _input_lines(interactive: bool) -> Iterator[str]:
+    """The lines of standard input that are not blank. At a terminal, each is prompted for."""
+    prompt = ""
+    if interactive:
+        prompt = "> "
         with suppress(ImportError):
             import readline  # noqa: F401  # gives `input` its line editing
         print("Ask a question. Ctrl-D ends the conversation.", file=sys.stderr)
-    with suppress(EOFError):
-        while True:
-            if line := input("> " if typed else "").strip().removeprefix("\ufeff"):
-                yield line
+    while True:
+        try:
+            line = input(prompt)
+        except EOFError:
+            return
+        line = line.strip().removeprefix("\N{BYTE ORDER MARK}")
+        if line:
+            yield line
 
 
 def serve_arguments(parser: ArgumentParser) -> None:
@@ -72,4 +81,4 @@ def serve_command(args: Namespace) -> None:
 
     from avdialog.app.page import serve
 
-    serve(lambda: chosen_assistant(args), args.port, round(args.max_upload * 1e6))
+    serve(lambda: chosen_assistant(args), args.port, max_upload_bytes=round(args.max_upload * 1e6))

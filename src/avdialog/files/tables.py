@@ -15,7 +15,20 @@ from avdialog.files.text import read_bytes, read_text
 CSV_SUFFIXES = {".csv", ".tsv"}
 SPREADSHEET_SUFFIXES = {".xlsx", ".xlsm", ".xls", ".ods"}
 SEPARATORS = "\t;|,"  # a comma comes last, as it may also be part of a column's name
-TITLE_LINES = 20  # the header may come after so many
+TITLE_LINES = 20  # the header is looked for in the first so many lines
+HEADER_CHARACTERS = 10_000  # and in so much of each
+
+# A cell of a TSV file that starts with a quotation mark, but is not a quoted cell.
+STRAY_QUOTE_IN_TSV = re.compile(
+    r"""
+    (?:^|\t) "(?=[^"])            # the cell's first character
+    (?:[^"\t]|"")*+               # its text, up to a single quotation mark or a tab
+    (?: "[^"\t\n] | \t | \Z )     # the cell goes on after the closing mark, or there is none
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
+
+NumberedRow = tuple[int, list[str]]  # a row's number in the file, counted from 1, and its cells
 
 
 def suffixes(path: Path) -> set[str]:
@@ -29,65 +42,105 @@ def is_table(path: Path) -> bool:
 def read_table(
     path: Path, required: Sequence[str], optional: Sequence[str] = (), as_written: bool = False
 ) -> list[dict[str, str]]:
-    """The rows under the line that names most of the columns. Those are found in any case, and spelled as asked."""
+    """The rows of a CSV file or a spreadsheet, each as a dict from its columns' names to text.
+
+    The header is the line that names most of the required and optional columns, in any case and spacing. The keys
+    are spelled as in those arguments, or with `as_written` as in the file.
+    """
     wanted = [*required, *optional]
     read = _spreadsheet_rows if suffixes(path) & SPREADSHEET_SUFFIXES else _csv_rows
-    numbered = ((line, [cell.strip() for cell in cells]) for line, cells in read(path, wanted))
-    _, written = next(numbered, (0, []))
-    header = _respell(written, wanted)
+    lines = read(path, wanted)
+    _, written = next(lines, (0, []))
+    written = [name.strip() for name in written]
     check_columns(path, written, required)
-    if repeated := {name for name in header if name and header.count(name) > 1}:
-        raise UserError(f"{path} has two columns named {repeated.pop()}.")
-    named = max((index for index, name in enumerate(header, 1) if name), default=0)
+    header = _respell(written, wanted)
+    _check_unique(path, header)
+    keys = written if as_written else header
+
+    fewest_cells = _length_without_blank_end(header)
     rows = []
-    for line, cells in numbered:
-        if any(cells) and cells != written:
-            if len(cells) < named or any(cells[len(header) :]):
-                raise UserError(f"{path}, line {line}: {len(cells)} fields under {len(header)} columns.")
-            rows.append(dict(zip(written if as_written else header, cells, strict=False)))
+    for line, cells in lines:
+        cells = [cell.strip() for cell in cells]
+        if not any(cells) or cells == written:  # files that were joined repeat their header
+            continue
+        if len(cells) < fewest_cells or any(cells[len(header) :]):
+            raise UserError(f"{path}, line {line}: {len(cells)} fields under {len(header)} columns.")
+        rows.append(dict(zip(keys, cells, strict=False)))
     return rows
-
-
-def _respell(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
-    """The columns' names, with each that differs from a wanted one only in case or spacing spelled as that one."""
-    spellings = {_column_key(name): name for name in reversed(wanted) if name not in names}
-    return [name if name in wanted else spellings.get(_column_key(name), name) for name in names]
 
 
 def find_column(names: Sequence[str], *wanted: str) -> str | None:
     """The first of the wanted columns that is there, in any case and spacing, as it is spelled among the names."""
-    spellings = {_column_key(name): name for name in reversed(names)}
-    return next(filter(None, (name if name in names else spellings.get(_column_key(name)) for name in wanted)), None)
+    for candidate in wanted:
+        if candidate and candidate in names:
+            return candidate
+        for name in names:
+            if name and _column_key(name) == _column_key(candidate):
+                return name
+    return None
 
 
 def check_columns(path: Path, names: Sequence[str], required: Sequence[str], advice: str = "") -> None:
-    if lacking := [name for name in required if not find_column(names, name)]:
-        raise UserError(f"{path} has no column {', '.join(lacking)}. Its columns are: {some_of(names, 30)}.{advice}")
+    """Raise if a required column is not among the names. `advice` ends the message."""
+    missing = [name for name in required if not find_column(names, name)]
+    if missing:
+        raise UserError(f"{path} has no column {', '.join(missing)}. Its columns are: {some_of(names, 30)}.{advice}")
 
 
 def _column_key(name: str) -> str:
+    """What all spellings of a column's name share: `Video ID` gives `video_id`."""
     return "_".join(name.casefold().split())
 
 
+def _respell(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    """The columns' names, with each that differs from a wanted one only in case or spacing spelled as that one."""
+    not_yet_found = [name for name in wanted if name not in names]
+    respelled = []
+    for name in names:
+        if name in wanted:
+            respelled.append(name)
+        else:
+            respelled.append(find_column(not_yet_found, name) or name)
+    return respelled
+
+
+def _check_unique(path: Path, header: list[str]) -> None:
+    for name in header:
+        if name and header.count(name) > 1:
+            raise UserError(f"{path} has two columns named {name}.")
+
+
+def _length_without_blank_end(cells: list[str]) -> int:
+    length = len(cells)
+    while length > 0 and not cells[length - 1]:
+        length -= 1
+    return length
+
+
 def _header_index(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
-    """The first of the rows with the most wanted names, or else with the most cells."""
-    keys = set(map(_column_key, wanted))
-    found = [len(keys & set(map(_column_key, row))) for row in rows]
-    ranks = found if any(found) else [sum(map(bool, row)) for row in rows]
-    return ranks.index(max(ranks))
+    """The index of the first row with the most wanted names. If no row has any, the filled cells count."""
+    wanted_keys = {_column_key(name) for name in wanted}
+    counts = []
+    for row in rows:
+        keys = {_column_key(cell) for cell in row}
+        counts.append(len(keys & wanted_keys))
+    if not any(counts):
+        counts = [len(row) - row.count("") for row in rows]
+    return counts.index(max(counts))
 
 
-def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-    """Each row from the header on, with its line number."""
+def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[NumberedRow]:
+    """Each row from the header on."""
     lines = read_text(path).split("\n")
-    start = _header_index([re.split(f'[{SEPARATORS}"]', line[:10_000]) for line in lines[:TITLE_LINES]], wanted)
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(SEPARATORS)
-    separator = sniffer.sniff(lines[start][:10_000].replace('"', "").replace("'", "") + ",", SEPARATORS).delimiter
+    # The separator is told from the header, so the header is found by splitting at any of them.
+    first_rows = [re.split(f'[{SEPARATORS}"]', line[:HEADER_CHARACTERS]) for line in lines[:TITLE_LINES]]
+    start = _header_index(first_rows, wanted)
+    separator = _separator(lines[start])
     body = "\n".join(lines[start:])
+
     # A file with tabs is often written with no quoting at all, so that a cell can start with a quotation mark.
-    unquoted = separator == "\t" and re.search(r'(?m)(?:^|\t)"(?=[^"])(?:(?:[^"\t]|"")*+(?:"[^"\t\n]|\t|\Z))', body)
-    quoting: Any = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    is_unquoted = separator == "\t" and STRAY_QUOTE_IN_TSV.search(body)
+    quoting: Any = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
     reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting)
     try:
         for cells in reader:
@@ -98,34 +151,59 @@ def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, list[str
         raise UserError(f"{path}, line {start + reader.line_num}: {error}.") from error
 
 
+def _separator(header: str) -> str:
+    """The character between the header's names; a comma if it has only one."""
+    sample = header[:HEADER_CHARACTERS].replace('"', "").replace("'", "")
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(SEPARATORS)
+    return sniffer.sniff(sample + ",", SEPARATORS).delimiter
+
+
 def _swallows_rows(cells: list[str], separator: str) -> bool:
-    """Whether a cell of several lines goes on with what looks like a row: an id like this one's, and separators."""
-
-    def shape(text: str) -> str:
-        return re.sub(r"\d+", "0", re.sub(r"[^\W\d]+", "a", text))
-
-    later = [(index, line) for index, cell in enumerate(cells) if "\n" in cell for line in cell.split("\n")[1:]]
-    return any(
-        line.count(separator) >= index > 0 and "0" in shape(cells[0]) == shape(line.partition(separator)[0])
-        for index, line in later
-    )
+    """Whether a cell of several lines goes on with what looks like a row: an id like this row's, and separators."""
+    for column, cell in enumerate(cells[1:], 1):
+        for line in cell.split("\n")[1:]:
+            first_field = line.partition(separator)[0]
+            if line.count(separator) >= column and _are_similar_ids(cells[0], first_field):
+                return True
+    return False
 
 
-def _spreadsheet_rows(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-    """Each row from the header on, with its number, of the one sheet that has wanted columns."""
+def _are_similar_ids(first: str, second: str) -> bool:
+    """Whether both have digits, and letters and digits in the same order, as `clip_7` and `video_12` do."""
+
+    def pattern(text: str) -> str:
+        letters_as_a = re.sub(r"[^\W\d]+", "a", text)
+        return re.sub(r"\d+", "0", letters_as_a)
+
+    return "0" in pattern(first) and pattern(first) == pattern(second)
+
+
+def _spreadsheet_rows(path: Path, wanted: Sequence[str]) -> Iterator[NumberedRow]:
+    """Each row from the header on, of the one sheet that has most of the wanted columns."""
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(read_bytes(path)))
         sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
     except CalamineError as error:
         raise UserError(f"{path} is damaged, or is not a spreadsheet: {error}.") from error
     tables = {}
+    counts = {}
     for name, sheet in sheets.items():
-        rows = [[str(int(c) if isinstance(c, float) and c.is_integer() else c) for c in row] for row in sheet]
+        rows = [[_cell_text(value) for value in row] for row in sheet]
         if rows:
             start = _header_index(rows[:TITLE_LINES], wanted)
             tables[name] = list(enumerate(rows, 1))[start:]
-    found = {name: len(set(_respell(rows[0][1], wanted)) & set(wanted)) for name, rows in tables.items()}
-    best = [name for name, count in found.items() if count == max(found.values())]
-    if len(best) > 1 and found[best[0]]:
+            counts[name] = len(set(_respell(rows[start], wanted)) & set(wanted))
+    if not tables:
+        return iter([])
+    most = max(counts.values())
+    best = [name for name, count in counts.items() if count == most]
+    if len(best) > 1 and most > 0:
         raise UserError(f"{path} has these columns on several sheets: {some_of(best)}. Give each its own file.")
-    return iter(tables[best[0]] if best else [])
+    return iter(tables[best[0]])
+
+
+def _cell_text(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)

@@ -13,6 +13,7 @@ from avdialog.errors import UserError
 
 MAX_FILE_BYTES = 512 << 20
 MAX_UTTERANCE_CHARACTERS = 10_000
+GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -28,14 +29,16 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     if encoding is None:
         raise UserError(f"{path} is not a text file.")
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: byte {error.start} is not valid text. Save the file as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def refuse_lfs_pointer(path: Path) -> None:
     """Raise if the file is what git leaves in place of one that Git LFS has not fetched."""
-    if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs."):
+    is_small_file = path.is_file() and path.stat().st_size < 1024
+    if is_small_file and path.read_bytes().startswith(b"version https://git-lfs."):
         raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
@@ -47,7 +50,7 @@ def read_bytes(path: Path, max_bytes: int = MAX_FILE_BYTES) -> bytes:
             raise too_large
         with path.open("rb") as file:
             refuse_lfs_pointer(path)
-            if file.peek(2)[:2] != b"\x1f\x8b":
+            if file.peek(2)[:2] != GZIP_MAGIC:
                 return file.read()
             with gzip.open(file) as unpacked:
                 # Seeking unpacks without keeping, so a huge file is refused in little memory.
@@ -73,6 +76,7 @@ class _SpelledFloat(float):
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object as a dict. A repeated key is an error, where `json` would silently keep its last value."""
     entries = dict(pairs)
     if len(entries) < len(pairs):
         key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
@@ -84,7 +88,8 @@ def read_json(path: Path) -> Any:
     """The file's JSON value; a list of them if it has one on each line."""
     text = read_text(path).rstrip()
     decoder = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=_SpelledFloat, strict=False)
-    values, position = [], 0
+    values = []
+    position = 0
     try:
         while position < len(text):
             while text[position].isspace():
@@ -111,6 +116,7 @@ def as_text(value: Any, place: str) -> str:
     text = value.spelling if isinstance(value, _SpelledFloat) else str(value)
     if len(text) > MAX_UTTERANCE_CHARACTERS:
         raise UserError(f"{place} has {len(text):,} characters; the limit is {MAX_UTTERANCE_CHARACTERS:,}.")
+    # JSON can spell these, but they are no characters, and no tokenizer takes them.
     if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
         raise UserError(f"{place} holds half of a Unicode surrogate pair.")
     return text.replace("\N{NO-BREAK SPACE}", " ")
