@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook
+from avdialog.errors import UserError
+from avdialog.files.columns import TITLE_LINES, check_columns, find_column, header_index, respell
+from avdialog.files.text import read_text
 
-from avdialog.errors import UserError, some_of
-from avdialog.files.text import read_bytes, read_text
+__all__ = ["check_columns", "find_column", "is_table", "read_table", "suffixes"]
 
 CSV_SUFFIXES = {".csv", ".tsv"}
 SPREADSHEET_SUFFIXES = {".xlsx", ".xlsm", ".xls", ".ods"}
 SEPARATORS = "\t;|,"  # a comma comes last, as it may also be part of a column's name
-TITLE_LINES = 20  # the header is looked for in the first so many lines
-HEADER_CHARACTERS = 10_000  # and in so much of each
+HEADER_CHARACTERS = 10_000  # the header is looked for in so much of each line
 
 # A cell of a TSV file that starts with a quotation mark, but is not a quoted cell.
 STRAY_QUOTE_IN_TSV = re.compile(
@@ -53,7 +53,7 @@ def read_table(
     _, written = next(lines, (0, []))
     written = [name.strip() for name in written]
     check_columns(path, written, required)
-    header = _respell(written, wanted)
+    header = respell(written, wanted)
     _check_unique(path, header)
     keys = written if as_written else header
 
@@ -69,41 +69,6 @@ def read_table(
     return rows
 
 
-def find_column(names: Sequence[str], *wanted: str) -> str | None:
-    """The first of the wanted columns that is there, in any case and spacing, as it is spelled among the names."""
-    for candidate in wanted:
-        if candidate and candidate in names:
-            return candidate
-        for name in names:
-            if name and _column_key(name) == _column_key(candidate):
-                return name
-    return None
-
-
-def check_columns(path: Path, names: Sequence[str], required: Sequence[str], advice: str = "") -> None:
-    """Raise if a required column is not among the names. `advice` ends the message."""
-    missing = [name for name in required if not find_column(names, name)]
-    if missing:
-        raise UserError(f"{path} has no column {', '.join(missing)}. Its columns are: {some_of(names, 30)}.{advice}")
-
-
-def _column_key(name: str) -> str:
-    """What all spellings of a column's name share: `Video ID` gives `video_id`."""
-    return "_".join(name.casefold().split())
-
-
-def _respell(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
-    """The columns' names, with each that differs from a wanted one only in case or spacing spelled as that one."""
-    not_yet_found = [name for name in wanted if name not in names]
-    respelled = []
-    for name in names:
-        if name in wanted:
-            respelled.append(name)
-        else:
-            respelled.append(find_column(not_yet_found, name) or name)
-    return respelled
-
-
 def _check_unique(path: Path, header: list[str]) -> None:
     for name in header:
         if name and header.count(name) > 1:
@@ -117,24 +82,12 @@ def _length_without_blank_end(cells: list[str]) -> int:
     return length
 
 
-def _header_index(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
-    """The index of the first row with the most wanted names. If no row has any, the filled cells count."""
-    wanted_keys = {_column_key(name) for name in wanted}
-    counts = []
-    for row in rows:
-        keys = {_column_key(cell) for cell in row}
-        counts.append(len(keys & wanted_keys))
-    if not any(counts):
-        counts = [len(row) - row.count("") for row in rows]
-    return counts.index(max(counts))
-
-
 def _csv_rows(path: Path, wanted: Sequence[str]) -> Iterator[NumberedRow]:
     """Each row from the header on."""
     lines = read_text(path).split("\n")
     # The separator is told from the header, so the header is found by splitting at any of them.
     first_rows = [re.split(f'[{SEPARATORS}"]', line[:HEADER_CHARACTERS]) for line in lines[:TITLE_LINES]]
-    start = _header_index(first_rows, wanted)
+    start = header_index(first_rows, wanted)
     separator = _separator(lines[start])
     body = "\n".join(lines[start:])
 
@@ -180,30 +133,7 @@ def _are_similar_ids(first: str, second: str) -> bool:
 
 
 def _spreadsheet_rows(path: Path, wanted: Sequence[str]) -> Iterator[NumberedRow]:
-    """Each row from the header on, of the one sheet that has most of the wanted columns."""
-    try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(read_bytes(path)))
-        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
-    except CalamineError as error:
-        raise UserError(f"{path} is damaged, or is not a spreadsheet: {error}.") from error
-    tables = {}
-    counts = {}
-    for name, sheet in sheets.items():
-        rows = [[_cell_text(value) for value in row] for row in sheet]
-        if rows:
-            start = _header_index(rows[:TITLE_LINES], wanted)
-            tables[name] = list(enumerate(rows, 1))[start:]
-            counts[name] = len(set(_respell(rows[start], wanted)) & set(wanted))
-    if not tables:
-        return iter([])
-    most = max(counts.values())
-    best = [name for name, count in counts.items() if count == most]
-    if len(best) > 1 and most > 0:
-        raise UserError(f"{path} has these columns on several sheets: {some_of(best)}. Give each its own file.")
-    return iter(tables[best[0]])
+    """Each row from the header on, of the sheet that holds the table."""
+    from avdialog.files.sheets import table_rows  # its libraries are slow to import
 
-
-def _cell_text(value: object) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return str(value)
+    return table_rows(path, wanted)
