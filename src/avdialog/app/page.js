@@ -1,143 +1,254 @@
 // The tab holds the video and the history, so that they outlast the connection and the server.
-// Gradio runs this file with `element` (page.html), `props` (the settings) and `server` (the functions of page.py).
+// Gradio runs this file after requests.js, with `element` (page.html) and `props` (the server's settings).
+
+const UNREACHABLE = "The server cannot be reached. Your video and questions are kept until it is back.";
+const STAGES = {
+  queued: "Waiting for its turn",
+  unreachable: "Waiting for the server",
+  sending: "Sending",
+  uploading: "Uploading the video",
+  waiting: "Waiting for the model, which is busy",
+  reading: "Reading the video",
+  answering: "Answering",
+};
 
 const ui = {}; // the page's elements, by their ids
 for (const node of element.querySelectorAll("[id]")) ui[node.id] = node;
 
-let currentClip = null; // the chosen file, and its path on the server
-let currentTurns = []; // the history, as [question, answer] pairs
-let queue = Promise.resolve(); // requests are made one after another
+let settings = null;
+let current = null; // the conversation about the video that is shown
+let next = null; // the one about a chosen file. It replaces the current one only when the server has opened the file.
 
-function append(parent, tag, properties) {
+function append(parent, tag, properties = {}) {
   const child = Object.assign(document.createElement(tag), properties);
   parent.append(child);
   return child;
 }
 
-function sleep(milliseconds) {
-  return new Promise((resolve) => setTimeout(resolve, milliseconds));
+function scrollToEnd() {
+  ui.chat.scrollTop = ui.chat.scrollHeight;
 }
 
-async function send(clip, message) {
-  const reply = await server.reply({ ...message, video: clip.path });
-  if (!reply) throw new Error("no reply"); // Gradio gives nothing when the connection fails
-  return reply;
+// What is going on
+
+function showSettings(given) {
+  settings = given;
+  ui.name.textContent = settings.model;
+  ui.limit.textContent = settings.megabytes;
+  ui.captioning.hidden = !settings.reads_caption;
 }
 
-// The server's reply, however long it is away. There is none once `isWanted` gives false.
-async function request(clip, message, isWanted) {
-  while (isWanted()) {
-    try {
-      let reply = await send(clip, message);
-      if (reply.absent) {
-        const body = new FormData();
-        body.append("files", clip.file);
-        const response = await fetch("gradio_api/upload", { method: "POST", body });
-        if (!response.ok) return isWanted() ? { problem: await response.text() } : null;
-        [clip.path] = await response.json();
-        reply = await send(clip, message);
-      }
-      ui.problem.textContent = "";
-      return isWanted() ? reply : null;
-    } catch {
-      ui.problem.textContent = "The server cannot be reached. Your video and questions are kept until it is back.";
-      await sleep(1000);
-    }
+function showServer(status) {
+  if (!status) {
+    ui.problem.textContent = UNREACHABLE;
+    return;
   }
-  return null;
+  showSettings(status);
+  clearUnreachable();
 }
 
-function startConversation() {
-  currentTurns = [];
-  ui.chat.textContent = "";
-  ui.problem.textContent = "";
-  ui.moment.hidden = true;
-  ui.seek.hidden = true;
+function clearUnreachable() {
+  if (ui.problem.textContent === UNREACHABLE) ui.problem.textContent = "";
+}
+
+// Fill `box` with a progress bar, and return the function that updates it.
+function progressIn(box) {
+  box.textContent = "";
+  const label = append(box, "span");
+  const bar = append(box, "progress");
+  const started = Date.now();
+  return function showStage(stage, fraction) {
+    if (fraction === undefined) {
+      const seconds = Math.floor((Date.now() - started) / 1000);
+      label.textContent = seconds > 0 ? `${STAGES[stage]}… ${seconds} s` : `${STAGES[stage]}…`;
+      bar.removeAttribute("value");
+    } else {
+      label.textContent = `${STAGES[stage]}… ${Math.floor(100 * fraction)}%`;
+      bar.value = fraction;
+    }
+  };
+}
+
+// Choosing a video
+
+// A clip has the `file`, its `path` on the server, and `opened`, which gives whether the server could open it.
+function newConversation(clip) {
+  return { clip, turns: [], log: append(ui.chat, "div"), queue: Promise.resolve() };
+}
+
+function isAlive(conversation) {
+  return conversation === current || conversation === next;
 }
 
 function chooseFile() {
   const [file] = ui.file.files;
-  if (!file) return;
-  if (file.size > props.megabytes * 1e6) {
-    ui.file.value = "";
-    ui.problem.textContent = `${file.name} is larger than ${props.megabytes} MB.`;
+  if (!file) {
+    showFileName(); // the dialog was cancelled
     return;
   }
-  if (currentClip) ui.caption.value = "";
+  const problem = tooLarge(file, settings.megabytes);
+  if (problem) {
+    refuseFile(problem);
+    return;
+  }
+  ui.problem.textContent = "";
   const clip = { file, path: "" };
-  currentClip = clip;
-  startConversation();
-  ui.warnings.textContent = "";
-  ui.player.hidden = true;
-  ui.unplayable.hidden = true;
-  queue = queue.then(() => showClip(clip));
+  next = newConversation(clip);
+  clip.opened = openClip(clip);
 }
 
-async function showClip(clip) {
-  const reply = await request(clip, {}, () => clip === currentClip);
-  if (!reply) return;
+// The chooser names the video that questions go to, and not one that was refused.
+function showFileName() {
+  const files = new DataTransfer();
+  const conversation = next ?? current;
+  if (conversation) files.items.add(conversation.clip.file);
+  ui.file.files = files.files;
+}
+
+function refuseFile(problem) {
+  ui.problem.textContent = problem;
+  showFileName();
+}
+
+async function openClip(clip) {
+  const isWanted = () => clip === next?.clip;
+  const oldCaption = current ? ui.caption.value : null;
+  const showStage = progressIn(ui.loading);
+  showStage("uploading", 0);
+  ui.loading.hidden = false;
+
+  let reply = await keepCopy(clip);
+  const message = { caption: current ? "" : ui.caption.value };
+  reply ??= await replyTo({ clip, message, isWanted, showStage, showServer });
+  if (!isWanted()) return false;
+
+  clearUnreachable();
+  ui.loading.hidden = true;
   if (reply.problem) {
-    ui.problem.textContent = reply.problem;
-    return;
+    next = null;
+    refuseFile(reply.problem);
+    return false;
   }
+  current = next;
+  next = null;
+  ui.chat.replaceChildren(current.log);
+  if (ui.caption.value === oldCaption) ui.caption.value = ""; // one that was typed meanwhile is the new video's
+  showClip(clip, reply);
+  return true;
+}
+
+// A chosen file only points to the disk, and is lost if it moves or changes there. Gives a problem, or null.
+async function keepCopy(clip) {
+  try {
+    const content = await new Response(clip.file.stream()).blob();
+    clip.file = new File([content], clip.file.name, { type: clip.file.type });
+    return null;
+  } catch {
+    return { problem: `The browser cannot read ${clip.file.name}. It may have moved, or the disk may be full.` };
+  }
+}
+
+function showClip(clip, reply) {
+  showFileName();
+  URL.revokeObjectURL(ui.player.src);
   ui.player.poster = reply.picture;
   ui.player.src = URL.createObjectURL(clip.file);
   ui.player.hidden = false;
+  ui.unplayable.hidden = true;
+  ui.warnings.textContent = reply.warnings.join("\n");
 }
 
 function showWhetherPlayable() {
   const playable = !ui.player.error && ui.player.videoWidth > 0;
   ui.player.controls = playable;
   ui.unplayable.hidden = playable;
+  for (const button of ui.chat.querySelectorAll("button")) button.hidden = !playable;
+}
+
+// Asking
+
+function startAgain() {
+  ui.chat.textContent = "";
+  ui.problem.textContent = "";
+  if (current) current = newConversation(current.clip);
+  if (next) next = newConversation(next.clip);
 }
 
 function submitQuestion(event) {
   event.preventDefault();
-  if (!currentClip) {
+  const conversation = next ?? current;
+  const question = ui.question.value.trim();
+  if (!conversation) {
     ui.problem.textContent = "Upload a video first.";
     return;
   }
-  const question = ui.question.value.trim();
-  if (!question) return;
+  if (!question) {
+    ui.problem.textContent = "Type a question first.";
+    ui.question.focus();
+    return;
+  }
+  if (ui.problem.textContent !== UNREACHABLE) ui.problem.textContent = "";
   ui.question.value = "";
-  append(ui.chat, "p", { className: "question", textContent: question });
-  const bubble = append(ui.chat, "p", { textContent: "…" });
-  ui.chat.scrollTop = ui.chat.scrollHeight;
-  const clip = currentClip;
-  const message = { question, caption: ui.caption.value, history: currentTurns };
-  queue = queue.then(() => answer(clip, message, bubble));
+  ui.chat.append(conversation.log); // below any questions about a file that was refused
+  append(conversation.log, "div", { className: "bubble question", textContent: question });
+  const bubble = append(conversation.log, "div", { className: "bubble pending" });
+  const showStage = progressIn(bubble);
+  showStage("queued");
+  scrollToEnd();
+  // Until the new video is open, the box may still hold the last one's caption.
+  const caption = next ? null : ui.caption.value;
+  conversation.queue = conversation.queue.then(() => ask(conversation, question, caption, bubble, showStage));
 }
 
-async function answer(clip, message, bubble) {
-  const reply = await request(clip, message, () => message.history === currentTurns);
+async function ask(conversation, question, caption, bubble, showStage) {
+  const clip = conversation.clip;
+  if (!(await clip.opened)) {
+    showFailure(bubble, `Not asked, as ${clip.file.name} was not opened.`);
+    return;
+  }
+  const message = { question, caption: caption ?? ui.caption.value, history: conversation.turns };
+  const isWanted = () => isAlive(conversation);
+  const reply = await replyTo({ clip, message, isWanted, showStage, showServer });
   if (!reply) return;
-  bubble.className = reply.problem ? "problem" : "answer";
-  bubble.textContent = reply.problem ?? reply.text;
-  if (reply.truncated) append(bubble, "small", { textContent: "Cut off at the length limit, decode.max_length." });
-  ui.chat.scrollTop = ui.chat.scrollHeight;
-  if (reply.problem) return;
-  message.history.push([message.question, reply.text]);
-  ui.name.textContent = reply.model; // a restart may have changed it
-  ui.warnings.textContent = reply.warnings.join("\n");
-  showSpan(reply);
+  clearUnreachable();
+  if (reply.problem) {
+    showFailure(bubble, reply.problem);
+  } else {
+    conversation.turns.push([question, reply.text]);
+    showAnswer(bubble, reply);
+  }
+  scrollToEnd();
 }
 
-function showSpan(reply) {
-  ui.moment.hidden = !reply.span;
-  ui.seek.hidden = !reply.span || !ui.player.controls;
-  if (!reply.span) return;
-  const [start, end] = reply.span;
-  ui.frame.src = reply.picture;
-  ui.span.textContent = `The answer attended to ${start.toFixed(1)} to ${end.toFixed(1)} s.`;
-  ui.seek.onclick = () => {
+function showFailure(bubble, problem) {
+  bubble.className = "bubble problem";
+  bubble.textContent = problem;
+}
+
+function showAnswer(bubble, reply) {
+  bubble.className = "bubble answer";
+  bubble.textContent = reply.text;
+  if (!reply.text.trim()) append(bubble, "small", { textContent: "The model gave an empty answer." });
+  if (reply.truncated) append(bubble, "small", { textContent: "Cut off at the length limit, decode.max_length." });
+  if (reply.span) showSpan(bubble, reply.span, reply.picture);
+  ui.warnings.textContent = reply.warnings.join("\n");
+}
+
+function showSpan(bubble, [start, end], picture) {
+  const figure = append(bubble, "figure");
+  append(figure, "img", { src: picture, alt: "" });
+  append(figure, "figcaption", { textContent: `Attended to ${start.toFixed(1)} to ${end.toFixed(1)} s` });
+  const button = append(figure, "button", { textContent: "Play from there", hidden: !ui.player.controls });
+  button.onclick = () => {
     ui.player.currentTime = start;
     ui.player.play();
+    ui.player.scrollIntoView({ block: "nearest" }); // on a narrow screen it is above the chat
   };
 }
 
-ui.name.textContent = props.model;
+showSettings(props);
 ui.file.onchange = chooseFile;
 ui.player.onloadedmetadata = showWhetherPlayable;
 ui.player.onerror = showWhetherPlayable;
 ui.form.onsubmit = submitQuestion;
-ui.again.onclick = startConversation;
+ui.again.onclick = startAgain;

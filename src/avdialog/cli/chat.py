@@ -1,12 +1,16 @@
 """The commands that converse about a video: `chat` and `serve`."""
 
+import logging
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
+from avdialog.app.logged import LoggedWarnings
 from avdialog.cli.arguments import add_assistant, chosen_assistant, user_path
 from avdialog.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def chat_arguments(parser: ArgumentParser) -> None:
@@ -25,7 +29,9 @@ def chat_command(args: Namespace) -> None:
     """
     if not args.features and not args.video.is_file():  # before a model is loaded
         raise UserError(f"{args.video} is not a file.")
+    shown = LoggedWarnings("avdialog")
     conversation = chosen_assistant(args).open(args.video, caption=args.caption, summary=args.summary)
+    _show_new_warnings(conversation.warnings, shown)
     interactive = not args.question and sys.stdin.isatty()
     questions = args.question or _input_lines(interactive)
     for question in questions:
@@ -36,12 +42,20 @@ def chat_command(args: Namespace) -> None:
                 raise
             print(f"error: {error}", file=sys.stderr)
             continue
+        _show_new_warnings(conversation.warnings, shown)
         print(" ".join(answer.text.split()), flush=True)  # one line for each answer
         if answer.truncated:
             print("  (cut off at the length limit, decode.max_length)", file=sys.stderr)
         if answer.span:
             start, end = answer.span
             print(f"  (attended to {start:.1f} to {end:.1f} s)", file=sys.stderr)
+
+
+def _show_new_warnings(warnings: list[str], shown: LoggedWarnings) -> None:
+    """Show each warning once, whether or not the conversation has logged it too."""
+    for warning in warnings:
+        if warning not in shown.messages:
+            log.warning("%s", warning)
 
 
 def _input_lines(interactive: bool) -> Iterator[str]:

@@ -1,0 +1,58 @@
+"""An assistant with no model, which a test can hold up. `python -m tests.app.stand_in PORT MB NAME` serves it."""
+
+import sys
+import time
+from pathlib import Path
+
+from avdialog.errors import UserError
+from avdialog.tasks.base import Answer
+
+ONLY_SPEECH = "This model hears only speech."
+
+
+def wait_while(file):
+    while Path(file).exists():
+        time.sleep(0.05)
+
+
+class StandInConversation:
+    def __init__(self, video, caption):
+        self.video = video
+        self.caption = caption
+        self.history = []
+        self.warnings = [ONLY_SPEECH]
+        if "silent" in video.name:
+            self.warnings.append(f"{video} has no sound.")
+
+    def ask(self, question):
+        wait_while("hold answer")
+        if question == "Warn me":
+            self.warnings.append("The history is too long.")
+        if question == "Say nothing":
+            return Answer("")
+        if question == "Break the reply":
+            return Answer("no JSON has this: \ud800")
+        number = len(self.history) + 1
+        text = f"Answer {number} about {self.video.name} {self.caption}".strip()
+        self.history.append((question, text))
+        return Answer(text, (number - 1.0, number - 0.5))
+
+
+class StandIn:
+    reads_caption = True
+
+    def __init__(self, name="stand-in"):
+        self.name = name
+
+    def open(self, video, caption="", summary=""):
+        wait_while("hold video")
+        if "unwelcome" in video.name:
+            raise UserError(f"{video} has no features.")
+        return StandInConversation(video, caption)
+
+
+if __name__ == "__main__":
+    from avdialog.app.page import serve
+
+    port, megabytes, name = sys.argv[1:]
+    serve(lambda: StandIn(name), int(port), round(float(megabytes) * 1e6))
