@@ -61,6 +61,7 @@ class Tab:
 
     def upload(self, path):
         self.choose(path)
+        expect(self.page.locator("#loading")).to_be_hidden()
         expect(self.player).to_be_visible()
 
     def send(self, question):
@@ -129,8 +130,8 @@ def test_each_tab_gets_the_answers_of_its_own_conversation(browser, server, tab,
     assert tab.ask(markup) == answer.text
     expect(tab.questions).to_have_text(["What is it?", markup])
     assert ("Cut off" in tab.answers.last.inner_text()) == answer.truncated
-    expect(tab.page.get_by_role("figure")).to_contain_text("{:.1f} to {:.1f} s".format(*answer.span))
-    tab.page.get_by_role("button", name="Play from").click()
+    expect(tab.answers.last.get_by_role("figure")).to_contain_text("{:.1f} to {:.1f} s".format(*answer.span))
+    tab.answers.last.get_by_role("button", name="Play from").click()
     tab.page.wait_for_function(f"document.querySelector('video').currentTime > {answer.span[0]}")
     assert narrow.page.locator("#page").evaluate(
         "page => page.scrollWidth <= page.clientWidth && page.clientWidth < 390"
@@ -209,8 +210,8 @@ def test_mistakes_are_named_and_the_question_stays(tab, server, tmp_path):
     tab.choose(write(tmp_path / "notes.mp4", "no video"))
     expect(tab.problem).to_contain_text("notes.mp4 is damaged, or is not a video")
     tab.box.press("Enter")
-    expect(tab.page.locator("#chat .problem")).to_contain_text("notes.mp4 is damaged")
-    expect(tab.questions).to_have_text(["What?"])
+    expect(tab.problem).to_have_text("Upload a video first.")
+    expect(tab.box).to_have_value("What?")
 
 
 def test_only_uploads_are_read(tab, server, clip):
