@@ -1,4 +1,4 @@
-"""One video's rows from a `.npy`, `.npz`, `.pt` or HDF5 file."""
+"""One video's features from a `.npy`, `.npz`, `.pt` or HDF5 file."""
 
 import math
 import warnings
@@ -27,7 +27,9 @@ class Location(NamedTuple):
     inside: str | int | None = None
 
     def __str__(self) -> str:
-        return str(self.path) if self.inside is None else f"{self.path} [{self.inside}]"
+        if self.inside is None:
+            return str(self.path)
+        return f"{self.path} [{self.inside}]"
 
 
 def open_hdf5(path: Path) -> Any:
@@ -40,6 +42,7 @@ def open_hdf5(path: Path) -> Any:
 
 
 def read_array(location: Location, key: str | None) -> np.ndarray:
+    """The array as it is stored. `key` names it in a file that holds several."""
     try:
         return _read_array(location, key)
     except UserError:
@@ -54,52 +57,77 @@ def as_rows(array: np.ndarray, place: str, name: str, stream: StreamSettings) ->
         return np.empty((0, stream.width), np.float32)
     if array.dtype.kind not in "fiu":
         raise UserError(f"{place} holds {array.dtype} values, not real numbers.")
-    rows = array.reshape(-1, 1) if stream.width == 1 and array.squeeze().ndim < 2 else np.atleast_2d(array.squeeze())
+
+    rows = array.squeeze()
     if rows.ndim > 2:
         raise UserError(f"{place} has shape {array.shape}; the stream {name} needs [rows, {stream.width}].")
+    if rows.ndim < 2:  # a vector is one row, unless a row is a single number
+        rows = rows.reshape(-1, 1) if stream.width == 1 else rows.reshape(1, -1)
     if stream.columns:
-        rows = rows[:, slice(*stream.columns)]
+        first, end = stream.columns
+        rows = rows[:, first:end]
     if rows.shape[1] != stream.width:
         hint = "It looks transposed." if len(rows) == stream.width else f"See the setting streams.{name}.width."
         raise UserError(f"{place} has rows of width {rows.shape[1]}; the stream {name} has {stream.width}. {hint}")
-    with np.errstate(over="ignore"):
+
+    with np.errstate(over="ignore"):  # what overflows becomes infinite, and is refused next
         rows = rows.astype(np.float32, copy=False)
-    if not (usable := (np.abs(rows) <= MAX_VALUE).all(axis=1)).all():
-        raise UserError(f"{place}: row {usable.argmin()} is not finite, or holds a value past ±{MAX_VALUE:g}.")
+    is_usable = (np.abs(rows) <= MAX_VALUE).all(axis=1)  # false for NaN too
+    if not is_usable.all():
+        raise UserError(f"{place}: row {is_usable.argmin()} is not finite, or holds a value past ±{MAX_VALUE:g}.")
     return rows
 
 
 def _read_array(location: Location, key: str | None) -> np.ndarray:
-    path, inside = location
-    size = path.stat().st_size
-    if size == 0:
+    path = location.path
+    file_bytes = path.stat().st_size
+    if file_bytes == 0:
         return np.empty(0)
     refuse_lfs_pointer(path)
-    if inside is not None:
-        with open_hdf5(path) as file:
-            entry = file["feat"] if isinstance(inside, int) else _pick(file[inside], key, location)
-            _check_size(entry.shape[isinstance(inside, int) :], entry.dtype.itemsize, location)
-            return entry[inside] if isinstance(inside, int) else entry[()]
+    if location.inside is not None:
+        return _read_hdf5(location, key)
     if path.suffix.lower() in (".pt", ".pth"):
         return _read_tensor(location, key)
     with path.open("rb") as file:
-        if not file.peek(2).startswith(b"PK"):
-            return _read_npy(file, size, location)
-        with zipfile.ZipFile(file) as archive:
-            arrays = {i.filename.removesuffix(".npy"): i for i in archive.infolist() if i.filename != RECORD_MEMBER}
-            member = _pick(arrays, key, location)
-            with archive.open(member) as inner:
-                return _read_npy(inner, member.file_size, location)
+        if file.peek(2).startswith(b"PK"):  # a zip archive, whatever its extension
+            return _read_npz(file, key, location)
+        return _read_npy(file, file_bytes, location)
 
 
-def _read_npy(file: IO[bytes], size: int, location: Location) -> np.ndarray:
+def _read_hdf5(location: Location, key: str | None) -> np.ndarray:
+    with open_hdf5(location.path) as file:
+        if isinstance(location.inside, int):
+            all_videos = file["feat"]
+            _check_size(all_videos.shape[1:], all_videos.dtype.itemsize, location)
+            return all_videos[location.inside]
+        entry = _pick(file[location.inside], key, location)
+        _check_size(entry.shape, entry.dtype.itemsize, location)
+        return entry[()]
+
+
+def _read_npz(file: IO[bytes], key: str | None, location: Location) -> np.ndarray:
+    with zipfile.ZipFile(file) as archive:
+        members = {}
+        for member in archive.infolist():
+            if member.filename != RECORD_MEMBER:
+                members[member.filename.removesuffix(".npy")] = member
+        member = _pick(members, key, location)
+        with archive.open(member) as npy_file:
+            return _read_npy(npy_file, member.file_size, location)
+
+
+def _read_npy(file: IO[bytes], file_bytes: int, location: Location) -> np.ndarray:
+    """The array, once its header has been checked: numpy allocates whatever a header claims."""
     npy = np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
+    if npy.read_magic(file) == (1, 0):
+        shape, _, dtype = npy.read_array_header_1_0(file)
+    else:
+        shape, _, dtype = npy.read_array_header_2_0(file)
     if dtype.hasobject:
         raise UserError(f"{location} holds pickled objects, not numbers.")
-    if _check_size(shape, dtype.itemsize, location) > size - file.tell():
-        raise UserError(f"{location} is cut short: it has {size:,} bytes, too few for an array of shape {shape}.")
+    _check_size(shape, dtype.itemsize, location)
+    if math.prod(shape) * dtype.itemsize > file_bytes - file.tell():
+        raise UserError(f"{location} is cut short: it has {file_bytes:,} bytes, too few for an array of shape {shape}.")
     file.seek(0)
     return npy.read_array(file, allow_pickle=False)
 
@@ -115,11 +143,14 @@ def _read_tensor(location: Location, key: str | None) -> np.ndarray:
     tensor = _pick(loaded, key, location)
     if not isinstance(tensor, torch.Tensor):
         raise UserError(f"{location} holds a {type(tensor).__name__}, not a tensor.")
-    _check_size(tensor.shape, 4, location)
-    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
+    _check_size(tensor.shape, torch.float32.itemsize, location)
+    if tensor.is_floating_point():
+        tensor = tensor.float()  # numpy has no bfloat16
+    return tensor.numpy(force=True)
 
 
 def _pick(container: Any, key: str | None, location: Location) -> Any:
+    """The array named `key`, or the only one. `container` is a mapping of arrays, or an array itself."""
     if not isinstance(container, Mapping):
         return container
     if key is None and len(container) == 1:
@@ -129,25 +160,25 @@ def _pick(container: Any, key: str | None, location: Location) -> Any:
     return container[key]
 
 
-def _check_size(shape: tuple[int, ...], item_bytes: int, location: Location) -> int:
-    size = math.prod(shape) * item_bytes
-    if size > MAX_ARRAY_BYTES:
+def _check_size(shape: tuple[int, ...], item_bytes: int, location: Location) -> None:
+    if math.prod(shape) * item_bytes > MAX_ARRAY_BYTES:
         raise UserError(f"{location} claims the shape {tuple(shape)}, past the limit of {MAX_ARRAY_BYTES >> 30} GiB.")
-    return size
 
 
 def resample(rows: np.ndarray, count: int) -> np.ndarray:
+    """`count` evenly spaced rows."""
     return rows[row_indices(len(rows), count)]
 
 
 def row_indices(total: int, count: int) -> np.ndarray:
+    """`count` evenly spaced indices from the first of `total` rows to the last."""
     return np.round(np.linspace(0, total - 1, count)).astype(np.intp)
 
 
 def align(streams: list[np.ndarray], most_rows: int, alignment: str) -> list[np.ndarray]:
-    """Resample a video's streams. One with no rows is absent, and has no part in `shortest`."""
-    counts = [min(len(rows), most_rows) for rows in streams]
+    """Resample a video's streams. One with no rows is absent, and does not count as the shortest."""
+    limit = most_rows
     if alignment == "shortest":
-        least = min(filter(None, counts), default=0)
-        counts = [min(count, least) for count in counts]
-    return [resample(rows, count) for rows, count in zip(streams, counts, strict=True)]
+        lengths = [len(rows) for rows in streams if len(rows)]
+        limit = min([most_rows, *lengths])
+    return [resample(rows, min(len(rows), limit)) for rows in streams]

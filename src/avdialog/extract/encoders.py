@@ -19,56 +19,71 @@ from avdialog.files.hub import from_pretrained, load_weights
 Item = TypeVar("Item")
 
 
-class Found(NamedTuple):
+class ExtractedFeatures(NamedTuple):
     """What an extractor gives for one video."""
 
-    rows: np.ndarray
-    times: np.ndarray | None = None
-    text: str | None = None
+    rows: np.ndarray  # [rows, width]
+    times: np.ndarray | None = None  # the second that each row stands for, if the rows have an order in time
+    text: str | None = None  # a transcript
 
 
 class Extractor(ABC):
-    """A pretrained model that turns a video into a stream's rows, or into a transcript."""
+    """A pretrained model that turns a video into a stream's features, or into a transcript."""
 
-    shaped_by: tuple[str, ...] = ()  # the settings beside `kind` and `model` that change what it gives
+    shaped_by: tuple[str, ...] = ()  # the settings beside `kind` and `model` that change its output
 
     def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
-        self.settings, self.device = settings, device
+        self.settings = settings
+        self.device = device
 
     @abstractmethod
-    def extract(self, video: VideoFile) -> Found: ...
+    def extract(self, video: VideoFile) -> ExtractedFeatures: ...
 
     def batches(self, items: Iterable[Item]) -> Iterator[list[Item]]:
         remaining = iter(items)
-        while batch := list(itertools.islice(remaining, self.settings.batch_size)):
+        while True:
+            batch = list(itertools.islice(remaining, self.settings.batch_size))
+            if not batch:
+                return
             yield batch
 
-    def load_encoder(self, *inputs: str) -> Any:
-        """The part of the model that reads one of `inputs`, without a task's head."""
+    def load_encoder(self, *input_names: str) -> Any:
+        """The part of the model whose input is one of `input_names`, without a task's head."""
         name = self.settings.model
         config = from_pretrained(AutoConfig.from_pretrained, name)
         if type(config) not in MODEL_MAPPING:
-            raise self.unsuited(config)
+            raise self.wrong_model_error(config)
         model_class: Any = MODEL_MAPPING[type(config)]
-        # Classifiers such as ViT's are saved without the pooler that their encoder would add.
-        unpooled = {"add_pooling_layer": False} if takes(model_class.__init__, "add_pooling_layer") else {}
-        model = load_weights(model_class, name, **unpooled)
-        whole = model.get_encoder() if config.is_encoder_decoder else model
-        encoder = getattr(whole, "vision_model", whole)  # of a model of images and text
-        if encoder.main_input_name not in inputs:
-            raise self.unsuited(config)
+
+        options = {}
+        if takes(model_class.__init__, "add_pooling_layer"):
+            # Classifiers such as ViT's are saved without the pooler that their encoder would add.
+            options["add_pooling_layer"] = False
+        encoder = load_weights(model_class, name, **options)
+        if config.is_encoder_decoder:
+            encoder = encoder.get_encoder()
+        if hasattr(encoder, "vision_model"):  # a model of images and text, such as SigLIP
+            encoder = encoder.vision_model
+
+        if encoder.main_input_name not in input_names:
+            raise self.wrong_model_error(config)
         return encoder.to(self.device).eval()
 
-    def unsuited(self, config: Any) -> UserError:
-        kind, name = self.settings.kind, self.settings.model
-        return UserError(f"{name} is a {config.model_type} model, which an extractor of kind {kind} cannot use.")
+    def wrong_model_error(self, config: Any) -> UserError:
+        return UserError(
+            f"{self.settings.model} is a {config.model_type} model, "
+            f"which an extractor of kind {self.settings.kind} cannot use."
+        )
 
 
 def takes(function: Any, parameter: str) -> bool:
+    """Whether the function has a parameter of this name."""
     return parameter in inspect.signature(function).parameters
 
 
 def pooled(output: Any) -> Tensor:
-    """One row for each input: the model's own summary, or else the mean of its states."""
-    summary = getattr(output, "pooler_output", None)
-    return output.last_hidden_state.mean(1) if summary is None else summary.flatten(1)
+    """One vector for each input of a batch: the model's pooler output, or else the mean of its hidden states."""
+    pooler_output = getattr(output, "pooler_output", None)
+    if pooler_output is None:
+        return output.last_hidden_state.mean(1)
+    return pooler_output.flatten(1)

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.extract.encoders import Extractor, Found, pooled, takes
+from avdialog.extract.encoders import Extractor, ExtractedFeatures, pooled, takes
 from avdialog.extract.video import VideoFile
 from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.files.text import read_json
@@ -33,49 +32,64 @@ class Frames(Extractor):
         super().__init__(settings, device)
         self.encoder = self.load_encoder("pixel_values", "pixel_values_videos")
         config = self.encoder.config
-        if any(hasattr(config, key) for key in ("num_frames", "frames_per_clip")) != self.reads_clips:
-            raise self.unsuited(config)
+        is_video_encoder = hasattr(config, "num_frames") or hasattr(config, "frames_per_clip")
+        if is_video_encoder != self.reads_clips:
+            raise self.wrong_model_error(config)
         self.normalise = Normaliser(settings.model)
-        wanted = ("interpolate_pos_encoding", "skip_predictor")  # any size of picture; V-JEPA's encoder alone
+        # The first lets an encoder read any size of picture. The second runs V-JEPA's encoder alone.
+        wanted = ("interpolate_pos_encoding", "skip_predictor")
         self.options = {option: True for option in wanted if takes(self.encoder.forward, option)}
 
-    def extract(self, video: VideoFile) -> Found:
+    def extract(self, video: VideoFile) -> ExtractedFeatures:
         times = video.row_times(self.settings.seconds)
-        rows = []
+        features = []
         for batch in self.batches(self.inputs(video, times)):
-            output = self.encoder(self.normalise(np.stack(batch), self.device), **self.options)
-            rows.append(self.pool(output).cpu().numpy().copy())  # a view would keep all the states in memory
-        return Found(np.concatenate(rows), times)
+            pixels = self.normalise(np.stack(batch), self.device)
+            vectors = self.pool(self.encoder(pixels, **self.options))
+            features.append(vectors.cpu().numpy().copy())  # a view would keep all the hidden states in memory
+        return ExtractedFeatures(np.concatenate(features), times)
 
     def pool(self, output: Any) -> Tensor:
         return pooled(output)
 
     def inputs(self, video: VideoFile, times: np.ndarray) -> Iterator[np.ndarray]:
-        return (clip[0] for clip in self.clips(video, times, 1))
+        """What the encoder reads for each time."""
+        for (frame,) in self.clips(video, times, frames=1):
+            yield frame
 
     def clips(self, video: VideoFile, times: np.ndarray, frames: int, span: float = 1) -> Iterator[np.ndarray]:
         """For each time, frames spread over the share `span` of its stretch: [frames, size, size, 3]."""
-        offsets = ((np.arange(frames) + 0.5) / frames - 0.5) * span * video.seconds / len(times)
-        pictures = video.pictures(time + offset for time in times for offset in offsets)
-        square = self.settings.size, self.settings.size  # squeezed, not cropped, so that the sides are seen too
+        positions = (np.arange(frames) + 0.5) / frames - 0.5  # evenly spread between -1/2 and 1/2
+        offsets = positions * span * video.seconds / len(times)
+        frame_times = (times[:, None] + offsets).ravel()
+        pictures = video.pictures(frame_times)
+        square = (self.settings.size, self.settings.size)  # squeezed, not cropped, so that the sides are seen too
         for _ in times:
-            yield np.stack([np.asarray(picture.resize(square)) for picture in itertools.islice(pictures, frames)])
+            clip = [np.asarray(picture.resize(square)) for picture in itertools.islice(pictures, frames)]
+            yield np.stack(clip)
 
 
 class Differences(Frames):
     """The change over a quarter of each row's stretch, as a picture that is grey where nothing moves."""
 
     def inputs(self, video: VideoFile, times: np.ndarray) -> Iterator[np.ndarray]:
-        return (127.5 + (after / 2 - before / 2) for before, after in self.clips(video, times, 2, span=0.5))
+        for before, after in self.clips(video, times, frames=2, span=0.5):
+            yield 127.5 + (after / 2 - before / 2)
 
     def pool(self, output: Any) -> Tensor:
-        """The patches' means, weighted by how far down and right each lies. An encoder's summary ignores that."""
-        grid = output.last_hidden_state
-        if grid.ndim == 3:  # tokens, with any that are not patches in front
+        """Two means of the patches, weighted by how far down and how far right each lies.
+
+        The encoder's own pooling would lose where the change is, and so the direction of a movement.
+        """
+        grid = output.last_hidden_state  # a convolutional network gives [batch, width, side, side]
+        if grid.ndim == 3:  # a transformer gives [batch, tokens, width], with the patches last
             side = math.isqrt(grid.shape[1])
-            grid = grid[:, -side * side :].mT.unflatten(2, (side, side))
+            patches = grid[:, -side * side :]
+            grid = patches.mT.unflatten(2, (side, side))
         slope = torch.linspace(-3, 3, grid.shape[-1], device=grid.device)  # steep, as the two sides mostly cancel
-        return torch.cat([(grid * slope[:, None]).mean((2, 3)), (grid * slope).mean((2, 3))], 1)
+        vertical = (grid * slope[:, None]).mean((2, 3))
+        horizontal = (grid * slope).mean((2, 3))
+        return torch.cat([vertical, horizontal], 1)
 
 
 class Clips(Frames):
@@ -95,25 +109,28 @@ class Normaliser:
     """
 
     def __init__(self, model: str) -> None:
-        found = from_pretrained(_processor_settings, model)
-        self.resample = found.get("resample")  # Pillow's filter
-        self.mean, self.spread = (torch.tensor(found.get(key) or 0.5) for key in ("image_mean", "image_std"))
+        processor = from_pretrained(_processor_settings, model)
+        self.resample = processor.get("resample")  # Pillow's filter
+        self.mean = torch.tensor(processor.get("image_mean") or 0.5)
+        self.std = torch.tensor(processor.get("image_std") or 0.5)
 
     def __call__(self, pixels: np.ndarray, device: torch.device) -> Tensor:
         values = torch.tensor(pixels, device=device).float() / 255
-        return ((values - self.mean.to(device)) / self.spread.to(device)).movedim(-1, -3)
+        normalised = (values - self.mean.to(device)) / self.std.to(device)
+        return normalised.movedim(-1, -3)
 
 
 def _processor_settings(model: str, **options: Any) -> dict[str, Any]:
     for name in ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"):
-        if path := cached_file(model, name, _raise_exceptions_for_missing_entries=False, **options):
-            found = read_json(Path(path))
-            return found.get("image_processor") or found.get("video_processor") or found
+        path = cached_file(model, name, _raise_exceptions_for_missing_entries=False, **options)
+        if path:
+            content = read_json(Path(path))
+            return content.get("image_processor") or content.get("video_processor") or content
     raise OSError("it has no preprocessor_config.json")
 
 
 class Tower(Extractor):
-    """A video-language model's own tokens for a few frames, which it reads when it is the backbone."""
+    """A video-language model's vision tower on a few frames. The model reads these tokens when it is the backbone."""
 
     shaped_by = ("frames", "size", "pool")
 
@@ -121,24 +138,39 @@ class Tower(Extractor):
         super().__init__(settings, device)
         config = from_pretrained(AutoConfig.from_pretrained, settings.model)
         family = families().get(config.model_type)
-        if not (family and issubclass(family, VideoModel)):
-            raise self.unsuited(config)
-        self.model = load_weights(family.auto_class, settings.model, dtype="auto").model  # as stored, to save memory
-        for name in LANGUAGE_MODELS & dict(self.model.named_children()).keys():
-            delattr(self.model, name)
-        self.watch = partial(family.watch, self.model.to(device, torch.float32))
+        if family is None or not issubclass(family, VideoModel):
+            raise self.wrong_model_error(config)
+        self.encode_video = family.encode_video
+
+        # To save memory, the weights keep their stored precision until the language model is dropped.
+        self.model = load_weights(family.auto_class, settings.model, dtype="auto").model
+        for name, _ in list(self.model.named_children()):
+            if name in LANGUAGE_MODELS:
+                delattr(self.model, name)
+        self.model.to(device, torch.float32)
         self.normalise = Normaliser(settings.model)
 
-    def extract(self, video: VideoFile) -> Found:
-        times, square = video.even_times(self.settings.frames), (self.settings.size, self.settings.size)
-        frames = [np.asarray(picture.resize(square, self.normalise.resample)) for picture in video.pictures(times)]
-        grid, closing = self.watch(self.normalise(np.stack(frames), self.device))
+    def extract(self, video: VideoFile) -> ExtractedFeatures:
+        frame_times = video.even_times(self.settings.frames)
+        square = (self.settings.size, self.settings.size)
+        frames = []
+        for picture in video.pictures(frame_times):
+            frames.append(np.asarray(picture.resize(square, self.normalise.resample)))
+        pixels = self.normalise(np.stack(frames), self.device)
+        grid, closing_tokens = self.encode_video(self.model, pixels)  # [moments, side, side, width]
+
         side = math.ceil(grid.shape[1] / self.settings.pool)
-        rows = F.adaptive_avg_pool2d(grid.movedim(-1, 1), side).movedim(1, -1).flatten(0, 2)
-        times = np.repeat([group.mean() for group in np.array_split(times, len(grid))], side * side)
-        if closing is not None:
-            rows, times = torch.cat([rows, closing]), np.pad(times, (0, len(closing)), "edge")
-        return Found(rows.half().cpu().numpy(), times)  # more digits than training in bfloat16 keeps
+        pooled_grid = F.adaptive_avg_pool2d(grid.movedim(-1, 1), side).movedim(1, -1)
+        tokens = pooled_grid.flatten(0, 2)
+
+        # A moment is one frame, or for Qwen's models two.
+        moment_times = [group.mean() for group in np.array_split(frame_times, len(grid))]
+        times = np.repeat(moment_times, side * side)
+        if closing_tokens is not None:
+            tokens = torch.cat([tokens, closing_tokens])
+            times = np.pad(times, (0, len(closing_tokens)), "edge")
+        # float16 has more digits than training in bfloat16 keeps.
+        return ExtractedFeatures(tokens.half().cpu().numpy(), times)
 
 
 MOST_OBJECTS = 36
@@ -156,44 +188,64 @@ class Objects(Extractor):
         super().__init__(settings, device)
         self.sam = self.load_encoder("pixel_values")
         if self.sam.config.model_type != "sam":
-            raise self.unsuited(self.sam.config)
+            raise self.wrong_model_error(self.sam.config)
+        self.side = self.sam.config.vision_config.image_size
         self.normalise = Normaliser(settings.model)
 
-    def extract(self, video: VideoFile) -> Found:
+    def extract(self, video: VideoFile) -> ExtractedFeatures:
+        # SAM reads a square: the picture is scaled to fit, and padded on the right or below.
         (picture,) = video.pictures([video.seconds / 2])
-        side = self.sam.config.vision_config.image_size
-        width, height = (max(1, round(length * side / max(picture.size))) for length in picture.size)
+        width = max(1, round(picture.width * self.side / max(picture.size)))
+        height = max(1, round(picture.height * self.side / max(picture.size)))
         pixels = self.normalise(np.asarray(picture.resize((width, height))), self.device)
-        embeddings = self.sam.get_image_embeddings(F.pad(pixels, (0, side - width, 0, side - height))[None])
+        padded = F.pad(pixels, (0, self.side - width, 0, self.side - height))
+        embeddings = self.sam.get_image_embeddings(padded[None])
 
         steps = (torch.arange(self.settings.points, device=self.device) + 0.5) / self.settings.points
-        masks, qualities = [], []
-        for points in torch.cartesian_prod(steps * width, steps * height).split(self.settings.batch_size):
-            output = self.sam(image_embeddings=embeddings, input_points=points[None, :, None], multimask_output=True)
-            logits, quality = output.pred_masks.flatten(0, 2), output.iou_scores.flatten()
-            scale = logits.shape[-1] / side
-            logits[:, max(1, round(height * scale)) :] = logits[:, :, max(1, round(width * scale)) :] = -torch.inf
-            stability = (logits > 1).sum((1, 2)) / (logits > -1).sum((1, 2)).clamp(min=1)
-            good = (quality >= LEAST_QUALITY) & (stability >= LEAST_STABILITY) & (logits > 0).flatten(1).any(1)
-            masks.append(logits[good] > 0)
-            qualities.append(quality[good])
-        return Found(pool(distinct(torch.cat(masks), torch.cat(qualities)), embeddings[0]).cpu().numpy())
+        point_grid = torch.cartesian_prod(steps * width, steps * height)
+        masks = []
+        qualities = []
+        for points in point_grid.split(self.settings.batch_size):
+            good_masks, their_qualities = self._masks_at(points, embeddings, width, height)
+            masks.append(good_masks)
+            qualities.append(their_qualities)
+        objects = distinct(torch.cat(masks), torch.cat(qualities))
+        return ExtractedFeatures(pool(objects, embeddings[0]).cpu().numpy())
+
+    def _masks_at(self, points: Tensor, embeddings: Tensor, width: int, height: int) -> tuple[Tensor, Tensor]:
+        """The good masks that SAM finds when it is prompted with each point, and their qualities."""
+        output = self.sam(image_embeddings=embeddings, input_points=points[None, :, None], multimask_output=True)
+        logits = output.pred_masks.flatten(0, 2)
+        quality = output.iou_scores.flatten()
+
+        # The padding is no part of any object.
+        scale = logits.shape[-1] / self.side
+        logits[:, max(1, round(height * scale)) :] = -torch.inf
+        logits[:, :, max(1, round(width * scale)) :] = -torch.inf
+
+        masks = logits > 0
+        stability = (logits > 1).sum((1, 2)) / (logits > -1).sum((1, 2)).clamp(min=1)
+        has_area = masks.flatten(1).any(1)
+        good = (quality >= LEAST_QUALITY) & (stability >= LEAST_STABILITY) & has_area
+        return masks[good], quality[good]
 
 
 def distinct(masks: Tensor, qualities: Tensor) -> Tensor:
-    """The best masks [n, height, width], leaving out each that repeats a better one."""
+    """Non-maximum suppression: the best masks [n, height, width], without any that repeats a better one."""
     masks = masks[qualities.argsort(descending=True, stable=True)]
     flat = masks.flatten(1).float()
-    shared, areas = flat @ flat.T, flat.sum(1)
-    overlap = (shared / (areas[:, None] + areas - shared)).cpu()
+    intersections = flat @ flat.T
+    areas = flat.sum(1)
+    iou = (intersections / (areas[:, None] + areas - intersections)).cpu()
     kept: list[int] = []
     for index in range(len(masks)):
-        if not (overlap[index, kept] > MOST_OVERLAP).any():
+        if not (iou[index, kept] > MOST_OVERLAP).any():
             kept.append(index)
     return masks[kept[:MOST_OBJECTS]]
 
 
 def pool(masks: Tensor, embeddings: Tensor) -> Tensor:
     """The mean of the embeddings [width, side, side] under each mask."""
-    weights = F.adaptive_avg_pool2d(masks[:, None].float(), embeddings.shape[-1]).flatten(1)
-    return weights / weights.sum(1, keepdim=True) @ embeddings.flatten(1).T
+    coverage = F.adaptive_avg_pool2d(masks[:, None].float(), embeddings.shape[-1]).flatten(1)
+    weights = coverage / coverage.sum(1, keepdim=True)
+    return weights @ embeddings.flatten(1).T

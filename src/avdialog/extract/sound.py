@@ -10,46 +10,67 @@ from transformers import AutoConfig, AutoFeatureExtractor, GenerationConfig, Whi
 from transformers.modeling_outputs import BaseModelOutput
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.extract.encoders import Extractor, Found, pooled
+from avdialog.extract.encoders import Extractor, ExtractedFeatures, pooled
 from avdialog.extract.video import VideoFile
 from avdialog.files.hub import from_pretrained, load_tokenizer, load_weights
 
 SHORTEST_SECONDS = 0.25  # an encoder's convolutions need some input; less is padded with silence
-# Whisper makes words up for a window with no speech, so it gets none that is silent, or that it doubts this much.
-SILENCE, NO_SPEECH = 1e-3, 0.6
 WINDOW_TOKENS = 224  # more than anyone says in 30 s
+
+# Whisper makes words up for a window with no speech, so such windows are left out.
+SILENCE = 1e-3  # the peak amplitude up to which a window is silent
+NO_SPEECH = 0.6  # the probability of Whisper's no-speech token from which a window has no speech
 
 
 class Sound(Extractor):
-    """An audio encoder on each row's stretch. Whisper reads many stretches at once, and its states are shared out."""
+    """An audio encoder on each row's stretch of time.
+
+    Whisper always reads a window of 30 s, so it gets many stretches at once, and its states are averaged over each.
+    """
 
     shaped_by = ("seconds",)
 
     def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
         super().__init__(settings, device)
         self.encoder = self.load_encoder("input_features", "input_values")
-        self.prepare: Any = from_pretrained(AutoFeatureExtractor.from_pretrained, settings.model)
+        self.processor: Any = from_pretrained(AutoFeatureExtractor.from_pretrained, settings.model)
+        self.rate = self.processor.sampling_rate
+        self.whisper_samples = getattr(self.processor, "n_samples", 0)  # 0 for other encoders
 
-    def extract(self, video: VideoFile) -> Found:
-        rate, whisper_samples = self.prepare.sampling_rate, getattr(self.prepare, "n_samples", 0)
+    def extract(self, video: VideoFile) -> ExtractedFeatures:
         times = video.row_times(self.settings.seconds)
-        stretch = max(1, round(video.seconds / len(times) * rate))
-        length = stretch * max(1, whisper_samples // stretch)
-        rows = []
-        for windows in self.batches(in_windows(video.sound(rate), length)):
-            padded = [np.pad(w, (0, max(length, int(SHORTEST_SECONDS * rate)) - len(w))) for w in windows]
-            inputs = self.prepare(padded, sampling_rate=rate, return_tensors="pt")
-            output = self.encoder(inputs[self.encoder.main_input_name].to(self.device))
-            if not whisper_samples:
-                rows += list(pooled(output).cpu().numpy())
-                continue
-            for window, states in zip(windows, output.last_hidden_state.cpu().numpy(), strict=True):
-                per_sample = len(states) / whisper_samples
-                for start in range(0, len(window), stretch):
-                    end = min(start + stretch, len(window))
-                    rows.append(states[int(start * per_sample) : int(end * per_sample) + 1].mean(0))
-        rows = rows[: len(times)]
-        return Found(np.stack(rows) if rows else np.empty((0, 0), np.float32), times[: len(rows)])
+        stretch_samples = max(1, round(video.seconds / len(times) * self.rate))
+        stretches_per_window = max(1, self.whisper_samples // stretch_samples)
+        window_samples = stretch_samples * stretches_per_window
+
+        features: list[np.ndarray] = []
+        for windows in self.batches(in_windows(video.sound(self.rate), window_samples)):
+            output = self._encode(windows, window_samples)
+            if self.whisper_samples:
+                for window, states in zip(windows, output.last_hidden_state.cpu().numpy(), strict=True):
+                    features.extend(self._stretch_means(states, len(window), stretch_samples))
+            else:
+                features.extend(pooled(output).cpu().numpy())
+
+        if not features:
+            return ExtractedFeatures(np.empty((0, 0), np.float32), times[:0])
+        count = min(len(features), len(times))  # the sound may end before or after the last stretch does
+        return ExtractedFeatures(np.stack(features[:count]), times[:count])
+
+    def _encode(self, windows: list[np.ndarray], window_samples: int) -> Any:
+        length = max(window_samples, int(SHORTEST_SECONDS * self.rate))
+        padded = [np.pad(window, (0, length - len(window))) for window in windows]
+        inputs = self.processor(padded, sampling_rate=self.rate, return_tensors="pt")
+        return self.encoder(inputs[self.encoder.main_input_name].to(self.device))
+
+    def _stretch_means(self, states: np.ndarray, samples: int, stretch_samples: int) -> Iterator[np.ndarray]:
+        """The mean of Whisper's states over each stretch of a window that holds so many samples."""
+        states_per_sample = len(states) / self.whisper_samples
+        for start in range(0, samples, stretch_samples):
+            end = min(start + stretch_samples, samples)
+            first_state = int(start * states_per_sample)
+            last_state = int(end * states_per_sample)
+            yield states[first_state : last_state + 1].mean(0)
 
 
 class Speech(Extractor):
@@ -59,54 +80,78 @@ class Speech(Extractor):
         super().__init__(settings, device)
         config = from_pretrained(AutoConfig.from_pretrained, settings.model)
         if config.model_type != "whisper":
-            raise self.unsuited(config)
+            raise self.wrong_model_error(config)
         self.whisper = load_weights(WhisperForConditionalGeneration, settings.model).to(device)
-        # Apart, as the weights may be cached without it, and the library would then make one up.
+        # Loaded apart: the weights may be cached without it, and the library would then make one up.
         self.whisper.generation_config = from_pretrained(GenerationConfig.from_pretrained, settings.model)
-        self.prepare: Any = from_pretrained(AutoFeatureExtractor.from_pretrained, settings.model)
+        self.processor: Any = from_pretrained(AutoFeatureExtractor.from_pretrained, settings.model)
         self.tokenizer = load_tokenizer(settings.model)
-        # Distilling leaves a decoder that always hears speech.
-        distilled = config.decoder_layers < config.encoder_layers and settings.model != settings.speech_detector
-        whole = settings.model_copy(update={"model": settings.speech_detector})
-        self.detector = Speech(whole, device) if distilled else self
 
-    def extract(self, video: VideoFile) -> Found:
-        prepare, texts = self.prepare, []
-        windows = in_windows(video.sound(prepare.sampling_rate), prepare.n_samples, pause=prepare.sampling_rate // 10)
-        for batch in self.batches(window for window in windows if np.abs(window).max() > SILENCE):
-            states = self._encode(batch)
-            heard = states if self.detector is self else self.detector._encode(batch)
-            if len(spoken := states[self.detector._chance_of_no_speech(heard) < NO_SPEECH]):
-                ids = self.whisper.generate(encoder_outputs=BaseModelOutput(spoken), max_new_tokens=WINDOW_TOKENS)
-                texts += self.tokenizer.batch_decode(ids, skip_special_tokens=True)
-        worded = (text for text in texts if any(map(str.isalnum, text)))  # for a hum it may write a row of dots
-        return Found(np.empty((0, 0), np.float32), text=" ".join(" ".join(worded).split()))
+        # A distilled Whisper never predicts the no-speech token, so a whole one does that for it.
+        self.detector: Speech = self
+        is_distilled = config.decoder_layers < config.encoder_layers
+        if is_distilled and settings.model != settings.speech_detector:
+            self.detector = Speech(settings.model_copy(update={"model": settings.speech_detector}), device)
+
+    def extract(self, video: VideoFile) -> ExtractedFeatures:
+        rate = self.processor.sampling_rate
+        windows = in_windows(video.sound(rate), self.processor.n_samples, pause=rate // 10)
+        audible = (window for window in windows if np.abs(window).max() > SILENCE)
+        words = []
+        for batch in self.batches(audible):
+            for text in self._transcribe(batch):
+                if any(character.isalnum() for character in text):  # for a hum it may write a row of dots
+                    words += text.split()
+        return ExtractedFeatures(np.empty((0, 0), np.float32), text=" ".join(words))
+
+    def _transcribe(self, windows: list[np.ndarray]) -> list[str]:
+        """The text of each window that has speech."""
+        states = self._encode(windows)
+        detector_states = states if self.detector is self else self.detector._encode(windows)
+        has_speech = self.detector._no_speech_probability(detector_states) < NO_SPEECH
+        if not has_speech.any():
+            return []
+        ids = self.whisper.generate(encoder_outputs=BaseModelOutput(states[has_speech]), max_new_tokens=WINDOW_TOKENS)
+        return self.tokenizer.batch_decode(ids, skip_special_tokens=True)
 
     def _encode(self, windows: list[np.ndarray]) -> Tensor:
-        inputs = self.prepare(windows, sampling_rate=self.prepare.sampling_rate, return_tensors="pt").to(self.device)
-        return self.whisper.get_encoder()(inputs.input_features).last_hidden_state
+        inputs = self.processor(windows, sampling_rate=self.processor.sampling_rate, return_tensors="pt")
+        return self.whisper.get_encoder()(inputs.input_features.to(self.device)).last_hidden_state
 
-    def _chance_of_no_speech(self, states: Tensor) -> Tensor:
-        """The probability that Whisper's first token says that a window has no speech."""
-        tokens = self.whisper.generation_config
-        start = torch.full((len(states), 1), tokens.decoder_start_token_id, device=self.device)
+    def _no_speech_probability(self, states: Tensor) -> Tensor:
+        """For each window, the probability that Whisper's first token is the one for no speech."""
+        config = self.whisper.generation_config
+        no_speech_id = config.no_timestamps_token_id - 1  # the configuration names only its neighbour
+        start = torch.full((len(states), 1), config.decoder_start_token_id, device=self.device)
         logits = self.whisper(encoder_outputs=(states,), decoder_input_ids=start).logits[:, 0]
-        return logits.softmax(-1)[:, tokens.no_timestamps_token_id - 1]
+        return logits.softmax(-1)[:, no_speech_id]
 
 
 def in_windows(pieces: Iterable[np.ndarray], length: int, pause: int = 0) -> Iterator[np.ndarray]:
-    """Windows of `length` samples, and what is left. With `pause`, each ends at a quiet stretch that long."""
-    held: list[np.ndarray] = []
+    """Windows of `length` samples, and then what is left.
+
+    With `pause`, a window ends a little earlier, in a quiet stretch of so many samples, so that no word is cut in two.
+    """
+    buffered: list[np.ndarray] = []
     count = 0
     for piece in pieces:
-        held.append(piece)
+        buffered.append(piece)
         count += len(piece)
         while count >= length:
-            samples, end = np.concatenate(held), length
-            if pause:  # so that no word is cut in two
-                starts = range(length - pause, length * 5 // 6, -pause)
-                end = min(starts, key=lambda start: np.abs(samples[start : start + pause]).sum()) + pause // 2
+            samples = np.concatenate(buffered)
+            end = _quietest_point(samples[:length], pause) if pause else length
             yield samples[:end]
-            held, count = [samples[end:]], count - end
+            buffered = [samples[end:]]
+            count -= end
     if count:
-        yield np.concatenate(held)
+        yield np.concatenate(buffered)
+
+
+def _quietest_point(window: np.ndarray, pause: int) -> int:
+    """The middle of the quietest `pause` samples in the window's last sixth."""
+
+    def loudness(start: int) -> float:
+        return np.abs(window[start : start + pause]).sum()
+
+    starts = range(len(window) - pause, len(window) * 5 // 6, -pause)
+    return min(starts, key=loudness) + pause // 2

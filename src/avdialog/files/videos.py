@@ -70,3 +70,7 @@ def fingerprint_of(path: Path) -> str:
             return f"{size}-{zlib.crc32(head + file.read()):08x}"
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def is_picture(file: str) -> bool:
+    return file.lower().endswith(PICTURE_SUFFIXES)

@@ -17,9 +17,13 @@ class OneVisionModel(VideoModel):
     layout_class = OneVisionLayout
 
     @staticmethod
-    def watch(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        if pixels.shape[-1] != (size := model.config.vision_config.image_size):
+    def encode_video(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        size = model.config.vision_config.image_size
+        if pixels.shape[-1] != size:
             raise ValueError(f"its size must be {size}")
         (tokens,) = model.get_video_features(pixels[None], return_dict=True).pooler_output
-        side = math.isqrt(len(tokens) // len(pixels))
-        return tokens[:-1].unflatten(0, (len(pixels), side, side)), tokens[-1:]
+        frame_tokens = tokens[:-1]
+        line_break = tokens[-1:]
+        frames = len(pixels)
+        side = math.isqrt(len(frame_tokens) // frames)
+        return frame_tokens.unflatten(0, (frames, side, side)), line_break

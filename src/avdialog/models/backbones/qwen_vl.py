@@ -20,24 +20,42 @@ class QwenVlLayout(VideoLayout):
     marker = "<|vision_start|><|video_pad|><|vision_end|>"
 
     @property
-    def groups(self) -> int:
-        """How many moments the tokens stand for."""
+    def moments(self) -> int:
+        """The number of time steps in the video's tokens. Each covers `temporal_patch_size` frames."""
         return math.ceil(self.frames / self.config.vision_config.temporal_patch_size)
 
     def video_prompt(self, tokens: int, seconds: float) -> str:
         return f"<|vision_start|>{PLACEHOLDER * tokens}<|vision_end|>"
 
     def rotary(self, length: int, slots: np.ndarray, seconds: float) -> np.ndarray:
-        vision, positions = self.config.vision_config, np.tile(np.arange(length), (3, 1))
-        per_second = getattr(vision, "tokens_per_second", None)
-        step = per_second * vision.temporal_patch_size * seconds / self.frames if per_second else 1
-        side = math.isqrt(len(slots) // self.groups)
-        for block in np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1) if len(slots) else ():
-            grid, after = np.indices((len(block) // side**2, side, side)).reshape(3, -1), block[-1] + 1
-            grid[0] = grid[0].astype(np.float32) * np.float32(step)
+        """Multimodal rotary positions (M-RoPE). Text counts up in all three; a video's token is at its (t, y, x)."""
+        positions = np.tile(np.arange(length), (3, 1))
+        if not len(slots):
+            return positions
+        time_step = np.float32(self._time_step(seconds))  # in float32, to round as the library does
+        side = math.isqrt(len(slots) // self.moments)
+
+        # A block is a run of neighbouring slots: the whole video, or for Qwen3-VL one moment.
+        block_starts = np.flatnonzero(np.diff(slots) > 1) + 1
+        for block in np.split(slots, block_starts):
+            moments = len(block) // side**2
+            grid = np.indices((moments, side, side)).reshape(3, -1)
+            grid[0] = grid[0].astype(np.float32) * time_step
             positions[:, block] = positions[0, block[0]] + grid
-            positions[:, after:] += positions[:, block].max() + 1 - positions[0, after]
+
+            # What follows goes on from the block's highest position.
+            following = block[-1] + 1
+            next_position = positions[:, block].max() + 1
+            positions[:, following:] += next_position - positions[0, following]
         return positions
+
+    def _time_step(self, seconds: float) -> float:
+        """How far the position in time advances from one moment to the next."""
+        vision = self.config.vision_config
+        tokens_per_second = getattr(vision, "tokens_per_second", None)  # only Qwen2.5-VL has it
+        if not tokens_per_second:
+            return 1
+        return tokens_per_second * vision.temporal_patch_size * seconds / self.frames
 
 
 class QwenVlModel(VideoModel):
@@ -46,30 +64,44 @@ class QwenVlModel(VideoModel):
 
     @staticmethod
     def frame_size(config: Any) -> int:
-        return 16 * config.vision_config.patch_size * config.vision_config.spatial_merge_size  # it takes any
+        """The model takes frames of any size. This one gives 16 × 16 tokens."""
+        return 16 * config.vision_config.patch_size * config.vision_config.spatial_merge_size
 
     @staticmethod
-    def watch(model: Any, pixels: Tensor) -> tuple[Tensor, None]:
+    def encode_video(model: Any, pixels: Tensor) -> tuple[Tensor, None]:
         vision = model.config.vision_config
-        patch, merge, pair = vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
+        patch = vision.patch_size
+        merge = vision.spatial_merge_size  # a token is merge × merge patches
+        frames_per_moment = vision.temporal_patch_size
         side, left_over = divmod(pixels.shape[-1], patch * merge)
         if left_over:
             raise ValueError(f"its size must be a multiple of {patch * merge}")
-        pixels = torch.cat([pixels, *[pixels[-1:]] * (-len(pixels) % pair)])
-        # A patch's pixels of both frames are one row, and the patches that merge into one token are adjacent.
-        patches = pixels.reshape(-1, pair, 3, side, merge, patch, side, merge, patch).permute(0, 3, 6, 4, 7, 2, 1, 5, 8)
-        grid = torch.tensor([[len(patches), side * merge, side * merge]], device=pixels.device)
-        output = model.get_video_features(patches.flatten(5).flatten(0, 4), grid, return_dict=True)
-        levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]
-        return torch.cat([tokens for (tokens,) in levels], -1).unflatten(0, (-1, side, side)), None
+
+        while len(pixels) % frames_per_moment:  # repeat the last frame to fill the last moment
+            pixels = torch.cat([pixels, pixels[-1:]])
+        moments = len(pixels) // frames_per_moment
+
+        # The tower reads one vector for each patch, with the patches of one token next to each other.
+        # From (moment, frame, colour, token y, patch y, pixel y, token x, patch x, pixel x)
+        # to (moment, token y, token x, patch y, patch x) by (colour, frame, pixel y, pixel x).
+        split = pixels.reshape(moments, frames_per_moment, 3, side, merge, patch, side, merge, patch)
+        patches = split.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).flatten(5).flatten(0, 4)
+        grid = torch.tensor([[moments, side * merge, side * merge]], device=pixels.device)
+        output = model.get_video_features(patches, grid, return_dict=True)
+
+        levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]  # only Qwen3-VL has DeepStack
+        tokens = torch.cat([level for (level,) in levels], -1)
+        return tokens.unflatten(0, (moments, side, side)), None
 
 
 class Qwen3VlLayout(QwenVlLayout):
     def video_prompt(self, tokens: int, seconds: float) -> str:
-        times, pair = self.frame_times(seconds), self.config.vision_config.temporal_patch_size
-        middles = np.pad(times, (0, -len(times) % pair), "edge").reshape(-1, pair).mean(1)
-        moment = super().video_prompt(tokens // self.groups, seconds)
-        return "".join(f"<{time:.1f} seconds>{moment}" for time in middles)
+        frames_per_moment = self.config.vision_config.temporal_patch_size
+        repeated_frames = self.moments * frames_per_moment - self.frames
+        frame_times = np.pad(self.frame_times(seconds), (0, repeated_frames), "edge")
+        moment_times = frame_times.reshape(self.moments, frames_per_moment).mean(1)
+        moment_prompt = super().video_prompt(tokens // self.moments, seconds)
+        return "".join(f"<{time:.1f} seconds>{moment_prompt}" for time in moment_times)
 
 
 class Qwen3VlModel(QwenVlModel):
@@ -85,12 +117,15 @@ class Qwen3VlModel(QwenVlModel):
 
     def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
         hidden, arguments = super().prepare(embeddings, batch, cache)
-        _, *levels = batch.streams[self.layout.video].to(hidden.dtype).split(hidden.shape[-1], -1)
+        features = batch.streams[self.layout.video].to(hidden.dtype)
+        _, *levels = features.split(hidden.shape[-1], -1)  # the first part is the embedding
         return hidden, arguments | {"deepstack": (batch.slots[self.layout.video], levels)}
 
     def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
-        (slots, levels), index = arguments["deepstack"], layer.self_attn.layer_idx
-        hidden = layer(hidden, **{name: value for name, value in arguments.items() if name != "deepstack"})
+        layer_arguments = dict(arguments)
+        slots, levels = layer_arguments.pop("deepstack")
+        hidden = layer(hidden, **layer_arguments)
+        index = layer.self_attn.layer_idx
         if index >= len(levels):
             return hidden
         return hidden.flatten(0, 1).index_add(0, slots, levels[index]).view_as(hidden)

@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
-from transformers.models.smolvlm import processing_smolvlm as words
+from transformers.models.smolvlm import processing_smolvlm
 
 from avdialog.data.vocabulary import PLACEHOLDER
 from avdialog.errors import import_extra
@@ -15,17 +15,21 @@ class SmolVlmLayout(VideoLayout):
     marker = "<video>"
 
     def template(self, tokenizer: Any) -> str:
-        return words.DEFAULT_CHAT_TEMPLATE  # as for its processor, whenever there is a video
+        return processing_smolvlm.DEFAULT_CHAT_TEMPLATE  # its processor uses this one whenever there is a video
 
     def video_prompt(self, tokens: int, seconds: float) -> str:
-        count = import_extra("num2words", "video", "SmolVLM2").num2words(self.frames)
-        text = words.DEFAULT_VIDEO_INTRO.format(frame_count=count, video_duration=timedelta(seconds=int(seconds)))
-        frame = words.get_image_prompt_string(
-            0, 0, tokens // self.frames, "<fake_token_around_image>", PLACEHOLDER, "<global-img>"
+        num2words = import_extra("num2words", "video", "SmolVLM2").num2words
+        text = processing_smolvlm.DEFAULT_VIDEO_INTRO.format(
+            frame_count=num2words(self.frames), video_duration=timedelta(seconds=int(seconds))
         )
+        frame_prompt = processing_smolvlm.get_image_prompt_string(
+            0, 0, tokens // self.frames, "<fake_token_around_image>", PLACEHOLDER, "<global-img>"
+        )  # 0 rows and 0 columns: the frame is not split into tiles
         for time in self.frame_times(seconds):
-            text += words.FRAME_TIMESTAMP_MESSAGE.format(timestamp="{:02}:{:02}".format(*divmod(int(time), 60))) + frame
-        return text + words.DEFAULT_MEDIA_OUTTRO
+            minute, second = divmod(int(time), 60)
+            text += processing_smolvlm.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{minute:02}:{second:02}")
+            text += frame_prompt
+        return text + processing_smolvlm.DEFAULT_MEDIA_OUTTRO
 
 
 class SmolVlmModel(VideoModel):
@@ -33,7 +37,7 @@ class SmolVlmModel(VideoModel):
     layout_class = SmolVlmLayout
 
     @staticmethod
-    def watch(model: Any, pixels: Tensor) -> tuple[Tensor, None]:
+    def encode_video(model: Any, pixels: Tensor) -> tuple[Tensor, None]:
         step = model.config.vision_config.patch_size * model.config.scale_factor
         if pixels.shape[-1] % step:
             raise ValueError(f"its size must be a multiple of {step}")

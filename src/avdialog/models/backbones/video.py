@@ -187,5 +187,5 @@ class VideoModel(CausalModel):
 
     @staticmethod
     @abstractmethod
-    def watch(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+    def encode_video(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens [times, side, side, width] of frames [frames, 3, size, size], and any [n, width] that follow."""

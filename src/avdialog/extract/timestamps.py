@@ -1,0 +1,157 @@
+"""When each packet of a video file is played.
+
+A file's stated length cannot be trusted: a browser's recording states none, and a file that is cut short states too
+much. MPEG recordings may also be joined end to end, each with timestamps of its own. So the packets are scanned once.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+GAP_SECONDS = 0.1  # a shorter jump in the timestamps is rounding
+_JUMP_SECONDS = 10  # a longer one is a join and not a pause, as for the ffmpeg command
+_JOINABLE_FORMATS = ("mpeg", "mpegts")  # their timestamps may start again anywhere
+_EDIT_LIST_ROUNDING = 0.002  # edit lists are rounded, to 1/600 s at worst
+
+
+@dataclass
+class Segment:
+    """A stretch of one stream's packets with no jump in its timestamps. Times are in seconds."""
+
+    stream: int
+    first_packet: int  # counted in its stream
+    first_byte: int
+    last_byte: int
+    start: float = math.inf
+    last_start: float = -math.inf  # of the packet that is played last
+    last_duration: float = 0
+    decoding_time: float = -math.inf  # the latest decoding timestamp (DTS)
+    shift: float = 0  # from its timestamps to the video's
+
+    @property
+    def end(self) -> float:
+        return self.last_start + self.last_duration + self.shift
+
+    def continues_at(self, decoding_time: float) -> bool:
+        return self.decoding_time - GAP_SECONDS < decoding_time < self.last_start + _JUMP_SECONDS
+
+    def add_packet(self, start: float, duration: float) -> None:
+        self.start = min(self.start, start)
+        if (start, duration) > (self.last_start, self.last_duration):
+            self.last_start = start
+            self.last_duration = duration
+
+
+def packets(container: Any, *streams: Any) -> Iterator[Any]:
+    """The packets of these streams, or of all."""
+    for packet in container.demux(*streams):
+        # For a packet with no header of its own, FFmpeg guesses a time from the next, which may be after a join.
+        is_guessed = packet.pos is None and packet.pts is not None and packet.dts is not None
+        if is_guessed and (packet.pts - packet.dts) * packet.time_base > _JUMP_SECONDS:
+            packet.pts = packet.dts + (packet.duration or 0)
+        yield packet
+
+
+def scan_segments(container: Any, file_start: float, frame_seconds: float) -> list[Segment]:
+    """Every stream's segments, timed from `file_start`. A packet that states no duration lasts `frame_seconds`."""
+    may_be_joined = container.format.name in _JOINABLE_FORMATS
+    by_stream: dict[int, list[Segment]] = defaultdict(list)
+    packet_counts = Counter[int]()
+    for packet in packets(container):
+        stream = packet.stream.index
+        number = packet_counts[stream]
+        packet_counts[stream] += 1
+        timestamp = packet.dts if packet.pts is None else packet.pts
+        if not packet.size or timestamp is None or packet.is_discard:  # an edit list discards packets
+            continue
+
+        time = float(timestamp * packet.time_base) - file_start
+        decoding_time = time
+        if packet.dts is not None:
+            decoding_time = float(packet.dts * packet.time_base) - file_start
+        duration = float(packet.duration * packet.time_base) if packet.duration else frame_seconds
+
+        segments = by_stream[stream]
+        previous_byte = segments[-1].last_byte if segments else 0
+        byte = packet.pos or previous_byte
+        if not segments or (may_be_joined and not segments[-1].continues_at(decoding_time)):
+            segments.append(Segment(stream, number, first_byte=byte, last_byte=byte))
+        segment = segments[-1]
+        segment.add_packet(time, duration)
+        segment.last_byte = byte
+        if packet.dts is not None:
+            segment.decoding_time = decoding_time
+
+    all_segments = []
+    for segments in by_stream.values():
+        all_segments += segments
+    return all_segments
+
+
+def close_jumps(segments: list[Segment]) -> None:
+    """Set the segments' shifts, so that each recording begins when the one before it ends."""
+    stream_ends: dict[int, float] = {}
+    for recording in _recordings(segments):
+        # One shift for all its streams keeps picture and sound in step.
+        shift = 0.0
+        if stream_ends:
+            shift = max(stream_ends.values()) - _start_of(recording)
+
+        for segment in recording:
+            segment.shift = shift
+            if segment.stream in stream_ends:
+                previous_end = stream_ends[segment.stream]
+                earliest = previous_end - GAP_SECONDS
+                latest = max(stream_ends.values()) + _JUMP_SECONDS
+                if not earliest < segment.start + shift < latest:  # it jumped while another stream went on
+                    segment.shift = previous_end - segment.start
+            stream_ends[segment.stream] = segment.end
+
+
+def _start_of(recording: list[Segment]) -> float:
+    """The earliest start among each stream's first segment."""
+    starts: dict[int, float] = {}
+    for segment in recording:
+        starts.setdefault(segment.stream, segment.start)
+    return min(starts.values())
+
+
+def _recordings(segments: list[Segment]) -> list[list[Segment]]:
+    """The segments, grouped by the recording that they came from."""
+    # A recording's streams are interleaved, so their ranges of bytes overlap.
+    groups: list[list[Segment]] = []
+    last_byte = -1
+    for segment in sorted(segments, key=lambda segment: segment.first_byte):
+        if segment.first_byte > last_byte:
+            groups.append([])
+        groups[-1].append(segment)
+        last_byte = max(last_byte, segment.last_byte)
+
+    # A very short stream lies in one piece, beside the other streams of its recording.
+    recordings: list[list[Segment]] = []
+    for group in groups:
+        if recordings and _streams_of(recordings[-1]).isdisjoint(_streams_of(group)):
+            recordings[-1] += group
+        else:
+            recordings.append(group)
+    return recordings
+
+
+def _streams_of(segments: list[Segment]) -> set[int]:
+    return {segment.stream for segment in segments}
+
+
+def edit_list_ends(container: Any, segments: list[Segment], file_start: float) -> dict[int, float]:
+    """The end of each stream that an edit list ends within a packet, which FFmpeg gives whole."""
+    if not container.format.name.startswith("mov"):
+        return {}
+    ends = {}
+    for segment in segments:
+        stream = container.streams[segment.stream]
+        end_timestamp = (stream.start_time or 0) + (stream.duration or 0)
+        end = float(end_timestamp * stream.time_base) - file_start
+        if segment.last_start < end < segment.end - _EDIT_LIST_ROUNDING:
+            ends[segment.stream] = end
+    return ends
