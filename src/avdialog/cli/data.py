@@ -1,8 +1,10 @@
 """The commands that prepare a workspace and its data: `init`, `extract` and `preprocess`."""
 
+import logging
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from avdialog.cli.arguments import add_preset, add_trust, chosen_run, preset_settings, user_path
@@ -11,6 +13,8 @@ from avdialog.workspace import write_workspace
 
 if TYPE_CHECKING:
     from avdialog.config.settings import ExtractorSettings, Settings
+
+log = logging.getLogger(__name__)
 
 
 def init_arguments(parser: ArgumentParser) -> None:
@@ -42,35 +46,70 @@ def extract_command(args: Namespace) -> None:
     example, in the video demo's folder:
       avdialog extract new_clip.mp4 --out my_features --streams appearance,sound
     """
-    words = args.videos + args.overrides  # argparse cannot tell them apart
-    args.overrides = [word for word in words if "=" in word and not user_path(word).exists()]
-    places = [user_path(word) for word in words if word not in args.overrides]
-    if not places:
-        raise UserError("Name a video file, or a folder of them.")
+    places, args.overrides = _places_and_overrides(args.videos + args.overrides)
     settings, extractors = _extractors(args)
-    if not extractors:
-        raise UserError(
-            f"{args.run or f'The preset {args.model}'} names no extractors under `extract`; mixer_video does."
-        )
-    names = re.split(r"\s*,\s*", args.streams) if args.streams else list(extractors)
-    if unknown := [name for name in names if name not in extractors]:
-        hint = suggestion(unknown[0], extractors)
-        raise UserError(f"There is no extractor named {unknown[0]}.{hint} There are: {', '.join(extractors)}.")
+    chosen = _chosen_extractors(args, extractors)
 
     from avdialog.extract.extraction import Extraction, extract_to_files
     from avdialog.files.videos import find_videos
     from avdialog.runtime.devices import best_device
 
-    index, shards = args.shard
-    videos = dict(sorted(find_videos(places).items())[index::shards])
+    shard, shard_count = args.shard
+    all_videos = sorted(find_videos(places).items())
+    videos = dict(all_videos[shard::shard_count])
     out = args.out or settings.dataset.features
-    extraction = Extraction({name: extractors[name] for name in names}, best_device(settings.cpu))
-    extracted, skipped, empty, failures = extract_to_files(extraction, videos, out)
-    print(f"{out}: {extracted} extracted, {skipped} done before, {len(failures)} failed.")
-    for name, count in empty.items():
+    outcome = extract_to_files(Extraction(chosen, best_device(settings.cpu)), videos, out)
+
+    print(f"{out}: {outcome.extracted} extracted, {outcome.skipped} done before, {len(outcome.failures)} failed.")
+    for name, count in outcome.empty.items():
         print(f"{name} is empty for {count} of them.")
-    if failures:
-        raise UserError("\n  ".join([f"{len(failures)} of {len(videos)} videos failed:", *failures]))
+    _report_failures(outcome.failures, len(videos), settings)
+
+
+def _places_and_overrides(words: list[str]) -> tuple[list[Path], list[str]]:
+    """The files and folders, and the settings. Both are positional arguments, so argparse cannot tell them apart."""
+    places = []
+    overrides = []
+    for word in words:
+        if "=" in word and not user_path(word).exists():
+            overrides.append(word)
+        else:
+            places.append(user_path(word))
+    if not places:
+        raise UserError("Name a video file, or a folder of them.")
+    return places, overrides
+
+
+def _chosen_extractors(
+    args: Namespace, extractors: Mapping[str, "ExtractorSettings"]
+) -> Mapping[str, "ExtractorSettings"]:
+    """Those of the extractors that --streams names, or all."""
+    if not extractors:
+        owner = args.run or f"The preset {args.model}"
+        raise UserError(f"{owner} names no extractors under `extract`; mixer_video does.")
+    if not args.streams:
+        return extractors
+    names = re.split(r"\s*,\s*", args.streams)
+    for name in names:
+        if name not in extractors:
+            hint = suggestion(name, extractors)
+            raise UserError(f"There is no extractor named {name}.{hint} There are: {', '.join(extractors)}.")
+    return {name: extractors[name] for name in names}
+
+
+def _report_failures(failures: Mapping[str, str], video_count: int, settings: "Settings") -> None:
+    """Raise for the videos that failed. Those that are corrupt in a benchmark's own download get a warning."""
+    from avdialog.tasks.simmc import CORRUPT_SCENES
+
+    is_simmc = settings.dataset.reader == "simmc"
+    unexpected = []
+    for video, message in failures.items():
+        if is_simmc and video in CORRUPT_SCENES:
+            log.warning("%s It is corrupt in SIMMC's own download, so its scene has no features.", message)
+        else:
+            unexpected.append(message)
+    if unexpected:
+        raise UserError("\n  ".join([f"{len(unexpected)} of {video_count} videos failed:", *unexpected]))
 
 
 def _extractors(args: Namespace) -> tuple["Settings", Mapping[str, "ExtractorSettings"]]:

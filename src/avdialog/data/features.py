@@ -1,11 +1,12 @@
-"""Each video's streams: finding their files, reading them, keeping the rows that a model reads, and their origins."""
+"""Each video's features: finding their files, reading them, resampling them for a model, and checking their origins."""
 
 import glob
+import itertools
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,14 +23,22 @@ from avdialog.data.arrays import (
     resample,
 )
 from avdialog.errors import UserError, some_of
-from avdialog.files.extracted import TRANSCRIPT, Origin, Stream, describe_origin, read_record
-from avdialog.files.videos import PICTURE_SUFFIXES, video_key
+from avdialog.files.extracted import TRANSCRIPT, Origin, Record, Stream, check_made_from, describe_origin, read_record
+from avdialog.files.videos import are_different_files, is_file_name, is_on_disk, name_clash, video_key, video_name
 from avdialog.tasks.base import Dialog, names_a_video
 
 log = logging.getLogger(__name__)
 
 
 Origins = dict[str, Origin | None]  # by stream; None for features from elsewhere
+
+
+class _Entry(NamedTuple):
+    """One video's features in a folder or an HDF5 file."""
+
+    place: Path  # that folder or file
+    video: str  # the name as it is spelled there
+    location: Location
 
 
 class StreamFiles:
@@ -41,117 +50,186 @@ class StreamFiles:
         before, _, after = stream.pattern.partition("{video}")
         suffixes = "|".join(map(re.escape, ARRAY_SUFFIXES))
         self._file_name = re.compile(f"{re.escape(before)}(.+?){re.escape(after)}(?i:{suffixes})?")
+
         self.places = self._places(root, for_test)
-        self._found: dict[str, list[tuple[Path, str, Location]]] = {}
+        self._entries: dict[str, list[_Entry]] = {}
         for place in self.places:
-            for video, location in self._list(place):
-                self._found.setdefault(video_key(video), []).append((place, video, location))
+            entries = self._list_folder(place) if place.is_dir() else self._list_hdf5(place)
+            for entry in entries:
+                self._entries.setdefault(video_key(entry.video), []).append(entry)
 
     def find(self, video: str) -> Location | None:
-        if video not in self._found and video.lower().endswith(PICTURE_SUFFIXES):
-            video = PureWindowsPath(video).stem
-        found = self._found.get(video_key(video), [])
-        found = [entry for entry in found if entry[1] == video] or found
-        rivals = [location for place, _, location in found if place == found[0][0]]
-        if len(rivals) > 1:
-            raise UserError(f"The video {video} has two files of {self.name}: {rivals[0]} and {rivals[1]}.")
-        return rivals[0] if rivals else None
+        entries = _closest_spelling(video, self._entries.get(video_key(video), []))
+        if not entries:
+            return None
+        locations = [entry.location for entry in entries if entry.place == entries[0].place]
+        if len(locations) > 1:
+            raise UserError(f"The video {video} has two files of {self.name}: {locations[0]} and {locations[1]}.")
+        return locations[0]
+
+    def has(self, video: str) -> bool:
+        return video_key(video) in self._entries
 
     def _places(self, root: Path, for_test: bool) -> list[Path]:
-        def named(pattern: str | None) -> list[Path]:
-            if not pattern:
-                return []
-            path = str(Path(pattern.replace("{features}", str(root))).expanduser())
-            matches = sorted(map(Path, glob.glob("*".join(map(glob.escape, path.split("*"))))))  # noqa: PTH207
-            if not matches:
-                log.info("%s, named for the stream %s, does not exist.", path, self.name)
-            return matches
-
-        def usual(*endings: str) -> list[Path]:
-            return [root / f"{self.name}{ending}{suffix}" for ending in endings for suffix in ("", *HDF5_SUFFIXES)]
-
-        main, test = named(self.stream.path), named(self.stream.test_path)
+        """The folders and HDF5 files to look in, in order: those that the settings name, then the usual ones."""
+        main = self._named_places(self.stream.path, root)
+        test = self._named_places(self.stream.test_path, root)
         if for_test:
-            places = [*test, *main, *usual("_testset", "", "_all")]
+            places = test + main
+            endings = ["_testset", "", "_all"]
         else:
-            places = [*main, *test, *usual("", "_all", "_testset")]
+            places = main + test
+            endings = ["", "_all", "_testset"]
+        for ending in endings:
+            for suffix in ("", *HDF5_SUFFIXES):
+                places.append(root / f"{self.name}{ending}{suffix}")
         return [place for place in dict.fromkeys(places) if place.exists()]
 
-    def _list(self, place: Path) -> Iterator[tuple[str, Location]]:
-        if place.is_dir():
-            for path in sorted(place.glob("/".join("*" for _ in self.stream.pattern.split("/")))):
-                match = self._file_name.fullmatch(path.relative_to(place).as_posix())
-                is_array = path.suffix.lower() in ARRAY_SUFFIXES or path.suffix == Path(self.stream.pattern).suffix
-                if match and path.suffix and is_array:
-                    yield match[1], Location(path)
-            return
-        with open_hdf5(place) as file:
-            if "ids" in file and "feat" in file:
+    def _named_places(self, setting: str | None, root: Path) -> list[Path]:
+        if not setting:
+            return []
+        path = str(Path(setting.replace("{features}", str(root))).expanduser())
+        pattern = "*".join(glob.escape(part) for part in path.split("*"))  # `*` is the only wildcard
+        matches = sorted(Path(match) for match in glob.glob(pattern))  # noqa: PTH207
+        if not matches:
+            log.info("%s, named for the stream %s, does not exist.", path, self.name)
+        return matches
+
+    def _list_folder(self, folder: Path) -> Iterator[_Entry]:
+        depth = self.stream.pattern.count("/")  # a pattern may have folders, as `{video}/rgb.npy` does
+        pattern_suffix = Path(self.stream.pattern).suffix
+        for path in sorted(folder.glob("*/" * depth + "*")):
+            match = self._file_name.fullmatch(path.relative_to(folder).as_posix())
+            is_array = path.suffix.lower() in ARRAY_SUFFIXES or path.suffix == pattern_suffix
+            if match and path.suffix and is_array:
+                yield _Entry(folder, match[1], Location(path))
+
+    def _list_hdf5(self, path: Path) -> Iterator[_Entry]:
+        with open_hdf5(path) as file:
+            if "ids" in file and "feat" in file:  # NExT-QA's layout: one array for all videos
                 for index, video in enumerate(file["ids"][()].tolist()):
-                    yield video.decode() if isinstance(video, bytes) else str(video), Location(place, index)
-            else:
-                yield from ((m[1], Location(place, key)) for key in file if (m := self._file_name.fullmatch(key)))
+                    name = video.decode() if isinstance(video, bytes) else str(video)
+                    yield _Entry(path, name, Location(path, index))
+                return
+            for key in file:
+                match = self._file_name.fullmatch(key)
+                if match:
+                    yield _Entry(path, match[1], Location(path, key))
+
+
+def _closest_spelling(video: str, entries: list[_Entry]) -> list[_Entry]:
+    """Of the entries with a video's key, those that spell it the same, if any do: `7` is not `007` if both exist."""
+    for spelling in (video, video_name(video)):
+        same = [entry for entry in entries if entry.video == spelling]
+        if same:
+            return same
+    return entries
 
 
 class Features:
     """The streams of one dataset's videos, read one video at a time."""
 
-    def __init__(self, streams: dict[str, StreamSettings], dataset: DatasetSettings, for_test: bool) -> None:
+    def __init__(
+        self,
+        streams: dict[str, StreamSettings],
+        dataset: DatasetSettings,
+        for_test: bool,
+        video_files: Mapping[str, str] = {},
+    ) -> None:
+        """`video_files` has each video's file as the dialogs name it, so that no other's features are read for it."""
         self.streams = streams
         self.root = dataset.features
-        self.files = {
-            name: StreamFiles(name, stream, dataset.features, for_test)
-            for name, stream in streams.items()
-            if dataset.has_stream(name)
-        }
+        self.video_files = video_files
+        self.files: dict[str, StreamFiles] = {}
+        for name, stream in streams.items():
+            if dataset.has_stream(name):
+                self.files[name] = StreamFiles(name, stream, dataset.features, for_test)
+        check_no_shared_features([self])
+        self._warn_of_videos_without_features()
 
     def signature(self, dialog: Dialog) -> list[tuple[str, int, int] | None]:
-        """The names, sizes and times of a video's files."""
-        locations = [None if dialog.features else files.find(dialog.video) for files in self.files.values()]
-        return [location and _file_signature(location) for location in locations]
+        """The names, sizes and times of a video's files: if these are the same, a store is up to date."""
+        signatures = []
+        for files in self.files.values():
+            location = None if dialog.features else files.find(dialog.video)
+            signatures.append(_file_signature(location.path) if location else None)
+        file = self.video_files.get(dialog.video, dialog.video)
+        if self.files and is_file_name(file):  # reading checks that the features are this file's
+            signatures.append((file, 0, 0))
+            signatures.append(_file_signature(Path(file)) if is_on_disk(file) else None)
+        return signatures
 
     def read(self, dialog: Dialog, problems: "Problems", any_width: bool = False) -> list[Stream]:
-        """Every stream's rows; none for a stream that is absent or has a problem."""
-        carried = dialog.features() if dialog.features and self.files else None
+        """Each stream's features of the dialog's video. A stream that is absent or has a problem has no rows."""
+        carried = None  # some readers' dialogs carry their own features
+        if dialog.features and self.files:
+            carried = dialog.features()
+
         streams = []
-        for name, stream in self.streams.items():
-            rows, record = np.empty((0, stream.width), np.float32), None
-            if name in self.files:
-                try:
-                    if carried is not None:
-                        array, place = np.asarray(carried.get(name, rows)), f"{name} of video {dialog.video}"
-                    else:
-                        location = self.files[name].find(dialog.video)
-                        array, place = read_array(location, stream.key) if location else rows, str(location)
-                        record = read_record(location.path) if location else None
-                    if any_width and array.size:
-                        stream = stream.model_copy(update={"width": np.atleast_1d(array.squeeze()).shape[-1]})
-                    rows = as_rows(array, place, name, stream)
-                    if record and record.times is not None and len(record.times) != len(rows):
-                        raise UserError(f"{place} is damaged: it has {len(rows)} rows and {len(record.times)} times.")
-                    if not len(rows) and not stream.optional:
-                        problems.missing.setdefault(name, []).append(dialog.video)
-                except UserError as error:
-                    problems.broken.append(str(error))
-            streams.append(Stream(rows, record))
+        for name, settings in self.streams.items():
+            absent = Stream(np.empty((0, settings.width), np.float32))
+            if name not in self.files:
+                streams.append(absent)
+                continue
+            try:
+                stream, location = self._read_stream(name, dialog.video, carried, any_width)
+            except UserError as error:
+                problems.broken.append(str(error))
+                streams.append(absent)
+                continue
+            if location and stream.record:  # no share of such files is tolerated, so it is not among the problems
+                check_made_from(location.path, stream.record, self.video_files.get(dialog.video, dialog.video))
+            if not len(stream.rows) and not settings.optional:
+                problems.missing.setdefault(name, []).append(dialog.video)
+            streams.append(stream)
         return streams
 
+    def _read_stream(
+        self, name: str, video: str, carried: Mapping[str, np.ndarray] | None, any_width: bool
+    ) -> tuple[Stream, Location | None]:
+        settings = self.streams[name]
+        location = self.files[name].find(video) if carried is None else None
+        array = np.empty(0)
+        record = None
+        place = f"{name} of video {video}"
+        if location:
+            array = read_array(location, settings.key)
+            record = read_record(location.path)
+            place = str(location)
+        elif carried is not None and name in carried:
+            array = np.asarray(carried[name])
+
+        if any_width and array.size:
+            width = np.atleast_1d(array.squeeze()).shape[-1]
+            settings = settings.model_copy(update={"width": width})
+        rows = as_rows(array, place, name, settings)
+        if record and record.times is not None and len(record.times) != len(rows):
+            raise UserError(f"{place} is damaged: it has {len(rows)} rows and {len(record.times)} times.")
+        return Stream(rows, record), location
+
+    def _warn_of_videos_without_features(self) -> None:
+        """Where every stream is optional, a video that has no file at all would otherwise pass unnoticed."""
+        stream_files = self.files.values()
+        if not stream_files or not all(files.stream.optional and files.places for files in stream_files):
+            return
+        without = []
+        for video in self.video_files:
+            if not any(files.has(video) for files in stream_files):
+                without.append(video)
+        if without:
+            log.warning(
+                "%d of %d videos have no features in %s, so the model reads only their text: %s.",
+                *(len(without), len(self.video_files), self.root, some_of(without)),
+            )
+
     def describe(self, problems: "Problems", video_count: int, extractors: Collection[str] = ()) -> str:
-        if any(not any(map(names_a_video, videos)) for videos in problems.missing.values()):
-            return "No column is known to name the videos. Say which does, with dataset.columns.video."
+        """The problems in words, with what to do about them."""
         lines = []
         for name, videos in problems.missing.items():
-            places = ", ".join(map(str, self.files[name].places)) or f"{self.root / name}, which does not exist"
-            advice = (
-                f"To mask the stream for them, set streams.{name}.optional=true."
-                if len(videos) < video_count
-                else f"Are these the right videos? streams.{name}.path and .test_path name other folders."
-            )
-            lines.append(
-                f"{name}: {len(videos)} of {video_count} videos have a missing or empty file ({some_of(videos)}). "
-                f"Looked in {places}. {advice}"
-            )
-        if problems.missing.keys() & extractors:
+            if not any(names_a_video(video) for video in videos):
+                return "No column is known to name the videos. Say which does, with dataset.columns.video."
+            lines.append(self._describe_missing(name, videos, video_count))
+        if any(name in extractors for name in problems.missing):
             lines.append(
                 "A video's name must be its file's. `avdialog extract VIDEOS` makes the features, "
                 "given the same --model or --run."
@@ -163,24 +241,54 @@ class Features:
             lines.extend(f"  {message}" for message in problems.broken[:10])
         return "\n".join(lines)
 
+    def _describe_missing(self, name: str, videos: list[str], video_count: int) -> str:
+        places = ", ".join(str(place) for place in self.files[name].places)
+        if not places:
+            places = f"{self.root / name}, which does not exist"
+        if len(videos) < video_count:
+            advice = f"To mask the stream for them, set streams.{name}.optional=true."
+        else:
+            advice = f"Are these the right videos? streams.{name}.path and .test_path name other folders."
+        return (
+            f"{name}: {len(videos)} of {video_count} videos have a missing or empty file ({some_of(videos)}). "
+            f"Looked in {places}. {advice}"
+        )
+
+
+def check_no_shared_features(splits: Iterable[Features]) -> None:
+    """Refuse two video files, of one split or of several, that would be read from the same features."""
+    claims: dict[Location, list[str]] = {}  # the video files that each place in a features file would stand for
+    for features in splits:
+        for video, file in features.video_files.items():
+            if not is_file_name(file):
+                continue
+            for stream_files in features.files.values():
+                location = stream_files.find(video)
+                if location:
+                    claims.setdefault(location, []).append(file)
+    for files in claims.values():
+        for first, second in itertools.combinations(files, 2):
+            if are_different_files(first, second):
+                raise UserError(name_clash(first, second))
+
 
 class Problems:
     """What is wrong with a split's features, gathered so that all is reported at once."""
 
     def __init__(self) -> None:
-        self.missing: dict[str, list[str]] = {}
-        self.broken: list[str] = []
+        self.missing: dict[str, list[str]] = {}  # the videos that lack each stream
+        self.broken: list[str] = []  # a message for each file that cannot be used
 
     def __len__(self) -> int:
-        return len(self.broken) + sum(map(len, self.missing.values()))
+        return len(self.broken) + sum(len(videos) for videos in self.missing.values())
 
 
-def _file_signature(location: Location) -> tuple[str, int, int] | None:
+def _file_signature(path: Path) -> tuple[str, int, int] | None:
     try:
-        status = location.path.stat()
+        status = path.stat()
     except OSError:  # a dangling link; reading reports it
         return None
-    return f"{location.path.parent.name}/{location.path.name}", status.st_size, status.st_mtime_ns
+    return f"{path.parent.name}/{path.name}", status.st_size, status.st_mtime_ns
 
 
 class Timeline(NamedTuple):
@@ -191,50 +299,70 @@ class Timeline(NamedTuple):
 
 
 class VideoRows(NamedTuple):
-    """The rows of one video that a model reads."""
+    """The features of one video that a model reads, for each stream."""
 
     rows: list[np.ndarray]
-    original_lengths: list[int]
+    original_lengths: list[int]  # the numbers of rows before resampling
     timeline: Timeline | None  # as far as `extract` recorded it
     origins: Origins  # of the streams that the video has
 
 
 def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
     """Resample a video's streams to the rows that a model reads, for a store and a conversation alike."""
-    is_video = [name == settings.video_stream for name in settings.streams]  # a backbone's own tokens are kept whole
-    others = [rows[:0] if whole else rows for (rows, _), whole in zip(streams, is_video, strict=True)]
-    kept = align(others, settings.input.rows, settings.input.alignment)
-    if settings.video_stream:
-        kept[is_video.index(True)] = streams[is_video.index(True)].rows
-    times = [
-        resample(np.array(record.times), len(rows)).tolist() if record and record.times else None
-        for (_, record), rows in zip(streams, kept, strict=True)
-    ]
-    duration = next((record.seconds for _, record in streams if record), None)
-    origins = {
-        name: record.origin if record else None
-        for name, (rows, record) in zip(settings.streams, streams, strict=True)
-        if record or len(rows)
-    }
+    by_name = dict(zip(settings.streams, streams, strict=True))
+    # A video-language backbone's tokens are kept whole, and do not count as the shortest stream.
+    resampled_names = [name for name in by_name if name != settings.video_stream]
+    resampled = align([by_name[name].rows for name in resampled_names], settings.input.rows, settings.input.alignment)
+    kept = {name: stream.rows for name, stream in by_name.items()}
+    kept.update(zip(resampled_names, resampled, strict=True))
+
+    origins: Origins = {}
+    for name, stream in by_name.items():
+        if stream.record:
+            origins[name] = stream.record.origin
+        elif len(stream.rows):
+            origins[name] = None
     if settings.video_stream in origins:
         _check_tower(origins[settings.video_stream], settings)
-    return VideoRows(kept, [len(rows) for rows, _ in streams], Timeline(duration, times) if duration else None, origins)
+
+    rows = list(kept.values())
+    timeline = _recorded_timeline([stream.record for stream in streams], rows)
+    return VideoRows(rows, [len(stream.rows) for stream in streams], timeline, origins)
+
+
+def _recorded_timeline(records: list[Record | None], kept_rows: list[np.ndarray]) -> Timeline | None:
+    durations = [record.seconds for record in records if record]
+    if not durations or not durations[0]:
+        return None
+    row_times: list[list[float] | None] = []
+    for record, rows in zip(records, kept_rows, strict=True):
+        if record and record.times:
+            row_times.append(resample(np.array(record.times), len(rows)).tolist())
+        else:
+            row_times.append(None)
+    return Timeline(durations[0], row_times)
 
 
 def tower_origin(settings: Settings) -> Origin | None:
-    """What the tokens of a video-language backbone must have been made by, with the model by its last name."""
+    """The origin that the tokens of a video-language backbone must have."""
     if not settings.video_stream:
         return None
     tower = settings.extractors[settings.video_stream]
-    return tower.model_dump(include={"kind", "frames", "size", "pool"}) | {"model": Path(tower.model).name}
+    return _without_model_folder(tower.model_dump(include={"kind", "frames", "size", "pool"}) | {"model": tower.model})
 
 
-def _check_tower(found: Origin | None, settings: Settings) -> None:
+def _without_model_folder(origin: Origin) -> Origin:
+    """The origin with only the last part of the model's name, so that the model may move."""
+    return origin | {"model": Path(origin["model"]).name}
+
+
+def _check_tower(origin: Origin | None, settings: Settings) -> None:
     """Refuse other tokens, for which the prompt would state the wrong frames, or which the backbone cannot read."""
-    if not found or found | {"model": Path(found["model"]).name} != tower_origin(settings):
+    expected = tower_origin(settings)
+    if not origin or _without_model_folder(origin) != expected:
         raise UserError(
-            f"The stream {settings.video_stream} holds {describe_origin(found)}, and the settings ask for "
-            f"{describe_origin(tower_origin(settings))}. Give `extract` the same settings as `train`."
+            f"The stream {settings.video_stream} holds {describe_origin(origin)}, and the settings ask for "
+            f"{describe_origin(expected)}. Give `extract` the same settings as `train`."
         )
 
 
@@ -247,27 +375,40 @@ class OriginCheck:
 
     def add(self, place: str, origins: Origins) -> None:
         for name, origin in origins.items():
-            first = self._first_seen.setdefault(name, place)
-            if self.origins.setdefault(name, origin) != origin:
+            if name not in self.origins:
+                self.origins[name] = origin
+                self._first_seen[name] = place
+            elif origin != self.origins[name]:
                 raise UserError(
-                    f"The stream {name} mixes two kinds of features: {first} has "
+                    f"The stream {name} mixes two kinds of features: {self._first_seen[name]} has "
                     f"{describe_origin(self.origins[name])}, and {place} has {describe_origin(origin)}."
                 )
 
 
-def with_transcripts(dialogs: list[Dialog], features: Path) -> tuple[list[Dialog], Origins]:
+def with_transcripts(
+    dialogs: list[Dialog], features: Path, video_files: Mapping[str, str] = {}
+) -> tuple[list[Dialog], Origins]:
     """The dialogs with each video's transcript in place of its caption, and what made the transcripts."""
     folder = features / TRANSCRIPT
-    files = {video_key(path.stem): path for path in folder.glob("[!.]*.json")}
+    entries: dict[str, list[_Entry]] = {}
+    for path in sorted(folder.glob("[!.]*.json")):
+        entries.setdefault(video_key(path.stem), []).append(_Entry(folder, path.stem, Location(path)))
     videos = dict.fromkeys(dialog.video for dialog in dialogs)
-    if missing := [video for video in videos if video_key(video) not in files]:
+    missing = [video for video in videos if video_key(video) not in entries]
+    if missing:
         raise UserError(
             f"{folder} has no transcript of {len(missing)} of {len(videos)} videos ({some_of(missing)}). "
             "`avdialog extract --streams transcript` makes them."
         )
-    records = {video: record for video in videos if (record := read_record(files[video_key(video)]))}
-    found = OriginCheck()
-    for video, record in records.items():
-        found.add(f"the video {video}", {TRANSCRIPT: record.origin})
-    changed = [replace(dialog, caption=records[dialog.video].text or "", summary="") for dialog in dialogs]
-    return changed, found.origins
+
+    transcripts = {}
+    origin_check = OriginCheck()
+    for video in videos:
+        path = _closest_spelling(video, entries[video_key(video)])[0].location.path
+        record = read_record(path)
+        assert record is not None  # a JSON file is a record, or is refused
+        check_made_from(path, record, video_files.get(video, video))
+        origin_check.add(f"the video {video}", {TRANSCRIPT: record.origin})
+        transcripts[video] = record.text or ""
+    transcribed = [replace(dialog, caption=transcripts[dialog.video], summary="") for dialog in dialogs]
+    return transcribed, origin_check.origins

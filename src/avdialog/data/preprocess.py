@@ -13,6 +13,7 @@ from avdialog.data.features import (
     Origins,
     Problems,
     VideoRows,
+    check_no_shared_features,
     keep_rows,
     tower_origin,
     with_transcripts,
@@ -37,11 +38,12 @@ class Source:
         self.task = task = split if isinstance(split, Task) else get_task(settings.dataset, split)
         self.settings, self.dataset, self.split = settings, task.settings, task.split
         self.dialogs, self.path, dataset = task.dialogs(), task.source or Path(), task.settings
+        video_files = {dialog.video: task.video_file(dialog.video) for dialog in self.dialogs}
         self.transcribed_by: Origins = {}
         if dataset.transcripts:
-            self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, dataset.features)
+            self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, dataset.features, video_files)
         self.videos = {dialog.video: dialog for dialog in self.dialogs}
-        self.features = Features(settings.streams, dataset, for_test=self.split == "test")
+        self.features = Features(settings.streams, dataset, for_test=self.split == "test", video_files=video_files)
 
     def read_videos(self) -> Iterator[tuple[str, VideoRows]]:
         """Each readable video's aligned rows. At the end, raise for all the others at once."""
@@ -162,6 +164,7 @@ def present_splits(settings: Settings, only: Split | None = None) -> list[Task]:
 
 def preprocess(settings: Settings, split: Split | None = None) -> Iterator[tuple[Source, Store]]:
     sources = [Source(settings, task) for task in present_splits(settings, split)]
+    check_no_shared_features(source.features for source in sources)
     vocabulary = Vocabulary.load(settings)
     for source in sources:
         yield source, source.store(vocabulary)

@@ -50,7 +50,7 @@ class SplitScorer:
     def own_references(self) -> Any:
         """The dialogs' own answers in the official format, where those are what is scored against."""
         if self.scorer and not self.scorer.references_used["file"]:
-            return self._formatted([Answer(dialog.turns[-1].answer or "") for dialog in self.dialogs])
+            return self.task.own_references([self.dialogs[index] for index in self.scored])
         return None
 
     def _formatted(self, answers: Sequence[Answer]) -> Any:

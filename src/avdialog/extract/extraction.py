@@ -1,8 +1,8 @@
 """Running extractors on one video, or on many whose results are kept in files."""
 
 import logging
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,14 +10,23 @@ import numpy as np
 import torch
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.errors import UserError
+from avdialog.errors import UserError, some_of
 from avdialog.extract.encoders import Extractor
 from avdialog.extract.pictures import Clips, Differences, Frames, Objects, Tower
 from avdialog.extract.sound import Sound, Speech
 from avdialog.extract.video import VideoFile, import_av
 from avdialog.files.atomic import remove_drafts
-from avdialog.files.extracted import TRANSCRIPT, Origin, Record, describe_origin, read_record, write_extracted
-from avdialog.files.videos import fingerprint_of
+from avdialog.files.extracted import (
+    TRANSCRIPT,
+    Origin,
+    Record,
+    describe_origin,
+    path_for_record,
+    read_record,
+    recorded_video,
+    write_extracted,
+)
+from avdialog.files.videos import RENAME_ADVICE, fingerprint_of, video_key
 from avdialog.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -34,6 +43,7 @@ KINDS: dict[str, type[Extractor]] = {
 
 
 def origin_of(settings: ExtractorSettings) -> Origin:
+    """The settings that shape an extractor's output."""
     return settings.model_dump(include={"kind", "model", *KINDS[settings.kind].shaped_by})
 
 
@@ -41,26 +51,34 @@ class Extraction:
     """Named extractors. Each model is loaded when it is first needed."""
 
     def __init__(self, settings: Mapping[str, ExtractorSettings], device: torch.device) -> None:
-        self.settings, self.device = settings, device
+        self.settings = settings
+        self.device = device
         self._loaded: dict[str, Extractor] = {}
 
     def load(self, name: str) -> Extractor:
         if name not in self._loaded:
-            self._loaded[name] = KINDS[self.settings[name].kind](self.settings[name], self.device)
+            settings = self.settings[name]
+            self._loaded[name] = KINDS[settings.kind](settings, self.device)
         return self._loaded[name]
 
     def extract(self, name: str, video: VideoFile) -> tuple[np.ndarray, Record]:
+        """One stream's features of a video, and their record."""
         extractor = self.load(name)
         try:
             with torch.inference_mode():
-                rows, times, text = extractor.extract(video)
+                features = extractor.extract(video)
         except torch.OutOfMemoryError as error:
             raise UserError(f"The GPU is out of memory. Lower extract.{name}.batch_size.") from error
         except (ValueError, RuntimeError) as error:  # such as a size or a number of frames that the model refuses
             raise UserError(f"extract.{name} failed on {video.path}: {error}") from error
-        seconds = None if times is None else times.round(3).tolist()
-        origin = origin_of(extractor.settings)
-        return rows, Record(origin, fingerprint_of(video.path), round(video.seconds, 3), seconds, text)
+        record = Record(
+            origin=origin_of(extractor.settings),
+            source=fingerprint_of(video.path),
+            seconds=round(video.seconds, 3),
+            times=None if features.times is None else features.times.round(3).tolist(),
+            text=features.text,
+        )
+        return features.rows, record
 
 
 class Outcome(NamedTuple):
@@ -69,50 +87,119 @@ class Outcome(NamedTuple):
     extracted: int
     skipped: int  # as all their files were there
     empty: Counter[str]  # for each stream, the extracted videos in which it found nothing
-    failures: list[str]
+    failures: dict[str, str]  # what went wrong, by the video's name
+
+
+class _Job(NamedTuple):
+    """What is still to be extracted from one video."""
+
+    name: str
+    path: Path
+    fingerprint: str
+    targets: dict[str, Path]  # the files to write, by stream
 
 
 def extract_to_files(extraction: Extraction, videos: Mapping[str, Path], out: Path) -> Outcome:
     """Extract what is not there yet. A video that cannot be read is noted, and the others go on."""
-    import_av()  # once, and not as the fault of each file
-    work, failures = {}, []
-    for video, path in videos.items():
+    import_av()  # if it is missing, say so once and not for each file
+    failures = {}
+    fingerprints = {}
+    for name, path in videos.items():
         try:
-            source = fingerprint_of(path)
+            fingerprints[name] = fingerprint_of(path)
         except UserError as error:
-            failures.append(str(error))
-            continue
-        targets = {
-            name: out / name / f"{video}.{'json' if name == TRANSCRIPT else 'npz'}" for name in extraction.settings
-        }
-        work[path] = {n: t for n, t in targets.items() if not _is_done(t, origin_of(extraction.settings[n]), source)}
-    wanted = {path: targets for path, targets in work.items() if targets}
-    for name in {name for targets in wanted.values() for name in targets}:
-        extraction.load(name)  # a wrong model stops the command before any work
-        remove_drafts(out / name, *(targets[name].name for targets in wanted.values() if name in targets))
+            failures[name] = str(error)
+    _check_names_are_free(videos, fingerprints, out)
 
-    extracted, empty = 0, Counter[str]()
-    for path, targets in progress_bar("Extracting", "video", wanted.items(), keep=bool(wanted)):
+    jobs = []
+    for name, fingerprint in fingerprints.items():
+        targets = _missing_files(extraction, name, fingerprint, out)
+        if targets:
+            jobs.append(_Job(name, videos[name], fingerprint, targets))
+    for stream in extraction.settings:
+        file_names = [job.targets[stream].name for job in jobs if stream in job.targets]
+        if file_names:
+            extraction.load(stream)  # a wrong model stops the command before any work
+            remove_drafts(out / stream, *file_names)
+
+    extracted = 0
+    empty = Counter[str]()
+    for job in progress_bar("Extracting", "video", jobs, keep=bool(jobs)):
         try:
-            file = VideoFile(path)
-            results = {name: extraction.extract(name, file) for name in targets}
+            results = _extract_job(extraction, job)
         except UserError as error:
-            failures.append(str(error))
+            failures[job.name] = str(error)
             continue
-        for name, (rows, record) in results.items():
-            write_extracted(targets[name], rows, record)
-            empty[name] += not len(rows) and not record.text
+        for stream, (rows, record) in results.items():
+            target = job.targets[stream]
+            write_extracted(target, rows, record._replace(file=path_for_record(job.path, target)))
+            if not len(rows) and not record.text:
+                empty[stream] += 1
         extracted += 1
-    return Outcome(extracted, len(work) - len(wanted), +empty, failures)
+    return Outcome(extracted, len(fingerprints) - len(jobs), empty, failures)
 
 
-def _is_done(target: Path, origin: Origin, source: str) -> bool:
+def _extract_job(extraction: Extraction, job: _Job) -> dict[str, tuple[np.ndarray, Record]]:
+    video = VideoFile(job.path)
+    results = {stream: extraction.extract(stream, video) for stream in job.targets}
+    # The name may have been taken meanwhile: by another command, or by `A` where the file system reads that as `a`.
+    clash = _find_clash(job.path, job.fingerprint, job.targets.values())
+    if clash:
+        raise UserError(f"{clash} has the name of another video. {RENAME_ADVICE}")
+    return results
+
+
+def _missing_files(extraction: Extraction, video: str, fingerprint: str, out: Path) -> dict[str, Path]:
+    """The files of a video that are absent or out of date, by stream."""
+    targets = {}
+    for stream, settings in extraction.settings.items():
+        suffix = "json" if stream == TRANSCRIPT else "npz"
+        target = out / stream / f"{video}.{suffix}"
+        if not _is_done(target, origin_of(settings), fingerprint):
+            targets[stream] = target
+    return targets
+
+
+def _is_done(target: Path, origin: Origin, fingerprint: str) -> bool:
     if not target.exists() or not target.stat().st_size:
         return False
     record = read_record(target)
     if record is None or record.origin != origin:
         found = "no record of its origin" if record is None else describe_origin(record.origin)
         raise UserError(f"{target} holds {found}, not {describe_origin(origin)}. Give another --out, or delete it.")
-    if record.source != source:
-        log.info("%s was made from another file of that name, and is made again.", target)
-    return record.source == source
+    if record.source != fingerprint:
+        log.warning("%s has changed since %s was made, which is made again.", recorded_video(target, record), target)
+        return False
+    return True
+
+
+def _check_names_are_free(videos: Mapping[str, Path], fingerprints: Mapping[str, str], out: Path) -> None:
+    """Refuse videos whose names are taken, in any stream of `out`, by the features of other files."""
+    stored = defaultdict(list)
+    for path in [*out.glob("*/*.npz"), *out.glob(f"{TRANSCRIPT}/*.json")]:
+        stored[video_key(path.stem)].append(path)
+    clashes = []
+    for name, fingerprint in fingerprints.items():
+        clash = _find_clash(videos[name], fingerprint, stored[video_key(name)])
+        if clash:
+            clashes.append(clash)
+    if clashes:
+        raise UserError(
+            f"{len(clashes)} of {len(videos)} videos have the name of another: {some_of(clashes, 3)}. "
+            f"Nothing was extracted. {RENAME_ADVICE} If these files replace the others, delete the old features first."
+        )
+
+
+def _find_clash(video: Path, fingerprint: str, features_files: Iterable[Path]) -> str | None:
+    """Words for the first of the files that was made from another video. A copy or an edit in place is no other."""
+    for features_file in features_files:
+        try:
+            record = read_record(features_file)
+        except UserError:  # absent or damaged, and so no video's
+            continue
+        if record is None or record.source == fingerprint:
+            continue
+        made_from = recorded_video(features_file, record)
+        if made_from != video.resolve():
+            return f"{video} (as {features_file} was made from {made_from or 'another file'})"
+    return None

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.extract.encoders import Extractor, ExtractedFeatures, pooled, takes
+from avdialog.extract.encoders import ExtractedFeatures, Extractor, pooled, takes
 from avdialog.extract.video import VideoFile
 from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.files.text import read_json

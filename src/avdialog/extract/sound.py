@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoFeatureExtractor, GenerationConfig, Whi
 from transformers.modeling_outputs import BaseModelOutput
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.extract.encoders import Extractor, ExtractedFeatures, pooled
+from avdialog.extract.encoders import ExtractedFeatures, Extractor, pooled
 from avdialog.extract.video import VideoFile
 from avdialog.files.hub import from_pretrained, load_tokenizer, load_weights
 

@@ -1,10 +1,11 @@
-"""The files that `extract` writes, which know their origin.
+"""The files that `extract` writes. Each has a record of what made it, and from which video.
 
 <stream>/<video>.npz      `rows.npy` and `record.json`
 transcript/<video>.json   the record alone
 """
 
 import json
+import os
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from avdialog.errors import UserError
 from avdialog.files.atomic import replacing, write_json
 from avdialog.files.formats import check_stamp, stamp
 from avdialog.files.text import read_json
+from avdialog.files.videos import RENAME_ADVICE, fingerprint_of, is_file_name, is_on_disk, is_picture
 
 RECORD_MEMBER = "record.json"
 TRANSCRIPT = "transcript"  # its name among the extractors, and its folder
@@ -31,13 +33,14 @@ class Record(NamedTuple):
     seconds: FiniteFloat
     times: list[FiniteFloat] | None = None  # the second that each row stands for; None for rows with no order in time
     text: str | None = None  # a transcript's
+    file: str | None = None  # where the video file was, relative to the folder of this record; 0.2.0 did not say
 
 
 _RECORD = TypeAdapter(Record)
 
 
 class Stream(NamedTuple):
-    """One video's rows of one stream."""
+    """One video's features in one stream."""
 
     rows: np.ndarray
     record: Record | None = None  # None for features from elsewhere
@@ -57,19 +60,72 @@ def write_extracted(path: Path, rows: np.ndarray, record: Record) -> None:
 def read_record(path: Path) -> Record | None:
     """The record of a file that `extract` wrote; None for one that another program made."""
     try:
-        if path.suffix.lower() == ".json":
-            content = read_json(path)
-        elif path.suffix.lower() == ".npz" and zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if RECORD_MEMBER not in archive.namelist():
-                    return None
-                content = json.loads(archive.read(RECORD_MEMBER))
-        else:
+        content = _record_content(path)
+        if content is None:
             return None
         check_stamp(content, "features", path)
+        content.setdefault("file", None)
         return _RECORD.validate_python([content[field] for field in Record._fields])
     except (zipfile.BadZipFile, ValueError, KeyError) as error:
         raise UserError(f"{path} is damaged: its record lacks an entry, or has one of the wrong type.") from error
+
+
+def _record_content(path: Path) -> Any:
+    if path.suffix.lower() == ".json":
+        return read_json(path) or {}  # a file that holds `null` is no record either
+    if path.suffix.lower() != ".npz" or not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        if RECORD_MEMBER not in archive.namelist():
+            return None
+        return json.loads(archive.read(RECORD_MEMBER))
+
+
+def path_for_record(video: Path, features_file: Path) -> str:
+    """The video's path as a record holds it. It is relative, so that it stays true when a workspace moves."""
+    video = video.resolve()
+    folder = features_file.parent.resolve()
+    if video.drive != folder.drive:  # on Windows, no relative path leads there
+        return str(video)
+    return os.path.relpath(video, folder)
+
+
+def recorded_video(features_file: Path, record: Record) -> Path | None:
+    """Where the video was that the features were made from, if the record says."""
+    if record.file is None:
+        return None
+    return (features_file.parent / record.file).resolve()
+
+
+def check_made_from(features_file: Path, record: Record, file: str) -> None:
+    """Refuse features that were not made from `file`, as far as that can be told. A bare name passes."""
+    if not is_file_name(file):
+        return
+    made_from = recorded_video(features_file, record)
+    found = _find_on_disk(file, near=made_from)
+    if found:
+        is_other = fingerprint_of(found) != record.source
+    else:
+        is_other = made_from is not None and is_picture(file) != is_picture(made_from.name)
+    if not is_other:
+        return
+    if found and found.resolve() == made_from:
+        raise UserError(f"{found} has changed since {features_file} was made. Run `avdialog extract` on it again.")
+    raise UserError(
+        f"{features_file} was made from {made_from or 'another file of that name'}, not from {found or file}. "
+        f"{RENAME_ADVICE}"
+    )
+
+
+def _find_on_disk(file: str, near: Path | None) -> Path | None:
+    """The file, from the current folder or from one above `near`: a table's paths often start at a folder of videos."""
+    folders = [Path()]
+    if near:
+        folders += near.parents
+    for folder in folders:
+        if is_on_disk(folder / file):
+            return folder / file
+    return None
 
 
 def describe_origin(origin: Origin | None) -> str:

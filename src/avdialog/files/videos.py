@@ -1,9 +1,16 @@
-"""Video files: finding them, matching their names, and telling whether one has changed."""
+"""Video files: finding them, naming them, and telling which is which. A still picture counts as a video.
+
+A video's name is its file's name without the folder and extension, and its features are stored under that name.
+So one name must stand for one file: wherever two files of one name meet, they are refused.
+"""
 
 import logging
+import os
+import unicodedata
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePosixPath
 
 from avdialog.errors import UserError, some_of
 
@@ -14,46 +21,127 @@ VIDEO_SUFFIXES = (
     *(".mp4", ".mov", ".m4v", ".3gp", ".mkv", ".webm", ".avi", ".mpg"),
     *(".mpeg", ".ts", ".mts", ".m2ts", ".flv", ".wmv", ".ogv", ".gif"),
 )
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+PICTURE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif"),
+    *(".bmp", ".tif", ".tiff", ".ico", ".jp2", ".ppm", ".pgm"),
+    *(".heic", ".heif"),  # listed to be refused: FFmpeg would read one tile of such a picture as a video
+)
+RENAME_ADVICE = "Give each file a name of its own, such as train_0.mp4 and val_0.mp4."
+
+_FINGERPRINT_BYTES = 1 << 16
 
 
-def video_name(path: str) -> str:
-    """The name that features are found by: a video file's name, without its folder and extension."""
-    return PureWindowsPath(path).stem if path.lower().endswith(VIDEO_SUFFIXES) else path
+def is_picture(file: str) -> bool:
+    return file.lower().endswith(PICTURE_SUFFIXES)
+
+
+def is_file_name(text: str) -> bool:
+    """Whether the text names a video's or a picture's file, such as `clips/a.mp4`, and is not a bare name."""
+    return text.lower().endswith(VIDEO_SUFFIXES + PICTURE_SUFFIXES)
+
+
+def is_on_disk(file: str | Path) -> bool:
+    return os.path.isfile(file)  # noqa: PTH113  # unlike Path.is_file, it does not raise for text that is too long
+
+
+def video_name(file: str) -> str:
+    """The name that features are found by: `a` for `clips/a.mp4`, for `pictures/a.jpg` and for `a`."""
+    if is_file_name(file):
+        return _as_path(file).stem
+    return file
 
 
 def video_key(video: str) -> str:
-    """The key that videos are matched by: an id such as 00607 loses its zeros when it is saved as a number."""
-    return video.lstrip("0") if video.isdigit() else video
+    """The key that is the same for every spelling of a video's name."""
+    name = unicodedata.normalize("NFC", video_name(video))  # macOS may store an accent apart from its letter
+    if name.isdigit():
+        return name.lstrip("0")  # an id such as 00607 loses its zeros when it is saved as a number
+    return name
+
+
+def are_different_files(first: str, second: str, same_root: bool = False) -> bool:
+    """Whether two spellings of one name are known to mean different videos.
+
+    Files that are on disk are told by their content, and others by their paths. Unless both paths start at the
+    `same_root`, one may be the end of the other: `clips/0.mp4` can be `/data/clips/0.mp4`.
+    """
+    if first == second or not is_file_name(first) or not is_file_name(second):
+        return False
+    if is_on_disk(first) and is_on_disk(second):
+        return fingerprint_of(Path(first)) != fingerprint_of(Path(second))
+    first_parts = _parts_of(first)
+    second_parts = _parts_of(second)
+    if same_root:
+        return first_parts != second_parts
+    shared = min(len(first_parts), len(second_parts))
+    return first_parts[-shared:] != second_parts[-shared:]
+
+
+def name_clash(first: object, second: object) -> str:
+    """The message for two files of one name."""
+    return f"{first} and {second} have one name, so their features would too. {RENAME_ADVICE}"
+
+
+def check_is_file(named: str, found: Path) -> None:
+    """Refuse a file that was found by a video's name, if the dialogs name another file that is on disk too."""
+    if is_on_disk(named) and are_different_files(named, str(found)):
+        raise UserError(f"The dialogs name {named}, but {found} is another file of that name. {RENAME_ADVICE}")
+
+
+def _as_path(file: str) -> PurePosixPath:
+    return PurePosixPath(file.replace("\\", "/"))  # a table may have been written on Windows
+
+
+def _parts_of(file: str) -> tuple[str, ...]:
+    path = _as_path(file)
+    return (*path.parent.parts, path.stem, path.suffix.lower())
 
 
 def find_videos(places: Iterable[Path]) -> dict[str, Path]:
     """The given files and the videos at any depth in the given folders, by name."""
-    videos: dict[str, Path] = {}
+    by_key: dict[str, Path] = {}
     for place in places:
         if not place.exists():
             raise UserError(f"{place} does not exist.")
-        for path in _videos_in(place) if place.is_dir() else [place]:
-            if videos.setdefault(path.stem, path).resolve() != path.resolve():
-                raise UserError(f"{videos[path.stem]} and {path} have one name, so their features would too.")
-    return videos
+        paths = _videos_in(place) if place.is_dir() else [place]
+        for path in paths:
+            first = by_key.setdefault(video_key(path.stem), path)
+            if first.resolve() != path.resolve():
+                raise UserError(name_clash(first, path))
+    return {path.stem: path for path in by_key.values()}
 
 
 def _videos_in(folder: Path) -> list[Path]:
-    """Its videos, or if it has none its pictures: beside videos, those would be thumbnails."""
-    files = list(_files_in(folder, set()))
-    suffixes = VIDEO_SUFFIXES if any(path.suffix.lower() in VIDEO_SUFFIXES for path in files) else PICTURE_SUFFIXES
-    if others := [path.name for path in files if path.suffix.lower() not in suffixes]:
-        log.info("%s: not taken for videos, by their extension: %s.", folder, some_of(others))
-    if len(others) == len(files):
+    """The folder's videos and pictures. Beside videos, a picture that shares its name is a thumbnail or a frame."""
+    files = list(_files_in(folder, visited=set()))
+    media = [path for path in files if is_file_name(path.name)]
+    if not media:
         raise UserError(f"{folder} holds no videos or pictures ({' '.join(VIDEO_SUFFIXES + PICTURE_SUFFIXES)}).")
-    return [path for path in files if path.suffix.lower() in suffixes]
+    others = [path.name for path in files if not is_file_name(path.name)]
+    if others:
+        log.info("%s: not taken for videos, by their extension: %s.", folder, some_of(others))
+    if all(is_picture(path.name) for path in media):
+        return media
+
+    name_counts = Counter(video_key(path.stem) for path in media)
+    taken = []
+    left_out = []
+    for path in media:
+        if is_picture(path.name) and name_counts[video_key(path.stem)] > 1:
+            left_out.append(path)
+        else:
+            taken.append(path)
+    if left_out:
+        log.warning("%s: left out pictures that have another file's name: %s.", folder, some_of(left_out))
+    return taken
 
 
 def _files_in(folder: Path, visited: set[Path]) -> Iterator[Path]:
     """The files at any depth, except hidden ones. Unlike `rglob`, it follows links to folders, each once."""
     visited.add(folder.resolve())
-    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
         if not path.is_dir():
             yield path
         elif path.resolve() not in visited:
@@ -65,12 +153,9 @@ def fingerprint_of(path: Path) -> str:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
-            head = file.read(1 << 16)
-            file.seek(max(0, size - (1 << 16)))
-            return f"{size}-{zlib.crc32(head + file.read()):08x}"
+            head = file.read(_FINGERPRINT_BYTES)
+            file.seek(max(0, size - _FINGERPRINT_BYTES))
+            tail = file.read()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def is_picture(file: str) -> bool:
-    return file.lower().endswith(PICTURE_SUFFIXES)
+    return f"{size}-{zlib.crc32(head + tail):08x}"

@@ -22,7 +22,7 @@ from avdialog.extract.extraction import Extraction
 from avdialog.extract.video import VideoFile
 from avdialog.files.extracted import TRANSCRIPT, Stream, describe_origin
 from avdialog.files.text import as_text
-from avdialog.files.videos import find_videos, fingerprint_of, video_key, video_name
+from avdialog.files.videos import check_is_file, find_videos, fingerprint_of, video_key, video_name
 from avdialog.inference.answerer import (
     Answerer,
     ModelAnswerer,
@@ -197,7 +197,7 @@ class RunAssistant(Assistant):
 
     def look(self, video: Path, dialog: Dialog, warnings: list[str]) -> Question:
         """With a folder of features, only the video's name counts, and its file need not exist."""
-        streams, said = self._read(dialog, self.features) if self.features else self._extract(video)
+        streams, said = self._read(dialog, video, self.features) if self.features else self._extract(video)
         if said is not None:
             dialog = replace(dialog, caption=dialog.caption or said)
         elif self.run.saw_captions and not (dialog.caption or dialog.summary):
@@ -242,15 +242,16 @@ class RunAssistant(Assistant):
             streams.append(Stream(as_rows(rows, f"The extractor of {name}", name, stream), record))
         return streams, made[TRANSCRIPT][1].text if TRANSCRIPT in made else None
 
-    def _read(self, dialog: Dialog, folder: Path) -> tuple[list[Stream], str | None]:
+    def _read(self, dialog: Dialog, video: Path, folder: Path) -> tuple[list[Stream], str | None]:
         dataset, problems = self.settings.dataset.model_copy(update={"features": folder}), Problems()
-        features = Features(self.settings.streams, dataset, for_test=True)
+        video_files = {dialog.video: str(video)}
+        features = Features(self.settings.streams, dataset, for_test=True, video_files=video_files)
         streams = features.read(dialog, problems)
         if problems:
             raise UserError(features.describe(problems, 1, self.settings.extract))
         if not dataset.transcripts:
             return streams, None
-        (transcribed,), origins = with_transcripts([dialog], folder)
+        (transcribed,), origins = with_transcripts([dialog], folder, video_files)
         self.run.check_origins(origins, folder)
         return streams, transcribed.caption
 
@@ -280,6 +281,8 @@ class PretrainedAssistant(Assistant):
             raise UserError(
                 f"{self.videos} lacks {len(missing)} of the {len(wanted)} videos of {source.path}: {some_of(missing)}."
             )
+        for video in wanted:
+            check_is_file(source.task.video_file(video), files[video_key(video)])
         questions = [
             Question(d.asking(d.first_asked), [], file=files[video_key(d.video)], options=source.task.options(d))
             for d in dialogs

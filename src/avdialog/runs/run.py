@@ -127,7 +127,7 @@ class Run:
 
     def trained_on(self, videos: Iterable[str]) -> list[str]:
         """Those of the videos that the run is known to have been trained on."""
-        known = set(self.training_videos() or ())
+        known = {video_key(video) for video in self.training_videos() or ()}  # 0.2.0 recorded pictures' paths
         return [video for video in videos if video_key(video) in known]
 
     def check_held_out(self, videos: list[str], dataset: DatasetSettings) -> None:

@@ -121,11 +121,19 @@ class DialogTask(Task):
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         return format_dialogs(dialogs, answers)
 
+    def own_references(self, dialogs: Sequence[Dialog]) -> Any:
+        content = super().own_references(dialogs)
+        for dialog, entry in zip(dialogs, content["dialogs"], strict=True):
+            answers = self.own_answers(dialog)
+            if len(answers) > 1:
+                entry["dialog"][-1]["answer"] = answers
+                content["edition"] = PLAIN.name  # or several references would be taken for DSTC's
+        return content
+
     def scorer(self, dialogs: Sequence[Dialog], dstc: int | None = None) -> Scorer:
         if self.references:
             return AvsdScorer(read_json(self.references), self.references, dstc, self.durations_table())
-        own = format_dialogs(dialogs, [Answer(dialog.turns[-1].answer or "") for dialog in dialogs])
-        scorer = AvsdScorer(own, self.source or Path())
+        scorer = AvsdScorer(self.own_references(dialogs), self.source or Path())
         scorer.references_used = {"file": None}  # an evaluation writes them as own_references.json
         return scorer
 
@@ -217,7 +225,8 @@ class AvsdScorer:
         self.durations = read_durations(durations) if durations else None
         self.fingerprint = fingerprint(sorted((video_key(r.name), sorted(r.texts)) for r in self.references), 8)
         self.most = max(len(reference.texts) for reference in self.references)
-        self.edition = self._edition(dstc)
+        is_plain = isinstance(content, dict) and content.get("edition") == PLAIN.name and not dstc
+        self.edition = PLAIN if is_plain else self._edition(dstc)
         one_for_each_video = len({video_key(reference.name) for reference in self.references}) == len(self.references)
         self.by_turn = self.edition is EDITIONS[10] or not one_for_each_video
         _refuse_repeats(self.references, self._key, path)

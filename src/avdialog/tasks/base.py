@@ -122,6 +122,18 @@ class Task(ABC):
         """The videos that a dialog's turns are about."""
         return [dialog.video]
 
+    def video_file(self, video: str) -> str:
+        """The video's file as the split names it, if its dialogs hold only the name."""
+        return video
+
+    def own_answers(self, dialog: Dialog) -> list[str]:
+        """The references that the split itself has for a dialog's last turn. Training uses the first."""
+        return [dialog.turns[-1].answer or ""]
+
+    def own_references(self, dialogs: Sequence[Dialog]) -> Any:
+        """The dialogs' own answers, as the content of a file of references."""
+        return self.format_answers(dialogs, [Answer(self.own_answers(dialog)[0]) for dialog in dialogs])
+
     def marks(self, settings: Settings) -> list[str]:
         """What the signature must say of how a model was asked."""
         return []

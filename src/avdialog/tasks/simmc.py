@@ -21,6 +21,9 @@ from avdialog.tasks.questions import QuestionTask, Reference, as_id, entries
 # On `devtest`. MST-MIXER's paper gives 44.7, but names neither its split nor its scorer.
 PUBLISHED = {"GPT-2 baseline (2021)": 0.192, "MTN (2021)": 0.217, "Kakao Enterprise (2021)": 0.285}
 
+# The scenes whose pictures are corrupt in the official download.
+CORRUPT_SCENES = ("cloth_store_1416238_woman_4_8", "cloth_store_1416238_woman_19_0", "cloth_store_1416238_woman_20_6")
+
 
 class SimmcTask(QuestionTask):
     """The organisers' `simmc2_dials_dstc10_*.json`. Every turn is asked; in `teststd`, only those with no reply."""

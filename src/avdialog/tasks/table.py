@@ -1,34 +1,34 @@
-"""Any table: CSV, a spreadsheet, JSON lines, Parquet, or a Hugging Face dataset by name or folder."""
+"""Any table as a task: each row is a question or a conversation about a video or a picture."""
 
-import json
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
-from avdialog.config.settings import ColumnSettings, DatasetSettings, Split
-from avdialog.errors import UserError, first_line, import_extra, some_of
-from avdialog.files.tables import check_columns, find_column, is_table, read_table, suffixes
-from avdialog.files.text import as_text, read_json, refuse_lfs_pointer
-from avdialog.files.videos import video_key, video_name
+from avdialog.config.settings import DatasetSettings, Split
+from avdialog.errors import UserError, some_of
+from avdialog.files.text import as_text
+from avdialog.files.videos import (
+    are_different_files,
+    is_file_name,
+    is_on_disk,
+    is_picture,
+    name_clash,
+    video_key,
+    video_name,
+)
 from avdialog.tasks.avsd import DialogTask
 from avdialog.tasks.base import Dialog, Turn, names_a_video
+from avdialog.tasks.table_cells import answer_text, as_list, parse_container, question_text
+from avdialog.tasks.table_chat import Chat, read_chat
+from avdialog.tasks.table_source import Row, Table, open_table
 
 log = logging.getLogger(__name__)
 
-
-# The columns that are taken where the settings name none, in the order that they are tried.
-VIDEO_COLUMNS = [
-    *("video", "videos", "video_id", "video_name", "video_path", "video_file", "videoid", "vid", "vid_name"),
-    *("clip", "clip_id", "clip_name", "youtube_id", "image_id", "file_name", "filename"),
-]
-MESSAGE_COLUMNS = ["messages", "conversations"]
-ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "system": "system"}
-MEDIA_MARKERS = re.compile(r"<(?:video|image|audio)>\n?")  # where other toolkits put the video into the text
-
-Row = dict[str, Any]
+_LOOKS_LIKE_A_LIST = re.compile(r"""\[\s*(['"]|-?[\d.]+[, ])""")
 
 
 class TableTask(DialogTask):
@@ -36,176 +36,260 @@ class TableTask(DialogTask):
 
     def __init__(self, settings: DatasetSettings, split: Split) -> None:
         super().__init__(settings, split)
-        if split != "train" and self.file_split != "train" and self.has_default_source:
+        if self.file_split != "train" and self.has_default_source:
             self.source = None  # AVSD's files are no tables
+        self._video_files: dict[str, str] = {}
+        self._further_answers: dict[str, list[str]] = {}
 
     def read(self, source: Path) -> Iterator[Dialog]:
-        split = self.file_split
-        columns, rows = _open(source, split, self.settings)
-        if self.settings.holdout and split == "train" and not columns.video:
+        table = open_table(source, self.file_split, self.settings)
+        if self.settings.holdout and self.file_split == "train" and not table.columns.video:
             log.warning("%s: rows are held out, not videos. Name any video column with dataset.columns.video.", source)
-        dialogs: dict[object, Dialog] = {}
-        files: dict[str, str] = {}
+        reader = _RowReader(table, source, self.file_split)
+        dialogs = reader.read_all()
+        self._video_files = reader.video_files
+        self._further_answers = reader.further_answers
+        if self._further_answers and self.settings.transform:
+            log.warning(
+                "%s has several references for a question. dataset.transform gets only the first, "
+                "and must keep the turn's id for the others to count.",
+                source,
+            )
+        return iter(dialogs)
+
+    def video_file(self, video: str) -> str:
+        return self._video_files.get(video_key(video), video)
+
+    def own_answers(self, dialog: Dialog) -> list[str]:
+        return super().own_answers(dialog) + self._further_answers.get(dialog.turns[-1].id, [])
+
+
+class _RowReader:
+    """One pass over a table's rows, which makes its dialogs and keeps what a dialog has no place for."""
+
+    def __init__(self, table: Table, source: Path, split: Split) -> None:
+        self.table = table
+        self.columns = table.columns
+        self.source = source
+        self.split = split
+        self.video_files: dict[str, str] = {}  # by the video's key
+        self.further_answers: dict[str, list[str]] = {}  # the references after the first, by the turn's id
+        self._stretches: dict[str, set[tuple[Any, ...]]] = defaultdict(set)  # by the video's key
+        self._stretch_columns = dict.fromkeys(table.stretch_columns)
+        self._doubts: dict[str, list[str]] = defaultdict(list)  # each warning's rows
+
+    def read_all(self) -> list[Dialog]:
+        dialogs: dict[str | int, Dialog] = {}
         unanswered = []
-        for number, row in enumerate(rows, 1):
-            place = f"{source}, row {number}"
-            file, dialog = _dialog(row, columns, split, place)
-            video = video_name(file) or f"row{number}"
-            if PureWindowsPath(files.setdefault(video, file)).parent != PureWindowsPath(file).parent:
-                raise UserError(f"{place}: {file} and {files[video]} have one name, so their features would too.")
+        for number, row in enumerate(self.table.rows, 1):
+            dialog = self._dialog(row, number)
             if dialog.turns[-1].answer is None:
-                unanswered.append(f"row {number} ({video})")
-            key = _cell(row, columns.dialog, place) or number
-            dialogs[key] = _joined(dialogs.get(key), replace(dialog, video=video), place)
-        if split == "test" and 0 < len(unanswered) < len(rows):
-            log.warning("%s has no answer in %s.", source, some_of(unanswered))
-        return iter(dialogs.values())
+                unanswered.append(f"row {number} ({dialog.video})")
+            key = self._dialog_key(row, number, dialog.video)
+            if key in dialogs:
+                dialog = self._joined(dialogs[key], dialog, number)
+            dialogs[key] = dialog
 
+        if self.split == "test" and 0 < len(unanswered) < len(self.table.rows):
+            log.warning("%s has no answer in %s.", self.source, some_of(unanswered))
+        for doubt, rows in self._doubts.items():
+            log.warning("%s, %s: %s.", self.source, some_of(rows), doubt)
+        self._warn_of_stretches()
+        return list(dialogs.values())
 
-def _open(source: Path, split: Split, settings: DatasetSettings) -> tuple[ColumnSettings, list[Row]]:
-    """The rows, and the columns to read as they are spelled there. Those left open are found by their usual names."""
-    columns = settings.columns
-    named = {setting: name for setting, name in columns if name}
-    wanted = [*named.values(), *VIDEO_COLUMNS, *MESSAGE_COLUMNS]
-    # Text files go through our own readers, which keep 00607 and "None" as they are written.
-    if is_table(source):
-        rows: Any = read_table(source, [], wanted, as_written=True)
-    elif suffixes(source) & {".json", ".jsonl", ".ndjson"} and not source.is_dir():
-        rows = content if isinstance(content := read_json(source), list) else [content]
-    else:
-        rows = _load_dataset(source, split, settings, wanted)
-    if not rows or not all(isinstance(row, dict) for row in rows):
-        raise UserError(f"{source} must hold one or more rows, each an object.")
-    written = list(dict.fromkeys(name for row in rows for name in row))
-    found = {setting: column for setting, name in named.items() if (column := find_column(written, name))}
-    if columns.video is None and (video := find_column(written, *VIDEO_COLUMNS)):
-        found["video"] = video
-    if columns.dialog == "video" and "video" in found:
-        found.setdefault("dialog", found["video"])
-    if not (columns.messages or "question" in found) and (messages := find_column(written, *MESSAGE_COLUMNS)):
-        found["messages"] = messages
-    unneeded = ["question", "answer"] if columns.messages or "messages" in found else ["answer"] * (split == "test")
-    lacking = {setting: name for setting, name in named.items() if setting not in (*found, *unneeded)}
-    advice = f" Name yours with {' and '.join(f'dataset.columns.{setting}' for setting in lacking)}."
-    check_columns(source, written, [*lacking.values()], advice)
-    return columns.model_copy(update=found), rows
+    def _place(self, number: int, column: str | None = None) -> str:
+        place = f"{self.source}, row {number}"
+        return f"{place}: {column}" if column else place
 
+    def _doubt(self, number: int, doubt: str) -> None:
+        self._doubts[doubt].append(f"row {number}")
 
-def _load_dataset(source: Path, split: Split, settings: DatasetSettings, wanted: list[str]) -> list[Row]:
-    """The rows of a Parquet file or a Hugging Face dataset, with None in the columns that are not wanted."""
-    refuse_lfs_pointer(source)
-    datasets = import_extra("datasets", "datasets", f"Reading {source}")
-    try:
-        if ".parquet" in suffixes(source):
-            table = datasets.Dataset.from_parquet(str(source))
-        elif (source / "dataset_dict.json").exists() or (source / "state.json").exists():
-            table = datasets.load_from_disk(str(source))
+    def _dialog(self, row: Row, number: int) -> Dialog:
+        place = self._place(number)
+        chat = Chat()
+        if self.columns.messages:
+            chat = read_chat(as_list(row.get(self.columns.messages), place), place)
+            turns = chat.turns
+            first_asked = len(turns) - 1 if self.split == "test" else 0
         else:
-            table = datasets.load_dataset(str(source), settings.subset)
-    except Exception as error:  # the library has errors of its own for each source
-        raise UserError(f"Cannot read the dataset {source}: {first_line(error)}") from error
-    if isinstance(table, dict):
-        name = settings.splits.get(split, split)
-        if name not in table:
-            raise UserError(f"{source} has no split {name}. It has {', '.join(table)}; see dataset.splits.")
-        table = table[name]
-    names = table.column_names
-    used = [name for name in names if find_column(wanted, name)]
-    # Arrow's own rows, so that a column of videos gives their paths and is not decoded.
-    return [dict.fromkeys(names) | row for row in table.select_columns(used).with_format("arrow")[:].to_pylist()]
+            rounds = as_list(_cell(row, self.columns.history), place)
+            turns = [_earlier_turn(entry, place) for entry in rounds]
+            turns.append(self._asked_turn(row, number))
+            first_asked = len(rounds)
+        caption = question_text(_cell(row, self.columns.caption), self._place(number, self.columns.caption))
+
+        file = self._file(row, chat, number)
+        video = f"row{number}"  # stands in where the table has no videos
+        if file:
+            video = video_name(file)
+            self._note_file(file, place)
+            self._note_stretch(video, row, chat)
+        return Dialog(video, tuple(turns), caption or chat.system, first_asked=first_asked)
+
+    def _asked_turn(self, row: Row, number: int) -> Turn:
+        question = question_text(_cell(row, self.columns.question), self._place(number, self.columns.question))
+        answers = self._answers(_cell(row, self.columns.answer), number)
+        if not answers:
+            return Turn(question, None if self.split == "test" else "")
+        if len(answers) == 1:
+            return Turn(question, answers[0])
+        turn_id = f"row {number}"
+        self.further_answers[turn_id] = answers[1:]
+        return Turn(question, answers[0], turn_id)
+
+    def _answers(self, cell: Any, number: int) -> list[str]:
+        """The references in a cell: none if it is blank, and several if it is a list."""
+        if isinstance(cell, str) and self.table.is_text:
+            cell = _list_of_texts(cell)
+        if isinstance(cell, str) and _LOOKS_LIKE_A_LIST.match(cell):
+            self._doubt(number, "the answer looks like a list, but is read as one text")
+        if cell == "nan" and self.table.is_text:
+            self._doubt(number, 'the answer "nan" is read as text; for a blank, leave the cell empty')
+        values = cell if isinstance(cell, list) else [cell]
+        answers = [answer_text(value, self._place(number, self.columns.answer)) for value in values]
+        return [answer for answer in answers if answer]
+
+    def _file(self, row: Row, chat: Chat, number: int) -> str:
+        """The row's video as it is written, or else its picture. Empty if the table has neither."""
+        if self.columns.video == "":
+            return ""
+        video_place = self._place(number, self.columns.video or "the video")
+        picture_place = self._place(number, self.table.picture_column or "the picture")
+        videos = _files_in(_cell(row, self.columns.video), video_place) or _files_in(chat.videos, video_place)
+        pictures = _files_in(_cell(row, self.table.picture_column), picture_place)
+        pictures = pictures or _files_in(chat.pictures, picture_place)
+
+        if videos and any(video_key(picture) != video_key(videos[0]) for picture in pictures):
+            self._doubt(number, "there is both a video and a picture, and only the video is used")
+        files = videos or pictures
+        if len(files) > 1:
+            raise _several_files_error(files, video_place if videos else picture_place)
+        if files:
+            return files[0]
+        if self.columns.video:
+            raise UserError(
+                f"{video_place} is empty. Each row needs a video or a picture; "
+                'if the table has none at all, set dataset.columns.video="".'
+            )
+        return ""
+
+    def _note_file(self, file: str, place: str) -> None:
+        """Remember which file a name stands for, and refuse a second one."""
+        if not is_file_name(file):
+            return
+        if is_on_disk(self.source.parent / file):  # its path may start at the table's folder
+            file = str(self.source.parent / file)
+        first = self.video_files.setdefault(video_key(file), file)
+        if are_different_files(first, file, same_root=True):
+            raise UserError(f"{place}: {name_clash(file, first)}")
+
+    def _note_stretch(self, video: str, row: Row, chat: Chat) -> None:
+        self._stretch_columns |= dict.fromkeys(chat.stretch)
+        times = [row.get(column) for column in self.table.stretch_columns] + list(chat.stretch.values())
+        self._stretches[video_key(video)].add(tuple(_comparable_time(time) for time in times))
+
+    def _warn_of_stretches(self) -> None:
+        """One stretch for each video means that the clips are cut already. Several cannot be."""
+        keys = [key for key, stretches in self._stretches.items() if len(stretches) > 1]
+        if keys:
+            log.warning(
+                "%s: %d videos have several stretches in %s (%s). They are not cut, so each row gets the whole video. "
+                "Cut each stretch into a file of its own, and name that.",
+                self.source,
+                len(keys),
+                " and ".join(self._stretch_columns),
+                some_of(self.video_files.get(key, key or "0") for key in keys),
+            )
+
+    def _dialog_key(self, row: Row, number: int, video: str) -> str | int:
+        """What the rows of one dialog have in common. A row's number is a key that no other has."""
+        column = self.columns.dialog
+        if column is None:
+            return number
+        if column == self.columns.video:
+            return video_key(video)
+        return as_text(row.get(column), self._place(number, column)).strip() or number
+
+    def _joined(self, earlier: Dialog, later: Dialog, number: int) -> Dialog:
+        """The earlier dialog, continued by one more row."""
+        if names_a_video(later.video) and video_key(later.video) != video_key(earlier.video):
+            raise UserError(
+                f"{self._place(number)} is about {later.video}, but its dialog began about {earlier.video}."
+            )
+        history = later.turns[:-1]
+        if self.columns.messages:
+            new_turns = later.turns[_count_repeated(earlier.turns, history) :]
+        else:
+            new_turns = later.turns[-1:]
+            if not {turn.question for turn in history} <= {turn.question for turn in earlier.turns}:
+                self._doubt(number, "the history differs from the dialog's earlier rows, which are used in its place")
+        return replace(earlier, turns=earlier.turns + new_turns, caption=earlier.caption or later.caption)
 
 
-def _cell(row: Row, column: str | None, place: str) -> str:
-    return as_text(row.get(column), f"{place}: {column}").strip() if column else ""
+def _cell(row: Row, column: str | None) -> Any:
+    return row.get(column) if column else None
 
 
-def _dialog(row: Row, columns: ColumnSettings, split: Split, place: str) -> tuple[str, Dialog]:
-    """The row's video as it is written, and its dialog."""
-    videos = [row.get(columns.video)] if columns.video else []
-    caption = _cell(row, columns.caption, place)
-    if columns.messages:
-        system, turns, shown = _conversation(_as_list(row.get(columns.messages), place), place)
-        dialog = Dialog("", tuple(turns), caption or system, first_asked=len(turns) - 1 if split == "test" else 0)
-        videos = videos or (shown if columns.video is None else [])
-    else:
-        rounds = _as_list(row.get(columns.history), place) if columns.history else []
-        answer = _cell(row, columns.answer, place) or (None if split == "test" else "")
-        turns = [*(_round(entry, place) for entry in rounds), Turn(_cell(row, columns.question, place), answer)]
-        dialog = Dialog("", tuple(turns), caption, first_asked=len(rounds))
-    return _video(videos, f"{place}: {columns.video or 'the video'}") if videos else "", dialog
+def _list_of_texts(cell: str) -> list[Any] | str:
+    """The list that a cell spells, or else the cell. A list of numbers, such as a time span, may be one answer."""
+    items = parse_container(cell)
+    if isinstance(items, list):
+        has_text = any(isinstance(item, str) for item in items)
+        is_blank = all(item is None for item in items)
+        if has_text or is_blank:
+            return items
+    return cell
 
 
-def _video(value: Any, place: str) -> str:
-    """A video's name or path, also from a list of one, or from a Hugging Face dataset's `Video`."""
-    if isinstance(value, str) and value.startswith('["'):
-        value = _as_list(value, place)
-    if isinstance(value, list):
-        if len(value) > 1:
-            raise UserError(f"{place} names {len(value)} videos, and a dialog is about one.")
-        return _video(value[0] if value else None, place)
-    if text := as_text(value.get("path") if isinstance(value, dict) else value, place).strip():
-        return text
-    raise UserError(f'{place} is empty. If the table has no videos, set dataset.columns.video="".')
-
-
-def _joined(earlier: Dialog | None, row: Dialog, place: str) -> Dialog:
-    """A dialog that goes on with one more row."""
-    if earlier is None:
-        return row
-    if names_a_video(row.video) and video_key(row.video) != video_key(earlier.video):
-        raise UserError(f"{place} is about {row.video}, but its dialog began about {earlier.video}.")
-    return replace(earlier, turns=earlier.turns + row.turns[row.first_asked :], caption=earlier.caption or row.caption)
-
-
-def _as_list(value: Any, place: str) -> list[Any]:
-    try:
-        value = json.loads(value) if isinstance(value, str) and value else value or []  # a CSV cell holds it as JSON
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, list):
-        raise UserError(f"{place}: the history or messages must be a list, or a list written as JSON.")
-    return value
-
-
-def _round(entry: Any, place: str) -> Turn:
+def _earlier_turn(entry: Any, place: str) -> Turn:
     if isinstance(entry, dict) and {"question", "answer"} <= entry.keys():
         entry = [entry["question"], entry["answer"]]
     if not isinstance(entry, list) or len(entry) != 2:
         raise UserError(f"{place}: a round of history must be [question, answer], or an object with those keys.")
-    return Turn(as_text(entry[0], place).strip(), as_text(entry[1], place).strip())
+    question, answer = entry
+    if isinstance(answer, list):  # of several references, the first was said
+        answer = answer[0] if answer else None
+    return Turn(question_text(question, place), answer_text(answer, place))
 
 
-def _conversation(messages: list[Any], place: str) -> tuple[str, list[Turn], list[Any]]:
-    """The system message, which stands in for a caption, the turns, and the videos among typed parts."""
-    system = ""
-    videos: list[Any] = []
-    turns: list[Turn] = []
-    for number, message in enumerate(messages, 1):
-        fields, here = message if isinstance(message, dict) else {}, f"{place}, message {number}"
-        role = ROLES.get(str(fields.get("role") or fields.get("from")).lower())
-        content = _first_of(fields, "content", "value")
-        if isinstance(content, list):
-            parts = [part if isinstance(part, dict) else {"text": part} for part in content]
-            videos += filter(
-                None, (_first_of(p, "video", "path", "url", "value") for p in parts if p.get("type") == "video")
-            )
-            texts = (_first_of(part, "text", "value") for part in parts if part.get("type") in ("text", None))
-            content = " ".join(as_text(text, here) for text in texts)
-        content = as_text(content, here)
-        content = (MEDIA_MARKERS.sub("", content) if role == "user" else content).strip()
-        awaits_answer = bool(turns) and turns[-1].answer is None
-        if role == "system" and number == 1:
-            system = content
-        elif role == "user" and not awaits_answer:
-            turns.append(Turn(content))
-        elif role == "assistant" and awaits_answer:
-            turns[-1] = turns[-1]._replace(answer=content)
-        else:
-            raise UserError(f"{here}: after an optional system message, user and assistant must alternate.")
-    if not turns:
-        raise UserError(f"{place} has no user message.")
-    return system, turns, videos
+def _count_repeated(earlier: tuple[Turn, ...], history: tuple[Turn, ...]) -> int:
+    """How many of the history's first turns repeat the end of the earlier ones."""
+    for count in range(min(len(earlier), len(history)), 0, -1):
+        pairs = zip(earlier[-count:], history[:count], strict=True)
+        if all(old.question == new.question and old.answer in (new.answer, None) for old, new in pairs):
+            return count
+    return 0
 
 
-def _first_of(fields: dict[str, Any], *keys: str) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+def _files_in(cell: Any, place: str) -> list[str]:
+    """The different names or paths in a cell: one, a list of them, or a Hugging Face dataset's `Video` or `Image`."""
+    if isinstance(cell, str):
+        parsed = parse_container(cell)
+        if parsed is not None:
+            cell = parsed
+    if isinstance(cell, dict):
+        cell = cell.get("path") or cell.get("url")
+    if not isinstance(cell, list):
+        file = as_text(cell, place).strip()
+        return [file] if file else []
+    files = []
+    for item in cell:
+        files += _files_in(item, place)
+    return list(dict.fromkeys(files))
+
+
+def _several_files_error(files: list[str], place: str) -> UserError:
+    if all(is_picture(file) for file in files):
+        return UserError(
+            f"{place} is a list of frames or pictures ({some_of(files, 3)}), and a dialog is about one file. "
+            "Make a video of them, and name that."
+        )
+    return UserError(f"{place} names {len(files)} videos, and a dialog is about one.")
+
+
+def _comparable_time(cell: Any) -> float | str:
+    """A start or end, so that 3 equals 3.0. Text such as 0:03 stays text."""
+    text = "" if cell is None else str(cell).strip()
+    if re.fullmatch(r"\d+(\.\d*)?", text):
+        return float(text)
+    return text

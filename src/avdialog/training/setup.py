@@ -13,7 +13,7 @@ from avdialog.config.hocon import flatten
 from avdialog.config.load import override_layer
 from avdialog.config.settings import FREE_ON_RESUME, Settings
 from avdialog.data.dataset import DialogDataset, held_out_anywhere, stream_rows
-from avdialog.data.features import OriginCheck, Origins
+from avdialog.data.features import OriginCheck, Origins, check_no_shared_features
 from avdialog.data.layout import Layout
 from avdialog.data.preprocess import Source, training_tasks
 from avdialog.data.sampler import StepSampler, effective_batch
@@ -80,6 +80,7 @@ class TrainingSources:
         self.settings = settings
         self.training = [Source(settings, task) for task in training_tasks(settings, "train").values()]
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
+        check_no_shared_features(source.features for source in [*self.training, *self.validation.values()])
         if "dataset" not in self.validation and (settings.train.select_by != GENERATION or settings.train.patience):
             raise UserError("train.select_by and train.patience need dataset.val or dataset.holdout.")
         criterion, own = settings.train.select_by, own_metrics(settings.metrics)
@@ -100,7 +101,7 @@ class TrainingSources:
         if parent := self.settings.train.init_from:
             if (recorded := Run(parent).training_videos()) is None:
                 log.warning("%s does not record its training videos. Make sure that none is held out here.", parent)
-            inherited = set(recorded or ())
+            inherited = {video_key(video) for video in recorded or ()}
             if seen := sorted(inherited & held_out):
                 raise UserError(
                     f"train.init_from: {parent} was trained on {len(seen)} held-out videos: {some_of(seen)}."

@@ -38,8 +38,12 @@ class SmolVlmModel(VideoModel):
 
     @staticmethod
     def encode_video(model: Any, pixels: Tensor) -> tuple[Tensor, None]:
-        step = model.config.vision_config.patch_size * model.config.scale_factor
-        if pixels.shape[-1] % step:
-            raise ValueError(f"its size must be a multiple of {step}")
+        vision = model.config.vision_config
+        size = pixels.shape[-1]
+        pixels_per_token = vision.patch_size * model.config.scale_factor
+        # Any remainder is cut off, which is right only for the model's own size: SmolVLM2-2.2B's 384 is 9 × 42 + 6.
+        if size % pixels_per_token and size != vision.image_size:
+            raise ValueError(f"its size must be a multiple of {pixels_per_token}, or its own, {vision.image_size}")
         tokens = model.connector(model.vision_model(pixels).last_hidden_state)
-        return tokens.unflatten(1, (pixels.shape[-1] // step, -1)), None
+        side = size // pixels_per_token
+        return tokens.unflatten(1, (side, side)), None

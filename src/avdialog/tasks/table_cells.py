@@ -1,0 +1,94 @@
+"""A table's cells as data frames write them: blanks, lists, and markers for the video."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from avdialog.errors import UserError
+from avdialog.files.text import as_text
+
+# How pandas spells a blank where it does not leave the cell empty. "None" and "nan" can be answers, and stay text.
+BLANK_SPELLINGS = ("NaN", "<NA>")
+_BLANK_LISTS = ("", "nan", "None", "null", *BLANK_SPELLINGS)  # where only a list can stand, these cannot be text
+
+_MARKER = r"<(?:video|image|audio)>"  # where other toolkits put the video into the text
+
+# numpy prints an array with no commas: `['a' 'b']`. This matches an item's end, and the space before another item.
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_ITEM_END = re.compile(rf"({_STRING}|[\w.]++|[\])}}])(\s++(?=[^,:\])}}]))?")
+_NUMPY_WRAPPERS = re.compile(r"array|list|np\.\w+")  # as in `array(['a'], dtype=object)` and `np.str_('a')`
+
+
+def without_nan(value: Any) -> Any:
+    """A row or cell with None for NaN at any depth, and without the bytes that a dataset embeds for a video."""
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if isinstance(value, list):
+        return [without_nan(item) for item in value]
+    if isinstance(value, dict):
+        return {key: without_nan(item) for key, item in value.items() if key != "bytes"}
+    return value
+
+
+def question_text(value: Any, place: str) -> str:
+    """A question or caption, without markers such as `<video>`."""
+    return re.sub(rf"{_MARKER}\n?", "", as_text(value, place)).strip()
+
+
+def answer_text(value: Any, place: str) -> str:
+    """An answer, without markers at its start or end. One within it is part of what it says."""
+    text = as_text(value, place).strip()
+    return re.sub(rf"^(?:{_MARKER}\s*)+|{_MARKER}$", "", text).strip()
+
+
+def as_list(value: Any, place: str) -> list[Any]:
+    """A cell that must hold a list. A blank cell is an empty one."""
+    if value is None or (isinstance(value, str) and value.strip() in _BLANK_LISTS):
+        return []
+    if isinstance(value, str):
+        value = parse_container(value)
+    if not isinstance(value, list):
+        raise UserError(f"{place}: the history or messages must be a list, or one written as in JSON or Python.")
+    return value
+
+
+def parse_container(text: str) -> list[Any] | dict[str, Any] | None:
+    """The list or dictionary that the text spells in JSON, or as Python or numpy print it. None for other text."""
+    text = text.strip()
+    if not text.startswith(("[", "(", "{", "array(")):
+        return None
+    with suppress(ValueError, RecursionError):
+        return without_nan(json.loads(text))
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):  # such as of an unknown escape sequence
+            tree = ast.parse(_ITEM_END.sub(_with_comma, text), mode="eval")
+        value = _value_of(tree.body)
+        if isinstance(value, list | dict):
+            return value
+    return None
+
+
+def _with_comma(item_end: re.Match[str]) -> str:
+    """Without the comma, Python would read `'a' 'b'` as `'ab'`."""
+    item, space = item_end.groups()
+    return f"{item}, " if space else item
+
+
+def _value_of(node: ast.expr | None) -> Any:
+    """Like `ast.literal_eval`, but it knows `nan` and numpy's wrappers, and gives lists for tuples. It runs no code."""
+    match node:
+        case ast.List(items) | ast.Tuple(items):
+            return [_value_of(item) for item in items]
+        case ast.Dict(keys, values):
+            return {_value_of(key): _value_of(value) for key, value in zip(keys, values, strict=True)}
+        case ast.Name("nan"):
+            return None
+        case ast.Call(function, [argument]) if _NUMPY_WRAPPERS.fullmatch(ast.unparse(function)):
+            return _value_of(argument)
+        case ast.Constant(value) if value is not Ellipsis:  # `...` is where numpy has left items out
+            return value
+    raise ValueError("not a literal")
