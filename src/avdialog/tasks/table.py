@@ -116,7 +116,7 @@ class _RowReader:
             turns = [_earlier_turn(entry, place) for entry in rounds]
             turns.append(self._asked_turn(row, number))
             first_asked = len(rounds)
-        caption = question_text(_cell(row, self.columns.caption), self._place(number, self.columns.caption))
+        caption = self._text(row, self.columns.caption, number)
 
         file = self._file(row, chat, number)
         video = f"row{number}"  # stands in where the table has no videos
@@ -126,8 +126,21 @@ class _RowReader:
             self._note_stretch(video, row, chat)
         return Dialog(video, tuple(turns), caption or chat.system, first_asked=first_asked)
 
+    def _text(self, row: Row, column: str | None, number: int) -> str:
+        """The question or the caption."""
+        text = question_text(_cell(row, column), self._place(number, column))
+        self._check_is_text(text, column, number)
+        return text
+
+    def _check_is_text(self, text: str, column: str | None, number: int) -> None:
+        """Warn of text that a data frame may have meant as something else."""
+        if _LOOKS_LIKE_A_LIST.match(text):
+            self._doubt(number, f"the cell in {column} looks like a list, but is read as one text")
+        if text == "nan" and self.table.is_text:
+            self._doubt(number, f'"nan" in {column} is read as text; for a blank, leave the cell empty')
+
     def _asked_turn(self, row: Row, number: int) -> Turn:
-        question = question_text(_cell(row, self.columns.question), self._place(number, self.columns.question))
+        question = self._text(row, self.columns.question, number)
         answers = self._answers(_cell(row, self.columns.answer), number)
         if not answers:
             return Turn(question, None if self.split == "test" else "")
@@ -141,10 +154,8 @@ class _RowReader:
         """The references in a cell: none if it is blank, and several if it is a list."""
         if isinstance(cell, str) and self.table.is_text:
             cell = _list_of_texts(cell)
-        if isinstance(cell, str) and _LOOKS_LIKE_A_LIST.match(cell):
-            self._doubt(number, "the answer looks like a list, but is read as one text")
-        if cell == "nan" and self.table.is_text:
-            self._doubt(number, 'the answer "nan" is read as text; for a blank, leave the cell empty')
+        if isinstance(cell, str):
+            self._check_is_text(cell, self.columns.answer, number)
         values = cell if isinstance(cell, list) else [cell]
         answers = [answer_text(value, self._place(number, self.columns.answer)) for value in values]
         return [answer for answer in answers if answer]
@@ -212,10 +223,9 @@ class _RowReader:
 
     def _joined(self, earlier: Dialog, later: Dialog, number: int) -> Dialog:
         """The earlier dialog, continued by one more row."""
+        place = self._place(number)
         if names_a_video(later.video) and video_key(later.video) != video_key(earlier.video):
-            raise UserError(
-                f"{self._place(number)} is about {later.video}, but its dialog began about {earlier.video}."
-            )
+            raise UserError(f"{place} is about {later.video}, but its dialog began about {earlier.video}.")
         history = later.turns[:-1]
         if self.columns.messages:
             new_turns = later.turns[_count_repeated(earlier.turns, history) :]
