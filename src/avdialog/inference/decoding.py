@@ -5,6 +5,7 @@ Shapes: E examples that are still being decoded, B hypotheses of each, S samples
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +19,15 @@ from avdialog.scoring.tokenizer import tokenize
 NO_TOKEN = -1
 
 
-def beam_search(decoder: Decoder, settings: DecodeSettings, end_id: int, banned: Sequence[int]) -> list[list[int]]:
-    """Each example's best finished hypothesis, without its end token, by beam search with an additive length reward.
+class Hypothesis(NamedTuple):
+    """An answer that beam search found."""
+
+    ids: list[int]  # without the end token
+    truncated: bool  # whether a longer one was still ahead of it at `decode.max_length`
+
+
+def beam_search(decoder: Decoder, settings: DecodeSettings, end_id: int, banned: Sequence[int]) -> list[Hypothesis]:
+    """Each example's best finished hypothesis, by beam search with an additive length reward.
 
     At step t, every live hypothesis, which has t tokens, also yields a finished one that scores
     log p(hypothesis) + log p(end) + reward · (t + 1). The live set then becomes the best extensions by log-probability.
@@ -36,6 +44,7 @@ def beam_search(decoder: Decoder, settings: DecodeSettings, end_id: int, banned:
     # The best finished hypothesis so far, of every example.
     best = tokens[:, 0].clone()
     best_scores = torch.full_like(scores[:, 0], -torch.inf)
+    truncated = torch.zeros(examples, dtype=torch.bool, device=device)
 
     for length in range(settings.max_length):
         if length >= settings.min_length:
@@ -46,6 +55,8 @@ def beam_search(decoder: Decoder, settings: DecodeSettings, end_id: int, banned:
             best_scores[active] = torch.where(better, finished_scores, best_scores[active])
             best[active] = torch.where(better[:, None], finished, best[active])
         if length + 1 == settings.max_length:
+            going_on = scores + (decoder.log_probs + bias).amax(-1) + reward * (length + 2)
+            truncated[active] = going_on.amax(1) > best_scores[active]
             break
 
         scores, parents, words = _best_extensions(scores, decoder.log_probs.add_(bias), settings.beams)
@@ -66,7 +77,7 @@ def beam_search(decoder: Decoder, settings: DecodeSettings, end_id: int, banned:
             parents = parents[kept]
             words = words[kept]
         decoder.extend(parents, words)
-    return _without_padding(best.tolist())
+    return list(map(Hypothesis, _without_padding(best.tolist()), truncated.tolist()))
 
 
 def _best_extensions(scores: Tensor, log_probs: Tensor, beams: int) -> tuple[Tensor, Tensor, Tensor]:

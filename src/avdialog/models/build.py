@@ -70,7 +70,7 @@ class ModelSpec:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)
             backbone = self._backbone(pretrained, dtype, revision)
-            as_downloaded = checksum(backbone.parameters()) if pretrained and uses_lora else None
+            as_downloaded = checksum(backbone.parameters()) if pretrained else None
             # The backbone's own tokens keep their embeddings, even one that serves as a state token.
             known = len(load_tokenizer(settings.backbone.name)) if pretrained else self.vocabulary.id(PLACEHOLDER)
             self._add_tokens(backbone, known)
@@ -84,8 +84,8 @@ class ModelSpec:
                 model.added_embeddings = nn.Parameter(added)
             else:
                 embeddings.data[self.vocabulary.added_ids] = added.to(embeddings.dtype)
-        if as_downloaded:
-            model.backbone_checksum = as_downloaded
+        model.backbone_checksum = as_downloaded
+        if pretrained and uses_lora:
             weights = backbone.named_parameters("backbone")
             model.pretrained_weights = {name for name, weight in weights if not weight.requires_grad}
         return model.eval()

@@ -74,9 +74,8 @@ class Model(nn.Module, ABC):
         for name, function in self.loss_functions.items():
             if isinstance(function, nn.Module):
                 self.losses[name] = function
-        # With LoRA: the weights that are as they were downloaded, which checkpoints leave out, and their checksum.
-        self.pretrained_weights: set[str] = set()
-        self.backbone_checksum: str | None = None
+        self.backbone_checksum: str | None = None  # of its weights as they were downloaded
+        self.pretrained_weights: set[str] = set()  # with LoRA, those that are still so; checkpoints leave them out
 
     @property
     def device(self) -> torch.device:

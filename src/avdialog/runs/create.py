@@ -40,6 +40,11 @@ def create_run(
     return Run(folder)
 
 
+def update_description(run: Run, **facts: Any) -> None:
+    """Change some entries of a run's run.json."""
+    write_json(run.folder / "run.json", run.description | facts)
+
+
 def write_training_data(
     folder: Path, answers: Sequence[str], videos: Sequence[str] | None, answer_sets: dict[str, Any] | None
 ) -> None:

@@ -78,6 +78,10 @@ class Task(ABC):
         """The videos that a dialog's turns are about."""
         return [dialog.video]
 
+    def video_file(self, video: str) -> str:
+        """The video's file as the split names it, if its dialogs hold only the name."""
+        return video
+
     def caveats(self, settings: Settings) -> list[str]:
         """What the signature must say of how a model was asked."""
         return []

@@ -15,8 +15,9 @@ from avdialog.config.settings import Settings
 from avdialog.errors import UserError
 from avdialog.files.text import as_text, read_json
 from avdialog.scoring.sentence_bleu import sentence_bleu
-from avdialog.scoring.statistics import Scored
-from avdialog.tasks.base import Answer, Dialog, Turn
+from avdialog.scoring.scored import Scored
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.turns import Dialog, Turn
 from avdialog.tasks.questions import QuestionTask, Reference, as_id, entries
 
 # On `devtest`. MST-MIXER's paper gives 44.7, but names neither its split nor its scorer.
@@ -24,6 +25,9 @@ PUBLISHED = {"GPT-2 baseline (2021)": 0.192, "MTN (2021)": 0.217, "Kakao Enterpr
 
 _ATTRIBUTE_ORDER = ["slot_values", "request_slots", "objects"]  # that of the organisers' files
 _MAX_ACT_DEPTH = 8
+
+# The scenes whose pictures are corrupt in the official download.
+CORRUPT_SCENES = ("cloth_store_1416238_woman_4_8", "cloth_store_1416238_woman_19_0", "cloth_store_1416238_woman_20_6")
 
 
 class SimmcTask(QuestionTask):
@@ -58,9 +62,9 @@ class SimmcTask(QuestionTask):
     def videos_of(self, dialog: Dialog) -> list[str]:
         return [self._scenes.get(turn.id, dialog.video) for turn in dialog.turns]
 
-    def marks(self, settings: Settings) -> list[str]:
+    def caveats(self, settings: Settings) -> list[str]:
         # The act stands in for the caption, unless a transcript takes that place.
-        reads_act = "caption" in settings.input.descriptions("caption", "summary") and not self.settings.transcripts
+        reads_act = settings.input.reads_caption and not self.settings.transcripts
         return ["with-act" if reads_act else "without-act"]
 
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:

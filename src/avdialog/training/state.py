@@ -10,12 +10,16 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from avdialog.data.dataset import DialogDataset
 from avdialog.errors import UserError
-from avdialog.inference.answerer import ModelAnswerer
+from avdialog.inference.generator import Generator
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.run import Run
 from avdialog.runs.weights import OPTIMIZER_PREFIX, read_tensors, saved_tensors, write_checkpoint
 from avdialog.runtime.parallel import full_tensor
+from avdialog.training.attributes import from_json, public_attributes, to_json
+from avdialog.training.freezing import WeightChanges
 from avdialog.training.step import Metrics, Trainer
+
+CALLBACK_PREFIX = "callback/"  # marks the callbacks' tensors among the optimiser's
 
 
 @dataclass
@@ -32,9 +36,11 @@ class Progress:
     validation: str | None = None  # a fingerprint of the examples that `best_value` was measured on
     total_steps: int | None = None
     batch_size: int | None = None  # the one that was found to fit
+    processes: int | None = None
     numbers: dict[str, bool] = field(default_factory=dict)  # an optimiser's states that are numbers, and if whole
     stopping: bool = False  # whether a callback has ended the run early
     callbacks: dict[str, Any] = field(default_factory=dict)  # their attributes, except tensors
+    toggled: list[str] | None = None  # the weights that callbacks have frozen or unfrozen
 
 
 class NotFiniteError(UserError):
@@ -42,16 +48,30 @@ class NotFiniteError(UserError):
         super().__init__(f"{what}, so training stopped. The last good checkpoint is kept. Try a lower learning rate.")
 
 
-@dataclass
 class TrainingState:
     """A run in progress."""
 
-    run: Run
-    trainer: Trainer
-    validation: dict[str, DialogDataset]
-    progress: Progress
-    callbacks: dict[str, Any]  # those whose attributes are saved
-    stop_signal: int = 0  # of Ctrl-C or SIGTERM, once any process has had one
+    def __init__(
+        self,
+        run: Run,
+        trainer: Trainer,
+        validation: dict[str, DialogDataset],
+        progress: Progress,
+        callbacks: dict[str, Any],
+    ) -> None:
+        self.run = run
+        self.trainer = trainer
+        self.validation = validation
+        self.progress = progress
+        self.callbacks = callbacks  # those whose attributes are saved
+        self.stop_signal = 0  # of Ctrl-C or SIGTERM, once any process has had one
+        self.weight_changes = WeightChanges(trainer.model)
+        self._fresh_attributes = {name: public_attributes(callback) for name, callback in callbacks.items()}
+        # Copies of what the constructors made, since the callbacks go on to change it.
+        tensors: dict[str, Tensor] = {}
+        saved = self.callback_attributes(tensors)
+        empty = dict.fromkeys(tensors, torch.empty(0))
+        self._fresh_attributes = {name: self._restored(name, saved[name], empty) for name in callbacks}
 
     @property
     def step(self) -> int:
@@ -75,91 +95,116 @@ class TrainingState:
         every = self.trainer.settings.train.save_every
         return bool(self.progress.unvalidated or self.stop_signal or self.step % every == 0)
 
-    def answerer(self, model: Model, dataset: DialogDataset) -> ModelAnswerer:
+    def generator(self, dataset: DialogDataset) -> Generator:
         """What validation answers with: the closed set where the run chooses, and else beam search."""
         settings = self.trainer.settings
-        closed = settings.decode.method == "choose" and self.run.answers_of(dataset.settings).get("closed_set")
-        decode = settings.decode.model_copy(update={"method": "choose" if closed else "beam"})
-        return ModelAnswerer(model, settings.model_copy(update={"decode": decode}), closed or ())
+        closed_set = []
+        if settings.decode.method == "choose":
+            closed_set = self.run.answers_of(dataset.settings).get("closed_set") or []
+        decode = settings.decode.model_copy(update={"method": "choose" if closed_set else "beam"})
+        return Generator(self.model, settings.model_copy(update={"decode": decode}), closed_set)
 
-    def callback_attributes(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        return {name: _set_apart(vars(each), f"callbacks.{name}", tensors) for name, each in self.callbacks.items()}
+    # Saving
 
     def save(self, checkpoint: str, with_optimizer: bool = False) -> None:
         """Write a checkpoint. Every process calls this, and the first one writes."""
-        trainer, progress = self.trainer, self.progress
-        tensors = saved_tensors(trainer.model)
-        for name, weight in trainer.model.named_parameters() if with_optimizer else ():
-            for kind, state in trainer.optimizer.state.get(weight, {}).items():
-                if state is None:
-                    continue
-                if not isinstance(state, Tensor):
-                    progress.numbers[kind] = isinstance(state, int)
-                    state = torch.tensor(state, dtype=torch.float64)
-                tensors[f"{OPTIMIZER_PREFIX}{kind}/{name}"] = state
-        own: dict[str, Tensor] = {}
-        progress.callbacks = self.callback_attributes(own)
-        if with_optimizer:
-            tensors |= {f"{OPTIMIZER_PREFIX}callback/{name}": tensor.clone() for name, tensor in own.items()}
+        trainer = self.trainer
+        progress = self.progress
+        callback_tensors: dict[str, Tensor] = {}
+        progress.callbacks = self.callback_attributes(callback_tensors)
         progress.scaler = trainer.scaler.state_dict()
         progress.batch_size = trainer.sampler.batch_size if trainer.fits_batch else None
-        on_host = {}
-        for name, tensor in tensors.items():
-            tensor = full_tensor(tensor.detach())
-            if "/callback/" not in name and not torch.stack(tensor.aminmax()).isfinite().all():
-                raise NotFiniteError(f"{name} is not finite after step {progress.step}")
-            if self.is_main_process:
-                on_host[name] = tensor.cpu()
+        progress.processes = trainer.accelerator.num_processes
+        progress.toggled = self.weight_changes.toggled()
+
+        self.model.pretrained_weights -= self.weight_changes.changed_pretrained()
+        tensors = saved_tensors(self.model)
+        if with_optimizer:
+            tensors |= self._optimizer_tensors()
+        on_host = self._gathered_if_finite(tensors)
+        for name, tensor in callback_tensors.items() if with_optimizer else ():
+            whole = full_tensor(tensor.detach())
+            on_host[OPTIMIZER_PREFIX + CALLBACK_PREFIX + name] = whole.to("cpu", copy=True)
         if self.is_main_process:
             write_checkpoint(self.run.path(checkpoint), on_host, {"progress": asdict(progress)})
 
-    def restore(self) -> None:
-        """Take up the optimiser's state from the last checkpoint, whose weights the model has."""
-        trainer, weights = self.trainer, dict(self.trainer.model.named_parameters())
-        tensors = read_tensors(self.run.path("last"), optimizer=True)
+    def callback_attributes(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """Each callback's attributes as JSON, with their tensors put into `tensors`."""
+        saved: dict[str, Any] = {}
         for name, callback in self.callbacks.items():
-            vars(callback).update(_put_back(self.progress.callbacks.get(name, {}), tensors, trainer.device))
-        for key, saved in tensors.items():
-            kind, name = key.split("/", 1)
-            if kind == "callback":
-                continue
-            weight: Tensor = weights[name]
-            # An unfused optimiser reads its count of steps, which on a GPU would make the host wait.
-            counts_on_host = kind == "step" and not any(map(trainer.optimizer.defaults.get, ("fused", "capturable")))
-            state: Any = saved.to("cpu" if counts_on_host else weight.device, copy=True)
-            if isinstance(weight, DTensor) and state.ndim:
-                state = distribute_tensor(state, weight.device_mesh, weight.placements, src_data_rank=None)
-            if kind in self.progress.numbers:
-                state = int(state) if self.progress.numbers[kind] else float(state)
-            trainer.optimizer.state[weight][kind] = state
+            attributes = public_attributes(callback).items()
+            saved[name] = {key: to_json(value, f"callbacks.{name}.{key}", tensors) for key, value in attributes}
+            # What could not be restored fails now, and not when the run is resumed.
+            self._restored(name, saved[name], dict.fromkeys(tensors, torch.empty(0)))
+        return saved
+
+    def _optimizer_tensors(self) -> dict[str, Tensor]:
+        tensors = {}
+        for name, weight in self.model.named_parameters():
+            for kind, state in self.trainer.optimizer.state.get(weight, {}).items():
+                if state is None:
+                    continue
+                if not isinstance(state, Tensor):
+                    self.progress.numbers[kind] = isinstance(state, int)
+                    state = torch.tensor(state, dtype=torch.float64)
+                tensors[f"{OPTIMIZER_PREFIX}{kind}/{name}"] = state
+        return tensors
+
+    def _gathered_if_finite(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The whole tensors on the first process's host. One at a time, as all may not fit on a device."""
+        on_host = {}
+        for name, tensor in tensors.items():
+            whole = full_tensor(tensor.detach())
+            if whole.numel() and not torch.stack(whole.aminmax()).isfinite().all():
+                raise NotFiniteError(f"{name} is not finite after step {self.step}")
+            if self.is_main_process:
+                on_host[name] = whole.cpu()
+        return on_host
+
+    # Restoring
+
+    def restore(self) -> None:
+        """Take up the state of the optimiser and the callbacks from the last checkpoint, whose weights the model has."""
+        trainer = self.trainer
+        callback_tensors = {}
+        for key, tensor in read_tensors(self.run.path("last"), optimizer=True).items():
+            if key.startswith(CALLBACK_PREFIX):
+                callback_tensors[key.removeprefix(CALLBACK_PREFIX)] = tensor
+            else:
+                kind, name = key.split("/", 1)
+                self._restore_optimizer_state(self.model.get_parameter(name), kind, tensor)
+        for name, callback in self.callbacks.items():
+            vars(callback).update(self._restored(name, self.progress.callbacks.get(name, {}), callback_tensors))
         if self.progress.scaler:
             trainer.scaler.load_state_dict(self.progress.scaler)
         if trainer.fits_batch and self.progress.batch_size:
             trainer.sampler.batch_size = self.progress.batch_size
 
+    def restore_freezing(self) -> None:
+        """Freeze and unfreeze as at the checkpoint. It comes after `on_start`, which may do so as for the first step."""
+        if self.progress.toggled is not None:
+            self.weight_changes.restore(self.progress.toggled)
 
-def _set_apart(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:
-    """A callback's attributes as JSON, with each tensor moved to `tensors`. Names that start with `_` are left out."""
-    if isinstance(value, Tensor):
-        tensors[place] = value
-        return {"__tensor__": place, "on_cpu": value.is_cpu}
-    if isinstance(value, dict):
-        if others := [key for key in value if not isinstance(key, str)]:
-            raise UserError(f"{place} has the key {others[0]!r}, and a checkpoint holds only keys that are text.")
-        return {key: _set_apart(v, f"{place}.{key}", tensors) for key, v in value.items() if not key.startswith("_")}
-    if isinstance(value, list | tuple):
-        return [_set_apart(entry, f"{place}.{index}", tensors) for index, entry in enumerate(value)]
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise UserError(f"{place} is a {type(value).__name__}, which a checkpoint cannot hold. Start its name with _.")
+    def _restored(self, callback: str, saved: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+        fresh = self._fresh_attributes[callback]
+        attributes = {}
+        for key, value in saved.items():
+            place = f"callbacks.{callback}.{key}"
+            attributes[key] = from_json(value, fresh.get(key), place, tensors, self.trainer.device)
+        return attributes
 
-
-def _put_back(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
-    if isinstance(value, dict) and "__tensor__" in value:
-        return tensors[f"callback/{value['__tensor__']}"].to("cpu" if value["on_cpu"] else device, copy=True)
-    if isinstance(value, dict):
-        return {key: _put_back(entry, tensors, device) for key, entry in value.items()}
-    return [_put_back(entry, tensors, device) for entry in value] if isinstance(value, list) else value
+    def _restore_optimizer_state(self, weight: Tensor, kind: str, saved: Tensor) -> None:
+        optimizer = self.trainer.optimizer
+        state: Any
+        if kind in self.progress.numbers:
+            state = int(saved) if self.progress.numbers[kind] else float(saved)
+        elif kind == "step" and not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")):
+            state = saved.clone()  # such an optimiser reads its count, which on a GPU would make the host wait
+        else:
+            state = saved.to(weight.device, copy=True)
+            if isinstance(weight, DTensor) and state.ndim:
+                state = distribute_tensor(state, weight.device_mesh, weight.placements, src_data_rank=None)
+        optimizer.state[weight][kind] = state
 
 
 def read_back(step: int, metrics: Metrics) -> Metrics:

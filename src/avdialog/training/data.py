@@ -1,0 +1,131 @@
+"""The examples that a run trains and validates on, from every dataset of its mixture."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from avdialog.config.settings import Settings
+from avdialog.data.dataset import DialogDataset
+from avdialog.data.features import OriginCheck, Origins, check_no_shared_features
+from avdialog.data.layout import Layout
+from avdialog.data.preprocess import Source, training_tasks
+from avdialog.data.sampler import StepSampler, effective_batch
+from avdialog.data.store import Store
+from avdialog.data.vocabulary import Vocabulary
+from avdialog.errors import UserError, some_of
+from avdialog.files.formats import fingerprint
+from avdialog.files.videos import video_key
+from avdialog.inference.generator import MOST_CANDIDATES
+from avdialog.runs.run import Run
+from avdialog.tasks.base import names_a_video
+from avdialog.tasks.own_metrics import own_metrics
+from avdialog.tasks.splits import held_out_videos
+
+log = logging.getLogger(__name__)
+
+
+class TrainingData(NamedTuple):
+    """The examples of every dataset in a run's mixture."""
+
+    training: list[DialogDataset]
+    validation: dict[str, DialogDataset]  # by the dataset's name
+    origins: Origins
+    videos: list[str]  # the keys of all that the weights will have been trained on
+
+    @property
+    def has_captions(self) -> bool:
+        return any(dialog.caption or dialog.summary for dataset in self.training for dialog in dataset.store.dialogs)
+
+    def answers(self) -> list[str]:
+        return [answer for dataset in self.training for answer in dataset.answers()]
+
+    def answer_sets(self) -> dict[str, Any]:
+        """The majority baseline's answers and the closed set. By reader, as a mixture's tasks have other answers."""
+        by_reader: dict[str, list[DialogDataset]] = {}
+        for dataset in self.training:
+            by_reader.setdefault(dataset.settings.reader, []).append(dataset)
+        sets = {}
+        for reader, datasets in by_reader.items():
+            answers = sorted({answer for dataset in datasets for answer in dataset.answers()})
+            sets[reader] = {
+                "commonest": datasets[0].task.majority_answers(datasets[0].dialogs()),
+                "closed_set": answers if len(answers) <= MOST_CANDIDATES else None,
+            }
+        return sets
+
+    def plan(self, sampler: StepSampler) -> str:
+        """A fingerprint of the training examples and the number of steps."""
+        checksums = [dataset.store.manifest["checksums"] for dataset in self.training]
+        return fingerprint([checksums, len(sampler), sampler.effective_batch])
+
+    def validation_fingerprint(self) -> str:
+        return fingerprint({name: dataset.store.manifest["checksums"] for name, dataset in self.validation.items()})
+
+
+class TrainingSources:
+    """The dialogs that a run trains and validates on. Reading them needs no model, so their faults are found first."""
+
+    def __init__(self, settings: Settings) -> None:
+        effective_batch(settings.train, int(os.environ.get("WORLD_SIZE", 1)))
+        self.settings = settings
+        self.training = [Source(settings, task) for task in training_tasks(settings, "train").values()]
+        self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
+        check_no_shared_features(source.features for source in [*self.training, *self.validation.values()])
+        self._check_selection()
+
+    def open(self, layout: Layout, store: Callable[[Source, Vocabulary], Store] = Source.store) -> TrainingData:
+        """Lay out the examples, from stores that are preprocessed first if need be."""
+        held_out = self._held_out()
+        origins = OriginCheck()
+
+        def examples_of(source: Source) -> DialogDataset:
+            dataset = DialogDataset(store(source, layout.vocabulary), layout, source.task, held_out)
+            origins.add(str(source.path), dataset.store.origins | source.transcribed_by)
+            return dataset
+
+        training = [examples_of(source) for source in self.training]
+        validation = {name: examples_of(source) for name, source in self.validation.items()}
+        videos = {video_key(video) for dataset in training for video in dataset.videos if names_a_video(video)}
+        videos |= self._inherited_videos(held_out)
+        data = TrainingData(training, validation, origins.origins, sorted(videos))
+
+        reader = self.settings.dataset.reader
+        if self.settings.decode.method == "choose" and not data.answer_sets()[reader]["closed_set"]:
+            raise UserError(
+                f"decode.method = choose needs a closed set of at most {MOST_CANDIDATES:,} training answers."
+            )
+        return data
+
+    def _check_selection(self) -> None:
+        """Refuse a way to pick the best checkpoint that validation cannot follow."""
+        train = self.settings.train
+        own_metrics(self.settings.metrics)  # one that cannot be imported fails now
+        if "dataset" not in self.validation and (train.patience or not train.selects_by_loss):
+            raise UserError("train.select_by and train.patience need dataset.val or dataset.holdout.")
+        if train.selects_by_loss:
+            return
+        metrics = [*self.validation["dataset"].task.metrics, *self.settings.metrics]
+        if train.select_by not in metrics:
+            raise UserError(f"train.select_by: this dataset has no {train.select_by}, but {', '.join(metrics)}.")
+
+    def _held_out(self) -> set[str]:
+        """The videos that any dataset of the mixture holds out, and that none may therefore train on."""
+        videos = set()
+        for source in self.training:
+            videos |= held_out_videos(source.dialogs, source.dataset.holdout)
+        return set(filter(names_a_video, videos))
+
+    def _inherited_videos(self, held_out: set[str]) -> set[str]:
+        """The videos that the run of `train.init_from` was trained on."""
+        parent = self.settings.train.init_from
+        if not parent:
+            return set()
+        recorded = Run(parent).training_videos()
+        if recorded is None:
+            log.warning("%s does not record its training videos. Make sure that none is held out here.", parent)
+        videos = {video_key(video) for video in recorded or ()}
+        seen = sorted(videos & held_out)
+        if seen:
+            raise UserError(f"train.init_from: {parent} was trained on {len(seen)} held-out videos: {some_of(seen)}.")
+        return videos

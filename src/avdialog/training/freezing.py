@@ -1,0 +1,79 @@
+"""Which weights train: those that `train.freeze` holds still, and what callbacks change about that."""
+
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from avdialog.config.settings import TrainSettings
+from avdialog.errors import UserError, suggestion
+from avdialog.models.mst_mixer import Model
+from avdialog.runtime.parallel import sum_on_host
+
+_INTEGER_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+
+
+def freeze(model: Model, settings: TrainSettings) -> list[str]:
+    """Freeze the weights that `train.freeze` matches. With `freeze_steps`, give their names instead."""
+    matched = set()
+    for pattern in settings.freeze:
+        matched |= _matching(model, pattern)
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    names = [name for name, weight in trained.items() if weight in matched]
+    if len(names) == len(trained):
+        raise UserError("train.freeze leaves no weight to train.")
+    if settings.freeze_steps:
+        return names
+    for name in names:
+        trained[name].requires_grad_(False)
+    return []
+
+
+def _matching(model: Model, pattern: str) -> set[Tensor]:
+    """The weights that the pattern matches, or whose module it does. A tied weight goes by any of its names."""
+    found: set[Tensor] = set()
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*"):
+            found.add(weight)
+    if not found:
+        modules = [name for name, _ in model.named_modules()]
+        raise UserError(f"train.freeze: no weight matches {pattern}.{suggestion(pattern, modules)}")
+    return found
+
+
+class WeightChanges:
+    """What has been done to a model's weights beside the steps, as by a callback. A checkpoint must hold that too."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._needed_gradient = {name: weight.requires_grad for name, weight in model.named_parameters()}
+        self._sums = {name: _bit_sum(model.get_parameter(name)) for name in model.pretrained_weights}
+
+    def toggled(self) -> list[str]:
+        """The weights that have been frozen or unfrozen."""
+        weights = self.model.named_parameters()
+        return [name for name, weight in weights if weight.requires_grad != self._needed_gradient.get(name)]
+
+    def restore(self, toggled: list[str]) -> None:
+        """Freeze and unfreeze as it was when `toggled` was recorded."""
+        for name, weight in self.model.named_parameters():
+            at_first = self._needed_gradient.get(name, False)
+            weight.requires_grad_(not at_first if name in toggled else at_first)
+
+    def changed_pretrained(self) -> set[str]:
+        """The weights of a LoRA run's backbone that are no longer as downloaded. Every process must call this."""
+        names = sorted(self.model.pretrained_weights)
+        if not names:
+            return set()
+        differs = [int(_bit_sum(self.model.get_parameter(name)) != self._sums[name]) for name in names]
+        return {name for name, processes in zip(names, sum_on_host(*differs), strict=True) if processes}
+
+
+def _bit_sum(weight: Tensor) -> Tensor:
+    """The sum of a weight's bit patterns, in which no rounding can hide a change."""
+    values = weight.detach()
+    if isinstance(values, DTensor):
+        values = values.to_local()
+    integers = _INTEGER_TYPES[values.element_size()]
+    return values.view(integers).sum(dtype=integers)

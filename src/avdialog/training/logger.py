@@ -1,0 +1,124 @@
+"""Logging each step's metrics: to the progress bar, to `metrics.jsonl`, and to wandb."""
+
+import json
+import logging
+import time
+
+from avdialog.files.atomic import append_lines, write_text
+from avdialog.progress import progress_bar
+from avdialog.runs.run import read_metrics
+from avdialog.runtime.devices import peak_flops, peak_memory
+from avdialog.runtime.execution import HALF_TYPES
+from avdialog.training.callbacks import Callback
+from avdialog.training.state import NotFiniteError, TrainingState, read_back
+from avdialog.training.step import Metrics, Trainer
+from avdialog.training.wandb_log import WandbLog
+
+log = logging.getLogger(__name__)
+
+# What the progress bar shows beside the time left.
+SHOWN = {
+    "loss": "loss {:.3f}",
+    "grad_norm": "grad_norm {:.2g}",
+    "lr": "lr {:.1e}",
+    "backbone_lr": "backbone_lr {:.1e}",
+    "speed/examples_per_second": "{:.3g} examples/s",
+    "speed/peak_memory_gb": "peak {:.1f} GB",
+    "speed/share_of_peak_flops": "{:.0%} of peak FLOPS",
+}
+
+
+class Logger(Callback):
+    """Metrics stay on the device for `train.log_every` steps, and are then read and written together."""
+
+    def on_start(self, state: TrainingState) -> None:
+        trainer = state.trainer
+        self.path = state.run.folder / "metrics.jsonl"
+        self.pending: list[tuple[int, Metrics]] = []
+        self.speed: dict[str, float] = {}
+        self.peak_rate = _examples_per_second_at_peak(trainer)
+        self.wandb = WandbLog(self.path)
+        if state.is_main_process:
+            self._drop_repeated_steps(state)
+            self.wandb.start(state.run, trainer.settings.wandb)
+        self.bar = progress_bar("Training", "step", keep=True, initial=state.step, total=len(trainer.sampler))
+        self._restart_clock(state)
+
+    def on_step(self, state: TrainingState, metrics: Metrics) -> None:
+        self.bar.update()
+        self.pending.append((state.step, metrics))
+        if not (state.saves_now or state.step % state.trainer.settings.train.log_every == 0):
+            return
+        records = self._read_pending(state)
+        self.speed = self._speed(state)
+        latest = records[-1]
+        latest |= self.speed
+        shown = [form.format(latest[name]) for name, form in SHOWN.items() if name in latest]
+        self.bar.set_postfix_str(", ".join(shown), refresh=False)
+        if state.progress.unvalidated:
+            records.pop()  # it waits for its validation
+        self._write(state, records)
+
+    def on_validation(self, state: TrainingState, metrics: Metrics) -> None:
+        metrics = read_back(state.step, metrics)
+        self._write(state, [{"step": state.step, **metrics, **self.speed}])
+        shown = [f"{name.removeprefix('val/')} {value:.4g}" for name, value in metrics.items() if name.startswith("val/")]
+        if shown:
+            log.info("Validation after step %d: %s", state.step, ", ".join(shown))
+        for sample in metrics.get("samples", ()):
+            log.info("  %r -> %r (reference: %r)", *sample.values())
+        self._restart_clock(state)
+
+    def on_end(self, state: TrainingState) -> None:
+        self.bar.close()
+        self.wandb.finish()
+
+    def _drop_repeated_steps(self, state: TrainingState) -> None:
+        """Keep only the lines up to the checkpoint. The later steps are about to be taken again."""
+        last_kept = state.step - 1 if state.progress.unvalidated else state.step
+        kept = [record for record in read_metrics(state.run.folder) if record["step"] <= last_kept]
+        write_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
+
+    def _read_pending(self, state: TrainingState) -> list[Metrics]:
+        records: list[Metrics] = []
+        for step, metrics in self.pending:
+            try:
+                records.append({"step": step, **read_back(step, metrics)})
+            except NotFiniteError:
+                self._write(state, records)  # the steps that led to it
+                raise
+        self.pending = []
+        return records
+
+    def _restart_clock(self, state: TrainingState) -> None:
+        self.clock_time = time.perf_counter()
+        self.clock_step = state.step
+
+    def _speed(self, state: TrainingState) -> dict[str, float]:
+        """The speed since the last call, and the peak memory."""
+        sampler = state.trainer.sampler
+        steps_per_second = (state.step - self.clock_step) / (time.perf_counter() - self.clock_time)
+        self._restart_clock(state)
+        rate = steps_per_second * sampler.effective_batch
+        speed = {
+            "speed/examples_per_second": rate,
+            "speed/peak_memory_gb": peak_memory(state.trainer.device) / 1e9,
+            "speed/seconds_left": (len(sampler) - state.step) / steps_per_second,
+        }
+        if self.peak_rate:
+            speed["speed/share_of_peak_flops"] = rate / self.peak_rate  # model FLOPs utilisation, or MFU
+        return speed
+
+    def _write(self, state: TrainingState, records: list[Metrics]) -> None:
+        if state.is_main_process:
+            append_lines(self.path, records)
+        for record in records:
+            self.wandb.log(record)
+
+
+def _examples_per_second_at_peak(trainer: Trainer) -> float | None:
+    """The speed if the devices did nothing but arithmetic. It is known for some GPUs, in half precision."""
+    flops = peak_flops(trainer.device) if trainer.precision in HALF_TYPES else None
+    if not flops:
+        return None
+    return flops * trainer.accelerator.num_processes / trainer.flops_per_example()

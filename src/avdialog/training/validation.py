@@ -1,0 +1,52 @@
+"""Measuring a run in progress on its validation splits, and noting when it is at its best."""
+
+from avdialog.data.dataset import DialogDataset
+from avdialog.evaluation.answering import answer_all
+from avdialog.evaluation.scoring import SplitScorer
+from avdialog.inference.losses import measure_losses
+from avdialog.inference.readers.streams import questions_of
+from avdialog.training.state import TrainingState
+from avdialog.training.step import Metrics
+
+
+def measure_validation(state: TrainingState) -> Metrics:
+    """Each dataset's losses, and scores if one picks the checkpoint: `val/gen_loss`, or `val/NAME/gen_loss`."""
+    state.model.step = state.step
+    metrics = {}
+    for name, dataset in state.validation.items():
+        values = _losses(state, dataset)
+        if not state.trainer.settings.train.selects_by_loss:
+            values |= _scores(state, dataset)
+        prefix = "val/" if name == "dataset" else f"val/{name}/"
+        metrics |= {prefix + key: value for key, value in values.items()}
+    return metrics
+
+
+def _losses(state: TrainingState, dataset: DialogDataset) -> dict[str, float]:
+    trainer = state.trainer
+    batch_size = trainer.settings.train.fixed_batch_size
+    if trainer.fits_batch:
+        batch_size = min(batch_size, trainer.sampler.batch_size)
+    with trainer.evaluating() as model:
+        return measure_losses(model, dataset, batch_size, trainer.accelerator)
+
+
+def _scores(state: TrainingState, dataset: DialogDataset) -> dict[str, float]:
+    trainer = state.trainer
+    asked = questions_of(dataset, trainer.settings)
+    scorer = SplitScorer(dataset.task, asked.dialogs, trainer.settings.metrics)
+    with trainer.evaluating(decoding=True):
+        answers = answer_all(state.generator(dataset).answer, asked.questions, trainer.accelerator)
+    return scorer.score(answers).scores
+
+
+def note_if_best(state: TrainingState, metrics: Metrics) -> None:
+    train = state.trainer.settings.train
+    progress = state.progress
+    value = metrics.get(f"val/{train.select_by}")
+    if value is None:
+        return
+    best = progress.best_value
+    if best is None or (value < best if train.selects_by_loss else value > best):
+        progress.best_value = value
+        progress.best_step = progress.step
