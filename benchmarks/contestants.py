@@ -19,8 +19,9 @@ from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler, sample_step
 from avdialog.files.hub import load_weights
-from avdialog.inference.answerer import ModelAnswerer, questions_of
-from avdialog.models.build import Blueprint
+from avdialog.inference.generator import Generator
+from avdialog.inference.readers.streams import questions_of
+from avdialog.models.build import ModelSpec
 from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.devices import best_device, peak_memory, start_accelerator, synchronize
 from avdialog.runtime.execution import ATTENTION_BACKENDS, HALF_TYPES, choose_precision
@@ -36,8 +37,8 @@ class Contestant:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.device = settings, best_device(settings.cpu)
         self.precision = choose_precision(settings.train.precision, self.device)
-        self.blueprint = Blueprint(settings)
-        self.dataset = open_split(Source(settings, "train"), self.blueprint.layout)
+        self.spec = ModelSpec(settings)
+        self.dataset = open_split(Source(settings, "train"), self.spec.layout)
         self.sampler = StepSampler([self.dataset], settings)
 
     def timed(self, method: str, *arguments: Any) -> float:
@@ -69,8 +70,8 @@ class Tuned(Contestant):
         super().__init__(settings)
         backbone = settings.backbone
         stock: Any = BartForConditionalGeneration
-        self.bart = load_weights(stock, backbone.name) if backbone.pretrained else stock(self.blueprint.config)
-        vocabulary = max(len(self.blueprint.vocabulary), self.bart.config.vocab_size)
+        self.bart = load_weights(stock, backbone.name) if backbone.pretrained else stock(self.spec.config)
+        vocabulary = max(len(self.spec.vocabulary), self.bart.config.vocab_size)
         self.bart.resize_token_embeddings(vocabulary, mean_resizing=False)
         self.projections = nn.ModuleList(
             nn.Linear(s.width, self.bart.config.d_model) for s in settings.streams.values()
@@ -102,7 +103,7 @@ class Tuned(Contestant):
         with self._autocast():
             for start in range(0, count, size):
                 examples = [self.dataset.example(index) for index in ids[start : start + size]]
-                batch = self.blueprint.layout.collate(examples).to(self.device)
+                batch = self.spec.layout.collate(examples).to(self.device)
                 self.bart.generate(inputs_embeds=self._embed(batch), attention_mask=batch.mask).tolist()
 
     @contextmanager
@@ -122,7 +123,7 @@ class Ours(Contestant):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.trainer = Trainer(self.blueprint.build(), settings, self.sampler, start_accelerator(settings.cpu))
+        self.trainer = Trainer(self.spec.build(), settings, self.sampler, start_accelerator(settings.cpu))
         self.questions = questions_of(self.dataset, settings).questions
         self.training = ExitStack()  # lasts from one round to the next, as it does from step to step in a run
 
@@ -139,7 +140,7 @@ class Ours(Contestant):
             update={"decode": settings.decode.model_copy(update={"precision": self.precision})}
         )
         with self.trainer.evaluating(decoding=True) as model:
-            ModelAnswerer(model, settings).answer([self.questions[index] for index in self.question_ids(seed, count)])
+            Generator(model, settings).answer([self.questions[index] for index in self.question_ids(seed, count)])
 
     def profile(self, path: Path) -> None:
         """Write a trace of two steps, for Perfetto or chrome://tracing."""

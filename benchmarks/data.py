@@ -20,7 +20,7 @@ from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler
 from avdialog.data.vocabulary import Vocabulary
-from avdialog.models.build import Blueprint
+from avdialog.models.build import ModelSpec
 from benchmarks.workload import dialogs, hardware, peak_megabytes, real_file, spread, with_range, write_workload
 
 AVSD_TRAINING_DIALOGS = 7659
@@ -43,15 +43,15 @@ def store_and_load(folder: Path) -> None:
     overrides, work = write_workload(folder, 100)
     print(work)
     settings = load_settings("mixer_base", overrides)
-    blueprint = Blueprint(settings)
+    spec = ModelSpec(settings)
 
     def preprocess() -> None:
         shutil.rmtree(settings.processed, ignore_errors=True)
-        Source(settings, "train").store(blueprint.vocabulary)
+        Source(settings, "train").store(spec.vocabulary)
 
     show("preprocessing 100 dialogs, s", timed(preprocess))
     print(f"their store, MB: {sum(path.stat().st_size for path in settings.processed.rglob('*')) / 1e6:.1f}")
-    steps = StepSampler([open_split(Source(settings, "train"), blueprint.layout)], settings)
+    steps = StepSampler([open_split(Source(settings, "train"), spec.layout)], settings)
     seconds = timed(lambda: sum(len(steps[step]) for step in range(20)))
     show("loading and collating, examples/s", [20 * steps.effective_batch / each for each in seconds], ".0f")
 

@@ -30,8 +30,9 @@ from avdialog.demo import clips
 from avdialog.errors import Interrupted
 from avdialog.extract.extraction import Extraction
 from avdialog.extract.video import VideoFile
-from avdialog.inference.answerer import ModelAnswerer, questions_of
-from avdialog.models.build import Blueprint
+from avdialog.inference.generator import Generator
+from avdialog.inference.readers.streams import questions_of
+from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import total_loss
 from avdialog.report.tables import Table, render
 from avdialog.runs.run import read_metrics
@@ -82,14 +83,14 @@ def same_losses(device: str, tolerance: float, *overrides: str) -> str:
 
 def against_the_cpu(device: str) -> str:
     settings = tiny(device)
-    blueprint = Blueprint(settings)
-    dataset = open_split(Source(settings, "train"), blueprint.layout)
-    model, questions = blueprint.build(), questions_of(dataset, settings).questions[::5]
-    batch, results = blueprint.layout.collate([dataset.example(index) for index in range(0, 20, 5)]), []
+    spec = ModelSpec(settings)
+    dataset = open_split(Source(settings, "train"), spec.layout)
+    model, questions = spec.build(), questions_of(dataset, settings).questions[::5]
+    batch, results = spec.layout.collate([dataset.example(index) for index in range(0, 20, 5)]), []
     for where in (torch.device("cpu"), torch.device(device)):
         loss = total_loss({name: each.sum() for name, each in model.to(where)(batch.to(where)).losses.items()}, {})
         gradient = torch.cat([part.flatten().cpu() for part in torch.autograd.grad(loss, list(model.parameters()))])
-        results.append((gradient, ModelAnswerer(model, settings).answer(questions)))
+        results.append((gradient, Generator(model, settings).answer(questions)))
     (gradient, answers), (other_gradient, other_answers) = results
     error = (gradient - other_gradient).norm() / gradient.norm()
     differing = sum(map(tuple.__ne__, answers, other_answers))
@@ -104,9 +105,9 @@ def no_waiting(device: str) -> str:
     if device == "cpu":
         waits = count_step(settings).waits
         return expect(not waits, f"{waits.total()} operations would wait")
-    blueprint = Blueprint(settings)
-    sampler = StepSampler([open_split(Source(settings, "train"), blueprint.layout)], settings)
-    trainer = Trainer(blueprint.build(), settings, sampler, start_accelerator(settings.cpu))
+    spec = ModelSpec(settings)
+    sampler = StepSampler([open_split(Source(settings, "train"), spec.layout)], settings)
+    trainer = Trainer(spec.build(), settings, sampler, start_accelerator(settings.cpu))
     for step, batches in enumerate(sampler.load_from(0, trainer.device)):
         torch.cuda.set_sync_debug_mode("error" if step else "default")  # the first makes the optimiser's state
         trainer.step(batches, step)

@@ -9,7 +9,7 @@ from avdialog import load_settings
 from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler
-from avdialog.models.build import Blueprint
+from avdialog.models.build import ModelSpec
 from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.devices import start_accelerator, synchronize
 from avdialog.training.step import Trainer
@@ -30,10 +30,10 @@ def main() -> None:
             settings = load_settings(
                 "mixer_smollm", [*overrides, f"input.one_pass={way}", f"train.effective_batch={examples}"]
             )
-            blueprint = Blueprint(settings)
-            sampler = StepSampler([open_split(Source(settings, "train"), blueprint.layout)], settings)
+            spec = ModelSpec(settings)
+            sampler = StepSampler([open_split(Source(settings, "train"), spec.layout)], settings)
             steps[way] = sampler[0]
-        trainer = Trainer(blueprint.build(), settings, sampler, start_accelerator(settings.cpu))
+        trainer = Trainer(spec.build(), settings, sampler, start_accelerator(settings.cpu))
         print(f"{hardware(trainer.device.type)}, {trainer.precision}\n{settings.backbone.name}, {work}")
         rates: dict[str, list[float]] = {way: [] for way in steps}
         with reusing_freed_memory(trainer.cpu_speedups):  # as a run does

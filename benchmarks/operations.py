@@ -14,7 +14,7 @@ from avdialog.config.settings import Settings
 from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler
-from avdialog.models.build import Blueprint
+from avdialog.models.build import ModelSpec
 from avdialog.runtime.devices import start_accelerator
 from avdialog.training.step import Trainer
 from benchmarks.workload import random_backbone, write_workload
@@ -48,9 +48,9 @@ class Operations(TorchDispatchMode):
 
 def count_step(settings: Settings) -> Operations:
     """The operations of a run's second step. The first also makes the optimiser's state."""
-    blueprint = Blueprint(settings)
-    sampler = StepSampler([open_split(Source(settings, "train"), blueprint.layout)], settings)
-    trainer = Trainer(blueprint.build(), settings, sampler, start_accelerator(settings.cpu))
+    spec = ModelSpec(settings)
+    sampler = StepSampler([open_split(Source(settings, "train"), spec.layout)], settings)
+    trainer = Trainer(spec.build(), settings, sampler, start_accelerator(settings.cpu))
     trainer.step(sampler[0], 0)
     batches = sampler[1]
     with Operations() as operations:

@@ -50,7 +50,7 @@ class Stock(Contestant):
             self.frames[self.dataset.store.rows(name)[0].tobytes()] = frames  # found by the example's stored tokens
 
     def train(self, first: int, count: int) -> None:
-        layout, half = self.blueprint.layout, HALF_TYPES.get(self.precision)
+        layout, half = self.spec.layout, HALF_TYPES.get(self.precision)
         for step in range(first, first + count):
             batch = layout.collate(examples := self.sampler.examples(step)).to(self.device)
             ids = batch.ids.masked_fill(batch.ids == layout.placeholder_id, self.model.config.image_token_id)

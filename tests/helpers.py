@@ -68,19 +68,19 @@ def browser_of(playwright):
 
 
 def blueprint_of(*overrides, preset="mixer"):
-    from avdialog.models.build import Blueprint
+    from avdialog.models.build import ModelSpec
 
-    return Blueprint(avdialog.load_settings(preset, overrides))
+    return ModelSpec(avdialog.load_settings(preset, overrides))
 
 
-def split_of(blueprint, split="val"):
+def split_of(spec, split="val"):
     from avdialog.data.dataset import open_split
     from avdialog.data.preprocess import Source
 
-    return open_split(Source(blueprint.settings, split), blueprint.layout)
+    return open_split(Source(spec.settings, split), spec.layout)
 
 
-def random_example(blueprint, seed, training=False, answer=True):
+def random_example(spec, seed, training=False, answer=True):
     """Any lengths, with absent streams, no caption and fewer candidates than nodes among them."""
     from avdialog.data.vocabulary import TokenDialog
 
@@ -93,10 +93,10 @@ def random_example(blueprint, seed, training=False, answer=True):
     dialog = TokenDialog([words(6) for _ in range(turns)], [words(6) for _ in range(turns)], words(8, 0), words(2, 0))
     streams = [
         rng.normal(size=(rng.choice([0, 1, 2, 5, 8]), stream.width)).astype(np.float32)
-        for stream in blueprint.settings.streams.values()
+        for stream in spec.settings.streams.values()
     ]
     dialog = dialog if answer else dialog.asking(turns - 1)
-    return blueprint.layout.encode(dialog, [turns - 1], streams, rng if training else None)
+    return spec.layout.encode(dialog, [turns - 1], streams, rng if training else None)
 
 
 def summed_losses(model, batch):

@@ -104,6 +104,6 @@ def test_the_new_family_in_the_docs_gives_the_librarys_logits(workspace, monkeyp
     monkeypatch.setattr(backbones, "__path__", [*backbones.__path__, str(workspace)])
     monkeypatch.setattr(build, "families", build.families.__wrapped__)  # without its cache
     overrides = chat_backbone("granite", embedding_multiplier=3.0, logits_scaling=2.0)
-    blueprint = blueprint_of(*overrides, "mixer.kind=none", "streams=null")
-    model, batch = blueprint.build(), blueprint.layout.collate([split_of(blueprint).example(0)])
+    spec = blueprint_of(*overrides, "mixer.kind=none", "streams=null")
+    model, batch = spec.build(), spec.layout.collate([split_of(spec).example(0)])
     assert_close(model(batch).logits, model.backbone(batch.ids).logits[batch.labels >= 0])

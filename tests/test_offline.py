@@ -49,8 +49,8 @@ class Hub(BaseHTTPRequestHandler):
 
 
 def test_one_command_caches_all_that_training_and_scoring_need(workspace, tmp_path):
-    blueprint = blueprint_of()
-    blueprint.family.auto_class.from_config(blueprint.config).save_pretrained("backbone")
+    spec = blueprint_of()
+    spec.family.auto_class.from_config(spec.config).save_pretrained("backbone")
     overrides = ["backbone.name=lab/tiny", "backbone.pretrained=true", *QUICK, "train.max_steps=2"]
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -14,7 +14,8 @@ from avdialog.data.dataset import DialogDataset
 from avdialog.data.store import Store, check_store
 from avdialog.files.extracted import read_record
 from avdialog.files.formats import VERSIONS, read_stamped
-from avdialog.inference.answerer import ModelAnswerer, questions_of
+from avdialog.inference.generator import Generator
+from avdialog.inference.readers.streams import questions_of
 from avdialog.runs import weights
 from avdialog.tasks import get_task
 from tests.helpers import ROOT, logged, read
@@ -35,7 +36,7 @@ def test_a_stored_run_answers_a_stored_store_as_it_did(stored):
     store, blueprint = Store(folder), run.blueprint()
     dataset = DialogDataset(store, blueprint.layout, get_task(run.settings.dataset, "val"))
     questions, dialogs, _ = questions_of(dataset, run.settings)
-    answers = ModelAnswerer(run.load(), run.settings).answer(questions)
+    answers = Generator(run.load(), run.settings).answer(questions)
     assert dataset.task.format_answers(dialogs, answers) == read("models/finished/val/answers.json")
     assert len(set(answers)) > 2
     assert store.origins == run.origins and run.origins["vggish"]["model"] == "made-up"

@@ -54,8 +54,8 @@ def test_compiling_makes_a_few_whole_graphs_and_the_same_losses(workspace, cli, 
         [r["loss"] for r in logged("false")], abs=1e-2
     )
 
-    blueprint = Run("models/true").blueprint()
-    sampler = StepSampler([split_of(blueprint, "train")], blueprint.settings)
+    spec = Run("models/true").spec()
+    sampler = StepSampler([split_of(spec, "train")], spec.settings)
     shapes = {(batch.ids.shape, batch.labels.shape) for step in range(len(sampler)) for batch in sampler[step]}
     # For each shape: each class of layer, tracking at first and later, and write-back. The mixer: last or not.
     assert len(shapes) <= 2 and len(graphs) == len(shapes) * ((2 if family == "bart" else 1) + 3) + 2

@@ -4,8 +4,8 @@ import sys
 import time
 from pathlib import Path
 
+from avdialog.dialog.answer import Answer
 from avdialog.errors import UserError
-from avdialog.tasks.base import Answer
 
 ONLY_SPEECH = "This model hears only speech."
 

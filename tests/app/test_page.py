@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 import avdialog
-from avdialog.tasks.base import Answer
+from avdialog.dialog.answer import Answer
 from tests.helpers import read, write
 from tests.inference.test_chat import filmed_once  # noqa: F401
 from tests.media import tone, write_video

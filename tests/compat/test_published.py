@@ -47,7 +47,7 @@ def files(checks):
 @torch.no_grad()
 def test_layout_losses_and_trace_equal_the_authors(checks, imported, files):
     model, expected = imported.load(), read(checks / "expected.json")["val"]
-    dataset = split_of(imported.blueprint(change_settings(imported.settings, files)))
+    dataset = split_of(imported.spec(change_settings(imported.settings, files)))
     examples = [dataset.example(index) for index in range(len(dataset))]
     for example, turn in zip(examples, expected, strict=True):
         assert (example.ids, example.labels) == (turn["layout_ids"], turn["labels"])

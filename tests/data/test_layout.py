@@ -16,9 +16,9 @@ STREAMS = [np.zeros((count, width), np.float32) for count, width in [(2, 32), (1
 
 
 def spelled(*overrides, rng=None):
-    blueprint = blueprint_of(*overrides)
-    example = blueprint.layout.encode(DIALOG, [3], STREAMS, rng)
-    names = blueprint.vocabulary.tokenizer.convert_ids_to_tokens
+    spec = blueprint_of(*overrides)
+    example = spec.layout.encode(DIALOG, [3], STREAMS, rng)
+    names = spec.vocabulary.tokenizer.convert_ids_to_tokens
     return " ".join(str(t) if 10 <= t <= 22 else names(t) for t in example.ids).replace("<place_holder>", "_"), example
 
 
@@ -66,39 +66,37 @@ def test_text_that_spells_a_special_token_stays_text():
 
 
 def test_any_batch_holds_each_example_whole():
-    blueprint = blueprint_of()
+    spec = blueprint_of()
 
     @given(st.lists(st.integers(0, 10**6), min_size=1, max_size=6), st.sampled_from([0, 90, 400]))
     def check(seeds, pack_length):
-        examples = [random_example(blueprint, seed, training=True) for seed in seeds]
+        examples = [random_example(spec, seed, training=True) for seed in seeds]
         batch = collate(examples, 1, pack_length)
         assert batch.mask.sum() == sum(len(example.ids) for example in examples)
         assert (batch.ids[~batch.mask] == 1).all() and (batch.mask[:, :-1] >= batch.mask[:, 1:]).all()
         assert (batch.labels != IGNORED).sum() == sum(len(example.labels) for example in examples)
         for example, row, states, starts in zip(examples, batch.rows, batch.states, batch.starts, strict=True):
-            assert batch.ids[row, states].tolist() == [
-                blueprint.vocabulary.id(t) for t in blueprint.settings.state_tokens
-            ]
+            assert batch.ids[row, states].tolist() == [spec.vocabulary.id(t) for t in spec.settings.state_tokens]
             assert batch.ids[row, states[0] : states[0] + len(example.ids)].tolist() == example.ids
             assert (starts - states[0]).tolist() == [start for _, start, _ in example.modalities]
         for index, (rows, slots) in enumerate(zip(batch.streams, batch.slots, strict=True)):
             assert np.array_equal(rows, np.concatenate([example.streams[index] for example in examples]))
-            assert (batch.ids.flatten()[slots] == blueprint.layout.placeholder_id).all()
-        assert sum(map(len, batch.slots)) == (batch.ids == blueprint.layout.placeholder_id).sum()
+            assert (batch.ids.flatten()[slots] == spec.layout.placeholder_id).all()
+        assert sum(map(len, batch.slots)) == (batch.ids == spec.layout.placeholder_id).sum()
 
     check()
 
 
 def test_any_limit_keeps_the_question_and_is_met():
-    blueprint = blueprint_of()
-    layout, settings = blueprint.layout, blueprint.settings.input
+    spec = blueprint_of()
+    layout, settings = spec.layout, spec.settings.input
 
     @given(st.integers(0, 10**6), st.integers(48, 90))
     def check(seed, limit):
         layout.input = settings
-        whole = random_example(blueprint, seed)
+        whole = random_example(spec, seed)
         layout.input = settings.model_copy(update={"max_length": limit})
-        cut = random_example(blueprint, seed)
+        cut = random_example(spec, seed)
         assert len(cut.ids) <= limit and cut.cut == (len(whole.ids) > limit)
         assert cut.ids[cut.modalities[-1][0] :] == whole.ids[whole.modalities[-1][0] :]
 
@@ -126,16 +124,16 @@ def test_a_mixture_follows_its_weights():
 
 @pytest.mark.parametrize(("total", "size", "processes"), [(96, 16, 1), (96, 16, 8), (96, 16, 5), (7, 2, 2)])
 def test_processes_share_a_step_exactly(total, size, processes):
-    blueprint = blueprint_of(f"effective_batch={total}", f"batch_size={size}")
-    datasets = [split_of(blueprint, "train")]
-    shares = [StepSampler(datasets, blueprint.settings, rank, processes)[0] for rank in range(processes)]
+    spec = blueprint_of(f"effective_batch={total}", f"batch_size={size}")
+    datasets = [split_of(spec, "train")]
+    shares = [StepSampler(datasets, spec.settings, rank, processes)[0] for rank in range(processes)]
     rows = [
         ids[mask].tolist()
         for share in shares
         for batch in share
         for ids, mask in zip(batch.ids, batch.mask, strict=True)
     ]
-    assert sorted(rows) == sorted(example.ids for example in StepSampler(datasets, blueprint.settings).examples(0))
+    assert sorted(rows) == sorted(example.ids for example in StepSampler(datasets, spec.settings).examples(0))
     assert len({len(share) for share in shares}) == 1 and all(0 < len(batch) <= size for s in shares for batch in s)
 
 

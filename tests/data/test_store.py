@@ -84,10 +84,10 @@ def test_a_full_disk_leaves_no_store(cli, monkeypatch):
 
 
 def test_of_two_commands_at_once_one_writes_and_the_other_waits(monkeypatch):
-    blueprint, writes, write_store = blueprint_of(), [], preprocess.write_store
+    spec, writes, write_store = blueprint_of(), [], preprocess.write_store
     monkeypatch.setattr(preprocess, "write_store", lambda *arguments: writes.append(write_store(*arguments)))
     with ThreadPoolExecutor(3) as pool:
-        sizes = list(pool.map(lambda _: len(split_of(blueprint, "train")), range(3)))
+        sizes = list(pool.map(lambda _: len(split_of(spec, "train")), range(3)))
     assert sizes == [96] * 3 and len(writes) == 1
 
 

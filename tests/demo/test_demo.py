@@ -15,10 +15,11 @@ import pytest
 from avdialog import Run, score
 from avdialog.demo.corpus import TOPICS
 from avdialog.evaluation.blind import blind_tests
-from avdialog.evaluation.splits import SplitScorer
+from avdialog.evaluation.scoring import SplitScorer
 from avdialog.files.atomic import read_lines
-from avdialog.inference.answerer import ModelAnswerer, questions_of
-from avdialog.tasks.avsd import question_type
+from avdialog.inference.generator import Generator
+from avdialog.inference.readers.streams import questions_of
+from avdialog.tasks.question_types import question_type
 from tests.benchmark_files import dataset
 from tests.helpers import ROOT, blocks, chat_backbone, read, split_of, t5_backbone
 
@@ -76,8 +77,8 @@ def test_blind_tests_name_the_source_of_each_kind_of_question(demo):
 
 def test_with_another_videos_stream_its_questions_fall_to_chance(demo):
     run = Run("models/mixer")
-    test = split_of(run.blueprint(), "test")
-    asked, answerer = questions_of(test, run.settings), ModelAnswerer(run.load(), run.settings)
+    test = split_of(run.spec(), "test")
+    asked, answerer = questions_of(test, run.settings), Generator(run.load(), run.settings)
     for name, stream, questions in blind_tests(asked.questions, run.settings):
         if stream and name.startswith("another"):
             items = SplitScorer(test.task, asked.dialogs)(answerer.answer(questions)).items

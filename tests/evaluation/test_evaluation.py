@@ -4,13 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from avdialog.inference.answerer import timeline
 
 from avdialog import Run, UserError, evaluate, load_run
 from avdialog.cli import main
 from avdialog.config.settings import StreamSettings
-from avdialog.data.features import Timeline
+from avdialog.dialog.media import Timeline
 from avdialog.evaluation.blind import blind_tests
-from avdialog.inference.answerer import attended_span, questions_of, timeline
+from avdialog.inference.readers.streams import questions_of
+from avdialog.inference.spans import attended_span
 from tests.helpers import read, split_of, write
 from tests.ideas import shifted
 
@@ -130,7 +132,7 @@ def test_a_plain_evaluation_keeps_the_blind_tests_of_the_same_answers(cli):
 
 def test_each_blind_test_spoils_only_what_it_names():
     run = Run("models/small")
-    questions = questions_of(split_of(run.blueprint(), "test"), run.settings).questions
+    questions = questions_of(split_of(run.spec(), "test"), run.settings).questions
     changed = {}
     for name, _, spoiled in blind_tests(questions, run.settings):
         pairs = list(zip(questions, spoiled, strict=True))

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from avdialog import Run, UserError, change_settings, evaluate, load_settings
 from avdialog.cli.main import run
-from avdialog.evaluation.splits import SplitScorer
+from avdialog.dialog.answer import Answer
+from avdialog.evaluation.scoring import SplitScorer
 from avdialog.runs.weights import read_tensors, write_checkpoint
 from avdialog.tasks import get_task
-from avdialog.tasks.base import Answer
-from avdialog.training.setup import TrainingSources
+from avdialog.training.data import TrainingSources
 from tests.helpers import QUICK, TRAIN_FILE, at_step, blueprint_of, read, write, write_csv
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -206,8 +206,8 @@ def test_init_from_copies_embeddings_by_token(trained, cli):
 
 
 def test_a_state_token_never_wipes_pretrained_embeddings():
-    blueprint = blueprint_of()
-    stock = blueprint.family.auto_class.from_config(blueprint.config)
+    spec = blueprint_of()
+    stock = spec.family.auto_class.from_config(spec.config)
     stock.save_pretrained("backbone")
     ours = blueprint_of("backbone.pretrained=true", "streams.vggish.token=<mask>").build().backbone.lm_head.weight
     assert torch.equal(ours[: stock.config.vocab_size], stock.lm_head.weight)

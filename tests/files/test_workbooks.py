@@ -220,7 +220,7 @@ def test_a_column_may_be_two_cells_wide(save):
 
 
 def test_a_cell_that_is_merged_across_columns_is_refused(save):
-    with pytest.raises(UserError, match="cell B2 is merged with A2, of another column. Unmerge"):
+    with pytest.raises(UserError, match=r"cell B2 is merged with A2, of another column\. Unmerge"):
         rows_of(save([HEADER, ["Second batch"], ["a", "q", "yes"]], merges=["A2:C2"]))
 
 
@@ -235,7 +235,7 @@ def test_a_header_of_two_rows_is_never_read_as_a_question(save):
 @pytest.mark.parametrize("header", [HEADER, [*HEADER, "caption"], ["Question", "Answer"]])
 def test_a_table_on_two_sheets_is_refused(save, header):
     path = save([HEADER, ["a", "q", "yes"]], more=[header, ["x"] * len(header)])
-    with pytest.raises(UserError, match="several sheets: first, more. Join them"):
+    with pytest.raises(UserError, match=r"several sheets: first, more\. Join them"):
         read_table(path, HEADER, ["caption"])
 
 

@@ -10,8 +10,9 @@ from torch.testing import assert_close
 
 from avdialog.config.load import change_settings
 from avdialog.config.settings import DecodeSettings
-from avdialog.inference.answerer import ModelAnswerer, questions_of
 from avdialog.inference.decoding import Consensus, beam_search, log_likelihoods, sample
+from avdialog.inference.generator import Generator
+from avdialog.inference.readers.streams import questions_of
 from tests.helpers import blueprint_of, chat_backbone, random_example, split_of, t5_backbone
 
 END, UNKNOWN, WORDS = 0, 1, (2, 3, 4)
@@ -109,13 +110,13 @@ def test_consensus_picks_the_central_candidate_which_may_be_the_beams(metric):
 @pytest.mark.parametrize("family", ["bart", "llama", "mistral", "qwen2", "qwen3"])
 @torch.no_grad()
 def test_cached_decoding_equals_uncached(workspace, family):
-    blueprint = blueprint_of(*([] if family == "bart" else chat_backbone(family)))
-    model, layout = blueprint.build().double(), blueprint.layout
-    full = [random_example(blueprint, seed) for seed in range(4)]
+    spec = blueprint_of(*([] if family == "bart" else chat_backbone(family)))
+    model, layout = spec.build().double(), spec.layout
+    full = [random_example(spec, seed) for seed in range(4)]
     expected = [model(layout.collate([example])).logits.log_softmax(-1) for example in full]
     labels = [[label for label in example.labels if label >= 0] for example in full]
 
-    decoder = model.start(layout.collate([random_example(blueprint, seed, answer=False) for seed in range(4)]))
+    decoder = model.start(layout.collate([random_example(spec, seed, answer=False) for seed in range(4)]))
     owners, seat = [0, 1, 2, 3], 0  # each example's own answer changes places with a hypothesis of other tokens
     for step in range(max(map(len, labels))):
         ours = decoder.log_probs[:, seat]
@@ -131,19 +132,19 @@ def test_cached_decoding_equals_uncached(workspace, family):
 @pytest.mark.parametrize("method", ["beam", "sample", "consensus"])
 @pytest.mark.parametrize("family", ["bart", "llama"])
 def test_an_answer_does_not_depend_on_its_batch(workspace, method, family):
-    blueprint = blueprint_of(
+    spec = blueprint_of(
         *([] if family == "bart" else chat_backbone(family)),
         "backbone.config.init_std=0.5" if family == "bart" else "seed=1",
     )
     model, questions = (
-        blueprint.build().double(),
-        questions_of(split_of(blueprint, "test"), blueprint.settings).questions[:6],
+        spec.build().double(),
+        questions_of(split_of(spec, "test"), spec.settings).questions[:6],
     )
     decode = f"decode.method={method}", "decode.max_length=5", "decode.samples=6", "decode.epsilon=0"
     alone, together = (
-        ModelAnswerer(
-            model, change_settings(blueprint.settings, [*decode, f"gen_batch_size={size}"]), ["a b", "c"]
-        ).answer(questions)
+        Generator(model, change_settings(spec.settings, [*decode, f"gen_batch_size={size}"]), ["a b", "c"]).answer(
+            questions
+        )
         for size in (1, 6)
     )
     assert alone == together and len(set(alone)) > 1
@@ -153,14 +154,14 @@ def test_an_answer_does_not_depend_on_its_batch(workspace, method, family):
 @pytest.mark.parametrize("per_token", [False, True])
 def test_the_chosen_option_is_the_one_with_the_least_loss(workspace, family, per_token):
     overrides = {"bart": [], "t5": t5_backbone(), "llama": [*chat_backbone("llama"), "input.one_pass=false"]}[family]
-    blueprint = blueprint_of(*overrides, f"decode.per_token={str(per_token).lower()}")
-    model, questions = blueprint.build().double(), questions_of(split_of(blueprint), blueprint.settings).questions[:6]
+    spec = blueprint_of(*overrides, f"decode.per_token={str(per_token).lower()}")
+    model, questions = spec.build().double(), questions_of(split_of(spec), spec.settings).questions[:6]
     pool = ["it is the hall .", "it is the attic .", "it is", "red", "they move left .", "blue", "a cup", "yes , jo ."]
     questions = [question._replace(options=tuple(pool[n : n + 2 + n % 3])) for n, question in enumerate(questions)]
-    answerer = ModelAnswerer(model, blueprint.settings)
+    answerer = Generator(model, spec.settings)
 
     def loss(question, option):
-        batch = blueprint.layout.collate([answerer.example(question, option)])
+        batch = spec.layout.collate([answerer.example(question, option)])
         return model(batch).losses["gen_loss"].item() / (len(batch.label_slots) if per_token else 1)
 
     expected = [min(question.options, key=lambda option: loss(question, option)) for question in questions]

@@ -33,18 +33,18 @@ def test_it_trains_every_weight_and_ignores_its_batch(cli, preset):
     assert third["gen_loss"] < first["gen_loss"]
     assert [name for name in first if name.startswith("elbo")] == ELBOS.get(preset, ["elbo_local", "elbo_global"])
 
-    blueprint = Run("models/a").blueprint()
-    model, examples = Run("models/a").load().double(), [random_example(blueprint, seed) for seed in range(3)]
-    together = summed_losses(model, blueprint.layout.collate(examples))
+    spec = Run("models/a").spec()
+    model, examples = Run("models/a").load().double(), [random_example(spec, seed) for seed in range(3)]
+    together = summed_losses(model, spec.layout.collate(examples))
     total_loss(together, {}).backward()
-    untrained = blueprint.build().double()
+    untrained = spec.build().double()
     for name, weight in model.named_parameters():
         assert weight.grad.isfinite().all(), name
         if not name.endswith("k_proj.bias"):  # it shifts all of a query's scores alike, which softmax undoes
             assert weight.grad.abs().max() > 1e-10, name
             assert not torch.equal(weight, untrained.get_parameter(name)), name
     if preset != "mixer_random":
-        alone = [summed_losses(model, blueprint.layout.collate([example])) for example in examples]
+        alone = [summed_losses(model, spec.layout.collate([example])) for example in examples]
         assert_close(together, {name: sum(losses[name] for losses in alone) for name in together}, atol=1e-9, rtol=0)
 
 
@@ -124,6 +124,6 @@ def test_other_gnns_follow_their_papers(name):
     ],
 )
 def test_modalities_and_nodes(preset, shape):
-    blueprint = blueprint_of(preset=preset)
-    trace = blueprint.build()(blueprint.layout.collate([random_example(blueprint, 1)]), trace=True)
+    spec = blueprint_of(preset=preset)
+    trace = spec.build()(spec.layout.collate([random_example(spec, 1)]), trace=True)
     assert trace.encoded.calls[1][0].positions.shape[1:] == shape

@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 from avdialog import Dialog, Run, Turn, UserError
 from avdialog.data.vocabulary import TokenDialog
 from avdialog.files.atomic import read_lines
-from avdialog.inference.answerer import inference
+from avdialog.inference.generator import inference
 from avdialog.runs.weights import read_tensors
 from tests.helpers import CHAT_TEMPLATE, QUICK, blueprint_of, chat_backbone, read, split_of, summed_losses
 
@@ -23,15 +23,15 @@ FAMILIES = ["llama", "mistral", "qwen2"]
 
 
 def test_each_state_token_follows_its_rows_and_only_answers_are_labels():
-    blueprint = blueprint_of(*chat_backbone("llama"), "streams.i3d_flow=null", "streams.vggish=null")
-    encode, decode = blueprint.vocabulary.encode, blueprint.vocabulary.tokenizer.decode
+    spec = blueprint_of(*chat_backbone("llama"), "streams.i3d_flow=null", "streams.vggish=null")
+    encode, decode = spec.vocabulary.encode, spec.vocabulary.tokenizer.decode
     dialog = TokenDialog([encode("one ?"), encode("<|end|> @@1@@ ?")], [encode("yes"), encode("no")], encode("cap"), [])
-    example = blueprint.layout.encode(dialog, [0, 1], [np.zeros((2, 32), np.float32), np.zeros((0, 16), np.float32)])
+    example = spec.layout.encode(dialog, [0, 1], [np.zeros((2, 32), np.float32), np.zeros((0, 16), np.float32)])
     assert decode(example.ids) == (
         "<|start|><place_holder><place_holder><s1><s2>cap<s4>"
         "<|user|>\none ?<|end|>\n<|assistant|>\nyes<|end|>\n<|user|>\n<|end|> @@1@@ ?<|end|>\n<|assistant|>\nno"
     )
-    assert example.ids.count(blueprint.layout.end_id) == 3
+    assert example.ids.count(spec.layout.end_id) == 3
     assert decode([label for label in example.labels if label >= 0]) == "yes<|end|>no<|end|>"
     assert all(label in (-100, following) for label, following in zip(example.labels, example.ids[1:], strict=False))
 
@@ -39,23 +39,23 @@ def test_each_state_token_follows_its_rows_and_only_answers_are_labels():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_dialogs_in_one_pass_equal_their_turns_one_by_one(family):
     overrides = chat_backbone(family)
-    blueprint, by_turn = blueprint_of(*overrides), blueprint_of(*overrides, "input.one_pass=false")
-    model, whole, turns = blueprint.build().double(), split_of(blueprint), split_of(by_turn)
-    packed = blueprint.layout.collate([whole.example(n) for n in range(3)], training=True)
+    spec, by_turn = blueprint_of(*overrides), blueprint_of(*overrides, "input.one_pass=false")
+    model, whole, turns = spec.build().double(), split_of(spec), split_of(by_turn)
+    packed = spec.layout.collate([whole.example(n) for n in range(3)], training=True)
     assert (len(whole), len(turns), len(packed.ids)) == (3, 24, 1)
     ours = summed_losses(model, packed)
-    alone = [summed_losses(model, blueprint.layout.collate([turns.example(n)])) for n in range(24)]
+    alone = [summed_losses(model, spec.layout.collate([turns.example(n)])) for n in range(24)]
     assert_close(ours["gen_loss"], sum(losses["gen_loss"] for losses in alone), atol=1e-4, rtol=0)
     assert_close(ours["elbo_global"], sum(losses["elbo_global"] for losses in alone) / 8, atol=1e-7, rtol=0)
 
 
 def test_no_answer_token_affects_an_earlier_logit():
-    blueprint = blueprint_of(*chat_backbone("llama"))
-    model, example = blueprint.build(), split_of(blueprint).example(0)
+    spec = blueprint_of(*chat_backbone("llama"))
+    model, example = spec.build(), split_of(spec).example(0)
     labelled = [position for position, label in enumerate(example.labels) if label >= 0]
 
     def logits(ids):
-        return model(blueprint.layout.collate([replace(example, ids=ids)])).logits
+        return model(spec.layout.collate([replace(example, ids=ids)])).logits
 
     for count in (1, 9, len(labelled) - 2):
         position = labelled[count - 1] + 1
@@ -99,15 +99,15 @@ def test_an_unsupported_type_lists_the_supported_ones():
 
 @pytest.mark.parametrize("family", ["bart", "llama"])
 def test_lora_saves_only_what_it_trained(cli, family):
-    blueprint = blueprint_of(*([] if family == "bart" else chat_backbone(family)))
-    blueprint.family.auto_class.from_config(blueprint.config).save_pretrained(blueprint.settings.backbone.name)
+    spec = blueprint_of(*([] if family == "bart" else chat_backbone(family)))
+    spec.family.auto_class.from_config(spec.config).save_pretrained(spec.settings.backbone.name)
     overrides = [
-        f"backbone.name={blueprint.settings.backbone.name}",
+        f"backbone.name={spec.settings.backbone.name}",
         "backbone.pretrained=true",
         "backbone.lora.rank=2",
     ]
     cli("train", "--tag", "a", *QUICK, *overrides, "train.max_steps=3")
-    saved, fresh = read_tensors(Path("models/a/best.safetensors")), Run("models/a").blueprint().build().state_dict()
+    saved, fresh = read_tensors(Path("models/a/best.safetensors")), Run("models/a").spec().build().state_dict()
     assert all("lora_" in name or name.endswith("logits_bias") for name in saved if name.startswith("backbone."))
     for part in ("lora_B", "added_embeddings", "projections.0.weight", "tracker"):
         assert any(part in name and not torch.equal(tensor, fresh[name]) for name, tensor in saved.items())
@@ -120,8 +120,8 @@ def test_lora_saves_only_what_it_trained(cli, family):
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3"])
 def test_our_loop_and_attention_rows_are_the_librarys(family):
-    blueprint = blueprint_of(*chat_backbone(family), "mixer.kind=none", "streams=null")
-    model, batch = blueprint.build(), blueprint.layout.collate([split_of(blueprint).example(0)])
+    spec = blueprint_of(*chat_backbone(family), "mixer.kind=none", "streams=null")
+    model, batch = spec.build(), spec.layout.collate([split_of(spec).example(0)])
     ours = model(batch, trace=True)
     model.backbone.set_attn_implementation("eager")
     theirs = model.backbone(batch.ids, output_attentions=True)
@@ -157,8 +157,8 @@ def test_a_templates_thinking_is_turned_off():
 
 
 def test_large_hidden_states_do_not_overflow_the_mixer_in_float16():
-    blueprint = blueprint_of(*chat_backbone("llama"))
-    model, batch = blueprint.build(), blueprint.layout.collate([split_of(blueprint).example(0)])
+    spec = blueprint_of(*chat_backbone("llama"))
+    model, batch = spec.build(), spec.layout.collate([split_of(spec).example(0)])
     model.backbone.get_input_embeddings().weight.data[:, 0] = 30_000
     with inference(model, "float16", cpu_speedups=False):
         assert all(loss.isfinite().all() for loss in model(batch).losses.values())

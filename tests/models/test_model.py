@@ -17,15 +17,15 @@ from tests.helpers import blueprint_of, random_example, summed_losses
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
-def batch_of(blueprint, seeds, **options):
-    return blueprint.layout.collate([random_example(blueprint, seed, **options) for seed in seeds])
+def batch_of(spec, seeds, **options):
+    return spec.layout.collate([random_example(spec, seed, **options) for seed in seeds])
 
 
 @pytest.mark.parametrize("mlp_layers", [1, 2])
 def test_the_batched_mixer_equals_the_plain_equations(mlp_layers):
-    blueprint = blueprint_of("top_k=6", f"mlp_layers={mlp_layers}")
-    tracker = blueprint.build().double().tracker
-    batch = batch_of(blueprint, range(8))
+    spec = blueprint_of("top_k=6", f"mlp_layers={mlp_layers}")
+    tracker = spec.build().double().tracker
+    batch = batch_of(spec, range(8))
     assert {0, 1, 2} <= set(batch.counts.flatten().tolist())
     hidden = torch.randn(*batch.ids.shape, 48, dtype=torch.float64)
     chosen = tracker.track(hidden, batch, None)
@@ -44,8 +44,8 @@ def test_the_batched_mixer_equals_the_plain_equations(mlp_layers):
 
 
 def test_later_layers_track_what_the_state_tokens_attended_to():
-    blueprint = blueprint_of()
-    model, batch = blueprint.build(), batch_of(blueprint, [3])
+    spec = blueprint_of()
+    model, batch = spec.build(), batch_of(spec, [3])
     attention, inputs = model.layers[0].self_attn, []
     attention.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0]))
     call = model(batch, trace=True).encoded.calls[1][0]
@@ -57,9 +57,9 @@ def test_later_layers_track_what_the_state_tokens_attended_to():
 
 
 def test_training_draws_distinct_first_nodes_at_random():
-    blueprint = blueprint_of()
-    batch = batch_of(blueprint, range(20), training=True)
-    _, positions, mask, _ = blueprint.build()(batch, trace=True).encoded.calls[0][0]
+    spec = blueprint_of()
+    batch = batch_of(spec, range(20), training=True)
+    _, positions, mask, _ = spec.build()(batch, trace=True).encoded.calls[0][0]
     offsets = positions - batch.starts[..., None]
     assert ((offsets >= 0) & (offsets < batch.counts[..., None]))[mask].all()
     assert all(len(set(chosen)) == 3 for chosen in offsets[:, 4][mask[:, 4].all(1)].tolist())
@@ -67,8 +67,8 @@ def test_training_draws_distinct_first_nodes_at_random():
 
 
 def test_losses_and_gradients_do_not_depend_on_the_batch():
-    blueprint = blueprint_of("top_k=5")
-    model = blueprint.build().double()
+    spec = blueprint_of("top_k=5")
+    model = spec.build().double()
 
     def run(batches):
         results = [summed_losses(model, batch) for batch in batches]
@@ -78,23 +78,23 @@ def test_losses_and_gradients_do_not_depend_on_the_batch():
     @examples(max_examples=8)
     @given(st.lists(st.integers(0, 10**6), min_size=2, max_size=5), st.booleans())
     def check(seeds, training):
-        alone = run([batch_of(blueprint, [seed], training=training) for seed in seeds])
-        assert_close(run([batch_of(blueprint, seeds, training=training)]), alone, atol=1e-9, rtol=0)
+        alone = run([batch_of(spec, [seed], training=training) for seed in seeds])
+        assert_close(run([batch_of(spec, seeds, training=training)]), alone, atol=1e-9, rtol=0)
 
     check()
 
 
 @pytest.mark.parametrize("precision", [None, torch.bfloat16, torch.float16])
 def test_every_weight_gets_a_finite_gradient_even_with_streams_absent_or_zero(precision):
-    blueprint = blueprint_of("mixer.dropout=0.1", "mlp_layers=2", "backbone.config.attention_dropout=0.1")
-    model = blueprint.build().train()
-    for seeds in (range(12), [next(s for s in range(99) if not len(random_example(blueprint, s).streams[0]))]):
+    spec = blueprint_of("mixer.dropout=0.1", "mlp_layers=2", "backbone.config.attention_dropout=0.1")
+    model = spec.build().train()
+    for seeds in (range(12), [next(s for s in range(99) if not len(random_example(spec, s).streams[0]))]):
         model.zero_grad()
-        batch = batch_of(blueprint, seeds, training=True)
+        batch = batch_of(spec, seeds, training=True)
         batch.streams[1].zero_()
         with torch.autocast("cpu", precision, enabled=precision is not None):
             losses = summed_losses(model, batch)
-        total_loss(losses, blueprint.settings.loss_weights).backward()
+        total_loss(losses, spec.settings.loss_weights).backward()
         assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in model.parameters())
         if len(seeds) > 1 and precision is None:
             assert [
@@ -105,25 +105,25 @@ def test_every_weight_gets_a_finite_gradient_even_with_streams_absent_or_zero(pr
 
 
 def test_without_a_mixer_it_is_the_librarys_bart():
-    blueprint = blueprint_of("mixer.kind=none", "streams=null")
-    model, batch = blueprint.build(), batch_of(blueprint, range(4))
+    spec = blueprint_of("mixer.kind=none", "streams=null")
+    model, batch = spec.build(), batch_of(spec, range(4))
     ours = model(batch).losses["gen_loss"].sum() / (batch.labels >= 0).sum()
     model.backbone.set_attn_implementation("eager")
     assert_close(ours, model.backbone(batch.ids, batch.mask, labels=batch.labels).loss)
 
 
 def test_the_attention_with_dropout_is_the_fused_one_when_nothing_drops():
-    blueprint = blueprint_of("backbone.config.attention_dropout=1e-9")
-    model, batch = blueprint.build().double(), batch_of(blueprint, range(4))
+    spec = blueprint_of("backbone.config.attention_dropout=1e-9")
+    model, batch = spec.build().double(), batch_of(spec, range(4))
     assert_close(model.train()(batch).losses, model.eval()(batch).losses)
 
 
 def test_a_saved_run_reloads_to_the_same_logits_from_anywhere(tmp_path):
-    blueprint = blueprint_of()
-    model, batch = blueprint.build(), batch_of(blueprint, range(3))
+    spec = blueprint_of()
+    model, batch = spec.build(), batch_of(spec, range(3))
     for weight in model.parameters():
         weight.data += 0.01 * torch.randn_like(weight)
-    run = Run.create(tmp_path / "run", blueprint)
+    run = Run.create(tmp_path / "run", spec)
     write_checkpoint(run.path("best"), saved_tensors(model), {})
     (tmp_path / "work space/backbone").rename(tmp_path / "gone")
     loaded = Run(run.folder.rename(tmp_path / "moved")).load()
@@ -144,9 +144,9 @@ def test_new_weights_start_as_specified():
 
 def test_the_whole_model_equals_the_plain_equations_around_the_librarys_layers():
     """One example at a time, with the library's eager attention deciding the nodes, against a padded batch."""
-    blueprint = blueprint_of("backbone.config.encoder_layers=4", "mixer.every=2", "backbone.config.init_std=0.3")
-    model, examples = blueprint.build().double(), [random_example(blueprint, seed) for seed in range(4)]
-    ours = model(blueprint.layout.collate(examples)).losses
+    spec = blueprint_of("backbone.config.encoder_layers=4", "mixer.every=2", "backbone.config.init_std=0.3")
+    model, examples = spec.build().double(), [random_example(spec, seed) for seed in range(4)]
+    ours = model(spec.layout.collate(examples)).losses
     bart, encoder = model.backbone, model.backbone.model.encoder
     bart.set_attn_implementation("eager")
     for index, example in enumerate(examples):

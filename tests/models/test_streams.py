@@ -48,23 +48,23 @@ def test_a_run_keeps_the_statistics_of_its_training_videos_alone(cli):
 
 
 def test_a_rows_time_is_its_place_in_its_own_stream():
-    blueprint = blueprint_of("streams.sam.time_embedding=true", "streams.vggish.time_embedding=true")
-    dialog, model = TokenDialog([[9]], [[9]], [], []), blueprint.build()
+    spec = blueprint_of("streams.sam.time_embedding=true", "streams.vggish.time_embedding=true")
+    dialog, model = TokenDialog([[9]], [[9]], [], []), spec.build()
     examples = [
-        blueprint.layout.encode(
-            dialog, [0], [np.ones((count, stream.width), np.float32) for stream in blueprint.settings.streams.values()]
+        spec.layout.encode(
+            dialog, [0], [np.ones((count, stream.width), np.float32) for stream in spec.settings.streams.values()]
         )
         for count in (2, 6)
     ]
-    batch = blueprint.layout.collate(examples)
+    batch = spec.layout.collate(examples)
     assert batch.times[3].tolist() == pytest.approx([1 / 4, 3 / 4, *np.arange(1, 12, 2) / 12])
     untimed, timed = (model.embed(batch).flatten(0, 1)[batch.slots[stream]] for stream in (2, 3))
     assert len(untimed.unique(dim=0)) == 1 and torch.cdist(timed, timed).topk(2, largest=False).indices[0].sum() == 3
 
 
 def test_streams_are_dropped_at_random_in_training_only():
-    blueprint = blueprint_of("input.stream_drop_rate=0.25")
-    dataset = split_of(blueprint)
+    spec = blueprint_of("input.stream_drop_rate=0.25")
+    dataset = split_of(spec)
     present = np.array(
         [[len(rows) > 0 for rows in dataset.example(0, np.random.default_rng(n)).streams] for n in range(400)]
     )

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.usefixtures("workspace")
 
 @pytest.mark.parametrize("flan", [False, True])
 def test_our_loop_and_attention_rows_are_the_librarys(flan):
-    blueprint = blueprint_of(*t5_backbone(flan), "mixer.kind=none")
-    model, batch = blueprint.build(), blueprint.layout.collate([random_example(blueprint, seed) for seed in range(3)])
+    spec = blueprint_of(*t5_backbone(flan), "mixer.kind=none")
+    model, batch = spec.build(), spec.layout.collate([random_example(spec, seed) for seed in range(3)])
     ours, embeddings = model(batch), model.embed(batch)
     hidden, arguments = model.prepare(embeddings, batch, None)
     rows = model.attention(model.layers[0], hidden, arguments, batch.rows, batch.states)
@@ -30,10 +30,10 @@ def test_our_loop_and_attention_rows_are_the_librarys(flan):
 
 
 def test_an_example_is_the_same_alone_and_in_a_batch():
-    blueprint = blueprint_of(*t5_backbone())
-    model, examples = blueprint.build().double(), [random_example(blueprint, seed) for seed in range(4)]
-    alone = [model(blueprint.layout.collate([example])).losses for example in examples]
-    for name, loss in model(blueprint.layout.collate(examples)).losses.items():
+    spec = blueprint_of(*t5_backbone())
+    model, examples = spec.build().double(), [random_example(spec, seed) for seed in range(4)]
+    alone = [model(spec.layout.collate([example])).losses for example in examples]
+    for name, loss in model(spec.layout.collate(examples)).losses.items():
         assert_close(loss, torch.cat([each[name] for each in alone]), atol=1e-5, rtol=0)
 
 

@@ -15,8 +15,8 @@ from avdialog import evaluate
 from avdialog.files.videos import video_key
 from avdialog.report.html import _length
 from avdialog.report.plots import training_curves
+from avdialog.scoring.scored import Item
 from avdialog.scoring.spans import read_durations
-from avdialog.scoring.statistics import Item
 from tests.helpers import QUICK, read, write
 
 TEST_FILE = "data/raw/test_set4DSTC7-AVSD.json"

@@ -12,11 +12,11 @@ from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from avdialog.report.runs import by_seed
 
 from avdialog import Run, UserError, score
 from avdialog.cli.main import run
 from avdialog.files.atomic import locked
-from avdialog.report.runs import by_seed
 from avdialog.runs.run import runs_in
 from tests.helpers import QUICK, TRAIN_FILE, at_step, logged, read, write
 from tests.test_offline import Hub

@@ -14,8 +14,8 @@ from avdialog.cli.main import run
 from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler
-from avdialog.inference.answerer import ModelAnswerer
-from avdialog.models.build import Blueprint
+from avdialog.inference.generator import Generator
+from avdialog.models.build import ModelSpec
 from avdialog.runtime.devices import start_accelerator
 from avdialog.runtime.parallel import full_tensor
 from avdialog.training.step import Trainer
@@ -26,13 +26,13 @@ RANK = int(os.environ.get("RANK", 0))
 def gradients(overrides):
     """Of the first step in which one process, and only one, lacks the last stream."""
     settings = load_settings("mixer", overrides)
-    blueprint = Blueprint(settings)
-    datasets = [open_split(Source(settings, "train"), blueprint.layout)]
+    spec = ModelSpec(settings)
+    datasets = [open_split(Source(settings, "train"), spec.layout)]
     halves = [StepSampler(datasets, settings, rank, 2) for rank in (0, 1)]
     step = next(n for n in range(999) if sum(any(len(b.streams[-1]) for b in half[n]) for half in halves) == 1)
     accelerator = start_accelerator(cpu=True)
     sampler = StepSampler(datasets, settings, accelerator.process_index, accelerator.num_processes)
-    trainer, batches = Trainer(blueprint.build(), settings, sampler, accelerator), sampler[step]
+    trainer, batches = Trainer(spec.build(), settings, sampler, accelerator), sampler[step]
     trainer.compute_gradients(batches, step)
     trained = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
     return {
@@ -45,7 +45,7 @@ def gradients(overrides):
 
 def command(arguments, signal_at=None):
     """The exit code, and the videos that this process answered about."""
-    step, answer, answered = Trainer.step, ModelAnswerer.answer, []
+    step, answer, answered = Trainer.step, Generator.answer, []
 
     def signalling(trainer, batches, index):
         if index + 1 == signal_at and RANK == 1:
@@ -56,9 +56,9 @@ def command(arguments, signal_at=None):
         answered.extend(question.dialog.video for question in questions)
         return answer(answerer, questions, listener)
 
-    Trainer.step, ModelAnswerer.answer = signalling, recording
+    Trainer.step, Generator.answer = signalling, recording
     code = run(arguments)
-    Trainer.step, ModelAnswerer.answer = step, answer
+    Trainer.step, Generator.answer = step, answer
     torch.distributed.barrier()
     return {"code": code, "answered": answered}
 

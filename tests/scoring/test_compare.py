@@ -4,8 +4,10 @@ import json
 import numpy as np
 import pytest
 
+from avdialog.report.comparison import compare
 from avdialog.report.tables import Table, render
-from avdialog.scoring.statistics import Item, Scored, compare, mean_of
+from avdialog.scoring.scored import Scored
+from avdialog.scoring.statistics import Item, mean_of
 from tests.helpers import write
 from tests.scoring.test_scoring import ANSWERS, REFERENCES, TRUTH, as_coco, as_dialogs
 

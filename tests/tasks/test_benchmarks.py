@@ -9,9 +9,9 @@ import nltk
 import pytest
 
 from avdialog import UserError, load_settings, score
-from avdialog.data.dataset import asked_turns
 from avdialog.scoring.sentence_bleu import sentence_bleu
 from avdialog.tasks import get_task
+from avdialog.tasks.splits import asked_turns
 from tests.benchmark_files import WRITERS, dataset, music_avqa, nextqa_choice, simmc
 from tests.helpers import QUICK, ROOT, blueprint_of, logged, read, split_of, write
 
@@ -154,8 +154,8 @@ def test_a_simmc_model_reads_only_what_the_rules_allow(workspace):
         path = changed(
             simmc("val"), lambda content: change(content["dialogue_data"][0], content["dialogue_data"][0]["dialogue"])
         )
-        blueprint = blueprint_of("dataset.reader=simmc", f"dataset.test={path}", "input.history=null", *overrides)
-        example = split_of(blueprint, "test").example(2)
+        spec = blueprint_of("dataset.reader=simmc", f"dataset.test={path}", "input.history=null", *overrides)
+        example = split_of(spec, "test").example(2)
         return example.ids, example.labels, [rows.tobytes() for rows in example.streams]
 
     def forbidden(dialog, turns):

@@ -98,9 +98,9 @@ def test_a_mixture_shares_batches_validates_apart_and_resumes(cli, monkeypatch):
     write("t.json", [{"question": f"is it {n} ?", "answer": "yes", "clip": f"TR000{n % 3}"} for n in range(9)])
     other = 'mixture.quiz={reader=table, train="t.json", val="t.json", columns.video=clip, streams=[sam], weight=1}'
     overrides = [*QUICK, other, "dataset.weight=3", "train.max_steps=4"]
-    blueprint = blueprint_of(*overrides)
+    spec = blueprint_of(*overrides)
     quiz = blueprint_of(*overrides, other.replace("mixture.quiz", "dataset"))
-    steps = StepSampler([split_of(blueprint, "train"), split_of(quiz, "train")], blueprint.settings)
+    steps = StepSampler([split_of(spec, "train"), split_of(quiz, "train")], spec.settings)
     present = np.array([steps[n][0].counts[:, :4].numpy() > 0 for n in range(13)])
     assert present[..., 2].all() and (~present[..., 0]).mean() == pytest.approx(0.25, abs=0.02)
     assert any(0 < step[:, 0].sum() < 8 for step in present)
@@ -144,10 +144,10 @@ def test_nextqa_from_its_files_to_wups(cli):
         write_csv(f"data/raw/nextqa/{split}.csv", rows)
         with h5py.File(f"data/features/nextqa/app_mot_{split}.h5", "w") as file:
             file["ids"], file["feat"] = videos, np.broadcast_to(np.arange(4096) // 2048, (2, 16, 4096)).astype("f4")
-    blueprint = blueprint_of(preset="mixer_nextqa")
-    example = split_of(blueprint, "test").example(0)
+    spec = blueprint_of(preset="mixer_nextqa")
+    example = split_of(spec, "test").example(0)
     assert (
-        blueprint.vocabulary.tokenizer.decode(example.ids).replace("<place_holder>", "_")
+        spec.vocabulary.tokenizer.decode(example.ids).replace("<place_holder>", "_")
         == "<s0>________<s1>________<s2>how many</s>"
     )
     assert [rows.mean() for rows in example.streams] == [0, 1]

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 from avdialog import Run
 from avdialog.cli.main import run
-from avdialog.runs.weights import read_progress, saved_tensors
+from avdialog.runs.checkpoints import read_progress
+from avdialog.runs.weights import saved_tensors
 from tests.helpers import (
     DROPOUT,
     QUICK,
@@ -45,8 +46,8 @@ EVERYTHING = [
 
 
 def test_a_loss_is_given_each_modality_by_name():
-    blueprint = blueprint_of()
-    model, batch = blueprint.build(), blueprint.layout.collate([random_example(blueprint, seed) for seed in range(3)])
+    spec = blueprint_of()
+    model, batch = spec.build(), spec.layout.collate([random_example(spec, seed) for seed in range(3)])
     outputs = model(batch)
     nodes, mixed = outputs.last_call
     assert list(outputs.states) == ["i3d_rgb", "i3d_flow", "sam", "vggish", "history", "question"]
@@ -71,16 +72,16 @@ def test_a_module_is_weighted_logged_trained_and_saved(cli, family):
     elbos = 100 * (first.get("elbo_local", 0) + first.get("elbo_global", 0))
     assert first["loss"] == pytest.approx(first["gen_loss"] + elbos + 0.5 * first["probe"]) and first["probe"] > 0
     assert (first["clock"], second["clock"], second["val/clock"]) == (0, 1, 2)
-    trained, fresh = Run("models/a").load().losses["probe"], Run("models/a").blueprint().build().losses["probe"]
+    trained, fresh = Run("models/a").load().losses["probe"], Run("models/a").spec().build().losses["probe"]
     assert trained.linear.weight.shape == (5, 48) and not torch.equal(trained.linear.weight, fresh.linear.weight)
     assert read("models/a/run.json")["settings"]["losses"]["probe"] == {"path": "ideas.Probe", "hidden": 5}
 
 
 def test_a_selector_gnn_and_mixer_take_options():
     overrides = "mixer.gnn.hops=3", "mixer.gnn=ideas.Hops", "mixer.selector={path = ideas.shifted, by = 1}"
-    blueprint = blueprint_of(*overrides)
-    model, batch = blueprint.build(), blueprint.layout.collate([random_example(blueprint, 1)])
-    assert model.tracker.mixer.global_prior.gnn.hops == 3 and blueprint.settings.mixer.gnn == "ideas.Hops"
+    spec = blueprint_of(*overrides)
+    model, batch = spec.build(), spec.layout.collate([random_example(spec, 1)])
+    assert model.tracker.mixer.global_prior.gnn.hops == 3 and spec.settings.mixer.gnn == "ideas.Hops"
     assert model(batch).last_call[0].positions[0, -1, 0] == batch.starts[0, -1] + 1
 
 
@@ -143,8 +144,8 @@ def test_a_selectors_loss_may_be_a_sum_and_a_callbacks_metric_text(cli):
 
 
 def test_label_smoothing_is_for_training_alone():
-    blueprint = blueprint_of("train.label_smoothing=0.2", "mixer.kind=none")
-    model, batch = blueprint.build(), blueprint.layout.collate([random_example(blueprint, 1)])
+    spec = blueprint_of("train.label_smoothing=0.2", "mixer.kind=none")
+    model, batch = spec.build(), spec.layout.collate([random_example(spec, 1)])
     for training, smoothing in ((True, 0.2), (False, 0)):
         outputs = model.train(training)(batch)
         expected = F.cross_entropy(outputs.logits, outputs.labels, reduction="sum", label_smoothing=smoothing)
@@ -160,7 +161,7 @@ def test_the_schedule_and_the_gradients_norm(cli):
         "avsd_val=null",
     )
     cli("train", "--tag", "a", *QUICK, *plain, "optim.clip_norm=0.01", "train.max_steps=1")
-    fresh, (record,) = saved_tensors(Run("models/a").blueprint().build()), logged("a")
+    fresh, (record,) = saved_tensors(Run("models/a").spec().build()), logged("a")
     moved = torch.cat([(tensor - fresh[name]).flatten() for name, tensor in last("a").items()])
     assert record["grad_norm"] > 1 and moved.norm().item() == pytest.approx(0.01, rel=0.01)
     cli("train", "--tag", "b", *QUICK, *plain, "optim.clip_norm=0.01", "optim.schedule=cosine", "train.max_steps=3")
@@ -171,7 +172,7 @@ def test_the_schedule_and_the_gradients_norm(cli):
 def test_freezing(cli, steps, moves):
     freezing = "train.freeze=[backbone.model.encoder]", f"train.freeze_steps={steps}"
     cli("train", "--tag", "a", *QUICK, *freezing, "train.max_steps=2", "avsd_val=null")
-    ours, fresh = Run("models/a").load().state_dict(), Run("models/a").blueprint().build().state_dict()
+    ours, fresh = Run("models/a").load().state_dict(), Run("models/a").spec().build().state_dict()
     moved = {name for name in ours if not torch.equal(ours[name], fresh[name])}
     assert any(".encoder." in name for name in moved) == moves and "backbone.model.decoder.layers.0.fc1.weight" in moved
 

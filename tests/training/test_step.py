@@ -21,7 +21,8 @@ from avdialog.data.sampler import StepSampler
 from avdialog.inference.decoding import beam_search
 from avdialog.models.mst_mixer import Model
 from avdialog.runtime.devices import start_accelerator
-from avdialog.training.step import Trainer, make_optimizer, make_schedule
+from avdialog.training.optimizer import make_optimizer, make_schedule
+from avdialog.training.step import Trainer
 from benchmarks.operations import Operations, count_recipe, count_step
 from tests.helpers import (
     DROPOUT,
@@ -89,9 +90,9 @@ def test_the_batches_of_a_step_share_one_half_precision_copy_of_each_weight():
 
 
 def test_a_half_precision_step_gives_the_gradients_of_plain_autocast():
-    blueprint = blueprint_of("effective_batch=8", "batch_size=2")
-    model = blueprint.build().train()
-    batches = StepSampler([split_of(blueprint, "train")], blueprint.settings)[0]
+    spec = blueprint_of("effective_batch=8", "batch_size=2")
+    model = spec.build().train()
+    batches = StepSampler([split_of(spec, "train")], spec.settings)[0]
     tokens = sum((batch.labels >= 0).sum() for batch in batches)
     for batch in batches:
         with torch.autocast("cpu", torch.bfloat16):
@@ -106,10 +107,10 @@ def test_a_half_precision_step_gives_the_gradients_of_plain_autocast():
 
 
 def test_beam_search_reads_one_value_in_each_step():
-    blueprint = blueprint_of()
+    spec = blueprint_of()
     model, batch = (
-        blueprint.build(),
-        blueprint.layout.collate([random_example(blueprint, n, answer=False) for n in range(3)]),
+        spec.build(),
+        spec.layout.collate([random_example(spec, n, answer=False) for n in range(3)]),
     )
     with torch.no_grad(), Operations() as operations:
         beam_search(model.start(batch), DecodeSettings(max_length=6, min_length=5), 2, [3])
@@ -184,9 +185,9 @@ def test_a_layer_that_first_runs_without_gradients_still_gets_them(precision, mo
 
 
 def test_a_steps_arithmetic_is_counted():
-    blueprint = blueprint_of("mixer.kind=none", "streams=null")
-    sampler = StepSampler([split_of(blueprint, "train")], blueprint.settings)
-    trainer = Trainer(blueprint.build(), blueprint.settings, sampler, start_accelerator(cpu=True))
+    spec = blueprint_of("mixer.kind=none", "streams=null")
+    sampler = StepSampler([split_of(spec, "train")], spec.settings)
+    trainer = Trainer(spec.build(), spec.settings, sampler, start_accelerator(cpu=True))
     encoder = 6 * sum(weight.numel() for weight in trainer.model.layers.parameters()) * sampler.lengths.mean()
     assert encoder < trainer.flops_per_example() < 3 * encoder
 

@@ -16,7 +16,8 @@ from avdialog import Run, UserError, load_settings
 from avdialog.data.sampler import StepSampler
 from avdialog.files.atomic import locked
 from avdialog.runs import weights
-from avdialog.runs.weights import read_checkpoint_record, read_tensors
+from avdialog.runs.checkpoints import read_checkpoint_record
+from avdialog.runs.weights import read_tensors
 from avdialog.runtime import devices
 from avdialog.training.setup import default_tag
 from avdialog.training.step import Trainer
@@ -154,9 +155,9 @@ def test_a_loss_that_is_not_finite_stops_the_run(cli, monkeypatch):
 
 
 def gradients(*overrides):
-    blueprint = blueprint_of("train.precision=float64", "effective_batch=8", *overrides)
-    sampler = StepSampler([split_of(blueprint, "train")], blueprint.settings)
-    trainer = Trainer(blueprint.build(), blueprint.settings, sampler, devices.start_accelerator(cpu=False))
+    spec = blueprint_of("train.precision=float64", "effective_batch=8", *overrides)
+    sampler = StepSampler([split_of(spec, "train")], spec.settings)
+    trainer = Trainer(spec.build(), spec.settings, sampler, devices.start_accelerator(cpu=False))
     trainer.compute_gradients(sampler[0], 0)
     return {name: weight.grad for name, weight in trainer.model.named_parameters()}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from avdialog.app.server import ChatServer, Message
 from avdialog.errors import UserError, import_extra
-from avdialog.inference.assistants import Assistant
+from avdialog.inference.assistant import Assistant
 
 HOST = "127.0.0.1"
 KEEP_UPLOADS_SECONDS = 6 * 3600

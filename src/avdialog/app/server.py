@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from avdialog.app.logged import LoggedWarnings
+from avdialog.dialog.turns import Turn
 from avdialog.errors import UserError
 from avdialog.extract.video import VideoFile
-from avdialog.inference.assistants import Assistant, Conversation
+from avdialog.inference.assistant import Assistant, Conversation
 from avdialog.scoring.spans import Span
-from avdialog.tasks.base import Turn
 
 KEPT_VIDEOS = 8  # so many stay encoded, so that the next question about one is quick
 

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +10,11 @@ from avdialog.errors import UserError
 
 if TYPE_CHECKING:
     from avdialog.config.settings import Settings
-    from avdialog.inference.assistants import Assistant
+    from avdialog.inference.answerers.base import ModelChoice
+    from avdialog.inference.assistant import Assistant
     from avdialog.runs.run import Run
-    from avdialog.tasks.base import Scorer
+    from avdialog.scoring.scored import Metric
+    from avdialog.tasks.scorer import References
 
 
 def user_path(text: str) -> Path:
@@ -31,16 +34,19 @@ def add_preset(parser: ArgumentParser, default: str = "mixer") -> None:
 def flag_overrides(args: Namespace, **settings: str) -> list[str]:
     """The command's overrides, and as overrides too those of its flags that stand for settings."""
     given = {setting: getattr(args, flag) for flag, setting in settings.items() if getattr(args, flag) is not None}
-    if given:
-        from avdialog.config.hocon import flatten, parse_override
-        from avdialog.config.load import override_layer
-
-        overridden = flatten(override_layer(args.overrides).values)
-        for setting, value in given.items():
-            flagged = flatten(parse_override(f"{setting}={value}")).get(setting)
-            if (other := overridden.get(setting, flagged)) != flagged:
-                raise UserError(f"A flag sets {setting} to {value}, and an override to {other}. Give one of them.")
+    for setting, value in given.items():
+        _refuse_contradiction(args.overrides, setting, value)
     return [*(f"{setting}={value}" for setting, value in given.items()), *args.overrides]
+
+
+def _refuse_contradiction(overrides: list[str], setting: str, value: Any) -> None:
+    from avdialog.config.hocon import flatten, parse_override
+    from avdialog.config.load import override_layer
+
+    by_flag = flatten(parse_override(f"{setting}={value}")).get(setting)
+    by_override = flatten(override_layer(overrides).values).get(setting, by_flag)
+    if by_override != by_flag:
+        raise UserError(f"A flag sets {setting} to {value}, and an override to {by_override}. Give one of them.")
 
 
 def preset_settings(args: Namespace, **flags: str) -> "Settings":
@@ -65,28 +71,32 @@ def add_bootstrap(parser: ArgumentParser) -> None:
 def add_own_scoring(parser: ArgumentParser) -> None:
     parser.add_argument("--task", metavar="PATH", help="the dotted path of your own task, which the references are of")
     parser.add_argument("--own-metric", action="append", default=[], metavar="NAME=PATH", help="a metric of your own")
-    parser.add_argument("--floor-from", type=user_path, metavar="FILE", help="the training split, for the floor")
+    parser.add_argument(
+        "--floor-from", type=user_path, metavar="FILE", help="the training split, for the majority baseline"
+    )
 
 
-def chosen_scorer(args: Namespace, answers: Any) -> "Scorer":
-    from avdialog.tasks import open_references
-    from avdialog.tasks.questions import QuestionScorer, commonest_answers
+def chosen_references(args: Namespace) -> "References":
+    from avdialog.tasks.scorer import References
 
-    scorer = open_references(args.references, args.dstc, args.durations, args.extra_references, answers, args.task)
-    if args.floor_from:
-        if not isinstance(scorer, QuestionScorer):
-            raise UserError(f"--floor-from: the benchmark of {args.references} has no floor.")
-        training = QuestionScorer(scorer.task, args.floor_from).references
-        scorer.references_used["commonest"] = commonest_answers(training.values())
-    return scorer
+    return References(
+        file=args.references,
+        reader=args.task,
+        dstc=args.dstc,
+        durations=args.durations,
+        extra_references=args.extra_references,
+        training=args.floor_from,
+    )
 
 
-def chosen_metrics(args: Namespace) -> dict[str, Any]:
+def chosen_metrics(args: Namespace) -> list["Metric"]:
     from avdialog.config.load import from_layers
-    from avdialog.tasks import own_metrics
+    from avdialog.tasks.own_metrics import own_metrics
 
-    overrides = [f"metrics.{each}" for each in args.own_metric]
-    return own_metrics(from_layers([], overrides).metrics) if overrides else {}
+    if not args.own_metric:
+        return []
+    settings = from_layers([], [f"metrics.{each}" for each in args.own_metric])
+    return own_metrics(settings.metrics)
 
 
 def add_systems(parser: ArgumentParser, metavar: str, text: str) -> None:
@@ -94,9 +104,12 @@ def add_systems(parser: ArgumentParser, metavar: str, text: str) -> None:
 
 
 def named_systems(args: Namespace) -> list[tuple[str, list[Path]]]:
-    if bare := [name for name, *paths in args.system if not paths]:
-        raise UserError(f"--system {bare[0]} needs a name and then one or more runs or files of answers.")
-    return [(name, [*map(user_path, paths)]) for name, *paths in args.system]
+    systems = []
+    for name, *paths in args.system:
+        if not paths:
+            raise UserError(f"--system {name} needs a name and then one or more runs or files of answers.")
+        systems.append((name, [user_path(path) for path in paths]))
+    return systems
 
 
 def add_format(parser: ArgumentParser) -> None:
@@ -128,16 +141,30 @@ def add_trust(parser: ArgumentParser) -> None:
 
 def chosen_run(args: Namespace) -> "Run":
     from avdialog.config.load import override_layer
-    from avdialog.runs.run import named_run, only_run
+    from avdialog.runs.find import named_run, only_run
 
     runs = user_path(str(override_layer(args.overrides).values.get("runs", "models")))
     run = named_run(args.run) if args.run else only_run(runs)
     return run.trust_code() if args.trust_code else run
 
 
-def refuse_with_pretrained(args: Namespace, *flags: str) -> None:
-    if given := [flag for flag in flags if getattr(args, flag)]:
-        raise UserError(f"--{given[0]} is for a trained run, and cannot go with --pretrained.")
+def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "ModelChoice":
+    """The run or the pretrained model that the flags name, with its settings."""
+    from avdialog.config.load import change_settings, load_settings
+
+    if args.pretrained:
+        for flag in ("checkpoint", "features", "transcribe", "picture"):
+            if getattr(args, flag, None):
+                raise UserError(f"--{flag} is for a trained run, and cannot go with --pretrained.")
+        run = None
+        settings = load_settings("pretrained", overrides)
+    else:
+        run = chosen_run(args)
+        settings = change_settings(run.settings, overrides)
+
+    from avdialog.inference.answerers.base import ModelChoice  # only now, as it takes seconds to import
+
+    return ModelChoice(settings, run, args.checkpoint, name=args.pretrained or "", **options)
 
 
 def add_assistant(parser: ArgumentParser) -> None:
@@ -148,16 +175,16 @@ def add_assistant(parser: ArgumentParser) -> None:
 
 
 def chosen_assistant(args: Namespace) -> "Assistant":
-    from avdialog.inference.assistants import load_pretrained, load_run
+    overrides = [*args.overrides, "dataset.transcripts=true"] if args.transcribe else args.overrides
+    choice = chosen_model(args, overrides, features=args.features)
 
-    if args.pretrained:
-        refuse_with_pretrained(args, "checkpoint", "features", "transcribe")
-        return load_pretrained(args.pretrained, args.overrides)
-    options = {"checkpoint": args.checkpoint, "features": args.features, "transcribe": args.transcribe}
-    return load_run(chosen_run(args), args.overrides, **options)
+    from avdialog.inference.answerers import open_answerer
+    from avdialog.inference.assistant import Assistant
+
+    return Assistant(open_answerer(choice))
 
 
-def print_notes(notes: list[str | None], style: str) -> None:
+def print_notes(notes: Iterable[str | None], style: str) -> None:
     """Print notes under a table, in a way that does not spoil it for pasting."""
     for note in filter(None, notes):
         line = {"latex": f"% {note}", "markdown": f"\n{note}"}.get(style, note)

@@ -119,11 +119,14 @@ def _extractors(args: Namespace) -> tuple["Settings", Mapping[str, "ExtractorSet
         return settings, settings.extractors
 
     from avdialog.config.load import change_settings
-    from avdialog.inference.assistants import RunAssistant
+    from avdialog.inference.readers.streams import extractors_of
+    from avdialog.runs.checks import check_overrides, check_trusted
 
     run = chosen_run(args)
     settings = change_settings(run.settings, args.overrides)
-    return settings, RunAssistant(run, settings).extraction.settings
+    check_trusted(run, settings)
+    check_overrides(run, settings)
+    return settings, extractors_of(run, settings)
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -25,6 +25,7 @@ COMMANDS = {
     "train": "train",
     "import-checkpoint": "train",
     "evaluate": "evaluate",
+    "report": "evaluate",
     "score": "evaluate",
     "compare": "evaluate",
     "runs": "runs",

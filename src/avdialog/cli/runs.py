@@ -3,13 +3,8 @@
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from avdialog.cli.arguments import add_format, add_systems, named_systems, print_notes, user_path
-from avdialog.errors import UserError, suggestion
-
-if TYPE_CHECKING:
-    from avdialog.runs.run import Run
 
 SHOWN_SETTINGS = 6  # in a terminal; two presets can differ in a hundred
 
@@ -29,24 +24,20 @@ def runs_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog runs
     """
-    from avdialog.report.runs import describe_runs, runs_table
+    from avdialog.report.listing import describe_runs, runs_table
     from avdialog.report.tables import render
+    from avdialog.runs.find import runs_and_baselines
 
-    described = describe_runs(_runs(args.runs))
+    described = describe_runs(*runs_and_baselines(args.runs or [Path("models")]))
     if args.json:
         print(json.dumps(described, indent=1))
     elif args.csv:
         print(render(runs_table(described), "csv"))
     else:
         print(render(runs_table(described, SHOWN_SETTINGS)))
-        if (hidden := len(described[0]["settings"]) - SHOWN_SETTINGS) > 0:
+        hidden = len(described[0]["settings"]) - SHOWN_SETTINGS
+        if hidden > 0:
             print(f"{hidden} more of the settings differ. Name fewer runs, or see all with --csv or --json.")
-
-
-def _runs(places: list[Path]) -> list["Run"]:
-    from avdialog.runs.run import Run, runs_in
-
-    return [Run(folder) for place in places or [Path("models")] for folder in runs_in(place) or [place]]
 
 
 def table_arguments(parser: ArgumentParser) -> None:
@@ -66,37 +57,14 @@ def table_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog table models/mixer --metric CIDEr --metric Exact --format latex
     """
-    from avdialog.report.runs import by_seed, paper_records, paper_table, rescore, table_columns
-    from avdialog.report.tables import label_of, render
-    from avdialog.scoring.statistics import compare
+    from avdialog.report.paper import table
 
-    systems = by_seed(_runs(args.runs)) if args.runs or not args.system else {}
-    systems |= {name: _runs(folders) for name, folders in named_systems(args)}
-    asked, comparisons, metrics, known = args.metric or [], {}, {}, dict[str, str]()
-    for name, column in table_columns(systems, args.on or []).items():
-        scored = {system: [rescore(path, "METEOR" in asked) for path in paths] for system, paths in column.items()}
-        first = next(iter(scored.values()))[0]
-        comparisons[name] = compare(scored, published=args.published and bool(first.published))
-        shared = next(iter(comparisons[name]["systems"].values()))["scores"]
-        names = {spelling: metric for metric in shared for spelling in (label_of(metric), metric)}
-        metrics[name] = [*dict.fromkeys(names[metric] for metric in asked if metric in names)] or [first.main_metric]
-        known |= names
-    if unknown := [metric for metric in asked if metric not in known]:
-        there = ", ".join(dict.fromkeys(map(label_of, known.values())))
-        raise UserError(
-            f"These evaluations have no metric {unknown[0]}.{suggestion(unknown[0], known)} They have {there}."
-        )
-    if args.format == "csv":
-        print(render(paper_records(comparisons, metrics), "csv"))
-    else:
-        print(render(paper_table([*systems], comparisons, metrics), args.format))
-    results = [system for each in comparisons.values() for system in each["systems"].values()]
-    signatures = dict.fromkeys(signature for result in results for signature in result["signatures"])
-    legend = (
-        "Scores are x 100, with 95% bootstrap intervals over videos, and over seeds where a row has several. "
-        "A dagger marks p < 0.05 against a column's first row."
-    )
-    print_notes([legend, *(f"Signature: {signature}" for signature in signatures)], args.format)
+    systems: dict[str, list[Path]] = {}
+    for name, paths in named_systems(args):  # a name that is given again gets more runs
+        systems.setdefault(name, []).extend(paths)
+    made = table(args.runs, systems, on=args.on or (), metrics=args.metric or (), published=args.published)
+    print(made.render(args.format))
+    print_notes(made.notes, args.format)
 
 
 def export_arguments(parser: ArgumentParser) -> None:
@@ -112,7 +80,7 @@ def export_command(args: Namespace) -> None:
       avdialog export --run models/mixer --out my-model
     """
     from avdialog.report.export import export
-    from avdialog.runs.run import named_run
+    from avdialog.runs.find import named_run
 
     print(export(named_run(args.run), args.out, args.checkpoint))
 
@@ -130,6 +98,7 @@ def average_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog average --run models/mixer best last
     """
-    from avdialog.runs.run import average, named_run
+    from avdialog.runs.find import named_run
+    from avdialog.runs.weights import average
 
     print(average(named_run(args.run), args.checkpoints))

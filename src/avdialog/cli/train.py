@@ -29,7 +29,8 @@ def check_command(args: Namespace) -> None:
         else:
             print(f"{level:4}  {text}", flush=True)
     if problems:
-        raise UserError("\n".join([f"The check found {len(problems)} problem{'s' * (len(problems) > 1)}.", *problems]))
+        count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
+        raise UserError("\n".join([f"The check found {count}.", *problems]))
     print("Ready to train.")
 
 
@@ -51,23 +52,27 @@ def train_command(args: Namespace) -> None:
     """
     from avdialog.config.load import change_settings, load_settings
 
-    overrides, name = flag_overrides(args, wandb_mode="wandb.mode", wandb_project="wandb.project"), args.model
+    overrides = flag_overrides(args, wandb_mode="wandb.mode", wandb_project="wandb.project")
     if args.continue_from:
         if args.given & {"model", "config"}:
             raise UserError(
                 "--continue-from takes its settings from the run, so it cannot go with --model or --config."
             )
         from avdialog.runs.run import Run
+        from avdialog.training.setup import continued_settings
 
         run = Run(args.continue_from)
-        settings, name = change_settings(run.continued(), overrides), f"{run.folder.resolve().name}-continued"
+        settings = change_settings(continued_settings(run), overrides)
+        name = f"{run.name}-continued"
     else:
         settings = load_settings(args.model, overrides, args.config)
+        name = args.model
 
     from avdialog.training.loop import train
     from avdialog.training.setup import default_tag
 
-    print(train(settings, args.tag or default_tag(name, args.overrides, settings)).folder)
+    tag = args.tag or default_tag(name, args.overrides, settings)
+    print(train(settings, tag).folder)
 
 
 def import_checkpoint_arguments(parser: ArgumentParser) -> None:

@@ -20,8 +20,9 @@ from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing
 from avdialog.files.hub import load_tokenizer
 from avdialog.files.text import read_json, refuse_lfs_pointer
-from avdialog.models.build import Blueprint
-from avdialog.runs.run import Run, check_free
+from avdialog.models.build import ModelSpec
+from avdialog.runs.create import check_free, create_run
+from avdialog.runs.run import Run
 from avdialog.runs.weights import load_strictly, saved_tensors, write_checkpoint
 
 BATCH_NORM_EPSILON = 1e-5
@@ -44,8 +45,8 @@ def import_checkpoint(checkpoint: Path, model_config: Path, out: Path) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         _bart_config(config, model_config).save_pretrained(folder)
         load_tokenizer(TOKENIZER).save_pretrained(folder)
-        blueprint = Blueprint(settings, Path(folder))
-    model = blueprint.build(pretrained=False)
+        spec = ModelSpec(settings, Path(folder))
+    model = spec.build(pretrained=False)
     try:
         _fold_batch_norms(theirs)
         ours = {name: _convert(name, theirs, settings) for name in saved_tensors(model)}
@@ -59,7 +60,7 @@ def import_checkpoint(checkpoint: Path, model_config: Path, out: Path) -> Run:
         raise UserError(f"{checkpoint}: lm_head.weight differs from the embeddings, to which BART ties it.")
     load_strictly(model, ours, checkpoint)
     with replacing(out) as temporary:
-        run = Run.create(temporary, blueprint, imported_from=checkpoint.name)
+        run = create_run(temporary, spec, imported_from=checkpoint.name)
         write_checkpoint(run.path("best"), saved_tensors(model), {})
     return Run(out)
 

@@ -18,11 +18,11 @@ from avdialog.data.batch import IGNORED
 from avdialog.data.features import Problems
 from avdialog.data.preprocess import Source
 from avdialog.data.vocabulary import ADDED_TOKENS, TokenDialog, Vocabulary
+from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.hub import load_tokenizer
 from avdialog.models.backbones.bart import BartLayout
 from avdialog.tasks.avsd_format import UNDISCLOSED
-from avdialog.tasks.base import Dialog
 
 ADDITIONAL_SPECIAL_TOKENS = list(ADDED_TOKENS)
 _INTERVALS = ["i3d_rgb_interval", "i3d_flow_interval", "sam_interval", "audio_interval"]

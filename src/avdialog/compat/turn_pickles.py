@@ -15,12 +15,12 @@ import torch
 from avdialog.config.settings import Split
 from avdialog.data.batch import IGNORED
 from avdialog.data.vocabulary import Vocabulary
+from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.formats import read_pickle
 from avdialog.files.hub import load_tokenizer
 from avdialog.tasks.avsd import AvsdTask
 from avdialog.tasks.avsd_format import UNDISCLOSED
-from avdialog.tasks.base import Dialog, Turn
 
 TOKENIZER = "facebook/bart-base"
 STREAM_KEYS = {"i3d_rgb": "i3d_rgb", "i3d_flow": "i3d_flow", "sam": "sam", "vggish": "vgg"}

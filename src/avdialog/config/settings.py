@@ -230,7 +230,7 @@ class InputSettings(Block):
     """Decoder-only models: turn a chat template's thinking off, and tokenise it as one text. Off in runs of 0.1.0."""
     one_pass: Annotated[bool | Literal["loose"], Scope.MODEL] = True
     """Decoder-only models with `history = null`: train on all of a dialog's answers at once, if the chat template
-    writes an answered turn just as it asks for it. `loose` allows other spacing, and keeps the asking form throughout."""
+    writes an answered turn just as it asks for it. `loose` allows other spacing, and keeps the asking form."""
     pack_length: Annotated[NonNegativeInt, Scope.LEARNING] = 1024
     """Decoder-only models: pack training examples into rows of up to this length; 0 for no packing."""
 
@@ -489,7 +489,9 @@ class PretrainedSettings(Block):
 
     frames: Annotated[PositiveInt, Scope.ANSWERS] = 4
     """For `--pretrained`: frames, spread evenly over the video."""
-    instruction: Annotated[str, Scope.MODEL] = "These are frames of one video. Answer the questions about it in one short sentence."
+    instruction: Annotated[str, Scope.MODEL] = (
+        "These are frames of one video. Answer the questions about it in one short sentence."
+    )
     """What it is told after the frames, both untrained and as a backbone."""
 
 

@@ -23,10 +23,11 @@ from avdialog.data.arrays import (
     resample,
 )
 from avdialog.dialog.media import Timeline
+from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.files.extracted import TRANSCRIPT, Origin, Record, Stream, check_made_from, describe_origin, read_record
 from avdialog.files.videos import are_different_files, is_file_name, is_on_disk, name_clash, video_key, video_name
-from avdialog.tasks.base import Dialog, names_a_video
+from avdialog.tasks.base import names_a_video
 
 log = logging.getLogger(__name__)
 

@@ -28,7 +28,8 @@ class Answer(_TextAndSpan):
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         span = fields["span"]
-        return cls(**fields | {"span": tuple(span) if span else None})
+        fields = fields | {"span": tuple(span) if span else None}
+        return cls(**fields)
 
     def changed(self, **fields: Any) -> Self:
         """A copy with other values for some fields."""

@@ -1,4 +1,4 @@
-"""Blind tests, or modality ablations: what a model scores when part of its input is taken away, or is another video's."""
+"""Blind tests, or modality ablations: what a model scores when an input is taken away, or is another video's."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -70,7 +70,9 @@ def summarise(full: Scored, tests: dict[str, Scored], inputs: dict[str, str | No
     for kind, chosen in full.groups(lambda item: item.kind).items():
         drops = {name: drop(full, scored, full.main_metric, chosen) for name, scored in tests.items()}
         needs, shown_by = _needed_most(drops, inputs)
-        exact = {name: scored.statistics["Exact"].score(chosen) for name, scored in {"full input": full, **tests}.items()}
+        exact = {
+            name: scored.statistics["Exact"].score(chosen) for name, scored in {"full input": full, **tests}.items()
+        }
         by_kind[kind] = {"questions": len(chosen), "needs": needs, "shown_by": shown_by, "drops": drops, "Exact": exact}
     return {"metric": full.main_metric, "tests": overall, "by_kind": by_kind}
 

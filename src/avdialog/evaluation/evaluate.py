@@ -1,6 +1,7 @@
 """Evaluating a model on a split, from top to bottom: questions, answers, scores, and the record of them."""
 
 import logging
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ from avdialog.files.formats import fingerprint
 from avdialog.inference.answerers import open_answerer
 from avdialog.inference.answerers.base import Answerer, Identity, ModelChoice
 from avdialog.inference.training_answers import training_split
+from avdialog.report.html import write_report
 from avdialog.runs.evaluations import Asked, Details, Evaluation, StoredScores
 from avdialog.runs.run import Run
 from avdialog.runtime.devices import start_accelerator
@@ -74,8 +76,6 @@ def evaluate_model(
     with locked_by_first_process(out):
         evaluation = job.run(out, blind, meteor)
         if evaluation and report:
-            from avdialog.report.html import write_report
-
             write_report(evaluation)
     return evaluation or Evaluation(out, None)
 
@@ -98,7 +98,9 @@ class Job:
         self.traced = _questions_to_trace(self.asked.questions, pictured)
         self.caveats = self.task.caveats(self.settings) + answerer.caveats(self.asked)
         # Equal for evaluations that must give the same answers.
-        self.id = fingerprint([self.identity.weights, self.asked.fingerprint, self.task.name, self.changes, self.caveats])
+        self.id = fingerprint(
+            [self.identity.weights, self.asked.fingerprint, self.task.name, self.changes, self.caveats]
+        )
 
     def default_folder(self, checkpoint: str | None) -> Path:
         """Such as `dstc7`, `val-last`, or with a hash of changed settings, `dstc7-3fa2c1`."""
@@ -146,7 +148,7 @@ class Job:
 
         evaluation = Evaluation(out, summary)
         formatted = self.task.format_answers(self.asked.dialogs, answers)
-        details = self._details(answers, formatted, StoredScores.of(scored) if scored else None)
+        details = self._details(out, answers, formatted, StoredScores.of(scored) if scored else None)
         write_evaluation(evaluation, formatted, self.scorer.own_references(), details)
         # Partial results of interrupted blind tests wait for the next --blind.
         has_others = len(list(partial.glob("*"))) > 1
@@ -168,12 +170,12 @@ class Job:
             "truncated": sum(answer.truncated for answer in answers),
         }
 
-    def _details(self, answers: list[Answer], formatted: Any, scores: StoredScores | None) -> Details:
+    def _details(self, out: Path, answers: list[Answer], formatted: Any, scores: StoredScores | None) -> Details:
         pairs = zip(self.asked.questions, answers, strict=True)
         run = self.identity.run
         return Details(
             title=f"{self.identity.name} on {self.task.name}",
-            run=run.results.resolve() if run else None,
+            run=Path(os.path.relpath(run.folder.resolve(), out.resolve())) if run else None,
             unfinished=self.identity.facts.get("unfinished"),
             answers=fingerprint(formatted),
             asked=[Asked(question.dialog.video, question.text, answer.text, answer.span) for question, answer in pairs],

@@ -47,5 +47,5 @@ class SplitScorer:
         return matched
 
     def own_references(self) -> Any:
-        """The content of a file of references, where the dialogs' own answers are scored against and no file has them."""
+        """The dialogs' own answers as a file of references, if they are scored against and no file has them."""
         return self.task.own_references(self.dialogs) if self.scorer else None

@@ -58,6 +58,9 @@ class VideoFile:
         """Mono samples from the start, in short pieces, with silence in any gap. No pieces if there is no sound."""
         return self._reader.sound(rate)
 
+    def has_sound(self) -> bool:
+        return next(self.sound(rate=16000), None) is not None
+
 
 class _StillReader:
     """A still picture, read by Pillow, as a video of one frame with no sound."""

@@ -4,7 +4,6 @@ import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -148,9 +147,9 @@ class Generator:
 
         answers = []
         for question, row in zip(questions, scores, strict=True):
-            candidates = self._candidates(question)
-            best = int(row[: len(candidates)].argmax())
-            answers.append(Answer(candidates[best], option=best if question.options else None))
+            texts = self._candidates(question)
+            best = int(row[: len(texts)].argmax())
+            answers.append(Answer(texts[best], option=best if question.options else None))
         return answers
 
     def _ids_of_candidates(self, question: Question, example: Example) -> list[list[int]]:

@@ -23,7 +23,9 @@ def training_split(dataset: DatasetSettings, original: DatasetSettings) -> Task 
     return get_task(dataset, "train")
 
 
-def answers_to_decode_with(settings: Settings, original: DatasetSettings, recorded: Sequence[str] = ()) -> Sequence[str]:
+def answers_to_decode_with(
+    settings: Settings, original: DatasetSettings, recorded: Sequence[str] = ()
+) -> Sequence[str]:
     """The training answers, if the way of decoding needs them: those that a run recorded, or else `dataset.train`'s."""
     if not settings.decode.needs_training_answers:
         return ()

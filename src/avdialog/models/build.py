@@ -25,7 +25,7 @@ from avdialog.models.mst_mixer import Model
 @cache
 def families() -> dict[str, type[Model]]:
     """The `Model` for each `model_type`, from the files of `backbones/`."""
-    found = {}
+    found: dict[str, type[Model]] = {}
     for file in pkgutil.iter_modules(backbones.__path__):
         module = importlib.import_module(f"{backbones.__name__}.{file.name}")
         for family in vars(module).values():

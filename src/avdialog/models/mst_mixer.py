@@ -581,7 +581,9 @@ def build_gnn(settings: MixerSettings, groups: int, width: int, output_scale: fl
 
 def loss_functions(settings: Settings, modalities: list[str], width: int) -> dict[str, Any]:
     """The built-in losses, and the custom ones that `losses.NAME` adds, by name."""
-    functions: dict[str, Any] = {GENERATION_LOSS: partial(cross_entropy, label_smoothing=settings.train.label_smoothing)}
+    functions: dict[str, Any] = {
+        GENERATION_LOSS: partial(cross_entropy, label_smoothing=settings.train.label_smoothing)
+    }
     if settings.mixer.kind == "mst":
         if settings.mixer.stages in ("local", "both"):
             functions["elbo_local"] = elbo_local

@@ -1,1 +1,1 @@
-"""Results for people: tables, plots and the HTML report."""
+"""What is made from the records of runs and evaluations: tables, the HTML report, and exports with their cards."""

@@ -1,85 +1,116 @@
-"""`report.html`: one file that needs no network."""
+"""`report.html`: one file that needs no network, drawn from an evaluation's record."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from avdialog.errors import UserError
 from avdialog.files.atomic import write_text
 from avdialog.files.videos import video_key
-from avdialog.report.plots import TEMPLATES, Picture, training_curves
-from avdialog.report.tables import blind_tables, label_of, score_table, whole_video_note
+from avdialog.report.plots import TEMPLATES, graph_image, training_curves
+from avdialog.report.results import blind_tables, score_table, whole_video_note
+from avdialog.report.tables import label_of
+from avdialog.runs.evaluations import DETAILS, REPORT, Asked, Details, Evaluation
+from avdialog.runs.run import read_metrics
+from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.spans import Span
-from avdialog.scoring.statistics import Item, Scored, interval
-from avdialog.tasks.base import Answer, Dialog
+from avdialog.scoring.statistics import interval
 
 
-def write_report(
-    path: Path,
-    title: str,
-    dialogs: Sequence[Dialog],
-    answers: Sequence[Answer],
-    scored: Scored | None,
-    summary: dict[str, Any],
-    metrics: Sequence[dict[str, Any]] = (),
-    pictures: Sequence[Picture] = (),
-) -> None:
+class QuestionRow(NamedTuple):
+    """A line of the table of questions."""
+
+    item: Item
+    score: float | None
+    span: Span | None
+
+
+class Group(NamedTuple):
+    """The main score on some of the questions."""
+
+    label: str
+    questions: int
+    score: float
+    interval: tuple[float, float]
+
+
+def write_report(evaluation: Evaluation) -> Path:
+    details = evaluation.details()
+    if details is None:
+        raise UserError(f"{evaluation.folder} has no {DETAILS} to draw a report from. `avdialog evaluate` writes one.")
+    summary = evaluation.summary
+    scored = details.scores.restored() if details.scores else None
+    metrics = _training_metrics(evaluation, details)
     page = TEMPLATES.get_template("report.html.jinja").render(
-        title=title,
-        unfinished=summary.get("unfinished"),
-        summary=scored and summary,
-        scores=scored and score_table(summary),
-        whole_video=scored and whole_video_note(summary),
-        blind=blind_tables(summary["blind"]) if "blind" in summary else [],
+        title=details.title,
+        unfinished=details.unfinished,
+        summary=summary,
+        scores=summary and score_table(summary),
+        whole_video=summary and whole_video_note(summary),
+        blind=blind_tables(summary or {}),
         metric=label_of(scored.main_metric) if scored else "",
         breakdowns=_breakdowns(scored) if scored else {},
         curves=training_curves(metrics),
         samples=_samples(metrics),
-        pictures=pictures,
-        rows=_rows(dialogs, answers, scored),
+        traces=details.traces,
+        graph_image=graph_image,
+        rows=_rows(details.asked, scored),
     )
-    write_text(path, page)
+    write_text(evaluation.folder / REPORT, page)
+    return evaluation.folder / REPORT
 
 
-def _rows(
-    dialogs: Sequence[Dialog], answers: Sequence[Answer], scored: Scored | None
-) -> list[tuple[Item, float | None, Span | None]]:
-    """Each question with its score and its answer's time span."""
+def _training_metrics(evaluation: Evaluation, details: Details) -> list[dict[str, Any]]:
+    """What the run logged. An evaluation inside its run finds it wherever the two have been moved."""
+    if details.run is None:
+        return []
+    return read_metrics(evaluation.folder / details.run)
+
+
+def _rows(asked: Sequence[Asked], scored: Scored | None) -> list[QuestionRow]:
     if not scored:
-        asked = zip(dialogs, answers, strict=True)
-        return [(Item(d.video, "", d.turns[-1].question, a.text, []), None, a.span) for d, a in asked]
-    # Scored items are in the order of the references.
-    written = zip(dialogs, answers, strict=True)
-    spans = {(video_key(d.video), d.turns[-1].question, a.text): a.span for d, a in written}
-    scores = zip(scored.items, scored.statistics[scored.main_metric].each(), strict=True)
-    return [(item, score, spans.get((video_key(item.video), item.question, item.answer))) for item, score in scores]
+        return [QuestionRow(Item(each.video, "", each.question, each.answer, []), None, each.span) for each in asked]
+    # Scored items are in the order of the references, which need not be that of the questions.
+    spans = {(video_key(each.video), each.question, each.answer): each.span for each in asked}
+    rows = []
+    for item, score in zip(scored.items, scored.statistics[scored.main_metric].each(), strict=True):
+        rows.append(QuestionRow(item, score, spans.get((video_key(item.video), item.question, item.answer))))
+    return rows
 
 
 def _samples(metrics: Sequence[dict[str, Any]]) -> dict[tuple[int, str, str], dict[int, str]]:
     """For each question that validation sampled, with its reference: the answer at each step."""
     found: dict[tuple[int, str, str], dict[int, str]] = {}
     for record in metrics:
-        samples = record["samples"] if isinstance(record.get("samples"), list) else []
-        for index, sample in enumerate(samples):  # two videos may be asked the same
-            found.setdefault((index, sample["question"], sample["reference"]), {})[record["step"]] = sample["answer"]
+        if not isinstance(record.get("samples"), list):
+            continue
+        for index, sample in enumerate(record["samples"]):  # by its index too, as two videos may be asked the same
+            answers = found.setdefault((index, sample["question"], sample["reference"]), {})
+            answers[record["step"]] = sample["answer"]
     return found
 
 
-def _length(item: Item) -> str:
-    words = sum(any(map(str.isalnum, word)) for word in item.answer.split())
-    return next((label for most, label in [(4, " 0–4"), (8, " 5–8"), (12, " 9–12")] if words <= most), "13 or more")
-
-
-def _breakdowns(scored: Scored) -> dict[str, list[tuple[str, int, float, tuple[float, float]]]]:
-    """For each way to group the questions: each group's label, size, score and interval."""
+def _breakdowns(scored: Scored) -> dict[str, list[Group]]:
+    """The groups of each way to sort the questions."""
     ways: dict[str, Callable[[Item], str]] = {
         "kind of question": lambda item: item.kind,
         "words in the answer": _length,
     }
     if scored.items[0].turn:
         ways["turn"] = lambda item: f"{item.turn:3}"
+    breakdowns: dict[str, list[Group]] = {}
+    for way, label_of_item in ways.items():
+        breakdowns[way] = []
+        for label, chosen in scored.groups(label_of_item).items():
+            score, samples = scored.resampled(scored.main_metric, chosen)
+            breakdowns[way].append(Group(label.strip(), len(chosen), score, interval(samples)))
+    return breakdowns
 
-    def measure(label: str, chosen: list[int]) -> tuple[str, int, float, tuple[float, float]]:
-        score, samples = scored.resampled(scored.main_metric, chosen)
-        return label.strip(), len(chosen), score, interval(samples)
 
-    return {way: [measure(*group) for group in scored.groups(label).items()] for way, label in ways.items()}
+def _length(item: Item) -> str:
+    """The range of the answer's words. A space in front keeps the labels in order."""
+    words = sum(any(map(str.isalnum, word)) for word in item.answer.split())
+    for most, label in [(4, " 0–4"), (8, " 5–8"), (12, " 9–12")]:
+        if words <= most:
+            return label
+    return "13 or more"

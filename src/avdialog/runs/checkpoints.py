@@ -35,6 +35,12 @@ def read_progress(path: Path) -> dict[str, Any]:
     return read_checkpoint_record(path).get("progress", {})
 
 
+def is_complete(path: Path) -> bool:
+    """False if it may lack weights that never trained. Before 0.3.0, those were drawn from the seed again."""
+    record = read_checkpoint_record(path)
+    return "checksum" in record and record.get("complete", True)
+
+
 def weights_fingerprint(path: Path) -> str:
     """What tells a checkpoint's weights from others: their checksum, or before 0.3.0, where in training they are."""
     record = read_checkpoint_record(path)

@@ -33,7 +33,7 @@ def check_overrides(run: Run, settings: Settings) -> None:
     for name in fixed:
         if name in changes:
             raise UserError(
-                f"{run.folder} has its own weights, from {name} = {changes[name].before}, so that setting cannot change."
+                f"{run.folder} has its own weights, from {name} = {changes[name].before}, so that cannot change."
             )
     if list(settings.streams) != list(run.settings.streams):
         raise UserError(

@@ -9,6 +9,7 @@ report.html           drawn from the files above
 
 import json
 import logging
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from avdialog.files.atomic import write_text
 from avdialog.files.formats import check_stamp, fingerprint, read_stamped, stamp
 from avdialog.files.text import read_json
 from avdialog.runs.checkpoints import weights_fingerprint
-from avdialog.runs.run import Run
+from avdialog.runs.run import Run, is_run
 from avdialog.scoring.meteor import meteor_from_counts
 from avdialog.scoring.metrics import ORDERS, bleu_from_counts
 from avdialog.scoring.scored import METRIC_ORDER, Item, Metric, Scored
@@ -40,6 +41,7 @@ SCORES = "scores.json"
 DETAILS = "details.json"
 REPORT = "report.html"
 OWN_SCORES = "own_scores.json"  # 0.2.0 kept the values of the user's own metrics here
+SETTINGS_HASH = re.compile(r"-[0-9a-f]{6}$")  # ends the name of a folder whose evaluation changed some settings
 FILES = (ANSWERS, OWN_REFERENCES, OWN_SCORES, SCORES, DETAILS, REPORT)
 
 # How a score follows from the sums of its statistics, where it is not their mean.
@@ -83,14 +85,15 @@ class StoredScores(BaseModel):
         for name, rows in self.statistics.items():
             statistics[name] = Statistic(np.array(rows), FORMULAS.get(name, mean_from_sums))
         majority = Statistic(np.array(self.majority), mean_from_sums) if self.majority else None
-        return Scored(**dict(self) | {"statistics": statistics, "majority": majority})
+        fields: dict[str, Any] = dict(self) | {"statistics": statistics, "majority": majority}
+        return Scored(**fields)
 
 
 class Details(BaseModel):
     """The content of `details.json`."""
 
     title: str
-    run: Path | None  # whose training curves belong in the report
+    run: Path | None  # the way from the evaluation to its run, whose training curves belong in the report
     unfinished: str | None  # how far its training had got, if it had not ended
     answers: str  # a fingerprint of answers.json, to notice if that is edited
     asked: list[Asked]
@@ -116,6 +119,32 @@ class Evaluation(NamedTuple):
         """An entry of `scores.json`, or None if it has no such entry."""
         return (self.summary or {}).get(name)
 
+    @property
+    def benchmark(self) -> str:
+        return self.fact("signature").partition("|")[0]
+
+    @property
+    def references(self) -> str:
+        """What the signature says of the questions and their references. Scores are comparable where it is equal."""
+        return "|".join(self.fact("signature").split("|")[:3])
+
+    @property
+    def split(self) -> str:
+        """Such as `val` or `dstc7`."""
+        return self.fact("split") or SETTINGS_HASH.sub("", self.folder.name)
+
+    @property
+    def identity(self) -> Any:
+        """What is equal for two records of one measurement, as in a copy of a run's folder."""
+        if not self.fact("weights"):
+            return self.folder.resolve()
+        return self.fact("weights"), fingerprint(read_json(self.folder / ANSWERS))
+
+    @property
+    def main_metric(self) -> str:
+        scores = self.fact("scores")
+        return self.fact("main_metric") or ("CIDEr" if "CIDEr" in scores else next(iter(scores)))
+
     def details(self) -> Details | None:
         """None for an evaluation from before 0.3.0."""
         path = self.folder / DETAILS
@@ -129,7 +158,7 @@ class Evaluation(NamedTuple):
             raise UserError(f"{path} is damaged ({first_line(error)}). Evaluate again.") from error
 
     def scored(self, meteor: bool = False, scorer: Scorer | None = None) -> Scored:
-        """Its table of questions, with METEOR only if that is asked for. `scorer` scores it against other references."""
+        """Its table of questions, with METEOR only if asked for. `scorer` scores it against other references."""
         scored = self.recorded_or_scored_again(scorer)
         if not meteor:
             scored.statistics.pop("METEOR", None)
@@ -138,7 +167,7 @@ class Evaluation(NamedTuple):
         return scored
 
     def recorded_or_scored_again(self, scorer: Scorer | None = None) -> Scored:
-        """Its table of questions as it was recorded. Where that is absent or out of date, the answers are scored again."""
+        """Its recorded table of questions. Where that is absent or out of date, the answers are scored again."""
         answers = read_json(self.folder / ANSWERS)
         details = self.details()
         if not (details and details.scores):
@@ -185,6 +214,11 @@ class Evaluation(NamedTuple):
 def evaluations_in(folder: Path) -> list[Evaluation]:
     """The evaluations with scores in a run's or a baseline's folder."""
     return [Evaluation.open(path.parent) for path in sorted(folder.glob(f"*/{SCORES}"))]
+
+
+def is_baseline(folder: Path) -> bool:
+    """Whether the folder holds a pretrained model's evaluations, and is no run."""
+    return not is_run(folder) and any(evaluation.fact("pretrained") for evaluation in evaluations_in(folder))
 
 
 def current_evaluations(run: Run) -> list[Evaluation]:

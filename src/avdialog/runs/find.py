@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from avdialog.errors import UserError, some_of
-from avdialog.runs.run import Run, runs_in
+from avdialog.runs.evaluations import is_baseline
+from avdialog.runs.run import Run, is_run, runs_in
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,21 @@ def only_run(root: Path) -> Run:
     return Run(folders[0])
 
 
-def all_runs(places: Iterable[Path]) -> list[Run]:
-    """The runs that the places are, or that they hold. One that is named twice comes once."""
-    return [Run(folder) for folder in each_once(folder for place in places for folder in runs_in(place) or [place])]
+def runs_and_baselines(places: Iterable[Path]) -> tuple[list[Run], list[Path]]:
+    """The runs and the baselines' folders that the places are or hold. One that is named twice comes once."""
+    folders = []
+    for place in places:
+        baselines = [folder for folder in sorted(place.glob("pretrained-*")) if is_baseline(folder)]
+        inside = [] if is_run(place) else runs_in(place) + baselines
+        folders += inside or [place]
+    runs = []
+    baselines = []
+    for folder in each_once(folders):
+        if is_baseline(folder):
+            baselines.append(folder)
+        else:
+            runs.append(Run(folder))
+    return runs, baselines
 
 
 def each_once(paths: Iterable[Path]) -> list[Path]:

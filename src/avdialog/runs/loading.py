@@ -7,7 +7,7 @@ from avdialog.errors import UserError
 from avdialog.files.hub import hub_revision
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.checkpoints import read_checkpoint_record
+from avdialog.runs.checkpoints import is_complete, read_progress
 from avdialog.runs.checks import check_trusted
 from avdialog.runs.run import Run
 from avdialog.runs.weights import load_strictly, read_tensors
@@ -24,21 +24,24 @@ def load_model(run: Run, checkpoint: str | None = None, spec: ModelSpec | None =
     path = run.checkpoint(checkpoint)
     spec = spec or model_spec(run)
     check_trusted(run, spec.settings)
-    backbone = run.settings.backbone
-    if backbone.pretrained and backbone.lora.rank:
-        model = _on_its_backbone(run, spec)
-    else:
-        model = spec.build(pretrained=False)  # the checkpoint has every weight
+    model = _before_training(run, spec)
     if float64:
         model.double()
 
-    record = read_checkpoint_record(path)
     may_lack = set()
-    if "checksum" not in record:  # before 0.3.0, weights that never trained were left out, and drawn from the seed again
+    if not is_complete(path):
         may_lack = {name for name, weight in model.named_parameters() if not weight.requires_grad}
     load_strictly(model, read_tensors(path), path, may_lack)
-    model.step = record.get("progress", {}).get("step", 0)
+    model.step = read_progress(path).get("step", 0)
     return model
+
+
+def _before_training(run: Run, spec: ModelSpec) -> Model:
+    """The model that a checkpoint's weights are put into."""
+    backbone = run.settings.backbone
+    if backbone.pretrained and backbone.lora.rank:
+        return _on_its_backbone(run, spec)
+    return spec.build(pretrained=False)  # the checkpoint has every weight
 
 
 def _on_its_backbone(run: Run, spec: ModelSpec) -> Model:

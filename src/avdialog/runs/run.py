@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from avdialog.config.hocon import Layer
 from avdialog.config.load import resolve
-from avdialog.config.settings import DatasetSettings, Settings
+from avdialog.config.settings import DatasetSettings
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import is_locked, read_lines
 from avdialog.files.extracted import Origin
@@ -70,7 +70,9 @@ class Run:
         self.trusted = True
         return self
 
-    def load(self, checkpoint: str | None = None, blueprint: "ModelSpec | None" = None, float64: bool = False) -> "Model":
+    def load(
+        self, checkpoint: str | None = None, blueprint: "ModelSpec | None" = None, float64: bool = False
+    ) -> "Model":
         """The model with a checkpoint's weights, on the CPU and in evaluation mode."""
         from avdialog.runs.loading import load_model
 

@@ -15,7 +15,7 @@ from avdialog.files.atomic import replacing
 from avdialog.files.formats import stamp
 from avdialog.models.checksum import checksum
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.checkpoints import open_checkpoint
+from avdialog.runs.checkpoints import is_complete, open_checkpoint
 from avdialog.runs.run import Run
 
 OPTIMIZER_PREFIX = "optimizer/"  # marks the tensors that only resuming needs
@@ -82,5 +82,6 @@ def average(run: Run, names: list[str] | None = None) -> Path:
             raise UserError(f"{names[0]} and {name} cannot be averaged, as only one of them holds {differing}.")
         total = {key: total.get(key, 0) + tensor.double() for key, tensor in tensors.items()}
     mean = {key: (tensor / len(names)).to(tensors[key].dtype) for key, tensor in total.items()}
-    write_checkpoint(run.path("average"), mean, {"mean_of": names})
+    complete = all(is_complete(run.path(name)) for name in names)
+    write_checkpoint(run.path("average"), mean, {"mean_of": names, "complete": complete})
     return run.path("average")

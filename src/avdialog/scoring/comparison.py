@@ -13,7 +13,7 @@ from avdialog.scoring.statistics import RESAMPLES, interval, paired_difference, 
 log = logging.getLogger(__name__)
 
 
-def compare(systems: Mapping[str, Sequence[Scored]], seed: int = 0, published: bool = False) -> dict[str, Any]:
+def compare_scores(systems: Mapping[str, Sequence[Scored]], seed: int = 0, published: bool = False) -> dict[str, Any]:
     """Each system's scores, and its differences from the first. Resamples draw the videos, and a system's runs."""
     everyone = [scored for runs in systems.values() for scored in runs]
     first = everyone[0]
@@ -49,7 +49,9 @@ def _shared_metrics(everyone: Sequence[Scored]) -> list[str]:
             continue
         signatures = {scored.metric_signatures[metric] for scored in everyone if metric in scored.metric_signatures}
         if len(signatures) > 1:
-            log.warning("%s is left out, as it was measured in several ways: %s.", metric, "; ".join(sorted(signatures)))
+            log.warning(
+                "%s is left out, as it was measured in several ways: %s.", metric, "; ".join(sorted(signatures))
+            )
         else:
             shared.append(metric)
     return shared

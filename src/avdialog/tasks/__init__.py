@@ -14,7 +14,7 @@ from avdialog.tasks.base import Task
 from avdialog.tasks.music_avqa import MusicAvqaTask
 from avdialog.tasks.nextqa import NextQaTask
 from avdialog.tasks.nextqa_choice import OPTIONS, NextQaChoiceTask
-from avdialog.tasks.questions import QuestionTask
+from avdialog.tasks.questions import QuestionTask, majority_answers
 from avdialog.tasks.scorer import References, Scorer
 from avdialog.tasks.simmc import SimmcTask
 from avdialog.tasks.table import TableTask
@@ -52,7 +52,13 @@ def open_scorer(references: References, answers: Any = None) -> Scorer:
     task = plugin("--task", reader, TASKS)
     if reader not in TASKS and not (isinstance(task, type) and issubclass(task, QuestionTask)):
         raise UserError(f"--task {reader} must name a subclass of avdialog.QuestionTask.")
-    return task.open_scorer(references.model_copy(update={"reader": reader}))
+    references = references.model_copy(update={"reader": reader})
+    if references.training and not references.commonest:
+        if not task.has_majority_baseline:
+            raise UserError(f"--floor-from: the benchmark of {references.file} has no majority baseline.")
+        training = task.open_scorer(References(file=references.training, reader=reader))
+        references.commonest = majority_answers(training.questions.values())
+    return task.open_scorer(references)
 
 
 def _recognise(references: References, answers: Any) -> str:
@@ -85,5 +91,7 @@ def score(
 ) -> Scored:
     """The official scores of a file of answers. `dstc` is needed only for references of no known edition."""
     content = read_json(Path(answers))
-    record = References(file=references, dstc=dstc, durations=durations or None, extra_references=extra_references or None)
+    record = References(
+        file=references, dstc=dstc, durations=durations or None, extra_references=extra_references or None
+    )
     return open_scorer(record, content).score(content, Path(answers), meteor)

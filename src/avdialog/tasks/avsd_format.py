@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.text import as_text
 from avdialog.files.videos import video_key, video_name
 from avdialog.scoring.spans import MAX_SECONDS, Span
-from avdialog.tasks.base import Answer, Dialog
 
 UNDISCLOSED = "__UNDISCLOSED__"
 

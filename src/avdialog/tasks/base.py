@@ -120,7 +120,9 @@ class Task(ABC):
         transformed = map(plugin("dataset.transform", path), dialogs)
         kept = [_checked(dialog, path) for dialog in transformed if dialog is not None]
         if len(kept) < len(dialogs):
-            log.info("%s dropped %d of the %d dialogs of %s.", path, len(dialogs) - len(kept), len(dialogs), self.source)
+            log.info(
+                "%s dropped %d of the %d dialogs of %s.", path, len(dialogs) - len(kept), len(dialogs), self.source
+            )
         return kept
 
 

@@ -136,7 +136,7 @@ def right_option(reference: Reference) -> int:
 
 
 class QuestionScorer(Scorer):
-    """A split's file as references. The majority baseline counts its answers, unless it is given the training split's."""
+    """A split's file as references. The majority baseline counts its answers, unless given the training split's."""
 
     def __init__(self, task: type[QuestionTask], references: References, questions: Iterable[Reference]) -> None:
         self.task = task

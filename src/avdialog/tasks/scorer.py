@@ -22,6 +22,7 @@ class References(BaseModel):
     extra_references: Path | None = None  # NExT-QA's second test references
     partial: bool = False  # whether only some of the file's questions were asked
     commonest: dict[str, Any] | None = None  # the majority baseline's answers, as counted in the training split
+    training: Path | None = None  # the file to count those in, if they are not given
     own_task: bool = False  # whether the reader is the user's code
 
     @property

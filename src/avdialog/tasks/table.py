@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from avdialog.config.settings import DatasetSettings, Split
+from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError, some_of
 from avdialog.files.text import as_text
 from avdialog.files.videos import (
@@ -21,7 +22,7 @@ from avdialog.files.videos import (
     video_name,
 )
 from avdialog.tasks.avsd import DialogTask
-from avdialog.tasks.base import Dialog, Turn, names_a_video
+from avdialog.tasks.base import names_a_video
 from avdialog.tasks.table_cells import answer_text, as_list, parse_container, question_text
 from avdialog.tasks.table_chat import Chat, read_chat
 from avdialog.tasks.table_source import Row, Table, open_table

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from avdialog.dialog.turns import Turn
 from avdialog.errors import UserError
 from avdialog.files.text import as_text
-from avdialog.tasks.base import Turn
 from avdialog.tasks.table_cells import answer_text, question_text
 
 ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "system": "system"}

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from avdialog.config.settings import ColumnSettings, DatasetSettings, Split
 from avdialog.errors import UserError, first_line, import_extra
-from avdialog.files.tables import check_columns, find_column, is_table, read_table, suffixes
+from avdialog.files.columns import check_columns, find_column
+from avdialog.files.tables import is_table, read_table, suffixes
 from avdialog.files.text import read_json, refuse_lfs_pointer
 from avdialog.tasks.table_cells import BLANK_SPELLINGS, without_nan
 

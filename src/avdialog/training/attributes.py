@@ -18,7 +18,7 @@ def public_attributes(callback: object) -> dict[str, Any]:
 
 
 def to_json(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:
-    """The value as JSON, with each tensor in it put into `tensors`. `place` names it, such as `callbacks.ema.weights`."""
+    """The value as JSON, with its tensors put into `tensors`. `place` names it, such as `callbacks.ema.weights`."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Tensor):

@@ -62,7 +62,9 @@ class Logger(Callback):
     def on_validation(self, state: TrainingState, metrics: Metrics) -> None:
         metrics = read_back(state.step, metrics)
         self._write(state, [{"step": state.step, **metrics, **self.speed}])
-        shown = [f"{name.removeprefix('val/')} {value:.4g}" for name, value in metrics.items() if name.startswith("val/")]
+        shown = [
+            f"{name.removeprefix('val/')} {value:.4g}" for name, value in metrics.items() if name.startswith("val/")
+        ]
         if shown:
             log.info("Validation after step %d: %s", state.step, ", ".join(shown))
         for sample in metrics.get("samples", ()):

@@ -104,11 +104,14 @@ def record_resume(run: Run, settings: Settings) -> None:
     """Note in run.json what has changed since the run stopped: its batches, how it will be tested, and its code."""
     facts: dict[str, Any] = {}
     if diff(run.settings, settings, Scope.BATCHES | Scope.ANSWERS | Scope.SCORES):
-        facts["settings"] = settings.model_dump(mode="json")
+        # `cpu` was this machine's choice, and would hold for every later evaluation.
+        facts["settings"] = settings.model_dump(mode="json") | {"cpu": run.settings.cpu}
     named = settings.named_code()
     changed = changed_code(run, named)
     if changed:
-        log.warning("The code of %s has changed since %s stopped, and it goes on with the new.", some_of(changed), run.folder)
+        log.warning(
+            "The code of %s has changed since %s stopped, and it goes on with the new.", some_of(changed), run.folder
+        )
         facts["code"] = dict(run.description["code"])
         for setting in changed:
             facts["code"][setting] = [*facts["code"][setting], code_fingerprint(named[setting])]

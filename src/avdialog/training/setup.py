@@ -47,7 +47,10 @@ def continued_settings(run: Run) -> Settings:
     """The settings of a new run that goes on from this one's last weights, with a new schedule and order."""
     settings = run.settings
     check_trusted(run, settings)
-    changes: dict[str, Any] = {"init_from": run.folder, "init_checkpoint": "last" if "last" in run.checkpoints else None}
+    changes: dict[str, Any] = {
+        "init_from": run.folder,
+        "init_checkpoint": "last" if "last" in run.checkpoints else None,
+    }
     if settings.train.freeze_steps:  # those steps are over
         changes |= {"freeze": (), "freeze_steps": None}
     train = settings.train.model_copy(update=changes)

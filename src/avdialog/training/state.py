@@ -98,7 +98,7 @@ class TrainingState:
     def generator(self, dataset: DialogDataset) -> Generator:
         """What validation answers with: the closed set where the run chooses, and else beam search."""
         settings = self.trainer.settings
-        closed_set = []
+        closed_set: list[str] = []
         if settings.decode.method == "choose":
             closed_set = self.run.answers_of(dataset.settings).get("closed_set") or []
         decode = settings.decode.model_copy(update={"method": "choose" if closed_set else "beam"})
@@ -164,7 +164,7 @@ class TrainingState:
     # Restoring
 
     def restore(self) -> None:
-        """Take up the state of the optimiser and the callbacks from the last checkpoint, whose weights the model has."""
+        """Take up the optimiser's and the callbacks' state from the last checkpoint, whose weights the model has."""
         trainer = self.trainer
         callback_tensors = {}
         for key, tensor in read_tensors(self.run.path("last"), optimizer=True).items():
@@ -181,7 +181,7 @@ class TrainingState:
             trainer.sampler.batch_size = self.progress.batch_size
 
     def restore_freezing(self) -> None:
-        """Freeze and unfreeze as at the checkpoint. It comes after `on_start`, which may do so as for the first step."""
+        """Freeze and unfreeze as at the checkpoint. It follows `on_start`, which may do so as for the first step."""
         if self.progress.toggled is not None:
             self.weight_changes.restore(self.progress.toggled)
 

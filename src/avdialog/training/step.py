@@ -185,11 +185,11 @@ class Trainer:
     @contextmanager
     def evaluating(self, decoding: bool = False) -> Iterator[Model]:
         """The model in evaluation mode and uncompiled, as validation has shapes of its own."""
-        if decoding:  # the generator sets its own precision
-            context = gathered(self.model)
-        else:
-            context = inference(self.model, self.precision, self.cpu_speedups)
-        with torch.compiler.set_stance("force_eager"), context:
+        with torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+            if decoding:  # the generator sets its own precision
+                stack.enter_context(gathered(self.model))
+            else:
+                stack.enter_context(inference(self.model, self.precision, self.cpu_speedups))
             yield self.model.eval()
         if isinstance(self.model, FSDPModule):
             self.model.reshard()  # the root waits for a backward pass

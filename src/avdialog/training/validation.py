@@ -12,7 +12,7 @@ from avdialog.training.step import Metrics
 def measure_validation(state: TrainingState) -> Metrics:
     """Each dataset's losses, and scores if one picks the checkpoint: `val/gen_loss`, or `val/NAME/gen_loss`."""
     state.model.step = state.step
-    metrics = {}
+    metrics: Metrics = {}
     for name, dataset in state.validation.items():
         values = _losses(state, dataset)
         if not state.trainer.settings.train.selects_by_loss:

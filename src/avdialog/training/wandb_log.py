@@ -67,7 +67,9 @@ class WandbLog:
 def _init(run: Run, project: str, mode: Any) -> Any:
     import wandb
 
-    options = wandb.Settings(console="off", init_timeout=30, login_timeout=LOGIN_SECONDS, x_disable_stats=mode == "offline")
+    options = wandb.Settings(
+        console="off", init_timeout=30, login_timeout=LOGIN_SECONDS, x_disable_stats=mode == "offline"
+    )
     return wandb.init(
         mode=mode,
         project=project,

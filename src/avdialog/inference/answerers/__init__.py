@@ -15,4 +15,6 @@ def open_answerer(choice: ModelChoice) -> Answerer:
     for kind in ANSWERERS:
         if kind.accepts(choice):
             return kind(choice)
-    raise UserError(f"{choice.name} is a {choice.config.model_type} model, which does not read pictures and write text.")
+    raise UserError(
+        f"{choice.name} is a {choice.config.model_type} model, which does not read pictures and write text."
+    )

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from accelerate import Accelerator
 from transformers import AutoConfig
 
+from avdialog.config.load import load_settings
+from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings
 from avdialog.dialog.answer import Answer
 from avdialog.dialog.question import Question
@@ -99,5 +101,7 @@ def pretrained_identity(choice: ModelChoice) -> Identity:
     files = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
     sizes_and_times = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     weights = hub_revision(choice.name) or fingerprint(sizes_and_times, 16)
-    facts = {"pretrained": choice.name, "frames": choice.settings.pretrained.frames}
+    changes = diff(load_settings("pretrained"), choice.settings, Scope.ANSWERS)
+    asked_with = {setting: change.after for setting, change in changes.items() if not setting.startswith("dataset.")}
+    facts = {"pretrained": choice.name, "frames": choice.settings.pretrained.frames, "asked_with": asked_with}
     return Identity(name, choice.settings.runs / f"pretrained-{name}", weights, facts)

@@ -63,7 +63,9 @@ class FileReader(Reader):
         for dialog in dialogs:
             clip = clips[dialog.video]
             questions.append(make_question(dialog, FileMedia(self, clip, clip), source.task.options(dialog)))
-        content = [(question.dialog, question.options, clips[question.dialog.video].fingerprint) for question in questions]
+        content = [
+            (question.dialog, question.options, clips[question.dialog.video].fingerprint) for question in questions
+        ]
         return QuestionSet(questions, dialogs, fingerprint=fingerprint(content))
 
     def open(self, video: Path, dialog: Dialog) -> Opened:

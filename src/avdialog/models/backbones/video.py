@@ -5,7 +5,6 @@ A family's file adds three things: its vision tower's call, the grid of tokens t
 
 import itertools
 import re
-from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -228,7 +227,7 @@ class VideoModel(CausalModel):
     def token_width(config: Any) -> int:
         return config.get_text_config().hidden_size
 
-    @staticmethod
-    @abstractmethod
-    def encode_video(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+    @classmethod
+    def encode_video(cls, model: Any, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens [times, side, side, width] of frames [frames, 3, size, size], and any [n, width] that follow."""
+        return cls.watch(model, pixels)  # type: ignore[attr-defined]  # its name in families written for 0.2.0

@@ -1,0 +1,267 @@
+"""Comparing systems on one split, from their files of answers, their evaluations or their runs."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from avdialog.errors import UserError
+from avdialog.files.text import read_json
+from avdialog.report.results import MAJORITY_BASELINES, whole_video_note
+from avdialog.report.tables import Table, bracketed, label_of, points, render
+from avdialog.runs.evaluations import (
+    ANSWERS,
+    DETAILS,
+    REPORT,
+    Evaluation,
+    evaluations_in,
+    is_baseline,
+    is_current,
+)
+from avdialog.runs.find import each_once
+from avdialog.runs.run import Run, is_run
+from avdialog.scoring.comparison import compare_scores
+from avdialog.scoring.scored import Metric, Scored
+from avdialog.tasks import open_scorer
+from avdialog.tasks.scorer import References, Scorer
+
+log = logging.getLogger(__name__)
+
+Paths = Sequence[str | Path]
+
+MINOR_METRICS = ("Bleu_1", "Bleu_2", "Bleu_3")
+CSV_PARTS = ["", " low", " high", " spread", " difference", " difference low", " difference high", " p"]
+
+
+class Comparison(NamedTuple):
+    """Each system's scores, and its differences from the first."""
+
+    results: dict[str, Any]  # as `compare --json` prints them
+    notes: list[str]  # how to read them, and their signatures
+
+    def render(self, style: str = "text", all_metrics: bool = False) -> str:
+        """The table as `text`, `markdown`, `latex` or `csv`."""
+        first = next(iter(self.results["systems"].values()))
+        metrics = [metric for metric in first["scores"] if all_metrics or metric not in MINOR_METRICS]
+        make_table = comparison_records if style == "csv" else comparison_table
+        return render(make_table(self.results, metrics), style)
+
+
+def compare(
+    systems: Mapping[str, Paths] | Paths,
+    references: str | Path | References | None = None,
+    *,
+    on: str | None = None,
+    meteor: bool = True,
+    published: bool = False,
+    seed: int = 0,
+    metrics: Sequence[Metric] = (),
+) -> Comparison:
+    """Compare systems: one path each, or by name, a path for each of their seeds."""
+    if not isinstance(systems, Mapping):
+        systems = name_systems([Path(path) for path in systems])
+    if not systems:
+        raise UserError("Give the files of answers to compare.")
+    paths = {name: each_once(map(Path, theirs)) for name, theirs in systems.items()}
+    all_paths = [path for theirs in paths.values() for path in theirs]
+    evaluations = _find_evaluations(all_paths, on)
+
+    scorer = None
+    if references:
+        first = evaluations[all_paths[0]].folder / ANSWERS if all_paths[0] in evaluations else all_paths[0]
+        named = references if isinstance(references, References) else References(file=references)
+        scorer = open_scorer(named, read_json(first))
+    scored: dict[str, list[Scored]] = {}
+    for name, theirs in paths.items():
+        scored[name] = []
+        for path in _without_repeats(name, theirs, evaluations):
+            scored[name].append(_score(path, evaluations.get(path), scorer, meteor))
+            for metric in metrics:
+                scored[name][-1].add(metric)
+    results = compare_scores(scored, seed, published)
+    return Comparison(results, _notes(results, next(iter(scored.values()))[0]))
+
+
+def name_systems(paths: Sequence[Path], named: Sequence[tuple[str, Paths]] = ()) -> dict[str, Paths]:
+    """A system for each path, and then the named ones. No two get the same name."""
+    unnamed = [(name, [path]) for name, path in zip(_short_names(paths), paths, strict=True)]
+    systems: dict[str, Paths] = {}
+    for name, theirs in [*unnamed, *named]:
+        while name in systems:
+            name += " (again)"
+        systems[name] = theirs
+    return systems
+
+
+def _short_names(paths: Sequence[Path]) -> list[str]:
+    """The parts that tell paths apart: models/a/dstc7/answers.json and models/b/dstc7/answers.json are a and b."""
+    parts = []
+    for path in paths:
+        stem = path.name.removesuffix(".gz").removesuffix(".json") or "answers"
+        parts.append([*path.parent.parts, stem])
+    for end in (0, -1):
+        while parts and all(len(each) > 1 and each[end] == parts[0][end] for each in parts):
+            for each in parts:
+                each.pop(end)
+    return [str(Path(*each)) for each in parts]
+
+
+def _score(path: Path, evaluation: Evaluation | None, scorer: Scorer | None, meteor: bool) -> Scored:
+    if evaluation:
+        return evaluation.scored(meteor, scorer)
+    if not scorer:
+        raise UserError(f"{path} is no run or evaluation, so it needs --references.")
+    return scorer.score(read_json(path), path, meteor)
+
+
+def _without_repeats(system: str, paths: list[Path], evaluations: dict[Path, Evaluation]) -> list[Path]:
+    """The paths, but for those that lead to the same evaluation of the same weights as an earlier one."""
+    kept: dict[Any, Path] = {}
+    for path in paths:
+        evaluation = evaluations.get(path)
+        key = evaluation.identity if evaluation else path
+        if key in kept:
+            log.warning(
+                "%s counts once in %s, as %s has the same answers of the same weights.", kept[key], system, path
+            )
+        kept.setdefault(key, path)
+    return list(kept.values())
+
+
+def _find_evaluations(paths: list[Path], asked: str | None) -> dict[Path, Evaluation]:
+    """The evaluation for each path that is one, or is its file of answers, or a run, or a baseline's folder."""
+    found = {}
+    for path in paths:
+        if (path / ANSWERS).is_file():
+            found[path] = Evaluation.open(path)
+        elif path.name == ANSWERS and any(path.with_name(name).exists() for name in (DETAILS, REPORT)):
+            found[path] = Evaluation.open(path.parent)
+    for evaluation in found.values():
+        if _is_out_of_date(evaluation):
+            log.warning("%s is of weights that its run no longer has.", evaluation.folder)
+
+    offered = {path: _evaluations_by_name(path) for path in paths if path.is_dir() and path not in found}
+    if not offered:
+        return found
+    shared = _shared_name(offered, asked)
+    for folder, theirs in offered.items():
+        found[folder] = Evaluation.open(theirs[shared])
+        if _is_out_of_date(found[folder]):
+            raise UserError(f"{theirs[shared]} is of weights that {folder} no longer has. Evaluate it again.")
+    return found
+
+
+def _is_out_of_date(evaluation: Evaluation) -> bool:
+    run = evaluation.folder.parent
+    return bool(evaluation.fact("checkpoint")) and is_run(run) and not is_current(evaluation, Run(run))
+
+
+def _evaluations_by_name(folder: Path) -> dict[str, Path]:
+    """A run's evaluations by their folders' names. A baseline's go by their split, unless several share it."""
+    if not is_baseline(folder):
+        return {path.parent.name: path.parent for path in sorted(Run(folder).results.glob(f"*/{ANSWERS}"))}
+    evaluations = evaluations_in(folder)
+    splits = [evaluation.split for evaluation in evaluations]
+    return {each.split if splits.count(each.split) == 1 else each.folder.name: each.folder for each in evaluations}
+
+
+def _shared_name(offered: dict[Path, dict[str, Path]], asked: str | None) -> str:
+    """The evaluation that was asked for, or else the only one that all have."""
+    candidates = [asked] if asked else list(next(iter(offered.values())))
+    shared = [name for name in candidates if all(name in theirs for theirs in offered.values())]
+    if not shared:
+        found = "; ".join(f"{folder} has {', '.join(theirs) or 'none'}" for folder, theirs in offered.items())
+        raise UserError(f"The runs do not share {asked or 'any evaluation'}: {found}. Run `avdialog evaluate`.")
+    if len(shared) > 1:
+        raise UserError(f"The runs share several evaluations. Choose one with --on: {', '.join(shared)}.")
+    return shared[0]
+
+
+def _notes(results: dict[str, Any], first: Scored) -> list[str]:
+    systems = list(results["systems"].values())
+    legend = "Scores are x 100, with 95% paired bootstrap intervals in brackets"
+    if any(system["runs"] > 1 for system in systems):
+        legend += ", and the standard deviation over runs after the mean"
+    whole_video = whole_video_note(systems[0] | first.extras)
+    return [f"{legend}.", *filter(None, [whole_video]), *signature_notes([results])]
+
+
+def signature_notes(comparisons: Sequence[dict[str, Any]]) -> list[str]:
+    signatures = []
+    for results in comparisons:
+        for system in results["systems"].values():
+            signatures += system["signatures"]
+    return [f"Signature: {signature}" for signature in dict.fromkeys(signatures)]
+
+
+def quoted_rows(results: dict[str, Any]) -> dict[tuple[str, str], dict[str, float]]:
+    """The scores that are no system's, by their name and source: the majority baseline's, and published ones."""
+    rows = {}
+    if results["floor"]:
+        rows[MAJORITY_BASELINES[results["floor_from"]], "floor"] = results["floor"]
+    for name, scores in results["published"].items():
+        rows[name, "published"] = scores
+    return rows
+
+
+def quoted_label(name: str, source: str) -> str:
+    return f"{name}, published" if source == "published" else name
+
+
+def comparison_table(results: dict[str, Any], metrics: Sequence[str]) -> Table:
+    """A comparison for reading: a row for each system, then one for each difference from the first."""
+    systems = results["systems"]
+    rows = []
+    for name, system in systems.items():
+        label = f"{name} ({system['runs']} runs)" if system["runs"] > 1 else name
+        rows.append([label, *(_score_cell(system, metric) for metric in metrics)])
+    first, *others = systems
+    for name in others:
+        differences = systems[name]["difference"]
+        rows.append([f"{name} − {first}", *(_difference_cell(differences[metric]) for metric in metrics)])
+    for (name, source), scores in quoted_rows(results).items():
+        cells = [points(scores[metric]) if metric in scores else "–" for metric in metrics]
+        rows.append([quoted_label(name, source), *cells])
+    return Table(["system", *map(label_of, metrics)], rows)
+
+
+def _score_cell(system: dict[str, Any], metric: str) -> str:
+    spread = f" ± {points(system['spread'][metric])}" if "spread" in system else ""
+    return f"{points(system['scores'][metric])}{spread} {bracketed(system['intervals'][metric])}"
+
+
+def _difference_cell(difference: dict[str, Any]) -> str:
+    p = "p<0.001" if difference["p"] < 0.001 else f"p={difference['p']:.3f}"
+    return f"{points(difference['value'], '+')} {bracketed(difference['interval'], '+')} {p}"
+
+
+def comparison_records(results: dict[str, Any], metrics: Sequence[str]) -> Table:
+    """A comparison for a spreadsheet: a row for each system, with one number in each cell."""
+    rows = []
+    for name, system in results["systems"].items():
+        row = [name, "measured", str(system["runs"])]
+        for metric in metrics:
+            row += _number_cells(system, metric)
+        rows.append(row)
+    for (name, source), scores in quoted_rows(results).items():
+        row = [name, source, ""]
+        for metric in metrics:
+            row += [_number(scores.get(metric)), *[""] * (len(CSV_PARTS) - 1)]
+        rows.append(row)
+    columns = [label_of(metric) + part for metric in metrics for part in CSV_PARTS]
+    return Table(["system", "source", "runs", *columns], rows)
+
+
+def _number_cells(system: dict[str, Any], metric: str) -> list[str]:
+    """A cell for each of `CSV_PARTS`."""
+    values = [system["scores"][metric], *system["intervals"][metric], system.get("spread", {}).get(metric)]
+    cells = [_number(value) for value in values]
+    if "difference" not in system:
+        return [*cells, "", "", "", ""]
+    difference = system["difference"][metric]
+    low, high = difference["interval"]
+    return [*cells, _number(difference["value"]), _number(low), _number(high), _number(difference["p"], scale=1)]
+
+
+def _number(value: float | None, scale: int = 100) -> str:
+    return "" if value is None else f"{round(scale * value, 4):g}"

@@ -1,0 +1,134 @@
+"""The table for a paper: systems as rows, with their seeds averaged, and benchmarks as columns."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from avdialog.errors import UserError, suggestion
+from avdialog.report.comparison import Paths, comparison_records, quoted_label, quoted_rows, signature_notes
+from avdialog.report.paper_rows import Column, find_columns, find_rows
+from avdialog.report.tables import Table, bracketed, label_of, points, render
+from avdialog.scoring.comparison import compare_scores
+
+LEGEND = (
+    "Scores are x 100, with 95% bootstrap intervals over videos, and over seeds where a row has several. "
+    "A dagger marks p < 0.05 against a column's first row."
+)
+
+
+class PaperTable(NamedTuple):
+    """The systems' results in each column."""
+
+    results: dict[str, dict[str, Any]]  # each column's comparison, as `compare --json` prints one
+    metrics: dict[str, list[str]]  # those that each column shows
+    rows: dict[str, bool]  # by each system's name, whether its runs are seeds
+    notes: list[str]  # how to read the table, and its signatures
+
+    def render(self, style: str = "text") -> str:
+        """The table as `text`, `markdown`, `latex` or `csv`."""
+        return render(_records(self) if style == "csv" else _for_reading(self), style)
+
+
+def table(
+    runs: Paths = (),
+    systems: Mapping[str, Paths] | None = None,
+    *,
+    on: Sequence[str] = (),
+    metrics: Sequence[str] = (),
+    published: bool = False,
+) -> PaperTable:
+    """The table of `runs`, baselines or folders of both, and of named `systems`. With neither, of models/."""
+    places = [Path(path) for path in runs]
+    if not (places or systems):
+        places = [Path("models")]
+    named = {name: [Path(path) for path in paths] for name, paths in (systems or {}).items()}
+    rows = find_rows(places, named)
+    columns = find_columns(rows, on)
+
+    results = {}
+    main_metrics = {}
+    for name, column in columns.items():
+        results[name], main_metrics[name] = _compare_column(column, "METEOR" in metrics, published)
+    are_seeds = {}
+    for row in rows:
+        cells = [column[row.name] for column in columns.values() if row.name in column]
+        if cells:
+            are_seeds[row.name] = all(cell.are_seeds for cell in cells)
+    notes = [LEGEND, *signature_notes(list(results.values()))]
+    return PaperTable(results, _shown_metrics(results, main_metrics, metrics), are_seeds, notes)
+
+
+def _compare_column(column: Column, meteor: bool, published: bool) -> tuple[dict[str, Any], str]:
+    """A column's comparison, and its main metric."""
+    scored = {}
+    for system, cell in column.items():
+        scored[system] = [evaluation.scored(meteor) for evaluation in cell.evaluations]
+    first = next(iter(scored.values()))[0]
+    return compare_scores(scored, published=published and bool(first.published)), first.main_metric
+
+
+def _shown_metrics(results: dict[str, Any], main: dict[str, str], asked: Sequence[str]) -> dict[str, list[str]]:
+    """For each column, those of the asked metrics that it has, or else its main one."""
+    shown = {}
+    known: dict[str, str] = {}
+    for name, comparison in results.items():
+        scores = next(iter(comparison["systems"].values()))["scores"]
+        spellings = {spelling: metric for metric in scores for spelling in (label_of(metric), metric)}
+        found = [spellings[metric] for metric in asked if metric in spellings]
+        shown[name] = list(dict.fromkeys(found)) or [main[name]]
+        known |= spellings
+    for metric in asked:
+        if metric not in known:
+            there = ", ".join(dict.fromkeys(map(label_of, known.values())))
+            raise UserError(f"These evaluations have no metric {metric}.{suggestion(metric, known)} They have {there}.")
+    return shown
+
+
+def _for_reading(paper: PaperTable) -> Table:
+    """Each column's best system is bold, and † marks p < 0.05 against its first."""
+    columns = [(name, metric) for name in paper.results for metric in paper.metrics[name]]
+    rows: list[list[str]] = []
+    bold = set()
+    for system, are_seeds in paper.rows.items():
+        counts = {each["systems"][system]["runs"] for each in paper.results.values() if system in each["systems"]}
+        cells = [system]
+        if len(counts) == 1 and max(counts) > 1:
+            cells[0] += f" ({max(counts)} {'seeds' if are_seeds else 'runs'})"
+        for name, metric in columns:
+            systems = paper.results[name]["systems"]
+            if system not in systems:
+                cells.append("–")
+                continue
+            if systems[system]["scores"][metric] == max(each["scores"][metric] for each in systems.values()):
+                bold.add((len(rows), len(cells)))
+            cells.append(_cell(systems[system], metric, with_count=len(counts) > 1))
+        rows.append(cells)
+
+    quoted = {name: quoted_rows(comparison) for name, comparison in paper.results.items()}
+    for key in dict.fromkeys(key for theirs in quoted.values() for key in theirs):
+        values = [quoted[name].get(key, {}).get(metric) for name, metric in columns]
+        rows.append([quoted_label(*key), *("–" if value is None else points(value) for value in values)])
+    return Table(["system", *(f"{name} {label_of(metric)}" for name, metric in columns)], rows, bold)
+
+
+def _cell(result: dict[str, Any], metric: str, with_count: bool) -> str:
+    text = f"{points(result['scores'][metric])} {bracketed(result['intervals'][metric])}"
+    if "difference" in result and result["difference"][metric]["p"] < 0.05:
+        text += "†"
+    if with_count:
+        text += f" (n={result['runs']})"
+    return text
+
+
+def _records(paper: PaperTable) -> Table:
+    """The same table for a spreadsheet, with one number in each cell."""
+    header = []
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    for name, comparison in paper.results.items():
+        records = comparison_records(comparison, paper.metrics[name])
+        columns = [f"{name} {column}" for column in records.header[2:]]
+        header += columns
+        for system, source, *cells in records.rows:
+            rows.setdefault((system, source), {}).update(zip(columns, cells, strict=True))
+    lines = [[*key, *(cells.get(column, "") for column in header)] for key, cells in rows.items()]
+    return Table(["system", "source", *header], lines)

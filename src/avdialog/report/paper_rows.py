@@ -1,0 +1,192 @@
+"""Which evaluations go into which row and column of a paper's table."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from pathlib import Path
+from typing import NamedTuple
+
+from avdialog.errors import UserError
+from avdialog.report.seeds import group_by_seed, name_of_group, why_not_alike, why_not_seeds
+from avdialog.runs.evaluations import SETTINGS_HASH, Evaluation, current_evaluations, evaluations_in
+from avdialog.runs.find import runs_and_baselines
+from avdialog.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Row:
+    """A system: its runs, or a baseline's evaluations."""
+
+    name: str
+    runs: list[Run] = field(default_factory=list)
+    baselines: list[Evaluation] = field(default_factory=list)
+
+
+class Cell(NamedTuple):
+    """The evaluations that a row's score in a column is the mean of."""
+
+    evaluations: list[Evaluation]
+    are_seeds: bool
+
+
+Column = dict[str, Cell]  # by the row's name
+
+
+def find_rows(places: Sequence[Path], systems: Mapping[str, Sequence[Path]]) -> list[Row]:
+    """A row for each system that is in the places, and then for each that is named."""
+    rows: list[Row] = []
+
+    def add(row: Row, other_name: str) -> None:
+        if not row.name or row.name in systems or any(row.name == other.name for other in rows):
+            row.name = other_name
+        rows.append(row)
+
+    runs, baselines = runs_and_baselines(places)
+    for group in group_by_seed(runs):
+        add(Row(name_of_group(group), group), str(group[0].folder))
+    for folder in baselines:
+        for row in _baseline_rows(folder):
+            add(row, str(row.baselines[0].folder))
+    for name, theirs in systems.items():
+        single = [path for path in theirs if Evaluation.open(path).fact("pretrained")]
+        runs, baselines = runs_and_baselines(path for path in theirs if path not in single)
+        evaluations = [Evaluation.open(path) for path in single]
+        evaluations += [evaluation for folder in baselines for evaluation in evaluations_in(folder)]
+        rows.append(Row(name, runs, evaluations))
+    return rows
+
+
+def _baseline_rows(folder: Path) -> list[Row]:
+    """A row for each way in which the model was asked. A row has at most one evaluation of the same questions."""
+    rows: list[Row] = []
+    for evaluation in evaluations_in(folder):
+        name = _baseline_name(evaluation)
+        for row in rows:
+            if row.name == name and all(other.references != evaluation.references for other in row.baselines):
+                row.baselines.append(evaluation)
+                break
+        else:
+            rows.append(Row(name, baselines=[evaluation]))
+    return rows
+
+
+def _baseline_name(evaluation: Evaluation) -> str:
+    """The model's name, with the settings that were changed for it, other than where its data is."""
+    name = Path(evaluation.fact("pretrained")).name
+    changes = evaluation.fact("asked_with") or {}
+    shown = [f"{setting}={value}" for setting, value in changes.items()]
+    return f"{name} ({', '.join(shown)})" if shown else name
+
+
+def find_columns(rows: Sequence[Row], asked: Sequence[str]) -> dict[str, Column]:
+    """The columns that are asked for, or else all but those with changed settings that only some runs have."""
+    runs = {run.folder: run for row in rows for run in row.runs}
+    offered = {folder: _by_column(run) for folder, run in runs.items()}
+    examples: dict[str, Evaluation] = {}  # one evaluation of each column
+    for theirs in offered.values():
+        examples = theirs | examples
+    for row in rows:
+        for evaluation in row.baselines:
+            if all(evaluation.references != other.references for other in examples.values()):
+                name = _with_benchmark(evaluation.split, evaluation)
+                examples[_with_benchmark(evaluation.folder.name, evaluation) if name in examples else name] = evaluation
+
+    names = _asked_columns(examples, asked) if asked else _default_columns(examples, offered)
+    unknown = [wanted for wanted in asked if not _asked_columns(examples, [wanted])]
+    if unknown or not names or any(theirs.keys().isdisjoint(names) for theirs in offered.values()):
+        found = [f"{folder} has {', '.join(theirs) or 'none'}" for folder, theirs in offered.items()]
+        raise UserError(
+            f"The runs do not share {' and '.join(asked or ['any evaluation'])}: "
+            f"{'; '.join(found) or 'there are ' + ', '.join(examples)}. "
+            "Run `avdialog evaluate`, or name only the runs for the table."
+        )
+
+    columns: dict[str, Column] = {name: {} for name in names}
+    for row in rows:
+        for name in names:
+            entries = [(run, offered[run.folder][name]) for run in row.runs if name in offered[run.folder]]
+            baselines = [each for each in row.baselines if each.references == examples[name].references]
+            if entries or baselines:
+                columns[name][row.name] = _cell(row.name, entries, baselines)
+        if all(row.name not in column for column in columns.values()):
+            log.warning("%s is left out, as it has no evaluation on %s.", row.name, " or ".join(names))
+    return columns
+
+
+def _by_column(run: Run) -> dict[str, Evaluation]:
+    """A run's evaluations by their columns' names: `dstc7`, `val-last`, or with a benchmark, `simmc2-val`."""
+    usual_checkpoint = run.checkpoint().stem if {"best", "last"} & set(run.checkpoints) else None
+    found = {}
+    for evaluation in current_evaluations(run):
+        name = evaluation.folder.name
+        checkpoint = evaluation.fact("checkpoint")
+        if usual_checkpoint not in (None, checkpoint) and checkpoint not in name:  # --out has hidden that
+            name += f"-{checkpoint}"
+        found[_with_benchmark(name, evaluation)] = evaluation
+    return found
+
+
+def _with_benchmark(name: str, evaluation: Evaluation) -> str:
+    benchmark = evaluation.benchmark
+    if benchmark == "plain" or name.startswith(benchmark):
+        return name
+    return f"{benchmark}-{name}"
+
+
+def _asked_columns(examples: dict[str, Evaluation], asked: Sequence[str]) -> list[str]:
+    """The columns that have the asked names, or whose folders do."""
+    names = []
+    for wanted in asked:
+        names += [name for name in sorted(examples) if wanted in (name, examples[name].folder.name)]
+    return list(dict.fromkeys(names))
+
+
+def _default_columns(examples: dict[str, Evaluation], offered: dict[Path, dict[str, Evaluation]]) -> list[str]:
+    names = []
+    left_out = []
+    for name in sorted(examples, key=_numbers_by_value):
+        if SETTINGS_HASH.search(name) and not all(name in theirs for theirs in offered.values()):
+            left_out.append(name)
+        else:
+            names.append(name)
+    if left_out:
+        log.info("Left out, as only some runs have them; --on names them: %s.", ", ".join(left_out))
+    return names
+
+
+def _numbers_by_value(name: str) -> str:
+    """A key by which dstc7 comes before dstc10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(4), name)
+
+
+def _cell(row: str, entries: list[tuple[Run, Evaluation]], baselines: list[Evaluation]) -> Cell:
+    """Each measurement once. If they are not seeds of one system, a warning says why."""
+    distinct: dict[object, Evaluation] = {}
+    for evaluation in [evaluation for _, evaluation in entries] + baselines:
+        if evaluation.identity in distinct:
+            log.warning(
+                "%s counts once in %s, as %s is a copy.", distinct[evaluation.identity].folder, row, evaluation.folder
+            )
+        distinct.setdefault(evaluation.identity, evaluation)
+    evaluations = list(distinct.values())
+
+    runs = {evaluation.folder: run for run, evaluation in entries}
+    for first, second in combinations(evaluations, 2):
+        if first.folder in runs and second.folder in runs:
+            reason = why_not_seeds(runs[first.folder], runs[second.folder]) or why_not_alike(first, second)
+        else:
+            reason = "a pretrained model has no seeds"
+        if reason:
+            log.warning(
+                "%s averages %s and %s, which are not seeds of one system: %s.",
+                row,
+                first.folder,
+                second.folder,
+                reason,
+            )
+            return Cell(evaluations, are_seeds=False)
+    return Cell(evaluations, are_seeds=True)

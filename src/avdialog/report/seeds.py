@@ -1,0 +1,85 @@
+"""Whether runs are seeds of one system: only if all else that shaped them is the same."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from avdialog.config.scopes import Scope, diff
+from avdialog.errors import some_of
+from avdialog.runs.evaluations import Evaluation
+from avdialog.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def group_by_seed(runs: Sequence[Run]) -> list[list[Run]]:
+    """The runs, with those that differ in their seed alone in one group."""
+    groups: list[list[Run]] = []
+    for run in runs:
+        group = next((group for group in groups if not any(why_not_seeds(other, run) for other in group)), None)
+        if group:
+            group.append(run)
+            continue
+        for other, *_ in groups:
+            # The settings do not show this difference, so it would be a surprise.
+            if _changed_settings(other, run) == ["seed"]:
+                reason = why_not_seeds(other, run)
+                log.warning("%s and %s are not taken as seeds of one system: %s.", other.folder, run.folder, reason)
+        groups.append([run])
+    return groups
+
+
+def name_of_group(group: Sequence[Run]) -> str:
+    """What the runs' names share, which may be nothing."""
+    if len(group) == 1:
+        return group[0].name
+    return os.path.commonprefix([run.name for run in group]).rstrip("-_ ")  # noqa: RUF071
+
+
+def why_not_seeds(first: Run, second: Run) -> str | None:
+    """How two runs differ in more than their seed, or None if they do not."""
+    changed = _changed_settings(first, second)
+    if "seed" not in changed:
+        return "they have the same seed"
+    changed.remove("seed")
+    if changed:
+        return f"they differ in {some_of(changed, 3)}"
+    if "imported_from" in first.description or "imported_from" in second.description:
+        return "the training of an imported run is not known"
+
+    ours = _records(first)
+    theirs = _records(second)
+    # What an earlier release did not record cannot be compared.
+    differing = [what for what in ours if None not in (ours[what], theirs[what]) and ours[what] != theirs[what]]
+    if differing:
+        return f"they differ in their {', '.join(differing)}"
+    return None
+
+
+def why_not_alike(first: Evaluation, second: Evaluation) -> str | None:
+    """How two runs were evaluated differently, or None if they were not."""
+    facts = {"changed_settings": "settings", "data": "dialogs or features", "checkpoint": "checkpoints"}
+    for fact, what in facts.items():
+        if None not in (first.fact(fact), second.fact(fact)) and first.fact(fact) != second.fact(fact):
+            return f"they were evaluated with other {what}"
+    return None
+
+
+def _changed_settings(first: Run, second: Run) -> list[str]:
+    return list(diff(first.settings, second.settings, Scope.LEARNING | Scope.BATCHES))
+
+
+def _records(run: Run) -> dict[str, Any]:
+    """What shaped a run beside its settings."""
+    description = run.description
+    data = description.get("data") or run.progress()  # before 0.3.0, only checkpoints recorded it
+    return {
+        "training data or steps": data.get("plan"),
+        "validation data": data.get("validation"),
+        "features": description.get("origins"),
+        "backbone's weights": description.get("backbone", {}).get("checksum"),
+        "first weights": description.get("parent"),
+        "plugins' code": description.get("code"),
+        "progress": run.unfinished() or "finished",
+    }
