@@ -70,7 +70,8 @@ def section(block: type[Block], prefix: str) -> Iterator[str]:
         aliases = [f"`{alias}`" for alias, target in ALIASES.items() if re.match(pattern, target)]
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-        yield f"| `{name}` | {'' if child else default} | {', '.join(aliases)} | {field.description}{listed} |"
+        meaning = " ".join((field.description or "").split())
+        yield f"| `{name}` | {'' if child else default} | {', '.join(aliases)} | {meaning}{listed} |"
     for child, child_prefix in inner:
         yield from section(child, child_prefix)
 

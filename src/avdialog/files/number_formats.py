@@ -52,9 +52,9 @@ def shown_number(number: float, number_format: str | None, counts_from_1904: boo
     is_date = re.search("[ymdhs]", placeholders) is not None
     if is_date:
         is_foreign = NAMED_DATE_PART.search(placeholders) and OTHER_LANGUAGE.search(without_literals)
-        is_supported = number >= 0 and DATE_FORMAT.fullmatch(placeholders) and not is_foreign
+        is_supported = number >= 0 and bool(DATE_FORMAT.fullmatch(placeholders)) and not is_foreign
     else:
-        is_supported = NUMBER_FORMAT.fullmatch(placeholders)
+        is_supported = bool(NUMBER_FORMAT.fullmatch(placeholders))
     if not is_supported or OTHER_NUMERALS_OR_CALENDAR.search(without_literals):
         raise ValueError(f"has the format {number_format}, in which avdialog cannot show its value")
 

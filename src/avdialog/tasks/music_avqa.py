@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from avdialog.dialog.answer import Answer
 from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
 from avdialog.files.text import as_text, read_json
@@ -36,9 +37,9 @@ class MusicAvqaTask(QuestionTask):
         return _with_unique_ids([_reference(entry, place) for place, entry in listed])
 
     @classmethod
-    def read_answers(cls, content: Any, path: Path, references: dict[str, Reference]) -> dict[str, str]:
+    def read_answers(cls, content: Any, path: Path, references: dict[str, Reference]) -> dict[str, str | Answer]:
         """Other programs give one answer for each of the file's ids, which then serves that question's repeats too."""
-        answers = super().read_answers(content, path, references)
+        answers = dict(super().read_answers(content, path, references))
         for_repeats = {}
         for key, reference in references.items():
             if key in answers:
