@@ -67,7 +67,7 @@ def browser_of(playwright):
     return playwright.chromium.launch(executable_path=BROWSER, args=flags)
 
 
-def blueprint_of(*overrides, preset="mixer"):
+def spec_of(*overrides, preset="mixer"):
     from avdialog.models.build import ModelSpec
 
     return ModelSpec(avdialog.load_settings(preset, overrides))
@@ -141,6 +141,17 @@ def at_step(monkeypatch, number, action):
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)
+
+
+def pretrained_bart(seed=0):
+    """Write the demo's BART with weights as the folder `base`, and give the overrides that start from it."""
+    import torch
+    from transformers import AutoConfig, AutoModelForSeq2SeqLM
+
+    torch.manual_seed(seed)
+    shutil.copytree("backbone", "base", dirs_exist_ok=True)
+    AutoModelForSeq2SeqLM.from_config(AutoConfig.from_pretrained("backbone")).save_pretrained("base")
+    return ["backbone.name=base", "backbone.pretrained=true"]
 
 
 def chat_backbone(family, template=CHAT_TEMPLATE, **changes):

@@ -65,11 +65,8 @@ class StopAt(Callback):
 
 
 class Notes(Callback):
-    def __init__(self, key="phase"):
-        self.key = key
-
     def on_step(self, state, metrics):
-        metrics["phase"], self.notes = "warm", {state.step if self.key == "step" else self.key: 1}
+        metrics["phase"] = "warm"
 
 
 class Normed(nn.Module):

@@ -15,7 +15,7 @@ from avdialog.cli.main import COMMANDS, parse
 from avdialog.files.atomic import read_lines
 from avdialog.models import backbones, build
 from docs.settings import page
-from tests.helpers import ROOT, blocks, blueprint_of, chat_backbone, help_example, split_of
+from tests.helpers import ROOT, blocks, chat_backbone, help_example, spec_of, split_of
 
 
 def test_the_settings_page_is_current():
@@ -104,6 +104,6 @@ def test_the_new_family_in_the_docs_gives_the_librarys_logits(workspace, monkeyp
     monkeypatch.setattr(backbones, "__path__", [*backbones.__path__, str(workspace)])
     monkeypatch.setattr(build, "families", build.families.__wrapped__)  # without its cache
     overrides = chat_backbone("granite", embedding_multiplier=3.0, logits_scaling=2.0)
-    spec = blueprint_of(*overrides, "mixer.kind=none", "streams=null")
+    spec = spec_of(*overrides, "mixer.kind=none", "streams=null")
     model, batch = spec.build(), spec.layout.collate([split_of(spec).example(0)])
     assert_close(model(batch).logits, model.backbone(batch.ids).logits[batch.labels >= 0])

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from avdialog.files import hub
-from tests.helpers import QUICK, blueprint_of, read
+from tests.helpers import QUICK, read, spec_of
 
 TRAIN_AND_SCORE = """
 import sys
@@ -49,7 +49,7 @@ class Hub(BaseHTTPRequestHandler):
 
 
 def test_one_command_caches_all_that_training_and_scoring_need(workspace, tmp_path):
-    spec = blueprint_of()
+    spec = spec_of()
     spec.family.auto_class.from_config(spec.config).save_pretrained("backbone")
     overrides = ["backbone.name=lab/tiny", "backbone.pretrained=true", *QUICK, "train.max_steps=2"]
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:

@@ -16,9 +16,11 @@ from avdialog.files.extracted import read_record
 from avdialog.files.formats import VERSIONS, read_stamped
 from avdialog.inference.generator import Generator
 from avdialog.inference.readers.streams import questions_of
-from avdialog.runs import weights
+from avdialog.runs.checkpoints import read_checkpoint_record
+from avdialog.runs.evaluations import Evaluation
+from avdialog.runs.loading import model_spec
 from avdialog.tasks import get_task
-from tests.helpers import ROOT, logged, read
+from tests.helpers import ROOT, logged, read, write
 
 STORED = sorted(path.parent for path in ROOT.glob("tests/stored/*/settings.json"))
 
@@ -33,9 +35,9 @@ def test_a_stored_run_answers_a_stored_store_as_it_did(stored):
     run = Run("models/finished")
     (folder,) = [p.parent for p in Path("processed").rglob("manifest.json") if read(p)["shaped_by"]["split"] == "val"]
     check_store(folder, {})
-    store, blueprint = Store(folder), run.blueprint()
-    dataset = DialogDataset(store, blueprint.layout, get_task(run.settings.dataset, "val"))
-    questions, dialogs, _ = questions_of(dataset, run.settings)
+    store, spec = Store(folder), model_spec(run)
+    dataset = DialogDataset(store, spec.layout, get_task(run.settings.dataset, "val"))
+    questions, dialogs, *_ = questions_of(dataset, run.settings)
     answers = Generator(run.load(), run.settings).answer(questions)
     assert dataset.task.format_answers(dialogs, answers) == read("models/finished/val/answers.json")
     assert len(set(answers)) > 2
@@ -48,6 +50,25 @@ def test_stored_features_give_the_stored_scores(stored):
     _, now = avdialog.evaluate(Run("models/finished"), split="val", out=Path("out"), meteor=False)
     assert {name: now["scores"][name] for name in before["scores"]} == pytest.approx(before["scores"])
     assert now["gen_loss"] == pytest.approx(before["gen_loss"])
+
+
+def test_a_stored_evaluation_enters_a_table_as_it_is(stored):
+    scores = read("models/finished/val/scores.json")["scores"]
+    (column,) = avdialog.table(["models/finished"]).results.values()
+    assert {name: column["systems"]["finished"]["scores"][name] for name in scores} == pytest.approx(scores)
+
+
+def test_a_test_evaluation_that_names_no_references_finds_its_runs(trained):
+    folder, summary = avdialog.evaluate(trained, meteor=False, report=False)
+    (folder / "details.json").unlink()
+    keys_of_first_release = "format", "version", "scores", "intervals", "signature", "checkpoint"
+    write(folder / "scores.json", {key: summary[key] for key in keys_of_first_release})
+    assert avdialog.table().results["dstc7"]["systems"]["small"]["scores"] == summary["scores"]
+
+    references = Path("data/raw/test_set4DSTC7-AVSD_multiref.json")
+    references.write_text(references.read_text().replace("red", "crimson"))
+    with pytest.raises(UserError, match="records no references"):
+        avdialog.table()
 
 
 def test_a_stopped_run_resumes_to_the_finished_ones_weights(stored, cli):
@@ -77,12 +98,10 @@ def test_each_of_todays_formats_is_stored():
     stamps = [
         read(path)
         for folder in STORED
-        for name in ("manifest", "run", "scores")
+        for name in ("manifest", "run", "scores", "details")
         for path in folder.rglob(f"{name}.json")
     ]
-    stamps += [
-        weights.read_checkpoint_record(path) for folder in STORED for path in folder.glob("models/*/*.safetensors")
-    ]
+    stamps += [read_checkpoint_record(path) for folder in STORED for path in folder.glob("models/*/*.safetensors")]
     stamps += [
         json.loads(zipfile.Path(path, "record.json").read_text()) for folder in STORED for path in folder.rglob("*.npz")
     ]
@@ -97,8 +116,11 @@ def test_a_newer_format_is_refused_by_name(stored, kind, monkeypatch):
         "run": lambda: Run("models/finished"),
         "checkpoint": lambda: Run("models/finished").load(),
         "scores": lambda: read_stamped(Path("models/finished/val/scores.json"), "scores"),
+        "details": lambda: Evaluation.open(Path("models/finished/val")).details(),
         "features": lambda: read_record(Path("data/features/vggish/VA0000.npz")),
     }
+    if kind == "details" and not Path("models/finished/val/details.json").exists():
+        avdialog.evaluate("models/finished", split="val", meteor=False, report=False)
     monkeypatch.setitem(VERSIONS, kind, 0)
     with pytest.raises(UserError, match=rf"is in {kind} format \d+, from a newer avdialog"):
         openers[kind]()

@@ -10,7 +10,7 @@ from avdialog import Dialog, UserError
 from avdialog.config.settings import DatasetSettings, StreamSettings
 from avdialog.data.arrays import align
 from avdialog.data.features import Features, Problems
-from tests.helpers import QUICK, RunsCode, blueprint_of, read, split_of
+from tests.helpers import QUICK, RunsCode, read, spec_of, split_of
 
 ROWS = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -140,7 +140,7 @@ def test_all_missing_and_broken_files_are_reported_at_once(workspace, cli, comma
 
 def test_an_optional_stream_is_masked_not_made_up(workspace):
     Path("data/features/vggish/VA0000.npy").unlink()
-    dataset = split_of(blueprint_of("streams.vggish.optional=true"))
+    dataset = split_of(spec_of("streams.vggish.optional=true"))
     assert [len(rows) > 0 for rows in dataset.example(0).streams] == [True, True, True, False]
     assert all(len(rows) for rows in dataset.example(len(dataset) - 1).streams)
 

@@ -3,21 +3,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from avdialog import UserError, load_settings
+from avdialog import Dialog, Turn, UserError, load_settings
 from avdialog.data.batch import IGNORED, collate
 from avdialog.data.sampler import StepSampler, effective_batch, mixture_shares, sample_step
-from avdialog.data.vocabulary import TokenDialog
-from tests.helpers import blueprint_of, random_example, split_of
+from avdialog.data.stream_media import StreamMedia
+from avdialog.dialog.question import make_question
+from tests.helpers import random_example, spec_of, split_of
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
-DIALOG = TokenDialog([[10], [12], [14], [16]], [[11], [13], [15], [17, 18]], [20, 21], [22])
+TURNS = Turn("10", "11"), Turn("12", "13"), Turn("14", "15"), Turn("16", "17 18")
+DIALOG = Dialog("", TURNS, caption="20 21", summary="22")
 STREAMS = [np.zeros((count, width), np.float32) for count, width in [(2, 32), (1, 32), (0, 16), (1, 16)]]
 
 
 def spelled(*overrides, rng=None):
-    spec = blueprint_of(*overrides)
-    example = spec.layout.encode(DIALOG, [3], STREAMS, rng)
+    spec = spec_of(*overrides)
+    spec.vocabulary.encode = lambda text: [int(word) for word in text.split()]  # each word is its own id
+    question = make_question(DIALOG, StreamMedia(dict(zip(spec.settings.streams, STREAMS, strict=True))))
+    example = spec.layout.example(question, TURNS[-1].answer, rng=rng)
     names = spec.vocabulary.tokenizer.convert_ids_to_tokens
     return " ".join(str(t) if 10 <= t <= 22 else names(t) for t in example.ids).replace("<place_holder>", "_"), example
 
@@ -53,20 +57,20 @@ def test_the_question_is_never_cut():
 
 
 def test_captions_are_dropped_anew_and_in_training_only():
-    layout = blueprint_of("caption_drop_rate=0.25").layout
+    layout = spec_of("caption_drop_rate=0.25").layout
     kept = [20 in layout.encode(DIALOG, [3], STREAMS, np.random.default_rng(n)).ids for n in range(400)]
     assert 0.68 < np.mean(kept) < 0.82 and 20 in layout.encode(DIALOG, [3], STREAMS).ids
 
 
 def test_text_that_spells_a_special_token_stays_text():
-    vocabulary = blueprint_of().vocabulary
+    vocabulary = spec_of().vocabulary
     text = "a <s5> </s> <place_holder> <pad> doesn 't ."
     assert not set(vocabulary.encode(text)) & {0, 1, 2, *vocabulary.added_ids}
     assert vocabulary.decode(vocabulary.encode(text)) == text
 
 
 def test_any_batch_holds_each_example_whole():
-    spec = blueprint_of()
+    spec = spec_of()
 
     @given(st.lists(st.integers(0, 10**6), min_size=1, max_size=6), st.sampled_from([0, 90, 400]))
     def check(seeds, pack_length):
@@ -88,7 +92,7 @@ def test_any_batch_holds_each_example_whole():
 
 
 def test_any_limit_keeps_the_question_and_is_met():
-    spec = blueprint_of()
+    spec = spec_of()
     layout, settings = spec.layout, spec.settings.input
 
     @given(st.integers(0, 10**6), st.integers(48, 90))
@@ -124,7 +128,7 @@ def test_a_mixture_follows_its_weights():
 
 @pytest.mark.parametrize(("total", "size", "processes"), [(96, 16, 1), (96, 16, 8), (96, 16, 5), (7, 2, 2)])
 def test_processes_share_a_step_exactly(total, size, processes):
-    spec = blueprint_of(f"effective_batch={total}", f"batch_size={size}")
+    spec = spec_of(f"effective_batch={total}", f"batch_size={size}")
     datasets = [split_of(spec, "train")]
     shares = [StepSampler(datasets, spec.settings, rank, processes)[0] for rank in range(processes)]
     rows = [

@@ -10,13 +10,13 @@ import pytest
 from avdialog import UserError
 from avdialog.data import preprocess
 from avdialog.files.formats import read_pickle
-from tests.helpers import TRAIN_FILE, RunsCode, blueprint_of, read, split_of, write
+from tests.helpers import TRAIN_FILE, RunsCode, read, spec_of, split_of, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
 def store_of(*overrides):
-    return split_of(blueprint_of(*overrides), "train").store
+    return split_of(spec_of(*overrides), "train").store
 
 
 def test_features_are_stored_once_already_resampled():
@@ -84,7 +84,7 @@ def test_a_full_disk_leaves_no_store(cli, monkeypatch):
 
 
 def test_of_two_commands_at_once_one_writes_and_the_other_waits(monkeypatch):
-    spec, writes, write_store = blueprint_of(), [], preprocess.write_store
+    spec, writes, write_store = spec_of(), [], preprocess.write_store
     monkeypatch.setattr(preprocess, "write_store", lambda *arguments: writes.append(write_store(*arguments)))
     with ThreadPoolExecutor(3) as pool:
         sizes = list(pool.map(lambda _: len(split_of(spec, "train")), range(3)))
@@ -117,7 +117,7 @@ def test_with_no_data_the_message_says_where_to_get_it(cli, command):
 
 def test_holding_out_is_by_video_and_ignores_the_seed():
     def videos(split, seed):
-        dataset = split_of(blueprint_of("dataset.holdout=0.25", f"seed={seed}"), split)
+        dataset = split_of(spec_of("dataset.holdout=0.25", f"seed={seed}"), split)
         return {dataset.store.dialogs[dialog].video for dialog, _ in dataset.turns}
 
     assert len(videos("val", 1)) == 3 and videos("val", 1) == videos("val", 2)

@@ -4,15 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from avdialog.inference.answerer import timeline
 
 from avdialog import Run, UserError, evaluate, load_run
 from avdialog.cli import main
 from avdialog.config.settings import StreamSettings
+from avdialog.data.stream_media import make_timeline
 from avdialog.dialog.media import Timeline
 from avdialog.evaluation.blind import blind_tests
 from avdialog.inference.readers.streams import questions_of
 from avdialog.inference.spans import attended_span
+from avdialog.runs.loading import model_spec
 from tests.helpers import read, split_of, write
 from tests.ideas import shifted
 
@@ -70,7 +71,11 @@ def test_without_references_there_are_answers_and_no_stale_scores(cli):
     cli("evaluate", "--no-meteor")
     Path("data/raw/test_set4DSTC7-AVSD_multiref.json").unlink()
     assert "no scores" in cli("evaluate").err
-    assert sorted(path.name for path in Path("models/small/dstc7").iterdir()) == ["answers.json", "report.html"]
+    assert sorted(path.name for path in Path("models/small/dstc7").iterdir()) == [
+        "answers.json",
+        "details.json",
+        "report.html",
+    ]
 
 
 BATCH_SIZES = []
@@ -132,11 +137,11 @@ def test_a_plain_evaluation_keeps_the_blind_tests_of_the_same_answers(cli):
 
 def test_each_blind_test_spoils_only_what_it_names():
     run = Run("models/small")
-    questions = questions_of(split_of(run.spec(), "test"), run.settings).questions
+    questions = questions_of(split_of(model_spec(run), "test"), run.settings).questions
     changed = {}
     for name, _, spoiled in blind_tests(questions, run.settings):
         pairs = list(zip(questions, spoiled, strict=True))
-        differs = [[not np.array_equal(a.streams[n], b.streams[n]) for a, b in pairs] for n in range(4)]
+        differs = [[not np.array_equal(a.media.streams()[n], b.media.streams()[n]) for a, b in pairs] for n in range(4)]
         assert all(all(each) or not any(each) for each in differs)
         text = [
             any(getattr(a.dialog, part) != getattr(b.dialog, part) for a, b in pairs) for part in ("caption", "turns")
@@ -152,11 +157,11 @@ def test_each_blind_test_spoils_only_what_it_names():
 
 def test_spans_follow_attention():
     streams = [StreamSettings(width=1, row_seconds=0.5), StreamSettings(width=1, timed=False)]
-    times = timeline(streams, [10, 2], [10, 2], duration=None)
+    times = make_timeline(streams, [10, 2], [10, 2], duration=None)
     peak = np.array([0, 0, 0, 5, 1, 5, 0, 0, 0, 0.1])
     assert attended_span([peak, np.array([99, 0])], times, 0.8) == (1.5, 3.0)
-    assert attended_span([np.ones(10), np.ones(2)], timeline(streams, [10, 2], [50, 2], 12.0), 0.8) == (0, 12)
-    assert timeline(streams[1:], [2], [2], None) is None
+    assert attended_span([np.ones(10), np.ones(2)], make_timeline(streams, [10, 2], [50, 2], 12.0), 0.8) == (0, 12)
+    assert make_timeline(streams[1:], [2], [2], None) is None
     assert attended_span([np.array([0, 0, 1])], Timeline(20, [[0.5, 1.5, 2.5]]), 0.8) == (2, 3)  # the sound ends early
 
 

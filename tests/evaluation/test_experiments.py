@@ -20,7 +20,7 @@ from avdialog.evaluation.scoring import SplitScorer
 from avdialog.runs.weights import read_tensors, write_checkpoint
 from avdialog.tasks import get_task
 from avdialog.training.data import TrainingSources
-from tests.helpers import QUICK, TRAIN_FILE, at_step, blueprint_of, read, write, write_csv
+from tests.helpers import QUICK, TRAIN_FILE, at_step, read, spec_of, write, write_csv
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -35,9 +35,10 @@ def write_table(path, videos, column="video"):
 
 
 def test_no_held_out_video_is_ever_trained_on():
-    layout = blueprint_of("streams=null").layout
+    layout = spec_of("streams=null").layout
     videos = st.lists(
-        st.builds("{}{}{}".format, st.sampled_from(["", "00"]), st.integers(1, 7), st.sampled_from(["", ".mp4"])),
+        # Not 1.mp4 too: beside 001.mp4 it is another file, which is refused.
+        st.builds(str.format, st.sampled_from(["{}", "00{}", "00{}.mp4"]), st.integers(1, 7)),
         min_size=4,
         max_size=12,
     )
@@ -81,7 +82,7 @@ def test_a_tables_intervals_resample_videos(trained):
     write_table("t.csv", ["TE0000", "TE0001"] * 10)
     dialogs = get_task(load_settings("mixer", ["dataset.test=t.csv"]).dataset, "test").dialogs()
     task = get_task(load_settings("mixer", ["dataset.test=t.csv"]).dataset, "test")
-    scored = SplitScorer(task, dialogs)([Answer("a TE0000")] * 20)
+    scored = SplitScorer(task, dialogs).score([Answer("a TE0000")] * 20)
     assert set(scored.videos) == {"TE0000", "TE0001"} and scored.summary()["intervals"]["Exact"] == (0, 1)
 
 
@@ -206,20 +207,20 @@ def test_init_from_copies_embeddings_by_token(trained, cli):
 
 
 def test_a_state_token_never_wipes_pretrained_embeddings():
-    spec = blueprint_of()
+    spec = spec_of()
     stock = spec.family.auto_class.from_config(spec.config)
     stock.save_pretrained("backbone")
-    ours = blueprint_of("backbone.pretrained=true", "streams.vggish.token=<mask>").build().backbone.lm_head.weight
+    ours = spec_of("backbone.pretrained=true", "streams.vggish.token=<mask>").build().backbone.lm_head.weight
     assert torch.equal(ours[: stock.config.vocab_size], stock.lm_head.weight)
     with pytest.raises(UserError, match="ordinary word"):
-        blueprint_of("streams.vggish.token=a")
+        spec_of("streams.vggish.token=a")
 
 
 def test_a_full_disk_at_the_start_is_a_message(cli, monkeypatch):
     def full(*_):
         raise Exception("No space left on device (os error 28)")
 
-    monkeypatch.setattr(type(blueprint_of().vocabulary.tokenizer), "save_pretrained", full)
+    monkeypatch.setattr(type(spec_of().vocabulary.tokenizer), "save_pretrained", full)
     assert (
         "Cannot write models/a: No space left" in cli.refuses("train", "--tag", "a") and not Path("models/a").exists()
     )

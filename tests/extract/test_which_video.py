@@ -164,6 +164,7 @@ def test_simmcs_corrupt_pictures_are_named_and_do_not_stop_its_preset(cli):
         f"extract={{objects = null, appearance.model = {tiny_encoder('dinov2')}, appearance.size = 32}}",
         "streams={objects = null, appearance.width = 16}",
         "backbone={name = backbone, pretrained = false}",
+        "input.max_length=256",
         'dataset={train = "s.json", val = "s.json", test = "s.json"}',
     ]
     assert f"{corrupt}.png is damaged" in cli("extract", "scenes", *preset).err

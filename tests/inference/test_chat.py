@@ -10,7 +10,9 @@ import avdialog
 from avdialog import Run, UserError
 from avdialog.cli.main import run
 from avdialog.demo.setup import make_demo_workspace
+from avdialog.dialog.question import make_question
 from avdialog.files.extracted import Record, read_record, write_extracted
+from avdialog.files.videos import fingerprint_of
 from tests.helpers import QUICK, blocks, read, write
 from tests.media import tiny_encoder, tiny_llava, write_video
 
@@ -118,8 +120,9 @@ def test_a_run_on_the_organisers_features_takes_only_files_of_them(trained, cli)
     assert "cannot read a video file" in cli.refuses("chat", "--video", write_video("TE0000.mp4"))
     asking = "chat", "--video", "TE0000.mp4", "--features", "data/features", "--question", "what ?"
     assert "trained with captions" in cli(*asking).err and "captions" not in cli(*asking, "--caption", "a hall").err
+    source = fingerprint_of(Path("TE0000.mp4"))
     for path in Path("data/features/i3d_rgb_testset").iterdir():
-        write_extracted(path.with_suffix(".npz"), np.load(path), Record({"model": "mine"}, "", 9))
+        write_extracted(path.with_suffix(".npz"), np.load(path), Record({"model": "mine"}, source, 9))
         path.unlink()
     for message in (cli.refuses("evaluate"), cli.refuses(*asking)):
         assert "the organisers' I3D) as its stream i3d_rgb, but data/features has features from mine" in message
@@ -164,7 +167,10 @@ def test_a_pretrained_model_is_scored_from_the_videos_as_it_chats(filmed, cli):
 
     chat = assistant.open("new_clip.mp4", caption="<image>")
     chat.ask("is <image> or <end> there?")
-    prompt = assistant.answerer.prompt(avdialog.Dialog("", chat.history, "<image>"), 4)
+    dialog, media, _ = assistant.answerer.reader.open(
+        Path("new_clip.mp4"), avdialog.Dialog("", chat.history, "<image>")
+    )
+    prompt = assistant.answerer.prompt(make_question(dialog, media), 4)
     assert prompt.count("<image>") == 4 and prompt.count("<end>") == 1 and "is < image> or < end> there?" in prompt
 
     Path("data/videos/TE0001.mp4").unlink()

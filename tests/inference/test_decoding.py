@@ -1,5 +1,6 @@
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from avdialog.config.settings import DecodeSettings
 from avdialog.inference.decoding import Consensus, beam_search, log_likelihoods, sample
 from avdialog.inference.generator import Generator
 from avdialog.inference.readers.streams import questions_of
-from tests.helpers import blueprint_of, chat_backbone, random_example, split_of, t5_backbone
+from tests.helpers import chat_backbone, random_example, spec_of, split_of, t5_backbone
 
 END, UNKNOWN, WORDS = 0, 1, (2, 3, 4)
 
@@ -56,7 +57,7 @@ def test_a_wide_beam_equals_exhaustive_search(seeds, reward, least):
     settings = DecodeSettings(beams=27, max_length=4, min_length=least, length_reward=reward)
     answers = [list(words) for length in range(least, 4) for words in itertools.product(WORDS, repeat=length)]
     expected = [max(answers, key=lambda a: log_probability(seed, [*a, END]) + reward * (len(a) + 1)) for seed in seeds]
-    assert beam_search(TableDecoder(seeds), settings, END, [UNKNOWN]) == expected
+    assert [ids for ids, _ in beam_search(TableDecoder(seeds), settings, END, [UNKNOWN])] == expected
 
 
 @given(seeds, rewards, st.integers(1, 4))
@@ -69,7 +70,7 @@ def test_a_narrow_beam_equals_the_procedure_without_early_stopping(seeds, reward
         return max(finished)[1]
 
     settings = DecodeSettings(beams=beams, max_length=6, length_reward=reward)
-    assert beam_search(TableDecoder(seeds), settings, END, [UNKNOWN]) == list(map(by_hand, seeds))
+    assert [ids for ids, _ in beam_search(TableDecoder(seeds), settings, END, [UNKNOWN])] == list(map(by_hand, seeds))
 
 
 def test_answers_stop_at_the_limit_and_finished_examples_are_let_go():
@@ -79,7 +80,10 @@ def test_answers_stop_at_the_limit_and_finished_examples_are_let_go():
         ).log_softmax(0)
 
     decoder = TableDecoder([0, 1], model)
-    assert beam_search(decoder, DecodeSettings(beams=2, length_reward=1), END, [UNKNOWN]) == [[2], [2] * 19]
+    assert beam_search(decoder, DecodeSettings(beams=2, length_reward=1), END, [UNKNOWN]) == [
+        ([2], False),
+        ([2] * 19, True),
+    ]
     assert decoder.sizes[:3] == [2, 4, 2]
 
 
@@ -110,7 +114,7 @@ def test_consensus_picks_the_central_candidate_which_may_be_the_beams(metric):
 @pytest.mark.parametrize("family", ["bart", "llama", "mistral", "qwen2", "qwen3"])
 @torch.no_grad()
 def test_cached_decoding_equals_uncached(workspace, family):
-    spec = blueprint_of(*([] if family == "bart" else chat_backbone(family)))
+    spec = spec_of(*([] if family == "bart" else chat_backbone(family)))
     model, layout = spec.build().double(), spec.layout
     full = [random_example(spec, seed) for seed in range(4)]
     expected = [model(layout.collate([example])).logits.log_softmax(-1) for example in full]
@@ -132,7 +136,7 @@ def test_cached_decoding_equals_uncached(workspace, family):
 @pytest.mark.parametrize("method", ["beam", "sample", "consensus"])
 @pytest.mark.parametrize("family", ["bart", "llama"])
 def test_an_answer_does_not_depend_on_its_batch(workspace, method, family):
-    spec = blueprint_of(
+    spec = spec_of(
         *([] if family == "bart" else chat_backbone(family)),
         "backbone.config.init_std=0.5" if family == "bart" else "seed=1",
     )
@@ -154,10 +158,10 @@ def test_an_answer_does_not_depend_on_its_batch(workspace, method, family):
 @pytest.mark.parametrize("per_token", [False, True])
 def test_the_chosen_option_is_the_one_with_the_least_loss(workspace, family, per_token):
     overrides = {"bart": [], "t5": t5_backbone(), "llama": [*chat_backbone("llama"), "input.one_pass=false"]}[family]
-    spec = blueprint_of(*overrides, f"decode.per_token={str(per_token).lower()}")
+    spec = spec_of(*overrides, f"decode.per_token={str(per_token).lower()}")
     model, questions = spec.build().double(), questions_of(split_of(spec), spec.settings).questions[:6]
     pool = ["it is the hall .", "it is the attic .", "it is", "red", "they move left .", "blue", "a cup", "yes , jo ."]
-    questions = [question._replace(options=tuple(pool[n : n + 2 + n % 3])) for n, question in enumerate(questions)]
+    questions = [replace(question, options=tuple(pool[n : n + 2 + n % 3])) for n, question in enumerate(questions)]
     answerer = Generator(model, spec.settings)
 
     def loss(question, option):

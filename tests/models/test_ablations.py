@@ -10,8 +10,9 @@ from avdialog import Run
 from avdialog.config.hocon import read_hocon
 from avdialog.files.atomic import read_lines
 from avdialog.models.mst_mixer import total_loss
+from avdialog.runs.loading import model_spec
 from tests import plain_mixer
-from tests.helpers import QUICK, ROOT, blueprint_of, random_example, summed_losses
+from tests.helpers import QUICK, ROOT, random_example, spec_of, summed_losses
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -22,7 +23,7 @@ MASK = torch.ones(1, 6, 7, dtype=torch.bool)
 
 
 def mixer_of(preset):
-    return blueprint_of(preset=preset).build().double().tracker.mixer
+    return spec_of(preset=preset).build().double().tracker.mixer
 
 
 @pytest.mark.parametrize("preset", ABLATIONS)
@@ -33,7 +34,7 @@ def test_it_trains_every_weight_and_ignores_its_batch(cli, preset):
     assert third["gen_loss"] < first["gen_loss"]
     assert [name for name in first if name.startswith("elbo")] == ELBOS.get(preset, ["elbo_local", "elbo_global"])
 
-    spec = Run("models/a").spec()
+    spec = model_spec(Run("models/a"))
     model, examples = Run("models/a").load().double(), [random_example(spec, seed) for seed in range(3)]
     together = summed_losses(model, spec.layout.collate(examples))
     total_loss(together, {}).backward()
@@ -124,6 +125,6 @@ def test_other_gnns_follow_their_papers(name):
     ],
 )
 def test_modalities_and_nodes(preset, shape):
-    spec = blueprint_of(preset=preset)
+    spec = spec_of(preset=preset)
     trace = spec.build()(spec.layout.collate([random_example(spec, 1)]), trace=True)
     assert trace.encoded.calls[1][0].positions.shape[1:] == shape

@@ -14,8 +14,9 @@ from avdialog import Dialog, Run, Turn, UserError
 from avdialog.data.vocabulary import TokenDialog
 from avdialog.files.atomic import read_lines
 from avdialog.inference.generator import inference
+from avdialog.runs.loading import model_spec
 from avdialog.runs.weights import read_tensors
-from tests.helpers import CHAT_TEMPLATE, QUICK, blueprint_of, chat_backbone, read, split_of, summed_losses
+from tests.helpers import CHAT_TEMPLATE, QUICK, chat_backbone, read, spec_of, split_of, summed_losses
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -23,7 +24,7 @@ FAMILIES = ["llama", "mistral", "qwen2"]
 
 
 def test_each_state_token_follows_its_rows_and_only_answers_are_labels():
-    spec = blueprint_of(*chat_backbone("llama"), "streams.i3d_flow=null", "streams.vggish=null")
+    spec = spec_of(*chat_backbone("llama"), "streams.i3d_flow=null", "streams.vggish=null")
     encode, decode = spec.vocabulary.encode, spec.vocabulary.tokenizer.decode
     dialog = TokenDialog([encode("one ?"), encode("<|end|> @@1@@ ?")], [encode("yes"), encode("no")], encode("cap"), [])
     example = spec.layout.encode(dialog, [0, 1], [np.zeros((2, 32), np.float32), np.zeros((0, 16), np.float32)])
@@ -39,7 +40,7 @@ def test_each_state_token_follows_its_rows_and_only_answers_are_labels():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_dialogs_in_one_pass_equal_their_turns_one_by_one(family):
     overrides = chat_backbone(family)
-    spec, by_turn = blueprint_of(*overrides), blueprint_of(*overrides, "input.one_pass=false")
+    spec, by_turn = spec_of(*overrides), spec_of(*overrides, "input.one_pass=false")
     model, whole, turns = spec.build().double(), split_of(spec), split_of(by_turn)
     packed = spec.layout.collate([whole.example(n) for n in range(3)], training=True)
     assert (len(whole), len(turns), len(packed.ids)) == (3, 24, 1)
@@ -50,7 +51,7 @@ def test_packed_dialogs_in_one_pass_equal_their_turns_one_by_one(family):
 
 
 def test_no_answer_token_affects_an_earlier_logit():
-    spec = blueprint_of(*chat_backbone("llama"))
+    spec = spec_of(*chat_backbone("llama"))
     model, example = spec.build(), split_of(spec).example(0)
     labelled = [position for position, label in enumerate(example.labels) if label >= 0]
 
@@ -69,12 +70,12 @@ def test_no_answer_token_affects_an_earlier_logit():
 def test_a_template_that_rewrites_earlier_turns_is_trained_turn_by_turn(caplog):
     rewriting = CHAT_TEMPLATE.replace("{{ m.content }}", "{% if loop.last %}now: {% endif %}{{ m.content }}")
     with caplog.at_level("INFO", "avdialog"):
-        assert len(split_of(blueprint_of(*chat_backbone("llama", rewriting)))) == 24
+        assert len(split_of(spec_of(*chat_backbone("llama", rewriting)))) == 24
     assert "turn by turn" in caplog.text
 
 
 def test_a_dialog_too_long_for_one_pass_loses_no_turn():
-    dataset = split_of(blueprint_of(*chat_backbone("llama"), "input.max_length=130"))
+    dataset = split_of(spec_of(*chat_backbone("llama"), "input.max_length=130"))
     assert 3 < len(dataset) < 24 and sum(len(turns) for _, turns in dataset.items) == 24
 
 
@@ -94,12 +95,12 @@ def test_it_trains_reloads_and_answers(cli, family, more):
 def test_an_unsupported_type_lists_the_supported_ones():
     AutoConfig.for_model("gpt2").save_pretrained("other")
     with pytest.raises(UserError, match=r"gpt2 model\. Supported types: bart, llama, mistral, qwen2, .*smolvlm, t5"):
-        blueprint_of("backbone.name=other")
+        spec_of("backbone.name=other")
 
 
 @pytest.mark.parametrize("family", ["bart", "llama"])
 def test_lora_saves_only_what_it_trained(cli, family):
-    spec = blueprint_of(*([] if family == "bart" else chat_backbone(family)))
+    spec = spec_of(*([] if family == "bart" else chat_backbone(family)))
     spec.family.auto_class.from_config(spec.config).save_pretrained(spec.settings.backbone.name)
     overrides = [
         f"backbone.name={spec.settings.backbone.name}",
@@ -107,7 +108,7 @@ def test_lora_saves_only_what_it_trained(cli, family):
         "backbone.lora.rank=2",
     ]
     cli("train", "--tag", "a", *QUICK, *overrides, "train.max_steps=3")
-    saved, fresh = read_tensors(Path("models/a/best.safetensors")), Run("models/a").spec().build().state_dict()
+    saved, fresh = read_tensors(Path("models/a/best.safetensors")), model_spec(Run("models/a")).build().state_dict()
     assert all("lora_" in name or name.endswith("logits_bias") for name in saved if name.startswith("backbone."))
     for part in ("lora_B", "added_embeddings", "projections.0.weight", "tracker"):
         assert any(part in name and not torch.equal(tensor, fresh[name]) for name, tensor in saved.items())
@@ -120,7 +121,7 @@ def test_lora_saves_only_what_it_trained(cli, family):
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3"])
 def test_our_loop_and_attention_rows_are_the_librarys(family):
-    spec = blueprint_of(*chat_backbone(family), "mixer.kind=none", "streams=null")
+    spec = spec_of(*chat_backbone(family), "mixer.kind=none", "streams=null")
     model, batch = spec.build(), spec.layout.collate([split_of(spec).example(0)])
     ours = model(batch, trace=True)
     model.backbone.set_attn_implementation("eager")
@@ -142,7 +143,7 @@ def test_a_tokenizer_that_adds_a_space_gives_the_ids_of_the_whole_prompt():
         "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
     )
     tokenizer.save_pretrained("mistral")
-    layout = blueprint_of(*overrides, "streams=null", "mixer.kind=none", "input.state_tokens=false").layout
+    layout = spec_of(*overrides, "streams=null", "mixer.kind=none", "input.state_tokens=false").layout
     dialog = layout.vocabulary.encode_dialog(Dialog("", (Turn("one ?", "yes"), Turn("two ?", "no"))))
     whole = tokenizer.encode("<s>[INST] one ?[/INST] yes</s>[INST] two ?[/INST] no", add_special_tokens=False)
     assert layout.one_pass and layout.encode(dialog, [0, 1], []).ids == whole
@@ -152,12 +153,12 @@ def test_a_templates_thinking_is_turned_off():
     thinking = CHAT_TEMPLATE.replace(
         "<|assistant|>\n{% endif", "<|assistant|>\n{% if enable_thinking is false %}done{% endif %}{% endif"
     )
-    layout = blueprint_of(*chat_backbone("qwen3", thinking), "streams=null").layout
+    layout = spec_of(*chat_backbone("qwen3", thinking), "streams=null").layout
     assert layout.vocabulary.decode(layout.encode(TokenDialog([[9]], [None], [], []), [0], []).ids).endswith("done")
 
 
 def test_large_hidden_states_do_not_overflow_the_mixer_in_float16():
-    spec = blueprint_of(*chat_backbone("llama"))
+    spec = spec_of(*chat_backbone("llama"))
     model, batch = spec.build(), spec.layout.collate([split_of(spec).example(0)])
     model.backbone.get_input_embeddings().weight.data[:, 0] = 30_000
     with inference(model, "float16", cpu_speedups=False):

@@ -10,9 +10,10 @@ from torch.testing import assert_close
 
 from avdialog import Run
 from avdialog.models.mst_mixer import elbo_global, elbo_local, total_loss
+from avdialog.runs.create import create_run
 from avdialog.runs.weights import saved_tensors, write_checkpoint
 from tests import plain_mixer
-from tests.helpers import blueprint_of, random_example, summed_losses
+from tests.helpers import random_example, spec_of, summed_losses
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -23,7 +24,7 @@ def batch_of(spec, seeds, **options):
 
 @pytest.mark.parametrize("mlp_layers", [1, 2])
 def test_the_batched_mixer_equals_the_plain_equations(mlp_layers):
-    spec = blueprint_of("top_k=6", f"mlp_layers={mlp_layers}")
+    spec = spec_of("top_k=6", f"mlp_layers={mlp_layers}")
     tracker = spec.build().double().tracker
     batch = batch_of(spec, range(8))
     assert {0, 1, 2} <= set(batch.counts.flatten().tolist())
@@ -44,7 +45,7 @@ def test_the_batched_mixer_equals_the_plain_equations(mlp_layers):
 
 
 def test_later_layers_track_what_the_state_tokens_attended_to():
-    spec = blueprint_of()
+    spec = spec_of()
     model, batch = spec.build(), batch_of(spec, [3])
     attention, inputs = model.layers[0].self_attn, []
     attention.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0]))
@@ -57,7 +58,7 @@ def test_later_layers_track_what_the_state_tokens_attended_to():
 
 
 def test_training_draws_distinct_first_nodes_at_random():
-    spec = blueprint_of()
+    spec = spec_of()
     batch = batch_of(spec, range(20), training=True)
     _, positions, mask, _ = spec.build()(batch, trace=True).encoded.calls[0][0]
     offsets = positions - batch.starts[..., None]
@@ -67,7 +68,7 @@ def test_training_draws_distinct_first_nodes_at_random():
 
 
 def test_losses_and_gradients_do_not_depend_on_the_batch():
-    spec = blueprint_of("top_k=5")
+    spec = spec_of("top_k=5")
     model = spec.build().double()
 
     def run(batches):
@@ -86,7 +87,7 @@ def test_losses_and_gradients_do_not_depend_on_the_batch():
 
 @pytest.mark.parametrize("precision", [None, torch.bfloat16, torch.float16])
 def test_every_weight_gets_a_finite_gradient_even_with_streams_absent_or_zero(precision):
-    spec = blueprint_of("mixer.dropout=0.1", "mlp_layers=2", "backbone.config.attention_dropout=0.1")
+    spec = spec_of("mixer.dropout=0.1", "mlp_layers=2", "backbone.config.attention_dropout=0.1")
     model = spec.build().train()
     for seeds in (range(12), [next(s for s in range(99) if not len(random_example(spec, s).streams[0]))]):
         model.zero_grad()
@@ -105,7 +106,7 @@ def test_every_weight_gets_a_finite_gradient_even_with_streams_absent_or_zero(pr
 
 
 def test_without_a_mixer_it_is_the_librarys_bart():
-    spec = blueprint_of("mixer.kind=none", "streams=null")
+    spec = spec_of("mixer.kind=none", "streams=null")
     model, batch = spec.build(), batch_of(spec, range(4))
     ours = model(batch).losses["gen_loss"].sum() / (batch.labels >= 0).sum()
     model.backbone.set_attn_implementation("eager")
@@ -113,17 +114,17 @@ def test_without_a_mixer_it_is_the_librarys_bart():
 
 
 def test_the_attention_with_dropout_is_the_fused_one_when_nothing_drops():
-    spec = blueprint_of("backbone.config.attention_dropout=1e-9")
+    spec = spec_of("backbone.config.attention_dropout=1e-9")
     model, batch = spec.build().double(), batch_of(spec, range(4))
     assert_close(model.train()(batch).losses, model.eval()(batch).losses)
 
 
 def test_a_saved_run_reloads_to_the_same_logits_from_anywhere(tmp_path):
-    spec = blueprint_of()
+    spec = spec_of()
     model, batch = spec.build(), batch_of(spec, range(3))
     for weight in model.parameters():
         weight.data += 0.01 * torch.randn_like(weight)
-    run = Run.create(tmp_path / "run", spec)
+    run = create_run(tmp_path / "run", spec)
     write_checkpoint(run.path("best"), saved_tensors(model), {})
     (tmp_path / "work space/backbone").rename(tmp_path / "gone")
     loaded = Run(run.folder.rename(tmp_path / "moved")).load()
@@ -131,7 +132,7 @@ def test_a_saved_run_reloads_to_the_same_logits_from_anywhere(tmp_path):
 
 
 def test_new_weights_start_as_specified():
-    model = blueprint_of().build()
+    model = spec_of().build()
     table, added = model.backbone.get_input_embeddings().weight, model.layout.vocabulary.added_ids
     assert 0.015 < (table[added] - table[: added[0]].mean(0)).std() < 0.025
     mixer = model.tracker.mixer
@@ -144,7 +145,7 @@ def test_new_weights_start_as_specified():
 
 def test_the_whole_model_equals_the_plain_equations_around_the_librarys_layers():
     """One example at a time, with the library's eager attention deciding the nodes, against a padded batch."""
-    spec = blueprint_of("backbone.config.encoder_layers=4", "mixer.every=2", "backbone.config.init_std=0.3")
+    spec = spec_of("backbone.config.encoder_layers=4", "mixer.every=2", "backbone.config.init_std=0.3")
     model, examples = spec.build().double(), [random_example(spec, seed) for seed in range(4)]
     ours = model(spec.layout.collate(examples)).losses
     bart, encoder = model.backbone, model.backbone.model.encoder

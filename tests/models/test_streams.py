@@ -9,7 +9,7 @@ from avdialog import Run, load_settings
 from avdialog.config.settings import StreamSettings
 from avdialog.data.vocabulary import TokenDialog
 from avdialog.models.mst_mixer import StreamProjection
-from tests.helpers import QUICK, blueprint_of, split_of
+from tests.helpers import QUICK, spec_of, split_of
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -37,18 +37,18 @@ def test_rows_come_out_centred_decorrelated_and_the_size_of_tokens():
 
 def test_a_run_keeps_the_statistics_of_its_training_videos_alone(cli):
     own = "streams.sam.standardize=true", "dataset.holdout=3"
-    held_out = split_of(blueprint_of(*own)).videos
+    held_out = split_of(spec_of(*own)).videos
     for video in held_out:
         np.save(f"data/features/sam/{video}.npy", np.full((8, 16), 1000.0))
     cli("train", "--tag", "a", *QUICK, *own, "train.max_steps=1")
-    dataset = split_of(blueprint_of(*own), "train")
+    dataset = split_of(spec_of(*own), "train")
     rows = np.concatenate([dataset.store.rows(video)[2] for video in dataset.videos])
     assert_close(Run("models/a").load().projections[2].mean, torch.from_numpy(rows.mean(0)))
     assert len(held_out) == 3 and rows.max() < 10
 
 
 def test_a_rows_time_is_its_place_in_its_own_stream():
-    spec = blueprint_of("streams.sam.time_embedding=true", "streams.vggish.time_embedding=true")
+    spec = spec_of("streams.sam.time_embedding=true", "streams.vggish.time_embedding=true")
     dialog, model = TokenDialog([[9]], [[9]], [], []), spec.build()
     examples = [
         spec.layout.encode(
@@ -63,7 +63,7 @@ def test_a_rows_time_is_its_place_in_its_own_stream():
 
 
 def test_streams_are_dropped_at_random_in_training_only():
-    spec = blueprint_of("input.stream_drop_rate=0.25")
+    spec = spec_of("input.stream_drop_rate=0.25")
     dataset = split_of(spec)
     present = np.array(
         [[len(rows) > 0 for rows in dataset.example(0, np.random.default_rng(n)).streams] for n in range(400)]

@@ -9,14 +9,14 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from avdialog import UserError
-from tests.helpers import QUICK, blueprint_of, logged, random_example, read, t5_backbone, write
+from tests.helpers import QUICK, logged, random_example, read, spec_of, t5_backbone, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
 @pytest.mark.parametrize("flan", [False, True])
 def test_our_loop_and_attention_rows_are_the_librarys(flan):
-    spec = blueprint_of(*t5_backbone(flan), "mixer.kind=none")
+    spec = spec_of(*t5_backbone(flan), "mixer.kind=none")
     model, batch = spec.build(), spec.layout.collate([random_example(spec, seed) for seed in range(3)])
     ours, embeddings = model(batch), model.embed(batch)
     hidden, arguments = model.prepare(embeddings, batch, None)
@@ -30,7 +30,7 @@ def test_our_loop_and_attention_rows_are_the_librarys(flan):
 
 
 def test_an_example_is_the_same_alone_and_in_a_batch():
-    spec = blueprint_of(*t5_backbone())
+    spec = spec_of(*t5_backbone())
     model, examples = spec.build().double(), [random_example(spec, seed) for seed in range(4)]
     alone = [model(spec.layout.collate([example])).losses for example in examples]
     for name, loss in model(spec.layout.collate(examples)).losses.items():
@@ -54,7 +54,7 @@ def test_flans_own_output_layer_is_kept_trained_and_loaded_again(cli, spare_rows
     head = weights["lm_head.weight"].normal_()
     save_file(weights, "t5/model.safetensors")
     write("t5/config.json", read("t5/config.json") | {"vocab_size": config.vocab_size, "tie_word_embeddings": False})
-    assert torch.equal(blueprint_of(*overrides).build().backbone.lm_head.weight[:100], head[:100])
+    assert torch.equal(spec_of(*overrides).build().backbone.lm_head.weight[:100], head[:100])
     cli("train", "--tag", "a", *QUICK, *overrides, "train.max_steps=1", "train.checkpoint_activations=true")
     cli("evaluate", "--split", "val", "--no-meteor")
     assert read("models/a/val/scores.json")["gen_loss"] == pytest.approx(logged("a")[-1]["val/gen_loss"])
@@ -63,4 +63,4 @@ def test_flans_own_output_layer_is_kept_trained_and_loaded_again(cli, spare_rows
 def test_a_folder_without_its_tokenizer_is_refused():
     AutoConfig.for_model("t5").save_pretrained("bare")
     with pytest.raises(UserError, match="tokenizer files are missing"):
-        blueprint_of("backbone.name=bare")
+        spec_of("backbone.name=bare")

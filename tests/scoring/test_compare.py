@@ -4,10 +4,10 @@ import json
 import numpy as np
 import pytest
 
-from avdialog.report.comparison import compare
 from avdialog.report.tables import Table, render
-from avdialog.scoring.scored import Scored
-from avdialog.scoring.statistics import Item, mean_of
+from avdialog.scoring.comparison import compare_scores
+from avdialog.scoring.scored import Item, Scored
+from avdialog.scoring.statistics import mean_of
 from tests.helpers import write
 from tests.scoring.test_scoring import ANSWERS, REFERENCES, TRUTH, as_coco, as_dialogs
 
@@ -35,7 +35,7 @@ def test_false_positives_and_coverage_are_near_the_stated_level():
     for trial in range(trials):
         difficulty = rng.exponential(size=300)
         first, second = (scored(difficulty + rng.exponential(size=150).repeat(2), per_video=2) for _ in range(2))
-        result = compare({"a": [first], "b": [second]}, seed=trial)["systems"]["b"]
+        result = compare_scores({"a": [first], "b": [second]}, seed=trial)["systems"]["b"]
         positives += result["difference"]["CIDEr"]["p"] < 0.05
         covered += result["intervals"]["CIDEr"][0] < 2 < result["intervals"]["CIDEr"][1]
     assert 0.03 <= positives / trials <= 0.075 and 0.92 <= covered / trials <= 0.975
@@ -44,7 +44,7 @@ def test_false_positives_and_coverage_are_near_the_stated_level():
 def test_seeds_give_a_mean_and_a_spread_that_widens_the_interval():
     values = np.random.default_rng(0).normal(size=200)
     steady, unsteady = ([scored(values + 0.1 + shift * n) for n in (-1, 0, 1)] for shift in (0.001, 0.5))
-    systems = compare({"base": [scored(values)], "steady": steady, "unsteady": unsteady})["systems"]
+    systems = compare_scores({"base": [scored(values)], "steady": steady, "unsteady": unsteady})["systems"]
     assert systems["unsteady"]["spread"]["CIDEr"] == pytest.approx(0.5)
     assert systems["unsteady"]["scores"] == pytest.approx(systems["steady"]["scores"])
     assert systems["steady"]["difference"]["CIDEr"]["p"] < 0.01 < 0.2 < systems["unsteady"]["difference"]["CIDEr"]["p"]

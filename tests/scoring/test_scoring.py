@@ -18,7 +18,8 @@ from avdialog.scoring import meteor
 from avdialog.scoring.metrics import NGramWeights, Sentence, agreement, cider, text_statistics
 from avdialog.scoring.spans import read_durations, span_statistics
 from avdialog.scoring.tokenizer import DELETED, tokenize
-from avdialog.tasks import open_references
+from avdialog.tasks import open_scorer
+from avdialog.tasks.scorer import References
 from tests.helpers import ROOT, read, write
 
 REFERENCES = {
@@ -42,7 +43,7 @@ def test_the_official_scores(testdata, system, monkeypatch):
         testdata / f"checks/scoring/{system}.json",
         read(testdata / f"checks/scoring/{system}.expected.json"),
     )
-    scorer = open_references(testdata / REFERENCES[system.partition("_")[0]])
+    scorer = open_scorer(References(file=testdata / REFERENCES[system.partition("_")[0]]))
     scored = scorer.score(read(path), path)
     assert {name: scored.scores[name] for name in expected["scores"]} == pytest.approx(expected["scores"], abs=1e-9)
     assert scored.marks == (["missing:9"] if "dstc10" in system else [])

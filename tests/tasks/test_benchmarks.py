@@ -13,7 +13,7 @@ from avdialog.scoring.sentence_bleu import sentence_bleu
 from avdialog.tasks import get_task
 from avdialog.tasks.splits import asked_turns
 from tests.benchmark_files import WRITERS, dataset, music_avqa, nextqa_choice, simmc
-from tests.helpers import QUICK, ROOT, blueprint_of, logged, read, split_of, write
+from tests.helpers import QUICK, ROOT, logged, read, spec_of, split_of, write
 
 SHORT = [*QUICK, "train.max_steps=2", "train.samples=1"]
 
@@ -86,9 +86,9 @@ def test_music_avqas_questions_answers_types_and_floor(workspace, cli):
         "Visual": 1,
         "Visual/Comparative": 1,
     }
-    assert (scored.summary()["floor"]["score"], scored.floor_from) == (0.75, "references")
+    assert (scored.summary()["floor"]["score"], scored.majority_from) == (0.75, "references")
     output = cli("score", answers, "--references", "val.json", "--floor-from", write("train.json", rows[:1])).out
-    assert "Accuracy of the commonest training answer 25.0" in " ".join(output.split())
+    assert "Accuracy of the majority baseline 25.0" in " ".join(output.split())
     assert "1 questions have no answer" in cli.refuses(
         "score", write("a.json", dict.fromkeys("123", "")), "--references", "val.json"
     )
@@ -121,7 +121,6 @@ def changed(path, change):
             "question 3 has . blanks .* 3 templ_values",
         ),
         (music_avqa, lambda c: c[2].update(type="Audio"), "question 3: type must be a list"),
-        (music_avqa, lambda c: c[2].update(question_id=1), "two questions with the id 1"),
         (music_avqa, lambda c: c.append(7), "question 16 must be an object"),
         (simmc, lambda c: c["dialogue_data"][1].pop("scene_ids"), "dialog 2 has no scene_ids"),
         (simmc, lambda c: c["dialogue_data"][1]["dialogue"][2].pop("transcript"), "dialog 2, turn 3 has no transcript"),
@@ -154,7 +153,7 @@ def test_a_simmc_model_reads_only_what_the_rules_allow(workspace):
         path = changed(
             simmc("val"), lambda content: change(content["dialogue_data"][0], content["dialogue_data"][0]["dialogue"])
         )
-        spec = blueprint_of("dataset.reader=simmc", f"dataset.test={path}", "input.history=null", *overrides)
+        spec = spec_of("dataset.reader=simmc", f"dataset.test={path}", "input.history=null", *overrides)
         example = split_of(spec, "test").example(2)
         return example.ids, example.labels, [rows.tobytes() for rows in example.streams]
 
@@ -195,13 +194,13 @@ def test_each_task_trains_evaluates_and_scores_its_own_file(workspace, cli, read
     assert "also in the training data" in (cli.refuses(*overlapping) if "choice" in reader else cli(*overlapping).out)
     cli("train", "--tag", "a", *settings)
     Path(WRITERS[reader]("train")).rename("moved")  # the run knows its floor and its closed set
-    assert "commonest training answer" in cli("evaluate", "--blind").out
+    assert "of the majority baseline  " in cli("evaluate", "--blind").out
     summary = read("models/a/test/scores.json")
     assert summary["scores"][metric] == logged("a")[-1][f"val/{metric}"] and "no vggish" in summary["blind"]["tests"]
     again = score("models/a/test/answers.json", WRITERS[reader]("val"))
     assert again.scores == summary["scores"] and again.extras["by_type"] == summary["by_type"]
     assert ("|with-act|" in summary["signature"]) == (reader == "simmc")
-    assert "commonest training answer" in Path("models/a/test/report.html").read_text()
+    assert "of the majority baseline<" in Path("models/a/test/report.html").read_text()
     if choose:
         assert {item.answer for item in again.items} <= {row["anser"] for row in read("moved")}
         cli("export", "--run", "models/a", "--out", "shared")

@@ -17,7 +17,7 @@ from avdialog.data.sampler import StepSampler
 from avdialog.files.tables import read_table
 from avdialog.scoring.wups import Wups
 from avdialog.tasks import get_task
-from tests.helpers import QUICK, at_step, blueprint_of, last, logged, read, same_weights, split_of, write, write_csv
+from tests.helpers import QUICK, at_step, last, logged, read, same_weights, spec_of, split_of, write, write_csv
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -75,9 +75,9 @@ def test_chat_messages():
 
 
 def test_limits_say_how_many_they_dropped(caplog):
-    lengths = split_of(blueprint_of(), "train").lengths
+    lengths = split_of(spec_of(), "train").lengths
     with caplog.at_level("INFO", "avdialog"):
-        assert len(split_of(blueprint_of("dataset.drop_longer_than=75", "dataset.max_examples=5"), "train")) == 5
+        assert len(split_of(spec_of("dataset.drop_longer_than=75", "dataset.max_examples=5"), "train")) == 5
     assert (
         f"dropped {(lengths > 75).sum()} of 96" in caplog.text
         and f"dropped {(lengths <= 75).sum() - 5}." in caplog.text
@@ -87,8 +87,8 @@ def test_limits_say_how_many_they_dropped(caplog):
 def test_unreadable_examples_are_replaced_up_to_a_share(caplog):
     Path("data/features/sam/TR0001.npy").write_bytes(b"broken")
     with pytest.raises(UserError, match="TR0001"):
-        split_of(blueprint_of("dataset.max_unreadable=0.05"), "train")
-    dataset = split_of(blueprint_of("dataset.max_unreadable=0.1"), "train")
+        split_of(spec_of("dataset.max_unreadable=0.05"), "train")
+    dataset = split_of(spec_of("dataset.max_unreadable=0.1"), "train")
     assert (
         len(dataset) == 96 and 1 not in {dialog for dialog, _ in dataset.turns} and "8 of 96 train turns" in caplog.text
     )
@@ -98,8 +98,8 @@ def test_a_mixture_shares_batches_validates_apart_and_resumes(cli, monkeypatch):
     write("t.json", [{"question": f"is it {n} ?", "answer": "yes", "clip": f"TR000{n % 3}"} for n in range(9)])
     other = 'mixture.quiz={reader=table, train="t.json", val="t.json", columns.video=clip, streams=[sam], weight=1}'
     overrides = [*QUICK, other, "dataset.weight=3", "train.max_steps=4"]
-    spec = blueprint_of(*overrides)
-    quiz = blueprint_of(*overrides, other.replace("mixture.quiz", "dataset"))
+    spec = spec_of(*overrides)
+    quiz = spec_of(*overrides, other.replace("mixture.quiz", "dataset"))
     steps = StepSampler([split_of(spec, "train"), split_of(quiz, "train")], spec.settings)
     present = np.array([steps[n][0].counts[:, :4].numpy() > 0 for n in range(13)])
     assert present[..., 2].all() and (~present[..., 0]).mean() == pytest.approx(0.25, abs=0.02)
@@ -144,7 +144,7 @@ def test_nextqa_from_its_files_to_wups(cli):
         write_csv(f"data/raw/nextqa/{split}.csv", rows)
         with h5py.File(f"data/features/nextqa/app_mot_{split}.h5", "w") as file:
             file["ids"], file["feat"] = videos, np.broadcast_to(np.arange(4096) // 2048, (2, 16, 4096)).astype("f4")
-    spec = blueprint_of(preset="mixer_nextqa")
+    spec = spec_of(preset="mixer_nextqa")
     example = split_of(spec, "test").example(0)
     assert (
         spec.vocabulary.tokenizer.decode(example.ids).replace("<place_holder>", "_")

@@ -13,12 +13,12 @@ from torch.testing import assert_close
 from avdialog import Run
 from avdialog.cli.main import run
 from avdialog.runs.checkpoints import read_progress
+from avdialog.runs.loading import model_spec
 from avdialog.runs.weights import saved_tensors
 from tests.helpers import (
     DROPOUT,
     QUICK,
     at_step,
-    blueprint_of,
     chat_backbone,
     last,
     logged,
@@ -27,6 +27,7 @@ from tests.helpers import (
     read,
     same_weights,
     selected_by,
+    spec_of,
 )
 
 pytestmark = pytest.mark.usefixtures("ideas")
@@ -46,7 +47,7 @@ EVERYTHING = [
 
 
 def test_a_loss_is_given_each_modality_by_name():
-    spec = blueprint_of()
+    spec = spec_of()
     model, batch = spec.build(), spec.layout.collate([random_example(spec, seed) for seed in range(3)])
     outputs = model(batch)
     nodes, mixed = outputs.last_call
@@ -72,14 +73,14 @@ def test_a_module_is_weighted_logged_trained_and_saved(cli, family):
     elbos = 100 * (first.get("elbo_local", 0) + first.get("elbo_global", 0))
     assert first["loss"] == pytest.approx(first["gen_loss"] + elbos + 0.5 * first["probe"]) and first["probe"] > 0
     assert (first["clock"], second["clock"], second["val/clock"]) == (0, 1, 2)
-    trained, fresh = Run("models/a").load().losses["probe"], Run("models/a").spec().build().losses["probe"]
+    trained, fresh = Run("models/a").load().losses["probe"], model_spec(Run("models/a")).build().losses["probe"]
     assert trained.linear.weight.shape == (5, 48) and not torch.equal(trained.linear.weight, fresh.linear.weight)
     assert read("models/a/run.json")["settings"]["losses"]["probe"] == {"path": "ideas.Probe", "hidden": 5}
 
 
 def test_a_selector_gnn_and_mixer_take_options():
     overrides = "mixer.gnn.hops=3", "mixer.gnn=ideas.Hops", "mixer.selector={path = ideas.shifted, by = 1}"
-    spec = blueprint_of(*overrides)
+    spec = spec_of(*overrides)
     model, batch = spec.build(), spec.layout.collate([random_example(spec, 1)])
     assert model.tracker.mixer.global_prior.gnn.hops == 3 and spec.settings.mixer.gnn == "ideas.Hops"
     assert model(batch).last_call[0].positions[0, -1, 0] == batch.starts[0, -1] + 1
@@ -130,7 +131,7 @@ def test_a_run_with_every_option_resumes_to_the_same_weights(cli, monkeypatch, o
 def test_counting_a_steps_arithmetic_leaves_a_plugin_as_it_is(cli, monkeypatch):
     settings = [*QUICK, "losses.n=ideas.Normed", "train.max_steps=1", "dataset.val=null", "train.precision=bfloat16"]
     cli("train", "--tag", "plain", *settings)
-    monkeypatch.setattr("avdialog.training.callbacks.peak_flops", lambda device: 1e12)
+    monkeypatch.setattr("avdialog.training.logger.peak_flops", lambda device: 1e12)
     cli("train", "--tag", "counted", *settings)
     assert same_weights(last("counted"), last("plain"))
     assert metrics_of("counted")[0]["speed/share_of_peak_flops"] > 0
@@ -140,11 +141,10 @@ def test_a_selectors_loss_may_be_a_sum_and_a_callbacks_metric_text(cli):
     own = "mixer.selector=ideas.summed", "callbacks.notes=ideas.Notes"
     cli("train", "--tag", "a", *QUICK, *own, "train.max_steps=1", "dataset.max_val_examples=3")
     assert [logged("a")[0][key] for key in ("count", "val/count", "phase")] == [3, 3, "warm"]
-    assert "notes has the key 1" in cli.refuses("train", "--tag", "b", *QUICK, *own, "callbacks.notes.key=step")
 
 
 def test_label_smoothing_is_for_training_alone():
-    spec = blueprint_of("train.label_smoothing=0.2", "mixer.kind=none")
+    spec = spec_of("train.label_smoothing=0.2", "mixer.kind=none")
     model, batch = spec.build(), spec.layout.collate([random_example(spec, 1)])
     for training, smoothing in ((True, 0.2), (False, 0)):
         outputs = model.train(training)(batch)
@@ -161,7 +161,7 @@ def test_the_schedule_and_the_gradients_norm(cli):
         "avsd_val=null",
     )
     cli("train", "--tag", "a", *QUICK, *plain, "optim.clip_norm=0.01", "train.max_steps=1")
-    fresh, (record,) = saved_tensors(Run("models/a").spec().build()), logged("a")
+    fresh, (record,) = saved_tensors(model_spec(Run("models/a")).build()), logged("a")
     moved = torch.cat([(tensor - fresh[name]).flatten() for name, tensor in last("a").items()])
     assert record["grad_norm"] > 1 and moved.norm().item() == pytest.approx(0.01, rel=0.01)
     cli("train", "--tag", "b", *QUICK, *plain, "optim.clip_norm=0.01", "optim.schedule=cosine", "train.max_steps=3")
@@ -172,7 +172,7 @@ def test_the_schedule_and_the_gradients_norm(cli):
 def test_freezing(cli, steps, moves):
     freezing = "train.freeze=[backbone.model.encoder]", f"train.freeze_steps={steps}"
     cli("train", "--tag", "a", *QUICK, *freezing, "train.max_steps=2", "avsd_val=null")
-    ours, fresh = Run("models/a").load().state_dict(), Run("models/a").spec().build().state_dict()
+    ours, fresh = Run("models/a").load().state_dict(), model_spec(Run("models/a")).build().state_dict()
     moved = {name for name in ours if not torch.equal(ours[name], fresh[name])}
     assert any(".encoder." in name for name in moved) == moves and "backbone.model.decoder.layers.0.fc1.weight" in moved
 

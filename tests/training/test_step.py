@@ -28,13 +28,13 @@ from tests.helpers import (
     DROPOUT,
     QUICK,
     at_step,
-    blueprint_of,
     chat_backbone,
     last,
     logged,
     metrics_of,
     random_example,
     same_weights,
+    spec_of,
     split_of,
     summed_losses,
 )
@@ -90,7 +90,7 @@ def test_the_batches_of_a_step_share_one_half_precision_copy_of_each_weight():
 
 
 def test_a_half_precision_step_gives_the_gradients_of_plain_autocast():
-    spec = blueprint_of("effective_batch=8", "batch_size=2")
+    spec = spec_of("effective_batch=8", "batch_size=2")
     model = spec.build().train()
     batches = StepSampler([split_of(spec, "train")], spec.settings)[0]
     tokens = sum((batch.labels >= 0).sum() for batch in batches)
@@ -107,7 +107,7 @@ def test_a_half_precision_step_gives_the_gradients_of_plain_autocast():
 
 
 def test_beam_search_reads_one_value_in_each_step():
-    spec = blueprint_of()
+    spec = spec_of()
     model, batch = (
         spec.build(),
         spec.layout.collate([random_example(spec, n, answer=False) for n in range(3)]),
@@ -185,7 +185,7 @@ def test_a_layer_that_first_runs_without_gradients_still_gets_them(precision, mo
 
 
 def test_a_steps_arithmetic_is_counted():
-    spec = blueprint_of("mixer.kind=none", "streams=null")
+    spec = spec_of("mixer.kind=none", "streams=null")
     sampler = StepSampler([split_of(spec, "train")], spec.settings)
     trainer = Trainer(spec.build(), spec.settings, sampler, start_accelerator(cpu=True))
     encoder = 6 * sum(weight.numel() for weight in trainer.model.layers.parameters()) * sampler.lengths.mean()
@@ -205,7 +205,7 @@ def test_check_plans_memory_and_time_and_writes_nothing(cli):
 
 
 def test_rates_and_decay_go_to_the_right_weights():
-    model = blueprint_of().build()
+    model = spec_of().build()
     groups = {
         id(w): (g["lr"], g["weight_decay"])
         for g in make_optimizer(model, OptimSettings()).param_groups

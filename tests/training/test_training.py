@@ -25,12 +25,12 @@ from tests.helpers import (
     DROPOUT,
     QUICK,
     at_step,
-    blueprint_of,
     last,
     logged,
     read,
     same_weights,
     selected_by,
+    spec_of,
     split_of,
     write,
 )
@@ -155,7 +155,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(cli, monkeypatch):
 
 
 def gradients(*overrides):
-    spec = blueprint_of("train.precision=float64", "effective_batch=8", *overrides)
+    spec = spec_of("train.precision=float64", "effective_batch=8", *overrides)
     sampler = StepSampler([split_of(spec, "train")], spec.settings)
     trainer = Trainer(spec.build(), spec.settings, sampler, devices.start_accelerator(cpu=False))
     trainer.compute_gradients(sampler[0], 0)

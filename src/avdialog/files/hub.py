@@ -54,6 +54,8 @@ def load_weights(model_class: Any, name: str, **options: Any) -> Any:
 
 def _with_adapter_merged(model_class: Any, folder: Path, options: dict[str, Any]) -> Any:
     """The model in the folder, or else the one that its adapter names, with that adapter merged into its weights."""
+    import torch
+
     peft = import_extra("peft", "lora", f"The adapter in {folder}")
     if _is_adapter_alone(folder):
         base = load_weights(model_class, _base_of(folder), **options)
@@ -64,7 +66,8 @@ def _with_adapter_merged(model_class: Any, folder: Path, options: dict[str, Any]
                     Path(without_adapter, path.name).symlink_to(path.resolve())
             base = load_weights(model_class, without_adapter, **options)
     try:
-        merged = peft.PeftModel.from_pretrained(base, str(folder), torch_device="cpu").merge_and_unload()
+        with torch.random.fork_rng(devices=[]):  # so that a run's new weights are drawn as for the merged model
+            merged = peft.PeftModel.from_pretrained(base, str(folder), torch_device="cpu").merge_and_unload()
     except Exception as error:  # each kind of adapter has errors of its own
         raise UserError(f"The adapter in {folder} cannot be merged into its model: {first_line(error)}") from error
     vars(merged).pop("peft_config", None)

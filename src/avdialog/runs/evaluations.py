@@ -29,9 +29,10 @@ from avdialog.scoring.metrics import ORDERS, bleu_from_counts
 from avdialog.scoring.scored import METRIC_ORDER, Item, Metric, Scored
 from avdialog.scoring.spans import Span
 from avdialog.scoring.statistics import Statistic, mean_from_sums, mean_of
-from avdialog.tasks import open_scorer
+from avdialog.tasks import TASKS, get_task, open_scorer
 from avdialog.tasks.avsd_editions import BY_NAME
 from avdialog.tasks.scorer import References, Scorer
+from avdialog.tasks.splits import asked_dialogs
 
 log = logging.getLogger(__name__)
 
@@ -204,11 +205,29 @@ class Evaluation(NamedTuple):
         return scored
 
     def _references(self) -> References:
-        if not self.fact("references"):
+        recorded = self.fact("references")
+        if recorded:
+            return References(**recorded | {"file": recorded["file"] or self.folder / OWN_REFERENCES})
+        references = self._references_of_first_release() if self.summary else None
+        if references is None:
             raise UserError(f"{self.folder} records no references. Name them with --references, or evaluate again.")
-        references = References(**self.fact("references"))
-        references.file = references.file or self.folder / OWN_REFERENCES
         return references
+
+    def _references_of_first_release(self) -> References | None:
+        """0.1.0 recorded only their fingerprint. They are the split's own answers, or those that its run finds."""
+        if (self.folder / OWN_REFERENCES).exists():
+            return References(file=self.folder / OWN_REFERENCES)
+        if not is_run(self.folder.parent):
+            return None
+        dataset = Run(self.folder.parent).settings.dataset
+        if dataset.reader not in TASKS:  # no table imports the user's code
+            return None
+        for task in [*get_task(dataset, "test").editions(), get_task(dataset, "val")]:
+            if task.name == self.split and task.exists():
+                scorer = task.scorer(asked_dialogs(task.dialogs(), task))
+                matched = scorer.match(read_json(self.folder / ANSWERS), self.folder / ANSWERS)
+                return scorer.references if self.references.endswith(matched.references) else None
+        return None
 
 
 def evaluations_in(folder: Path) -> list[Evaluation]:
