@@ -38,6 +38,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(pattern=r"^\w+$")]
 Text = TypeVar("Text")  # or its tokens
 Split = Literal["train", "val", "test"]
+Hearing = Literal["audio", "transcript", "none"]
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant_with_warmup", "constant"
 ]
@@ -489,6 +490,9 @@ class PretrainedSettings(Block):
 
     frames: Annotated[PositiveInt, Scope.ANSWERS] = 4
     """For `--pretrained`: frames, spread evenly over the video."""
+    sound: Annotated[Hearing, Scope.ANSWERS] = "audio"
+    """For `--pretrained`: the sound itself, its transcript, or nothing. A local model that cannot hear gets the
+    transcript in place of the sound."""
     instruction: Annotated[str, Scope.MODEL] = (
         "These are frames of one video. Answer the questions about it in one short sentence."
     )

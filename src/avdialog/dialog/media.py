@@ -47,6 +47,10 @@ class Media(ABC):
         """So many frames, spread evenly over the video."""
         return []
 
+    def sound(self, rate: int) -> np.ndarray:
+        """The whole sound track as mono float32 samples, for a model that hears. Otherwise there are none."""
+        return np.empty(0, np.float32)
+
     def transcript(self) -> str:
         """What is said in the video."""
         return ""

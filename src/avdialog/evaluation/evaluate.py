@@ -133,7 +133,7 @@ class Job:
         if self.scorer.scorer:  # if scoring fails, the earlier files stay
             earlier = earlier_evaluation(out)
             scored = self.scorer.score(answers, meteor)
-            scored.caveats += self.caveats
+            scored.caveats += self.caveats + answerer.caveats_of_answers(answers)
             keep_earlier_metrics(earlier, scored)
             summary = losses | scored.summary() | {"losses": losses} | self._facts(answers, scored.caveats)
             if blind:

@@ -68,7 +68,7 @@ class Assistant:
         caption = as_text(caption, "The caption").strip()
         summary = as_text(summary, "The summary").strip()
         opened = self.answerer.reader.open(path, Dialog(video_name(path.name), (), caption, summary))
-        warnings += opened.warnings
+        warnings += opened.warnings + self.answerer.limits(opened.media)
         for warning in warnings:
             log.warning("%s", warning)
         return Conversation(self.answerer, opened._replace(warnings=warnings))

@@ -14,6 +14,7 @@ from avdialog.config.load import load_settings
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings
 from avdialog.dialog.answer import Answer
+from avdialog.dialog.media import Media
 from avdialog.dialog.question import Question
 from avdialog.dialog.trace import Trace
 from avdialog.files.formats import fingerprint
@@ -83,6 +84,14 @@ class Answerer(ABC):
 
     def caveats(self, asked: QuestionSet) -> list[str]:
         """What the signature of these questions' scores must say."""
+        return []
+
+    def limits(self, media: Media) -> list[str]:
+        """What a conversation should be told that the loaded model misses of a video, such as its sound's end."""
+        return []
+
+    def caveats_of_answers(self, answers: Sequence[Answer]) -> list[str]:
+        """What the signature must also say, now that the model is loaded and has given these answers."""
         return []
 
     def losses(self, asked: QuestionSet, accelerator: Accelerator) -> dict[str, float]:

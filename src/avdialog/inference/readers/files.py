@@ -1,14 +1,14 @@
 """Reading videos as a pretrained model does: from their files, when a question needs them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from avdialog.config.settings import Settings
+from avdialog.config.settings import Hearing, Settings
 from avdialog.data.preprocess import Source
 from avdialog.dialog.media import Media
 from avdialog.dialog.question import make_question
@@ -39,9 +39,11 @@ class Clip(NamedTuple):
 class FileReader(Reader):
     """A pretrained model's reader. A split's videos are in the folder `videos`."""
 
-    def __init__(self, settings: Settings, videos: Path | None) -> None:
+    def __init__(self, settings: Settings, videos: Path | None, can_hear: bool = False) -> None:
         self.settings = settings
         self.videos = videos or Path()
+        self.hearing = _hearing(settings, can_hear)
+        self.sound = lru_cache(KEPT_VIDEOS)(self._sound)
         self.frames = lru_cache(KEPT_VIDEOS)(self._frames)
         self.tokens = lru_cache(KEPT_VIDEOS)(self._tokens)
         self.transcript = lru_cache(None)(self._transcript)
@@ -76,7 +78,9 @@ class FileReader(Reader):
     def _what_is_not_heard(self, file: VideoFile, name: str) -> list[str]:
         if not file.has_sound():
             return [f"{name} has no sound, so any answer about that is a guess."]
-        if TRANSCRIPT in self.settings.extract:
+        if self.hearing == "audio":
+            return []
+        if self.hearing == "transcript":
             return ["This model hears only speech, as a transcript, so any answer about other sounds is a guess."]
         return ["This model hears nothing, so any answer about the sound is a guess."]
 
@@ -105,11 +109,27 @@ class FileReader(Reader):
         rows, record = self.extraction.extract(self.settings.video_stream, VideoFile(clip.path))
         return rows.astype(np.float32), record.seconds
 
+    def _sound(self, clip: Clip, rate: int) -> np.ndarray:
+        pieces = VideoFile(clip.path).sound(rate) if self.hearing == "audio" else []
+        return np.concatenate([np.empty(0, np.float32), *pieces])
+
     def _transcript(self, clip: Clip) -> str:
-        if TRANSCRIPT not in self.settings.extract:
+        if self.hearing != "transcript":
             return ""
         _, record = self.extraction.extract(TRANSCRIPT, VideoFile(clip.path))
         return record.text or ""
+
+
+def _hearing(settings: Settings, can_hear: bool) -> Hearing:
+    """What a model is given of the sound: as much of what `pretrained.sound` asks for as it can take."""
+    wanted = settings.pretrained.sound
+    if wanted == "audio" and can_hear:
+        return "audio"
+    if wanted != "none" and TRANSCRIPT in settings.extract:
+        return "transcript"
+    if wanted == "transcript":
+        raise UserError("pretrained.sound = transcript needs extract.transcript, which is null.")
+    return "none"
 
 
 @dataclass(frozen=True)
@@ -118,16 +138,19 @@ class FileMedia(Media):
 
     reader: FileReader
     picture: Clip | None
-    sound: Clip | None
+    sound_track: Clip | None
 
     is_file = True
 
     @property
     def inputs(self) -> list[str]:
-        return ["picture", "sound"]
+        return ["picture"] if self.reader.hearing == "none" else ["picture", "sound"]
 
     def replaced(self, inputs: Collection[str], other: Media | None) -> "FileMedia":
-        return replace(self, **{name: getattr(other, name, None) for name in inputs})  # type: ignore[arg-type]
+        source = other if isinstance(other, FileMedia) else FileMedia(self.reader, None, None)
+        picture = source.picture if "picture" in inputs else self.picture
+        sound_track = source.sound_track if "sound" in inputs else self.sound_track
+        return FileMedia(self.reader, picture, sound_track)
 
     def streams(self) -> list[np.ndarray]:
         if self.picture is None:
@@ -144,5 +167,8 @@ class FileMedia(Media):
     def frames(self, count: int) -> list["Image"]:
         return self.reader.frames(self.picture, count) if self.picture else []
 
+    def sound(self, rate: int) -> np.ndarray:
+        return self.reader.sound(self.sound_track, rate) if self.sound_track else super().sound(rate)
+
     def transcript(self) -> str:
-        return self.reader.transcript(self.sound) if self.sound else ""
+        return self.reader.transcript(self.sound_track) if self.sound_track else ""
