@@ -153,14 +153,14 @@ def compare_command(args: Namespace) -> None:
 
 
 def print_summary(summary: dict[str, Any], as_json: bool, style: str = "text") -> None:
-    from avdialog.report.results import blind_tables, score_table, whole_video_note
+    from avdialog.report.results import blind_tables, reply_notes, score_table, whole_video_note
     from avdialog.report.tables import render
 
     if as_json:
         print(json.dumps(summary, indent=1))
         return
     print(render(score_table(summary), style))
-    notes = []
+    notes = reply_notes(summary)
     if summary.get("unfinished"):
         notes.append(f"The run is unfinished: its training stopped after {summary['unfinished']}.")
     losses = ", ".join(f"{name} {value:.4g}" for name, value in summary.get("losses", {}).items())

@@ -38,12 +38,14 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(pattern=r"^\w+$")]
 Text = TypeVar("Text")  # or its tokens
 Split = Literal["train", "val", "test"]
+Choices = Literal["letter", "circular", "likelihood"]
 Hearing = Literal["audio", "transcript", "none"]
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant_with_warmup", "constant"
 ]
 
 DEFAULT_BATCH_SIZE = 16
+DEFAULT_INSTRUCTION = "These are frames of one video. Answer the questions about it in one short sentence."
 GENERATION_LOSS = "gen_loss"  # the cross-entropy of the answers
 LOSS_WEIGHTS: dict[str, float] = {GENERATION_LOSS: 1, "elbo_local": 100, "elbo_global": 100}
 LOGGED_NAMES = {"step", "epoch", "loss", "lr", "backbone_lr", "grad_norm", "samples"}
@@ -123,9 +125,9 @@ class ColumnSettings(Block):
     """Which columns of a table hold what."""
 
     question: Annotated[str, Scope.DATA] = "question"
-    """The question's column."""
+    """The question's column. If there is none of this default name, `question_text` or `text`."""
     answer: Annotated[str, Scope.DATA] = "answer"
-    """The answer's column."""
+    """The answer's column. If there is none of this default name, `label` or `correct_answer`."""
     history: Annotated[str | None, Scope.DATA] = None
     """A column of earlier rounds: [question, answer] pairs, or objects with those keys."""
     caption: Annotated[str | None, Scope.DATA] = None
@@ -136,11 +138,19 @@ class ColumnSettings(Block):
     """Join the rows that share this column's value into one dialog, in their order; `video` is the video's column."""
     messages: Annotated[str | None, Scope.DATA] = None
     """A column of chat messages, in place of a question; if unset, `messages` or `conversations`."""
+    options: Annotated[str | tuple[str, ...] | None, Scope.DATA] = None
+    """The column of a question's options, or a list with a column for each; if unset, found, and with `""` none."""
+    id: Annotated[str | None, Scope.DATA] = None
+    """The column of a question's id; if unset, one such as `question_id`, and with `""` the rows' numbers from 0."""
+    type: Annotated[str | None, Scope.DATA] = None
+    """The column of a question's type; if unset, one such as `type` or `task_type`, and with `""` none."""
 
 
 class DatasetSettings(Block):
     """Where dialogs and features are, and how to read them."""
 
+    name: Annotated[Name | None, Scope.SCORES] = None
+    """The benchmark's name, for its evaluations' folders and a table's columns."""
     reader: Annotated[str, Scope.DATA] = "avsd"
     """`avsd`, `nextqa`, `nextqa_choice`, `music_avqa`, `simmc`, `table`, or the dotted path of a function or task."""
     train: Annotated[UserPath, Scope.MODEL] = Path("data/raw/train_set4DSTC7-AVSD.json")
@@ -183,6 +193,10 @@ class DatasetSettings(Block):
     """The dotted path of a function that returns a dialog rewritten, or None to drop it."""
     columns: Annotated[ColumnSettings, Scope.ALL] = ColumnSettings()
     """For the `table` reader."""
+    answer_style: Annotated[Literal["auto", "text", "letter", "from_0", "from_1"], Scope.MODEL] = "auto"
+    """How a table gives the right option: by its text, its letter, or its number."""
+    video_pattern: Annotated[str, Field(pattern=r"\{video\}"), Scope.MODEL] = "{video}"
+    """A video's name from what a table calls it, such as `{video}_video`."""
     subset: Annotated[str | None, Scope.DATA] = None
     """The subset of a Hugging Face dataset."""
     splits: Annotated[dict[Split, str], Scope.DATA] = {"train": "train", "val": "validation", "test": "test"}
@@ -219,6 +233,8 @@ class InputSettings(Block):
     """The chance of training on an example without them, drawn anew each time."""
     stream_drop_rate: Annotated[Share, Scope.LEARNING] = 0
     """The chance of training on an example without a stream, drawn anew for each stream each time."""
+    shuffle_options: Annotated[bool, Scope.LEARNING] = False
+    """Train on lettered options in a new order each time. Not for options that name others by letter."""
     max_length: Annotated[PositiveInt, Scope.MODEL] = 1024
     """Longer inputs lose their oldest rounds, then the caption's tail."""
     state_tokens: Annotated[bool, Scope.MODEL] = True
@@ -448,6 +464,9 @@ class DecodeSettings(Block):
 
     method: Annotated[Literal["beam", "sample", "consensus", "choose"], Scope.MODEL] = "beam"
     """Beam search, one sample, the candidate that agrees best with many samples, or the likeliest training answer."""
+    choices: Annotated[Choices | None, Scope.MODEL] = None
+    """[Multiple choice](benchmarks.md#multiple-choice), in training too: `letter`, `circular` or `likelihood`. If
+    unset, `letter` for tables, and `likelihood` for other readers if the model can give one."""
     per_token: Annotated[bool, Scope.MODEL] = False
     """In choosing, among options too: compare the mean log-probability of the tokens, and not their sum."""
     batch_size: Annotated[PositiveInt, Scope.NOTHING] = 32
@@ -493,10 +512,20 @@ class PretrainedSettings(Block):
     sound: Annotated[Hearing, Scope.ANSWERS] = "audio"
     """For `--pretrained`: the sound itself, its transcript, or nothing. A local model that cannot hear gets the
     transcript in place of the sound."""
-    instruction: Annotated[str, Scope.MODEL] = (
-        "These are frames of one video. Answer the questions about it in one short sentence."
-    )
+    instruction: Annotated[str, Scope.MODEL] = DEFAULT_INSTRUCTION
     """What it is told after the frames, both untrained and as a backbone."""
+    frame_size: Annotated[PositiveInt, Scope.ANSWERS] = 768
+    """With `--url`: frames with a longer side are scaled down to this."""
+    request: Annotated[dict[str, Any], Scope.ANSWERS] = {}
+    """With `--url`: more fields for each request, such as `reasoning_effort`; null leaves one of ours out."""
+    requests: Annotated[int, Field(ge=1, le=256), Scope.NOTHING] = 8
+    """With `--url`: how many run side by side."""
+    timeout: Annotated[Seconds, Scope.NOTHING] = 120
+    """With `--url`: how long to wait for a reply."""
+    retries: Annotated[NonNegativeInt, Scope.NOTHING] = 5
+    """With `--url`: how often a request is tried again after a time-out, a rate limit or a server's error."""
+    skip_unanswered: Annotated[bool, Scope.NOTHING] = False
+    """With `--url`: score without the questions that the server keeps failing on, and say so in the signature."""
 
 
 class WandbSettings(Block):

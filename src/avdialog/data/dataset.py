@@ -10,7 +10,9 @@ from avdialog.data.batch import IGNORED, Example
 from avdialog.data.layout import Layout
 from avdialog.data.preprocess import Source
 from avdialog.data.store import Store
-from avdialog.dialog.question import Question, make_question
+from avdialog.dialog.choices import shuffled
+from avdialog.dialog.messages import right_reply
+from avdialog.dialog.question import Question
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.tasks.base import Task
@@ -47,8 +49,10 @@ class DialogDataset:
     def example(self, index: int, rng: np.random.Generator | None = None) -> Example:
         dialog, (*earlier_turns, turn) = self.items[index]
         question, answer = self._question_and_answer(dialog, turn)
+        if rng and question.is_lettered and self.layout.input.shuffle_options:
+            question = shuffled(question, rng)
         try:
-            return self.layout.example(question, answer, earlier_turns, rng)
+            return self.layout.example(question, answer and right_reply(question, answer), earlier_turns, rng)
         except UserError as error:
             raise UserError(f"{self.source}, video {question.dialog.video}, turn {turn + 1}: {error}.") from error
 
@@ -68,16 +72,21 @@ class DialogDataset:
     def answers(self) -> list[str]:
         return [self.store.dialogs[dialog].turns[turn].answer or "" for dialog, turn in self.turns]
 
+    def lettered_options(self) -> list[tuple[str, ...]]:
+        """The options that the model reads, which no store holds."""
+        questions = (self._question_and_answer(dialog, turn)[0] for dialog, turn in self.turns)
+        return [question.options for question in questions if question.is_lettered]
+
     def _question_and_answer(self, dialog_index: int, turn: int) -> tuple[Question, str | None]:
         dialog = self.store.dialogs[dialog_index].until(turn)
-        question = make_question(dialog, self.store.media(dialog.video))
+        question = self.task.question(dialog, self.store.media(dialog.video), self.layout.settings.decode.choices)
         if self.split == "test":  # a test file may hold its answers, which no model may see
             return question, None
         return question, dialog.turns[-1].answer
 
     def _fits(self, dialog: int, turn: int, limit: int) -> bool:
         question, answer = self._question_and_answer(dialog, turn)
-        return self.layout.fits(question, answer, limit)
+        return self.layout.fits(question, answer and right_reply(question, answer), limit)
 
     def _select(self, turns: list[DialogTurn]) -> list[DialogTurn]:
         """The turns that the settings keep. A test split keeps all."""
@@ -125,8 +134,13 @@ class DialogDataset:
         if not self.layout.one_pass or self.split == "test":
             return False
         its_dialog, its_turns = item
-        comes_later = dialog == its_dialog and turn > its_turns[-1]
-        return comes_later and self._fits(dialog, turn, self.layout.input.max_length)
+        if dialog != its_dialog or turn <= its_turns[-1]:
+            return False
+        # A question with options is introduced otherwise than one without, so the two cannot share a pass.
+        whole = self.store.dialogs[dialog]
+        if bool(self.task.options(whole.until(turn))) != bool(self.task.options(whole.until(its_turns[-1]))):
+            return False
+        return self._fits(dialog, turn, self.layout.input.max_length)
 
     def _measure(self) -> tuple[np.ndarray, int]:
         """Each example's length, and how many are cut. Laying them all out now stops early if one cannot be."""

@@ -13,14 +13,29 @@ class _TextAndSpan(NamedTuple):
 class Answer(_TextAndSpan):
     """A model's answer. As a tuple it is `(text, span)`, which programs unpack; its other fields go by name."""
 
-    option: int | None = None  # the number of the chosen option, counted from 0
     truncated: bool = False  # whether it was cut off at `decode.max_length`
 
-    def __new__(cls, text: str, span: Span | None = None, option: int | None = None, truncated: bool = False) -> Self:
+    # In multiple choice, `text` is the chosen option's, and empty if none was chosen.
+    option: int | None = None  # its number, counted from 0
+    replies: list[str] | None = None  # what the model wrote, for each rotation of the options, if it read them
+
+    # From a server.
+    tokens: dict[str, int] | None = None  # how many it counted in the `prompt` and the `reply`
+    refused: bool = False  # whether the model declined to answer
+    failure: str = ""  # why no answer could be had, in which case this is none and is never scored
+
+    def __new__(cls, text: str, span: Span | None = None, **fields: Any) -> Self:
         answer = super().__new__(cls, text, span)
-        answer.option = option
-        answer.truncated = truncated
+        unknown = fields.keys() - Answer.__annotations__.keys()
+        if unknown:
+            raise TypeError(f"Answer has no field {unknown.pop()}")
+        vars(answer).update(fields)
         return answer
+
+    @property
+    def reply(self) -> str:
+        """What the model wrote."""
+        return self.replies[0] if self.replies else self.text
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | vars(self)

@@ -1,8 +1,9 @@
-"""A question as chat messages. This alone decides what any model is told: history, caption and instruction."""
+"""A question as chat messages. This alone decides what any model is told: history, caption, instruction, options."""
 
 from typing import Literal, NamedTuple
 
-from avdialog.config.settings import Settings
+from avdialog.config.settings import DEFAULT_INSTRUCTION, Settings
+from avdialog.dialog.choices import letter_of, with_options
 from avdialog.dialog.question import Question
 
 PartKind = Literal["video", "instruction", "caption", "text"]
@@ -33,25 +34,42 @@ class Message(NamedTuple):
 
 def messages(question: Question, settings: Settings) -> list[Message]:
     """The rounds of history that the model reads, and then the question. The first message introduces the video."""
-    *history, _ = question.dialog.turns
-    if settings.input.history is not None:
-        history = history[max(0, len(history) - settings.input.history) :]
+    rounds = len(question.dialog.turns) - 1
+    first = 0 if settings.input.history is None else max(0, rounds - settings.input.history)
 
     conversation = []
-    for turn in history:
-        conversation.append(Message("user", [Part("text", turn.question)]))
-        conversation.append(Message("assistant", [Part("text", turn.answer or "")]))
-    conversation.append(Message("user", [Part("text", question.text)]))
+    for index in range(first, rounds):
+        asked, answered = _earlier_round(question, index)
+        conversation.append(Message("user", [Part("text", asked)]))
+        conversation.append(Message("assistant", [Part("text", answered)]))
+    asked = with_options(question.text, question.options) if question.is_lettered else question.text
+    conversation.append(Message("user", [Part("text", asked)]))
     conversation[0] = Message("user", _introduction(question, settings) + conversation[0].parts)
     return conversation
+
+
+def right_reply(question: Question, answer: str) -> str:
+    """What a model should write, to give this answer: the answer itself, or its letter."""
+    return letter_of(answer, question.options) if question.is_lettered else answer
+
+
+def _earlier_round(question: Question, index: int) -> tuple[str, str]:
+    turn = question.dialog.turns[index]
+    options = question.earlier_options[index] if question.earlier_options else ()
+    if not options:
+        return turn.question, turn.answer or ""
+    return with_options(turn.question, options), letter_of(turn.answer, options) if turn.answer else ""
 
 
 def _introduction(question: Question, settings: Settings) -> list[Part]:
     """What comes before the first question: the video, the instruction, and the descriptions of the video."""
     parts = [Part("video")]
     is_video_language_model = question.media.is_file or settings.video_stream
-    if is_video_language_model and settings.pretrained.instruction:
-        parts.append(Part("instruction", settings.pretrained.instruction))
+    instruction = settings.pretrained.instruction
+    if question.is_lettered and instruction == DEFAULT_INSTRUCTION:  # it asks for a sentence
+        instruction = ""
+    if is_video_language_model and instruction:
+        parts.append(Part("instruction", instruction))
 
     descriptions = settings.input.descriptions(question.dialog.caption, question.dialog.summary)
     transcript = question.media.transcript()

@@ -1,9 +1,13 @@
 """A question, with all that a model may read to answer it."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from avdialog.config.settings import Choices
 from avdialog.dialog.media import Media
 from avdialog.dialog.turns import Dialog
+
+Options = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -12,15 +16,22 @@ class Question:
 
     dialog: Dialog
     media: Media
-    options: tuple[str, ...] = ()  # the answers to choose among, if it is multiple choice
+    options: Options = ()  # the answers to choose among, if it is multiple choice
+    choices: Choices = "likelihood"  # how one of them is chosen
+    earlier_options: tuple[Options, ...] = ()  # those of each earlier turn, if options are read
     wants_span: bool = False  # whether the answer should say which seconds it rests on
 
     @property
     def text(self) -> str:
         return self.dialog.turns[-1].question
 
+    @property
+    def is_lettered(self) -> bool:
+        """Whether the model reads the options, and replies with a letter."""
+        return bool(self.options) and self.choices != "likelihood"
 
-def make_question(dialog: Dialog, media: Media, options: tuple[str, ...] = (), wants_span: bool = False) -> Question:
+
+def make_question(dialog: Dialog, media: Media, **fields: Any) -> Question:
     """The question of a dialog's last turn. Training, evaluating and chatting all get their questions here."""
     last_turn = len(dialog.turns) - 1
-    return Question(dialog.asking(last_turn), media, options, wants_span)
+    return Question(dialog.asking(last_turn), media, **fields)

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from avdialog.dialog.answer import Answer
+from avdialog.dialog.choices import answer_from, rotations
 from avdialog.dialog.question import Question
 from avdialog.files.atomic import append_lines, read_lines
 from avdialog.inference.generator import Listener
@@ -16,14 +18,27 @@ from avdialog.progress import progress_bar
 log = logging.getLogger(__name__)
 
 
+AnswerFunction = Callable[[Sequence[Question], Listener], list[Answer]]
+
+
 def answer_all(
-    answer: Callable[[Sequence[Question], Listener], list[Answer]],
+    answer: AnswerFunction,
     questions: Sequence[Question],
     accelerator: Accelerator,
     partial: Path | None = None,
     title: str = "Answering",
 ) -> list[Answer]:
     """Answer the questions, and give every process all answers. The folder `partial` keeps them, to resume from."""
+    asked = [rotations(question) for question in questions]
+    replies = iter(_replies(answer, list(chain(*asked)), accelerator, partial, title))
+    return [
+        answer_from(question, [next(replies) for _ in ways]) for question, ways in zip(questions, asked, strict=True)
+    ]
+
+
+def _replies(
+    answer: AnswerFunction, questions: Sequence[Question], accelerator: Accelerator, partial: Path | None, title: str
+) -> list[Answer]:
     rank = accelerator.process_index
     kept = []
     for path in partial.glob("*.jsonl") if partial else ():
@@ -37,9 +52,10 @@ def answer_all(
     with progress_bar(title, "question", total=len(mine)) as bar:
 
         def keep(made: dict[int, Answer]) -> None:
-            if partial:
+            lines = [[mine[index], each.to_json()] for index, each in made.items() if not each.failure]
+            if partial and lines:
                 partial.mkdir(parents=True, exist_ok=True)
-                append_lines(partial / f"{rank}.jsonl", [[mine[index], made[index].to_json()] for index in made])
+                append_lines(partial / f"{rank}.jsonl", lines)
             bar.update(len(made))
 
         made = answer([questions[index] for index in mine], keep)

@@ -97,6 +97,7 @@ class Job:
         self.changes = changed_settings(self.identity, self.settings, self.task, bool(matched and matched.official))
         self.traced = _questions_to_trace(self.asked.questions, pictured)
         self.caveats = self.task.caveats(self.settings) + answerer.caveats(self.asked)
+        self.caveats += sorted({f"choices:{question.choices}" for question in self.asked.questions if question.options})
         # Equal for evaluations that must give the same answers.
         self.id = fingerprint(
             [self.identity.weights, self.asked.fingerprint, self.task.name, self.changes, self.caveats]
@@ -133,7 +134,7 @@ class Job:
         if self.scorer.scorer:  # if scoring fails, the earlier files stay
             earlier = earlier_evaluation(out)
             scored = self.scorer.score(answers, meteor)
-            scored.caveats += self.caveats + answerer.caveats_of_answers(answers)
+            scored.caveats = list(dict.fromkeys(scored.caveats + self.caveats + answerer.caveats_of_answers(answers)))
             keep_earlier_metrics(earlier, scored)
             summary = losses | scored.summary() | {"losses": losses} | self._facts(answers, scored.caveats)
             if blind:
@@ -178,7 +179,10 @@ class Job:
             run=Path(os.path.relpath(run.folder.resolve(), out.resolve())) if run else None,
             unfinished=self.identity.facts.get("unfinished"),
             answers=fingerprint(formatted),
-            asked=[Asked(question.dialog.video, question.text, answer.text, answer.span) for question, answer in pairs],
+            asked=[
+                Asked(question.dialog.video, question.text, answer.text or answer.reply, answer.span)
+                for question, answer in pairs
+            ],
             scores=scores,
             traces=self.answerer.traces(self.asked, {index: answers[index] for index in self.traced}),
         )

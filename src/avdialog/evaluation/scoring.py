@@ -6,6 +6,7 @@ from typing import Any
 
 from avdialog.config.settings import PluginSettings
 from avdialog.dialog.answer import Answer
+from avdialog.dialog.choices import count_unparsed
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.scoring.scored import Scored
@@ -30,8 +31,12 @@ class SplitScorer:
         """The scores of answers to all of the split's questions."""
         if self.scorer is None:
             raise UserError(f"There are no references for {self.path}. Name them with --references.")
-        formatted = self.task.format_answers(self.dialogs, [answers[index] for index in self.indices])
-        scored = self.scorer.score(formatted, self.path, meteor, self.own_metrics)
+        scorable = [answers[index] for index in self.indices]
+        scored = self.scorer.score(
+            self.task.format_answers(self.dialogs, scorable), self.path, meteor, self.own_metrics
+        )
+        if any(answer.replies for answer in scorable):  # a benchmark's own format may have no place for them
+            scored.extras["replies"] = count_unparsed(scorable, [self.task.options(each) for each in self.dialogs])
         if self.unscored:
             scored.caveats.append(f"without-reference:{self.unscored}")
         return scored

@@ -79,6 +79,8 @@ class Generator:
 
     def _candidates(self, question: Question) -> tuple[str, ...]:
         """The answers to choose among by their likelihood; none if the answer is generated."""
+        if question.is_lettered:
+            return ()
         if question.options or self.decode.method != "choose":
             return question.options
         if not 0 < len(self.closed_set) <= MOST_CANDIDATES:

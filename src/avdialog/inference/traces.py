@@ -23,7 +23,7 @@ Piece = tuple[str, np.ndarray]  # what a cell shows, and its positions in the in
 
 def trace_answer(generator: Generator, question: Question, answer: Answer, timeline: Timeline | None) -> Trace:
     layout = generator.layout
-    example = generator.example(question, answer.text)
+    example = generator.example(question, answer.reply)
     outputs, (attention,) = generator.trace([example])
     nodes, mixed = outputs.last_call or (None, None)
     strongest = max(attention[start : start + count].max(initial=0) for _, start, count in example.modalities) or 1
@@ -44,7 +44,7 @@ def trace_answer(generator: Generator, question: Question, answer: Answer, timel
         names = ["history" if track.modality == "caption and history" else track.modality for track in tracks]
         graphs = {name: _graph(graph, nodes, names) for name, graph in mixed.graphs.items()}
     duration = timeline.duration if timeline else None
-    return Trace(question.dialog.video, question.text, answer.text, answer.span, duration, tracks, graphs)
+    return Trace(question.dialog.video, question.text, answer.reply, answer.span, duration, tracks, graphs)
 
 
 def _rows(example: Example, stream: int, timeline: Timeline | None) -> list[Piece]:

@@ -8,7 +8,7 @@ from avdialog.errors import UserError
 from avdialog.files.atomic import write_text
 from avdialog.files.videos import video_key
 from avdialog.report.plots import TEMPLATES, graph_image, training_curves
-from avdialog.report.results import blind_tables, score_table, whole_video_note
+from avdialog.report.results import blind_tables, reply_notes, score_table, whole_video_note
 from avdialog.report.tables import label_of
 from avdialog.runs.evaluations import DETAILS, REPORT, Asked, Details, Evaluation
 from avdialog.runs.run import read_metrics
@@ -47,6 +47,7 @@ def write_report(evaluation: Evaluation) -> Path:
         summary=summary,
         scores=summary and score_table(summary),
         whole_video=summary and whole_video_note(summary),
+        notes=reply_notes(summary or {}),
         blind=blind_tables(summary or {}),
         metric=label_of(scored.main_metric) if scored else "",
         breakdowns=_breakdowns(scored) if scored else {},
@@ -73,8 +74,10 @@ def _rows(asked: Sequence[Asked], scored: Scored | None) -> list[QuestionRow]:
     # Scored items are in the order of the references, which need not be that of the questions.
     spans = {(video_key(each.video), each.question, each.answer): each.span for each in asked}
     rows = []
-    for item, score in zip(scored.items, scored.statistics[scored.main_metric].each(), strict=True):
-        rows.append(QuestionRow(item, score, spans.get((video_key(item.video), item.question, item.answer))))
+    statistic = scored.statistics[scored.main_metric]
+    for item, score, counts in zip(scored.items, statistic.each(), statistic.counted(), strict=True):
+        span = spans.get((video_key(item.video), item.question, item.answer))
+        rows.append(QuestionRow(item, score if counts else None, span))
     return rows
 
 
@@ -99,9 +102,13 @@ def _breakdowns(scored: Scored) -> dict[str, list[Group]]:
     if scored.items[0].turn:
         ways["turn"] = lambda item: f"{item.turn:3}"
     breakdowns: dict[str, list[Group]] = {}
+    counted = scored.statistics[scored.main_metric].counted()
     for way, label_of_item in ways.items():
         breakdowns[way] = []
-        for label, chosen in scored.groups(label_of_item).items():
+        for label, members in scored.groups(label_of_item).items():
+            chosen = [index for index in members if counted[index]]
+            if not chosen:
+                continue
             score, samples = scored.resampled(scored.main_metric, chosen)
             breakdowns[way].append(Group(label.strip(), len(chosen), score, interval(samples)))
     return breakdowns

@@ -132,7 +132,7 @@ def _by_column(run: Run) -> dict[str, Evaluation]:
 
 def _with_benchmark(name: str, evaluation: Evaluation) -> str:
     benchmark = evaluation.benchmark
-    if benchmark == "plain" or name.startswith(benchmark):
+    if benchmark in ("plain", "choices") or name.startswith(benchmark):
         return name
     return f"{benchmark}-{name}"
 

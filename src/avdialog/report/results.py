@@ -40,6 +40,20 @@ def whole_video_note(summary: dict[str, Any]) -> str | None:
     )
 
 
+def reply_notes(summary: dict[str, Any]) -> list[str]:
+    """How many replies could not be parsed, and how many tokens a server counted."""
+    notes = []
+    replies = summary.get("replies")
+    if replies:
+        notes.append(
+            f"{replies['unparsed']:.0f} of {replies['total']:.0f} replies could not be parsed, and count as wrong."
+        )
+    tokens = summary.get("tokens")
+    if tokens:
+        notes.append(f"The server counted {tokens['prompt']:,} tokens of prompts and {tokens['reply']:,} of replies.")
+    return notes
+
+
 def blind_tables(summary: dict[str, Any]) -> list[Table]:
     """The blind tests, if there are any: overall, what each kind of question needs most, and each kind's Exact."""
     blind = summary.get("blind")

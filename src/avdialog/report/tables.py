@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 LABELS = {
     "ROUGE_L": "ROUGE-L",
+    "Yes_share": "share of yes",
     "loss": "total loss",
     "gen_loss": "cross-entropy of the answers",
     "elbo_local": "ELBO loss of the local graphs",

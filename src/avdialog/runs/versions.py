@@ -2,6 +2,7 @@
 
 from avdialog.config.load import change_settings
 from avdialog.config.settings import DatasetSettings, Settings
+from avdialog.tasks import reader_of
 
 
 def as_in_format(settings: Settings, version: int) -> Settings:
@@ -11,6 +12,20 @@ def as_in_format(settings: Settings, version: int) -> Settings:
     if version < 2:
         settings = _as_in_format_1(settings)
     return settings
+
+
+def as_read_in_format(settings: Settings, version: int) -> Settings:
+    """For resuming: tables are read as they were then, without options or types, so that the examples stay the same."""
+    if version >= 3:
+        return settings
+
+    def plain(dataset: DatasetSettings) -> DatasetSettings:
+        if "table" not in (reader_of(dataset, "train"), reader_of(dataset, "val")):
+            return dataset
+        return dataset.model_copy(update={"columns": dataset.columns.model_copy(update={"options": "", "type": ""})})
+
+    mixture = {name: plain(dataset) for name, dataset in settings.mixture.items()}
+    return settings.model_copy(update={"dataset": plain(settings.dataset), "mixture": mixture})
 
 
 def _as_in_format_2(settings: Settings) -> Settings:

@@ -23,6 +23,10 @@ def compare_scores(systems: Mapping[str, Sequence[Scored]], seed: int = 0, publi
     if published and not first.published and any("not-comparable" in caveat for caveat in first.caveats):
         raise UserError(f"Published scores need the official references, and these are {first.signature}.")
 
+    protocols = {caveat for scored in everyone for caveat in scored.caveats if caveat.startswith("choices:")}
+    if len(protocols) > 1:
+        log.warning("These systems chose among the options in different ways: %s.", ", ".join(sorted(protocols)))
+
     metrics = _shared_metrics(everyone)
     samples = {name: _resampled_means(runs, metrics, seed) for name, runs in systems.items()}
     results = {name: _result(runs, samples[name]) for name, runs in systems.items()}

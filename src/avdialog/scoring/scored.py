@@ -108,10 +108,10 @@ class Scored:
     def by_type(self, groups: Callable[[str], list[str]]) -> dict[str, float]:
         """The main score of each group that `groups` puts a kind of question in."""
         members: dict[str, list[int]] = {}
-        for index, item in enumerate(self.items):
-            for group in set(groups(item.kind)):
-                members.setdefault(group, []).append(index)
         statistic = self.statistics[self.main_metric]
+        for index in np.flatnonzero(statistic.counted()).tolist():
+            for group in set(groups(self.items[index].kind)):
+                members.setdefault(group, []).append(index)
         return {group: statistic.score(members[group]) for group in sorted(members)}
 
     def resampled(self, metric: str, chosen: Sequence[int]) -> tuple[float, np.ndarray]:

@@ -25,8 +25,12 @@ class Statistic(NamedTuple):
     def each(self) -> np.ndarray:
         return self.combine(self.rows)
 
+    def counted(self) -> np.ndarray:
+        """For each question, whether it has any part in the score."""
+        return np.count_nonzero(self.rows, axis=1) > 0
 
-def mean_of(sums: Sequence[float], counts: Sequence[float] | None = None) -> Statistic:
+
+def mean_of(sums: Sequence[float] | np.ndarray, counts: Sequence[float] | np.ndarray | None = None) -> Statistic:
     """The mean of one value for each question, or of `counts` values whose sum is given."""
     rows = np.column_stack([sums, np.ones(len(sums)) if counts is None else counts]).astype(float)
     return Statistic(rows, mean_from_sums)

@@ -6,7 +6,8 @@ from typing import Any
 from avdialog.config.plugins import plugin
 from avdialog.config.settings import DatasetSettings, Split
 from avdialog.errors import UserError
-from avdialog.files.tables import is_table, read_table
+from avdialog.files.columns import find_column
+from avdialog.files.tables import is_table, read_table, suffixes
 from avdialog.files.text import read_json
 from avdialog.scoring.scored import Scored
 from avdialog.tasks.avsd import AvsdTask, DialogTask
@@ -14,10 +15,11 @@ from avdialog.tasks.base import Task
 from avdialog.tasks.music_avqa import MusicAvqaTask
 from avdialog.tasks.nextqa import NextQaTask
 from avdialog.tasks.nextqa_choice import OPTIONS, NextQaChoiceTask
-from avdialog.tasks.questions import QuestionTask, majority_answers
+from avdialog.tasks.questions import QuestionScorer, QuestionTask, majority_answers
 from avdialog.tasks.scorer import References, Scorer
 from avdialog.tasks.simmc import SimmcTask
 from avdialog.tasks.table import TableTask
+from avdialog.tasks.table_source import ANSWER_COLUMNS, MESSAGE_COLUMNS
 
 TASKS: dict[str, Any] = {
     "avsd": AvsdTask,
@@ -54,30 +56,56 @@ def open_scorer(references: References, answers: Any = None) -> Scorer:
         raise UserError(f"--task {reader} must name a subclass of avdialog.QuestionTask.")
     references = references.model_copy(update={"reader": reader})
     if references.training and not references.commonest:
-        if not task.has_majority_baseline:
-            raise UserError(f"--floor-from: the benchmark of {references.file} has no majority baseline.")
-        training = task.open_scorer(References(file=references.training, reader=reader))
-        references.commonest = majority_answers(training.questions.values())
+        references.commonest = _count_majority(task, references)
     return task.open_scorer(references)
+
+
+def _count_majority(task: type[Task], references: References) -> dict[str, Any]:
+    """The majority baseline's answers, as counted in the training split that the references name."""
+    training = References(file=references.training, reader=references.reader, dataset=references.dataset)
+    scorer = task.open_scorer(training) if task.has_majority_baseline else None
+    if not isinstance(scorer, QuestionScorer):
+        raise UserError(f"--floor-from: the benchmark of {references.file} has no majority baseline.")
+    return majority_answers(scorer.questions.values())
 
 
 def _recognise(references: References, answers: Any) -> str:
     """The reader that a bare file of references belongs to. Nothing else guesses at that."""
     path = references.path
+    if references.dataset:
+        return "table"
     if is_table(path):
-        first_rows = read_table(path, [], ["video", "question", *OPTIONS])[:1]
-        has_options = any(OPTIONS[0] in row for row in first_rows)
-        # NExT-QA's multiple-choice table also serves as references for free text.
-        is_open_ended = references.extra_references or NextQaTask.wrote(answers)
-        return "nextqa_choice" if has_options and not is_open_ended else "nextqa"
+        return _recognise_table(references, answers)
     if references.extra_references:
         raise UserError(f"Extra references are for NExT-QA, whose references are a CSV file; {path} is not.")
+    if path.is_dir() or ".parquet" in suffixes(path):
+        return "table"
     content = read_json(path)
     if SimmcTask.recognises(content):
         return "simmc"
     if MusicAvqaTask.recognises(content):
         return "music_avqa"
-    return "avsd"
+    return "table" if _holds_rows(content) else "avsd"
+
+
+def _recognise_table(references: References, answers: Any) -> str:
+    """NExT-QA's tables are told by its layouts of answers, which nest objects."""
+    if references.extra_references or NextQaTask.wrote(answers):
+        return "nextqa"  # its multiple-choice table also serves as references for free text
+    is_nested = isinstance(answers, dict) and all(isinstance(entry, dict) for entry in answers.values())
+    if not (is_nested and answers):
+        return "table"
+    first_rows = read_table(references.path, [], ["video", "question", *OPTIONS])[:1]
+    has_options = any(OPTIONS[0] in row for row in first_rows)
+    return "nextqa_choice" if has_options else "nextqa"
+
+
+def _holds_rows(content: Any) -> bool:
+    """Whether JSON is a table's rows, and not AVSD's dialogs or COCO's captions."""
+    first = content[0] if isinstance(content, list) and content else content
+    if not isinstance(first, dict) or "dialog" in first:
+        return False
+    return find_column(list(first), "question", "answer", *MESSAGE_COLUMNS, *ANSWER_COLUMNS) is not None
 
 
 def score(

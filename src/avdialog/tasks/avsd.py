@@ -31,7 +31,7 @@ WHERE_TO_GET = (
 class DialogTask(Task):
     """Dialogs from any reader function, answered in AVSD's layout and scored by its metrics."""
 
-    metrics = ("CIDEr", "Bleu_4", "ROUGE_L", "Exact")
+    metrics: tuple[str, ...] = ("CIDEr", "Bleu_4", "ROUGE_L", "Exact")
     dstc: int | None = None  # the edition whose rules apply, if the split is one
 
     def __init__(self, settings: DatasetSettings, split: Split, reader: Any = None) -> None:

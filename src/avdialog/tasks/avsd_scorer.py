@@ -10,6 +10,7 @@ from typing import Any
 from avdialog.errors import UserError, some_of
 from avdialog.files.formats import fingerprint
 from avdialog.files.videos import video_key
+from avdialog.scoring import yes_no
 from avdialog.scoring.scored import Item, Metric, Scored
 from avdialog.scoring.spans import read_durations, span_statistics
 from avdialog.scoring.statistics import Statistic
@@ -42,6 +43,7 @@ class AvsdScorer(Scorer):
         self.edition = self._edition(content)
         self.videos = {video_key(record.name) for record in self.records}
         self.by_turn = self.edition is EDITIONS[10] or len(self.videos) < len(self.records)
+        self.is_yes_or_no = self.edition is PLAIN and yes_no.is_yes_or_no([record.texts for record in self.records])
         self._refuse_repeats(self.records, path)
         if len(self.records) == 1:
             log.warning("CIDEr needs more than one question, as it weighs n-grams by how many have them. Here it is 0.")
@@ -61,20 +63,31 @@ class AvsdScorer(Scorer):
             statistics={},
             references=f"{self.most}:{self.fingerprint}",
             caveats=caveats,
+            main_metric="Accuracy" if self.is_yes_or_no else "CIDEr",
             official=self.fingerprint == self.edition.references,
             published=published_scores(self.edition, self.fingerprint),
         )
 
     def metrics(self, meteor: bool) -> list[Metric]:
         metrics = [Metric(self.edition.overlap), EXACT, Metric(_span_scores)]
+        if self.is_yes_or_no:
+            metrics.append(Metric(yes_no.yes_no_statistics))
         if meteor:
             metrics.append(Metric(self.edition.meteor))
         return metrics
 
     def add_extras(self, scored: Scored) -> None:
+        if any(record.kind for record in self.records):
+            scored.extras["by_type"] = scored.by_type(lambda kind: [kind])
+        if self.is_yes_or_no:
+            scored.extras["replies"] = yes_no.count_unparsed(scored.items)
+            scored.majority = yes_no.majority_statistic(scored.items)
+            scored.majority_from = "references"
+        if "IoU-1" in scored.statistics:
+            self._add_whole_video(scored)
+
+    def _add_whole_video(self, scored: Scored) -> None:
         """Add the scores of always predicting the whole video, which are above the published baseline's."""
-        if "IoU-1" not in scored.statistics:
-            return
         if self.durations is None:
             if self.fingerprint == EDITIONS[10].references:
                 scored.extras["whole_video_quoted"] = WHOLE_VIDEO_ON_DSTC10
@@ -111,6 +124,8 @@ class AvsdScorer(Scorer):
     def _caveats_of_references(self) -> list[str]:
         if self.fingerprint == ONE_REFERENCE:
             return ["one-reference:not-comparable-with-six"]
+        if self.is_yes_or_no:  # one reference is all that such a question has
+            return []
         if self.most == 1:
             return ["one-reference:not-comparable-with-papers"]
         if self.fingerprint != self.edition.references:
@@ -198,7 +213,7 @@ def _item(reference: LastTurn, answer: LastTurn) -> Item:
         question=question,
         answer=answer.texts[0],
         references=reference.texts,
-        kind=question_type(question),
+        kind=reference.kind or question_type(question),
         turn=turn,
         spans=tuple(answer.spans),
         reference_spans=tuple(reference.spans),

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from avdialog.config.plugins import plugin
-from avdialog.config.settings import DatasetSettings, Settings, Split
+from avdialog.config.settings import Choices, DatasetSettings, Settings, Split
 from avdialog.dialog.answer import Answer
+from avdialog.dialog.media import Media
+from avdialog.dialog.question import Options, Question, make_question
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.tasks.scorer import References, Scorer
@@ -27,9 +29,10 @@ NAME_A_SPLIT = {
 class Task(ABC):
     """One split of a benchmark: where its dialogs are, and how its answers are written and scored."""
 
-    metrics: ClassVar[tuple[str, ...]]  # those that can pick the best checkpoint
+    metrics: tuple[str, ...]  # those that can pick the best checkpoint
     wants_spans = False  # whether an answer comes with a time span
     has_majority_baseline = False
+    usual_choices: Choices = "likelihood"  # unless `decode.choices` is set
     shares_videos: ClassVar[bool] = False  # whether its splits have videos in common by design
     where_to_get: ClassVar[str] = ""  # for the message about a missing file
 
@@ -39,6 +42,8 @@ class Task(ABC):
         self.file_split: Split = "train" if split == "val" and settings.holdout else split
         self.source = settings.source(split)
         self.name: str = split  # of an evaluation's folder
+        if settings.name:
+            self.name = settings.name if split == "test" else f"{settings.name}-{split}"
 
     @abstractmethod
     def read(self, source: Path) -> Iterable[Dialog]:
@@ -69,6 +74,17 @@ class Task(ABC):
     def options(self, dialog: Dialog) -> tuple[str, ...]:
         """The answers to choose among, if the last question is multiple choice."""
         return ()
+
+    def question(self, dialog: Dialog, media: Media, choices: Choices | None, wants_span: bool = False) -> Question:
+        """The dialog's last turn as a question, with its options if it has any."""
+        options = self.options(dialog)
+        choices = choices or self.usual_choices
+        earlier: tuple[Options, ...] = ()
+        if options and choices != "likelihood":
+            earlier = tuple(self.options(dialog.until(turn)) for turn in range(len(dialog.turns) - 1))
+        return make_question(
+            dialog, media, options=options, choices=choices, earlier_options=earlier, wants_span=wants_span
+        )
 
     def majority_answers(self, dialogs: Sequence[Dialog]) -> dict[str, Any]:
         """The commonest answer to each kind of question, if the benchmark has a majority baseline."""

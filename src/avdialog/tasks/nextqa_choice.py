@@ -10,7 +10,7 @@ from avdialog.errors import UserError
 from avdialog.files.tables import read_table
 from avdialog.files.text import as_text
 from avdialog.scoring.scored import Scored
-from avdialog.tasks.questions import QuestionTask, Reference, as_id
+from avdialog.tasks.questions import QuestionTask, Reference, as_id, read_replies
 
 OPTIONS = ["a0", "a1", "a2", "a3", "a4"]
 PUBLISHED = {"1:9fb9c7eb": {"HGA (2021)": {"Accuracy": 0.4974}}}  # by the references: the validation split's
@@ -48,9 +48,11 @@ class NextQaChoiceTask(QuestionTask):
             )
 
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
-        """An answer that is no option, as in a dry run, counts as the first."""
-        pairs = zip(dialogs, answers, strict=True)
-        return {dialog.turns[-1].id: {"prediction": answer.option or 0} for dialog, answer in pairs}
+        formatted: dict[str, Any] = {}
+        for dialog, answer in zip(dialogs, answers, strict=True):
+            replies = {"replies": answer.replies} if answer.replies else {}
+            formatted[dialog.turns[-1].id] = {"prediction": answer.option, **replies}
+        return formatted
 
     @classmethod
     def read_answers(cls, content: Any, path: Path, references: dict[str, Reference]) -> dict[str, Answer]:
@@ -59,12 +61,8 @@ class NextQaChoiceTask(QuestionTask):
             raise UserError(f'{path}: expected {{"<video>_<qid>": {{"prediction": 4}}}}.')
         answers = {}
         for key, entry in content.items():
-            place = f"{path}, question {key}"
-            number = as_id(entry.get("prediction"), place) if isinstance(entry, dict) else ""
-            if f"a{number}" not in OPTIONS:
-                raise UserError(f'{place}: expected {{"prediction": N}} with N from 0 to 4.')
-            text = references[key].options[int(number)] if key in references else ""
-            answers[key] = Answer(text, option=int(number))
+            options = references[key].options if key in references else ("",) * len(OPTIONS)
+            answers[key] = _read_prediction(entry, options, f"{path}, question {key}")
         return answers
 
     @classmethod
@@ -74,6 +72,18 @@ class NextQaChoiceTask(QuestionTask):
     @classmethod
     def published(cls, scored: Scored, path: Path) -> dict[str, dict[str, float]]:
         return PUBLISHED.get(scored.references, {})
+
+
+def _read_prediction(entry: Any, options: tuple[str, ...], place: str) -> Answer:
+    """A prediction is an option's number, or null where the model's replies chose none."""
+    has_prediction = isinstance(entry, dict) and "prediction" in entry
+    if has_prediction and entry["prediction"] is None:
+        return Answer("", replies=read_replies(entry.get("replies"), options, place))
+    number = as_id(entry["prediction"], place) if has_prediction else ""
+    if f"a{number}" not in OPTIONS:
+        raise UserError(f'{place}: expected {{"prediction": N}} with N from 0 to 4.')
+    replies = read_replies(entry["replies"], options, place) if "replies" in entry else None
+    return Answer(options[int(number)], option=int(number), replies=replies)
 
 
 def question_kind(written: str) -> str:

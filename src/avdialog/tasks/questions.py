@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from avdialog.dialog.answer import Answer
+from avdialog.dialog.choices import count_unparsed
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError, some_of
 from avdialog.files.formats import fingerprint
@@ -40,7 +41,7 @@ class QuestionTask(Task):
     """A benchmark of single questions. A subclass reads its file; by default, answers are `{id: text}`."""
 
     benchmark: ClassVar[str] = "own"  # begins the signature
-    metrics: ClassVar[tuple[str, ...]] = ("Accuracy", "Exact")  # the first is the mean of `value`
+    metrics: tuple[str, ...] = ("Accuracy", "Exact")  # the first is the mean of `value`
     allows_partial: ClassVar[bool] = False  # whether the official script scores a file that leaves questions out
     has_majority_baseline = True
 
@@ -101,7 +102,7 @@ class QuestionTask(Task):
     @classmethod
     def open_scorer(cls, references: References) -> "QuestionScorer":
         references.own_task = not cls.__module__.startswith("avdialog.")
-        return QuestionScorer(cls, references, cls.read_references(references.path))
+        return QuestionScorer(cls, references, cls.read_references(references.path), references.path)
 
 
 def by_id(references: Iterable[Reference], path: Path) -> dict[str, Reference]:
@@ -138,10 +139,13 @@ def right_option(reference: Reference) -> int:
 class QuestionScorer(Scorer):
     """A split's file as references. The majority baseline counts its answers, unless given the training split's."""
 
-    def __init__(self, task: type[QuestionTask], references: References, questions: Iterable[Reference]) -> None:
+    def __init__(
+        self, task: type[QuestionTask], references: References, questions: Iterable[Reference], path: Path
+    ) -> None:
+        """`path` names the file of the questions in messages."""
         self.task = task
         self.references = references
-        self.path = references.path
+        self.path = path
         self.questions = {key: each for key, each in by_id(questions, self.path).items() if each.answer is not None}
         if not self.questions:
             raise UserError(f"{self.path} has no answers to score against. Is it a test file?")
@@ -161,6 +165,7 @@ class QuestionScorer(Scorer):
         items = [_item(question, given[question.id]) for question in asked]
         references = fingerprint(sorted((question.id, [_signed_answer(question)]) for question in asked), 8)
         scored = Scored(self.task.benchmark, items, {}, f"1:{references}", main_metric=self.task.metrics[0])
+        _note_replies(scored, asked, [_as_answer(given[question.id]) for question in asked])
         if missing:
             scored.caveats.append(f"partial:{len(asked)}-of-{len(self.questions)}:not-comparable-with-papers")
         return scored
@@ -190,10 +195,23 @@ class QuestionScorer(Scorer):
         return self.task.value(question, item.answer)
 
 
+def _as_answer(given: str | Answer) -> Answer:
+    return Answer(given) if isinstance(given, str) else given
+
+
+def _note_replies(scored: Scored, questions: Sequence[Reference], answers: Sequence[Answer]) -> None:
+    """Count the replies that choose no option, and say if there is one for each rotation."""
+    if any(answer.replies for answer in answers):
+        scored.extras["replies"] = count_unparsed(answers, [question.options for question in questions])
+    if any(len(answer.replies or ()) > 1 for answer in answers):
+        scored.caveats.append("choices:circular")
+
+
 def _item(question: Reference, given: str | Answer) -> Item:
-    answer = Answer(given) if isinstance(given, str) else given
+    answer = _as_answer(given)
     references = [question.answer or ""]
-    item = Item(question.video, question.id, question.question, answer.text, references, question.kind, question.turn)
+    text = answer.text or " | ".join(answer.replies or ())  # replies that choose nothing are shown as they are
+    item = Item(question.video, question.id, question.question, text, references, question.kind, question.turn)
     return item._replace(option=answer.option)
 
 
@@ -210,6 +228,14 @@ def _majority_answer(question: Reference, majority: dict[str, Any]) -> Answer:
     if answer < len(question.options):
         return Answer(question.options[answer], option=answer)
     return Answer("")
+
+
+def read_replies(value: Any, options: Sequence[str], place: str) -> list[str]:
+    """One reply to a question with options, or a list with one for each of their rotations."""
+    replies = value if isinstance(value, list) else [value]
+    if len(replies) not in (1, len(options)):
+        raise UserError(f"{place} has {len(replies)} replies. Give one, or one for each of {len(options)} rotations.")
+    return [as_text(reply, place) for reply in replies]
 
 
 def entries(content: Any, place: str, *keys: str, name: str = "entry") -> Iterable[tuple[str, dict[str, Any]]]:

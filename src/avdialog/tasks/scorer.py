@@ -20,6 +20,7 @@ class References(BaseModel):
     dstc: int | None = None  # the edition whose rules apply, for references of no known edition
     durations: Path | None = None  # a table of the videos' seconds
     extra_references: Path | None = None  # NExT-QA's second test references
+    dataset: dict[str, Any] | None = None  # the settings that a table is read with, such as its columns
     partial: bool = False  # whether only some of the file's questions were asked
     commonest: dict[str, Any] | None = None  # the majority baseline's answers, as counted in the training split
     training: Path | None = None  # the file to count those in, if they are not given

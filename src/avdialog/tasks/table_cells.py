@@ -34,6 +34,11 @@ def without_nan(value: Any) -> Any:
     return value
 
 
+def is_plain(value: Any) -> bool:
+    """Whether a cell holds one text or number."""
+    return isinstance(value, str | int | float) and not isinstance(value, bool)
+
+
 def question_text(value: Any, place: str) -> str:
     """A question or caption, without markers such as `<video>`."""
     return re.sub(rf"{_MARKER}\n?", "", as_text(value, place)).strip()

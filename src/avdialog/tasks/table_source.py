@@ -9,6 +9,7 @@ from avdialog.files.columns import check_columns, find_column
 from avdialog.files.tables import is_table, read_table, suffixes
 from avdialog.files.text import read_json, refuse_lfs_pointer
 from avdialog.tasks.table_cells import BLANK_SPELLINGS, without_nan
+from avdialog.tasks.table_options import COLUMN_SERIES, LIST_COLUMNS, find_option_columns
 
 # The columns that are taken where the settings name none, in the order that they are tried.
 VIDEO_COLUMNS = [
@@ -17,6 +18,10 @@ VIDEO_COLUMNS = [
 ]
 PICTURE_COLUMNS = ["image", "images", "image_path", "image_name", "image_file", "img", "picture", "photo"]
 MESSAGE_COLUMNS = ["messages", "conversations"]
+QUESTION_COLUMNS = ["question_text", "text"]
+ANSWER_COLUMNS = ["correct_answer", "label"]
+ID_COLUMNS = ["question_id", "qid", "id", "uid", "index", "idx"]
+TYPE_COLUMNS = ["question_type", "task_type", "type", "task", "category"]
 
 # The columns that give a stretch of the video.
 _STRETCH_NAMES = "{} {}_time {}time {}_s {}_sec {}_second {}_seconds {}_frame {}_timestamp video_{} clip_{} time_{}"
@@ -24,6 +29,8 @@ START_COLUMNS = [*_STRETCH_NAMES.replace("{}", "start").split(), "begin", "begin
 END_COLUMNS = [*_STRETCH_NAMES.replace("{}", "end").split(), "stop", "stop_time"]
 
 _USUAL_COLUMNS = [*VIDEO_COLUMNS, *PICTURE_COLUMNS, *MESSAGE_COLUMNS, *START_COLUMNS, *END_COLUMNS]
+_USUAL_COLUMNS += [*QUESTION_COLUMNS, *ANSWER_COLUMNS, *ID_COLUMNS, *TYPE_COLUMNS, *LIST_COLUMNS]
+_USUAL_COLUMNS += [name for series in COLUMN_SERIES for name in series]
 
 Row = dict[str, Any]
 
@@ -34,13 +41,14 @@ class Table(NamedTuple):
     rows: list[Row]
     columns: ColumnSettings
     picture_column: str | None  # for rows that have a picture instead of a video
+    option_columns: list[str]  # one that lists a question's options, or one for each
     stretch_columns: list[str]  # such as `start` and `end`
     is_text: bool  # whether every cell is text, as in CSV, so that a list has to be spelled out
 
 
-def open_table(source: Path, split: Split, settings: DatasetSettings) -> Table:
-    named_columns = [name for _, name in settings.columns if name]
-    wanted = named_columns + _USUAL_COLUMNS
+def open_table(source: Path, split: Split, settings: DatasetSettings, needs_questions: bool = True) -> Table:
+    """Scoring alone needs no questions, as answers can go by id."""
+    wanted = [*_named_columns(settings.columns).values(), *_named_options(settings.columns), *_USUAL_COLUMNS]
     # Text files go through our own readers, which keep 00607 and "None" as they are written.
     if is_table(source):
         rows = _read_text_table(source, wanted)
@@ -55,9 +63,30 @@ def open_table(source: Path, split: Split, settings: DatasetSettings) -> Table:
     picture_column = None
     if settings.columns.video != "":
         picture_column = find_column(header, *PICTURE_COLUMNS)
-    columns = _find_columns(source, header, settings.columns, picture_column, split)
+    columns = _find_columns(source, header, settings.columns, picture_column, split, needs_questions)
+    option_columns = _find_options(source, header, settings.columns, columns)
     stretch_columns = [find_column(header, *START_COLUMNS), find_column(header, *END_COLUMNS)]
-    return Table(rows, columns, picture_column, [name for name in stretch_columns if name], is_table(source))
+    return Table(rows, columns, picture_column, option_columns, list(filter(None, stretch_columns)), is_table(source))
+
+
+def _named_columns(columns: ColumnSettings) -> dict[str, str]:
+    """The settings that name one column each."""
+    return {setting: name for setting, name in columns if name and setting != "options"}
+
+
+def _named_options(columns: ColumnSettings) -> list[str]:
+    if not columns.options:
+        return []
+    return [columns.options] if isinstance(columns.options, str) else list(columns.options)
+
+
+def _find_options(source: Path, header: list[str], named: ColumnSettings, found: ColumnSettings) -> list[str]:
+    if named.options is None:
+        taken = _named_columns(found).values()  # columns Q and A may be a question and its answer
+        return find_option_columns([name for name in header if name not in taken])
+    names = _named_options(named)
+    check_columns(source, header, names, " Name yours with dataset.columns.options.")
+    return [find_column(header, name) or name for name in names]
 
 
 def _header_of(rows: list[Row]) -> list[str]:
@@ -69,26 +98,42 @@ def _header_of(rows: list[Row]) -> list[str]:
 
 
 def _find_columns(
-    source: Path, header: list[str], named: ColumnSettings, picture_column: str | None, split: Split
+    source: Path,
+    header: list[str],
+    named: ColumnSettings,
+    picture_column: str | None,
+    split: Split,
+    needs_questions: bool,
 ) -> ColumnSettings:
     """The settings with each column as the header spells it. Those left open are found by their usual names."""
-    found = {}
-    for setting, name in named:
-        if name:
-            found[setting] = find_column(header, name)
+    found = {setting: find_column(header, name) for setting, name in _named_columns(named).items()}
     if named.video is None:
         found["video"] = find_column(header, *VIDEO_COLUMNS) or picture_column
     if named.dialog == "video" and not found["dialog"]:
         found["dialog"] = found.get("video")
     if not named.messages and not found.get("question"):
         found["messages"] = find_column(header, *MESSAGE_COLUMNS)
+    others = [name for name in header if name not in found.values()]
+    usual = {"id": ID_COLUMNS, "type": TYPE_COLUMNS}
+    if not found.get("messages"):
+        usual |= {"question": QUESTION_COLUMNS, "answer": ANSWER_COLUMNS}
+    for setting, names in usual.items():
+        is_default = getattr(named, setting) == ColumnSettings.model_fields[setting].default
+        if is_default and not found.get(setting):
+            found[setting] = find_column(others, *names)
 
     optional = []
     if named.messages or found.get("messages"):
         optional = ["question", "answer"]
     elif split == "test":
         optional = ["answer"]
-    lacking = {setting: name for setting, name in named if name and not found[setting] and setting not in optional}
+    if not needs_questions:
+        optional.append("question")
+    lacking = {
+        setting: name
+        for setting, name in _named_columns(named).items()
+        if not found[setting] and setting not in optional
+    }
     settings_to_give = " and ".join(f"dataset.columns.{setting}" for setting in lacking)
     check_columns(source, header, list(lacking.values()), f" Name yours with {settings_to_give}.")
     return named.model_copy(update={setting: column for setting, column in found.items() if column})

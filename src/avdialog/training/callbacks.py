@@ -6,6 +6,7 @@ import math
 from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import PluginSettings, Settings
 from avdialog.data.arrays import row_indices
+from avdialog.dialog.choices import answer_from
 from avdialog.errors import UserError, suggestion
 from avdialog.files.atomic import write_text
 from avdialog.inference.readers.streams import questions_of
@@ -82,7 +83,8 @@ class SampleAnswers(Callback):
         metrics["samples"] = []
         for index, answer in zip(chosen, answers, strict=True):
             turn = asked.dialogs[index].turns[-1]
-            metrics["samples"].append({"question": turn.question, "answer": answer.text, "reference": turn.answer})
+            shown = answer_from(asked.questions[index], [answer]).text or answer.text
+            metrics["samples"].append({"question": turn.question, "answer": shown, "reference": turn.answer})
 
 
 class Checkpointer(Callback):

@@ -56,11 +56,17 @@ class TrainingData(NamedTuple):
 
     def plan(self, sampler: StepSampler) -> str:
         """A fingerprint of the training examples and the number of steps."""
-        checksums = [dataset.store.manifest["checksums"] for dataset in self.training]
+        checksums = [_checksums(dataset) for dataset in self.training]
         return fingerprint([checksums, len(sampler), sampler.effective_batch])
 
     def validation_fingerprint(self) -> str:
-        return fingerprint({name: dataset.store.manifest["checksums"] for name, dataset in self.validation.items()})
+        return fingerprint({name: _checksums(dataset) for name, dataset in self.validation.items()})
+
+
+def _checksums(dataset: DialogDataset) -> dict[str, Any]:
+    checksums = dataset.store.manifest["checksums"]
+    options = dataset.lettered_options()
+    return checksums | {"options": fingerprint(options)} if options else checksums
 
 
 class TrainingSources:

@@ -24,7 +24,7 @@ class BackboneAnswerer(Answerer):
         self.settings = choice.settings
         self.identity = pretrained_identity(choice)
         self.as_backbone = _as_backbone(choice)
-        self.reader = FileReader(self.as_backbone, choice.videos)
+        self.reader = FileReader(self.as_backbone, choice.videos, has_likelihood=True)
 
     @classmethod
     def accepts(cls, choice: ModelChoice) -> bool:

@@ -18,7 +18,6 @@ from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.inference.answerers.base import Answerer, ModelChoice, pretrained_identity
 from avdialog.inference.generator import Listener
 from avdialog.inference.readers.files import FileReader
-from avdialog.models.build import families
 from avdialog.runtime.devices import best_device
 
 
@@ -52,8 +51,6 @@ class LibraryAnswerer(Answerer):
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         answers = []
         for index, question in enumerate(questions):
-            if question.options:
-                raise UserError(f"To choose among options, a model must be of these types: {', '.join(families())}.")
             answers.append(self._generate(question))
             if listener:
                 listener({index: answers[-1]})

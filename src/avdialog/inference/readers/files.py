@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from avdialog.config.settings import Hearing, Settings
+from avdialog.config.settings import Choices, Hearing, Settings
 from avdialog.data.preprocess import Source
 from avdialog.dialog.media import Media
-from avdialog.dialog.question import make_question
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.extract.extraction import Extraction
@@ -39,9 +38,12 @@ class Clip(NamedTuple):
 class FileReader(Reader):
     """A pretrained model's reader. A split's videos are in the folder `videos`."""
 
-    def __init__(self, settings: Settings, videos: Path | None, can_hear: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, videos: Path | None, can_hear: bool = False, has_likelihood: bool = False
+    ) -> None:
         self.settings = settings
         self.videos = videos or Path()
+        self.choices = _choices(settings, has_likelihood)
         self.hearing = _hearing(settings, can_hear)
         self.sound = lru_cache(KEPT_VIDEOS)(self._sound)
         self.frames = lru_cache(KEPT_VIDEOS)(self._frames)
@@ -64,7 +66,7 @@ class FileReader(Reader):
         questions = []
         for dialog in dialogs:
             clip = clips[dialog.video]
-            questions.append(make_question(dialog, FileMedia(self, clip, clip), source.task.options(dialog)))
+            questions.append(source.task.question(dialog, FileMedia(self, clip, clip), self.choices))
         content = [
             (question.dialog, question.options, clips[question.dialog.video].fingerprint) for question in questions
         ]
@@ -118,6 +120,16 @@ class FileReader(Reader):
             return ""
         _, record = self.extraction.extract(TRANSCRIPT, VideoFile(clip.path))
         return record.text or ""
+
+
+def _choices(settings: Settings, has_likelihood: bool) -> Choices | None:
+    """How the model chooses among options; None leaves that to the benchmark."""
+    wanted = settings.decode.choices
+    if has_likelihood:
+        return wanted
+    if wanted == "likelihood":
+        raise UserError("This model gives no likelihoods, so decode.choices must be letter or circular.")
+    return wanted or "letter"
 
 
 def _hearing(settings: Settings, can_hear: bool) -> Hearing:

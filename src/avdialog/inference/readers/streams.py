@@ -15,7 +15,6 @@ from avdialog.data.features import Features, Problems, keep_rows, with_transcrip
 from avdialog.data.preprocess import Source
 from avdialog.data.stream_media import StreamMedia, make_timeline
 from avdialog.dialog.media import Timeline
-from avdialog.dialog.question import make_question
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.extract.extraction import Extraction
@@ -145,7 +144,7 @@ def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
     questions = []
     for dialog in dialogs:
         media = dataset.store.media(dialog.video, timelines.get(dialog.video))
-        questions.append(make_question(dialog, media, dataset.task.options(dialog), wants_spans))
+        questions.append(dataset.task.question(dialog, media, settings.decode.choices, wants_spans))
     return QuestionSet(questions, dialogs, dataset)
 
 

@@ -1,0 +1,75 @@
+"""Multiple choice by letter: what a model is asked, and the answer that its replies amount to."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Options, Question
+from avdialog.errors import UserError
+from avdialog.scoring.replies import LETTERS, chosen_option, parse_rotations, rotated
+
+ASK_FOR_A_LETTER = "Reply with the letter of the right option."
+
+
+def with_options(question: str, options: Options) -> str:
+    """The question, a line for each option, and what to reply."""
+    if len(options) > len(LETTERS):
+        raise UserError(f"{question!r} has {len(options)} options, and there are {len(LETTERS)} letters")
+    lines = [f"{letter}. {option}" for letter, option in zip(LETTERS, options, strict=False)]
+    return "\n".join([question, *lines, ASK_FOR_A_LETTER])
+
+
+def letter_of(answer: str, options: Options) -> str:
+    if answer not in options:
+        raise UserError(f"the answer {answer!r} is none of its question's options")
+    return LETTERS[options.index(answer)]
+
+
+def shuffled(question: Question, rng: np.random.Generator) -> Question:
+    """The question with its options, and those of its history, in a random order."""
+
+    def shuffle(options: Options) -> Options:
+        return tuple(options[index] for index in rng.permutation(len(options)))
+
+    return replace(
+        question, options=shuffle(question.options), earlier_options=tuple(map(shuffle, question.earlier_options))
+    )
+
+
+def rotations(question: Question) -> list[Question]:
+    """What the model is asked: the question, or by the circular protocol, each rotation of its options."""
+    if not question.options or question.choices != "circular":
+        return [question]
+    return [replace(question, options=rotated(question.options, by)) for by in range(len(question.options))]
+
+
+def answer_from(question: Question, replies: Sequence[Answer]) -> Answer:
+    """The answer that the replies to a question's `rotations` amount to."""
+    if not question.is_lettered:
+        return replies[0]
+    tokens: Counter[str] = Counter()
+    for reply in replies:
+        tokens.update(reply.tokens)
+    return parse_replies([reply.text for reply in replies], question.options).changed(
+        span=replies[0].span,
+        truncated=any(reply.truncated for reply in replies),
+        tokens=dict(tokens) or None,
+        refused=any(reply.refused for reply in replies),
+        failure=max(reply.failure for reply in replies),
+    )
+
+
+def parse_replies(replies: list[str], options: Options) -> Answer:
+    option = chosen_option(replies, options)
+    return Answer("" if option is None else options[option], option=option, replies=replies)
+
+
+def count_unparsed(answers: Sequence[Answer], options: Sequence[Options]) -> dict[str, float]:
+    """How many replies there are in the answers to questions with these options, and how many choose nothing."""
+    parsed = []
+    for answer, its_options in zip(answers, options, strict=True):
+        parsed += parse_rotations(answer.replies or [], its_options)
+    return {"total": len(parsed), "unparsed": parsed.count(None)}

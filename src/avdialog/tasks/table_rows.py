@@ -1,0 +1,338 @@
+"""A table's rows as dialogs."""
+
+import logging
+import re
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from avdialog.config.settings import DatasetSettings, Split
+from avdialog.dialog.question import Options
+from avdialog.dialog.turns import Dialog, Turn
+from avdialog.errors import UserError, some_of
+from avdialog.files.text import as_text
+from avdialog.files.videos import (
+    are_different_files,
+    is_file_name,
+    is_on_disk,
+    is_picture,
+    name_clash,
+    video_key,
+    video_name,
+)
+from avdialog.tasks.base import names_a_video
+from avdialog.tasks.questions import as_id
+from avdialog.tasks.table_cells import answer_text, as_list, is_plain, parse_container, question_text
+from avdialog.tasks.table_chat import Chat, read_chat
+from avdialog.tasks.table_options import read_options, right_options
+from avdialog.tasks.table_source import Row, Table
+
+log = logging.getLogger(__name__)
+
+_LOOKS_LIKE_A_LIST = re.compile(r"""\[\s*(['"]|-?[\d.]+[, ])""")
+
+
+class RowFacts(NamedTuple):
+    """What a row says of its question that a `Turn` has no place for."""
+
+    answers: list[str]  # all its references
+    kind: str = ""
+    options: Options = ()
+    option: int | None = None  # the right one's number
+
+
+class RowReader:
+    """One pass over a table's rows, which makes its dialogs and keeps what a dialog has no place for."""
+
+    def __init__(self, table: Table, source: Path, split: Split, settings: DatasetSettings, with_ids: bool) -> None:
+        """A turn gets its row's id if it has `facts` to be found by, or else only `with_ids`."""
+        self.settings = settings
+        self.with_ids = with_ids
+        self.table = table
+        self.columns = table.columns
+        self.source = source
+        self.split = split
+        self.video_files: dict[str, str] = {}  # by the video's key
+        self.facts: dict[str, RowFacts] = {}  # by the turn's id
+        self._stretches: dict[str, set[tuple[Any, ...]]] = defaultdict(set)  # by the video's key
+        self._stretch_columns = dict.fromkeys(table.stretch_columns)
+        self._doubts: dict[str, list[str]] = defaultdict(list)  # each warning's rows
+
+    def read_all(self) -> list[Dialog]:
+        rows = dict(enumerate(self.table.rows, 1))
+        read = {number: self._dialog(row, number) for number, row in rows.items()}
+        facts = {number: self._facts(rows[number], number, answers) for number, (_, answers) in read.items()}
+        facts = self._with_right_options(facts)
+        ids = self._ids()
+
+        dialogs: dict[str | int, Dialog] = {}
+        unanswered = []
+        for number, row in rows.items():
+            dialog = self._with_facts(read[number][0], facts[number], ids[number - 1])
+            if dialog.turns[-1].answer is None:
+                unanswered.append(f"row {number} ({dialog.video})")
+            key = self._dialog_key(row, number, dialog.video)
+            if key in dialogs:
+                dialog = self._joined(dialogs[key], dialog, number)
+            dialogs[key] = dialog
+
+        if self.split == "test" and 0 < len(unanswered) < len(self.table.rows):
+            log.warning("%s has no answer in %s.", self.source, some_of(unanswered))
+        for doubt, places in self._doubts.items():
+            log.warning("%s, %s: %s.", self.source, some_of(places), doubt)
+        self._warn_of_stretches()
+        return list(dialogs.values())
+
+    def _place(self, number: int, column: str | None = None) -> str:
+        place = f"{self.source}, row {number}"
+        return f"{place}: {column}" if column else place
+
+    def _doubt(self, number: int, doubt: str) -> None:
+        self._doubts[doubt].append(f"row {number}")
+
+    def _ids(self) -> list[str]:
+        """Each row's id, or else its number from 0."""
+        numbers = [str(number) for number in range(len(self.table.rows))]
+        column = self.columns.id
+        if not column:
+            return numbers
+        cells = [row.get(column) for row in self.table.rows]
+        ids = [
+            as_id(cell, self._place(number, column)) if is_plain(cell) else "" for number, cell in enumerate(cells, 1)
+        ]
+        if "" not in ids and len(set(ids)) == len(ids):
+            return ids
+        problem = f"{self.source}: some ids in {column} are blank or repeated"
+        if self.settings.columns.id:
+            raise UserError(f'{problem}. To number the rows from 0 instead, set dataset.columns.id="".')
+        if self.split != "train" and (self.with_ids or self.table.option_columns):
+            log.warning("%s, so answers go by the rows' numbers, from 0.", problem)
+        return numbers
+
+    def _facts(self, row: Row, number: int, answers: list[str]) -> RowFacts:
+        cell = _cell(row, self.columns.type)
+        parts = cell if isinstance(cell, list) else [cell]
+        kind = "/".join(
+            as_text(part, self._place(number, self.columns.type)).strip() for part in parts if is_plain(part)
+        )
+        columns = self.table.option_columns
+        if not columns:
+            return RowFacts(answers, kind)
+        options = read_options([row.get(column) for column in columns], self._place(number, ", ".join(columns)))
+        if options and len(answers) > 1:
+            raise UserError(f"{self._place(number)} has several right options, and a question can have one.")
+        return RowFacts(answers, kind, options)
+
+    def _with_right_options(self, facts: dict[int, RowFacts]) -> dict[int, RowFacts]:
+        """The facts with each right option's text as the answer, whether the table gives that, a letter or a number."""
+        answered = {
+            number: (each.answers[0], each.options) for number, each in facts.items() if each.options and each.answers
+        }
+        resolved = dict(facts)
+        for number, option in right_options(answered, self.settings.answer_style, self.source).items():
+            resolved[number] = facts[number]._replace(answers=[facts[number].options[option]], option=option)
+        return resolved
+
+    def _with_facts(self, dialog: Dialog, facts: RowFacts, row_id: str) -> Dialog:
+        if not (self.with_ids or facts.options or facts.kind or len(facts.answers) > 1):
+            return dialog
+        self.facts[row_id] = facts
+        *history, turn = dialog.turns
+        answer = facts.answers[0] if facts.answers else turn.answer
+        return replace(dialog, turns=(*history, Turn(turn.question, answer, row_id)))
+
+    def _dialog(self, row: Row, number: int) -> tuple[Dialog, list[str]]:
+        """The row's dialog, and all references of its last turn."""
+        place = self._place(number)
+        chat = Chat()
+        if self.columns.messages:
+            chat = read_chat(as_list(row.get(self.columns.messages), place), place)
+            turns = chat.turns
+            answers = [turns[-1].answer] if turns[-1].answer else []
+            first_asked = len(turns) - 1 if self.split == "test" else 0
+        else:
+            rounds = as_list(_cell(row, self.columns.history), place)
+            turns = [_earlier_turn(entry, place) for entry in rounds]
+            question = self._text(row, self.columns.question, number)
+            answers = self._answers(_cell(row, self.columns.answer), number)
+            no_answer = None if self.split == "test" else ""
+            turns.append(Turn(question, answers[0] if answers else no_answer))
+            first_asked = len(rounds)
+        caption = self._text(row, self.columns.caption, number)
+
+        file = self._file(row, chat, number)
+        video = f"row{number}"  # stands in where the table has no videos
+        if file:
+            file = self.settings.video_pattern.replace("{video}", file)
+            video = video_name(file)
+            self._note_file(file, place)
+            self._note_stretch(video, row, chat)
+        return Dialog(video, tuple(turns), caption or chat.system, first_asked=first_asked), answers
+
+    def _text(self, row: Row, column: str | None, number: int) -> str:
+        """The question or the caption."""
+        text = question_text(_cell(row, column), self._place(number, column))
+        self._check_is_text(text, column, number)
+        return text
+
+    def _check_is_text(self, text: str, column: str | None, number: int) -> None:
+        """Warn of text that a data frame may have meant as something else."""
+        if _LOOKS_LIKE_A_LIST.match(text):
+            self._doubt(number, f"the cell in {column} looks like a list, but is read as one text")
+        if text == "nan" and self.table.is_text:
+            self._doubt(number, f'"nan" in {column} is read as text; for a blank, leave the cell empty')
+
+    def _answers(self, cell: Any, number: int) -> list[str]:
+        """The references in a cell: none if it is blank, and several if it is a list."""
+        if isinstance(cell, str) and self.table.is_text:
+            cell = _list_of_texts(cell)
+        if isinstance(cell, str):
+            self._check_is_text(cell, self.columns.answer, number)
+        values = cell if isinstance(cell, list) else [cell]
+        answers = [answer_text(value, self._place(number, self.columns.answer)) for value in values]
+        return [answer for answer in answers if answer]
+
+    def _file(self, row: Row, chat: Chat, number: int) -> str:
+        """The row's video as it is written, or else its picture. Empty if the table has neither."""
+        if self.columns.video == "":
+            return ""
+        video_place = self._place(number, self.columns.video or "the video")
+        picture_place = self._place(number, self.table.picture_column or "the picture")
+        videos = _files_in(_cell(row, self.columns.video), video_place) or _files_in(chat.videos, video_place)
+        pictures = _files_in(_cell(row, self.table.picture_column), picture_place)
+        pictures = pictures or _files_in(chat.pictures, picture_place)
+
+        if videos and any(video_key(picture) != video_key(videos[0]) for picture in pictures):
+            self._doubt(number, "there is both a video and a picture, and only the video is used")
+        files = videos or pictures
+        if len(files) > 1:
+            raise _several_files_error(files, video_place if videos else picture_place)
+        if files:
+            return files[0]
+        if self.columns.video:
+            raise UserError(
+                f"{video_place} is empty. Each row needs a video or a picture; "
+                'if the table has none at all, set dataset.columns.video="".'
+            )
+        return ""
+
+    def _note_file(self, file: str, place: str) -> None:
+        """Remember which file a name stands for, and refuse a second one."""
+        if not is_file_name(file):
+            return
+        if is_on_disk(self.source.parent / file):  # its path may start at the table's folder
+            file = str(self.source.parent / file)
+        first = self.video_files.setdefault(video_key(file), file)
+        if are_different_files(first, file, same_root=True):
+            raise UserError(f"{place}: {name_clash(file, first)}")
+
+    def _note_stretch(self, video: str, row: Row, chat: Chat) -> None:
+        self._stretch_columns |= dict.fromkeys(chat.stretch)
+        times = [row.get(column) for column in self.table.stretch_columns] + list(chat.stretch.values())
+        self._stretches[video_key(video)].add(tuple(_comparable_time(time) for time in times))
+
+    def _warn_of_stretches(self) -> None:
+        """One stretch for each video means that the clips are cut already. Several cannot be."""
+        keys = [key for key, stretches in self._stretches.items() if len(stretches) > 1]
+        if keys:
+            log.warning(
+                "%s: %d videos have several stretches in %s (%s). They are not cut, so each row gets the whole video. "
+                "Cut each stretch into a file of its own, and name that.",
+                self.source,
+                len(keys),
+                " and ".join(self._stretch_columns),
+                some_of(self.video_files.get(key, key or "0") for key in keys),
+            )
+
+    def _dialog_key(self, row: Row, number: int, video: str) -> str | int:
+        """What the rows of one dialog have in common. A row's number is a key that no other has."""
+        column = self.columns.dialog
+        if column is None:
+            return number
+        if column == self.columns.video:
+            return video_key(video)
+        return as_text(row.get(column), self._place(number, column)).strip() or number
+
+    def _joined(self, earlier: Dialog, later: Dialog, number: int) -> Dialog:
+        """The earlier dialog, continued by one more row."""
+        place = self._place(number)
+        if names_a_video(later.video) and video_key(later.video) != video_key(earlier.video):
+            raise UserError(f"{place} is about {later.video}, but its dialog began about {earlier.video}.")
+        history = later.turns[:-1]
+        if self.columns.messages:
+            new_turns = later.turns[_count_repeated(earlier.turns, history) :]
+        else:
+            new_turns = later.turns[-1:]
+            if not {turn.question for turn in history} <= {turn.question for turn in earlier.turns}:
+                self._doubt(number, "the history differs from the dialog's earlier rows, which are used in its place")
+        return replace(earlier, turns=earlier.turns + new_turns, caption=earlier.caption or later.caption)
+
+
+def _cell(row: Row, column: str | None) -> Any:
+    return row.get(column) if column else None
+
+
+def _list_of_texts(cell: str) -> list[Any] | str:
+    """The list that a cell spells, or else the cell. A list of numbers, such as a time span, may be one answer."""
+    items = parse_container(cell)
+    if isinstance(items, list):
+        has_text = any(isinstance(item, str) for item in items)
+        is_blank = all(item is None for item in items)
+        if has_text or is_blank:
+            return items
+    return cell
+
+
+def _earlier_turn(entry: Any, place: str) -> Turn:
+    if isinstance(entry, dict) and {"question", "answer"} <= entry.keys():
+        entry = [entry["question"], entry["answer"]]
+    if not isinstance(entry, list) or len(entry) != 2:
+        raise UserError(f"{place}: a round of history must be [question, answer], or an object with those keys.")
+    question, answer = entry
+    if isinstance(answer, list):  # of several references, the first was said
+        answer = answer[0] if answer else None
+    return Turn(question_text(question, place), answer_text(answer, place))
+
+
+def _count_repeated(earlier: tuple[Turn, ...], history: tuple[Turn, ...]) -> int:
+    """How many of the history's first turns repeat the end of the earlier ones."""
+    for count in range(min(len(earlier), len(history)), 0, -1):
+        pairs = zip(earlier[-count:], history[:count], strict=True)
+        if all(old.question == new.question and old.answer in (new.answer, None) for old, new in pairs):
+            return count
+    return 0
+
+
+def _files_in(cell: Any, place: str) -> list[str]:
+    """The different names or paths in a cell: one, a list of them, or a Hugging Face dataset's `Video` or `Image`."""
+    if isinstance(cell, str):
+        parsed = parse_container(cell)
+        if parsed is not None:
+            cell = parsed
+    if isinstance(cell, dict):
+        cell = cell.get("path") or cell.get("url")
+    if not isinstance(cell, list):
+        file = as_text(cell, place).strip()
+        return [file] if file else []
+    files = []
+    for item in cell:
+        files += _files_in(item, place)
+    return list(dict.fromkeys(files))
+
+
+def _several_files_error(files: list[str], place: str) -> UserError:
+    if all(is_picture(file) for file in files):
+        return UserError(
+            f"{place} is a list of frames or pictures ({some_of(files, 3)}), and a dialog is about one file. "
+            "Make a video of them, and name that."
+        )
+    return UserError(f"{place} names {len(files)} videos, and a dialog is about one.")
+
+
+def _comparable_time(cell: Any) -> float | str:
+    """A start or end, so that 3 equals 3.0. Text such as 0:03 stays text."""
+    text = "" if cell is None else str(cell).strip()
+    if re.fullmatch(r"\d+(\.\d*)?", text):
+        return float(text)
+    return text
