@@ -39,7 +39,7 @@ gpu-check: .venv/.core
 	touch $@
 
 .venv/.extras: .venv/.core
-	$(INSTALL) ".[meteor,datasets,lora,video,app,dev]"
+	$(INSTALL) ".[meteor,datasets,lora,video,app,served,dev]"
 	touch $@
 
 .venv/.nltk: .venv/.extras tests/install_nltk_data.py

@@ -63,6 +63,10 @@ def add_scoring(parser: ArgumentParser, required: bool = True) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, on the official scale")
 
 
+def add_benchmark(parser: ArgumentParser) -> None:
+    parser.add_argument("--benchmark", metavar="PRESET", help="take `dataset` from this preset, such as daily_omni")
+
+
 def add_bootstrap(parser: ArgumentParser) -> None:
     parser.add_argument("--dstc", type=int, choices=[7, 8, 10], help="the edition's rules, for references of your own")
     parser.add_argument("--seed", type=_seed, default=0, help="seeds the bootstrap (default: 0)")
@@ -70,6 +74,9 @@ def add_bootstrap(parser: ArgumentParser) -> None:
 
 def add_own_scoring(parser: ArgumentParser) -> None:
     parser.add_argument("--task", metavar="PATH", help="the dotted path of your own task, which the references are of")
+    add_benchmark(parser)
+    parser.add_argument("--column", action="append", default=[], metavar="WHAT=NAME", help="as dataset.columns.WHAT")
+    parser.add_argument("--answer-style", metavar="STYLE", help="as dataset.answer_style")
     parser.add_argument("--own-metric", action="append", default=[], metavar="NAME=PATH", help="a metric of your own")
     parser.add_argument(
         "--floor-from", type=user_path, metavar="FILE", help="the training split, for the majority baseline"
@@ -86,7 +93,22 @@ def chosen_references(args: Namespace) -> "References":
         durations=args.durations,
         extra_references=args.extra_references,
         training=args.floor_from,
+        dataset=_table_settings(args),
     )
+
+
+def _table_settings(args: Namespace) -> dict[str, Any] | None:
+    """How to read a table of references, if any flag says so."""
+    from avdialog.config.load import change_settings, from_layers, load_settings
+    from avdialog.tasks.table import how_to_read
+
+    overrides = [f"dataset.columns.{column}" for column in args.column]
+    if args.answer_style:
+        overrides.append(f"dataset.answer_style={args.answer_style}")
+    if not (overrides or args.benchmark):
+        return None
+    settings = load_settings(args.benchmark) if args.benchmark else from_layers([])
+    return how_to_read(change_settings(settings, overrides).dataset)
 
 
 def chosen_metrics(args: Namespace) -> list["Metric"]:
@@ -131,6 +153,7 @@ def add_run(parser: ArgumentParser) -> None:
         help="a folder or a Hugging Face name (default: the only run in models/)",
     )
     choice.add_argument("--pretrained", metavar="NAME", help="a video-language model, in place of a run")
+    parser.add_argument("--url", default="", help="a server of OpenAI's chat protocol that has the --pretrained model")
     parser.add_argument("--checkpoint", metavar="NAME", help="best (the default), last, average or epoch-N")
     add_trust(parser)
 
@@ -150,21 +173,26 @@ def chosen_run(args: Namespace) -> "Run":
 
 def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "ModelChoice":
     """The run or the pretrained model that the flags name, with its settings."""
-    from avdialog.config.load import change_settings, load_settings
+    from avdialog.config.load import change_settings, load_settings, with_benchmark
 
+    if args.url and not args.pretrained:
+        raise UserError("--url needs the served model's name, as --pretrained NAME.")
     if args.pretrained:
         for flag in ("checkpoint", "features", "transcribe", "picture"):
             if getattr(args, flag, None):
                 raise UserError(f"--{flag} is for a trained run, and cannot go with --pretrained.")
         run = None
-        settings = load_settings("pretrained", overrides)
+        settings = load_settings("pretrained")
     else:
         run = chosen_run(args)
-        settings = change_settings(run.settings, overrides)
+        settings = run.settings
+    if getattr(args, "benchmark", None):
+        settings = with_benchmark(settings, args.benchmark)
+    settings = change_settings(settings, overrides)
 
     from avdialog.inference.answerers.base import ModelChoice  # only now, as it takes seconds to import
 
-    return ModelChoice(settings, run, args.checkpoint, name=args.pretrained or "", **options)
+    return ModelChoice(settings, run, args.checkpoint, name=args.pretrained or "", url=args.url, **options)
 
 
 def add_assistant(parser: ArgumentParser) -> None:

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from avdialog.cli.arguments import (
+    add_benchmark,
     add_bootstrap,
     add_format,
     add_overrides,
@@ -27,6 +28,7 @@ from avdialog.errors import UserError
 def evaluate_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
     parser.add_argument("--videos", type=user_path, metavar="DIR", help="the video files, for --pretrained")
+    add_benchmark(parser)
     parser.add_argument("--dstc", type=int, choices=[7, 8, 10], help="the test set (default: the run's)")
     parser.add_argument("--split", choices=["test", "val"], default="test", help="default: test")
     parser.add_argument("--out", type=user_path, metavar="DIR", help="default: a folder in the run")
@@ -89,7 +91,9 @@ def report_command(args: Namespace) -> None:
 
 
 def score_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("answers", type=user_path, metavar="ANSWERS", help="answers in the official format")
+    parser.add_argument(
+        "answers", type=user_path, metavar="ANSWERS", help="in the official format, or for a table by id"
+    )
     add_scoring(parser)
     add_own_scoring(parser)
     add_bootstrap(parser)
@@ -134,8 +138,8 @@ def compare_command(args: Namespace) -> None:
     """
     from avdialog.report.comparison import compare, name_systems
 
-    if (args.task or args.floor_from) and not args.references:
-        raise UserError("--task and --floor-from go with --references.")
+    if not args.references and any([args.task, args.floor_from, args.benchmark, args.column, args.answer_style]):
+        raise UserError("--task and --floor-from go with --references, as do the flags that say how to read a table.")
     comparison = compare(
         name_systems(args.answers, named_systems(args)),
         chosen_references(args) if args.references else None,

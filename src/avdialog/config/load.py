@@ -28,6 +28,16 @@ def change_settings(settings: Settings, overrides: Sequence[str]) -> Settings:
     return _with_overrides([Layer("the run", settings.model_dump(mode="json"))], overrides)
 
 
+def with_benchmark(settings: Settings, preset: str) -> Settings:
+    """The settings with another preset's dataset. Where the features are, and which there are, stays as it was."""
+    layers = preset_layers(preset)
+    if not any("dataset" in layer.values for layer in layers):
+        raise UserError(f"The preset {preset} names no dataset, so it is no benchmark.")
+    kept = {name: getattr(settings.dataset, name) for name in ("features", "streams", "transcripts")}
+    dataset = from_layers(layers).dataset.model_copy(update=kept | {"name": preset})
+    return settings.model_copy(update={"dataset": dataset})
+
+
 def from_layers(layers: list[Layer], overrides: Sequence[str] = ()) -> Settings:
     """Settings from layers and overrides. They start with AVSD's four streams, which published presets never list."""
     return _with_overrides([Layer("the defaults", {"streams": AVSD_STREAMS}), *layers], overrides)

@@ -3,9 +3,11 @@
 import logging
 import os
 import shutil
+from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from avdialog.config.settings import Settings, Split
 from avdialog.data.preprocess import Source
@@ -29,6 +31,7 @@ from avdialog.inference.answerers import open_answerer
 from avdialog.inference.answerers.base import Answerer, Identity, ModelChoice
 from avdialog.inference.training_answers import training_split
 from avdialog.report.html import write_report
+from avdialog.report.results import reply_notes
 from avdialog.runs.evaluations import Asked, Details, Evaluation, StoredScores
 from avdialog.runs.run import Run
 from avdialog.runtime.devices import start_accelerator
@@ -80,6 +83,13 @@ def evaluate_model(
     return evaluation or Evaluation(out, None)
 
 
+class BlindAnswers(NamedTuple):
+    """The answers of one blind test."""
+
+    input: str | None  # the one input that it changed; None for several
+    answers: list[Answer]
+
+
 class Job:
     """One model on one split. Making it checks all that can be checked before the model is loaded."""
 
@@ -90,9 +100,7 @@ class Job:
         source = Source(self.settings, split)
         self.task = source.task
         self.asked = answerer.reader.split(source)
-        self.scorer = SplitScorer(self.task, self.asked.dialogs, self.settings.metrics)
-        if self.scorer.scorer and self.task.has_majority_baseline:
-            self.scorer.scorer.references.commonest = _majority_answers(self.identity, self.task)
+        self.scorer = self._scorer()
         matched = self.scorer.dry_run()
         self.changes = changed_settings(self.identity, self.settings, self.task, bool(matched and matched.official))
         self.traced = _questions_to_trace(self.asked.questions, pictured)
@@ -114,47 +122,96 @@ class Job:
 
     def run(self, out: Path, blind: bool, meteor: bool) -> Evaluation | None:
         """Answer, score and write. Every process answers, and only the first gets a result."""
-        answerer = self.answerer
         accelerator = start_accelerator(self.settings.cpu)
-        answerer.load()
+        self.answerer.load()
         partial = out / f"{PARTIAL}{self.id}"
-        answers = answer_all(answerer.answer, self.asked.questions, accelerator, partial / "all")
-        blind_answers = {}
-        blind_inputs = {}
+        answers = answer_all(self.answerer.answer, self.asked.questions, accelerator, partial / "all")
+        self._check_answered(answers)
+        tests = {}
         for test in blind_tests(self.asked.questions, self.settings) if blind else ():
             kept_in = partial / fingerprint(test.name)
-            title = f"With {test.name}"
-            blind_answers[test.name] = answer_all(answerer.answer, test.questions, accelerator, kept_in, title)
-            blind_inputs[test.name] = test.input
-        losses = answerer.losses(self.asked, accelerator) if self.task.split == "val" else {}
+            its_answers = answer_all(self.answerer.answer, test.questions, accelerator, kept_in, f"With {test.name}")
+            self._check_answered(its_answers)
+            tests[test.name] = BlindAnswers(test.input, its_answers)
+        losses = self.answerer.losses(self.asked, accelerator) if self.task.split == "val" else {}
         if not accelerator.is_main_process:
             return None
 
+        evaluation = self._record(out, answers, tests, losses, meteor)
+        has_other_tests = len(list(partial.glob("*"))) > 1
+        if not any(answer.failure for answer in _all_of(answers, tests)):  # or the next try asks for just those
+            # Partial results of interrupted blind tests wait for the next --blind.
+            shutil.rmtree(partial / "all" if has_other_tests and not blind else partial, ignore_errors=True)
+        return evaluation
+
+    def _check_answered(self, answers: list[Answer]) -> None:
+        """An answer that could not be had is never scored as wrong."""
+        failures = [answer.failure for answer in answers if answer.failure]
+        if not failures:
+            return
+        problem = f"{len(failures)} of {len(answers)} questions got no answer: {failures[0]}."
+        if not self.settings.pretrained.skip_unanswered or len(failures) == len(answers):
+            raise UserError(
+                f"{problem} The other answers are kept, and the same command asks for these alone. "
+                "To score without them, add pretrained.skip_unanswered=true."
+            )
+        log.warning("%s They are left out.", problem)
+
+    def _record(
+        self, out: Path, answers: list[Answer], tests: dict[str, BlindAnswers], losses: dict[str, float], meteor: bool
+    ) -> Evaluation:
+        """Score the answers, and write the evaluation's files. If scoring fails, the earlier files stay."""
+        tokens = _count_tokens(_all_of(answers, tests))
+        if any(answer.failure for answer in _all_of(answers, tests)):
+            answers, tests = self._without_unanswered(answers, tests)
+        self._warn_of_cut_answers(answers)
+
         scored = summary = None
-        if self.scorer.scorer:  # if scoring fails, the earlier files stay
+        if self.scorer.scorer:
             earlier = earlier_evaluation(out)
             scored = self.scorer.score(answers, meteor)
-            scored.caveats = list(dict.fromkeys(scored.caveats + self.caveats + answerer.caveats_of_answers(answers)))
+            caveats = scored.caveats + self.caveats + self.answerer.caveats_of_answers(answers)
+            scored.caveats = list(dict.fromkeys(caveats))
             keep_earlier_metrics(earlier, scored)
-            summary = losses | scored.summary() | {"losses": losses} | self._facts(answers, scored.caveats)
-            if blind:
-                tests = {name: self.scorer.score(each) for name, each in blind_answers.items()}
-                summary["blind"] = summarise(scored, tests, blind_inputs)
+            summary = losses | scored.summary() | {"losses": losses} | tokens | self._facts(answers, scored.caveats)
+            if tests:
+                blinded = {name: self.scorer.score(test.answers) for name, test in tests.items()}
+                summary["blind"] = summarise(scored, blinded, {name: test.input for name, test in tests.items()})
             elif earlier.fact("blind") and all(earlier.fact(key) == summary[key] for key in ("task", "signature")):
                 summary["blind"] = earlier.fact("blind")
         else:
             message = "No references were found for %s, so there are no scores. Name them with --references."
             log.info(message, self.task.source)
-        self._warn_of_cut_answers(answers)
+            for note in reply_notes(tokens):
+                log.info("%s", note)
 
         evaluation = Evaluation(out, summary)
         formatted = self.task.format_answers(self.asked.dialogs, answers)
         details = self._details(out, answers, formatted, StoredScores.of(scored) if scored else None)
         write_evaluation(evaluation, formatted, self.scorer.own_references(), details)
-        # Partial results of interrupted blind tests wait for the next --blind.
-        has_others = len(list(partial.glob("*"))) > 1
-        shutil.rmtree(partial / "all" if has_others and not blind else partial, ignore_errors=True)
         return evaluation
+
+    def _without_unanswered(
+        self, answers: list[Answer], tests: dict[str, BlindAnswers]
+    ) -> tuple[list[Answer], dict[str, BlindAnswers]]:
+        """Go on as if the split had only the questions that were answered in every test."""
+        if self.task.references:
+            raise UserError(f"{self.task.references} needs an answer to every question. Try again for the others.")
+        by_question = zip(answers, *(test.answers for test in tests.values()), strict=True)
+        is_answered = [not any(answer.failure for answer in theirs) for theirs in by_question]
+        questions = list(compress(self.asked.questions, is_answered))
+        self.asked = self.asked._replace(questions=questions, dialogs=list(compress(self.asked.dialogs, is_answered)))
+        self.scorer = self._scorer()
+        self.traced = []
+        self.caveats.append(f"unanswered:{is_answered.count(False)}:not-comparable-with-papers")
+        kept = {name: test._replace(answers=list(compress(test.answers, is_answered))) for name, test in tests.items()}
+        return list(compress(answers, is_answered)), kept
+
+    def _scorer(self) -> SplitScorer:
+        scorer = SplitScorer(self.task, self.asked.dialogs, self.settings.metrics)
+        if scorer.scorer and self.task.has_majority_baseline:
+            scorer.scorer.references.commonest = _majority_answers(self.identity, self.task)
+        return scorer
 
     def _facts(self, answers: list[Answer], caveats: list[str]) -> dict[str, Any]:
         """What `scores.json` says of the weights, the data, the settings and the protocol."""
@@ -192,6 +249,18 @@ class Job:
         if cut:
             message = "%d of %d answers were cut off at decode.max_length = %d tokens. Raise it to let them end."
             log.warning(message, cut, len(answers), self.settings.decode.max_length)
+
+
+def _all_of(answers: list[Answer], tests: dict[str, BlindAnswers]) -> list[Answer]:
+    return answers + [answer for test in tests.values() for answer in test.answers]
+
+
+def _count_tokens(answers: list[Answer]) -> dict[str, Any]:
+    """The entry of `scores.json` for the tokens that a server counted, if any."""
+    total: Counter[str] = Counter()
+    for answer in answers:
+        total.update(answer.tokens)
+    return {"tokens": dict(total)} if total else {}
 
 
 def _majority_answers(identity: Identity, task: Task) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from avdialog.config.load import with_benchmark
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings
 from avdialog.errors import UserError, some_of
@@ -25,19 +26,32 @@ def changed_settings(identity: Identity, settings: Settings, task: Task, officia
 
     `official` says whether the references are known to be the organisers'.
     """
-    differences = diff(identity.defaults, settings, Scope.ANSWERS | Scope.SCORES)
+    defaults = _with_its_benchmark(identity.defaults, settings)
+    differences = diff(defaults, settings, Scope.ANSWERS | Scope.SCORES)
     # More metrics leave the others as they are, and the order of streams follows from the streams.
     changes = {name: change.after for name, change in differences.items() if not name.startswith(("metrics.", "the "))}
     if task.split != "test" and changes.keys() & {"dataset.references", "dataset.extra_references"}:
         raise UserError(f"References are for the test split. The {task.split} split is scored against its own answers.")
-    if task.name != task.split:  # the folder's name says the edition and the protocol
+    changes.pop("dataset.name", None)  # it begins the folder's name
+    if task.name.startswith("dstc"):  # that says the edition and the protocol
         changes.pop("dataset.dstc", None)
         changes.pop("dataset.one_reference", None)
-    if "dataset.references" in changes and _are_usual_references(task, identity.defaults, official):
+    if "dataset.references" in changes and _are_usual_references(task, defaults, official):
         del changes["dataset.references"]
     if "pretrained" in identity.facts:  # two models may share the last part of their names
         changes["pretrained"] = identity.facts["pretrained"]
     return changes
+
+
+def _with_its_benchmark(defaults: Settings, settings: Settings) -> Settings:
+    """The model's defaults, on the benchmark that `--benchmark` has named. That is no change to count."""
+    name = settings.dataset.name
+    if name is None or name == defaults.dataset.name:
+        return defaults
+    try:
+        return with_benchmark(defaults, name)
+    except UserError:  # a name that is no preset's
+        return defaults
 
 
 def _are_usual_references(task: Task, defaults: Settings, official: bool) -> bool:

@@ -36,6 +36,8 @@ class Conversation:
         history = [Turn(*earlier) for earlier in self.history]  # a program may have put plain tuples there
         dialog = replace(self._about.dialog, turns=(*history, turn))
         (answer,) = self._answerer.answer([make_question(dialog, self._about.media, wants_span=True)])
+        if answer.failure:
+            raise UserError(f"No answer could be had: {answer.failure}.")
         self.history.append(turn._replace(answer=answer.text))
         return answer
 
@@ -91,6 +93,6 @@ def load_run(
     return Assistant(open_answerer(ModelChoice(settings, run, checkpoint, features)))
 
 
-def load_pretrained(name: str, overrides: Sequence[str] = ()) -> Assistant:
-    """A pretrained video-language model to converse with."""
-    return Assistant(open_answerer(ModelChoice(load_settings("pretrained", overrides), name=name)))
+def load_pretrained(name: str, overrides: Sequence[str] = (), *, url: str = "") -> Assistant:
+    """A pretrained video-language model to converse with: run here, or by the server at `url`."""
+    return Assistant(open_answerer(ModelChoice(load_settings("pretrained", overrides), name=name, url=url)))

@@ -79,6 +79,8 @@ def _baseline_name(evaluation: Evaluation) -> str:
     name = Path(evaluation.fact("pretrained")).name
     changes = evaluation.fact("asked_with") or {}
     shown = [f"{setting}={value}" for setting, value in changes.items()]
+    if evaluation.fact("served"):
+        shown.insert(0, "served")
     return f"{name} ({', '.join(shown)})" if shown else name
 
 

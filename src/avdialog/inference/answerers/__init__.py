@@ -5,9 +5,10 @@ from avdialog.inference.answerers.backbone import BackboneAnswerer
 from avdialog.inference.answerers.base import Answerer, ModelChoice
 from avdialog.inference.answerers.library import LibraryAnswerer
 from avdialog.inference.answerers.run import RunAnswerer
+from avdialog.inference.answerers.served import ServedAnswerer
 
 # The first that accepts a model answers with it.
-ANSWERERS: list[type[Answerer]] = [RunAnswerer, BackboneAnswerer, LibraryAnswerer]
+ANSWERERS: list[type[Answerer]] = [RunAnswerer, ServedAnswerer, BackboneAnswerer, LibraryAnswerer]
 
 
 def open_answerer(choice: ModelChoice) -> Answerer:

@@ -1,5 +1,6 @@
 """The interface of an answerer: all that `evaluate`, `chat` and `serve` see of a model."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class ModelChoice:
     checkpoint: str | None = None
     features: Path | None = None  # where a run finds a video's features in a conversation, instead of extracting them
     name: str = ""
+    url: str = ""  # of the server that has the model of that name
     videos: Path | None = None  # where a pretrained model finds a split's videos
 
     @cached_property
@@ -104,13 +106,24 @@ class Answerer(ABC):
 
 
 def pretrained_identity(choice: ModelChoice) -> Identity:
-    """The identity of a baseline. Its weights are told by the hub's revision, or by the files in its folder."""
-    name = Path(choice.name).name
+    """The identity of a local baseline. Its weights are told by the hub's revision, or by the files in its folder."""
     folder = Path(choice.name).expanduser()
     files = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
     sizes_and_times = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    weights = hub_revision(choice.name) or fingerprint(sizes_and_times, 16)
+    return baseline_identity(choice, hub_revision(choice.name) or fingerprint(sizes_and_times, 16))
+
+
+def baseline_identity(choice: ModelChoice, weights: str) -> Identity:
+    name = Path(choice.name).name
     changes = diff(load_settings("pretrained"), choice.settings, Scope.ANSWERS)
     asked_with = {setting: change.after for setting, change in changes.items() if not setting.startswith("dataset.")}
-    facts = {"pretrained": choice.name, "frames": choice.settings.pretrained.frames, "asked_with": asked_with}
-    return Identity(name, choice.settings.runs / f"pretrained-{name}", weights, facts)
+    facts: dict[str, Any] = {
+        "pretrained": choice.name,
+        "frames": choice.settings.pretrained.frames,
+        "asked_with": asked_with,
+    }
+    folder_name = "pretrained-" + re.sub(r"[^\w.+@ -]", "_", name)  # such as llava:7b
+    if choice.url:  # kept apart from the same model run here
+        facts["served"] = True
+        folder_name += "-served"
+    return Identity(name, choice.settings.runs / folder_name, weights, facts)

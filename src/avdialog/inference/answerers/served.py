@@ -1,0 +1,152 @@
+"""A model behind a server that speaks OpenAI's chat protocol."""
+
+import logging
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+import numpy as np
+
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.media import Media
+from avdialog.dialog.messages import messages
+from avdialog.dialog.question import Question
+from avdialog.errors import UserError, import_extra
+from avdialog.files.formats import fingerprint
+from avdialog.inference.answerers.base import Answerer, ModelChoice, baseline_identity
+from avdialog.inference.chat_protocol import SAMPLE_RATE, ChatClient, Json, picture_part, sound_part, text_part
+from avdialog.inference.generator import Listener
+from avdialog.inference.readers.files import FileReader
+
+log = logging.getLogger(__name__)
+
+MOST_FAILURES_IN_A_ROW = 30  # more than one video has questions, so the server itself is at fault
+
+
+class ServedAnswerer(Answerer):
+    """It is sent frames, and the sound itself, its transcript or nothing."""
+
+    reader: FileReader
+
+    def __init__(self, choice: ModelChoice) -> None:
+        self.settings = choice.settings
+        if self.settings.decode.method != "beam" or self.settings.decode.beams > 1:
+            raise UserError("A served model decodes greedily, so decode.method and decode.beams cannot change.")
+        self.client = ChatClient(choice.url, choice.name, self.settings.pretrained)
+        # Some servers answer to any name, so the address tells models apart too. It may hold a secret, and is hashed.
+        self.identity = baseline_identity(choice, fingerprint([choice.name, choice.url.rstrip("/")], 16))
+        self.reader = FileReader(self.settings, choice.videos, can_hear=True)
+        self.dropped: list[str] = []  # "pictures" or "sound", if the server ignores them
+        self.counts_tokens = True
+
+    @classmethod
+    def accepts(cls, choice: ModelChoice) -> bool:
+        return bool(choice.url)
+
+    def load(self) -> None:
+        """Try the server with made-up media. One that drops a part silently counts no tokens for it."""
+        plain = self._prompt_tokens([], "Is --url right? It usually ends in /v1.")
+        grey = import_extra("PIL.Image", "served", "A served model").new("RGB", (224, 224), "grey")
+        with_part = {"pictures": self._prompt_tokens([picture_part(grey, 224)], "Does the model read pictures?")}
+        if self.reader.hearing == "audio":
+            tone = 0.1 * np.sin(2 * np.pi * 440 * np.arange(2 * SAMPLE_RATE) / SAMPLE_RATE)
+            advice = "If the model cannot hear, set pretrained.sound=transcript or pretrained.sound=none."
+            with_part["sound"] = self._prompt_tokens([sound_part(tone)], advice)
+
+        self.counts_tokens = plain is not None
+        self.dropped = [name for name, tokens in with_part.items() if plain and tokens and tokens <= plain]
+        for warning in self._warnings():
+            log.warning("%s", warning)
+
+    def _prompt_tokens(self, media: list[Json], advice: str) -> int | None:
+        answer = self.client.ask([{"role": "user", "content": [*media, text_part("Say OK.")]}], max_tokens=16)
+        if answer.failure:
+            raise UserError(f"A trial request to {self.client.model} failed: {answer.failure}. {advice}")
+        return answer.tokens["prompt"] if answer.tokens else None
+
+    def _warnings(self) -> list[str]:
+        warnings = []
+        if "pictures" in self.dropped:
+            warnings.append("The server drops pictures, so the model sees nothing.")
+        if "sound" in self.dropped:
+            warnings.append("The server drops the sound, so the model hears nothing. Try pretrained.sound=transcript.")
+        if not self.counts_tokens:
+            warnings.append("The server counts no tokens, so it cannot be told whether it drops pictures or sound.")
+        return warnings
+
+    def limits(self, media: Media) -> list[str]:
+        return self._warnings()
+
+    def caveats_of_answers(self, answers: Sequence[Answer]) -> list[str]:
+        caveats = [f"{name}-dropped-by-server" for name in self.dropped]
+        if not self.counts_tokens:
+            caveats.append("media-not-confirmed")
+        counts = {
+            "refused": sum(answer.refused for answer in answers),
+            "empty": sum(not answer.reply and not answer.refused for answer in answers),
+        }
+        return caveats + [f"{name}:{count}" for name, count in counts.items() if count]
+
+    def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
+        """Videos are read in this thread, and only a few requests ahead, as all would not fit in memory."""
+        requests = _Requests(listener)
+        with ThreadPoolExecutor(self.settings.pretrained.requests) as threads:
+            try:
+                for index, question in enumerate(questions):
+                    sent = self._messages(question)
+                    requests.wait_until_fewer_than(self.settings.pretrained.requests)
+                    requests.check_server()
+                    requests.running[threads.submit(self.client.ask, sent, self.settings.decode.max_length)] = index
+                requests.wait_until_fewer_than(1)
+            finally:
+                requests.wait_until_fewer_than(1)  # after Ctrl-C or an error too, as those are paid for
+        return [requests.answers[index] for index in range(len(questions))]
+
+    def _messages(self, question: Question) -> list[Json]:
+        sent: list[Json] = []
+        for message in messages(question, self.settings):
+            if message.role == "assistant":  # some servers take no typed parts from it
+                sent.append({"role": message.role, "content": message.plain_text})
+                continue
+            media = self._media_parts(question.media) if message.texts("video") else []
+            sent.append({"role": message.role, "content": [*media, text_part(message.plain_text)]})
+        return sent
+
+    def _media_parts(self, media: Media) -> list[Json]:
+        pretrained = self.settings.pretrained
+        parts = [picture_part(frame, pretrained.frame_size) for frame in media.frames(pretrained.frames)]
+        samples = media.sound(SAMPLE_RATE)
+        if len(samples):
+            parts.append(sound_part(samples))
+        return parts
+
+
+class _Requests:
+    """The requests that are running, by their questions' indices, and the answers of those that have ended."""
+
+    def __init__(self, listener: Listener | None) -> None:
+        self.listener = listener
+        self.running: dict[Future[Answer], int] = {}
+        self.answers: dict[int, Answer] = {}
+        self.failures_in_a_row: list[str] = []
+
+    def wait_until_fewer_than(self, count: int) -> None:
+        self._keep([request for request in self.running if request.done()])
+        while len(self.running) >= count:
+            ended, _ = wait(self.running, return_when=FIRST_COMPLETED)
+            self._keep(list(ended))
+
+    def check_server(self) -> None:
+        if len(self.failures_in_a_row) >= MOST_FAILURES_IN_A_ROW:
+            raise UserError(
+                f"{len(self.failures_in_a_row)} requests in a row failed: {self.failures_in_a_row[-1]}. "
+                "The answers so far are kept, and the same command goes on from them."
+            )
+
+    def _keep(self, ended: list[Future[Answer]]) -> None:
+        for request in ended:
+            index = self.running.pop(request)
+            answer = request.result()
+            self.answers[index] = answer
+            self.failures_in_a_row = [*self.failures_in_a_row, answer.failure] if answer.failure else []
+            if self.listener:
+                self.listener({index: answer})

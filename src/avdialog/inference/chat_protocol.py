@@ -1,0 +1,107 @@
+"""A server that speaks OpenAI's chat protocol: what is sent to it, and what its reply means."""
+
+import base64
+import io
+import os
+import wave
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from avdialog.config.settings import PretrainedSettings
+from avdialog.dialog.answer import Answer
+from avdialog.errors import UserError, import_extra
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SAMPLE_RATE = 16000  # what the models that hear are trained on
+KEY_VARIABLE = "OPENAI_API_KEY"
+JPEG_QUALITY = 95
+
+Json = dict[str, Any]
+
+
+class ChatClient:
+    """One model on one server. Its requests may run side by side, in threads."""
+
+    def __init__(self, url: str, model: str, settings: PretrainedSettings) -> None:
+        if not url.startswith(("http://", "https://")) or not urlsplit(url).hostname:
+            raise UserError("The URL must begin with http:// or https://, as http://localhost:8000/v1 does.")
+        self._openai = import_extra("openai", "served", "A served model")
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._client = self._openai.OpenAI(
+            base_url=url,
+            api_key=self._key or "none",  # the library wants one, though most local servers do not
+            timeout=settings.timeout,
+            max_retries=settings.retries,
+        )
+        self.model = model
+        self.settings = settings
+
+    def ask(self, messages: Sequence[Json], max_tokens: int) -> Answer:
+        """The model's reply, at temperature 0. If none can be had, the answer's `failure` says why."""
+        fields = {"temperature": 0, "max_completion_tokens": max_tokens} | self.settings.request
+        body = {name: value for name, value in fields.items() if value is not None}
+        try:
+            completion = self._client.chat.completions.create(model=self.model, messages=messages, extra_body=body)
+        except self._openai.APITimeoutError:
+            return self._failed(f"no reply came within pretrained.timeout = {self.settings.timeout:g} seconds")
+        except self._openai.APIConnectionError as error:
+            return self._failed(f"the server cannot be reached ({error.__cause__})")
+        except (self._openai.OpenAIError, ValueError) as error:  # the latter for a reply that is no JSON
+            return self._failed(str(error))
+        choices = getattr(completion, "choices", None)
+        if not choices or choices[0].message is None or choices[0].finish_reason in ("error", "abort"):
+            return self._failed(f"the reply is no chat completion: {completion}")
+        return _as_answer(choices[0], completion.usage)
+
+    def _failed(self, cause: str) -> Answer:
+        if self._key:  # a server may quote it
+            cause = cause.replace(self._key, f"${KEY_VARIABLE}")
+        return Answer("", failure=" ".join(cause.split())[:400].rstrip("."))
+
+
+def _as_answer(choice: Any, usage: Any) -> Answer:
+    message = choice.message
+    content = message.content or message.refusal or ""
+    if isinstance(content, list):  # some servers reply in typed parts
+        content = "".join(part.get("text", "") for part in content)
+    tokens = None
+    if usage and usage.prompt_tokens:
+        tokens = {"prompt": usage.prompt_tokens, "reply": usage.completion_tokens or 0}
+    return Answer(
+        content.strip(),
+        truncated=choice.finish_reason == "length",
+        refused=bool(message.refusal) or choice.finish_reason == "content_filter",
+        tokens=tokens,
+    )
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def picture_part(picture: "Image", longest_side: int) -> Json:
+    smaller = picture.convert("RGB")  # a copy
+    smaller.thumbnail((longest_side, longest_side))
+    jpeg = io.BytesIO()
+    smaller.save(jpeg, "JPEG", quality=JPEG_QUALITY)
+    return {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{_base64(jpeg)}"}}
+
+
+def sound_part(samples: np.ndarray) -> Json:
+    """Mono samples at `SAMPLE_RATE`, as a 16-bit WAV file."""
+    wav = io.BytesIO()
+    with wave.open(wav, "wb") as file:
+        file.setnchannels(1)
+        file.setsampwidth(2)
+        file.setframerate(SAMPLE_RATE)
+        file.writeframes((samples.clip(-1, 1) * 32767).round().astype("<i2").tobytes())
+    return {"type": "input_audio", "input_audio": {"data": _base64(wav), "format": "wav"}}
+
+
+def _base64(file: io.BytesIO) -> str:
+    return base64.b64encode(file.getvalue()).decode()
