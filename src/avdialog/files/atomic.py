@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a path to make a file or folder at, which then takes the place of `target`."""
     scratch = target.with_name(f".{_short_name(target.name)}.{os.getpid()}.partial")
-    temporary = scratch / f"draft{target.suffix}"
+    temporary = scratch / f"temporary{target.suffix}"
     try:
         scratch.mkdir(parents=True, exist_ok=True)
         yield temporary

@@ -51,7 +51,7 @@ def write_extracted(path: Path, rows: np.ndarray, record: Record) -> None:
     if path.suffix == ".json":
         write_json(path, content)
         return
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         archive.writestr(RECORD_MEMBER, json.dumps(content))
         with archive.open("rows.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array(member, rows)

@@ -99,12 +99,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        return (
-            product(gradient, weight.T) if for_x else None,
-            product(gradient.T, x.T) if for_weight else None,
-            gradient.sum(0) if for_bias else None,
-        )
+        x_needs_gradient, weight_needs_gradient, bias_needs_gradient = ctx.needs_input_grad
+        x_gradient = product(gradient, weight.T) if x_needs_gradient else None
+        weight_gradient = product(gradient.T, x.T) if weight_needs_gradient else None
+        bias_gradient = gradient.sum(0) if bias_needs_gradient else None
+        return x_gradient, weight_gradient, bias_gradient
 
 
 _REPLACEMENTS: dict[Any, Any] = {

@@ -114,10 +114,12 @@ class VideoLayout(ChatLayout):
             if turn in turns or self.one_pass:
                 opening, lead = self._answer_opening(number)
             else:
-                opening, lead = parts[2 * number + 1], ""
+                opening = parts[2 * number + 1]
+                lead = ""
             prompt.add(*self._pieces(opening))
             answer = dialog.answers[turn]
-            prompt.add("" if answer is None else lead + self.vocabulary.decode(answer), name=("answer", turn))
+            answer_text = "" if answer is None else lead + self.vocabulary.decode(answer)
+            prompt.add(answer_text, name=("answer", turn))
         ids, sections = prompt.tokenize(self.vocabulary)
 
         labels = [IGNORED] * len(ids)
