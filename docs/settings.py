@@ -43,6 +43,7 @@ mine {
 | `mixer_text`, `bart_text` | bart-base with no streams |
 | `mixer_knn` and others | the [ablations](model.md#ablations) |
 | `mixer_nextqa`, `mixer_nextqa_choice`, `mixer_music_avqa`, `mixer_simmc` | [other benchmarks](benchmarks.md) |
+| `daily_omni`, `world_sense`, `video_mme`, `avqa`, `avhbench` | datasets alone, for [`--benchmark`](benchmarks.md#benchmarks-that-are-tables) |
 | `mixer_t5` | on Flan-T5 base |
 | `smolvlm`, `qwen_vl_7b` | a [video-language model](video.md#fine-tuning-a-video-language-model) with ears |
 | `mixer_smollm`, `mixer_smollm_text` | a [decoder-only backbone](model.md#decoder-only-backbones) |

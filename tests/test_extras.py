@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import QUICK
 
-EXTRAS = ["pycocoevalcap", "datasets", "h5py", "nltk", "peft", "av", "gradio", "pyarrow", "pandas"]
+EXTRAS = ["pycocoevalcap", "datasets", "h5py", "nltk", "peft", "av", "gradio", "openai", "pyarrow", "pandas"]
 WITHOUT_EXTRAS = f"""
 import sys
 sys.modules.update(dict.fromkeys({EXTRAS}))
@@ -30,6 +30,7 @@ def test_the_core_runs_with_no_extra(workspace):
         ("av", "video", "extract train.py"),
         ("av", "video", "demo --video"),
         ("gradio", "app", "serve"),
+        ("openai", "served", "chat --pretrained m --url http://127.0.0.1:9 --video train.py"),
         ("peft", "lora", "train backbone.lora.rank=2"),
         ("datasets", "datasets", "preprocess --split train dataset.reader=table dataset.train=backbone"),
     ],

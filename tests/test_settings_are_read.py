@@ -8,6 +8,7 @@ from avdialog.config.settings import Block, Settings
 from avdialog.files.atomic import write_text
 from tests.helpers import QUICK, chat_backbone
 from tests.media import tiny_encoder, tiny_llava, tiny_whisper, write_video
+from tests.mock_server import MockServer, status
 from tests.video_models import tiny_video_model
 
 
@@ -68,5 +69,12 @@ def test_each_setting_is_read(ideas, cli, monkeypatch):
         "?",
         "extract.transcript=null",
     )
+
+    write_text(Path("choices.csv"), "video,question,a0,a1,answer\nTE0000,is it,yes,no,A\nTE0000,no?,yes,no,B\n")
+    cli("train", "--tag", "d", *short, "dataset.train=choices.csv", "dataset.val=null", "streams=null")
+    with MockServer() as server:
+        server.script["no?"] = [status(400)]
+        served = "--pretrained", "m", "--url", server.url, "--videos", "videos", "pretrained.skip_unanswered=true"
+        cli("evaluate", *served, "dataset.test=choices.csv")
 
     assert set(fields(Settings)) - was_read == set()

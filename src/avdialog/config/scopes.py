@@ -8,6 +8,8 @@ from pydantic.fields import FieldInfo
 
 from avdialog.config.hocon import flatten
 
+ORDER_OF = "the order of {}"  # stands among the names of changed settings
+
 
 class Scope(Flag):
     """What a setting can change. Every field of the settings names its scope in its annotation."""
@@ -70,5 +72,5 @@ def _by_dotted_name(block: BaseModel, scope: Scope) -> dict[str, Any]:
     flat = flatten(values)
     for name in ("streams", "mixture"):  # their order decides the model's input, and the order of examples
         if isinstance(values.get(name), dict) and scope & Scope.MODEL:
-            flat[f"the order of {name}"] = list(values[name])
+            flat[ORDER_OF.format(name)] = list(values[name])
     return flat

@@ -622,6 +622,10 @@ class Settings(Block):
         # A built-in part, such as `appnp`, has no dot or colon in its name.
         return {setting: path for setting, path in named.items() if path and re.search("[.:]", path)}
 
+    def code_that_sees_batches(self) -> list[str]:
+        """The settings that name code which could compare a batch's examples. No built-in part does."""
+        return [name for name in self.named_code() if name.startswith(("losses.", "mixer.", "train.objective"))]
+
     @model_validator(mode="after")
     def _check_modalities(self) -> Self:
         if self.mixer.kind != "none" and not self.input.state_tokens:

@@ -86,7 +86,8 @@ class Source:
         for dialog in self.videos.values():
             digest.update(repr(self.features.signature(dialog)).encode())
         if any(dialog.features for dialog in self.dialogs):  # then the features are in the dialogs' own files
-            for path in sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]:
+            files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
+            for path in files:
                 digest.update(repr(_size_and_time(path)).encode())
         return digest.hexdigest()
 

@@ -133,6 +133,6 @@ def check_store(folder: Path, expected: dict[str, Any]) -> None:
 def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
+        for block in iter(lambda: file.read(1 << 20), b""):
             checksum = zlib.crc32(block, checksum)
     return checksum

@@ -41,8 +41,9 @@ def _replies(
 ) -> list[Answer]:
     rank = accelerator.process_index
     kept = []
-    for path in partial.glob("*.jsonl") if partial else ():
-        kept += read_lines(path)
+    if partial:
+        for path in partial.glob("*.jsonl"):
+            kept += read_lines(path)
     answers = {index: Answer.from_json(fields) for index, fields in gather_object(kept)}
     if answers:
         log.info("Going on from %d answers that an interrupted evaluation left.", len(answers))

@@ -2,12 +2,13 @@
 
 import logging
 import os
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
+
+from accelerate import Accelerator
 
 from avdialog.config.settings import Settings, Split
 from avdialog.data.preprocess import Source
@@ -17,11 +18,14 @@ from avdialog.errors import UserError
 from avdialog.evaluation.answering import answer_all
 from avdialog.evaluation.blind import blind_tests, summarise
 from avdialog.evaluation.folder import (
+    FULL_INPUT,
     PARTIAL,
     changed_settings,
     check_is_ours,
     earlier_evaluation,
+    keep_earlier_blind_tests,
     keep_earlier_metrics,
+    remove_partial_results,
     write_evaluation,
 )
 from avdialog.evaluation.scoring import SplitScorer
@@ -72,7 +76,7 @@ def evaluate_model(
     if split not in get_args(Split):
         raise UserError(f"There is no split named {split!r}. There are: {', '.join(get_args(Split))}.")
     job = Job(open_answerer(choice), split, pictured)
-    if blind and not job.scorer.scorer:
+    if blind and not job.scorer.references:
         raise UserError(f"Blind tests need references, and there are none for {job.task.source}. Use --references.")
     out = out or job.default_folder(choice.checkpoint)
     check_is_ours(out)
@@ -97,7 +101,7 @@ class Job:
         self.answerer = answerer
         self.settings = answerer.settings
         self.identity = answerer.identity
-        source = Source(self.settings, split)
+        source = Source(self.settings, split)  # reads the split's dialogs
         self.task = source.task
         self.asked = answerer.reader.split(source)
         self.scorer = self._scorer()
@@ -107,9 +111,8 @@ class Job:
         self.caveats = self.task.caveats(self.settings) + answerer.caveats(self.asked)
         self.caveats += sorted({f"choices:{question.choices}" for question in self.asked.questions if question.options})
         # Equal for evaluations that must give the same answers.
-        self.id = fingerprint(
-            [self.identity.weights, self.asked.fingerprint, self.task.name, self.changes, self.caveats]
-        )
+        model = [self.identity.weights, self.identity.facts.get("code")]
+        self.id = fingerprint([model, self.asked.fingerprint, self.task.name, self.changes, self.caveats])
 
     def default_folder(self, checkpoint: str | None) -> Path:
         """Such as `dstc7`, `val-last`, or with a hash of changed settings, `dstc7-3fa2c1`."""
@@ -125,24 +128,26 @@ class Job:
         accelerator = start_accelerator(self.settings.cpu)
         self.answerer.load()
         partial = out / f"{PARTIAL}{self.id}"
-        answers = answer_all(self.answerer.answer, self.asked.questions, accelerator, partial / "all")
+        answers = answer_all(self.answerer.answer, self.asked.questions, accelerator, partial / FULL_INPUT)
         self._check_answered(answers)
-        tests = {}
-        for test in blind_tests(self.asked.questions, self.settings) if blind else ():
-            kept_in = partial / fingerprint(test.name)
-            its_answers = answer_all(self.answerer.answer, test.questions, accelerator, kept_in, f"With {test.name}")
-            self._check_answered(its_answers)
-            tests[test.name] = BlindAnswers(test.input, its_answers)
+        tests = self._answer_blind(accelerator, partial) if blind else {}
         losses = self.answerer.losses(self.asked, accelerator) if self.task.split == "val" else {}
         if not accelerator.is_main_process:
             return None
 
         evaluation = self._record(out, answers, tests, losses, meteor)
-        has_other_tests = len(list(partial.glob("*"))) > 1
         if not any(answer.failure for answer in _all_of(answers, tests)):  # or the next try asks for just those
-            # Partial results of interrupted blind tests wait for the next --blind.
-            shutil.rmtree(partial / "all" if has_other_tests and not blind else partial, ignore_errors=True)
+            remove_partial_results(partial, with_blind_tests=blind)
         return evaluation
+
+    def _answer_blind(self, accelerator: Accelerator, partial: Path) -> dict[str, BlindAnswers]:
+        tests = {}
+        for test in blind_tests(self.asked.questions, self.settings):
+            kept_in = partial / fingerprint(test.name)
+            answers = answer_all(self.answerer.answer, test.questions, accelerator, kept_in, f"With {test.name}")
+            self._check_answered(answers)
+            tests[test.name] = BlindAnswers(test.input, answers)
+        return tests
 
     def _check_answered(self, answers: list[Answer]) -> None:
         """An answer that could not be had is never scored as wrong."""
@@ -167,18 +172,19 @@ class Job:
         self._warn_of_cut_answers(answers)
 
         scored = summary = None
-        if self.scorer.scorer:
+        if self.scorer.references:
             earlier = earlier_evaluation(out)
             scored = self.scorer.score(answers, meteor)
             caveats = scored.caveats + self.caveats + self.answerer.caveats_of_answers(answers)
             scored.caveats = list(dict.fromkeys(caveats))
             keep_earlier_metrics(earlier, scored)
-            summary = losses | scored.summary() | {"losses": losses} | tokens | self._facts(answers, scored.caveats)
+            summary = scored.summary() | self._facts(answers, scored.caveats) | tokens
+            summary = losses | summary | {"losses": losses}  # programs written for 0.1.0 find them at the top
             if tests:
                 blinded = {name: self.scorer.score(test.answers) for name, test in tests.items()}
                 summary["blind"] = summarise(scored, blinded, {name: test.input for name, test in tests.items()})
-            elif earlier.fact("blind") and all(earlier.fact(key) == summary[key] for key in ("task", "signature")):
-                summary["blind"] = earlier.fact("blind")
+            else:
+                keep_earlier_blind_tests(earlier, summary)
         else:
             message = "No references were found for %s, so there are no scores. Name them with --references."
             log.info(message, self.task.source)
@@ -209,13 +215,13 @@ class Job:
 
     def _scorer(self) -> SplitScorer:
         scorer = SplitScorer(self.task, self.asked.dialogs, self.settings.metrics)
-        if scorer.scorer and self.task.has_majority_baseline:
-            scorer.scorer.references.commonest = _majority_answers(self.identity, self.task)
+        if scorer.references and self.task.has_majority_baseline:
+            scorer.references.commonest = _majority_answers(self.identity, self.task)
         return scorer
 
     def _facts(self, answers: list[Answer], caveats: list[str]) -> dict[str, Any]:
         """What `scores.json` says of the weights, the data, the settings and the protocol."""
-        assert self.scorer.scorer is not None
+        assert self.scorer.references is not None
         return {
             **self.identity.facts,
             "weights": self.identity.weights,
@@ -224,7 +230,7 @@ class Job:
             "changed_settings": self.changes,
             "task": self.id,
             "marks": caveats,
-            "references": self.scorer.scorer.references.model_dump(mode="json"),
+            "references": self.scorer.references.model_dump(mode="json"),
             "truncated": sum(answer.truncated for answer in answers),
         }
 

@@ -1,11 +1,12 @@
 """An evaluation's folder: its name, and writing to it without losing what an earlier evaluation added."""
 
 import logging
+import shutil
 from pathlib import Path
 from typing import Any
 
 from avdialog.config.load import with_benchmark
-from avdialog.config.scopes import Scope, diff
+from avdialog.config.scopes import ORDER_OF, Scope, diff
 from avdialog.config.settings import Settings
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import remove_temporary_files, write_json
@@ -19,6 +20,7 @@ from avdialog.tasks.base import Task
 log = logging.getLogger(__name__)
 
 PARTIAL = ".unfinished-"  # begins the name of a folder of partial results
+FULL_INPUT = "all"  # the folder in it for the answers of no blind test
 
 
 def changed_settings(identity: Identity, settings: Settings, task: Task, official: bool) -> dict[str, Any]:
@@ -28,8 +30,9 @@ def changed_settings(identity: Identity, settings: Settings, task: Task, officia
     """
     defaults = _with_its_benchmark(identity.defaults, settings)
     differences = diff(defaults, settings, Scope.ANSWERS | Scope.SCORES)
-    # More metrics leave the others as they are, and the order of streams follows from the streams.
-    changes = {name: change.after for name, change in differences.items() if not name.startswith(("metrics.", "the "))}
+    # More metrics leave the others as they are.
+    changes = {name: change.after for name, change in differences.items() if not name.startswith("metrics.")}
+    changes.pop(ORDER_OF.format("streams"), None)  # it follows from the streams
     if task.split != "test" and changes.keys() & {"dataset.references", "dataset.extra_references"}:
         raise UserError(f"References are for the test split. The {task.split} split is scored against its own answers.")
     changes.pop("dataset.name", None)  # it begins the folder's name
@@ -108,6 +111,23 @@ def keep_earlier_metrics(earlier: Evaluation, scored: Scored) -> None:
     lost = [name for name in names if name not in scored.statistics and name not in METRIC_ORDER]
     if lost:
         log.warning("The answers have changed, so the earlier %s is gone. Name it again to measure it.", some_of(lost))
+
+
+def keep_earlier_blind_tests(earlier: Evaluation, summary: dict[str, Any]) -> None:
+    """Add to `summary` the blind tests of an earlier evaluation of the same model, questions and references."""
+    if not earlier.fact("blind"):
+        return
+    if earlier.fact("task") == summary["task"] and earlier.references == Evaluation(earlier.folder, summary).references:
+        summary["blind"] = earlier.fact("blind")
+    else:
+        log.warning("The earlier blind tests may be of other weights or data, and are dropped. --blind repeats them.")
+
+
+def remove_partial_results(partial: Path, with_blind_tests: bool) -> None:
+    """Those of interrupted blind tests wait for the next --blind."""
+    shutil.rmtree(partial / FULL_INPUT, ignore_errors=True)
+    if with_blind_tests or not any(partial.glob("*")):
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_evaluation(evaluation: Evaluation, answers: Any, own_references: Any, details: Details) -> None:

@@ -25,6 +25,7 @@ class SplitScorer:
         self.indices = [index for index, dialog in enumerate(dialogs) if has_file or dialog.turns[-1].answer]
         self.dialogs = [dialogs[index] for index in self.indices]  # those that have references
         self.scorer = task.scorer(self.dialogs) if self.dialogs else None
+        self.references = self.scorer.references if self.scorer else None
         self.unscored = len(dialogs) - len(self.dialogs)
 
     def score(self, answers: Sequence[Answer], meteor: bool = False) -> Scored:

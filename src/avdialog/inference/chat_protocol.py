@@ -51,6 +51,8 @@ class ChatClient:
             return self._failed(f"no reply came within pretrained.timeout = {self.settings.timeout:g} seconds")
         except self._openai.APIConnectionError as error:
             return self._failed(f"the server cannot be reached ({error.__cause__})")
+        except self._openai.APIStatusError as error:
+            return self._failed(f"error {error.status_code}, {error.body}")
         except (self._openai.OpenAIError, ValueError) as error:  # the latter for a reply that is no JSON
             return self._failed(str(error))
         choices = getattr(completion, "choices", None)

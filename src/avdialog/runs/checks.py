@@ -42,9 +42,10 @@ def check_overrides(run: Run, settings: Settings) -> None:
         )
     if "dataset.val" in changes and settings.dataset.val and settings.dataset.holdout:
         raise UserError(f"{run.folder} validates on held-out videos. To use dataset.val, add dataset.holdout=0.")
-    unused = [name for name in diff(run.settings, settings, Scope.LEARNING) if name not in changes]
+    # The CPU speed-ups change rounding, which only training amplifies, but answering uses them too.
+    unused = diff(run.settings, settings, Scope.LEARNING).keys() - changes.keys() - {"cpu_speedups"}
     if unused:
-        log.warning("Only training reads these settings, so they change nothing here: %s.", some_of(unused))
+        log.warning("Only training reads these settings, so they change nothing here: %s.", some_of(sorted(unused)))
 
 
 def changed_code(run: Run, settings: Mapping[str, str]) -> list[str]:

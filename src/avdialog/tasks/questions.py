@@ -218,7 +218,8 @@ def _item(question: Reference, given: str | Answer) -> Item:
 def _signed_answer(question: Reference) -> str:
     """The right answer as the references' fingerprint has it: with a space for each earlier option of the same text."""
     answer = question.answer or ""
-    return answer + " " * question.options[: question.option or 0].count(answer)
+    earlier_options = question.options[: question.option or 0]
+    return answer + " " * earlier_options.count(answer)
 
 
 def _majority_answer(question: Reference, majority: dict[str, Any]) -> Answer:

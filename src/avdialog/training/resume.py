@@ -38,9 +38,9 @@ def earlier_run(folder: Path, settings: Settings) -> tuple[Settings, Earlier | N
     run = Run(folder)
     settings = as_in_format(settings, run.description["version"])  # it goes on as it began
     changes = diff(run.settings, settings, Scope.STORE | Scope.LEARNING)
-    if changes or run.state in ("imported", "exported"):
+    if changes or run.is_export or "imported_from" in run.description:
         differences = some_of(f"{name} was {change.before}" for name, change in changes.items())
-        cause = differences or f"it was {run.state}"
+        cause = differences or "it was not trained here"
         raise UserError(f"{folder} is a run with other settings ({cause}). Give another --tag.")
     if run.path("last").exists():
         return settings, Earlier(run, Progress(**read_progress(run.path("last"))))
@@ -68,7 +68,7 @@ def check_same_batches(earlier: Earlier, settings: Settings, processes: int, mod
     changes = [f"{name} was {change.before}" for name, change in diff(run.settings, settings, Scope.BATCHES).items()]
     if progress.processes not in (None, processes):
         changes.append(f"the number of processes was {progress.processes}")
-    plugins = [setting for setting in settings.named_code() if setting.startswith(("losses.", "mixer."))]
+    plugins = settings.code_that_sees_batches()
     if not (changes and plugins):
         return
     dependent = _losses_that_compare_examples(model, data)

@@ -113,10 +113,18 @@ def pretrained_identity(choice: ModelChoice) -> Identity:
     return baseline_identity(choice, hub_revision(choice.name) or fingerprint(sizes_and_times, 16))
 
 
+def _shapes_the_prompt(setting: str) -> bool:
+    """False for the settings that only say which questions are asked, and where their files are."""
+    if not setting.startswith("dataset."):
+        return True
+    what_is_read = ("transform", "transcripts", "columns.caption", "columns.history", "columns.dialog")
+    return setting.removeprefix("dataset.") in what_is_read
+
+
 def baseline_identity(choice: ModelChoice, weights: str) -> Identity:
     name = Path(choice.name).name
     changes = diff(load_settings("pretrained"), choice.settings, Scope.ANSWERS)
-    asked_with = {setting: change.after for setting, change in changes.items() if not setting.startswith("dataset.")}
+    asked_with = {setting: change.after for setting, change in changes.items() if _shapes_the_prompt(setting)}
     facts: dict[str, Any] = {
         "pretrained": choice.name,
         "frames": choice.settings.pretrained.frames,

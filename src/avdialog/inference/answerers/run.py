@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from accelerate import Accelerator
 
+from avdialog.config.code import code_fingerprint
 from avdialog.dialog.answer import Answer
 from avdialog.dialog.question import Question
 from avdialog.dialog.trace import Trace
@@ -44,12 +45,12 @@ class RunAnswerer(Answerer):
         if self.unfinished:
             log.warning("%s is unfinished: its training stopped after %s.", run.folder, self.unfinished)
             facts["unfinished"] = self.unfinished
-        self.identity = Identity(run.name, run.results, weights_fingerprint(checkpoint), facts, run)
-
         model_code = {name: path for name, path in self.settings.named_code().items() if name.startswith("mixer.")}
         self.changed_code = changed_code(run, model_code)
         if self.changed_code:
+            facts["code"] = {setting: code_fingerprint(model_code[setting]) for setting in self.changed_code}
             log.warning("The code of %s has changed since %s was trained.", some_of(self.changed_code), run.folder)
+        self.identity = Identity(run.name, run.results, weights_fingerprint(checkpoint), facts, run)
 
     @classmethod
     def accepts(cls, choice: ModelChoice) -> bool:
