@@ -12,8 +12,6 @@ from avdialog.runs.run import Run
 
 log = logging.getLogger(__name__)
 
-LOGIN_SECONDS = 30  # at a terminal wandb asks for a key that it lacks, and nobody may be there to answer
-
 
 class WandbLog:
     """A wandb run. It does nothing until it is started, or after a failure."""
@@ -30,13 +28,15 @@ class WandbLog:
         with self._tolerating_failure():
             import wandb
 
-            try:
-                self.run = _init(run, settings.project, settings.mode)
-            except wandb.errors.UsageError:
-                if settings.mode != "online":
-                    raise
-                log.warning("wandb has no key (set WANDB_API_KEY, or run `wandb login`), so it logs offline.")
-                self.run = _init(run, settings.project, "offline")
+            mode = settings.mode
+            # At a terminal, `init` would ask for a key that it lacks, and wait for ever.
+            if mode == "online" and not wandb.login(prompt=False, verify=False):
+                log.warning(
+                    "wandb has no key (set WANDB_API_KEY, or run `wandb login`) or is itself set not to connect, "
+                    "so it logs offline."
+                )
+                mode = "offline"
+            self.run = _init(run, settings.project, mode)
 
     def log(self, record: dict[str, Any]) -> None:
         if not self.run:
@@ -67,9 +67,7 @@ class WandbLog:
 def _init(run: Run, project: str, mode: Any) -> Any:
     import wandb
 
-    options = wandb.Settings(
-        console="off", init_timeout=30, login_timeout=LOGIN_SECONDS, x_disable_stats=mode == "offline"
-    )
+    options = wandb.Settings(console="off", init_timeout=30, x_disable_stats=mode == "offline")
     return wandb.init(
         mode=mode,
         project=project,
