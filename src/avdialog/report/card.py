@@ -6,7 +6,7 @@ from avdialog.config.settings import DatasetSettings
 from avdialog.files.extracted import describe_origin
 from avdialog.report.results import score_table
 from avdialog.report.tables import Table, as_markdown, render
-from avdialog.runs.checkpoints import read_progress
+from avdialog.runs.checkpoints import read_checkpoint_record, read_progress
 from avdialog.runs.evaluations import current_evaluations
 from avdialog.runs.run import Run
 from avdialog.tasks import reader_of
@@ -107,6 +107,9 @@ def _recipe(run: Run, checkpoint: str) -> str:
     step = read_progress(run.path(checkpoint)).get("step")
     if step:
         sentences.append(f"These are the weights after step {step}.")
+    averaged = read_checkpoint_record(run.path(checkpoint)).get("steps")
+    if averaged and all(averaged):
+        sentences.append(f"These are the mean of the weights after steps {', '.join(map(str, sorted(averaged)))}.")
     parent = run.settings.train.init_from
     if parent:
         sentences.append(f"Training began from the run {_code(parent.name)}, whose data is not listed here.")
@@ -121,6 +124,10 @@ def _scores(run: Run, checkpoint: str) -> str:
     for evaluation in current_evaluations(run):
         if evaluation.summary and evaluation.fact("checkpoint") == checkpoint:
             sections.append(f"### {_text(evaluation.folder.name)}")
+            changed = evaluation.fact("changed_settings")
+            if changed:  # their values may be paths
+                names = ", ".join(map(_code, changed))
+                sections.append(f"Evaluated with other settings than the model's own: {names}.")
             sections.append(render(score_table(evaluation.summary), "markdown"))
             sections.append(f"Signature: {_code(evaluation.fact('signature'))}")
     if not sections:

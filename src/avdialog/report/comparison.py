@@ -18,7 +18,7 @@ from avdialog.runs.evaluations import (
     is_baseline,
     is_current,
 )
-from avdialog.runs.find import each_once
+from avdialog.runs.find import each_once, name_with_checkpoint
 from avdialog.runs.run import Run, is_run
 from avdialog.scoring.comparison import compare_scores
 from avdialog.scoring.scored import Metric, Scored
@@ -148,6 +148,8 @@ def _find_evaluations(paths: list[Path], asked: str | None) -> dict[Path, Evalua
         found[folder] = Evaluation.open(theirs[shared])
         if _is_out_of_date(found[folder]):
             raise UserError(f"{theirs[shared]} is of weights that {folder} no longer has. Evaluate it again.")
+        if is_run(folder) and name_with_checkpoint(found[folder], Run(folder)) != shared:
+            log.warning("%s is of the checkpoint %s.", theirs[shared], found[folder].fact("checkpoint"))
     return found
 
 

@@ -12,7 +12,9 @@ from avdialog.files.formats import stamp
 from avdialog.files.text import read_json
 from avdialog.files.videos import video_key
 from avdialog.report.card import model_card
-from avdialog.runs.checkpoints import is_complete
+from avdialog.report.seeds import training_plugins
+from avdialog.runs.checkpoints import is_complete, read_checkpoint_record
+from avdialog.runs.checks import warn_of_changed_model_code
 from avdialog.runs.create import check_free
 from avdialog.runs.run import Run
 from avdialog.runs.weights import read_tensors, write_checkpoint
@@ -24,6 +26,7 @@ def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
     """Write the folder, with no optimiser state, path of this machine, or plugin of training alone."""
     check_free(out)
     weights = run.checkpoint(checkpoint)
+    warn_of_changed_model_code(run)
     with replacing(out) as folder:
         write_json(folder / "run.json", _description(run))
         _write_training_data(run, folder)
@@ -31,9 +34,17 @@ def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
         for path in folder.glob("backbone/*config.json"):
             write_json(path, _library_config(read_json(path)))
         tensors = {name: tensor for name, tensor in read_tensors(weights).items() if not name.startswith("losses.")}
-        write_checkpoint(folder / "best.safetensors", tensors, {"complete": is_complete(weights)})
+        write_checkpoint(folder / "best.safetensors", tensors, _checkpoint_record(weights))
         write_text(folder / "README.md", model_card(out.resolve().name, Run(folder), run, weights.stem))
     return out
+
+
+def _checkpoint_record(weights: Path) -> dict[str, Any]:
+    record: dict[str, Any] = {"complete": is_complete(weights)}
+    checksum = read_checkpoint_record(weights).get("checksum")
+    if checksum:  # without its losses' weights it is still the same model, which a table must count once
+        record["checksum"] = checksum
+    return record
 
 
 def _description(run: Run) -> dict[str, Any]:
@@ -43,6 +54,7 @@ def _description(run: Run) -> dict[str, Any]:
     for name, origin in run.origins.items():
         origins[name] = origin and origin | {"model": _shortened(origin["model"])}
     changes = {"settings": settings, "origins": origins, "exported": True, "unfinished": run.unfinished()}
+    changes["training_plugins"] = training_plugins(run)
     return run.description | stamp("run") | changes
 
 
@@ -99,14 +111,24 @@ def _library_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plugin_options(value: Any) -> Any:
-    """A plugin's options have no declared kind, so a text is a path if there is such a file or folder."""
+    """A plugin's options have no declared kind, so a text is a path only if it names a place on this machine."""
     if isinstance(value, dict):
         return {key: _plugin_options(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return [_plugin_options(entry) for entry in value]
-    if isinstance(value, str) and os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111  # never raises
+    if isinstance(value, str) and _names_a_place(value):
         return _shortened(value)
     return value
+
+
+def _names_a_place(text: str) -> bool:
+    """Whether there is such a file or folder, or at least the folder that it would be in."""
+    # Unlike those of pathlib, these functions never raise.
+    path = Path(os.path.expanduser(text))  # noqa: PTH111
+    if os.path.exists(path):  # noqa: PTH110
+        return True
+    # Any word after a slash would be in the root, and any after "../" in the folder above.
+    return path.parent.name not in ("", "..") and os.path.isdir(path.parent)  # noqa: PTH112
 
 
 def _shortened(path: str) -> str:

@@ -8,6 +8,7 @@ from avdialog.config.hocon import flatten
 from avdialog.config.settings import GENERATION_LOSS
 from avdialog.report.tables import Table, label_of, points
 from avdialog.runs.evaluations import Evaluation, current_evaluations, evaluations_in
+from avdialog.runs.find import name_with_checkpoint
 from avdialog.runs.run import Run, read_metrics
 
 Described = dict[str, Any]  # one entry of `avdialog runs --json`
@@ -19,7 +20,8 @@ def describe_runs(runs: Sequence[Run], baselines: Sequence[Path] = ()) -> list[D
     no_settings = dict.fromkeys(all_settings[0]) if runs else {}
     for folder in baselines:
         about: Described = {"run": str(folder), "state": "pretrained", "step": None, "steps": None, "best": {}}
-        described.append(about | {"scores": _main_scores(evaluations_in(folder)), "settings": no_settings})
+        scores = {each.folder.name: _main_score(each) for each in evaluations_in(folder)}
+        described.append(about | {"scores": scores, "settings": no_settings})
     return described
 
 
@@ -37,13 +39,14 @@ def _describe(run: Run, settings: dict[str, Any]) -> Described:
         "step": records[-1]["step"] if records else None,
         "steps": run.description.get("total_steps"),
         "best": best,
-        "scores": _main_scores(current_evaluations(run)),
+        "scores": {name_with_checkpoint(each, run): _main_score(each) for each in current_evaluations(run)},
         "settings": settings,
     }
 
 
-def _main_scores(evaluations: Sequence[Evaluation]) -> dict[str, dict[str, float]]:
-    return {each.folder.name: {each.main_metric: each.fact("scores")[each.main_metric]} for each in evaluations}
+def _main_score(evaluation: Evaluation) -> dict[str, float]:
+    metric = evaluation.main_metric
+    return {metric: evaluation.fact("scores")[metric]}
 
 
 def _differing_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from avdialog.errors import UserError
-from avdialog.report.seeds import group_by_seed, name_of_group, why_not_alike, why_not_seeds
+from avdialog.report.seeds import group_by_seed, is_copy, name_of_group, why_not_alike, why_not_seeds
 from avdialog.runs.evaluations import SETTINGS_HASH, Evaluation, current_evaluations, evaluations_in
-from avdialog.runs.find import runs_and_baselines
+from avdialog.runs.find import name_with_checkpoint, runs_and_baselines
 from avdialog.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,14 @@ def find_rows(places: Sequence[Path], systems: Mapping[str, Sequence[Path]]) -> 
         rows.append(row)
 
     runs, baselines = runs_and_baselines(places)
-    for group in group_by_seed(runs):
-        add(Row(name_of_group(group), group), str(group[0].folder))
+    originals: list[Run] = []
+    for run in runs:
+        if not any(is_copy(original, run) for original in originals):
+            originals.append(run)
+    for group in group_by_seed(originals):
+        # A copy joins its original's row, as it may hold evaluations that the original lacks.
+        copies = [run for run in runs if run not in originals and any(is_copy(each, run) for each in group)]
+        add(Row(name_of_group(group), group + copies), str(group[0].folder))
     for folder in baselines:
         for row in _baseline_rows(folder):
             add(row, str(row.baselines[0].folder))
@@ -119,13 +125,9 @@ def find_columns(rows: Sequence[Row], asked: Sequence[str]) -> dict[str, Column]
 
 def _by_column(run: Run) -> dict[str, Evaluation]:
     """A run's evaluations by their columns' names: `dstc7`, `val-last`, or with a benchmark, `simmc2-val`."""
-    usual_checkpoint = run.checkpoint().stem if {"best", "last"} & set(run.checkpoints) else None
     found = {}
     for evaluation in current_evaluations(run):
-        name = evaluation.folder.name
-        checkpoint = evaluation.fact("checkpoint")
-        if usual_checkpoint not in (None, checkpoint) and checkpoint not in name:  # --out has hidden that
-            name += f"-{checkpoint}"
+        name = name_with_checkpoint(evaluation, run)
         found[_with_benchmark(name, evaluation)] = evaluation
     return found
 

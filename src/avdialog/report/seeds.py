@@ -5,12 +5,27 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from avdialog.config.hocon import flatten
 from avdialog.config.scopes import Scope, diff
 from avdialog.errors import some_of
+from avdialog.files.formats import fingerprint
+from avdialog.runs.backbone import saved_setup, setup_differences
+from avdialog.runs.checkpoints import read_checkpoint_record
 from avdialog.runs.evaluations import Evaluation
 from avdialog.runs.run import Run
 
 log = logging.getLogger(__name__)
+
+# How the settings begin that an export leaves out.
+TRAINING_PLUGINS = (
+    "losses.",
+    "loss_weights.",
+    "callbacks.",
+    "metrics.",
+    "optim.optimizer",
+    "train.objective",
+    "train.select_by",
+)
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[list[Run]]:
@@ -54,7 +69,34 @@ def why_not_seeds(first: Run, second: Run) -> str | None:
     differing = [what for what in ours if None not in (ours[what], theirs[what]) and ours[what] != theirs[what]]
     if differing:
         return f"they differ in their {', '.join(differing)}"
+    differing = setup_differences(saved_setup(first.folder / "backbone"), saved_setup(second.folder / "backbone"))
+    if differing:
+        return f"their backbones differ in {some_of(differing, 3)}"
     return None
+
+
+def training_plugins(run: Run) -> str | None:
+    """A fingerprint of the settings that an export leaves out. An export has its run's."""
+    if run.is_export:
+        return run.description.get("training_plugins")
+    values = flatten(run.settings.model_dump(mode="json"))
+    return fingerprint({name: values[name] for name in sorted(values) if name.startswith(TRAINING_PLUGINS)})
+
+
+def is_copy(first: Run, second: Run) -> bool:
+    """Whether two folders hold one run: the same description, and the same weights."""
+    if first.description != second.description:
+        return False
+    weights = _weights_record(first)
+    return weights is not None and weights == _weights_record(second)
+
+
+def _weights_record(run: Run) -> dict[str, Any] | None:
+    """What the run's usual checkpoint says of itself, if that tells its weights from others."""
+    if not {"best", "last"} & set(run.checkpoints):
+        return None
+    record = read_checkpoint_record(run.checkpoint())
+    return record if "checksum" in record or "progress" in record else None
 
 
 def why_not_alike(first: Evaluation, second: Evaluation) -> str | None:
@@ -74,6 +116,9 @@ def _records(run: Run) -> dict[str, Any]:
     """What shaped a run beside its settings."""
     description = run.description
     data = description.get("data") or run.progress()  # before 0.3.0, only checkpoints recorded it
+    processes = None
+    if run.settings.losses:  # only a loss of the user's can depend on which examples share a batch
+        processes = run.progress().get("processes")
     return {
         "training data or steps": data.get("plan"),
         "validation data": data.get("validation"),
@@ -81,5 +126,7 @@ def _records(run: Run) -> dict[str, Any]:
         "backbone's weights": description.get("backbone", {}).get("checksum"),
         "first weights": description.get("parent"),
         "plugins' code": description.get("code"),
+        "settings of training that an export leaves out": training_plugins(run),
+        "number of processes": processes,
         "progress": run.unfinished() or "finished",
     }

@@ -58,6 +58,21 @@ def changed_code(run: Run, settings: Mapping[str, str]) -> list[str]:
     return changed
 
 
+def warn_of_changed_model_code(run: Run) -> None:
+    """Say if the code of the run's mixer, GNN or selector is not what its weights were trained with."""
+    if not run.trusted:  # a fingerprint imports the code
+        return
+    for setting, path in run.settings.named_code().items():
+        if not setting.startswith("mixer."):
+            continue
+        try:
+            changed = changed_code(run, {setting: path})
+        except UserError:  # the code is not at hand, which only a model that runs it needs to refuse
+            continue
+        if changed:
+            log.warning("The code of %s has changed since %s was trained.", setting, run.folder)
+
+
 def check_origins(run: Run, found: Mapping[str, Origin | None], place: object) -> None:
     """Refuse features of another origin: at the same width, their answers would look right and mean nothing."""
     for name, origin in found.items():

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from avdialog.errors import UserError, some_of
-from avdialog.runs.evaluations import is_baseline
+from avdialog.runs.evaluations import Evaluation, is_baseline
 from avdialog.runs.run import Run, is_run, runs_in
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,18 @@ def runs_and_baselines(places: Iterable[Path]) -> tuple[list[Run], list[Path]]:
         else:
             runs.append(Run(folder))
     return runs, baselines
+
+
+def name_with_checkpoint(evaluation: Evaluation, run: Run) -> str:
+    """The name of an evaluation's folder, with its checkpoint if that is an unusual one which --out has hidden."""
+    name = evaluation.folder.name
+    checkpoint = evaluation.fact("checkpoint")
+    usual = [None, "best"]  # even if its file has since been deleted
+    if "best" not in run.checkpoints:
+        usual.append("last")
+    if checkpoint in usual or f"-{checkpoint}-" in f"-{name}-":
+        return name
+    return f"{name}-{checkpoint}"
 
 
 def each_once(paths: Iterable[Path]) -> list[Path]:

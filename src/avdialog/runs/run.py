@@ -74,8 +74,10 @@ class Run:
         self, checkpoint: str | None = None, blueprint: "ModelSpec | None" = None, float64: bool = False
     ) -> "Model":
         """The model with a checkpoint's weights, on the CPU and in evaluation mode."""
+        from avdialog.runs.checks import warn_of_changed_model_code
         from avdialog.runs.loading import load_model
 
+        warn_of_changed_model_code(self)
         return load_model(self, checkpoint, blueprint, float64)
 
     # Checkpoints

@@ -9,8 +9,9 @@ from torch import Tensor
 from avdialog.config.settings import Settings
 from avdialog.data.features import Origins
 from avdialog.data.layout import Layout
-from avdialog.errors import UserError
+from avdialog.errors import UserError, some_of
 from avdialog.models.mst_mixer import Model
+from avdialog.runs.checks import warn_of_changed_model_code
 from avdialog.runs.loading import load_model, model_spec
 from avdialog.runs.run import Run
 from avdialog.runs.weights import read_tensors, saved_tensors
@@ -27,10 +28,12 @@ Matches = dict[int, int]  # the other run's index for each of ours
 def start_from(model: Model, settings: Settings, origins: Origins, other: Run) -> None:
     """Copy what the other run has for the same layers, modalities, features and tokens, and list the rest."""
     _check_backbone(model, settings, other)
+    warn_of_changed_model_code(other)
     ours = model.layout
     theirs = model_spec(other).layout
     sources = _their_tensors(other, settings.train.init_checkpoint)
     model.pretrained_weights -= sources.keys()  # the other run has changed those
+    _fit_adapters(sources, model, settings, other)
 
     modalities = _name_matches(ours.modalities, theirs.modalities)
     tokens = _token_matches(ours, theirs)
@@ -84,6 +87,21 @@ def _check_backbone(model: Model, settings: Settings, other: Run) -> None:
             f"train.init_from: the weights of {ours.name} are not those that the adapters of {other.folder} "
             f"were trained on, which were {theirs.name}{revision}."
         )
+
+
+def _fit_adapters(sources: dict[str, Tensor], model: Model, settings: Settings, other: Run) -> None:
+    """Scale the other run's adapters to have the same effect under our alpha, and name those that are lost."""
+    scale = other.settings.backbone.lora.alpha / settings.backbone.lora.alpha
+    ours = dict(model.named_parameters())
+    lost = []
+    for name in sources:
+        if not (".lora_B." in name or ".lora_embedding_B." in name):  # each adapter has one such factor
+            continue
+        sources[name] = sources[name] * scale
+        if name not in ours:
+            lost.append(name.partition(".lora_")[0])
+    if lost:
+        log.warning("This run has no place for some adapters of %s: %s.", other.folder, some_of(lost, 3))
 
 
 def _other_backbone(other: Run) -> UserError:

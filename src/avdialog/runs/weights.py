@@ -15,7 +15,7 @@ from avdialog.files.atomic import replacing
 from avdialog.files.formats import stamp
 from avdialog.models.checksum import checksum
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.checkpoints import is_complete, open_checkpoint
+from avdialog.runs.checkpoints import is_complete, open_checkpoint, read_progress
 from avdialog.runs.run import Run
 
 OPTIMIZER_PREFIX = "optimizer/"  # marks the tensors that only resuming needs
@@ -32,7 +32,7 @@ def saved_tensors(model: Model) -> dict[str, Tensor]:
 def write_checkpoint(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
     contiguous = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
     weights = [tensor for name, tensor in contiguous.items() if not name.startswith(OPTIMIZER_PREFIX)]
-    record = stamp("checkpoint") | record | {"checksum": checksum(weights)}
+    record = stamp("checkpoint") | {"checksum": checksum(weights)} | record
     with replacing(path) as temporary:
         try:
             save_file(contiguous, temporary, {"record": json.dumps(record)})
@@ -83,5 +83,7 @@ def average(run: Run, names: list[str] | None = None) -> Path:
         total = {key: total.get(key, 0) + tensor.double() for key, tensor in tensors.items()}
     mean = {key: (tensor / len(names)).to(tensors[key].dtype) for key, tensor in total.items()}
     complete = all(is_complete(run.path(name)) for name in names)
-    write_checkpoint(run.path("average"), mean, {"mean_of": names, "complete": complete})
+    # Further training replaces `best` and `last`, so their names alone would not say what this holds.
+    steps = [read_progress(run.path(name)).get("step") for name in names]
+    write_checkpoint(run.path("average"), mean, {"mean_of": names, "steps": steps, "complete": complete})
     return run.path("average")

@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from avdialog.config.settings import TrainSettings
-from avdialog.errors import UserError, suggestion
+from avdialog.errors import UserError, some_of, suggestion
 from avdialog.models.mst_mixer import Model
+from avdialog.runs.weights import saved_tensors
 from avdialog.runtime.parallel import sum_on_host
 
-_INTEGER_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+_INTEGER_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}  # by a value's bytes
 
 
 def freeze(model: Model, settings: TrainSettings) -> list[str]:
@@ -48,7 +49,8 @@ class WeightChanges:
     def __init__(self, model: Model) -> None:
         self.model = model
         self._needed_gradient = {name: weight.requires_grad for name, weight in model.named_parameters()}
-        self._sums = {name: _bit_sum(model.get_parameter(name)) for name in model.pretrained_weights}
+        self._sums = {name: _bit_sums(model.get_parameter(name)) for name in model.pretrained_weights}
+        self._shapes = _shapes(model)
 
     def toggled(self) -> list[str]:
         """The weights that have been frozen or unfrozen."""
@@ -66,14 +68,36 @@ class WeightChanges:
         names = sorted(self.model.pretrained_weights)
         if not names:
             return set()
-        differs = [int(_bit_sum(self.model.get_parameter(name)) != self._sums[name]) for name in names]
+        differs = []
+        for name in names:
+            sums = _bit_sums(self.model.get_parameter(name))
+            differs.append(int(not sums.equal(self._sums[name])))
         return {name for name, processes in zip(names, sum_on_host(*differs), strict=True) if processes}
 
+    def check_shapes(self) -> None:
+        """Refuse a model that its settings no longer describe, since its checkpoints would not load."""
+        shapes = _shapes(self.model)
+        changed = [name for name in self._shapes | shapes if self._shapes.get(name) != shapes.get(name)]
+        if changed:
+            raise UserError(
+                f"Training has added, removed or resized {some_of(changed, 3)}, so a checkpoint could not be opened. "
+                "A plugin may change the values of weights and buffers, but must keep their names and shapes."
+            )
 
-def _bit_sum(weight: Tensor) -> Tensor:
-    """The sum of a weight's bit patterns, in which no rounding can hide a change."""
+
+def _shapes(model: Model) -> dict[str, torch.Size]:
+    tensors = dict(model.named_parameters()) | saved_tensors(model)
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _bit_sums(weight: Tensor) -> Tensor:
+    """The sums of a weight's bit patterns, by row and by column. No rounding hides a change, and a move shows too."""
     values = weight.detach()
     if isinstance(values, DTensor):
         values = values.to_local()
-    integers = _INTEGER_TYPES[values.element_size()]
-    return values.view(integers).sum(dtype=integers)
+    matrix = torch.atleast_2d(values).flatten(1).contiguous()
+    bits = matrix.view(_INTEGER_TYPES[values.element_size()])
+    # In a sum that wraps around, halving or negating every value would cancel out.
+    rows = bits.sum(1, dtype=torch.int64)
+    columns = bits.sum(0, dtype=torch.int64)
+    return torch.cat([rows, columns])

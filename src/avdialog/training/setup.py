@@ -1,5 +1,7 @@
 """A new run: its name, its first weights, and the record of all that shapes it."""
 
+import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,18 +14,22 @@ from avdialog.config.hocon import flatten
 from avdialog.config.load import override_layer
 from avdialog.config.settings import LOSS_WEIGHTS, Settings
 from avdialog.data.dataset import stream_rows
-from avdialog.errors import UserError, suggestion
+from avdialog.errors import UserError, some_of, suggestion
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import hub_revision
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
+from avdialog.runs.backbone import backbone_setup, setup_differences
 from avdialog.runs.checkpoints import weights_fingerprint
 from avdialog.runs.checks import check_trusted
 from avdialog.runs.create import create_run, update_description, write_training_data
+from avdialog.runs.loading import model_spec
 from avdialog.runs.run import Run, is_run
 from avdialog.runs.transfer import start_from
 from avdialog.training.data import TrainingData
 from avdialog.training.state import Progress
+
+log = logging.getLogger(__name__)
 
 
 def default_tag(preset: str, overrides: Sequence[str], settings: Settings) -> str:
@@ -68,8 +74,25 @@ def new_model(spec: ModelSpec, data: TrainingData) -> Model:
         if len(rows):
             projection.fit(torch.from_numpy(rows))
     if settings.train.init_from:
-        start_from(model, settings, data.origins, Run(settings.train.init_from))
+        parent = Run(settings.train.init_from)
+        start_from(model, settings, data.origins, parent)
+        _warn_of_changed_backbone(spec, parent)
     return model
+
+
+def _warn_of_changed_backbone(spec: ModelSpec, parent: Run) -> None:
+    """Say if the backbone's files have changed since the parent began. The same weights may then act otherwise."""
+    backbone = spec.settings.backbone
+    differing = setup_differences(_setup_of(spec), _setup_of(model_spec(parent)))
+    unasked = [name for name in differing if name.partition(".")[0] not in backbone.config]
+    if unasked:
+        message = "%s is not set up as it was for %s: they differ in %s."
+        log.warning(message, backbone.name, parent.folder, some_of(unasked, 3))
+
+
+def _setup_of(spec: ModelSpec) -> dict[str, Any]:
+    config = json.loads(spec.config.to_json_string(use_diff=False))
+    return backbone_setup(config, spec.vocabulary.tokenizer.chat_template)
 
 
 @torch.no_grad()

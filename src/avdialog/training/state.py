@@ -66,6 +66,8 @@ class TrainingState:
         self.callbacks = callbacks  # those whose attributes are saved
         self.stop_signal = 0  # of Ctrl-C or SIGTERM, once any process has had one
         self.weight_changes = WeightChanges(trainer.model)
+        # Such a buffer, like a mask of minus infinity, is no sign that training has diverged.
+        self._infinite_at_first = {name for name, buffer in trainer.model.named_buffers() if buffer.isinf().any()}
         self._fresh_attributes = {name: public_attributes(callback) for name, callback in callbacks.items()}
         # Copies of what the constructors made, since the callbacks go on to change it.
         tensors: dict[str, Tensor] = {}
@@ -117,6 +119,7 @@ class TrainingState:
         progress.processes = trainer.accelerator.num_processes
         progress.toggled = self.weight_changes.toggled()
 
+        self.weight_changes.check_shapes()
         self.model.pretrained_weights -= self.weight_changes.changed_pretrained()
         tensors = saved_tensors(self.model)
         if with_optimizer:
@@ -155,7 +158,7 @@ class TrainingState:
         on_host = {}
         for name, tensor in tensors.items():
             whole = full_tensor(tensor.detach())
-            if whole.numel() and not torch.stack(whole.aminmax()).isfinite().all():
+            if _has_diverged(whole, may_be_infinite=name in self._infinite_at_first):
                 raise NotFiniteError(f"{name} is not finite after step {self.step}")
             if self.is_main_process:
                 on_host[name] = whole.cpu()
@@ -205,6 +208,15 @@ class TrainingState:
             if isinstance(weight, DTensor) and state.ndim:
                 state = distribute_tensor(state, weight.device_mesh, weight.placements, src_data_rank=None)
         optimizer.state[weight][kind] = state
+
+
+def _has_diverged(tensor: Tensor, may_be_infinite: bool) -> bool:
+    if not tensor.numel():
+        return False
+    extremes = torch.stack(tensor.aminmax())
+    if may_be_infinite:
+        return bool(extremes.isnan().any())
+    return not extremes.isfinite().all()
 
 
 def read_back(step: int, metrics: Metrics) -> Metrics:
