@@ -3,11 +3,13 @@
 from avdialog.errors import UserError
 from avdialog.inference.answerers.backbone import BackboneAnswerer
 from avdialog.inference.answerers.base import Answerer, ModelChoice
+from avdialog.inference.answerers.hearing import HearingAnswerer
 from avdialog.inference.answerers.library import LibraryAnswerer
+from avdialog.inference.answerers.qwen_omni import QwenOmniAnswerer
 from avdialog.inference.answerers.run import RunAnswerer
 
 # The first that accepts a model answers with it.
-ANSWERERS: list[type[Answerer]] = [RunAnswerer, BackboneAnswerer, LibraryAnswerer]
+ANSWERERS: list[type[Answerer]] = [RunAnswerer, BackboneAnswerer, QwenOmniAnswerer, HearingAnswerer, LibraryAnswerer]
 
 
 def open_answerer(choice: ModelChoice) -> Answerer:

@@ -1,15 +1,21 @@
 """Any other model that `transformers` loads for text from pictures, through its own processor and `generate`."""
 
 import re
+import shlex
+import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature
 
 from avdialog.dialog.answer import Answer
+from avdialog.dialog.media import Media
 from avdialog.dialog.messages import Message, Part, messages
 from avdialog.dialog.question import Question
 from avdialog.errors import UserError
@@ -18,12 +24,15 @@ from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.inference.answerers.base import Answerer, ModelChoice, pretrained_identity
 from avdialog.inference.generator import Listener
 from avdialog.inference.readers.files import FileReader
-from avdialog.models.build import families
 from avdialog.runtime.devices import best_device
+
+_VISION_PACKAGES = ("torchvision", "timm")  # some models need them, and avdialog installs neither
 
 
 class LibraryAnswerer(Answerer):
     """It is given frames as pictures, and the speech as a transcript."""
+
+    can_hear = False
 
     def __init__(self, choice: ModelChoice) -> None:
         self.choice = choice
@@ -32,41 +41,82 @@ class LibraryAnswerer(Answerer):
         if method != "beam":
             raise UserError(f"A pretrained model answers by beam search, not decode.method = {method}.")
         self.identity = pretrained_identity(choice)
-        self.reader = FileReader(self.settings, choice.videos)
+        self.reader: FileReader = FileReader(self.settings, choice.videos, self.can_hear)
         self._encoded: tuple[int, Any] | None = None  # the latest frames' checksum, and their encoding
 
     @classmethod
     def accepts(cls, choice: ModelChoice) -> bool:
         return type(choice.config) in AutoModelForImageTextToText._model_mapping
 
-    def load(self) -> None:
+    @cached_property
+    def processor(self) -> Any:
+        """The model's own way from text and media to its inputs."""
         name = self.choice.name
         options = {"do_image_splitting": False} if self.choice.config.model_type == "idefics3" else {}
-        self.processor: Any = from_pretrained(AutoProcessor.from_pretrained, name, **options)
-        if not self.processor.chat_template:
+        with _naming_missing_packages(name):
+            processor: Any = from_pretrained(AutoProcessor.from_pretrained, name, **options)
+        if not processor.chat_template:
             raise UserError(f"{name} has no chat template, so it cannot hold a conversation.")
+        return processor
+
+    def load(self) -> None:
         self._inside_markers = _inside_markers(self.processor.tokenizer)
-        model = load_weights(AutoModelForImageTextToText, name, dtype=self.settings.decode.precision)
+        with _naming_missing_packages(self.choice.name):
+            model = self._load_model()
         self.model = model.to(best_device(self.settings.cpu))
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         answers = []
         for index, question in enumerate(questions):
-            if question.options:
-                raise UserError(f"To choose among options, a model must be of these types: {', '.join(families())}.")
             answers.append(self._generate(question))
             if listener:
                 listener({index: answers[-1]})
         return answers
 
-    def prompt(self, question: Question, frames: int) -> str:
+    def prompt(self, question: Question, frames: int, sounds: int = 0) -> str:
+        """The conversation in the model's chat template, with places for so many frames and pieces of sound."""
         conversation = []
         for message in messages(question, self.settings):
-            pictures = [{"type": "image"} for _ in range(frames)] if message.texts("video") else []
+            kinds = self._places(frames, sounds) if message.texts("video") else []
+            places = [{"type": kind} for kind in kinds]
             # A space inside a marker such as <image> keeps it text.
             text = self._inside_markers.sub(" ", self._with_caption_cut(message).plain_text)
-            conversation.append({"role": message.role, "content": [*pictures, {"type": "text", "text": text}]})
+            conversation.append({"role": message.role, "content": [*places, {"type": "text", "text": text}]})
         return self.processor.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
+
+    # A model that hears changes some of the next four methods.
+
+    def _load_model(self) -> Any:
+        return load_weights(AutoModelForImageTextToText, self.choice.name, dtype=self.settings.decode.precision)
+
+    def _sounds(self, media: Media) -> list[np.ndarray]:
+        """The pieces of sound that the model is given."""
+        return []
+
+    def _places(self, frames: int, sounds: int) -> list[str]:
+        """The chat template's names for the media that come before the first question."""
+        return ["image"] * frames + ["audio"] * sounds
+
+    def _inputs(self, prompt: str, media: Media, frames: list[np.ndarray], sounds: list[np.ndarray]) -> dict[str, Any]:
+        """What `generate` is given for a prompt and the media that fill its places."""
+        arguments: dict[str, Any] = {"images": [frames] if frames else None}
+        if sounds:
+            arguments["audio"] = sounds
+        inputs = self._process(prompt, **arguments).to(self.model.device, self.model.dtype)
+        if frames and takes(self.model.forward, "mm_encoder_outputs"):
+            return self._with_frames_encoded(inputs, frames)
+        return dict(inputs)
+
+    def _process(self, prompt: str, **arguments: Any) -> BatchFeature:
+        """Call the processor. The prompt gets a start token unless the chat template has written one."""
+        start = self.processor.tokenizer.bos_token
+        return self.processor(
+            text=[prompt],
+            add_special_tokens=not (start and prompt.startswith(start)),
+            return_tensors="pt",
+            input_data_format="channels_last",
+            **arguments,
+        )
 
     def _with_caption_cut(self, message: Message) -> Message:
         tokenizer = self.processor.tokenizer
@@ -77,18 +127,10 @@ class LibraryAnswerer(Answerer):
     @torch.no_grad()
     def _generate(self, question: Question) -> Answer:
         decode = self.settings.decode
-        frames = [np.asarray(frame) for frame in question.media.frames(self.settings.pretrained.frames)]
-        prompt = self.prompt(question, len(frames))
-        start = self.processor.tokenizer.bos_token
-        inputs = self.processor(
-            text=[prompt],
-            add_special_tokens=not (start and prompt.startswith(start)),
-            images=[frames] if frames else None,
-            return_tensors="pt",
-            input_data_format="channels_last",
-        ).to(self.model.device, self.model.dtype)
-        if frames and takes(self.model.forward, "mm_encoder_outputs"):
-            inputs = self._with_frames_encoded(inputs, frames)
+        frames = [np.array(frame) for frame in question.media.frames(self.settings.pretrained.frames)]
+        sounds = self._sounds(question.media)
+        prompt = self.prompt(question, len(frames), len(sounds))
+        inputs = self._inputs(prompt, question.media, frames, sounds)
         ids = self.model.generate(
             **inputs,
             do_sample=False,
@@ -118,3 +160,17 @@ def _inside_markers(tokenizer: Any) -> re.Pattern[str]:
     markers = [token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1]
     places = [f"(?<={re.escape(marker[0])})(?={re.escape(marker[1:])})" for marker in markers]
     return re.compile("|".join(places) or "(?!)")
+
+
+@contextmanager
+def _naming_missing_packages(name: str) -> Iterator[None]:
+    """Turn the library's paragraph about a package that is not installed into one line."""
+    try:
+        yield
+    except UserError as error:
+        reason = str(error.__cause__).lower()
+        missing = [package for package in _VISION_PACKAGES if package in reason and not find_spec(package)]
+        if not missing:
+            raise
+        command = f"{shlex.quote(sys.executable)} -m pip install {' '.join(missing)}"
+        raise UserError(f"{name} needs {' and '.join(missing)}, built for your torch: run `{command}`.") from error

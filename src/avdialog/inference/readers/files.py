@@ -43,6 +43,7 @@ class FileReader(Reader):
         self.settings = settings
         self.videos = videos or Path()
         self.hearing = _hearing(settings, can_hear)
+        self.seconds = lru_cache(None)(self._seconds)
         self.sound = lru_cache(KEPT_VIDEOS)(self._sound)
         self.frames = lru_cache(KEPT_VIDEOS)(self._frames)
         self.tokens = lru_cache(KEPT_VIDEOS)(self._tokens)
@@ -97,6 +98,9 @@ class FileReader(Reader):
             check_is_file(source.task.video_file(video), path)
             clips[video] = Clip(path, fingerprint_of(path))
         return clips
+
+    def _seconds(self, clip: Clip) -> float:
+        return round(VideoFile(clip.path).seconds, 3)  # as a record of features has it
 
     def _frames(self, clip: Clip, count: int) -> list["Image"]:
         video = VideoFile(clip.path)
@@ -159,10 +163,7 @@ class FileMedia(Media):
         return [rows]
 
     def seconds(self) -> float:
-        if self.picture is None:
-            return 0
-        _, seconds = self.reader.tokens(self.picture)
-        return seconds
+        return self.reader.seconds(self.picture) if self.picture else 0
 
     def frames(self, count: int) -> list["Image"]:
         return self.reader.frames(self.picture, count) if self.picture else []

@@ -1,0 +1,99 @@
+"""A model that `transformers` loads for text from pictures and sound, such as Gemma 3n or Gemma 4."""
+
+import logging
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from transformers import AutoModelForMultimodalLM
+
+from avdialog.dialog.media import Media
+from avdialog.errors import UserError, some_of
+from avdialog.files.hub import load_weights
+from avdialog.inference.answerers.base import ModelChoice
+from avdialog.inference.answerers.library import LibraryAnswerer
+from avdialog.inference.readers.base import QuestionSet
+
+log = logging.getLogger(__name__)
+
+PIECE_SECONDS = 30  # Gemma's feature extractors silently drop what comes later
+SHORTEST_SECONDS = 0.1  # a shorter sound may make no token at all
+SHARE_OF_CONTEXT = 0.75  # the most that the sound may fill; the rest is for the frames and the text
+
+
+class HearingAnswerer(LibraryAnswerer):
+    """It is given frames as pictures, and then the sound track in consecutive pieces."""
+
+    can_hear = True
+    hears_in_pieces = True
+
+    def __init__(self, choice: ModelChoice) -> None:
+        super().__init__(choice)
+        # For several beams, `generate` repeats each piece where it should repeat the whole row of pieces.
+        if self.hears_in_pieces and self.reader.hearing == "audio" and self.settings.decode.beams > 1:
+            raise UserError(f"{choice.name} hears only with decode.beams = 1. Set that, or pretrained.sound = none.")
+
+    @classmethod
+    def accepts(cls, choice: ModelChoice) -> bool:
+        models: Any = AutoModelForMultimodalLM._model_mapping
+        if type(choice.config) not in models:
+            return False
+        # A family may hear while some of its members, such as the largest Gemma 4, have no audio encoder.
+        has_audio_encoder = getattr(choice.config, "audio_config", None) is not None
+        return has_audio_encoder and {"image", "audio"} <= set(models[type(choice.config)].input_modalities)
+
+    def caveats(self, asked: QuestionSet) -> list[str]:
+        videos = {question.dialog.video: question.media for question in asked.questions}
+        cut = [name for name, media in videos.items() if self._is_cut(media)]
+        if not cut:
+            return []
+        message = "The model has room for %d s of sound, and does not hear the rest of %d of the %d videos: %s."
+        log.warning(message, self.most_seconds, len(cut), len(videos), some_of(cut))
+        return [f"sound-cut-at-{self.most_seconds}s:{len(cut)}"]
+
+    def limits(self, media: Media) -> list[str]:
+        if not self._is_cut(media):
+            return []
+        return [f"This model has room for {self.most_seconds} s of sound, and does not hear the rest."]
+
+    @property
+    def rate(self) -> int:
+        """The samples a second that the model takes."""
+        return self.processor._audio_processor.sampling_rate
+
+    @cached_property
+    def most_seconds(self) -> int:
+        """How much sound the model's context has room for, in whole pieces."""
+        context = self.choice.config.get_text_config().max_position_embeddings
+        pieces = int(SHARE_OF_CONTEXT * context / self._tokens_of_a_piece())
+        return max(1, pieces) * PIECE_SECONDS
+
+    def _tokens_of_a_piece(self) -> int:
+        """Models differ in this, so it is counted on a message that holds a piece of silence."""
+        silence = np.zeros(PIECE_SECONDS * self.rate, np.float32)
+        message = {"role": "user", "content": [{"type": "audio"}]}
+        prompt = self.processor.apply_chat_template([message], tokenize=False)
+        ids = self._process(prompt, audio=[silence])["input_ids"]
+        return ids.shape[1]
+
+    def _is_cut(self, media: Media) -> bool:
+        """Whether the sound is longer than the model has room for. Only a long video's is decoded to find that out."""
+        if self.reader.hearing != "audio" or media.seconds() <= self.most_seconds:
+            return False
+        return len(media.sound(self.rate)) > self.most_seconds * self.rate
+
+    def _load_model(self) -> Any:
+        return load_weights(AutoModelForMultimodalLM, self.choice.name, dtype=self.settings.decode.precision)
+
+    def _sounds(self, media: Media) -> list[np.ndarray]:
+        sound = media.sound(self.rate)
+        if len(sound) == 0:
+            return []
+        sound = sound[: self.most_seconds * self.rate]
+        missing_samples = max(0, round(SHORTEST_SECONDS * self.rate) - len(sound))
+        sound = np.pad(sound, (0, missing_samples))
+        if not self.hears_in_pieces:
+            return [sound]
+        # Of equal length, so that the last is never a scrap.
+        return np.array_split(sound, math.ceil(len(sound) / (PIECE_SECONDS * self.rate)))
