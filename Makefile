@@ -13,8 +13,9 @@ demo: .venv/.core
 test: .venv/.extras
 	OMP_NUM_THREADS=1 $(BIN) pytest -m "not slow" --numprocesses 2 --dist loadgroup
 
-test-slow: .venv/.extras .venv/.nltk
-	$(BIN) pytest -m slow
+test-slow: .venv/.extras .venv/.nltk .venv/torchvision
+	$(BIN) pytest -m slow --ignore tests/inference/test_hearing.py
+	$(BIN) tests.with_torchvision -m slow tests/inference/test_hearing.py
 
 lint: .venv/.extras
 	$(BIN) ruff check .
@@ -41,6 +42,10 @@ gpu-check: .venv/.core
 .venv/.extras: .venv/.core
 	$(INSTALL) ".[meteor,datasets,lora,video,app,served,dev]"
 	touch $@
+
+# Kept apart, as a torchvision that does not match torch stops even BART from importing.
+.venv/torchvision: | .venv/pyvenv.cfg
+	$(BIN) pip install --quiet --no-deps --target $@ torchvision==0.28.0
 
 .venv/.nltk: .venv/.extras tests/install_nltk_data.py
 	.venv/bin/python tests/install_nltk_data.py

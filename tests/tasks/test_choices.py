@@ -211,7 +211,13 @@ def test_yes_or_no_gets_precision_and_recall_and_other_rows_do_not_count():
 
 def choice_table(file, videos, options=("red", "blue", "green")):
     rows = [
-        {"video": video, "type": f"t{n}", "question": f"what {n} ?", "options": options, "answer": "BC"[n]}
+        {
+            "video": video,
+            "type": f"t{n}",
+            "question": ["what colour ?", "where is it ?"][n],
+            "options": options,
+            "answer": "BC"[n],
+        }
         for video in videos
         for n in range(2)
     ]
@@ -237,7 +243,7 @@ def test_training_reads_the_options_and_learns_the_letter(family):
     letters = set()
     for seed in range(9):
         prompt, labels = texts(dataset.example(len(dataset) - 1, np.random.default_rng(seed)))
-        assert f"{labels[-1]}. green" in prompt.partition("what 1")[2]
+        assert f"{labels[-1]}. green" in prompt.partition("where is")[2]
         letters.add(labels[-1])
     assert letters == set("ABC")
 

@@ -9,7 +9,7 @@ import pytest
 
 from avdialog import Run
 from avdialog.cli.main import run
-from tests.helpers import DROPOUT, QUICK, chat_backbone, last, logged, pretrained_bart, read, same_weights
+from tests.helpers import DROPOUT, QUICK, chat_backbone, last, logged, pretrained_bart, read, same_weights, write
 from tests.training import stateful
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -177,3 +177,33 @@ def test_a_folder_with_an_adapter_behaves_as_the_merged_model(cli, lora):
         cli("train", "--tag", folder, *settings, f"backbone.name={folder}")
     assert logged("alone") == logged("both") == logged("merged") != logged("base")
     assert same_weights(Run("models/alone").load().state_dict(), Run("models/merged").load().state_dict())
+
+
+def test_a_seed_that_resumed_in_smaller_batches_is_still_a_seed(cli):
+    cli("train", "--tag", "m-1", *SHORT, "seed=1")
+    stop_at(2, "--tag", "m-2", *SHORT, "seed=2")
+    cli("train", "--tag", "m-2", *SHORT, "seed=2", "train.batch_size=2")
+    for tag in ("m-1", "m-2"):
+        cli("evaluate", "--run", f"models/{tag}", *VAL)
+    assert "m (2 seeds)" in cli("table").out
+
+
+def test_a_run_resumes_after_the_run_that_it_began_from_is_gone(cli, trained):
+    settings = ["--tag", "a", *SHORT, f"train.init_from={trained}"]
+    stop_at(2, *settings)
+    shutil.rmtree(trained)
+    cli("train", *settings)
+    assert Run("models/a").state == "finished" and "TR0000" in Run("models/a").training_videos()
+
+
+def test_a_stopped_run_of_format_2_goes_on_without_its_tables_options(cli):
+    rows = [{"question": f"what {n} ?", "type": "t", "options": ["red", "blue"], "answer": "B"} for n in range(9)]
+    settings = [*SHORT, "streams=null", f"dataset={{reader = table, train = {write('t.json', rows)}}}"]
+    as_read_then = 'dataset.columns={options = "", type = ""}'
+    cli("train", "--tag", "whole", *settings, as_read_then)
+    stop_at(2, "--tag", "old", *settings, as_read_then)
+    description = read("models/old/run.json") | {"version": 2}
+    description["settings"]["dataset"]["columns"] = {}
+    write("models/old/run.json", description)
+    cli("train", "--tag", "old", *settings)
+    assert same_weights(last("old"), last("whole"))

@@ -32,9 +32,9 @@ def group_by_seed(runs: Sequence[Run]) -> list[list[Run]]:
     """The runs, with those that differ in their seed alone in one group."""
     groups: list[list[Run]] = []
     for run in runs:
-        group = next((group for group in groups if not any(why_not_seeds(other, run) for other in group)), None)
-        if group:
-            group.append(run)
+        fitting = [group for group in groups if _are_all_seeds(group, run)]
+        if fitting:
+            fitting[0].append(run)
             continue
         for other, *_ in groups:
             # The settings do not show this difference, so it would be a surprise.
@@ -43,6 +43,10 @@ def group_by_seed(runs: Sequence[Run]) -> list[list[Run]]:
                 log.warning("%s and %s are not taken as seeds of one system: %s.", other.folder, run.folder, reason)
         groups.append([run])
     return groups
+
+
+def _are_all_seeds(group: Sequence[Run], run: Run) -> bool:
+    return all(why_not_seeds(other, run) is None for other in group)
 
 
 def name_of_group(group: Sequence[Run]) -> str:
@@ -109,7 +113,11 @@ def why_not_alike(first: Evaluation, second: Evaluation) -> str | None:
 
 
 def _changed_settings(first: Run, second: Run) -> list[str]:
-    return list(diff(first.settings, second.settings, Scope.LEARNING | Scope.BATCHES))
+    scope = Scope.LEARNING
+    # Otherwise the batches change only dropout's draws, or the size of a step, which the runs' data records.
+    if first.settings.code_that_sees_batches() or not _records(first)["training data or steps"]:
+        scope |= Scope.BATCHES
+    return list(diff(first.settings, second.settings, scope))
 
 
 def _records(run: Run) -> dict[str, Any]:
@@ -117,7 +125,7 @@ def _records(run: Run) -> dict[str, Any]:
     description = run.description
     data = description.get("data") or run.progress()  # before 0.3.0, only checkpoints recorded it
     processes = None
-    if run.settings.losses:  # only a loss of the user's can depend on which examples share a batch
+    if run.settings.code_that_sees_batches():
         processes = run.progress().get("processes")
     return {
         "training data or steps": data.get("plan"),

@@ -93,7 +93,7 @@ def _recognise_table(references: References, answers: Any) -> str:
     if references.extra_references or NextQaTask.wrote(answers):
         return "nextqa"  # its multiple-choice table also serves as references for free text
     is_nested = isinstance(answers, dict) and all(isinstance(entry, dict) for entry in answers.values())
-    if not (is_nested and answers):
+    if not is_nested:
         return "table"
     first_rows = read_table(references.path, [], ["video", "question", *OPTIONS])[:1]
     has_options = any(OPTIONS[0] in row for row in first_rows)

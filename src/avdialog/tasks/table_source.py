@@ -29,8 +29,9 @@ START_COLUMNS = [*_STRETCH_NAMES.replace("{}", "start").split(), "begin", "begin
 END_COLUMNS = [*_STRETCH_NAMES.replace("{}", "end").split(), "stop", "stop_time"]
 
 _USUAL_COLUMNS = [*VIDEO_COLUMNS, *PICTURE_COLUMNS, *MESSAGE_COLUMNS, *START_COLUMNS, *END_COLUMNS]
-_USUAL_COLUMNS += [*QUESTION_COLUMNS, *ANSWER_COLUMNS, *ID_COLUMNS, *TYPE_COLUMNS, *LIST_COLUMNS]
-_USUAL_COLUMNS += [name for series in COLUMN_SERIES for name in series]
+_USUAL_COLUMNS += [*QUESTION_COLUMNS, *ANSWER_COLUMNS, *LIST_COLUMNS]
+# These are no sign of a header, as a row may well hold "A" and "B".
+_SHORT_COLUMNS = [*ID_COLUMNS, *TYPE_COLUMNS, *(name for series in COLUMN_SERIES for name in series)]
 
 Row = dict[str, Any]
 
@@ -55,7 +56,7 @@ def open_table(source: Path, split: Split, settings: DatasetSettings, needs_ques
     elif suffixes(source) & {".json", ".jsonl", ".ndjson"} and not source.is_dir():
         rows = _read_json_table(source)
     else:
-        rows = _load_dataset(source, split, settings, wanted)
+        rows = _load_dataset(source, split, settings, wanted + _SHORT_COLUMNS)
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{source} must hold one or more rows, each an object.")
 

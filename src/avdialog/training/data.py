@@ -72,9 +72,10 @@ def _checksums(dataset: DialogDataset) -> dict[str, Any]:
 class TrainingSources:
     """The dialogs that a run trains and validates on. Reading them needs no model, so their faults are found first."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, resuming: bool = False) -> None:
         effective_batch(settings.train, int(os.environ.get("WORLD_SIZE", 1)))
         self.settings = settings
+        self.resuming = resuming
         self.training = [Source(settings, task) for task in training_tasks(settings, "train").values()]
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
         check_no_shared_features(source.features for source in [*self.training, *self.validation.values()])
@@ -125,7 +126,7 @@ class TrainingSources:
     def _inherited_videos(self, held_out: set[str]) -> set[str]:
         """The videos that the run of `train.init_from` was trained on."""
         parent = self.settings.train.init_from
-        if not parent:
+        if not parent or self.resuming:  # a stopped run has recorded them, and its parent may be gone
             return set()
         recorded = Run(parent).training_videos()
         if recorded is None:

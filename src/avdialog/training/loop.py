@@ -55,7 +55,7 @@ def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> Trainin
     """All that comes before the first step. Nothing is written to the run until all has been checked."""
     # Preprocessing comes before the processes join, so that no time limit applies to those that wait for it.
     version = earlier.run.description["version"] if earlier else VERSIONS["run"]
-    sources = TrainingSources(as_read_in_format(settings, version))
+    sources = TrainingSources(as_read_in_format(settings, version), resuming=earlier is not None)
     callbacks = own_callbacks(settings)
     spec = model_spec(earlier.run, settings) if earlier else ModelSpec(settings)
     data = sources.open(spec.layout)

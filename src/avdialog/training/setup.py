@@ -14,6 +14,7 @@ from avdialog.config.hocon import flatten
 from avdialog.config.load import override_layer
 from avdialog.config.settings import LOSS_WEIGHTS, Settings
 from avdialog.data.dataset import stream_rows
+from avdialog.data.sampler import StepSampler
 from avdialog.errors import UserError, some_of, suggestion
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import hub_revision
@@ -27,6 +28,7 @@ from avdialog.runs.loading import model_spec
 from avdialog.runs.run import Run, is_run
 from avdialog.runs.transfer import start_from
 from avdialog.training.data import TrainingData
+from avdialog.training.objectives import objective_class
 from avdialog.training.state import Progress
 
 log = logging.getLogger(__name__)
@@ -103,7 +105,8 @@ def check_losses(model: Model, data: TrainingData, settings: Settings) -> None:
         return
     dataset = data.training[0]
     batch = model.layout.collate([dataset.example(0), dataset.example(len(dataset) - 1)])
-    losses = model(batch).losses
+    objective = objective_class(settings)(model, settings, StepSampler(data.training, settings))
+    losses = objective.losses(batch, objective.counts([batch]))
     for name in sorted(weighted - losses.keys()):
         hint = suggestion(name, losses) or f" It has: {', '.join(losses)}."
         raise UserError(f"loss_weights.{name}: the model has no such loss.{hint}")

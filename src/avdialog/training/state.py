@@ -125,9 +125,10 @@ class TrainingState:
         if with_optimizer:
             tensors |= self._optimizer_tensors()
         on_host = self._gathered_if_finite(tensors)
-        for name, tensor in callback_tensors.items() if with_optimizer else ():
-            whole = full_tensor(tensor.detach())
-            on_host[OPTIMIZER_PREFIX + CALLBACK_PREFIX + name] = whole.to("cpu", copy=True)
+        if with_optimizer:
+            for name, tensor in callback_tensors.items():
+                whole = full_tensor(tensor.detach())
+                on_host[OPTIMIZER_PREFIX + CALLBACK_PREFIX + name] = whole.to("cpu", copy=True)
         if self.is_main_process:
             write_checkpoint(self.run.path(checkpoint), on_host, {"progress": asdict(progress)})
 

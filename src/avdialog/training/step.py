@@ -101,8 +101,8 @@ class Trainer:
     def _halve_batch(self, too_large: int) -> None:
         self.sampler.batch_size = math.ceil(too_large / 2)
         log.info("A batch of %d does not fit in memory, so batches of %d follow.", too_large, self.sampler.batch_size)
-        if self.settings.losses:
-            log.warning("A loss that compares a batch's examples now sees fewer. To fix them, set train.batch_size.")
+        if self.settings.code_that_sees_batches():
+            log.warning("Code that compares a batch's examples now sees fewer. To keep them, set train.batch_size.")
 
     def accumulate(self, batches: list[Batch], step: int, totals: Counts) -> Losses:
         """Gradient accumulation: this process's part of the step's gradients and losses."""

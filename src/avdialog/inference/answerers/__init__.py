@@ -3,12 +3,21 @@
 from avdialog.errors import UserError
 from avdialog.inference.answerers.backbone import BackboneAnswerer
 from avdialog.inference.answerers.base import Answerer, ModelChoice
+from avdialog.inference.answerers.hearing import HearingAnswerer
 from avdialog.inference.answerers.library import LibraryAnswerer
+from avdialog.inference.answerers.qwen_omni import QwenOmniAnswerer
 from avdialog.inference.answerers.run import RunAnswerer
 from avdialog.inference.answerers.served import ServedAnswerer
 
-# The first that accepts a model answers with it.
-ANSWERERS: list[type[Answerer]] = [RunAnswerer, ServedAnswerer, BackboneAnswerer, LibraryAnswerer]
+# The first that accepts a model answers with it. From the third on, they read its configuration from the hub.
+ANSWERERS: list[type[Answerer]] = [
+    RunAnswerer,
+    ServedAnswerer,
+    BackboneAnswerer,
+    QwenOmniAnswerer,
+    HearingAnswerer,
+    LibraryAnswerer,
+]
 
 
 def open_answerer(choice: ModelChoice) -> Answerer:

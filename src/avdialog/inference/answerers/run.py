@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from accelerate import Accelerator
 
 from avdialog.config.code import code_fingerprint
+from avdialog.config.settings import Settings
 from avdialog.dialog.answer import Answer
 from avdialog.dialog.question import Question
 from avdialog.dialog.trace import Trace
@@ -45,7 +46,7 @@ class RunAnswerer(Answerer):
         if self.unfinished:
             log.warning("%s is unfinished: its training stopped after %s.", run.folder, self.unfinished)
             facts["unfinished"] = self.unfinished
-        model_code = {name: path for name, path in self.settings.named_code().items() if name.startswith("mixer.")}
+        model_code = _code_that_shapes_answers(run.settings, self.settings)
         self.changed_code = changed_code(run, model_code)
         if self.changed_code:
             facts["code"] = {setting: code_fingerprint(model_code[setting]) for setting in self.changed_code}
@@ -129,3 +130,13 @@ class RunAnswerer(Answerer):
             return []
         log.warning("%s", message)
         return [f"trained-on-videos:{len(seen)}"]
+
+
+def _code_that_shapes_answers(trained_with: Settings, settings: Settings) -> dict[str, str]:
+    """The mixer's plugins, and the dataset's unless it is another benchmark's, whose code is other and not changed."""
+    code = {}
+    for setting, path in settings.named_code().items():
+        is_same_reader = setting.startswith("dataset.") and trained_with.named_code().get(setting) == path
+        if is_same_reader or setting.startswith("mixer."):
+            code[setting] = path
+    return code

@@ -45,6 +45,7 @@ class FileReader(Reader):
         self.videos = videos or Path()
         self.choices = _choices(settings, has_likelihood)
         self.hearing = _hearing(settings, can_hear)
+        self.seconds = lru_cache(None)(self._seconds)
         self.sound = lru_cache(KEPT_VIDEOS)(self._sound)
         self.frames = lru_cache(KEPT_VIDEOS)(self._frames)
         self.tokens = lru_cache(KEPT_VIDEOS)(self._tokens)
@@ -100,16 +101,19 @@ class FileReader(Reader):
             clips[video] = Clip(path, fingerprint_of(path))
         return clips
 
+    def _seconds(self, clip: Clip) -> float:
+        return round(VideoFile(clip.path).seconds, 3)  # as a record of features has it
+
     def _frames(self, clip: Clip, count: int) -> list["Image"]:
         video = VideoFile(clip.path)
         pictures = list(video.pictures(video.even_times(count)))
         return [picture.resize(pictures[0].size) for picture in pictures]  # a video's size may change midway
 
-    def _tokens(self, clip: Clip) -> tuple[np.ndarray, float]:
-        """What a backbone's vision tower makes of the video, and the video's seconds."""
+    def _tokens(self, clip: Clip) -> np.ndarray:
+        """What a backbone's vision tower makes of the video."""
         assert self.settings.video_stream
-        rows, record = self.extraction.extract(self.settings.video_stream, VideoFile(clip.path))
-        return rows.astype(np.float32), record.seconds
+        rows, _ = self.extraction.extract(self.settings.video_stream, VideoFile(clip.path))
+        return rows.astype(np.float32)
 
     def _sound(self, clip: Clip, rate: int) -> np.ndarray:
         pieces = VideoFile(clip.path).sound(rate) if self.hearing == "audio" else []
@@ -167,14 +171,10 @@ class FileMedia(Media):
     def streams(self) -> list[np.ndarray]:
         if self.picture is None:
             return [np.empty((0, stream.width), np.float32) for stream in self.reader.settings.streams.values()]
-        rows, _ = self.reader.tokens(self.picture)
-        return [rows]
+        return [self.reader.tokens(self.picture)]
 
     def seconds(self) -> float:
-        if self.picture is None:
-            return 0
-        _, seconds = self.reader.tokens(self.picture)
-        return seconds
+        return self.reader.seconds(self.picture) if self.picture else 0
 
     def frames(self, count: int) -> list["Image"]:
         return self.reader.frames(self.picture, count) if self.picture else []
