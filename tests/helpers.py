@@ -35,6 +35,10 @@ def write(path, content):
     return Path(path)
 
 
+def lines_of(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
 def write_csv(path, rows, **options):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with Path(path).open("w", newline="") as file:

@@ -37,8 +37,11 @@ def stall(server, request):
 
 
 def parts_of(request, kind):
-    contents = [message["content"] for message in request["messages"] if isinstance(message["content"], list)]
-    return [part[kind] for content in contents for part in content if part["type"] == kind]
+    parts = []
+    for message in request["messages"]:
+        content = message["content"]
+        parts += content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return [part[kind] for part in parts if part["type"] == kind]
 
 
 def question_of(request):

@@ -10,12 +10,14 @@ from torch.testing import assert_close
 
 import avdialog
 from avdialog import Run, UserError
+from avdialog.cli import main
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.store import Store, check_store
 from avdialog.files.extracted import read_record
 from avdialog.files.formats import VERSIONS, read_stamped
 from avdialog.inference.generator import Generator
 from avdialog.inference.readers.streams import questions_of
+from avdialog.ratings.sheets import read_sheets
 from avdialog.runs.checkpoints import read_checkpoint_record
 from avdialog.runs.evaluations import Evaluation
 from avdialog.runs.loading import model_spec
@@ -98,7 +100,7 @@ def test_each_of_todays_formats_is_stored():
     stamps = [
         read(path)
         for folder in STORED
-        for name in ("manifest", "run", "scores", "details")
+        for name in ("manifest", "run", "scores", "details", "key")
         for path in folder.rglob(f"{name}.json")
     ]
     stamps += [read_checkpoint_record(path) for folder in STORED for path in folder.glob("models/*/*.safetensors")]
@@ -117,10 +119,13 @@ def test_a_newer_format_is_refused_by_name(stored, kind, monkeypatch):
         "checkpoint": lambda: Run("models/finished").load(),
         "scores": lambda: read_stamped(Path("models/finished/val/scores.json"), "scores"),
         "details": lambda: Evaluation.open(Path("models/finished/val")).details(),
+        "sheets": lambda: read_sheets(Path("to-rate")),
         "features": lambda: read_record(Path("data/features/vggish/VA0000.npz")),
     }
     if kind == "details" and not Path("models/finished/val/details.json").exists():
         avdialog.evaluate("models/finished", split="val", meteor=False, report=False)
+    if kind == "sheets" and not Path("to-rate").exists():
+        assert main.run(["sheets", "models/finished", "--out", "to-rate"]) == 0
     monkeypatch.setitem(VERSIONS, kind, 0)
     with pytest.raises(UserError, match=rf"is in {kind} format \d+, from a newer avdialog"):
         openers[kind]()

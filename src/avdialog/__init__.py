@@ -15,6 +15,8 @@ _HOMES = {
     "Run": "runs.run",
     "evaluate": "evaluation.evaluate",
     "score": "tasks",
+    "judge": "judges",
+    "all_at_once": "tasks.own_metrics",
     "compare": "report.comparison",
     "table": "report.paper",
     "load_run": "inference.assistant",

@@ -74,6 +74,7 @@ def test_without_references_there_are_answers_and_no_stale_scores(cli):
     assert sorted(path.name for path in Path("models/small/dstc7").iterdir()) == [
         "answers.json",
         "details.json",
+        "questions.jsonl",
         "report.html",
     ]
 

@@ -44,18 +44,6 @@ def report(corpus, trained_once, tmp_path_factory):
     return folder / "out/report.html"
 
 
-@pytest.fixture
-def show(browser):
-    def opened(path, **options):
-        page = browser.new_page(**options)
-        page.goto(Path(path).resolve().as_uri())
-        return page
-
-    yield opened
-    for context in browser.contexts:
-        context.close()
-
-
 def texts(page, selector):
     return page.locator(selector).all_inner_texts()
 

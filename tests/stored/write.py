@@ -42,6 +42,7 @@ def write_workspace():
     shutil.copy(ROOT / "tests/ideas.py", "kept_ideas.py")
     settings = avdialog.load_settings("mixer", SETTINGS)
     avdialog.evaluate(avdialog.train(settings, "finished"), split="val", meteor=False)
+    assert run(["sheets", "models/finished", "--out", "to-rate", "--questions", "2", "--raters", "1"]) == 0
 
     with pytest.MonkeyPatch.context() as patch, suppress(Interrupted):
         at_step(patch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
@@ -66,7 +67,7 @@ def write_video_workspace():
 if __name__ == "__main__":
     target = Path(__file__).with_name(sys.argv[1]).resolve()
     scripts = "train.py", "evaluate.py", "preprocess.py", "dataset.py", "__pycache__"
-    unneeded = ".*", *scripts, "*.md", "*.html", "*_testset", "test_set*", "*.csv"
+    unneeded = ".*", *scripts, "*.md", "*.html", "*_testset", "test_set*", "duration*.csv"
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         make_demo_workspace(Path(), train=2, val=1, test=1)
         write_workspace()

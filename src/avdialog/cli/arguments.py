@@ -63,6 +63,27 @@ def add_scoring(parser: ArgumentParser, required: bool = True) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, on the official scale")
 
 
+def add_judge(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--judge", metavar="[NAME]", help="add Correct by small local models, or a served judge's scores"
+    )
+    parser.add_argument("--judge-url", default="", metavar="URL", help="the server that has the judge NAME")
+    parser.add_argument("--judge-setting", action="append", default=[], metavar="KEY=VALUE", help="as pretrained.KEY")
+
+
+def chosen_judge(args: Namespace) -> list["Metric"]:
+    if args.judge is None and not args.judge_url:
+        return []
+    from avdialog.judges import judge
+
+    return [judge(args.judge or "", args.judge_url, [f"pretrained.{setting}" for setting in args.judge_setting])]
+
+
+def add_own_metrics(parser: ArgumentParser) -> None:
+    parser.add_argument("--own-metric", action="append", default=[], metavar="NAME=PATH", help="a metric of your own")
+    add_judge(parser)
+
+
 def add_benchmark(parser: ArgumentParser) -> None:
     parser.add_argument("--benchmark", metavar="PRESET", help="take `dataset` from this preset, such as daily_omni")
 
@@ -77,7 +98,6 @@ def add_own_scoring(parser: ArgumentParser) -> None:
     add_benchmark(parser)
     parser.add_argument("--column", action="append", default=[], metavar="WHAT=NAME", help="as dataset.columns.WHAT")
     parser.add_argument("--answer-style", metavar="STYLE", help="as dataset.answer_style")
-    parser.add_argument("--own-metric", action="append", default=[], metavar="NAME=PATH", help="a metric of your own")
     parser.add_argument(
         "--floor-from", type=user_path, metavar="FILE", help="the training split, for the majority baseline"
     )
@@ -115,10 +135,8 @@ def chosen_metrics(args: Namespace) -> list["Metric"]:
     from avdialog.config.load import from_layers
     from avdialog.tasks.own_metrics import own_metrics
 
-    if not args.own_metric:
-        return []
     settings = from_layers([], [f"metrics.{each}" for each in args.own_metric])
-    return own_metrics(settings.metrics)
+    return own_metrics(settings.metrics) + chosen_judge(args)
 
 
 def add_systems(parser: ArgumentParser, metavar: str, text: str) -> None:
@@ -215,5 +233,6 @@ def chosen_assistant(args: Namespace) -> "Assistant":
 def print_notes(notes: Iterable[str | None], style: str) -> None:
     """Print notes under a table, in a way that does not spoil it for pasting."""
     for note in filter(None, notes):
+        note = " ".join(note.split())  # a second line would be no comment in LaTeX
         line = {"latex": f"% {note}", "markdown": f"\n{note}"}.get(style, note)
         print(line, file=sys.stderr if style == "csv" else sys.stdout)

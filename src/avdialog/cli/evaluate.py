@@ -3,17 +3,21 @@
 import json
 import sys
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
 from avdialog.cli.arguments import (
     add_benchmark,
     add_bootstrap,
     add_format,
+    add_judge,
     add_overrides,
+    add_own_metrics,
     add_own_scoring,
     add_run,
     add_scoring,
     add_systems,
+    chosen_judge,
     chosen_metrics,
     chosen_model,
     chosen_references,
@@ -27,7 +31,9 @@ from avdialog.errors import UserError
 
 def evaluate_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument("--videos", type=user_path, metavar="DIR", help="the video files, for --pretrained")
+    parser.add_argument(
+        "--videos", type=user_path, metavar="DIR", help="the video files: for --pretrained, or the report"
+    )
     add_benchmark(parser)
     parser.add_argument("--dstc", type=int, choices=[7, 8, 10], help="the test set (default: the run's)")
     parser.add_argument("--split", choices=["test", "val"], default="test", help="default: test")
@@ -38,6 +44,7 @@ def evaluate_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--no-report", action="store_true", help="draw no report.html; `avdialog report` can later")
     add_scoring(parser, required=False)
+    add_judge(parser)
     add_overrides(parser)
 
 
@@ -49,8 +56,8 @@ def evaluate_command(args: Namespace) -> None:
     """
     if args.dstc and args.split != "test":
         raise UserError(f"--dstc picks a test set, and cannot go with --split {args.split}.")
-    if bool(args.pretrained) != bool(args.videos):
-        raise UserError("--pretrained and --videos go together. A run reads features, which `avdialog extract` makes.")
+    if args.pretrained and not args.videos:
+        raise UserError("--pretrained and --videos go together: name the folder of the video files.")
     flags = {name: f"dataset.{name}" for name in ("dstc", "references", "extra_references", "durations")}
     overrides = flag_overrides(args, **flags)
     if args.dstc:  # the edition's file, and not one that the run names
@@ -67,6 +74,7 @@ def evaluate_command(args: Namespace) -> None:
         meteor=not args.no_meteor,
         pictured=args.picture,
         report=not args.no_report,
+        metrics=chosen_judge(args),
     )
     if summary:
         print_summary(summary, args.json)
@@ -76,6 +84,7 @@ def evaluate_command(args: Namespace) -> None:
 
 def report_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("evaluation", type=user_path, metavar="DIR", help="the folder that `evaluate` wrote")
+    parser.add_argument("--videos", type=user_path, metavar="DIR", help="the video files, to play in the report")
 
 
 def report_command(args: Namespace) -> None:
@@ -87,15 +96,17 @@ def report_command(args: Namespace) -> None:
     from avdialog.report.html import write_report
     from avdialog.runs.evaluations import Evaluation
 
-    print(write_report(Evaluation.open(args.evaluation)))
+    print(write_report(Evaluation.open(args.evaluation), args.videos))
 
 
 def score_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "answers", type=user_path, metavar="ANSWERS", help="in the official format, or for a table by id"
     )
+    parser.add_argument("--per-question", type=user_path, metavar="FILE", help="write each one's values as JSON lines")
     add_scoring(parser)
     add_own_scoring(parser)
+    add_own_metrics(parser)
     add_bootstrap(parser)
     add_format(parser)
 
@@ -106,13 +117,22 @@ def score_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog score models/mixer/dstc7/answers.json --references data/raw/test_set4DSTC7-AVSD_multiref.json --no-meteor
     """
+    from avdialog.files.atomic import write_lines
     from avdialog.files.text import read_json
     from avdialog.tasks import open_scorer
 
+    _refuse_to_overwrite(args.per_question, [args.answers, args.references])
     answers = read_json(args.answers)
     scorer = open_scorer(chosen_references(args), answers)
     scored = scorer.score(answers, args.answers, not args.no_meteor, chosen_metrics(args))
+    if args.per_question:
+        write_lines(args.per_question, scored.per_question())
     print_summary(scored.summary(args.seed), args.json, args.format)
+
+
+def _refuse_to_overwrite(output: Path | None, inputs: list[Path | None]) -> None:
+    if output and any(path and path.resolve() == output.resolve() for path in inputs):
+        raise UserError(f"{output} is one of this command's inputs. Name another file to write.")
 
 
 def compare_arguments(parser: ArgumentParser) -> None:
@@ -123,8 +143,10 @@ def compare_arguments(parser: ArgumentParser) -> None:
     add_systems(parser, "ANSWERS", "a named system, with a file or a run for each seed; may be repeated")
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
     parser.add_argument("--all-metrics", action="store_true", help="show BLEU-1 to BLEU-3 too")
+    parser.add_argument("--html", type=user_path, metavar="FILE", help="write a page of where two systems differ")
     add_scoring(parser, required=False)
     add_own_scoring(parser)
+    add_own_metrics(parser)
     add_bootstrap(parser)
     add_format(parser)
 
@@ -140,8 +162,12 @@ def compare_command(args: Namespace) -> None:
 
     if not args.references and any([args.task, args.floor_from, args.benchmark, args.column, args.answer_style]):
         raise UserError("--task and --floor-from go with --references, as do the flags that say how to read a table.")
+    systems = name_systems(args.answers, named_systems(args))
+    if args.html and len(systems) != 2:
+        raise UserError(f"--html shows where two systems differ, and {len(systems)} are named.")
+    _refuse_to_overwrite(args.html, [*args.answers, args.references])
     comparison = compare(
-        name_systems(args.answers, named_systems(args)),
+        systems,
         chosen_references(args) if args.references else None,
         on=args.on,
         meteor=not args.no_meteor,
@@ -149,6 +175,10 @@ def compare_command(args: Namespace) -> None:
         seed=args.seed,
         metrics=chosen_metrics(args),
     )
+    if args.html:
+        from avdialog.report.differences import write_differences
+
+        write_differences(args.html, comparison)
     if args.json:
         print(json.dumps(comparison.results, indent=1))
     else:

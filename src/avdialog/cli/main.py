@@ -28,6 +28,8 @@ COMMANDS = {
     "report": "evaluate",
     "score": "evaluate",
     "compare": "evaluate",
+    "correlate": "ratings",
+    "sheets": "ratings",
     "runs": "runs",
     "table": "runs",
     "average": "runs",
@@ -78,6 +80,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    if not any(word.startswith("--judge-url") for word in arguments):  # then --judge takes no name, whatever follows
+        arguments = ["--judge=" if word == "--judge" else word for word in arguments]
     args, rest = make_parser().parse_known_args(arguments)
     if not rest:
         return args

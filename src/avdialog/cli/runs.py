@@ -45,6 +45,10 @@ def table_arguments(parser: ArgumentParser) -> None:
         "runs", nargs="*", type=user_path, metavar="DIR", help="runs, or folders of them (default: models)"
     )
     add_systems(parser, "RUN", "a named row, of runs with several seeds or on several benchmarks; may be repeated")
+    parser.add_argument("--latex-name", action="append", default=[], metavar="NAME", help="a row whose name is LaTeX")
+    parser.add_argument(
+        "--errors", choices=["intervals", "deviation", "none"], default="intervals", help="beside each mean"
+    )
     parser.add_argument("--on", action="append", metavar="NAME", help="a column, such as dstc7 (default: all)")
     parser.add_argument("--metric", action="append", metavar="NAME", help="such as BLEU-4 (default: the main one)")
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
@@ -62,7 +66,15 @@ def table_command(args: Namespace) -> None:
     systems: dict[str, list[Path]] = {}
     for name, paths in named_systems(args):  # a name that is given again gets more runs
         systems.setdefault(name, []).extend(paths)
-    made = table(args.runs, systems, on=args.on or (), metrics=args.metric or (), published=args.published)
+    made = table(
+        args.runs,
+        systems,
+        on=args.on or (),
+        metrics=args.metric or (),
+        published=args.published,
+        errors=args.errors,
+        latex_names=args.latex_name,
+    )
     print(made.render(args.format))
     print_notes(made.notes, args.format)
 

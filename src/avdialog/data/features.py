@@ -25,7 +25,16 @@ from avdialog.data.arrays import (
 from avdialog.dialog.media import Timeline
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
-from avdialog.files.extracted import TRANSCRIPT, Origin, Record, Stream, check_made_from, describe_origin, read_record
+from avdialog.files.extracted import (
+    TRANSCRIPT,
+    Origin,
+    Record,
+    Stream,
+    check_made_from,
+    describe_origin,
+    read_record,
+    recorded_video,
+)
 from avdialog.files.videos import are_different_files, is_file_name, is_on_disk, name_clash, video_key, video_name
 from avdialog.tasks.base import names_a_video
 
@@ -185,6 +194,18 @@ class Features:
                 problems.missing.setdefault(name, []).append(dialog.video)
             streams.append(stream)
         return streams
+
+    def video_files_on_disk(self, videos: Iterable[str]) -> dict[str, Path]:
+        """The files that the videos' features were extracted from, where those are recorded and still there."""
+        found = {}
+        for video in videos:
+            locations = (files.find(video) for files in self.files.values())
+            location = next(filter(None, locations), None)
+            record = read_record(location.path) if location else None
+            file = recorded_video(location.path, record) if location and record else None
+            if file and is_on_disk(file):
+                found[video] = file
+        return found
 
     def _read_stream(
         self, name: str, video: str, carried: Mapping[str, np.ndarray] | None, any_width: bool

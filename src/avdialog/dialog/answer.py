@@ -1,5 +1,6 @@
 """A model's answer to a question."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from avdialog.scoring.spans import Span
@@ -49,3 +50,6 @@ class Answer(_TextAndSpan):
     def changed(self, **fields: Any) -> Self:
         """A copy with other values for some fields."""
         return self.from_json(self.to_json() | fields)
+
+
+Listener = Callable[[dict[int, Answer]], None]  # is given answers, by their questions' indices, as they are made

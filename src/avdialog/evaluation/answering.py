@@ -8,11 +8,10 @@ from pathlib import Path
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.answer import Answer, Listener
 from avdialog.dialog.choices import answer_from, rotations
 from avdialog.dialog.question import Question
 from avdialog.files.atomic import append_lines, read_lines
-from avdialog.inference.generator import Listener
 from avdialog.progress import progress_bar
 
 log = logging.getLogger(__name__)

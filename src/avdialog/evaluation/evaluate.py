@@ -1,7 +1,6 @@
 """Evaluating a model on a split, from top to bottom: questions, answers, scores, and the record of them."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
@@ -30,15 +29,18 @@ from avdialog.evaluation.folder import (
 )
 from avdialog.evaluation.scoring import SplitScorer
 from avdialog.files.atomic import locked_by_first_process
+from avdialog.files.extracted import describe_stream
 from avdialog.files.formats import fingerprint
+from avdialog.files.videos import find_among
 from avdialog.inference.answerers import open_answerer
 from avdialog.inference.answerers.base import Answerer, Identity, ModelChoice
 from avdialog.inference.training_answers import training_split
 from avdialog.report.html import write_report
 from avdialog.report.results import reply_notes
-from avdialog.runs.evaluations import Asked, Details, Evaluation, StoredScores
+from avdialog.runs.evaluations import Asked, Details, Evaluation, StoredScores, way_from
 from avdialog.runs.run import Run
 from avdialog.runtime.devices import start_accelerator
+from avdialog.scoring.scored import Metric
 from avdialog.tasks.base import Task
 from avdialog.tasks.splits import asked_dialogs
 
@@ -56,11 +58,13 @@ def evaluate(
     meteor: bool = True,
     pictured: Sequence[str] = (),
     report: bool = True,
+    metrics: Sequence[Metric] = (),
+    videos: str | Path | None = None,
 ) -> Evaluation:
     """Answer a split with a run. Write `answers.json` and `report.html`, and `scores.json` if there are references."""
     run = run if isinstance(run, Run) else Run(run)
-    choice = ModelChoice(settings or run.settings, run, checkpoint)
-    return evaluate_model(choice, split, Path(out) if out else None, blind, meteor, pictured, report)
+    choice = ModelChoice(settings or run.settings, run, checkpoint, videos=Path(videos) if videos else None)
+    return evaluate_model(choice, split, Path(out) if out else None, blind, meteor, pictured, report, metrics)
 
 
 def evaluate_model(
@@ -71,13 +75,18 @@ def evaluate_model(
     meteor: bool = True,
     pictured: Sequence[str] = (),
     report: bool = True,
+    metrics: Sequence[Metric] = (),
 ) -> Evaluation:
     """The same for any model: a run or a baseline."""
     if split not in get_args(Split):
         raise UserError(f"There is no split named {split!r}. There are: {', '.join(get_args(Split))}.")
-    job = Job(open_answerer(choice), split, pictured)
+    job = Job(open_answerer(choice), split, pictured, metrics)
     if blind and not job.scorer.references:
         raise UserError(f"Blind tests need references, and there are none for {job.task.source}. Use --references.")
+    if metrics and not job.scorer.references:
+        raise UserError(f"A judge needs references, and there are none for {job.task.source}. Use --references.")
+    if choice.run and choice.videos:  # for the report alone
+        job.asked.files.update(find_among(choice.videos, [dialog.video for dialog in job.asked.dialogs]))
     out = out or job.default_folder(choice.checkpoint)
     check_is_ours(out)
     with locked_by_first_process(out):
@@ -97,7 +106,8 @@ class BlindAnswers(NamedTuple):
 class Job:
     """One model on one split. Making it checks all that can be checked before the model is loaded."""
 
-    def __init__(self, answerer: Answerer, split: Split, pictured: Sequence[str]) -> None:
+    def __init__(self, answerer: Answerer, split: Split, pictured: Sequence[str], metrics: Sequence[Metric]) -> None:
+        self.metrics = metrics  # beyond the benchmark's and the settings', such as a judge
         self.answerer = answerer
         self.settings = answerer.settings
         self.identity = answerer.identity
@@ -175,6 +185,8 @@ class Job:
         if self.scorer.references:
             earlier = earlier_evaluation(out)
             scored = self.scorer.score(answers, meteor)
+            for metric in self.metrics:
+                scored.add(metric)
             caveats = scored.caveats + self.caveats + self.answerer.caveats_of_answers(answers)
             scored.caveats = list(dict.fromkeys(caveats))
             keep_earlier_metrics(earlier, scored)
@@ -228,6 +240,7 @@ class Job:
             "split": self.task.name,
             "data": self.asked.fingerprint,
             "changed_settings": self.changes,
+            "streams": self._streams(),
             "task": self.id,
             "marks": caveats,
             "references": self.scorer.references.model_dump(mode="json"),
@@ -239,7 +252,7 @@ class Job:
         run = self.identity.run
         return Details(
             title=f"{self.identity.name} on {self.task.name}",
-            run=Path(os.path.relpath(run.folder.resolve(), out.resolve())) if run else None,
+            run=way_from(out, run.folder) if run else None,
             unfinished=self.identity.facts.get("unfinished"),
             answers=fingerprint(formatted),
             asked=[
@@ -247,8 +260,15 @@ class Job:
                 for question, answer in pairs
             ],
             scores=scores,
+            streams=self._streams(),
+            videos={video: way_from(out, file) for video, file in self.asked.files.items()},
             traces=self.answerer.traces(self.asked, {index: answers[index] for index in self.traced}),
         )
+
+    def _streams(self) -> dict[str, str]:
+        """What each of a run's streams is, in words."""
+        origins = self.identity.run.origins if self.identity.run else {}
+        return {name: describe_stream(name, origins.get(name)) for name in self.settings.streams}
 
     def _warn_of_cut_answers(self, answers: list[Answer]) -> None:
         cut = sum(answer.truncated for answer in answers)

@@ -9,10 +9,20 @@ from avdialog.config.load import with_benchmark
 from avdialog.config.scopes import ORDER_OF, Scope, diff
 from avdialog.config.settings import Settings
 from avdialog.errors import UserError, some_of
-from avdialog.files.atomic import remove_temporary_files, write_json
+from avdialog.files.atomic import remove_temporary_files, write_json, write_lines
 from avdialog.files.formats import NewerFormatError
 from avdialog.inference.answerers.base import Identity
-from avdialog.runs.evaluations import ANSWERS, DETAILS, FILES, OWN_REFERENCES, REPORT, SCORES, Details, Evaluation
+from avdialog.runs.evaluations import (
+    ANSWERS,
+    DETAILS,
+    FILES,
+    OWN_REFERENCES,
+    QUESTIONS,
+    REPORT,
+    SCORES,
+    Details,
+    Evaluation,
+)
 from avdialog.scoring.scored import METRIC_ORDER, Scored
 from avdialog.tasks import get_task
 from avdialog.tasks.base import Task
@@ -139,6 +149,7 @@ def write_evaluation(evaluation: Evaluation, answers: Any, own_references: Any, 
             (folder / name).unlink(missing_ok=True)
     details.write(folder)
     write_json(folder / ANSWERS, answers)
+    write_lines(folder / QUESTIONS, details.per_question())
     if own_references:
         write_json(folder / OWN_REFERENCES, own_references)
     if evaluation.summary:

@@ -73,6 +73,11 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
+def write_lines(path: Path, records: list[Any]) -> None:
+    """Write JSON lines."""
+    write_text(path, "".join(json.dumps(record) + "\n" for record in records))
+
+
 def append_lines(path: Path, records: list[Any]) -> None:
     """Append records to a file of JSON lines."""
     text = "".join(json.dumps(record) + "\n" for record in records)

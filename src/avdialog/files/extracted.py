@@ -24,6 +24,21 @@ TRANSCRIPT = "transcript"  # its name among the extractors, and its folder
 
 Origin = dict[str, Any]  # the settings of an extractor that shape what it gives
 
+_PUBLISHED_STREAMS = {
+    "i3d_rgb": "appearance, by I3D",
+    "i3d_flow": "motion, by I3D on optical flow",
+    "sam": "objects, by Segment Anything",
+    "vggish": "sound, by VGGish",
+}
+_KINDS = {
+    "frames": "what frames show",
+    "differences": "changes between frames",
+    "clips": "motion in short clips",
+    "objects": "objects in a frame",
+    "sound": "the sound track",
+    "tower": "the frames as tokens",
+}
+
 
 class Record(NamedTuple):
     """What made a file of features, and from what."""
@@ -126,6 +141,13 @@ def _find_on_disk(file: str, near: Path | None) -> Path | None:
         if is_on_disk(folder / file):
             return folder / file
     return None
+
+
+def describe_stream(name: str, origin: Origin | None) -> str:
+    """What a stream tells a model, for a reader who does not know its name."""
+    if origin is None:
+        return _PUBLISHED_STREAMS.get(name, "features from elsewhere")
+    return f"{_KINDS.get(origin.get('kind', ''), 'features')}, by {Path(origin['model']).name}"
 
 
 def describe_origin(origin: Origin | None) -> str:

@@ -111,6 +111,15 @@ def find_videos(places: Iterable[Path]) -> dict[str, Path]:
     return {path.stem: path for path in by_key.values()}
 
 
+def find_among(folder: Path, videos: Iterable[str]) -> dict[str, Path]:
+    """The files of those of the videos that the folder has, which must be some."""
+    files = {video_key(name): path for name, path in find_videos([folder]).items()}
+    found = {video: files[video_key(video)] for video in videos if video_key(video) in files}
+    if not found:
+        raise UserError(f"{folder} has none of these questions' videos.")
+    return found
+
+
 def _videos_in(folder: Path) -> list[Path]:
     """The folder's videos and pictures. Beside videos, a picture that shares its name is a thumbnail or a frame."""
     files = list(_files_in(folder, visited=set()))

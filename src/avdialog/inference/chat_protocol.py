@@ -4,14 +4,15 @@ import base64
 import io
 import os
 import wave
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import numpy as np
 
 from avdialog.config.settings import PretrainedSettings
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.answer import Answer, Listener
 from avdialog.errors import UserError, import_extra
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 SAMPLE_RATE = 16000  # what the models that hear are trained on
 KEY_VARIABLE = "OPENAI_API_KEY"
 JPEG_QUALITY = 95
+MOST_FAILURES_IN_A_ROW = 30  # more than one video has questions, so the server itself is at fault
 
 Json = dict[str, Any]
 
@@ -60,10 +62,58 @@ class ChatClient:
             return self._failed(f"the reply is no chat completion: {completion}")
         return _as_answer(choices[0], completion.usage)
 
+    def ask_all(
+        self, conversations: Iterable[Sequence[Json]], max_tokens: int, listener: Listener | None
+    ) -> list[Answer]:
+        """Ask side by side. The conversations are made only as they are needed, as all may not fit in memory."""
+        requests = _Requests(listener)
+        with ThreadPoolExecutor(self.settings.requests) as threads:
+            try:
+                for index, messages in enumerate(conversations):
+                    requests.wait_until_fewer_than(self.settings.requests)
+                    requests.check_server()
+                    requests.running[threads.submit(self.ask, messages, max_tokens)] = index
+                requests.wait_until_fewer_than(1)
+            finally:
+                requests.wait_until_fewer_than(1)  # after Ctrl-C or an error too, as those are paid for
+        return [requests.answers[index] for index in range(len(requests.answers))]
+
     def _failed(self, cause: str) -> Answer:
         if self._key:  # a server may quote it
             cause = cause.replace(self._key, f"${KEY_VARIABLE}")
         return Answer("", failure=" ".join(cause.split())[:400].rstrip("."))
+
+
+class _Requests:
+    """The requests that are running, by their questions' indices, and the answers of those that have ended."""
+
+    def __init__(self, listener: Listener | None) -> None:
+        self.listener = listener
+        self.running: dict[Future[Answer], int] = {}
+        self.answers: dict[int, Answer] = {}
+        self.failures_in_a_row: list[str] = []
+
+    def wait_until_fewer_than(self, count: int) -> None:
+        self._keep([request for request in self.running if request.done()])
+        while len(self.running) >= count:
+            ended, _ = wait(self.running, return_when=FIRST_COMPLETED)
+            self._keep(list(ended))
+
+    def check_server(self) -> None:
+        if len(self.failures_in_a_row) >= MOST_FAILURES_IN_A_ROW:
+            raise UserError(
+                f"{len(self.failures_in_a_row)} requests in a row failed: {self.failures_in_a_row[-1]}. "
+                "The answers so far are kept, and the same command goes on from them."
+            )
+
+    def _keep(self, ended: list[Future[Answer]]) -> None:
+        for request in ended:
+            index = self.running.pop(request)
+            answer = request.result()
+            self.answers[index] = answer
+            self.failures_in_a_row = [*self.failures_in_a_row, answer.failure] if answer.failure else []
+            if self.listener:
+                self.listener({index: answer})
 
 
 def _as_answer(choice: Any, usage: Any) -> Answer:

@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -11,7 +11,7 @@ import torch
 
 from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED, Example
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.answer import Answer, Listener
 from avdialog.dialog.question import Question
 from avdialog.errors import UserError, some_of
 from avdialog.inference.decoding import NO_TOKEN, Consensus, beam_search, log_likelihoods, sample
@@ -23,8 +23,6 @@ from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.execution import cast_once, computing
 
 MOST_CANDIDATES = 2048  # in a closed set, and in a batch: each has a row of logits
-
-Listener = Callable[[dict[int, Answer]], None]  # is given answers, by their questions' indices, as they are made
 
 
 class Generator:

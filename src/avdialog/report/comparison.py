@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from avdialog.errors import UserError
 from avdialog.files.text import read_json
 from avdialog.report.results import MAJORITY_BASELINES, whole_video_note
-from avdialog.report.tables import Table, bracketed, label_of, points, render
+from avdialog.report.tables import Table, bracketed, label_of, points, render, scale_of
 from avdialog.runs.evaluations import (
     ANSWERS,
     DETAILS,
@@ -20,7 +20,7 @@ from avdialog.runs.evaluations import (
 )
 from avdialog.runs.find import each_once, name_with_checkpoint
 from avdialog.runs.run import Run, is_run
-from avdialog.scoring.comparison import compare_scores
+from avdialog.scoring.comparison import check_same_references, compare_scores
 from avdialog.scoring.scored import Metric, Scored
 from avdialog.tasks import open_scorer
 from avdialog.tasks.scorer import References, Scorer
@@ -38,6 +38,7 @@ class Comparison(NamedTuple):
 
     results: dict[str, Any]  # as `compare --json` prints them
     notes: list[str]  # how to read them, and their signatures
+    scored: dict[str, list[Scored]]  # each system's table of questions, for each of its runs
 
     def render(self, style: str = "text", all_metrics: bool = False) -> str:
         """The table as `text`, `markdown`, `latex` or `csv`."""
@@ -58,6 +59,20 @@ def compare(
     metrics: Sequence[Metric] = (),
 ) -> Comparison:
     """Compare systems: one path each, or by name, a path for each of their seeds."""
+    scored = score_systems(systems, references, on, meteor)
+    for runs in scored.values():
+        for run in runs:
+            for metric in metrics:
+                if metric.signature not in run.metric_signatures.values():  # its evaluation has not measured that
+                    run.add(metric)
+    results = compare_scores(scored, seed, published)
+    return Comparison(results, _notes(results, next(iter(scored.values()))[0]), scored)
+
+
+def score_systems(
+    systems: Mapping[str, Paths] | Paths, references: str | Path | References | None, on: str | None, meteor: bool
+) -> dict[str, list[Scored]]:
+    """Each system's table of questions, for each of its paths."""
     if not isinstance(systems, Mapping):
         systems = name_systems([Path(path) for path in systems])
     if not systems:
@@ -71,15 +86,13 @@ def compare(
         first = evaluations[all_paths[0]].folder / ANSWERS if all_paths[0] in evaluations else all_paths[0]
         named = references if isinstance(references, References) else References(file=references)
         scorer = open_scorer(named, read_json(first))
-    scored: dict[str, list[Scored]] = {}
+    scored = {}
     for name, theirs in paths.items():
-        scored[name] = []
-        for path in _without_repeats(name, theirs, evaluations):
-            scored[name].append(_score(path, evaluations.get(path), scorer, meteor))
-            for metric in metrics:
-                scored[name][-1].add(metric)
-    results = compare_scores(scored, seed, published)
-    return Comparison(results, _notes(results, next(iter(scored.values()))[0]))
+        distinct = _without_repeats(name, theirs, evaluations)
+        scored[name] = [_score(path, evaluations.get(path), scorer, meteor) for path in distinct]
+    everyone = [run for runs in scored.values() for run in runs]
+    check_same_references(everyone)
+    return scored
 
 
 def name_systems(paths: Sequence[Path], named: Sequence[tuple[str, Paths]] = ()) -> dict[str, Paths]:
@@ -220,21 +233,24 @@ def comparison_table(results: dict[str, Any], metrics: Sequence[str]) -> Table:
     first, *others = systems
     for name in others:
         differences = systems[name]["difference"]
-        rows.append([f"{name} − {first}", *(_difference_cell(differences[metric]) for metric in metrics)])
+        rows.append([f"{name} − {first}", *(_difference_cell(differences[metric], metric) for metric in metrics)])
+    rules = {len(systems), len(rows)}
     for (name, source), scores in quoted_rows(results).items():
         cells = [points(scores[metric]) if metric in scores else "–" for metric in metrics]
         rows.append([quoted_label(name, source), *cells])
-    return Table(["system", *map(label_of, metrics)], rows)
+    return Table(["system", *map(label_of, metrics)], rows, rules=rules)
 
 
 def _score_cell(system: dict[str, Any], metric: str) -> str:
-    spread = f" ± {points(system['spread'][metric])}" if "spread" in system else ""
-    return f"{points(system['scores'][metric])}{spread} {bracketed(system['intervals'][metric])}"
+    cell = points(system["scores"][metric], metric=metric)
+    if "spread" in system:
+        cell += f" ± {points(system['spread'][metric], metric=metric)}"
+    return f"{cell} {bracketed(system['intervals'][metric], metric=metric)}"
 
 
-def _difference_cell(difference: dict[str, Any]) -> str:
+def _difference_cell(difference: dict[str, Any], metric: str) -> str:
     p = "p<0.001" if difference["p"] < 0.001 else f"p={difference['p']:.3f}"
-    return f"{points(difference['value'], '+')} {bracketed(difference['interval'], '+')} {p}"
+    return f"{points(difference['value'], '+', metric)} {bracketed(difference['interval'], '+', metric)} {p}"
 
 
 def comparison_records(results: dict[str, Any], metrics: Sequence[str]) -> Table:
@@ -257,12 +273,13 @@ def comparison_records(results: dict[str, Any], metrics: Sequence[str]) -> Table
 def _number_cells(system: dict[str, Any], metric: str) -> list[str]:
     """A cell for each of `CSV_PARTS`."""
     values = [system["scores"][metric], *system["intervals"][metric], system.get("spread", {}).get(metric)]
-    cells = [_number(value) for value in values]
+    scale = scale_of(metric)
+    cells = [_number(value, scale) for value in values]
     if "difference" not in system:
         return [*cells, "", "", "", ""]
     difference = system["difference"][metric]
     low, high = difference["interval"]
-    return [*cells, _number(difference["value"]), _number(low), _number(high), _number(difference["p"], scale=1)]
+    return [*cells, *(_number(value, scale) for value in (difference["value"], low, high)), _number(difference["p"], 1)]
 
 
 def _number(value: float | None, scale: int = 100) -> str:

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from avdialog.errors import UserError
 from avdialog.files.atomic import write_text
-from avdialog.files.videos import video_key
+from avdialog.files.videos import find_among, is_picture, video_key
+from avdialog.report.confusions import confusion_matrices
 from avdialog.report.plots import TEMPLATES, graph_image, training_curves
 from avdialog.report.results import blind_tables, reply_notes, score_table, whole_video_note
 from avdialog.report.tables import label_of
-from avdialog.runs.evaluations import DETAILS, REPORT, Asked, Details, Evaluation
+from avdialog.runs.evaluations import DETAILS, REPORT, Asked, Details, Evaluation, way_from
 from avdialog.runs.run import read_metrics
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.spans import Span
@@ -23,6 +25,8 @@ class QuestionRow(NamedTuple):
     item: Item
     score: float | None
     span: Span | None
+    source: str  # the video's address from the report, if its file is known
+    element: str  # which HTML element shows that
 
 
 class Group(NamedTuple):
@@ -34,10 +38,15 @@ class Group(NamedTuple):
     interval: tuple[float, float]
 
 
-def write_report(evaluation: Evaluation) -> Path:
+def write_report(evaluation: Evaluation, videos: Path | None = None) -> Path:
+    """`videos` is a folder of the video files, in place of those that the evaluation knew."""
     details = evaluation.details()
     if details is None:
         raise UserError(f"{evaluation.folder} has no {DETAILS} to draw a report from. `avdialog evaluate` writes one.")
+    files = details.videos
+    if videos:
+        found = find_among(videos, [each.video for each in details.asked])
+        files = {video: way_from(evaluation.folder, file) for video, file in found.items()}
     summary = evaluation.summary
     scored = details.scores.restored() if details.scores else None
     metrics = _training_metrics(evaluation, details)
@@ -51,11 +60,13 @@ def write_report(evaluation: Evaluation) -> Path:
         blind=blind_tables(summary or {}),
         metric=label_of(scored.main_metric) if scored else "",
         breakdowns=_breakdowns(scored) if scored else {},
+        confusions=confusion_matrices(scored) if scored else [],
+        streams=details.streams,
         curves=training_curves(metrics),
         samples=_samples(metrics),
         traces=details.traces,
         graph_image=graph_image,
-        rows=_rows(details.asked, scored),
+        rows=_rows(details.asked, scored, files),
     )
     write_text(evaluation.folder / REPORT, page)
     return evaluation.folder / REPORT
@@ -68,17 +79,28 @@ def _training_metrics(evaluation: Evaluation, details: Details) -> list[dict[str
     return read_metrics(evaluation.folder / details.run)
 
 
-def _rows(asked: Sequence[Asked], scored: Scored | None) -> list[QuestionRow]:
-    if not scored:
-        return [QuestionRow(Item(each.video, "", each.question, each.answer, []), None, each.span) for each in asked]
+def _rows(asked: Sequence[Asked], scored: Scored | None, files: dict[str, Path]) -> list[QuestionRow]:
+    items = [Item(each.video, "", each.question, each.answer, []) for each in asked]
+    scores: list[float | None] = [None] * len(items)
+    if scored:
+        items = scored.items
+        scores = scored.values(scored.main_metric)
     # Scored items are in the order of the references, which need not be that of the questions.
     spans = {(video_key(each.video), each.question, each.answer): each.span for each in asked}
+    by_key = {video_key(video): file for video, file in files.items()}
     rows = []
-    statistic = scored.statistics[scored.main_metric]
-    for item, score, counts in zip(scored.items, statistic.each(), statistic.counted(), strict=True):
+    for item, score in zip(items, scores, strict=True):
         span = spans.get((video_key(item.video), item.question, item.answer))
-        rows.append(QuestionRow(item, score if counts else None, span))
+        file = by_key.get(video_key(item.video))
+        element = "img" if file and is_picture(file.name) else "video"
+        rows.append(QuestionRow(item, score, span, _address(file, span) if file else "", element))
     return rows
+
+
+def _address(file: Path, span: Span | None) -> str:
+    """The file as a relative URL. A player starts and pauses at the times after `#t=`."""
+    address = "./" + quote(file.as_posix())
+    return f"{address}#t={span[0]:.2f},{span[1]:.2f}" if span else address
 
 
 def _samples(metrics: Sequence[dict[str, Any]]) -> dict[tuple[int, str, str], dict[int, str]]:

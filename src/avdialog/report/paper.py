@@ -1,6 +1,6 @@
 """The table for a paper: systems as rows, with their seeds averaged, and benchmarks as columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +10,13 @@ from avdialog.report.paper_rows import Column, find_columns, find_rows
 from avdialog.report.tables import Table, bracketed, label_of, points, render
 from avdialog.scoring.comparison import compare_scores
 
-LEGEND = (
-    "Scores are x 100, with 95% bootstrap intervals over videos, and over seeds where a row has several. "
-    "A dagger marks p < 0.05 against a column's first row."
-)
+# What stands beside each mean, and how the legend says so.
+ERRORS = {
+    "intervals": "Scores are x 100, with 95% bootstrap intervals over videos, and over seeds where a row has several.",
+    "deviation": "Scores are x 100: the mean, and where a row has several runs, their standard deviation.",
+    "none": "Scores are x 100, and means where a row has several runs.",
+}
+DAGGER = "A dagger marks p < 0.05 against a column's first row."
 
 
 class PaperTable(NamedTuple):
@@ -23,6 +26,8 @@ class PaperTable(NamedTuple):
     metrics: dict[str, list[str]]  # those that each column shows
     rows: dict[str, bool]  # by each system's name, whether its runs are seeds
     notes: list[str]  # how to read the table, and its signatures
+    errors: str  # one of `ERRORS`
+    latex_names: Collection[str]  # the rows whose names are LaTeX, and not text
 
     def render(self, style: str = "text") -> str:
         """The table as `text`, `markdown`, `latex` or `csv`."""
@@ -36,8 +41,12 @@ def table(
     on: Sequence[str] = (),
     metrics: Sequence[str] = (),
     published: bool = False,
+    errors: str = "intervals",
+    latex_names: Collection[str] = (),
 ) -> PaperTable:
     """The table of `runs`, baselines or folders of both, and of named `systems`. With neither, of models/."""
+    if errors not in ERRORS:
+        raise UserError(f"errors must be one of {', '.join(ERRORS)}, not {errors!r}.")
     places = [Path(path) for path in runs]
     if not (places or systems):
         places = [Path("models")]
@@ -54,8 +63,11 @@ def table(
         cells = [column[row.name] for column in columns.values() if row.name in column]
         if cells:
             are_seeds[row.name] = all(cell.are_seeds for cell in cells)
-    notes = [LEGEND, *signature_notes(list(results.values()))]
-    return PaperTable(results, _shown_metrics(results, main_metrics, metrics), are_seeds, notes)
+    for name in latex_names:
+        if name not in are_seeds:
+            raise UserError(f"No row is named {name}. The rows are: {', '.join(are_seeds)}.")
+    notes = [f"{ERRORS[errors]} {DAGGER}", *signature_notes(list(results.values()))]
+    return PaperTable(results, _shown_metrics(results, main_metrics, metrics), are_seeds, notes, errors, latex_names)
 
 
 def _compare_column(column: Column, meteor: bool, published: bool) -> tuple[dict[str, Any], str]:
@@ -101,18 +113,29 @@ def _for_reading(paper: PaperTable) -> Table:
                 continue
             if systems[system]["scores"][metric] == max(each["scores"][metric] for each in systems.values()):
                 bold.add((len(rows), len(cells)))
-            cells.append(_cell(systems[system], metric, with_count=len(counts) > 1))
+            cells.append(_cell(systems[system], metric, paper.errors, with_count=len(counts) > 1))
         rows.append(cells)
 
     quoted = {name: quoted_rows(comparison) for name, comparison in paper.results.items()}
     for key in dict.fromkeys(key for theirs in quoted.values() for key in theirs):
         values = [quoted[name].get(key, {}).get(metric) for name, metric in columns]
         rows.append([quoted_label(*key), *("–" if value is None else points(value) for value in values)])
-    return Table(["system", *(f"{name} {label_of(metric)}" for name, metric in columns)], rows, bold)
+    latex_rows = {index for index, name in enumerate(paper.rows) if name in paper.latex_names}
+    return Table(
+        ["system", *(f"{name} {label_of(metric)}" for name, metric in columns)],
+        rows,
+        bold,
+        latex_rows,
+        rules={len(paper.rows)},
+    )
 
 
-def _cell(result: dict[str, Any], metric: str, with_count: bool) -> str:
-    text = f"{points(result['scores'][metric])} {bracketed(result['intervals'][metric])}"
+def _cell(result: dict[str, Any], metric: str, errors: str, with_count: bool) -> str:
+    text = points(result["scores"][metric], metric=metric)
+    if errors == "intervals":
+        text += f" {bracketed(result['intervals'][metric], metric=metric)}"
+    if errors == "deviation" and "spread" in result:
+        text += f" ± {points(result['spread'][metric], metric=metric)}"
     if "difference" in result and result["difference"][metric]["p"] < 0.05:
         text += "†"
     if with_count:

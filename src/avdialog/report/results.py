@@ -11,7 +11,7 @@ MAJORITY_BASELINES = {"training": "majority baseline", "references": "majority b
 def score_table(summary: dict[str, Any]) -> Table:
     rows = []
     for name, value in summary["scores"].items():
-        rows.append([label_of(name), points(value), bracketed(summary["intervals"][name])])
+        rows.append([label_of(name), points(value, metric=name), bracketed(summary["intervals"][name], metric=name)])
 
     main = summary.get("main_metric", "WUPS")  # in 0.1.0, only NExT-QA had what follows
     majority = summary.get("floor")
@@ -41,13 +41,15 @@ def whole_video_note(summary: dict[str, Any]) -> str | None:
 
 
 def reply_notes(summary: dict[str, Any]) -> list[str]:
-    """How many replies could not be parsed, and how many tokens a server counted."""
+    """How many replies or verdicts could not be parsed, and how many tokens a server counted."""
     notes = []
     replies = summary.get("replies")
     if replies:
         notes.append(
             f"{replies['unparsed']:.0f} of {replies['total']:.0f} replies could not be parsed, and count as wrong."
         )
+    for name, count in summary.get("without_value", {}).items():
+        notes.append(f"{count} answers got no value of {label_of(name)}, and are left out of it.")
     tokens = summary.get("tokens")
     if tokens:
         notes.append(f"The server counted {tokens['prompt']:,} tokens of prompts and {tokens['reply']:,} of replies.")
@@ -68,7 +70,10 @@ def blind_tables(summary: dict[str, Any]) -> list[Table]:
     exact = {}
     for kind, results in blind["by_kind"].items():
         drop = results["drops"].get(results["shown_by"])
-        needs.rows.append([kind, str(results["questions"]), results["needs"] or "nothing for sure", *_drop_cells(drop)])
+        needed = results["needs"] or "nothing for sure"
+        if needed in summary.get("streams", {}):
+            needed += f" ({summary['streams'][needed]})"
+        needs.rows.append([kind, str(results["questions"]), needed, *_drop_cells(drop)])
         if "Exact" in results:  # 0.1.0 did not record it
             exact[kind] = results["Exact"]
     if not exact:

@@ -4,11 +4,13 @@ answers.json          the answers, in the benchmark's official format
 own_references.json   the references, where they are the split's own answers
 scores.json           the scores with their intervals, and which weights, data, settings and protocol gave them
 details.json          each question with what every metric found, and traces of a few answers
+questions.jsonl       the same values, a line for each question, for other programs
 report.html           drawn from the files above
 """
 
 import json
 import logging
+import os
 import re
 from functools import partial
 from pathlib import Path
@@ -40,10 +42,11 @@ ANSWERS = "answers.json"
 OWN_REFERENCES = "own_references.json"
 SCORES = "scores.json"
 DETAILS = "details.json"
+QUESTIONS = "questions.jsonl"
 REPORT = "report.html"
 OWN_SCORES = "own_scores.json"  # 0.2.0 kept the values of the user's own metrics here
 SETTINGS_HASH = re.compile(r"-[0-9a-f]{6}$")  # ends the name of a folder whose evaluation changed some settings
-FILES = (ANSWERS, OWN_REFERENCES, OWN_SCORES, SCORES, DETAILS, REPORT)
+FILES = (ANSWERS, OWN_REFERENCES, OWN_SCORES, SCORES, DETAILS, QUESTIONS, REPORT)
 
 # How a score follows from the sums of its statistics, where it is not their mean.
 FORMULAS: dict[str, Any] = {f"Bleu_{order}": partial(bleu_from_counts, order=order) for order in range(1, ORDERS + 1)}
@@ -100,6 +103,13 @@ class Details(BaseModel):
     asked: list[Asked]
     scores: StoredScores | None  # None without references
     traces: list[Trace]
+    streams: dict[str, str] = {}  # what each is, in words
+    videos: dict[str, Path] = {}  # the way from the evaluation to each video's file, where that is known
+
+    def per_question(self) -> list[dict[str, Any]]:
+        if self.scores:
+            return self.scores.restored().per_question()
+        return [Item(each.video, "", each.question, each.answer, []).as_line() for each in self.asked]
 
     def write(self, folder: Path) -> None:
         write_text(folder / DETAILS, json.dumps(stamp("details") | self.model_dump(mode="json")))
@@ -228,6 +238,11 @@ class Evaluation(NamedTuple):
                 matched = scorer.match(read_json(self.folder / ANSWERS), self.folder / ANSWERS)
                 return scorer.references if self.references.endswith(matched.references) else None
         return None
+
+
+def way_from(folder: Path, target: Path) -> Path:
+    """A relative path, which stays true when both are moved together."""
+    return Path(os.path.relpath(target.resolve(), folder.resolve()))
 
 
 def evaluations_in(folder: Path) -> list[Evaluation]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from avdialog.errors import UserError
+from avdialog.files.videos import video_key
 from avdialog.scoring.scored import Scored
 from avdialog.scoring.statistics import RESAMPLES, interval, paired_difference, resampled_scores
 
@@ -17,9 +18,7 @@ def compare_scores(systems: Mapping[str, Sequence[Scored]], seed: int = 0, publi
     """Each system's scores, and its differences from the first. Resamples draw the videos, and a system's runs."""
     everyone = [scored for runs in systems.values() for scored in runs]
     first = everyone[0]
-    for other in everyone:
-        if other.references != first.references:
-            raise UserError(f"These were scored against different references: {first.signature} and {other.signature}.")
+    check_same_references(everyone)
     if published and not first.published and any("not-comparable" in caveat for caveat in first.caveats):
         raise UserError(f"Published scores need the official references, and these are {first.signature}.")
 
@@ -43,6 +42,22 @@ def compare_scores(systems: Mapping[str, Sequence[Scored]], seed: int = 0, publi
         "floor": {first.main_metric: first.majority.score()} if first.majority else {},
         "floor_from": first.majority_from,
     }
+
+
+def check_same_references(everyone: Sequence[Scored]) -> None:
+    first = everyone[0]
+    for other in everyone:
+        if other.references != first.references:
+            raise UserError(f"These were scored against different references: {first.signature} and {other.signature}.")
+
+
+def paired_indices(everyone: Sequence[Scored]) -> list[tuple[int, ...]]:
+    """For each question, its index in each of the tables. Their files may have the questions in other orders."""
+    orders = []
+    for scored in everyone:
+        keys = [(video_key(item.video), item.key, sorted(item.references)) for item in scored.items]
+        orders.append(sorted(range(len(keys)), key=keys.__getitem__))
+    return sorted(zip(*orders, strict=True))
 
 
 def _shared_metrics(everyone: Sequence[Scored]) -> list[str]:

@@ -53,7 +53,7 @@ def parse_choice(reply: str, options: Sequence[str]) -> int | None:
     bare = text.strip("()[].: ").upper()
     if len(bare) == 1 and bare in letters:
         return letters.index(bare)
-    by_text = _option_with_text(_without_reasoning(reply), options)
+    by_text = _option_with_text(without_reasoning(reply), options)
     if by_text is not None:
         return by_text
 
@@ -76,7 +76,7 @@ def parse_yes_no(reply: str) -> bool | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _without_reasoning(reply: str) -> str:
+def without_reasoning(reply: str) -> str:
     """The reply after its <think> part, or what it marks as the answer. Reasoning that was cut off gives nothing."""
     text = reply.rpartition("</think>")[2].partition("<think>")[0]
     marked = re.findall(r"<answer>(.*?)(?:</answer>|$)", text, re.DOTALL)
@@ -87,7 +87,7 @@ def _without_reasoning(reply: str) -> str:
 
 
 def _without_markup(reply: str) -> str:
-    text = _without_reasoning(reply)
+    text = without_reasoning(reply)
     return re.sub(r"[*_`\"“”]", "", text).strip("' \n")
 
 

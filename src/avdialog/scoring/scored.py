@@ -20,6 +20,7 @@ METRIC_ORDER = [
     *("IoU-1", "IoU-2", "WUPS", "BLEU", "Accuracy", "Exact"),
 ]
 FEW_VIDEOS = 10
+JUDGE = "judge:"  # begins the signature of a judge's metrics, which is then part of the scores' signature
 
 
 class Item(NamedTuple):
@@ -35,6 +36,11 @@ class Item(NamedTuple):
     spans: tuple[Span, ...] = ()  # the seconds that the answer rests on
     reference_spans: tuple[Span, ...] = ()
     option: int | None = None  # the number of the chosen option, counted from 0
+    history: tuple[tuple[str, str], ...] = ()  # the earlier questions with their answers
+
+    def as_line(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name) for name in ("video", "question", "answer", "references", "kind", "turn")}
+        return {"id": self.key} | fields
 
 
 class Metric(NamedTuple):
@@ -96,7 +102,31 @@ class Scored:
     @property
     def signature(self) -> str:
         parts = [self.benchmark, f"n:{len(self.items)}", f"refs:{self.references}", *self.caveats]
-        return "|".join([*parts, f"avdialog:{__version__}"])
+        missing = self.without_value()
+        for name, signature in self.metric_signatures.items():
+            if signature.startswith(JUDGE):
+                parts.append(f"{signature}:unparsed:{missing[name]}" if name in missing else signature)
+        return "|".join([*dict.fromkeys(parts), f"avdialog:{__version__}"])
+
+    def without_value(self) -> dict[str, int]:
+        """For a judge's or the user's metrics, how many answers got no value, and so do not count."""
+        counts = {name: int((~self.statistics[name].counted()).sum()) for name in self.metric_signatures}
+        return {name: count for name, count in counts.items() if count}
+
+    def values(self, metric: str) -> list[float | None]:
+        """The metric's value for each item, or None where the item has no part in it."""
+        statistic = self.statistics[metric]
+        pairs = zip(statistic.each().tolist(), statistic.counted(), strict=True)
+        return [value if counts else None for value, counts in pairs]
+
+    def per_question(self) -> list[dict[str, Any]]:
+        """Each item with every metric's value: the lines of `questions.jsonl`."""
+        lines = [item.as_line() for item in self.items]
+        for metric in self.metrics:
+            name = f"{metric}_score" if metric in lines[0] else metric  # a metric of the user's may be named `kind`
+            for line, value in zip(lines, self.values(metric), strict=True):
+                line[name] = value
+        return lines
 
     def groups(self, label: Callable[[Item], str]) -> dict[str, list[int]]:
         """The indices of the items with each label."""
@@ -140,6 +170,8 @@ class Scored:
         }
         if self.metric_signatures:
             summary["metric_signatures"] = self.metric_signatures
+        if self.without_value():
+            summary["without_value"] = self.without_value()
         if self.majority is not None:
             summary["floor"] = self._against_majority(self.majority, samples[self.main_metric], seed)
         return summary

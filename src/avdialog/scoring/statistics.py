@@ -36,6 +36,11 @@ def mean_of(sums: Sequence[float] | np.ndarray, counts: Sequence[float] | np.nda
     return Statistic(rows, mean_from_sums)
 
 
+def mean_of_some(values: Sequence[float | None]) -> Statistic:
+    """The mean over the questions that have a value."""
+    return mean_of([value or 0 for value in values], [value is not None for value in values])
+
+
 def mean_from_sums(sums: np.ndarray) -> np.ndarray:
     """The sum of the values over the sum of their counts."""
     return sums[..., 0] / np.maximum(sums[..., 1], 1)

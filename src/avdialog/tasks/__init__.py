@@ -1,5 +1,6 @@
 """The benchmarks, by the names that `dataset.reader` takes. A new one is a file here and a line in `TASKS`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from avdialog.errors import UserError
 from avdialog.files.columns import find_column
 from avdialog.files.tables import is_table, read_table, suffixes
 from avdialog.files.text import read_json
-from avdialog.scoring.scored import Scored
+from avdialog.scoring.scored import Metric, Scored
 from avdialog.tasks.avsd import AvsdTask, DialogTask
 from avdialog.tasks.base import Task
 from avdialog.tasks.music_avqa import MusicAvqaTask
@@ -116,10 +117,11 @@ def score(
     dstc: int | None = None,
     durations: str | Path | None = None,
     extra_references: str | Path | None = None,
+    metrics: Sequence[Metric] = (),
 ) -> Scored:
     """The official scores of a file of answers. `dstc` is needed only for references of no known edition."""
     content = read_json(Path(answers))
     record = References(
         file=references, dstc=dstc, durations=durations or None, extra_references=extra_references or None
     )
-    return open_scorer(record, content).score(content, Path(answers), meteor)
+    return open_scorer(record, content).score(content, Path(answers), meteor, metrics)

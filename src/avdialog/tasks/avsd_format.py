@@ -94,7 +94,7 @@ class LastTurn(NamedTuple):
     question: str
     texts: list[str]
     spans: list[Span]
-    history: tuple[str, ...] = ()  # the earlier answers
+    history: tuple[tuple[str, str], ...] = ()  # the earlier questions with their answers
     coco_id: str | None = None
     kind: str = ""  # the type of question, where a table has given one
 
@@ -132,7 +132,7 @@ def _last_turn(entry: Entry) -> LastTurn:
     question = as_text(last.get("question"), f"{place}: the question")
     spans = _spans(last.get("reason") or [], place)
     kind = as_text(last.get(QUESTION_TYPE), f"{place}: {QUESTION_TYPE}")
-    history = tuple(str(turn.get("answer") or "") for turn in turns[:-1])
+    history = tuple((str(turn.get("question") or ""), str(turn.get("answer") or "")) for turn in turns[:-1])
     return LastTurn(entry.video, len(turns), question, texts, spans, history, kind=kind)
 
 

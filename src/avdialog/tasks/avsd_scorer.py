@@ -185,7 +185,8 @@ class AvsdScorer(Scorer):
             other_turn = reference.turns and answer.turns and answer.turns != min(reference.turns, longest)
             if other_turn or _differ(reference.question, answer.question):
                 to_other_questions.append(reference.name)
-            other_history += sum(map(_differ, reversed(reference.history), reversed(answer.history)))
+            for (_, expected), (_, given) in zip(reversed(reference.history), reversed(answer.history), strict=False):
+                other_history += _differ(expected, given)
 
         if len(to_other_questions) > len(answers) / 2:
             raise UserError(
@@ -215,6 +216,7 @@ def _item(reference: LastTurn, answer: LastTurn) -> Item:
         references=reference.texts,
         kind=reference.kind or question_type(question),
         turn=turn,
+        history=reference.history or answer.history,
         spans=tuple(answer.spans),
         reference_spans=tuple(reference.spans),
     )

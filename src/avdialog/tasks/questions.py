@@ -35,6 +35,7 @@ class Reference(NamedTuple):
     template: str = ""  # the majority baseline has one answer for each template, or else for each kind
     turn: int | None = None  # counted from 1, where questions come in dialogs
     option: int | None = None  # the right option's number, for a benchmark that scores numbers and not texts
+    history: tuple[tuple[str, str], ...] = ()  # the earlier questions with their answers, for a judge
 
 
 class QuestionTask(Task):
@@ -212,7 +213,7 @@ def _item(question: Reference, given: str | Answer) -> Item:
     references = [question.answer or ""]
     text = answer.text or " | ".join(answer.replies or ())  # replies that choose nothing are shown as they are
     item = Item(question.video, question.id, question.question, text, references, question.kind, question.turn)
-    return item._replace(option=answer.option)
+    return item._replace(option=answer.option, history=question.history)
 
 
 def _signed_answer(question: Reference) -> str:

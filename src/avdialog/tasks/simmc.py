@@ -49,7 +49,10 @@ class SimmcTask(QuestionTask):
             # The dialog's number stands in for the video, so that intervals resample dialogs.
             dialog_id = key.rpartition("/")[0]
             # One template gives the majority baseline one reply for all turns, since not every model reads the act.
-            yield Reference(key, dialog_id, question, answer, act, template="any", turn=len(dialog.turns))
+            history = tuple((turn.question, turn.answer or "") for turn in dialog.turns[:-1])
+            yield Reference(
+                key, dialog_id, question, answer, act, template="any", turn=len(dialog.turns), history=history
+            )
 
     def read(self, source: Path) -> Iterator[Dialog]:
         dialogs = [dialog for dialog, _ in _turns(source)]

@@ -113,7 +113,8 @@ class TrainingSources:
         if train.selects_by_loss:
             return
         metrics = [*self.validation["dataset"].task.metrics, *self.settings.metrics]
-        if train.select_by not in metrics:
+        is_part_of_own = train.select_by.startswith(tuple(f"{name}_" for name in self.settings.metrics))
+        if train.select_by not in metrics and not is_part_of_own:
             raise UserError(f"train.select_by: this dataset has no {train.select_by}, but {', '.join(metrics)}.")
 
     def _held_out(self) -> set[str]:

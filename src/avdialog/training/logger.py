@@ -1,10 +1,9 @@
 """Logging each step's metrics: to the progress bar, to `metrics.jsonl`, and to wandb."""
 
-import json
 import logging
 import time
 
-from avdialog.files.atomic import append_lines, write_text
+from avdialog.files.atomic import append_lines, write_lines
 from avdialog.progress import progress_bar
 from avdialog.runs.run import read_metrics
 from avdialog.runtime.devices import peak_flops, peak_memory
@@ -79,7 +78,7 @@ class Logger(Callback):
         """Keep only the lines up to the checkpoint. The later steps are about to be taken again."""
         last_kept = state.step - 1 if state.progress.unvalidated else state.step
         kept = [record for record in read_metrics(state.run.folder) if record["step"] <= last_kept]
-        write_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
+        write_lines(self.path, kept)
 
     def _read_pending(self, state: TrainingState) -> list[Metrics]:
         records: list[Metrics] = []

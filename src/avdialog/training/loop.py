@@ -27,7 +27,7 @@ from avdialog.training.resume import Earlier, check_same_batches, check_same_dat
 from avdialog.training.setup import check_losses, new_model, record_new_run
 from avdialog.training.state import Progress, TrainingState, read_back
 from avdialog.training.step import Trainer
-from avdialog.training.validation import measure_validation, note_if_best
+from avdialog.training.validation import measure_validation, update_best
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +154,7 @@ def _validation_is_due(state: TrainingState) -> bool:
 def validate(state: TrainingState, callbacks: list[Callback], recorders: list[Callback]) -> None:
     progress = state.progress
     metrics = (progress.unvalidated or {}) | measure_validation(state)
-    note_if_best(state, metrics)
+    update_best(state, metrics)
     for callback in callbacks:
         callback.on_validation(state, metrics)
     progress.unvalidated = None

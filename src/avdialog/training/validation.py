@@ -1,6 +1,7 @@
 """Measuring a run in progress on its validation splits, and noting when it is at its best."""
 
 from avdialog.data.dataset import DialogDataset
+from avdialog.errors import UserError
 from avdialog.evaluation.answering import answer_all
 from avdialog.evaluation.scoring import SplitScorer
 from avdialog.inference.losses import measure_losses
@@ -40,10 +41,13 @@ def _scores(state: TrainingState, dataset: DialogDataset) -> dict[str, float]:
     return scorer.score(answers).scores
 
 
-def note_if_best(state: TrainingState, metrics: Metrics) -> None:
+def update_best(state: TrainingState, metrics: Metrics) -> None:
     train = state.trainer.settings.train
     progress = state.progress
     value = metrics.get(f"val/{train.select_by}")
+    if value is None and "dataset" in state.validation:  # what a metric of the user's gives is known only now
+        there = [name.removeprefix("val/") for name in metrics if name.startswith("val/")]
+        raise UserError(f"train.select_by: validation gave no {train.select_by}, but {', '.join(there)}.")
     if value is None:
         return
     best = progress.best_value

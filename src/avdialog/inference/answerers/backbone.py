@@ -6,10 +6,10 @@ from typing import Any
 from avdialog.config.hocon import Layer
 from avdialog.config.load import resolve
 from avdialog.config.settings import Settings
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.answer import Answer, Listener
 from avdialog.dialog.question import Question
 from avdialog.inference.answerers.base import Answerer, ModelChoice, pretrained_identity
-from avdialog.inference.generator import Generator, Listener
+from avdialog.inference.generator import Generator
 from avdialog.inference.readers.files import FileReader
 from avdialog.inference.training_answers import answers_to_decode_with
 from avdialog.models.backbones.video import VideoModel

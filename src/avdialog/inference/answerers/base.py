@@ -14,13 +14,12 @@ from transformers import AutoConfig
 from avdialog.config.load import load_settings
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.answer import Answer, Listener
 from avdialog.dialog.media import Media
 from avdialog.dialog.question import Question
 from avdialog.dialog.trace import Trace
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import from_pretrained, hub_revision
-from avdialog.inference.generator import Listener
 from avdialog.inference.readers.base import QuestionSet, Reader
 from avdialog.runs.run import Run
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature
 
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.answer import Answer, Listener
 from avdialog.dialog.media import Media
 from avdialog.dialog.messages import Message, Part, messages
 from avdialog.dialog.question import Question
@@ -22,7 +22,6 @@ from avdialog.errors import UserError
 from avdialog.extract.encoders import takes
 from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.inference.answerers.base import Answerer, ModelChoice, pretrained_identity
-from avdialog.inference.generator import Listener
 from avdialog.inference.readers.files import FileReader
 from avdialog.runtime.devices import best_device
 

@@ -7,12 +7,12 @@ from accelerate import Accelerator
 
 from avdialog.config.code import code_fingerprint
 from avdialog.config.settings import Settings
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.answer import Answer, Listener
 from avdialog.dialog.question import Question
 from avdialog.dialog.trace import Trace
 from avdialog.errors import UserError, some_of
 from avdialog.inference.answerers.base import Answerer, Identity, ModelChoice
-from avdialog.inference.generator import Generator, Listener, inference
+from avdialog.inference.generator import Generator, inference
 from avdialog.inference.losses import measure_losses
 from avdialog.inference.readers.base import QuestionSet
 from avdialog.inference.readers.streams import StreamReader, timelines_of

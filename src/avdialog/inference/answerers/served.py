@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.answer import Answer, Listener
 from avdialog.dialog.media import Media
 from avdialog.dialog.messages import messages
 from avdialog.dialog.question import Question
@@ -14,12 +13,9 @@ from avdialog.errors import UserError, import_extra
 from avdialog.files.formats import fingerprint
 from avdialog.inference.answerers.base import Answerer, ModelChoice, baseline_identity
 from avdialog.inference.chat_protocol import SAMPLE_RATE, ChatClient, Json, picture_part, sound_part, text_part
-from avdialog.inference.generator import Listener
 from avdialog.inference.readers.files import FileReader
 
 log = logging.getLogger(__name__)
-
-MOST_FAILURES_IN_A_ROW = 30  # more than one video has questions, so the server itself is at fault
 
 
 class ServedAnswerer(Answerer):
@@ -87,19 +83,7 @@ class ServedAnswerer(Answerer):
         return caveats + [f"{name}:{count}" for name, count in counts.items() if count]
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
-        """Videos are read in this thread, and only a few requests ahead, as all would not fit in memory."""
-        requests = _Requests(listener)
-        with ThreadPoolExecutor(self.settings.pretrained.requests) as threads:
-            try:
-                for index, question in enumerate(questions):
-                    sent = self._messages(question)
-                    requests.wait_until_fewer_than(self.settings.pretrained.requests)
-                    requests.check_server()
-                    requests.running[threads.submit(self.client.ask, sent, self.settings.decode.max_length)] = index
-                requests.wait_until_fewer_than(1)
-            finally:
-                requests.wait_until_fewer_than(1)  # after Ctrl-C or an error too, as those are paid for
-        return [requests.answers[index] for index in range(len(questions))]
+        return self.client.ask_all(map(self._messages, questions), self.settings.decode.max_length, listener)
 
     def _messages(self, question: Question) -> list[Json]:
         sent: list[Json] = []
@@ -118,35 +102,3 @@ class ServedAnswerer(Answerer):
         if len(samples):
             parts.append(sound_part(samples))
         return parts
-
-
-class _Requests:
-    """The requests that are running, by their questions' indices, and the answers of those that have ended."""
-
-    def __init__(self, listener: Listener | None) -> None:
-        self.listener = listener
-        self.running: dict[Future[Answer], int] = {}
-        self.answers: dict[int, Answer] = {}
-        self.failures_in_a_row: list[str] = []
-
-    def wait_until_fewer_than(self, count: int) -> None:
-        self._keep([request for request in self.running if request.done()])
-        while len(self.running) >= count:
-            ended, _ = wait(self.running, return_when=FIRST_COMPLETED)
-            self._keep(list(ended))
-
-    def check_server(self) -> None:
-        if len(self.failures_in_a_row) >= MOST_FAILURES_IN_A_ROW:
-            raise UserError(
-                f"{len(self.failures_in_a_row)} requests in a row failed: {self.failures_in_a_row[-1]}. "
-                "The answers so far are kept, and the same command goes on from them."
-            )
-
-    def _keep(self, ended: list[Future[Answer]]) -> None:
-        for request in ended:
-            index = self.running.pop(request)
-            answer = request.result()
-            self.answers[index] = answer
-            self.failures_in_a_row = [*self.failures_in_a_row, answer.failure] if answer.failure else []
-            if self.listener:
-                self.listener({index: answer})

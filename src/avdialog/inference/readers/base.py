@@ -16,6 +16,7 @@ class QuestionSet(NamedTuple):
 
     questions: list[Question]
     dialogs: list[Dialog]  # for each, its dialog up to the split's own answer
+    files: dict[str, Path]  # of those videos whose file is known
     dataset: DialogDataset | None = None  # if they come from a store
     fingerprint: str = ""  # of the dialogs and of the content of their media
 

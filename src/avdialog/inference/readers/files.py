@@ -71,7 +71,8 @@ class FileReader(Reader):
         content = [
             (question.dialog, question.options, clips[question.dialog.video].fingerprint) for question in questions
         ]
-        return QuestionSet(questions, dialogs, fingerprint=fingerprint(content))
+        files = {video: clip.path for video, clip in clips.items()}
+        return QuestionSet(questions, dialogs, files, fingerprint=fingerprint(content))
 
     def open(self, video: Path, dialog: Dialog) -> Opened:
         file = VideoFile(video)  # one that cannot be read is refused now, not at the first question

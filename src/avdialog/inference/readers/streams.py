@@ -60,6 +60,7 @@ class StreamReader(Reader):
         if source.split == "val" and source.dataset.holdout:
             check_held_out(self.run, dataset.videos, source.dataset)
         asked = questions_of(dataset, self.settings)
+        asked.files.update(source.features.video_files_on_disk(dataset.videos))
         options = [question.options for question in asked.questions]
         return asked._replace(fingerprint=fingerprint([dataset.store.manifest["checksums"], options]))
 
@@ -145,7 +146,7 @@ def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
     for dialog in dialogs:
         media = dataset.store.media(dialog.video, timelines.get(dialog.video))
         questions.append(dataset.task.question(dialog, media, settings.decode.choices, wants_spans))
-    return QuestionSet(questions, dialogs, dataset)
+    return QuestionSet(questions, dialogs, {}, dataset)
 
 
 def timelines_of(dataset: DialogDataset, settings: Settings, videos: Iterable[str]) -> dict[str, Timeline | None]:

@@ -1,0 +1,5 @@
+from avdialog.scoring.scored import Metric
+
+
+def local_judge() -> Metric:
+    raise NotImplementedError
