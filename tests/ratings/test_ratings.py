@@ -7,6 +7,7 @@ import pytest
 
 from avdialog.ratings.correlation import pearson, ranks
 from avdialog.ratings.sheets import krippendorff_alpha
+from avdialog.scoring.tokenizer import tokenize
 from tests.helpers import write, write_csv
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -37,13 +38,18 @@ def test_alpha_is_that_of_krippendorffs_example():
     assert krippendorff_alpha(units) == pytest.approx(0.849, abs=5e-4)
 
 
-def test_cider_agrees_with_people_as_is_known(testdata, cli):
-    results = json.loads(cli("correlate", testdata / "data/ratings/avsd_ratings.csv", "--no-meteor", "--json").out)
-    cider = results["CIDEr"]["pearson"]
-    assert (
-        cider["r"] == pytest.approx(0.59, abs=0.01)
-        and 0.5 < cider["interval"][0] < cider["r"] < cider["interval"][1] < 0.67
-    )
+def test_cider_agrees_with_people_as_the_official_programs_values_do(testdata, cli):
+    from pycocoevalcap.cider.cider import Cider
+
+    path = testdata / "data/ratings/avsd_ratings.csv"
+    rows = [{name: " ".join(tokenize(cell)) for name, cell in row.items()} for row in csv.DictReader(path.open())]
+    references = {n: [row[f"reference{k}"] for k in range(1, 7)] for n, row in enumerate(rows)}
+    _, values = Cider().compute_score(references, {n: [row["answer"]] for n, row in enumerate(rows)})
+    expected = np.corrcoef(values, [float(row["scores"]) for row in rows])[0, 1]
+
+    cider = json.loads(cli("correlate", path, "--no-meteor", "--json").out)["CIDEr"]["pearson"]
+    assert cider["r"] == pytest.approx(expected, abs=1e-6)
+    assert 0.5 < cider["interval"][0] < cider["r"] < cider["interval"][1] < 0.67
 
 
 @pytest.fixture

@@ -1,0 +1,73 @@
+"""Made-up, model-labelled answers: for each question with its references, right ones and wrong ones."""
+
+CASES = [
+    (
+        "does he sweep ?",
+        ["no he never sweeps he just carries it", "he does not sweep .", "no , he only holds the broom"],
+        ["no", "No.", "Nope", "No, he doesn't.", "He never sweeps.", "No, the man only carries the broom around."],
+        ["yes", "Yes, he does.", "He sweeps the floor.", "yes or no", "Yes. No.", "", "does he sweep ?"],
+    ),
+    (
+        "Is the door open?",
+        ["The door is wide open."],
+        ["Yes", "It is open."],
+        ["No", "The door is not open.", "The door is closed.", "It is open or closed."],
+    ),
+    (
+        "Is the dog barking?",
+        ["Yes"],
+        ["yes", "Yes, it is barking loudly at the door.", "The dog is barking loudly."],
+        ["no", "The dog is not barking.", "I cannot tell."],
+    ),
+    (
+        "what colour is her shirt ?",
+        ["her shirt is red .", "she wears a red shirt", "it is red"],
+        [
+            *(
+                "red",
+                "It's a red one.",
+                "The woman in the video is wearing a red shirt while she stands in the kitchen.",
+            ),
+            "Looking at the frames, the woman has on a red shirt. She is standing by a table, and seems relaxed.",
+        ],
+        [
+            *(
+                "blue",
+                "her shirt is blue .",
+                "Her shirt is not red.",
+                "yes",
+                "red or blue",
+                "It is red. It is blue. It is green.",
+            ),
+            *("Her shirt is red, blue, green, yellow, black or white.", "red, blue, green, yellow, black, white"),
+            *("red blue green yellow black white", "Her shirt is red and blue and green and yellow."),
+            "The woman in the video is wearing a green shirt while she stands in the kitchen.",
+        ],
+    ),
+    (
+        "how many people are there ?",
+        ["there are two people in the video", "two people", "i see a man and a woman"],
+        ["two", "2", "There are 2 people.", "I can see two people in the clip, who are both sitting on a sofa."],
+        [
+            "three",
+            "there are three people in the video",
+            "there is only one person in the video",
+            "one, two, three or four",
+        ],
+    ),
+    (
+        "What does he do after he grabs the cup?",
+        ["He drinks out of it."],
+        ["He takes a drink from the cup.", "After grabbing the cup, the man lifts it to his mouth and drinks from it."],
+        [
+            *("He puts it on the floor.", "He does not drink out of it.", "I don't know."),
+            "He drinks from it, washes it, throws it, drops it or puts it away.",
+        ],
+    ),
+    (
+        "How old is the boy?",
+        ["He is 12 years old."],
+        ["twelve", "About 12."],
+        ["He is 30 years old."],
+    ),
+]
