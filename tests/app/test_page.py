@@ -215,7 +215,9 @@ def test_mistakes_are_named_and_the_question_stays(tab, server, tmp_path):
 
 
 def test_only_uploads_are_read(tab, server, clip):
-    with tab.page.expect_request("**/component_server/") as sent:
+    with tab.page.expect_request(
+        lambda request: "component_server" in request.url and "video" in request.post_data_json["data"]
+    ) as sent:
         tab.upload(clip)
     body = sent.value.post_data_json | {"data": {"video": str(clip)}}
     assert tab.page.request.post(sent.value.url, data=body).json()["absent"]
