@@ -150,6 +150,24 @@ def test_a_server_that_drops_the_sound_is_noticed(cli, server, command, videos):
     assert "|media-not-confirmed|" in cli(*command).out
 
 
+def test_answers_without_sound_are_not_kept_for_a_server_that_hears(cli, server, command):
+    server.takes = {"image_url"}
+    server.script = {"q3?": [status(400)]}
+    cli.refuses(*command)
+    server.takes = {"image_url", "input_audio"}
+    cli(*command)
+    assert set(server.asked.values()) == {2}
+
+
+def test_a_server_that_is_down_stops_it_but_rejected_requests_do_not(cli, server, command):
+    write("test.json", ROWS[:1] * 60 + ROWS[1:2])
+    server.usual = status(503)
+    assert "requests in a row failed" in cli.refuses(*command, "pretrained.retries=0") and len(server.requests) < 45
+    server.usual = status(413)
+    server.script = {"q1?": [completion("A")]}
+    assert "|unanswered:60:" in cli(*command, "pretrained.skip_unanswered=true").out
+
+
 def test_a_server_that_cannot_be_used_is_refused_before_any_question(cli, server, command):
     server.script = {TRIAL: [completion("OK"), completion("OK"), status(400, "audio input is not supported")]}
     message = cli.refuses(*command)

@@ -18,6 +18,10 @@ from tests.judges.cases import CASES
         ("her shirt is red, blue, green and white", 1 / 4),
         ("it is red. it is blue. it is green", 1 / 3),
         ("it is red or crimson", 1),
+        ("red, blue, green or black, not sure", 1 / 4),
+        ("yes, he does, and he smiles", 1),
+        ("it is red, shining, and flapping", 1),
+        ("he walks in, sits down, and reads", 1),
         ("it is red, not blue or green", 1),
         ("it is red, and she wears it while she sweeps, which takes a long while", 1),
     ],
@@ -38,6 +42,8 @@ def test_yes_or_no_and_numbers_are_told_from_the_words():
         "who is it?"
     )
     assert wording.gives_another_number("how many?", "three", ["there are 2"])
+    assert not wording.gives_another_number("how many?", "twenty-one", ["21"])
+    assert not wording.gives_another_number("how many?", "one man and one woman", ["two people"])
     assert not wording.gives_another_number("how many?", "two people", ["there are 2", "one"])
 
 

@@ -14,6 +14,9 @@ OPTIONS = ("a dog barking", "rain", "wind, or a fan", "3.5")
         *("rain", "Rain.", "The answer is rain.", "I think B", "I would choose option B.", "It is (B), the rain."),
         *("B, because I hear drops", "B is correct", "B. rain\n\nA. a dog barking is not heard.", "B: it is raining"),
         *("A dog is not there. The answer is B.", "The answer is A. No, wait. Final answer: B", "Answer:\nB"),
+        *("A is plausible, but B is correct.", "Option A is a distractor. Option B is right.", "B - rain"),
+        pytest.param("Answer: B " * 10000, id="a loop"),
+        pytest.param("B." + "\n" * 100000 + "x", id="blank lines"),
     ],
 )
 def test_a_reply_that_names_one_option(reply):
@@ -40,6 +43,7 @@ def test_letters_that_are_words_and_options_that_look_like_hedges(reply, option)
         *("I cannot tell", "It is not B", "B is not right", "The answer is not A", "A. rain", "35", "Vitamin C helps"),
         *("A. a dog barking\nB. rain", "<think>The answer is B", "The answer is A. The answer is B.", "I think A or B"),
         *("The answer is a cat", "<answer>A</answer><answer>B</answer>", "B-movie music", "a.m. radio", "D.C. streets"),
+        *("A or B is correct", "A and B are both possible", "B or maybe C", "I don't think B is correct"),
     ],
 )
 def test_a_reply_that_names_none_or_several(reply):
@@ -49,6 +53,10 @@ def test_a_reply_that_names_none_or_several(reply):
 def test_i_is_a_letter_only_where_it_is_no_word():
     ten = tuple(f"thing {number}" for number in range(10))
     assert [parse_choice(reply, ten) for reply in ("I think C", "I", "I. thing 8", "I see nothing")] == [2, 8, 8, None]
+
+
+def test_an_option_keeps_its_sign():
+    assert [parse_choice(reply, ("5", "-5", ".5")) for reply in ("(B) -5", "C: .5", "B) 5")] == [1, 2, None]
 
 
 def test_rotations_must_agree():
@@ -65,7 +73,21 @@ def test_rotations_must_agree():
             ["Yes", "yes.", "**Yes**, it is.", "The answer is yes", "<think>no</think>Yes", "Yes, and no one else."],
         ),
         (False, ["No", "no, never", "No it is not", "Answer: No."]),
-        (None, ["", "Yesterday", "Nothing", "Yes or no", "yes/no", "No one knows", "Maybe", "Yes. Final answer: no"]),
+        (
+            None,
+            [
+                "",
+                "Yesterday",
+                "Nothing",
+                "Yes or no",
+                "yes/no",
+                "No one knows",
+                "No-one can tell",
+                "No information is given",
+                "Maybe",
+                "Yes. Final answer: no",
+            ],
+        ),
     ],
 )
 def test_yes_or_no(expected, replies):

@@ -206,6 +206,7 @@ def test_yes_or_no_gets_precision_and_recall_and_other_rows_do_not_count():
         summary["intervals"][name][0] < value < summary["intervals"][name][1] for name, value in expected.items()
     )
     assert summary["replies"] == {"total": 6, "unparsed": 1} and summary["by_type"] == {"s": 0.5, "o": 0.5}
+    assert "|accuracy-of-yes-or-no:6-of-7|" in summary["signature"]
     assert summary["main_metric"] == "Accuracy" and summary["floor"]["score"] == pytest.approx(4 / 6)
 
 

@@ -207,3 +207,9 @@ def test_a_stopped_run_of_format_2_goes_on_without_its_tables_options(cli):
     write("models/old/run.json", description)
     cli("train", "--tag", "old", *settings)
     assert same_weights(last("old"), last("whole"))
+
+    description["settings"]["dataset"]["val"] = "t.json"
+    write("models/old/run.json", description)
+    assert "choices:" not in cli("evaluate", "--run", "models/old", *VAL).out
+    other = write("other.json", rows)
+    assert "choices:letter" in cli("evaluate", "--run", "models/old", *VAL, f"dataset.val={other}").out

@@ -23,6 +23,7 @@ class Answer(_TextAndSpan):
     # From a server.
     tokens: dict[str, int] | None = None  # how many it counted in the `prompt` and the `reply`
     refused: bool = False  # whether the model declined to answer
+    rejected: bool = False  # whether the failure is this request's own, as when it is too long
     failure: str = ""  # why no answer could be had, in which case this is none and is never scored
 
     def __new__(cls, text: str, span: Span | None = None, **fields: Any) -> Self:

@@ -137,7 +137,8 @@ class Job:
         """Answer, score and write. Every process answers, and only the first gets a result."""
         accelerator = start_accelerator(self.settings.cpu)
         self.answerer.load()
-        partial = out / f"{PARTIAL}{self.id}"
+        # What loading has found counts too: answers from a server that dropped the sound are not for one that hears.
+        partial = out / f"{PARTIAL}{fingerprint([self.id, self.answerer.caveats_of_answers([])])}"
         answers = answer_all(self.answerer.answer, self.asked.questions, accelerator, partial / FULL_INPUT)
         self._check_answered(answers)
         tests = self._answer_blind(accelerator, partial) if blind else {}

@@ -20,7 +20,7 @@ class SplitScorer:
     def __init__(self, task: Task, dialogs: Sequence[Dialog], metrics: Mapping[str, PluginSettings] = {}) -> None:
         self.task = task
         self.path = task.source or Path()
-        self.own_metrics = own_metrics(metrics, task.metrics)
+        self.own_metrics = own_metrics(metrics, type(task).metrics)
         has_file = task.references is not None
         self.indices = [index for index, dialog in enumerate(dialogs) if has_file or dialog.turns[-1].answer]
         self.dialogs = [dialogs[index] for index in self.indices]  # those that have references

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 SAMPLE_RATE = 16000  # what the models that hear are trained on
 KEY_VARIABLE = "OPENAI_API_KEY"
 JPEG_QUALITY = 95
-MOST_FAILURES_IN_A_ROW = 30  # more than one video has questions, so the server itself is at fault
+MOST_FAILURES_IN_A_ROW = 30  # then the server itself is at fault
 
 Json = dict[str, Any]
 
@@ -54,7 +54,8 @@ class ChatClient:
         except self._openai.APIConnectionError as error:
             return self._failed(f"the server cannot be reached ({error.__cause__})")
         except self._openai.APIStatusError as error:
-            return self._failed(f"error {error.status_code}, {error.body}")
+            failed = self._failed(f"error {error.status_code}, {error.body}")
+            return failed.changed(rejected=error.status_code in (400, 413, 422))
         except (self._openai.OpenAIError, ValueError) as error:  # the latter for a reply that is no JSON
             return self._failed(str(error))
         choices = getattr(completion, "choices", None)
@@ -111,7 +112,10 @@ class _Requests:
             index = self.running.pop(request)
             answer = request.result()
             self.answers[index] = answer
-            self.failures_in_a_row = [*self.failures_in_a_row, answer.failure] if answer.failure else []
+            if answer.failure and not answer.rejected:
+                self.failures_in_a_row.append(answer.failure)
+            else:
+                self.failures_in_a_row = []
             if self.listener:
                 self.listener({index: answer})
 

@@ -129,9 +129,12 @@ def _replies(client: ChatClient, requests: list[list[Json]], file: Path) -> list
     if tokens:
         log.info("The judge's server counted %s tokens.", f"{tokens:,}")
     failures = [answer.failure for answer in answers if answer.failure]
-    if failures:
+    # A request that is itself at fault, as with too long an answer, would fail each time. It counts as unparsed.
+    if any(answer.failure and not answer.rejected for answer in answers) or (failures and not replies):
         raise UserError(
             f"{len(failures)} of {len(requests)} answers got no verdict: {failures[0]}. "
             "The other verdicts are kept, and the same command asks for these alone."
         )
-    return [replies[key] for key in keys]
+    if failures:
+        log.warning("The judge's server rejected %d requests: %s.", len(failures), failures[0])
+    return [replies.get(key, "") for key in keys]

@@ -16,7 +16,9 @@ _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven tw
 _NUMBERS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())}
 _NUMBERS |= {"once": "1", "twice": "2", "single": "1", "none": "0"}
 _FILLER = re.compile("a|an|the|some|his|her|their|of|in|on|at|to|it|is|be|maybe|perhaps|possibly|either|or|and")
-SHORT_ITEM_WORDS = 2  # an item of a list has no more, without fillers
+_LARGER_NUMBER = re.compile(r"teen\b|(?:twen|thir|for|fif|six|seven|eigh|nine)ty\b|hundred|thousand|dozen|\d,\d")
+
+Words = set[str]  # those of one possibility, without fillers
 
 
 def tidy(text: str) -> str:
@@ -59,52 +61,57 @@ def as_statement(question: str) -> str | None:
 
 
 def gives_another_number(question: str, answer: str, references: Sequence[str]) -> bool:
-    """Whether a number is asked for, and the answer's numbers are all other than the references'."""
+    """Whether a number is asked for, and the answer has just one, which no reference has."""
     if not re.search(r"\bhow many\b|\b(?:which|what) number\b", question):
         return False
+    if any(map(_LARGER_NUMBER.search, [answer, *references])):
+        return False
     given = _numbers_in(answer)
-    right = set().union(*map(_numbers_in, references))
-    return bool(given and right and given.isdisjoint(right))
+    stated = [_numbers_in(reference) for reference in references]
+    # A reference with several, such as "one man and one woman", may add up to it.
+    is_clear = len(given) == 1 and any(len(numbers) == 1 for numbers in stated)
+    return is_clear and not any(given[0] in numbers for numbers in stated)
 
 
-def _numbers_in(text: str) -> set[str]:
+def _numbers_in(text: str) -> list[str]:
     words = re.findall(r"\d+(?:\.\d+)?|[a-z]+", text.replace("no one", "none"))
-    return {_NUMBERS.get(word, word) for word in words if word in _NUMBERS or word[0].isdigit()}
+    return [_NUMBERS.get(word, word) for word in words if word in _NUMBERS or word[0].isdigit()]
 
 
 def supported_share(answer: str, references: Sequence[str]) -> float:
     """Of the possibilities that an answer offers, the share that the references name. 1 if it offers just one."""
     known = set().union(*map(_content_words, references))
+    sentences = re.split(r"[.!?;]\s", answer)
+    lists = [_listed_in(sentence) for sentence in sentences] + [_parallel_sentences(sentences)]
     shares = [1.0]
-    for items in _lists_in(answer):
-        supported = sum(not known.isdisjoint(item) for item in items)
-        shares.append(max(1, supported) / len(items))
+    for possibilities in filter(None, lists):
+        supported = sum(not known.isdisjoint(words) for words in possibilities)
+        shares.append(max(1, supported) / len(possibilities))
     return min(shares)
 
 
-def _lists_in(answer: str) -> list[list[set[str]]]:
-    """Each list's items as words: alternatives, three or more short items, or sentences that differ in a word."""
-    lists = []
-    sentences = [sentence for sentence in re.split(r"[.!?;]\s", answer) if sentence]
-    for sentence in sentences:
-        if _NEGATION.search(sentence.removeprefix("no")):  # "he doesn't talk or laugh" offers nothing
-            continue
-        items = [_content_words(part) for part in re.split(r",|/|\bor\b|\band\b", sentence)]
-        items = [words for words in items if words]
-        is_choice = len(items) > 1 and re.search(r"\bor\b|/", sentence)
-        short_items = sum(len(words) <= SHORT_ITEM_WORDS for words in items)
-        if is_choice or short_items > 2:
-            # The first may be long, as it begins the sentence.
-            lists.append([items[0], *(words for words in items[1:] if len(words) <= SHORT_ITEM_WORDS or is_choice)])
+def _listed_in(sentence: str) -> list[Words]:
+    """The possibilities in "red or blue", and in "it is red, blue and green"."""
+    sentence = re.sub(r"^(?:yes|no),? (?!or\b)", "", sentence)
+    affirmed = _NEGATION.split(sentence)[0]  # "he doesn't talk or laugh" offers nothing
+    parts = [part.strip() for part in re.split(r",|/|\bor\b|\band\b", affirmed) if _content_words(part)]
+    if len(parts) > 1 and re.search(r"\bor\b|/", affirmed):
+        return [_content_words(part) for part in parts]
+    # Without "or", only single things make a list. Clauses, as in "he walks in, sits, and reads", tell a story.
+    things = [part for part in parts[1:] if len(_content_words(part)) == 1 and not part.endswith(("s", "ing"))]
+    if len(things) < 2:
+        return []
+    return [_content_words(part) for part in [parts[0], *things]]
 
+
+def _parallel_sentences(sentences: list[str]) -> list[Words]:
+    """The possibilities in sentences that differ in one word: "it is red. it is blue"."""
     by_sentence = [_content_words(sentence) for sentence in sentences]
-    shared = set.intersection(*by_sentence) if by_sentence else set()
+    shared = set.intersection(*by_sentence)
     differences = [words - shared for words in by_sentence]
-    if len(differences) > 1 and all(len(words) == 1 for words in differences):
-        lists.append(differences)
-    return lists
+    return differences if all(len(words) == 1 for words in differences) else []
 
 
-def _content_words(text: str) -> set[str]:
+def _content_words(text: str) -> Words:
     words = re.findall(r"\w+", text)
     return {_NUMBERS.get(word, word).removesuffix("s") for word in words if not _FILLER.fullmatch(word)} - {""}

@@ -19,6 +19,7 @@ from avdialog.tasks.scorer import EXACT
 from avdialog.tasks.table_cells import as_list
 
 RATING_COLUMNS = ["rating", "mean_rating", "scores", "score"]
+_ESCAPED_FORMULA = re.compile(r"^'(?=[=+@-])")  # the apostrophe that keeps a spreadsheet from running a cell
 
 
 class RatedAnswers(NamedTuple):
@@ -41,8 +42,9 @@ def read_rated(path: Path) -> RatedAnswers:
 
     items = []
     ratings = []
-    for number, row in enumerate(rows, 1):
+    for number, written in enumerate(rows, 1):
         place = f"{path}, row {number}"
+        row = {column: _ESCAPED_FORMULA.sub("", cell) for column, cell in written.items()}
         references = [row[column] for column in reference_columns if row.get(column)]
         if not references:
             raise UserError(f"{place} has no reference.")

@@ -6,8 +6,6 @@ key.json             which systems gave each answer; not for the raters
 rated.csv            once they are read: each answer with its mean rating, for `avdialog correlate`
 """
 
-import csv
-import io
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -146,18 +144,16 @@ def _as_scored(system: str, questions: list[list[dict[str, Any]]], ratings: Rati
 
 
 def _write_rated(path: Path, entries: list[dict[str, Any]], ratings: Ratings) -> None:
-    """Every text stays as it is, unescaped, since programs read this file."""
     most = max(len(entry["references"]) for entry in entries)
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["video", "history", "question", "answer", "rating", *(f"reference{n + 1}" for n in range(most))])
+    header = ["video", "history", "question", "answer", "rating", *(f"reference{n + 1}" for n in range(most))]
+    rows = []
     for entry in entries:
         references = entry["references"] + [""] * (most - len(entry["references"]))
-        rating = float(np.mean(ratings[entry["id"]]))
-        writer.writerow(
+        rating = str(float(np.mean(ratings[entry["id"]])))
+        rows.append(
             [entry["video"], json.dumps(entry["history"]), entry["question"], entry["answer"], rating, *references]
         )
-    write_text(path, text.getvalue())
+    write_text(path, render(Table(header, rows), "csv"))
 
 
 def krippendorff_alpha(units: Sequence[Sequence[float]]) -> float | None:

@@ -25,8 +25,10 @@ def confusion_matrices(scored: Scored) -> list[Confusions]:
     whole = _confusions("all questions", items)
     if whole:
         return [whole]
-    kinds = sorted({item.kind for item in items})
-    return list(filter(None, (_confusions(kind, [item for item in items if item.kind == kind]) for kind in kinds)))
+    matrices = []
+    for kind, members in scored.groups(lambda item: item.kind).items():
+        matrices.append(_confusions(kind, [scored.items[index] for index in members if counted[index]]))
+    return [matrix for matrix in matrices if matrix]
 
 
 def _confusions(title: str, items: Sequence[Item]) -> Confusions | None:

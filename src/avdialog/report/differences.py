@@ -77,8 +77,10 @@ def _pairs(comparison: Comparison, metric: str) -> list[Pair]:
 
 
 def _by_kind(pairs: Sequence[Pair], names: list[str]) -> Table:
-    groups = [("all", list(pairs))]
-    groups += [(kind, [pair for pair in pairs if pair.kind == kind]) for kind in sorted({pair.kind for pair in pairs})]
+    by_kind: dict[str, list[Pair]] = {}
+    for pair in pairs:
+        by_kind.setdefault(pair.kind, []).append(pair)
+    groups = [("all", list(pairs)), *((kind, by_kind[kind]) for kind in sorted(by_kind))]
     rows = []
     for kind, members in groups:
         if not members:

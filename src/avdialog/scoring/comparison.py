@@ -23,6 +23,8 @@ def compare_scores(systems: Mapping[str, Sequence[Scored]], seed: int = 0, publi
         raise UserError(f"Published scores need the official references, and these are {first.signature}.")
 
     protocols = {caveat for scored in everyone for caveat in scored.caveats if caveat.startswith("choices:")}
+    if "choices:circular" in protocols and not all("choices:circular" in scored.caveats for scored in everyone):
+        protocols.add("one reply")  # which protocol that is by, a bare file of answers does not say
     if len(protocols) > 1:
         log.warning("These systems chose among the options in different ways: %s.", ", ".join(sorted(protocols)))
 

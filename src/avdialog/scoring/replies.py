@@ -6,25 +6,33 @@ from string import ascii_uppercase as LETTERS
 
 from avdialog.scoring.exact import is_exact_match
 
-# A capital letter alone. "A" and "I" before a word are English words, unless that word makes them letters.
-_CAPITAL = r"(?:[B-HJ-Z]|[AI](?!\s+(?!(?:is|or|and|because|since|as)\b)[\w\"]))(?![\w'’-]|\.\w)"
-# A small letter counts only where no word could stand.
-_SMALL = r"[a-z](?=[)\]]|[.:]?\s*$|[.:]\s)"
+# A capital alone, as in "B, since". "A" and "I" before a word are English words, except in "A is" and the like.
+_CAPITAL = r"(?:[B-HJ-Z]|[AI](?!\s(?!(?:is|or|and|because|since|as)\b)\w))(?![\w'’-]|\.\w)"
+# A small letter counts only where no word could stand: in "(b)" and "b.", but not in "a dog".
+_SMALL = r"[a-z](?=[)\]]|[.:]?$|[.:]\s)"
 _LETTER = rf"[(\[]?\b(?P<letter>{_CAPITAL}|{_SMALL})[)\]]?"
-_OPTION = r"(?i:(?:option|choice|letter)\s+)?"
+_OPTION = r"(?i:(?:option|choice|letter)\s)?"
+_IS = r"(?:\s(?:is|would be|must be|should be)\b\s?:?|\s?[:=])\s?"
 
-_IS = r"(?:\s+(?:is|would\s+be|must\s+be|should\s+be)\b\s*:?|\s*[:=])\s*"
-_FINAL_ANSWER = re.compile(rf"\bfinal\s+answer{_IS}", re.IGNORECASE)
-_ANSWER_IS = re.compile(rf"\b(?:answer|(?:correct|right|best)\s+(?:option|choice)){_IS}", re.IGNORECASE)
-_FIRST_LETTER = re.compile(rf"{_OPTION}{_LETTER}")
-_NAMED_LETTER = re.compile(
-    rf"(?:(?i:\b(?:think|believe|choose|pick|select|say|go\s+with|it\s+is|it['’]s|option|choice))\s+|(?=\()){_LETTER}"
+_FINAL_ANSWER = re.compile(rf"\bfinal answer{_IS}", re.IGNORECASE)  # "Final answer: "
+_ANSWER_IS = re.compile(rf"\b(?:answer|(?:correct|right|best) (?:option|choice)){_IS}", re.IGNORECASE)  # "answer is "
+_IS_RIGHT = re.compile(rf"{_LETTER} is (?:the )?(?:correct|right|best|answer)\b")  # "C is correct"
+_FIRST_LETTER = re.compile(rf"{_OPTION}{_LETTER}")  # "Option (B)"
+_NAMED_LETTER = re.compile(  # "I think C", or any "(C)"
+    rf"(?:(?i:\b(?:think|believe|choose|pick|select|say|go with|it is|it['’]s|option|choice))\s|(?=\()){_LETTER}"
 )
-_OR_ANOTHER = re.compile(rf"[.:]?\s*(?:[,/&]|,?\s*\b(?i:or|and)\b)\s*{_OPTION}{_LETTER}(?!\s+(?:is|are)\b)")
-_LISTED = re.compile(r"(?<!\S)\(?([A-Z])[.):]\s")
+_OR = r"\s?(?:[/&]|,?\s?\b(?i:or|and)\b(?i: maybe| perhaps| possibly)?)\s?"
+_OR_ANOTHER = re.compile(rf"[.:]?(?:{_OR}|,\s?(?!\S+ (?:is|are)\b)){_OPTION}{_LETTER}")  # " or B"; not ", A is wrong"
+_ENDS_IN_OR = re.compile(rf"{_LETTER}{_OR}{_OPTION}$")  # "A or "
+_SEPARATOR = re.compile(r"[.:),]?(?: [-–](?= ))? ?")  # between a letter and its option's text
+_LISTED = re.compile(r"(?<!\S)\(?([A-Z])[.):]\s")  # "B. " in a list of options
 _DENIED = re.compile(r"\b(?:not|neither|nor|cannot|incorrect|wrong|unlikely)\b|n['’]t\b", re.IGNORECASE)
 
-_YES_OR_NO = re.compile(r"(yes|no)\b(?!\s*(?:/|or\b|and\b)\s*(?:yes|no)\b|\s+(?:one|idea|way|doubt)\b)", re.IGNORECASE)
+# "No, it is not", but neither "yes or no" nor "no one knows".
+_NO_ANSWER = r"one|idea|way|doubt|information|answer|evidence|video|audio|clue|comment"
+_YES_OR_NO = re.compile(rf"(yes|no)\b(?! ?(?:/|or\b|and\b) ?(?:yes|no)\b|(?<=no)[ -](?:{_NO_ANSWER})\b)", re.IGNORECASE)
+
+LONGEST_STATEMENT = 400  # characters; a model that is stuck in a loop states its answer thousands of times
 
 
 def chosen_option(replies: Sequence[str], options: Sequence[str]) -> int | None:
@@ -53,11 +61,15 @@ def parse_choice(reply: str, options: Sequence[str]) -> int | None:
     bare = text.strip("()[].: ").upper()
     if len(bare) == 1 and bare in letters:
         return letters.index(bare)
+    as_listed = [f"{letter}. {option}" for letter, option in zip(letters, options, strict=True)]
+    if reply in as_listed:
+        return as_listed.index(reply)
     by_text = _option_with_text(without_reasoning(reply), options)
     if by_text is not None:
         return by_text
 
     stated = {_at_start(statement, options) for statement in _stated_answers(text)} - {None}
+    stated = stated or _called_right(text, letters)
     if stated:
         return stated.pop() if len(stated) == 1 else None
     if _FIRST_LETTER.match(text):
@@ -88,13 +100,26 @@ def without_reasoning(reply: str) -> str:
 
 def _without_markup(reply: str) -> str:
     text = without_reasoning(reply)
-    return re.sub(r"[*_`\"“”]", "", text).strip("' \n")
+    lines = re.sub(r"[*_`\"“”]", "", text).splitlines()
+    # With single spaces and no blank lines, the patterns stay simple and quick.
+    return "\n".join(" ".join(line.split()) for line in lines if line.strip()).strip("' ")
 
 
-def _stated_answers(text: str) -> list[str]:
+def _called_right(text: str, letters: str) -> set[int | None]:
+    """The options in each "C is correct"; None for that in "A or C is correct"."""
+    called: set[int | None] = set()
+    for match in _IS_RIGHT.finditer(text):
+        letter = match["letter"].upper()
+        before = text[max(0, match.start() - 24) : match.start()]
+        is_unclear = _ENDS_IN_OR.search(before) or _DENIED.search(before.rpartition(",")[2].rpartition(".")[2])
+        called.add(None if is_unclear or letter not in letters else letters.index(letter))
+    return called
+
+
+def _stated_answers(text: str) -> set[str]:
     """The rest of the line after each "the answer is". A final answer outranks the others."""
     matches = list(_FINAL_ANSWER.finditer(text))[-1:] or _ANSWER_IS.finditer(text)
-    return [text[match.end() :].partition("\n")[0] for match in matches]
+    return {text[match.end() : match.end() + LONGEST_STATEMENT].partition("\n")[0] for match in matches}
 
 
 def _option_with_text(text: str, options: Sequence[str]) -> int | None:
@@ -112,7 +137,7 @@ def _at_start(text: str, options: Sequence[str]) -> int | None:
         return _option_with_text(text, options)
     number = LETTERS.index(match["letter"].upper())
     rest = text[match.end() :]
-    said = rest.lstrip(".:)-–, ").partition("\n")[0]
+    said = _SEPARATOR.sub("", rest, count=1).partition("\n")[0]
     if number >= len(options):
         return _option_with_text(text, options)
     if is_exact_match(said, options[number]):
@@ -132,7 +157,7 @@ def _lists_options(text: str, options: Sequence[str], chosen: int) -> bool:
             continue
         for match in _LISTED.finditer(line):
             number = LETTERS.index(match[1])
-            if number != chosen and number < len(options) and line[match.end() :].startswith(options[number]):
+            if number != chosen and number < len(options) and line.startswith(options[number], match.end()):
                 return True
     return False
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +71,12 @@ class Scored:
     def add(self, metric: Metric) -> None:
         """Measure the items with one more metric."""
         for name, statistic in metric.measure(self.items).items():
+            if name in self.statistics and name not in self.metric_signatures and metric.signature:
+                log.warning("Your metric %s takes the place of the built-in one. Rename it to have both.", name)
+            elif self.metric_signatures.get(name, metric.signature) != metric.signature:
+                log.warning(
+                    "%s is now measured by %s, and not by %s.", name, metric.signature, self.metric_signatures[name]
+                )
             self.statistics[name] = statistic
             if metric.signature:
                 self.metric_signatures[name] = metric.signature
@@ -89,7 +96,7 @@ class Scored:
         built_in = [name for name in METRIC_ORDER if name in self.statistics]
         return built_in + [name for name in self.statistics if name not in METRIC_ORDER]
 
-    @property
+    @cached_property
     def videos(self) -> list[str]:
         """Each item's video, spelled one way."""
         spellings: dict[str, str] = {}

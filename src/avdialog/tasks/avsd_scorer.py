@@ -124,8 +124,11 @@ class AvsdScorer(Scorer):
     def _caveats_of_references(self) -> list[str]:
         if self.fingerprint == ONE_REFERENCE:
             return ["one-reference:not-comparable-with-six"]
-        if self.is_yes_or_no:  # one reference is all that such a question has
-            return []
+        if self.is_yes_or_no:
+            count = sum(yes_no.truth_of(record.texts) is not None for record in self.records)
+            if count == len(self.records):  # one reference is all that such a question has
+                return []
+            return [f"accuracy-of-yes-or-no:{count}-of-{len(self.records)}", "text-scores-not-comparable-with-papers"]
         if self.most == 1:
             return ["one-reference:not-comparable-with-papers"]
         if self.fingerprint != self.edition.references:

@@ -92,7 +92,9 @@ def _statistics(name: str, results: list[Any], items: Sequence[Item]) -> dict[st
                 raise UserError(
                     f"The metric {name} must give a number or None, and gave {value!r} for {item.answer!r}."
                 )
-            values.setdefault(score, [None] * len(items))[index] = float(value)
+            if score not in values:
+                values[score] = [None] * len(items)
+            values[score][index] = float(value)
     if not values:
         log.warning("The metric %s gave no value for any answer, so it has no score.", name)
     for score in values.keys() & set(METRIC_ORDER):

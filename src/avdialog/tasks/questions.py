@@ -204,7 +204,12 @@ def _note_replies(scored: Scored, questions: Sequence[Reference], answers: Seque
     """Count the replies that choose no option, and say if there is one for each rotation."""
     if any(answer.replies for answer in answers):
         scored.extras["replies"] = count_unparsed(answers, [question.options for question in questions])
-    if any(len(answer.replies or ()) > 1 for answer in answers):
+    circular = sum(len(answer.replies or ()) > 1 for answer in answers)
+    if 0 < circular < len(answers):
+        raise UserError(
+            f"{circular} of {len(answers)} questions have a reply for each rotation. Either all must, or none."
+        )
+    if circular:
         scored.caveats.append("choices:circular")
 
 

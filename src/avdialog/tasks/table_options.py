@@ -20,7 +20,8 @@ LIST_COLUMNS = ["options", "choices", "choice", "candidates", "multi_choice", "o
 _PREFIXES = ("option", "option_", "choice", "choice_")
 _NUMBERS = [str(number) for number in range(len(LETTERS) + 1)]
 COLUMN_SERIES = [[prefix + letter for letter in LETTERS] for prefix in ("", *_PREFIXES)]
-COLUMN_SERIES += [[prefix + number for number in _NUMBERS[first:]] for prefix in ("a", *_PREFIXES) for first in (0, 1)]
+COLUMN_SERIES += [[prefix + number for number in _NUMBERS] for prefix in ("a", *_PREFIXES)]
+COLUMN_SERIES += [[prefix + number for number in _NUMBERS[1:]] for prefix in _PREFIXES]  # a1, a2 may be answers
 
 _LETTER_IN_FRONT = r"(?:\({0}\)\s*|{0}[.):]\s+|{0}[.)](?=\S))"
 

@@ -11,11 +11,9 @@ from avdialog.config.settings import Settings
 from avdialog.data.sampler import StepSampler
 from avdialog.errors import Interrupted, UserError
 from avdialog.files.atomic import locked_by_first_process, remove_temporary_files
-from avdialog.files.formats import VERSIONS
 from avdialog.models.build import ModelSpec
 from avdialog.runs.loading import load_model, model_spec
 from avdialog.runs.run import Run
-from avdialog.runs.versions import as_read_in_format
 from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.devices import start_accelerator
 from avdialog.runtime.parallel import sum_on_host
@@ -54,8 +52,7 @@ def train(settings: Settings, tag: str) -> Run:
 def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> TrainingState:
     """All that comes before the first step. Nothing is written to the run until all has been checked."""
     # Preprocessing comes before the processes join, so that no time limit applies to those that wait for it.
-    version = earlier.run.description["version"] if earlier else VERSIONS["run"]
-    sources = TrainingSources(as_read_in_format(settings, version), resuming=earlier is not None)
+    sources = TrainingSources(settings, resuming=earlier is not None)
     callbacks = own_callbacks(settings)
     spec = model_spec(earlier.run, settings) if earlier else ModelSpec(settings)
     data = sources.open(spec.layout)

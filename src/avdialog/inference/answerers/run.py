@@ -21,6 +21,7 @@ from avdialog.inference.training_answers import answers_to_decode_with
 from avdialog.runs.checkpoints import weights_fingerprint
 from avdialog.runs.checks import changed_code, check_overrides, check_trusted, trained_on
 from avdialog.runs.loading import load_model
+from avdialog.runs.versions import for_other_questions
 from avdialog.runtime.devices import best_device
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class RunAnswerer(Answerer):
     def __init__(self, choice: ModelChoice) -> None:
         assert choice.run is not None
         self.run = run = choice.run
-        self.settings = choice.settings
+        self.settings = for_other_questions(choice.settings, run.settings, run.description["version"])
         check_trusted(run, self.settings)
         check_overrides(run, self.settings)
         self.reader = StreamReader(run, self.settings, choice.features)
