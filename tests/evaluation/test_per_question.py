@@ -70,3 +70,15 @@ def test_one_of_a_metrics_numbers_can_pick_the_checkpoint(workspace, cli):
     assert "validation gave no n_misspelt" in cli.refuses(
         "train", "--tag", "b", *settings, "train.select_by=n_misspelt"
     )
+
+
+@pytest.mark.parametrize("ids", [["q7", "q1", "q3"], []])
+def test_a_tables_lines_have_its_ids_or_its_rows_numbers(trained, cli, ids):
+    rows = [{"video": "TE0000", "question": "what ?", "answer": answer} for answer in ("a cup", "", "a cup")]
+    for row, row_id in zip(rows, ids, strict=False):
+        row["question_id"] = row_id
+    write_csv("t.csv", rows)
+    cli("evaluate", "--no-meteor", "--no-report", "--out", "out", "dataset.test=t.csv")
+    cli("score", "out/answers.json", "--references", "t.csv", "--no-meteor", "--per-question", "each.jsonl")
+    assert [line["id"] for line in lines_of("out/questions.jsonl")] == (ids or ["0", "1", "2"])[::2]
+    assert lines_of("each.jsonl") == lines_of("out/questions.jsonl")

@@ -229,7 +229,7 @@ def evaluating(model, videos, *names):
 def test_blind_tests_take_the_picture_and_the_sound_away(model, videos, cli):
     cli(*evaluating(model, videos, "low", "long", "silent", "still"), "--blind", "decode.max_length=2")
     scores = read("out/scores.json")
-    assert {"no picture", "no sound", "another video's sound", "no video"} <= set(scores["blind"]["tests"])
+    assert {"no picture", "no sound", "another video's sound", "no picture and sound"} <= set(scores["blind"]["tests"])
     assert "sound-cut" not in scores["signature"]
 
 

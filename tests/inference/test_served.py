@@ -198,7 +198,11 @@ def test_blind_tests_take_the_picture_or_the_sound_away(cli, server, command):
 
     server.usual = by_sound
     tests = scores(cli, *command, "--blind")["blind"]["tests"]
-    assert [tests[name]["Accuracy"]["score"] for name in ("no picture", "no sound", "no video")] == [0.75, 0, 0]
+    assert [tests[name]["Accuracy"]["score"] for name in ("no picture", "no sound", "no picture and sound")] == [
+        0.75,
+        0,
+        0,
+    ]
     assert "another video's sound" in tests
     assert sum(not parts_of(request, "image_url") for request in server.requests) == 8
 
@@ -216,6 +220,17 @@ def test_the_circular_protocol_needs_every_rotation_right(cli, server, command):
     again = scores(cli, "score", "out/answers.json", "--references", "test.json")
     assert (again["scores"], again["signature"]) == (summary["scores"], summary["signature"])
     assert "gives no likelihoods" in cli.refuses(*command, "decode.choices=likelihood")
+
+
+def test_a_table_has_a_column_for_each_protocol(cli, server, command):
+    cli(*command)
+    cli(*command, "decode.choices=circular")
+    results = avdialog.table().results
+    scores = {
+        name: [each["scores"]["Accuracy"] for each in column["systems"].values()] for name, column in results.items()
+    }
+    assert scores == {"test": [0.75], "test-circular": [0]}
+    assert "75.0" in cli("compare", "models/pretrained-m_7b-served", "--on", "test").out
 
 
 def test_a_chat_sends_its_history(cli, server, videos):

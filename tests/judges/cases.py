@@ -70,4 +70,30 @@ CASES = [
         ["twelve", "About 12."],
         ["He is 30 years old."],
     ),
+    ("How many people are there?", ["Just one man."], ["1", "There is one person."], ["2", "There are two men."]),
+    ("How old is he?", ["He is about twenty five."], ["25"], ["60"]),
+    ("What is he holding?", ["He is holding a cup."], ["a cup"], ["He is holding something.", "a broom"]),
+    ("Is he sitting or standing?", ["He is sitting."], ["sitting"], ["yes", "standing"]),
+    (
+        "What color is his shirt?",
+        ["His shirt is red."],
+        [
+            "Based on the frames provided, the man standing near the window appears to be wearing a red shirt, "
+            "although the lighting is dim."
+        ],
+        [
+            "His shirt.",
+            "Based on the frames provided, the man standing near the window appears to be wearing a blue shirt, "
+            "although the lighting is dim.",
+        ],
+    ),
+    (
+        "Is he wearing a hat?",
+        ["Yes, he is wearing a hat."],
+        [
+            "Yes. Looking at the video carefully, the man who walks into the kitchen can be seen to have a dark hat "
+            "on his head for the whole clip."
+        ],
+        ["No. Looking at the video carefully, the man who walks into the kitchen has nothing on his head."],
+    ),
 ]

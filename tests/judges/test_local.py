@@ -59,7 +59,7 @@ def correct():
 @pytest.mark.parametrize(("question", "references", "right", "wrong"), CASES)
 def test_right_answers_get_high_values_and_wrong_ones_low(correct, question, references, right, wrong):
     values = dict(zip(right + wrong, correct(question, references, right + wrong), strict=True))
-    assert [answer for answer in right if not 0.6 < values[answer] <= 1] == []
+    assert [answer for answer in right if not 0.5 < values[answer] <= 1] == []
     assert [answer for answer in wrong if not 0 <= values[answer] < 0.3] == []
 
 

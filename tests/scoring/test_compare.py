@@ -24,7 +24,7 @@ def test_hear_beats_the_baseline_and_ties_with_itself(testdata, cli):
     better, same = (systems[name]["difference"]["CIDEr"] for name in ("dstc8_hear", "dstc8_baseline (again)"))
     assert better["p"] < 0.001 and 0.6 < better["interval"][0] < better["value"] < better["interval"][1] < 0.8
     assert same == {"value": 0, "interval": [0, 0], "p": 1}
-    assert r"V2Dial (2025), published & 47.5 & 62.1 & 135.7 & – \\" in " ".join(
+    assert r"V2Dial (2025), published & 47.5 & 62.1 & 135.7 & -- \\" in " ".join(
         cli("compare", hear, *arguments, "--format", "latex").out.split()
     )
 

@@ -15,6 +15,8 @@ OPTIONS = ("a dog barking", "rain", "wind, or a fan", "3.5")
         *("B, because I hear drops", "B is correct", "B. rain\n\nA. a dog barking is not heard.", "B: it is raining"),
         *("A dog is not there. The answer is B.", "The answer is A. No, wait. Final answer: B", "Answer:\nB"),
         *("A is plausible, but B is correct.", "Option A is a distractor. Option B is right.", "B - rain"),
+        *("I hear water, not a dog.\n\nB", "I hear water.\n\n**B. rain**", "From the video, **B. rain** is heard."),
+        *("### Answer\nB", "Answer - B", "Assistant: B", "Option A is wrong, as no dog is heard. Option B is correct."),
         pytest.param("Answer: B " * 10000, id="a loop"),
         pytest.param("B." + "\n" * 100000 + "x", id="blank lines"),
     ],
@@ -70,7 +72,17 @@ def test_rotations_must_agree():
     [
         (
             True,
-            ["Yes", "yes.", "**Yes**, it is.", "The answer is yes", "<think>no</think>Yes", "Yes, and no one else."],
+            [
+                "Yes",
+                "yes.",
+                "**Yes**, it is.",
+                "The answer is yes",
+                "<think>no</think>Yes",
+                "Yes, and no one else.",
+                "Yeah",
+                "True",
+                "From the sound, yes.",
+            ],
         ),
         (False, ["No", "no, never", "No it is not", "Answer: No."]),
         (

@@ -12,7 +12,7 @@ from avdialog import UserError
 from avdialog.config.load import with_benchmark
 from avdialog.config.settings import DatasetSettings
 from avdialog.tasks import get_task
-from tests.helpers import QUICK, chat_backbone, logged, read, spec_of, split_of, write, write_csv
+from tests.helpers import QUICK, chat_backbone, lines_of, logged, read, spec_of, split_of, write, write_csv
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -61,15 +61,39 @@ def test_an_answer_that_could_be_two_options_or_is_none_is_refused():
     with pytest.raises(UserError, match=r"can be read as text or as from_0.*dataset.answer_style"):
         questions("t.json")
     assert [answer for *_, answer in questions("t.json", answer_style="from_0")] == ["2", "3"]
-    write("t.json", [{"question": "what?", "options": ["x1", "y1"], "answer": answer} for answer in "AC"])
+    write("t.json", [{"question": "what?", "options": ["x1", "y1"], "answer": answer} for answer in "ACA"])
     with pytest.raises(UserError, match="row 2: the answer 'C' is not one of its 2 options"):
         questions("t.json")
-    assert questions("t.json", columns={"options": ""}) == [("", (), "A"), ("", (), "C")]
+    assert questions("t.json", columns={"options": ""}) == [("", (), "A"), ("", (), "C"), ("", (), "A")]
 
 
 def test_letters_with_no_options_stay_answers():
     write_csv("t.csv", [{"Q": "which grade?", "A": "B", "B": "a note"}])
     assert questions("t.csv", columns={"question": "Q", "answer": "A"}) == [("", (), "B")]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"choice": "keep"},
+        {"A": "a note", "B": "another"},
+        {"candidates": ["cat", "kitten"]},
+        {"options": {"crop": True}},
+    ],
+)
+def test_columns_that_only_look_like_options_are_named_and_left(cells, caplog):
+    write("t.json", [{"question": "what?", "answer": "a cat", **cells}])
+    assert [(options, answer) for _, options, answer in questions("t.json")] == [((), "a cat")]
+    assert "is not read as options" in caplog.text
+
+
+def test_a_data_frames_floats_and_booleans_are_answers():
+    write_csv("t.csv", [{"question": "how many?", "A": 5, "B": 6, "C": c, "answer": a} for c, a in [(8.0, 8), ("", 6)]])
+    assert [answer for *_, answer in questions("t.csv")] == ["8.0", "6"]
+    rows = [{"question": "is it?", "answer": truth} for truth in (True, False)]
+    write_csv("t.csv", rows)
+    for table in ("t.csv", write("t.json", rows)):
+        assert avdialog.score(write("a.json", {0: "Yes", 1: "Yes"}), table, meteor=False).scores["Accuracy"] == 0.5
 
 
 def test_ids_that_repeat_give_way_to_the_rows_numbers(caplog):
@@ -169,6 +193,7 @@ def test_a_table_is_scored_from_answers_in_any_layout(cli):
         dict(enumerate(given)),
         [{"question_id": n, "answer": given[n]} for n in (3, 1, 2, 0)],
         [{"id": n, "answer": texts[n], "prediction": given[n]} for n in range(4)],
+        [{"id": n, "answer": texts[n], "model_output": given[n]} for n in range(4)],
         {
             "dialogs": [
                 {"image_id": name, "dialog": [{"answer": text}]}
@@ -180,8 +205,14 @@ def test_a_table_is_scored_from_answers_in_any_layout(cli):
         scoring = "score", write("a.json", layout), "--references", "t.csv", "--no-meteor", "--column", "question=ask"
         summary = json.loads(cli(*scoring, "--json").out)
         assert summary["scores"]["Exact"] == 0.75 and list(summary["by_type"]) == ["x", "y"]
+    cli(*scoring, "--per-question", "each.jsonl")
+    assert [line["id"] for line in lines_of("each.jsonl")] == ["0", "1", "2", "3"]
+    write_csv("a.csv", layouts[1])
+    assert avdialog.score("a.csv", "t.csv", meteor=False).scores["Exact"] == 0.75
+    write("a.json", [*layouts[2][:3], {"id": 3, "answer": texts[3]}])
+    assert 'entry 4: expected {"id": …, "prediction": …}' in cli.refuses(*scoring)
     write("a.json", dict(enumerate(given, 1)))
-    assert "1 questions have no answer, and 1 answers are for unknown questions (4)" in cli.refuses(*scoring)
+    assert "1 questions have no answer (0), and 1 answers are for unknown questions (4)" in cli.refuses(*scoring)
 
 
 def test_yes_or_no_gets_precision_and_recall_and_other_rows_do_not_count():

@@ -199,7 +199,7 @@ def test_a_run_resumes_after_the_run_that_it_began_from_is_gone(cli, trained):
 def test_a_stopped_run_of_format_2_goes_on_without_its_tables_options(cli):
     rows = [{"question": f"what {n} ?", "type": "t", "options": ["red", "blue"], "answer": "B"} for n in range(9)]
     settings = [*SHORT, "streams=null", f"dataset={{reader = table, train = {write('t.json', rows)}}}"]
-    as_read_then = 'dataset.columns={options = "", type = ""}'
+    as_read_then = 'dataset.columns={options = "", id = "", type = ""}'
     cli("train", "--tag", "whole", *settings, as_read_then)
     stop_at(2, "--tag", "old", *settings, as_read_then)
     description = read("models/old/run.json") | {"version": 2}

@@ -118,11 +118,10 @@ def score_command(args: Namespace) -> None:
       avdialog score models/mixer/dstc7/answers.json --references data/raw/test_set4DSTC7-AVSD_multiref.json --no-meteor
     """
     from avdialog.files.atomic import write_lines
-    from avdialog.files.text import read_json
-    from avdialog.tasks import open_scorer
+    from avdialog.tasks import open_scorer, read_answers
 
     _refuse_to_overwrite(args.per_question, [args.answers, args.references])
-    answers = read_json(args.answers)
+    answers = read_answers(args.answers)
     scorer = open_scorer(chosen_references(args), answers)
     scored = scorer.score(answers, args.answers, not args.no_meteor, chosen_metrics(args))
     if args.per_question:

@@ -87,7 +87,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         return args
     # Overrides may come between the flags, and argparse leaves all but their first group over.
     if not hasattr(args, "overrides") or any(word.startswith("-") for word in rest):
-        args.parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        hint = ". A served judge needs --judge-url" if getattr(args, "judge", None) == "" else ""
+        args.parser.error(f"unrecognized arguments: {' '.join(rest)}{hint}")
     args.overrides += rest
     return args
 

@@ -99,7 +99,7 @@ def _print_ratings(args: Namespace) -> None:
     alpha = "cannot be told" if results["alpha"] is None else f"is {results['alpha']:.2f}"
     notes = [
         f"Mean ratings from 1 to 5 of {results['questions']} questions, with 95% bootstrap intervals over videos.",
-        f"The agreement of the {len(results['raters'])} raters, as Krippendorff's alpha, {alpha}.",
+        f"The raters' agreement, as Krippendorff's alpha, {alpha}. Filled sheets: {', '.join(results['raters'])}.",
         f"{args.read / 'rated.csv'} has each answer's mean, for `avdialog correlate`.",
     ]
     print_notes(notes, args.format)

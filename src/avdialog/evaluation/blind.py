@@ -29,7 +29,9 @@ def blind_tests(questions: Sequence[Question], settings: Settings) -> Iterator[B
     for name in inputs:
         yield from _media_tests(questions, settings.seed, name, [name])
     if len(inputs) > 1:
-        yield from _media_tests(questions, settings.seed, "video" if questions[0].media.is_file else "streams", inputs)
+        yield from _media_tests(
+            questions, settings.seed, "picture and sound" if questions[0].media.is_file else "streams", inputs
+        )
 
     dialogs = [question.dialog for question in questions]
     if settings.input.caption != "none" and any(dialog.caption or dialog.summary for dialog in dialogs):

@@ -124,13 +124,20 @@ class Job:
         model = [self.identity.weights, self.identity.facts.get("code")]
         self.id = fingerprint([model, self.asked.fingerprint, self.task.name, self.changes, self.caveats])
 
+    @property
+    def split_name(self) -> str:
+        """Such as `dstc7`, or with another protocol of multiple choice than the model's usual one, `test-circular`."""
+        protocol = self.changes.get("decode.choices")
+        return f"{self.task.name}-{protocol}" if protocol else self.task.name
+
     def default_folder(self, checkpoint: str | None) -> Path:
         """Such as `dstc7`, `val-last`, or with a hash of changed settings, `dstc7-3fa2c1`."""
-        parts = [self.task.name]
+        parts = [self.split_name]
         if checkpoint:
             parts.append(checkpoint)
-        if self.changes:
-            parts.append(fingerprint(self.changes, 6))
+        changes = {name: value for name, value in self.changes.items() if name != "decode.choices"}
+        if changes:
+            parts.append(fingerprint(changes, 6))
         return self.identity.folder / "-".join(parts)
 
     def run(self, out: Path, blind: bool, meteor: bool) -> Evaluation | None:
@@ -238,7 +245,7 @@ class Job:
         return {
             **self.identity.facts,
             "weights": self.identity.weights,
-            "split": self.task.name,
+            "split": self.split_name,
             "data": self.asked.fingerprint,
             "changed_settings": self.changes,
             "streams": self._streams(),

@@ -1,6 +1,6 @@
 """The metric `Correct`: whether an answer says what its references say, by two small models and a few rules.
 
-similarity   how alike in meaning the answer and the nearest reference are
+similarity   how alike in meaning the answer, or a clause of a long one, and the nearest reference are
 entailment   whether the three nearest references, after the question, imply the answer
 coverage     whether the answer implies the nearest reference, as a right one in a long sentence does
 
@@ -8,6 +8,7 @@ Correct = (similarity + the greater of entailment and coverage) / 2, stretched t
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,10 @@ class Case(NamedTuple):
         """Whether one side says nothing else, so that there are no facts to compare."""
         return wording.is_bare(self.answer) or all(map(wording.is_bare, self.references))
 
+    @property
+    def parts(self) -> list[str]:
+        return [self.answer, *wording.clauses(self.answer)]
+
     def implies(self, premise: str, conclusion: str) -> Pair:
         return f"{self.question} {premise}.".lstrip(), f"{conclusion}."
 
@@ -70,14 +75,14 @@ class LocalJudge:
 
     def values(self, cases: Sequence[Case]) -> list[float]:
         factual = [case for case in cases if not case.is_yes_or_no]
-        self.similarity.run([(case.answer, reference) for case in factual for reference in case.references])
+        self.similarity.run([pair for case in factual for pair in product(case.parts, case.references)])
         self.entailment.run([pair for case in cases for pair in self._entailment_pairs(case)])
         return [self._value(case) for case in cases]
 
     def _value(self, case: Case) -> float:
         if any(is_exact_match(case.answer, reference) for reference in case.references) and not case.is_yes_or_no:
             return 1.0
-        if wording.says_nothing(case.question, case.answer) or wording.gives_another_number(*case):
+        if wording.says_nothing(*case) or wording.gives_another_number(*case):
             return 0.0
         value = self._agreement(case) if case.is_yes_or_no else self._same_facts(case)
         return value * wording.supported_share(case.answer, case.references)
@@ -91,10 +96,11 @@ class LocalJudge:
         return [*(case.implies(reference, case.answer) for reference in nearest), case.implies(case.answer, nearest[0])]
 
     def _nearest(self, case: Case) -> list[str]:
-        return sorted(case.references, key=lambda reference: -self._alike(case.answer, reference))[:NEAREST]
+        return sorted(case.references, key=lambda reference: -self._alike(case, reference))[:NEAREST]
 
-    def _alike(self, answer: str, reference: str) -> float:
-        return float(1 / (1 + np.exp(-self.similarity[answer, reference][0])))
+    def _alike(self, case: Case, reference: str) -> float:
+        logit = max(self.similarity[part, reference][0] for part in case.parts)
+        return float(1 / (1 + np.exp(-logit)))
 
     def _probabilities(self, pair: Pair, temperature: float) -> np.ndarray:
         """Those of contradiction, entailment and neither."""
@@ -108,11 +114,16 @@ class LocalJudge:
 
     def _same_facts(self, case: Case) -> float:
         nearest = self._nearest(case)
-        similarity = self._alike(case.answer, nearest[0])
+        similarity = self._alike(case, nearest[0])
         entailment = np.mean([self._follows(case.implies(reference, case.answer)) for reference in nearest])
         contradicted, _, _ = self._probabilities(case.implies(nearest[0], case.answer), TEMPERATURE)
         _, covers, _ = self._probabilities(case.implies(case.answer, nearest[0]), TEMPERATURE)
         coverage = covers * (1 - contradicted)
+        # An answer that is far shorter or longer than a reference is never much like it, though it may be right.
+        if wording.is_part_of(case.answer, nearest[0]):
+            similarity = max(similarity, float(entailment))
+        if wording.clauses(case.answer):
+            similarity = max(similarity, coverage)
         mean = (similarity + max(entailment, coverage)) / 2
         return float(np.clip((mean - WRONG) / (RIGHT - WRONG), 0, 1))
 

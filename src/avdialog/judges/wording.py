@@ -9,14 +9,19 @@ from avdialog.scoring.replies import parse_yes_no, without_reasoning
 _AUXILIARY = r"(?:is|are|was|were|am|do|does|did|can|could|has|have|had|will|would|should)"
 _SUBJECT = r"(?:he|she|it|they|there|you|i|we|this|that|anyone|anybody|someone|(?:the|a|an|his|her|their) \w+)"
 _NEGATION = re.compile(r"\b(?:no|not|never|neither|nor|nothing|none|nobody|without|cannot)\b|n't\b")
-_OTHER_WORDS_FOR = {"yes": r"yeah|yea|yep|yup|correct|indeed", "no": r"nope|nah|not really|not at all"}
+_OTHER_WORDS_FOR = {"yes": r"yeah|yea|yep|yup|correct|indeed|true$", "no": r"false$|nope|nah|not really|not at all"}
 _EMPTY_WORD = re.compile(rf"yes|no|not|he|she|it|they|there|i|that|so|think|the|answer|s|t|{_AUXILIARY}n?")
 _YES_AND_NO = re.compile(r"(?:yes\W+(?:or |and )?no|no\W+(?:or |and )?yes)(?! \w)")
-_NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
-_NUMBERS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())}
+_ONES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
+_ONES += ["thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"]
+_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+_NUMBERS = {word: str(number) for number, word in enumerate(_ONES)}
 _NUMBERS |= {"once": "1", "twice": "2", "single": "1", "none": "0"}
 _FILLER = re.compile("a|an|the|some|his|her|their|of|in|on|at|to|it|is|be|maybe|perhaps|possibly|either|or|and")
-_LARGER_NUMBER = re.compile(r"teen\b|(?:twen|thir|for|fif|six|seven|eigh|nine)ty\b|hundred|thousand|dozen|\d,\d")
+_LARGER_NUMBER = re.compile("|".join([*_TENS, r"hundred|thousand|dozen|\d,\d"]))
+_VAGUE = {"he", "she", "they", "are", "something", "someone", "somewhere", "thing", "stuff"}
+LONG_ANSWER_WORDS = 18
+MOST_CLAUSES = 8
 
 Words = set[str]  # those of one possibility, without fillers
 
@@ -25,7 +30,30 @@ def tidy(text: str) -> str:
     """Lower case, with ordinary spacing and no final full stop. AVSD's texts are tokenised: `he 's in .`"""
     text = " ".join(without_reasoning(text).lower().replace("’", "'").replace("*", "").split())
     text = re.sub(r" ?' ?(s|t|d|m|re|ve|ll)\b", r"'\1", text).replace(" n't", "n't")
+    text = re.sub(r"(?<![\w.,:/-])\d{1,2}(?![\w:/']|[.,]\d)", lambda digits: _in_words(int(digits[0])), text)
     return re.sub(r" ([.,?!;:])", r"\1", text).rstrip(". ")
+
+
+def _in_words(number: int) -> str:
+    """A number under 100. The models do not take 2 for two."""
+    if number < len(_ONES):
+        return _ONES[number]
+    tens, ones = divmod(number, 10)
+    return f"{_TENS[tens - 2]} {_ONES[ones]}".removesuffix(" zero")
+
+
+def clauses(answer: str) -> list[str]:
+    """The parts of a long answer, of which one may hold all that was asked. A short one has none."""
+    if len(answer.split()) <= LONG_ANSWER_WORDS:
+        return []
+    parts = [part.strip() for part in re.split(r"[.!?;,:]\s", answer)]
+    return [part for part in parts if len(part.split()) > 2][:MOST_CLAUSES]
+
+
+def is_part_of(answer: str, reference: str) -> bool:
+    """Whether an answer of a word or two is in the reference, as "red" is in "her shirt is red"."""
+    words = _content_words(answer)
+    return len(answer.split()) <= 2 and bool(words) and words <= _content_words(reference)
 
 
 def stance(text: str) -> bool | None:
@@ -39,10 +67,14 @@ def is_bare(text: str) -> bool:
     return stance(text) is not None and all(map(_EMPTY_WORD.fullmatch, words))
 
 
-def says_nothing(question: str, answer: str) -> bool:
-    """Whether the answer has no word, repeats the question, or is both yes and no."""
-    has_word = any(map(str.isalnum, answer))
-    return not has_word or is_exact_match(answer, question) or bool(_YES_AND_NO.match(answer))
+def says_nothing(question: str, answer: str, references: Sequence[str]) -> bool:
+    """Whether the answer has no word, is both yes and no, or only repeats the question: "he is holding something"."""
+    if not any(map(str.isalnum, answer)) or is_exact_match(answer, question) or _YES_AND_NO.match(answer):
+        return True
+    if not re.match(r"(?:what|which|who|where|when|why|how)\b", question) or " or " in question:
+        return False  # such a question holds its own answer
+    known = _content_words(question) | _VAGUE
+    return _content_words(answer) <= known and not any(_content_words(each) <= known for each in references)
 
 
 def _with_yes_or_no(text: str) -> str:
@@ -54,7 +86,7 @@ def _with_yes_or_no(text: str) -> str:
 def as_statement(question: str) -> str | None:
     """What a yes would affirm: "does he sweep?" gives "he does sweep". None for another kind of question."""
     asked = re.fullmatch(rf"(?:.*[.,?] |so |and )?({_AUXILIARY}) (?:({_SUBJECT}) )?([^?]*)\??", question)
-    if not asked:
+    if not asked or re.search(r"ing or \w+ing\b| or (?:a|an|the|is|does) ", question):  # one or the other
         return None
     auxiliary, subject, rest = asked.groups()
     return f"{subject} {auxiliary} {rest}" if subject else f"{auxiliary} {rest}"

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.errors import UserError
-from avdialog.files.text import read_json
 from avdialog.report.results import MAJORITY_BASELINES, whole_video_note
 from avdialog.report.tables import Table, bracketed, label_of, points, render, scale_of
 from avdialog.runs.evaluations import (
@@ -14,7 +13,7 @@ from avdialog.runs.evaluations import (
     DETAILS,
     REPORT,
     Evaluation,
-    evaluations_in,
+    by_split,
     is_baseline,
     is_current,
 )
@@ -22,7 +21,7 @@ from avdialog.runs.find import each_once, name_with_checkpoint
 from avdialog.runs.run import Run, is_run
 from avdialog.scoring.comparison import check_same_references, compare_scores
 from avdialog.scoring.scored import Metric, Scored
-from avdialog.tasks import open_scorer
+from avdialog.tasks import open_scorer, read_answers
 from avdialog.tasks.scorer import References, Scorer
 
 log = logging.getLogger(__name__)
@@ -85,7 +84,7 @@ def score_systems(
     if references:
         first = evaluations[all_paths[0]].folder / ANSWERS if all_paths[0] in evaluations else all_paths[0]
         named = references if isinstance(references, References) else References(file=references)
-        scorer = open_scorer(named, read_json(first))
+        scorer = open_scorer(named, read_answers(first))
     scored = {}
     for name, theirs in paths.items():
         distinct = _without_repeats(name, theirs, evaluations)
@@ -124,7 +123,7 @@ def _score(path: Path, evaluation: Evaluation | None, scorer: Scorer | None, met
         return evaluation.scored(meteor, scorer)
     if not scorer:
         raise UserError(f"{path} is no run or evaluation, so it needs --references.")
-    return scorer.score(read_json(path), path, meteor)
+    return scorer.score(read_answers(path), path, meteor)
 
 
 def _without_repeats(system: str, paths: list[Path], evaluations: dict[Path, Evaluation]) -> list[Path]:
@@ -175,9 +174,7 @@ def _evaluations_by_name(folder: Path) -> dict[str, Path]:
     """A run's evaluations by their folders' names. A baseline's go by their split, unless several share it."""
     if not is_baseline(folder):
         return {path.parent.name: path.parent for path in sorted(Run(folder).results.glob(f"*/{ANSWERS}"))}
-    evaluations = evaluations_in(folder)
-    splits = [evaluation.split for evaluation in evaluations]
-    return {each.split if splits.count(each.split) == 1 else each.folder.name: each.folder for each in evaluations}
+    return {name: evaluation.folder for name, evaluation in by_split(folder).items()}
 
 
 def _shared_name(offered: dict[Path, dict[str, Path]], asked: str | None) -> str:
@@ -186,7 +183,10 @@ def _shared_name(offered: dict[Path, dict[str, Path]], asked: str | None) -> str
     shared = [name for name in candidates if all(name in theirs for theirs in offered.values())]
     if not shared:
         found = "; ".join(f"{folder} has {', '.join(theirs) or 'none'}" for folder, theirs in offered.items())
-        raise UserError(f"The runs do not share {asked or 'any evaluation'}: {found}. Run `avdialog evaluate`.")
+        raise UserError(
+            f"The runs do not share {asked or 'any evaluation'}: {found}. "
+            "Run `avdialog evaluate`, or name the evaluations' own folders."
+        )
     if len(shared) > 1:
         raise UserError(f"The runs share several evaluations. Choose one with --on: {', '.join(shared)}.")
     return shared[0]

@@ -7,7 +7,7 @@ from typing import Any
 from avdialog.config.hocon import flatten
 from avdialog.config.settings import GENERATION_LOSS
 from avdialog.report.tables import Table, label_of, points
-from avdialog.runs.evaluations import Evaluation, current_evaluations, evaluations_in
+from avdialog.runs.evaluations import Evaluation, by_split, current_evaluations
 from avdialog.runs.find import name_with_checkpoint
 from avdialog.runs.run import Run, read_metrics
 
@@ -20,7 +20,7 @@ def describe_runs(runs: Sequence[Run], baselines: Sequence[Path] = ()) -> list[D
     no_settings = dict.fromkeys(all_settings[0]) if runs else {}
     for folder in baselines:
         about: Described = {"run": str(folder), "state": "pretrained", "step": None, "steps": None, "best": {}}
-        scores = {each.folder.name: _main_score(each) for each in evaluations_in(folder)}
+        scores = {name: _main_score(each) for name, each in by_split(folder).items()}
         described.append(about | {"scores": scores, "settings": no_settings})
     return described
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from avdialog.errors import UserError, suggestion
+from avdialog.errors import UserError, some_of, suggestion
 from avdialog.report.comparison import Paths, comparison_records, quoted_label, quoted_rows, signature_notes
 from avdialog.report.paper_rows import Column, find_columns, find_rows
 from avdialog.report.tables import Table, bracketed, label_of, points, render
@@ -54,6 +54,7 @@ def table(
     rows = find_rows(places, named)
     columns = find_columns(rows, on)
 
+    _check_measured(columns, metrics)
     results = {}
     main_metrics = {}
     for name, column in columns.items():
@@ -68,6 +69,17 @@ def table(
             raise UserError(f"No row is named {name}. The rows are: {', '.join(are_seeds)}.")
     notes = [f"{ERRORS[errors]} {DAGGER}", *signature_notes(list(results.values()))]
     return PaperTable(results, _shown_metrics(results, main_metrics, metrics), are_seeds, notes, errors, latex_names)
+
+
+def _check_measured(columns: Mapping[str, Column], metrics: Sequence[str]) -> None:
+    """Refuse a judge's or the user's metric that only some evaluations of a column have."""
+    for column in columns.values():
+        evaluations = [evaluation for cell in column.values() for evaluation in cell.evaluations]
+        signed = {name for evaluation in evaluations for name in evaluation.fact("metric_signatures") or ()}
+        for name in signed:
+            lacking = [each.folder for each in evaluations if name not in each.fact("scores")]
+            if lacking and {name, label_of(name)} & set(metrics):
+                raise UserError(f"{name} was not measured in {some_of(lacking)}. Evaluate that again with it.")
 
 
 def _compare_column(column: Column, meteor: bool, published: bool) -> tuple[dict[str, Any], str]:

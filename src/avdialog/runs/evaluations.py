@@ -136,8 +136,9 @@ class Evaluation(NamedTuple):
 
     @property
     def references(self) -> str:
-        """What the signature says of the questions and their references. Scores are comparable where it is equal."""
-        return "|".join(self.fact("signature").split("|")[:3])
+        """The signature's questions, references and protocol. Scores are comparable where these are equal."""
+        parts = self.fact("signature").split("|")
+        return "|".join(parts[:3] + [part for part in parts if part.startswith("choices:")])
 
     @property
     def split(self) -> str:
@@ -248,6 +249,13 @@ def way_from(folder: Path, target: Path) -> Path:
 def evaluations_in(folder: Path) -> list[Evaluation]:
     """The evaluations with scores in a run's or a baseline's folder."""
     return [Evaluation.open(path.parent) for path in sorted(folder.glob(f"*/{SCORES}"))]
+
+
+def by_split(baseline: Path) -> dict[str, Evaluation]:
+    """A baseline's evaluations by their splits' names, or where several share one, by their folders'."""
+    evaluations = evaluations_in(baseline)
+    splits = [evaluation.split for evaluation in evaluations]
+    return {each.split if splits.count(each.split) == 1 else each.folder.name: each for each in evaluations}
 
 
 def is_baseline(folder: Path) -> bool:

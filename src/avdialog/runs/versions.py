@@ -23,7 +23,7 @@ def for_other_questions(settings: Settings, trained_with: Settings, version: int
     is_as_trained = [dataset.source(split) for split in ("val", "test")] == own_files and not settings.decode.choices
     if version >= 3 or is_as_trained:
         return settings
-    unset = {name: None for name in ("options", "type") if getattr(dataset.columns, name) == ""}
+    unset = {name: None for name in ("options", "id", "type") if getattr(dataset.columns, name) == ""}
     return settings.model_copy(update={"dataset": _with_columns(dataset, unset)})
 
 
@@ -37,10 +37,12 @@ def _as_in_format_2(settings: Settings) -> Settings:
 
 
 def _without_options(dataset: DatasetSettings) -> DatasetSettings:
-    """Before format 3, a table's options and types were not read."""
+    """Before format 3, a table's options, ids and types were not read."""
     if "table" not in (reader_of(dataset, "train"), reader_of(dataset, "val"), reader_of(dataset, "test")):
         return dataset
-    return _with_columns(dataset, {name: "" for name in ("options", "type") if getattr(dataset.columns, name) is None})
+    return _with_columns(
+        dataset, {name: "" for name in ("options", "id", "type") if getattr(dataset.columns, name) is None}
+    )
 
 
 def _with_columns(dataset: DatasetSettings, columns: dict[str, Any]) -> DatasetSettings:

@@ -57,7 +57,10 @@ def paired_indices(everyone: Sequence[Scored]) -> list[tuple[int, ...]]:
     """For each question, its index in each of the tables. Their files may have the questions in other orders."""
     orders = []
     for scored in everyone:
-        keys = [(video_key(item.video), item.key, sorted(item.references)) for item in scored.items]
+        keys = [
+            (video_key(item.video), item.turn or 0, sorted(item.references), item.question, item.key)
+            for item in scored.items
+        ]
         orders.append(sorted(range(len(keys)), key=keys.__getitem__))
     return sorted(zip(*orders, strict=True))
 

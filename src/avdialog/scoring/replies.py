@@ -12,12 +12,15 @@ _CAPITAL = r"(?:[B-HJ-Z]|[AI](?!\s(?!(?:is|or|and|because|since|as)\b)\w))(?![\w
 _SMALL = r"[a-z](?=[)\]]|[.:]?$|[.:]\s)"
 _LETTER = rf"[(\[]?\b(?P<letter>{_CAPITAL}|{_SMALL})[)\]]?"
 _OPTION = r"(?i:(?:option|choice|letter)\s)?"
-_IS = r"(?:\s(?:is|would be|must be|should be)\b\s?:?|\s?[:=])\s?"
+_IS = r"(?:\s(?:is|would be|must be|should be)\b\s?:?|\s?[:=]| -|(?=\n))\s?"
 
 _FINAL_ANSWER = re.compile(rf"\bfinal answer{_IS}", re.IGNORECASE)  # "Final answer: "
-_ANSWER_IS = re.compile(rf"\b(?:answer|(?:correct|right|best) (?:option|choice)){_IS}", re.IGNORECASE)  # "answer is "
+_ANSWER_IS = re.compile(
+    rf"\b(?:answer|^assistant|(?:correct|right|best) (?:option|choice)){_IS}", re.IGNORECASE
+)  # "answer is "
 _IS_RIGHT = re.compile(rf"{_LETTER} is (?:the )?(?:correct|right|best|answer)\b")  # "C is correct"
 _FIRST_LETTER = re.compile(rf"{_OPTION}{_LETTER}")  # "Option (B)"
+_LETTER_ALONE = re.compile(rf"{_OPTION}{_LETTER}\.?")  # "B."
 _NAMED_LETTER = re.compile(  # "I think C", or any "(C)"
     rf"(?:(?i:\b(?:think|believe|choose|pick|select|say|go with|it is|it['’]s|option|choice))\s|(?=\()){_LETTER}"
 )
@@ -30,7 +33,11 @@ _DENIED = re.compile(r"\b(?:not|neither|nor|cannot|incorrect|wrong|unlikely)\b|n
 
 # "No, it is not", but neither "yes or no" nor "no one knows".
 _NO_ANSWER = r"one|idea|way|doubt|information|answer|evidence|video|audio|clue|comment"
-_YES_OR_NO = re.compile(rf"(yes|no)\b(?! ?(?:/|or\b|and\b) ?(?:yes|no)\b|(?<=no)[ -](?:{_NO_ANSWER})\b)", re.IGNORECASE)
+_YES_OR_NO = re.compile(
+    r"(yes|yeah|yep|no|nope|(?:true|false)(?! \w))\b"
+    rf"(?! ?(?:/|or\b|and\b) ?(?:yes|no|false)\b|(?<=no)[ -](?:{_NO_ANSWER})\b)",
+    re.IGNORECASE,
+)
 
 LONGEST_STATEMENT = 400  # characters; a model that is stuck in a loop states its answer thousands of times
 
@@ -74,17 +81,24 @@ def parse_choice(reply: str, options: Sequence[str]) -> int | None:
         return stated.pop() if len(stated) == 1 else None
     if _FIRST_LETTER.match(text):
         return _at_start(text, options)
-    return _within_a_sentence(text, letters)
+    *earlier_lines, last_line = text.split("\n")
+    if earlier_lines and _LETTER_ALONE.fullmatch(last_line):  # after some reasoning
+        return _at_start(last_line, options)
+    return _within_a_sentence(text, options)
 
 
 def parse_yes_no(reply: str) -> bool | None:
     """True for a reply that begins with yes, or states that as its answer, and False for no."""
     text = _without_markup(reply)
     found = set()
-    for statement in [text, *_stated_answers(text)]:
+    last_word = re.split(r"[,.:\n] ?", text.rstrip(".!"))[-1]  # as in "From the sound, yes."
+    statements = [text, *_stated_answers(text)]
+    if last_word.lower() in ("yes", "no"):
+        statements.append(last_word)
+    for statement in statements:
         match = _YES_OR_NO.match(statement.lstrip("([ "))
         if match:
-            found.add(match[1].lower() == "yes")
+            found.add(match[1].lower() in ("yes", "yeah", "yep", "true"))
     return found.pop() if len(found) == 1 else None
 
 
@@ -162,10 +176,12 @@ def _lists_options(text: str, options: Sequence[str], chosen: int) -> bool:
     return False
 
 
-def _within_a_sentence(text: str, letters: str) -> int | None:
-    """The one letter that a sentence such as "I think C" names."""
+def _within_a_sentence(text: str, options: Sequence[str]) -> int | None:
+    """The one option that a sentence names, such as "I think C" or "The sound is B. rain"."""
+    letters = LETTERS[: len(options)]
     matches = list(_NAMED_LETTER.finditer(text))
     named = {match["letter"].upper() for match in matches}
+    named |= {letter for letter, option in zip(letters, options, strict=True) if f"{letter}. {option}" in text}
     if len(named) != 1 or _DENIED.search(text) or any(_OR_ANOTHER.match(text, match.end()) for match in matches):
         return None
     (letter,) = named

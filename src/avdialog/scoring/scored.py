@@ -38,9 +38,13 @@ class Item(NamedTuple):
     reference_spans: tuple[Span, ...] = ()
     option: int | None = None  # the number of the chosen option, counted from 0
     history: tuple[tuple[str, str], ...] = ()  # the earlier questions with their answers
+    options: tuple[str, ...] = ()
+    replies: tuple[str, ...] = ()  # what the model wrote to choose among them
 
     def as_line(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("video", "question", "answer", "references", "kind", "turn")}
+        if self.options:
+            fields |= {"options": self.options, "option": self.option, "replies": self.replies}
         return {"id": self.key} | fields
 
 

@@ -62,7 +62,11 @@ def resampled_scores(statistics: Mapping[str, Statistic], videos: Sequence[str],
         sums.append(times_drawn @ by_video)
     ends = np.cumsum([statistic.rows.shape[1] for statistic in statistics.values()])
     parts = np.split(np.vstack(sums), ends[:-1], axis=1)
-    return {name: statistic.combine(part) for (name, statistic), part in zip(statistics.items(), parts, strict=True)}
+    scores = {}
+    for (name, statistic), part in zip(statistics.items(), parts, strict=True):
+        # A resample with no question that counts in the score says nothing of it.
+        scores[name] = np.where(part.any(1), statistic.combine(part), statistic.score())
+    return scores
 
 
 def interval(samples: np.ndarray) -> tuple[float, float]:

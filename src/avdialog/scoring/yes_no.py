@@ -11,8 +11,8 @@ from avdialog.scoring.statistics import Statistic, mean_of
 
 
 def truth_of(references: Sequence[str]) -> bool | None:
-    """True if the references are just "yes", False if "no", and None for any other question."""
-    for word, truth in (("yes", True), ("no", False)):
+    """True if the references are just "yes" or "true", False if "no" or "false", and None for any other question."""
+    for word, truth in (("yes", True), ("no", False), ("true", True), ("false", False)):
         if all(is_exact_match(reference, word) for reference in references):
             return truth
     return None

@@ -20,6 +20,7 @@ from avdialog.tasks.questions import QuestionScorer, QuestionTask, majority_answ
 from avdialog.tasks.scorer import References, Scorer
 from avdialog.tasks.simmc import SimmcTask
 from avdialog.tasks.table import TableTask
+from avdialog.tasks.table_scorers import REPLY_KEYS
 from avdialog.tasks.table_source import ANSWER_COLUMNS, MESSAGE_COLUMNS
 
 TASKS: dict[str, Any] = {
@@ -109,6 +110,13 @@ def _holds_rows(content: Any) -> bool:
     return find_column(list(first), "question", "answer", *MESSAGE_COLUMNS, *ANSWER_COLUMNS) is not None
 
 
+def read_answers(path: Path) -> Any:
+    """The content of a file of answers: JSON, or the rows of a CSV file or a spreadsheet."""
+    if is_table(path):
+        return read_table(path, [], ["question_id", "answer", *REPLY_KEYS])
+    return read_json(path)
+
+
 def score(
     answers: str | Path,
     references: str | Path,
@@ -120,7 +128,7 @@ def score(
     metrics: Sequence[Metric] = (),
 ) -> Scored:
     """The official scores of a file of answers. `dstc` is needed only for references of no known edition."""
-    content = read_json(Path(answers))
+    content = read_answers(Path(answers))
     record = References(
         file=references, dstc=dstc, durations=durations or None, extra_references=extra_references or None
     )

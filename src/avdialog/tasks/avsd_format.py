@@ -15,6 +15,7 @@ from avdialog.scoring.spans import MAX_SECONDS, Span
 
 UNDISCLOSED = "__UNDISCLOSED__"
 
+QUESTION_ID = "id_in_table"
 QUESTION_TYPE = "type_in_table"
 MAX_SPANS = 100
 ROW_KEYS = {"question", "messages", "conversations"}  # an object with one of these is a table's row, not a dialog
@@ -97,6 +98,7 @@ class LastTurn(NamedTuple):
     history: tuple[tuple[str, str], ...] = ()  # the earlier questions with their answers
     coco_id: str | None = None
     kind: str = ""  # the type of question, where a table has given one
+    id: str = ""  # and its id there
 
     @property
     def video(self) -> str:
@@ -131,9 +133,10 @@ def _last_turn(entry: Entry) -> LastTurn:
     texts = [as_text(answer, f"{place}: the answer") for answer in answers]
     question = as_text(last.get("question"), f"{place}: the question")
     spans = _spans(last.get("reason") or [], place)
+    question_id = as_text(last.get(QUESTION_ID), f"{place}: {QUESTION_ID}")
     kind = as_text(last.get(QUESTION_TYPE), f"{place}: {QUESTION_TYPE}")
     history = tuple((str(turn.get("question") or ""), str(turn.get("answer") or "")) for turn in turns[:-1])
-    return LastTurn(entry.video, len(turns), question, texts, spans, history, kind=kind)
+    return LastTurn(entry.video, len(turns), question, texts, spans, history, kind=kind, id=question_id)
 
 
 def _without_blank_turns(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:

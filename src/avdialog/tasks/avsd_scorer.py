@@ -213,7 +213,7 @@ def _item(reference: LastTurn, answer: LastTurn) -> Item:
     turn = reference.turns or 1
     return Item(
         video=reference.video,
-        key=str(turn - 1),
+        key=reference.id or str(turn - 1),
         question=question,
         answer=answer.texts[0],
         references=reference.texts,

@@ -218,7 +218,9 @@ def _item(question: Reference, given: str | Answer) -> Item:
     references = [question.answer or ""]
     text = answer.text or " | ".join(answer.replies or ())  # replies that choose nothing are shown as they are
     item = Item(question.video, question.id, question.question, text, references, question.kind, question.turn)
-    return item._replace(option=answer.option, history=question.history)
+    return item._replace(
+        option=answer.option, history=question.history, options=question.options, replies=tuple(answer.replies or ())
+    )
 
 
 def _signed_answer(question: Reference) -> str:

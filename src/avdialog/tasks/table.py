@@ -14,11 +14,11 @@ from avdialog.files.videos import video_key
 from avdialog.scoring.replies import LETTERS
 from avdialog.scoring.yes_no import is_yes_or_no
 from avdialog.tasks.avsd import DialogTask
-from avdialog.tasks.avsd_format import QUESTION_TYPE
+from avdialog.tasks.avsd_format import QUESTION_ID, QUESTION_TYPE
 from avdialog.tasks.questions import Reference, majority_answers
 from avdialog.tasks.scorer import References, Scorer
 from avdialog.tasks.splits import asked_dialogs
-from avdialog.tasks.table_rows import RowFacts, RowReader
+from avdialog.tasks.table_rows import Content, RowFacts, RowReader, content_of
 from avdialog.tasks.table_scorers import ChoiceScorer, ChoiceTable, FreeTextScorer
 from avdialog.tasks.table_source import open_table
 
@@ -44,15 +44,18 @@ class TableTask(DialogTask):
         self.has_options = False
         self._video_files: dict[str, str] = {}
         self._facts: dict[str, RowFacts] = {}
+        self._ids_by_content: dict[Content, list[str]] = {}
 
     def read(self, source: Path) -> Iterator[Dialog]:
         table = open_table(source, self.file_split, self.settings, needs_questions=not self.as_references)
         if self.settings.holdout and self.file_split == "train" and not table.columns.video:
             log.warning("%s: rows are held out, not videos. Name any video column with dataset.columns.video.", source)
-        reader = RowReader(table, source, self.file_split, self.settings, with_ids=self.as_references)
+        with_ids = self.as_references or bool(table.columns.id)
+        reader = RowReader(table, source, self.file_split, self.settings, with_ids)
         dialogs = reader.read_all()
         self._video_files = reader.video_files
         self._facts = reader.facts
+        self._ids_by_content = reader.ids_by_content
         self.has_options = any(facts.options for facts in self._facts.values())
         self.has_majority_baseline = self.has_options
         answers = [[dialog.turns[-1].answer] for dialog in dialogs if dialog.turns[-1].answer]
@@ -65,7 +68,8 @@ class TableTask(DialogTask):
     def dialogs(self) -> list[Dialog]:
         dialogs = super().dialogs()
         kept_ids = any(turn.id in self._facts for dialog in dialogs for turn in dialog.turns)
-        if self._facts and not kept_ids:
+        needs_ids = any(facts.options or facts.kind or len(facts.answers) > 1 for facts in self._facts.values())
+        if needs_ids and not kept_ids:
             problem = f"dataset.transform must keep each turn's id, by which {self.source}'s"
             if self.has_options:
                 raise UserError(f"{problem} options are found.")
@@ -92,7 +96,10 @@ class TableTask(DialogTask):
         if self.has_options:
             return [_as_row(question) for question in self._questions(dialogs)]
         content = super().own_references(dialogs)
+        unused_ids = {key: iter(ids) for key, ids in self._ids_by_content.items()}
         for entry, dialog in zip(content["dialogs"], dialogs, strict=True):
+            ids_of_such_rows = unused_ids.get(content_of(dialog), iter([]))
+            entry["dialog"][-1][QUESTION_ID] = dialog.turns[-1].id or next(ids_of_such_rows, "")
             if self._facts_of(dialog).kind:
                 entry["dialog"][-1][QUESTION_TYPE] = self._facts_of(dialog).kind
         return content

@@ -46,6 +46,8 @@ def question_text(value: Any, place: str) -> str:
 
 def answer_text(value: Any, place: str) -> str:
     """An answer, without markers at its start or end. One within it is part of what it says."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     text = as_text(value, place).strip()
     return re.sub(rf"^(?:{_MARKER}\s*)+|{_MARKER}$", "", text).strip()
 

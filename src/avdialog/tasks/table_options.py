@@ -51,7 +51,7 @@ def read_options(cells: list[Any], place: str) -> Options:
         options.pop()
     if "" in options or len(options) == 1 or len(options) > len(LETTERS):
         raise UserError(
-            f"{place} must hold 2 to {len(LETTERS)} options, none of them blank. "
+            f'{place} must hold 2 to {len(LETTERS)} options, none of them blank: as a list, or as "A. … B. …". '
             'If the table has no options, set dataset.columns.options="".'
         )
     letters = [
@@ -92,10 +92,23 @@ def _split_at_letters(text: str) -> list[str]:
 
 
 def _by_text(answer: str, options: Options) -> int | None:
-    folded = [option.casefold() for option in options]
     if answer in options:
         return options.index(answer)
-    return folded.index(answer.casefold()) if answer.casefold() in folded else None
+    folded = [_folded(option) for option in options]
+    return folded.index(_folded(answer)) if _folded(answer) in folded else None
+
+
+def _folded(text: str) -> str:
+    """In any case, and 8.0 as 8, which a data frame makes of a column with a blank."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text.casefold())
+
+
+def is_letter(answer: str) -> bool:
+    return len(answer) == 1 and answer in LETTERS
+
+
+def could_name_an_option(answer: str, options: Options) -> bool:
+    return is_letter(answer) or any(read(answer, options) is not None for read in STYLES.values())
 
 
 def _by_letter(answer: str, options: Options) -> int | None:

@@ -25,12 +25,20 @@ from avdialog.tasks.base import names_a_video
 from avdialog.tasks.questions import as_id
 from avdialog.tasks.table_cells import answer_text, as_list, is_plain, parse_container, question_text
 from avdialog.tasks.table_chat import Chat, read_chat
-from avdialog.tasks.table_options import read_options, right_options
+from avdialog.tasks.table_options import could_name_an_option, is_letter, read_options, right_options
 from avdialog.tasks.table_source import Row, Table
 
 log = logging.getLogger(__name__)
 
+_HAS_OPTIONS = re.compile(r"\bA[.):]\s.{1,400}?\bB[.):]\s", re.DOTALL)
 _LOOKS_LIKE_A_LIST = re.compile(r"""\[\s*(['"]|-?[\d.]+[, ])""")
+
+
+Content = tuple[str, str, str | None]  # a row's video, question and answer
+
+
+def content_of(dialog: Dialog) -> Content:
+    return dialog.video, dialog.turns[-1].question, dialog.turns[-1].answer
 
 
 class RowFacts(NamedTuple):
@@ -55,6 +63,7 @@ class RowReader:
         self.split = split
         self.video_files: dict[str, str] = {}  # by the video's key
         self.facts: dict[str, RowFacts] = {}  # by the turn's id
+        self.ids_by_content: dict[Content, list[str]] = {}  # of the rows whose turns carry none
         self._stretches: dict[str, set[tuple[Any, ...]]] = defaultdict(set)  # by the video's key
         self._stretch_columns = dict.fromkeys(table.stretch_columns)
         self._doubts: dict[str, list[str]] = defaultdict(list)  # each warning's rows
@@ -63,7 +72,8 @@ class RowReader:
         rows = dict(enumerate(self.table.rows, 1))
         read = {number: self._dialog(row, number) for number, row in rows.items()}
         facts = {number: self._facts(rows[number], number, answers) for number, (_, answers) in read.items()}
-        facts = self._with_right_options(facts)
+        if self.table.option_columns:
+            facts = self._with_options_if_any(facts)
         ids = self._ids()
 
         dialogs: dict[str | int, Dialog] = {}
@@ -116,19 +126,44 @@ class RowReader:
         kind = "/".join(
             as_text(part, self._place(number, self.columns.type)).strip() for part in parts if is_plain(part)
         )
+        return RowFacts(answers, kind)
+
+    def _with_options_if_any(self, facts: dict[int, RowFacts]) -> dict[int, RowFacts]:
+        """Columns that were only found by their names are left out if they fit hardly any row."""
+        columns = ", ".join(self.table.option_columns)
+        if self.settings.columns.options is None and not self._mostly_fits(facts):
+            log.warning("%s: %s is not read as options, as the answers are not among them.", self.source, columns)
+            return facts
+        log.info("%s is read as multiple choice, with its options in %s.", self.source, columns)
+        with_options = {number: each._replace(options=self._options(number)) for number, each in facts.items()}
+        return self._with_right_options(with_options)
+
+    def _options(self, number: int) -> Options:
         columns = self.table.option_columns
-        if not columns:
-            return RowFacts(answers, kind)
-        options = read_options([row.get(column) for column in columns], self._place(number, ", ".join(columns)))
-        if options and len(answers) > 1:
-            raise UserError(f"{self._place(number)} has several right options, and a question can have one.")
-        return RowFacts(answers, kind, options)
+        row = self.table.rows[number - 1]
+        return read_options([row.get(column) for column in columns], self._place(number, ", ".join(columns)))
+
+    def _mostly_fits(self, facts: dict[int, RowFacts]) -> bool:
+        """Whether at least half of the rows with options can be read, and have their answer among them."""
+        fits = []
+        for number, each in facts.items():
+            try:
+                options = self._options(number)
+            except UserError:  # a bare letter as the answer shows that there should be options
+                fits.append(bool(each.answers) and is_letter(each.answers[0]))
+                continue
+            if options:
+                fits.append(not each.answers or could_name_an_option(each.answers[0], options))
+        return 2 * sum(fits) >= len(fits)
 
     def _with_right_options(self, facts: dict[int, RowFacts]) -> dict[int, RowFacts]:
         """The facts with each right option's text as the answer, whether the table gives that, a letter or a number."""
-        answered = {
-            number: (each.answers[0], each.options) for number, each in facts.items() if each.options and each.answers
-        }
+        answered = {}
+        for number, each in facts.items():
+            if each.options and len(each.answers) > 1:
+                raise UserError(f"{self._place(number)} has several right options, and a question can have one.")
+            if each.options and each.answers:
+                answered[number] = each.answers[0], each.options
         resolved = dict(facts)
         for number, option in right_options(answered, self.settings.answer_style, self.source).items():
             resolved[number] = facts[number]._replace(answers=[facts[number].options[option]], option=option)
@@ -136,6 +171,7 @@ class RowReader:
 
     def _with_facts(self, dialog: Dialog, facts: RowFacts, row_id: str) -> Dialog:
         if not (self.with_ids or facts.options or facts.kind or len(facts.answers) > 1):
+            self.ids_by_content.setdefault(content_of(dialog), []).append(row_id)
             return dialog
         self.facts[row_id] = facts
         *history, turn = dialog.turns
@@ -156,6 +192,10 @@ class RowReader:
             turns = [_earlier_turn(entry, place) for entry in rounds]
             question = self._text(row, self.columns.question, number)
             answers = self._answers(_cell(row, self.columns.answer), number)
+            if answers and is_letter(answers[0]) and not self.table.option_columns and _HAS_OPTIONS.search(question):
+                self._doubt(
+                    number, "the options are inside the question; to score replies by letter, give them a column"
+                )
             no_answer = None if self.split == "test" else ""
             turns.append(Turn(question, answers[0] if answers else no_answer))
             first_asked = len(rounds)

@@ -1,5 +1,7 @@
 """Scoring answers against a table. They may go by the rows' ids, or be in AVSD's layout."""
 
+import logging
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,14 @@ from avdialog.tasks.avsd_format import format_dialogs, parse_records
 from avdialog.tasks.avsd_scorer import AvsdScorer
 from avdialog.tasks.questions import QuestionScorer, QuestionTask, Reference, as_id, read_replies
 from avdialog.tasks.scorer import References
-from avdialog.tasks.table_source import ID_COLUMNS
+from avdialog.tasks.table_options import LIST_COLUMNS
+from avdialog.tasks.table_source import ID_COLUMNS, TYPE_COLUMNS, VIDEO_COLUMNS
 
-# `answer` comes last: in a file that also has one of the others, it is the right answer and not the system's.
-REPLY_KEYS = ["prediction", "pred", "response", "reply", "output", "model_answer", "answer"]
+log = logging.getLogger(__name__)
+
+REPLY_KEYS = ["reply", "prediction", "pred", "response", "output"]
+_LIKE_A_REPLY = re.compile(r"pred|respon|output|generat|completion|(model|llm)_?answer", re.IGNORECASE)
+_NO_REPLIES = ["question", "answer", *ID_COLUMNS, *TYPE_COLUMNS, *VIDEO_COLUMNS, *LIST_COLUMNS]
 
 
 class ChoiceTable(QuestionTask):
@@ -81,7 +87,7 @@ def replies_by_id(content: Any, path: Path, dialogs: Sequence[Dialog], table: Pa
     """The reply to each of the dialogs that has a reference, in their order."""
     if in_dialog_layout(content):
         pairs = _pairs_from_dialogs(content, path, dialogs)
-    elif isinstance(content, dict) and not find_column(list(content), *REPLY_KEYS):
+    elif isinstance(content, dict) and not find_column(list(content), "question_id", "answer", *REPLY_KEYS):
         pairs = [(as_id(key, str(path)), reply) for key, reply in content.items()]
     else:
         pairs = _pairs_from_rows(content if isinstance(content, list) else [content], path)
@@ -96,26 +102,40 @@ def replies_by_id(content: Any, path: Path, dialogs: Sequence[Dialog], table: Pa
     unknown = sorted(given.keys() - set(ids))
     missing = [key for key in wanted if key not in given]
     if unknown or missing:
+        problems = {"questions have no answer": missing, "answers are for unknown questions": unknown}
+        found = [f"{len(keys)} {what} ({some_of(keys, 3)})" for what, keys in problems.items() if keys]
         raise UserError(
-            f"{path} does not match {table}: {len(missing)} questions have no answer, and {len(unknown)} answers are "
-            f"for unknown questions ({some_of(unknown or missing, 3)}). The table's ids are {some_of(ids, 3)}."
+            f"{path} does not match {table}: {', and '.join(found)}. The table's ids are {some_of(ids, 3)}."
         )
     return {key: given[key] for key in wanted}
 
 
 def _pairs_from_rows(rows: list[Any], path: Path) -> list[tuple[str, Any]]:
+    keys = list(dict.fromkeys(key for row in rows if isinstance(row, dict) for key in row))
+    id_key = find_column(keys, *ID_COLUMNS)
+    reply_key = _reply_key(keys, path)
     pairs = []
     for number, row in enumerate(rows, 1):
-        keys = list(row) if isinstance(row, dict) else []
-        id_key = find_column(keys, *ID_COLUMNS)
-        reply_key = find_column(keys, *REPLY_KEYS)
-        if not (id_key and reply_key):
+        if not (isinstance(row, dict) and id_key in row and reply_key in row):
             raise UserError(
-                f'{path}, entry {number}: expected {{"question_id": …, "answer": …}}. '
+                f'{path}, entry {number}: expected {{"{id_key or "question_id"}": …, "{reply_key}": …}}. '
                 "Answers may also be {id: reply}; a table without ids numbers its rows from 0."
             )
         pairs.append((as_id(row[id_key], f"{path}, entry {number}"), row[reply_key]))
     return pairs
+
+
+def _reply_key(keys: list[str], path: Path) -> str:
+    """The key of the system's replies. Beside one of those, `answer` is the right answer, and must not be scored."""
+    like_replies = [key for key in keys if _LIKE_A_REPLY.search(key)]
+    named = find_column(keys, *REPLY_KEYS)
+    if not named and len(like_replies) > 1:
+        raise UserError(f"{path} may have its replies under {' or '.join(like_replies)}. Name that key `reply`.")
+    key = named or next(iter(like_replies), None) or find_column(keys, "answer") or "answer"
+    others = [other for other in keys if other != key and not find_column(_NO_REPLIES, other)]
+    if others:
+        log.warning("%s: the replies are taken from %s, and not from %s.", path, key, some_of(others))
+    return key
 
 
 def _pairs_from_dialogs(content: Any, path: Path, dialogs: Sequence[Dialog]) -> list[tuple[str, Any]]:

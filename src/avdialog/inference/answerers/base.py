@@ -115,7 +115,7 @@ def pretrained_identity(choice: ModelChoice) -> Identity:
 def _shapes_the_prompt(setting: str) -> bool:
     """False for the settings that only say which questions are asked, and where their files are."""
     if not setting.startswith("dataset."):
-        return True
+        return setting != "decode.choices"  # a table has a column for each protocol
     what_is_read = ("transform", "transcripts", "columns.caption", "columns.history", "columns.dialog")
     return setting.removeprefix("dataset.") in what_is_read
 
