@@ -46,7 +46,7 @@ def test_the_official_scores(testdata, system, monkeypatch):
     scorer = open_scorer(References(file=testdata / REFERENCES[system.partition("_")[0]]))
     scored = scorer.score(read(path), path)
     assert {name: scored.scores[name] for name in expected["scores"]} == pytest.approx(expected["scores"], abs=1e-9)
-    assert scored.marks == (["missing:9"] if "dstc10" in system else [])
+    assert scored.caveats == (["missing:9"] if "dstc10" in system else [])
     for name in ("Bleu_1", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr"):
         assert scored.statistics[name].each() == pytest.approx([item[name] for item in expected["items"]], abs=1e-9)
     assert [[" ".join(s.words) for s in theirs] for theirs in scorer.sentences] == [

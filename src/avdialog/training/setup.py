@@ -75,6 +75,8 @@ def new_model(spec: ModelSpec, data: TrainingData) -> Model:
         rows = stream_rows(data.training, index)
         if len(rows):
             projection.fit(torch.from_numpy(rows))
+    if settings.train.precision == "float64":  # before another run's weights are copied, which would be rounded
+        model.double()
     if settings.train.init_from:
         parent = Run(settings.train.init_from)
         start_from(model, settings, data.origins, parent)
