@@ -29,7 +29,7 @@ benchmark: .venv/.core
 	$(BIN) benchmarks.data
 
 gpu-check: .venv/.core
-	$(INSTALL) ".[lora,video]"
+	$(INSTALL) ".[nf4,video]"
 	HF_HUB_OFFLINE=1 $(BIN) benchmarks.gpu_check
 
 .venv/pyvenv.cfg:
@@ -40,7 +40,7 @@ gpu-check: .venv/.core
 	touch $@
 
 .venv/.extras: .venv/.core
-	$(INSTALL) ".[meteor,datasets,lora,video,app,served,dev]"
+	$(INSTALL) ".[meteor,datasets,lora,nf4,video,app,served,dev]"
 	touch $@
 
 # Kept apart, as a torchvision that does not match torch stops even BART from importing.

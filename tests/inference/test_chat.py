@@ -84,7 +84,7 @@ def test_an_extractors_folder_may_move_and_nothing_else_may_change(filmed, cli):
     Path("whisper").rename("moved/whisper")
     assert cli(*asking, "extract.sound.model=moved/whisper").out == before
     for change in ("extract.sound.model=dinov2", "extract.motion.size=48"):
-        assert "only batch_size can change" in cli.refuses(*asking, change)
+        assert "only batch_size and precision can change" in cli.refuses(*asking, change)
 
 
 def test_the_command_keeps_the_history_and_reads_questions_from_input(filmed, cli, monkeypatch):

@@ -20,9 +20,8 @@ from avdialog.config.settings import DecodeSettings, OptimSettings
 from avdialog.data.sampler import StepSampler
 from avdialog.inference.decoding import beam_search
 from avdialog.models.mst_mixer import Model
-from avdialog.runtime.devices import start_accelerator
+from avdialog.training.counting import flops_per_example
 from avdialog.training.optimizer import make_optimizer, make_schedule
-from avdialog.training.step import Trainer
 from benchmarks.operations import Operations, count_recipe, count_step
 from tests.helpers import (
     DROPOUT,
@@ -187,9 +186,11 @@ def test_a_layer_that_first_runs_without_gradients_still_gets_them(precision, mo
 def test_a_steps_arithmetic_is_counted():
     spec = spec_of("mixer.kind=none", "streams=null")
     sampler = StepSampler([split_of(spec, "train")], spec.settings)
-    trainer = Trainer(spec.build(), spec.settings, sampler, start_accelerator(cpu=True))
-    encoder = 6 * sum(weight.numel() for weight in trainer.model.layers.parameters()) * sampler.lengths.mean()
-    assert encoder < trainer.flops_per_example() < 3 * encoder
+    encoder = 6 * sum(weight.numel() for weight in spec.build().layers.parameters()) * sampler.lengths.mean()
+    flops = flops_per_example(spec, sampler)
+    assert encoder < flops < 3 * encoder
+    recomputing = spec_of("mixer.kind=none", "streams=null", "train.checkpoint_activations=true")
+    assert flops_per_example(recomputing, sampler) == flops
 
 
 def test_check_plans_memory_and_time_and_writes_nothing(cli):

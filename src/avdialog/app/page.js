@@ -57,8 +57,10 @@ function progressIn(box) {
   const label = append(box, "span");
   const bar = append(box, "progress");
   const started = Date.now();
-  return function showStage(stage, fraction) {
-    if (fraction === undefined) {
+  return function showStage(stage, fraction, text) {
+    if (text) {
+      label.textContent = `${text}…`;
+    } else if (fraction === undefined) {
       const seconds = Math.floor((Date.now() - started) / 1000);
       label.textContent = seconds > 0 ? `${STAGES[stage]}… ${seconds} s` : `${STAGES[stage]}…`;
       bar.removeAttribute("value");

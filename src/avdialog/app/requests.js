@@ -1,9 +1,10 @@
 // Requests that outlast the connection and the server. Gradio gives `server`, with the functions of page.py.
 //
 // A request has a `clip`, a `message` for the server, and three functions: `isWanted()` says whether to go on,
-// `showStage(stage, fraction)` shows how far it has come, and `showServer(status)` is given null while there is none.
+// `showStage(stage, fraction, text)` shows how far it has come, with any of the answer that there is, and
+// `showServer(status)` is given null while there is none.
 
-const POLL_MILLISECONDS = 500;
+const POLL_MILLISECONDS = 250;
 const MOST_FAILURES = 3; // in a row, of a server that can be reached
 
 function sleep(milliseconds) {
@@ -47,7 +48,7 @@ async function call(serverFunction, message) {
 function showStatus(request, status) {
   request.showServer(status);
   if (!status) request.showStage("unreachable");
-  else if (status.stage) request.showStage(status.stage);
+  else if (status.stage) request.showStage(status.stage, undefined, status.text);
 }
 
 // Send the message, after the video if the server lacks it. The reply is null if the connection fails.

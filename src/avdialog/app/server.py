@@ -32,7 +32,9 @@ class ChatServer:
         self.max_upload_bytes = max_upload_bytes
         self.open_conversation = lru_cache(KEPT_VIDEOS)(assistant.open)
         self.model_in_use = threading.Lock()
-        self.stages: dict[str, str] = {}  # what is being done for each message, by the id that its tab gave it
+        # For each message, by the id that its tab gave it: what is being done, and its answer so far.
+        self.stages: dict[str, str] = {}
+        self.texts: dict[str, str] = {}
         self.file_warnings = LoggedWarnings(VideoFile.__module__)  # each begins with its file's path
 
     def settings(self) -> Message:
@@ -45,7 +47,7 @@ class ChatServer:
 
     def status(self, message: Message) -> Message:
         """The settings, and how far the message with this id has come. It never waits for the model."""
-        return self.settings() | {"stage": self.stages.get(message["id"])}
+        return self.settings() | {"stage": self.stages.get(message["id"]), "text": self.texts.get(message["id"])}
 
     def reply(self, message: Message) -> Message:
         """The answer to a tab's question, or with no question its video's first frame. Both come with warnings."""
@@ -69,9 +71,10 @@ class ChatServer:
 
     def _ask(self, video: Path, message: Message) -> Message:
         with self._use_model(video, message) as conversation:
-            self.stages[message.get("id", "")] = "answering"
+            message_id = message.get("id", "")
+            self.stages[message_id] = "answering"
             conversation.history = [Turn(*turn) for turn in message["history"]]
-            answer = conversation.ask(message["question"])
+            answer = conversation.ask(message["question"], lambda text: self.texts.update({message_id: text}))
             return {
                 "text": answer.text,
                 "span": answer.span,
@@ -92,6 +95,7 @@ class ChatServer:
                 yield self.open_conversation(video, caption=message.get("caption", "").strip())
         finally:
             self.stages.pop(message_id, None)
+            self.texts.pop(message_id, None)
 
     def _warnings(self, video: Path, conversation: Conversation) -> list[str]:
         about_file = [text for text in self.file_warnings.messages if text.startswith(f"{video}:")]

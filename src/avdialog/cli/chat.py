@@ -1,16 +1,20 @@
 """The commands that converse about a video: `chat` and `serve`."""
 
 import logging
+import shutil
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from unicodedata import east_asian_width
 
 from avdialog.app.logged import LoggedWarnings
 from avdialog.cli.arguments import add_assistant, chosen_assistant, user_path
 from avdialog.errors import UserError
 
 log = logging.getLogger(__name__)
+
+CLEAR_LINE = "\x1b[K"
 
 
 def chat_arguments(parser: ArgumentParser) -> None:
@@ -36,7 +40,8 @@ def chat_command(args: Namespace) -> None:
     questions = args.question or _input_lines(interactive)
     for question in questions:
         try:
-            answer = conversation.ask(question)
+            with _live_line() as show:
+                answer = conversation.ask(question, show)
         except UserError as error:
             if not interactive:
                 raise
@@ -49,6 +54,26 @@ def chat_command(args: Namespace) -> None:
         if answer.span:
             start, end = answer.span
             print(f"  (attended to {start:.1f} to {end:.1f} s)", file=sys.stderr)
+
+
+@contextmanager
+def _live_line() -> Iterator[Callable[[str], None] | None]:
+    """At a terminal, a function that shows the end of a growing text on one line, which is then cleared."""
+    if not sys.stdout.isatty():
+        yield None
+        return
+
+    def show(text: str) -> None:
+        room = shutil.get_terminal_size().columns - 1  # a line that wraps could not be cleared
+        line = "".join(filter(str.isprintable, " ".join(text.split())))
+        while sum(2 if east_asian_width(character) in "WF" else 1 for character in line) > room:
+            line = line[1:]
+        print(f"\r{CLEAR_LINE}{line}", end="", flush=True)
+
+    try:
+        yield show
+    finally:
+        show("")
 
 
 def _show_new_warnings(warnings: list[str], shown: LoggedWarnings) -> None:

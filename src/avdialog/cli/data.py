@@ -35,6 +35,7 @@ def extract_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=user_path, metavar="DIR", help="default: the setting dataset.features")
     parser.add_argument("--streams", metavar="A,B", help="only these of the preset's extractors")
     parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="I/N", help="part I of N, from 0 to N-1")
+    parser.add_argument("--workers", type=_count, metavar="N", help="videos decoded at once (default: one a core)")
     parser.add_argument("--run", type=user_path, metavar="DIR", help="extract as for this run, in place of a preset")
     add_trust(parser)
     add_preset(parser, default="mixer_video")
@@ -50,7 +51,8 @@ def extract_command(args: Namespace) -> None:
     settings, extractors = _extractors(args)
     chosen = _chosen_extractors(args, extractors)
 
-    from avdialog.extract.extraction import Extraction, extract_to_files
+    from avdialog.extract.extraction import Extraction
+    from avdialog.extract.folder import extract_to_files
     from avdialog.files.videos import find_videos
     from avdialog.runtime.devices import best_device
 
@@ -58,7 +60,7 @@ def extract_command(args: Namespace) -> None:
     all_videos = sorted(find_videos(places).items())
     videos = dict(all_videos[shard::shard_count])
     out = args.out or settings.dataset.features
-    outcome = extract_to_files(Extraction(chosen, best_device(settings.cpu)), videos, out)
+    outcome = extract_to_files(Extraction(chosen, best_device(settings.cpu)), videos, out, args.workers)
 
     print(f"{out}: {outcome.extracted} extracted, {outcome.skipped} done before, {len(outcome.failures)} failed.")
     for name, count in outcome.empty.items():
@@ -127,6 +129,12 @@ def _extractors(args: Namespace) -> tuple["Settings", Mapping[str, "ExtractorSet
     check_trusted(run, settings)
     check_overrides(run, settings)
     return settings, extractors_of(run, settings)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text} is not a whole number from 1 on")
+    return int(text)
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -118,7 +118,9 @@ class ExtractorSettings(Block):
     speech_detector: Annotated[str, Scope.ANSWERS] = "openai/whisper-base"
     """For `speech` with a distilled Whisper, such as large-v3-turbo: a whole one, to tell where nobody speaks."""
     batch_size: Annotated[PositiveInt, Scope.NOTHING] = 8
-    """Frames, clips, points or windows of sound that are run at once."""
+    """Frames, clips, points or windows of sound that are run at once, from one video or several."""
+    precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Scope.NOTHING] = "auto"
+    """`auto` is half precision where the device has it; for `tower`, `backbone.dtype`. It changes only rounding."""
 
 
 class ColumnSettings(Block):
@@ -288,6 +290,11 @@ class BackboneSettings(Block):
     """Changes to the model's own configuration, such as `dropout`."""
     lora: Annotated[LoraSettings, Scope.ALL] = LoraSettings()
     """Low-rank adapters."""
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Scope.MODEL] = "auto"
+    """The type of [frozen weights](training.md#memory): a LoRA run's backbone, or any that only answers. `auto` is the
+    precision that the run trains in; for `--pretrained`, `decode.precision`."""
+    quantize: Annotated[Literal["nf4"] | None, Scope.MODEL] = None
+    """`nf4` keeps the frozen linear layers in 4 bits, as QLoRA does. It needs the extra `nf4`."""
 
 
 class PluginSettings(Block):
@@ -581,11 +588,14 @@ class Settings(Block):
 
     @property
     def extractors(self) -> dict[str, ExtractorSettings]:
-        """`extract`, with the backbone as the model of a tower that names none."""
-        return {
-            name: extractor.model_copy(update={"model": extractor.model or self.backbone.name})
-            for name, extractor in self.extract.items()
-        }
+        """`extract`, with the backbone's name and type for a tower that has none of its own."""
+        extractors = {}
+        for name, extractor in self.extract.items():
+            changes = {"model": extractor.model or self.backbone.name}
+            if extractor.kind == "tower" and extractor.precision == "auto":
+                changes["precision"] = self.backbone.dtype
+            extractors[name] = extractor.model_copy(update=changes)
+        return extractors
 
     @property
     def video_stream(self) -> str | None:
@@ -670,6 +680,8 @@ class Settings(Block):
         for setting, needed in needs.items():
             if getattr(self.train, setting) and not getattr(self.train, needed):
                 raise ValueError(f"train.{setting} needs train.{needed}")
+        if self.backbone.quantize and not self.backbone.pretrained:
+            raise ValueError("backbone.quantize needs backbone.pretrained")
         for name in self.losses:
             if name in LOSS_WEIGHTS or name in LOGGED_NAMES:
                 raise ValueError(f"a loss cannot be named {name}")

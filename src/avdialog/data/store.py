@@ -3,12 +3,13 @@
 store-<hash>/manifest.json   format, what shaped the store, a fingerprint of its inputs, origins and checksums
 store-<hash>/dialogs.pkl     built-in types only
 store-<hash>/<stream>.f32    little-endian float32 rows, one video after another
+store-<hash>/checked.json    the files' sizes and times when their checksums last held; optional
 """
 
 import pickle
 import zlib
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.atomic import write_json
 from avdialog.files.formats import read_pickle, read_stamped, stamp
+from avdialog.files.text import read_json
+
+CHECKED = "checked.json"
 
 
 class Extent(NamedTuple):
@@ -118,16 +122,33 @@ def write_store(
         pickle.dump(content, file, protocol=5)
     checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
     write_json(folder / "manifest.json", {**stamp("store"), **description, "origins": origins, "checksums": checksums})
+    write_json(folder / CHECKED, _state_of_files(folder, checksums))
 
 
 def check_store(folder: Path, expected: dict[str, Any]) -> None:
-    """Raise unless the store is whole and its manifest has the expected entries."""
+    """Raise unless the store is whole and its manifest has the expected entries. Unchanged files are not read again."""
     manifest = read_stamped(folder / "manifest.json", "store")
     if any(manifest.get(key) != value for key, value in expected.items()):
         raise UserError("its inputs have changed.")
-    for name in ["dialogs.pkl", *(f"{stream}.f32" for stream in manifest["widths"])]:
-        if not (folder / name).is_file() or _checksum(folder / name) != manifest.get("checksums", {}).get(name):
+    names = ["dialogs.pkl", *(f"{stream}.f32" for stream in manifest["widths"])]
+    for name in names:
+        if not (folder / name).is_file():
             raise UserError(f"{name} is damaged.")
+    state = _state_of_files(folder, names)
+    with suppress(UserError):
+        if read_json(folder / CHECKED) == state:
+            return
+    for name in names:
+        if _checksum(folder / name) != manifest.get("checksums", {}).get(name):
+            raise UserError(f"{name} is damaged.")
+    with suppress(OSError, UserError):  # a store that is read-only is checked at every start
+        write_json(folder / CHECKED, state)
+
+
+def _state_of_files(folder: Path, names: Iterable[str]) -> dict[str, list[int]]:
+    """What any write to the files or the manifest changes, and any copy of them."""
+    statuses = {name: (folder / name).stat() for name in ["manifest.json", *names]}
+    return {name: [status.st_size, status.st_mtime_ns, status.st_ctime_ns] for name, status in statuses.items()}
 
 
 def _checksum(path: Path) -> int:

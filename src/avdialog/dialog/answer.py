@@ -53,4 +53,5 @@ class Answer(_TextAndSpan):
         return self.from_json(self.to_json() | fields)
 
 
+TextListener = Callable[[str], None]  # is given an answer's text so far, which may still change
 Listener = Callable[[dict[int, Answer]], None]  # is given answers, by their questions' indices, as they are made

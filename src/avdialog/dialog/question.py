@@ -1,5 +1,6 @@
 """A question, with all that a model may read to answer it."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,3 +36,11 @@ def make_question(dialog: Dialog, media: Media, **fields: Any) -> Question:
     """The question of a dialog's last turn. Training, evaluating and chatting all get their questions here."""
     last_turn = len(dialog.turns) - 1
     return Question(dialog.asking(last_turn), media, **fields)
+
+
+def by_video(questions: Sequence[Question], indices: Iterable[int]) -> list[int]:
+    """The indices in their order, except that each video's follow its first. A model can then read it once for all."""
+    groups: dict[str, list[int]] = {}
+    for index in indices:
+        groups.setdefault(questions[index].dialog.video, []).append(index)
+    return [index for group in groups.values() for index in group]

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from avdialog.dialog.answer import Answer, Listener
 from avdialog.dialog.choices import answer_from, rotations
-from avdialog.dialog.question import Question
+from avdialog.dialog.question import Question, by_video
 from avdialog.files.atomic import append_lines, read_lines
 from avdialog.progress import progress_bar
 
@@ -47,7 +48,7 @@ def _replies(
     if answers:
         log.info("Going on from %d answers that an interrupted evaluation left.", len(answers))
     remaining = [index for index in range(len(questions)) if index not in answers]
-    mine = remaining[rank :: accelerator.num_processes]
+    mine = np.array_split(by_video(questions, remaining), accelerator.num_processes)[rank].tolist()
 
     with progress_bar(title, "question", total=len(mine)) as bar:
 

@@ -23,12 +23,15 @@ def limited_size(width: float, height: float) -> tuple[int, int]:
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def displayed(frame: Any, pixel_aspect: float) -> "Image":
-    """The frame with square pixels, in standard dynamic range, and mirrored and turned by its display matrix."""
-    from PIL import ImageOps
+def displayed(frame: Any, pixel_aspect: float, reformatter: Any) -> "Image":
+    """The frame with square pixels, in standard dynamic range, and mirrored and turned by its display matrix.
+
+    One `reformatter` serves all of a video's frames, as it takes longer to set up than to use.
+    """
+    from PIL import Image, ImageOps
 
     width, height = limited_size(frame.width * pixel_aspect, frame.height)
-    picture = frame.to_image(width=width, height=height)
+    picture = Image.fromarray(reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray())
     if frame.color_trc in (_PQ, _HLG):
         picture = picture.filter(_hdr_to_sdr(frame.color_trc, frame.color_primaries))
     if _is_mirrored(frame):

@@ -1,35 +1,30 @@
-"""Running extractors on one video, or on many whose results are kept in files."""
+"""Running extractors on videos, in batches that span them."""
 
-import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.errors import UserError, some_of
+from avdialog.errors import UserError
 from avdialog.extract.encoders import Extractor
 from avdialog.extract.pictures import Clips, Differences, Frames, Objects, Tower
+from avdialog.extract.reading import Input, inputs_of, running_ahead
 from avdialog.extract.sound import Sound, Speech
-from avdialog.extract.video import VideoFile, import_av
-from avdialog.files.atomic import remove_temporary_files
+from avdialog.extract.video import VideoFile
 from avdialog.files.extracted import (
-    TRANSCRIPT,
     Origin,
     Record,
-    describe_origin,
-    path_for_record,
-    read_record,
-    recorded_video,
-    write_extracted,
 )
-from avdialog.files.videos import RENAME_ADVICE, fingerprint_of, video_key
-from avdialog.progress import progress_bar
+from avdialog.files.videos import fingerprint_of
+from avdialog.runtime.execution import computing
 
-log = logging.getLogger(__name__)
+MOST_UNFINISHED = 64  # videos that wait for a batch to fill, as a rare sound's may not
 
 KINDS: dict[str, type[Extractor]] = {
     "frames": Frames,
@@ -45,6 +40,21 @@ KINDS: dict[str, type[Extractor]] = {
 def origin_of(settings: ExtractorSettings) -> Origin:
     """The settings that shape an extractor's output."""
     return settings.model_dump(include={"kind", "model", *KINDS[settings.kind].shaped_by})
+
+
+Made = dict[str, tuple[np.ndarray, Record]]  # a video's features and their record, by stream
+
+
+@dataclass
+class _Video:
+    """A video on its way through the extractors."""
+
+    source: Path | VideoFile
+    names: Sequence[str]  # of the extractors
+    file: VideoFile | None = None
+    outputs: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    waiting: int = 0  # its inputs that wait for a batch to fill
+    error: UserError | None = None
 
 
 class Extraction:
@@ -63,143 +73,94 @@ class Extraction:
 
     def extract(self, name: str, video: VideoFile) -> tuple[np.ndarray, Record]:
         """One stream's features of a video, and their record."""
+        return self.extract_streams([name], video)[name]
+
+    def extract_streams(self, names: Sequence[str], video: VideoFile) -> Made:
+        (made,) = self.extract_videos([(video, names)])
+        if isinstance(made, UserError):
+            raise made
+        return made
+
+    def extract_videos(
+        self, jobs: Sequence[tuple[Path | VideoFile, Sequence[str]]], workers: int | None = None
+    ) -> Generator[Made | UserError, None, None]:
+        """The named streams of each video, or what went wrong with it, in order.
+
+        Batches are filled in that order too, so the result does not depend on which worker is quickest.
+        """
+        for name in {name: None for _, names in jobs for name in names}:
+            self.load(name)
+        videos, to_read = itertools.tee(_Video(source, names) for source, names in jobs)
+        unfinished: deque[_Video] = deque()
+        batches: dict[str, list[tuple[_Video, Any]]] = defaultdict(list)
+        with running_ahead(map(self._inputs, to_read), workers) as all_inputs:
+            for number, (video, inputs) in enumerate(zip(videos, all_inputs, strict=True), 1):
+                unfinished.append(video)
+                self._add_to_batches(video, inputs, batches)
+                if number == len(jobs) or len(unfinished) > MOST_UNFINISHED:
+                    for name in list(batches):
+                        self._encode(name, batches.pop(name))
+                while unfinished and not unfinished[0].waiting:
+                    yield self._finish(unfinished.popleft())
+
+    def _inputs(self, video: _Video) -> Iterator[Input]:
+        video.file = video.source if isinstance(video.source, VideoFile) else VideoFile(video.source)
+        try:
+            yield from inputs_of(video.file, {name: self.load(name) for name in video.names})
+        except (ValueError, RuntimeError) as error:
+            raise UserError(f"Extracting failed on {video.file.path}: {error}") from error
+
+    def _add_to_batches(self, video: _Video, inputs: Iterator[Input], batches: dict[str, list[Any]]) -> None:
+        try:
+            for name, each in inputs:
+                video.waiting += 1
+                batches[name].append((video, each))
+                if len(batches[name]) == self.load(name).batch_size:
+                    self._encode(name, batches.pop(name))
+        except UserError as error:
+            video.error = error
+
+    def _encode(self, name: str, batch: list[tuple[_Video, Any]]) -> None:
+        """Give each video the output for its input, or an error."""
         extractor = self.load(name)
+        videos = [video for video, _ in batch]
+        for video in videos:
+            video.waiting -= 1
         try:
-            with torch.inference_mode():
-                features = extractor.extract(video)
-        except torch.OutOfMemoryError as error:
-            raise UserError(f"The GPU is out of memory. Lower extract.{name}.batch_size.") from error
+            with torch.inference_mode(), computing(self.device, extractor.precision, cpu_speedups=False):
+                outputs = extractor.encode([each for _, each in batch])
         except (ValueError, RuntimeError) as error:  # such as a size or a number of frames that the model refuses
-            raise UserError(f"extract.{name} failed on {video.path}: {error}") from error
-        record = Record(
-            origin=origin_of(extractor.settings),
-            source=fingerprint_of(video.path),
-            seconds=round(video.seconds, 3),
-            times=None if features.times is None else features.times.round(3).tolist(),
-            text=features.text,
-        )
-        return features.rows, record
+            for video in videos:
+                video.error = _failure(name, video, error)
+            return
+        for video, output in zip(videos, outputs, strict=True):
+            video.outputs[name].append(output)
+
+    def _finish(self, video: _Video) -> Made | UserError:
+        if video.error:
+            return video.error
+        assert video.file is not None
+        made = {}
+        for name in video.names:
+            extractor = self.load(name)
+            features = extractor.finish(video.file, video.outputs.pop(name, []))
+            if extractor.precision == "float16" and not np.isfinite(features.rows).all():
+                return UserError(
+                    f"extract.{name} overflows on {video.file.path}. Set extract.{name}.precision=float32."
+                )
+            record = Record(
+                origin=origin_of(extractor.settings),
+                source=fingerprint_of(video.file.path),
+                seconds=round(video.file.seconds, 3),
+                times=None if features.times is None else features.times.round(3).tolist(),
+                text=features.text,
+            )
+            made[name] = features.rows, record
+        return made
 
 
-class Outcome(NamedTuple):
-    """The counts of an `extract` command."""
-
-    extracted: int
-    skipped: int  # as all their files were there
-    empty: Counter[str]  # for each stream, the extracted videos in which it found nothing
-    failures: dict[str, str]  # what went wrong, by the video's name
-
-
-class _Job(NamedTuple):
-    """What is still to be extracted from one video."""
-
-    name: str
-    path: Path
-    fingerprint: str
-    targets: dict[str, Path]  # the files to write, by stream
-
-
-def extract_to_files(extraction: Extraction, videos: Mapping[str, Path], out: Path) -> Outcome:
-    """Extract what is not there yet. A video that cannot be read is noted, and the others go on."""
-    import_av()  # if it is missing, say so once and not for each file
-    failures = {}
-    fingerprints = {}
-    for name, path in videos.items():
-        try:
-            fingerprints[name] = fingerprint_of(path)
-        except UserError as error:
-            failures[name] = str(error)
-    _check_names_are_free(videos, fingerprints, out)
-
-    jobs = []
-    for name, fingerprint in fingerprints.items():
-        targets = _missing_files(extraction, name, fingerprint, out)
-        if targets:
-            jobs.append(_Job(name, videos[name], fingerprint, targets))
-    for stream in extraction.settings:
-        file_names = [job.targets[stream].name for job in jobs if stream in job.targets]
-        if file_names:
-            extraction.load(stream)  # a wrong model stops the command before any work
-            remove_temporary_files(out / stream, *file_names)
-
-    extracted = 0
-    empty = Counter[str]()
-    for job in progress_bar("Extracting", "video", jobs, keep=bool(jobs)):
-        try:
-            results = _extract_job(extraction, job)
-        except UserError as error:
-            failures[job.name] = str(error)
-            continue
-        for stream, (rows, record) in results.items():
-            target = job.targets[stream]
-            write_extracted(target, rows, record._replace(file=path_for_record(job.path, target)))
-            if not len(rows) and not record.text:
-                empty[stream] += 1
-        extracted += 1
-    return Outcome(extracted, len(fingerprints) - len(jobs), empty, failures)
-
-
-def _extract_job(extraction: Extraction, job: _Job) -> dict[str, tuple[np.ndarray, Record]]:
-    video = VideoFile(job.path)
-    results = {stream: extraction.extract(stream, video) for stream in job.targets}
-    # The name may have been taken meanwhile: by another command, or by `A` where the file system reads that as `a`.
-    clash = _find_clash(job.path, job.fingerprint, job.targets.values())
-    if clash:
-        raise UserError(f"{clash} has the name of another video. {RENAME_ADVICE}")
-    return results
-
-
-def _missing_files(extraction: Extraction, video: str, fingerprint: str, out: Path) -> dict[str, Path]:
-    """The files of a video that are absent or out of date, by stream."""
-    targets = {}
-    for stream, settings in extraction.settings.items():
-        suffix = "json" if stream == TRANSCRIPT else "npz"
-        target = out / stream / f"{video}.{suffix}"
-        if not _is_done(target, origin_of(settings), fingerprint):
-            targets[stream] = target
-    return targets
-
-
-def _is_done(target: Path, origin: Origin, fingerprint: str) -> bool:
-    if not target.exists() or not target.stat().st_size:
-        return False
-    record = read_record(target)
-    if record is None or record.origin != origin:
-        found = "no record of its origin" if record is None else describe_origin(record.origin)
-        raise UserError(f"{target} holds {found}, not {describe_origin(origin)}. Give another --out, or delete it.")
-    if record.source != fingerprint:
-        log.warning("%s has changed since %s was made, which is made again.", recorded_video(target, record), target)
-        return False
-    return True
-
-
-def _check_names_are_free(videos: Mapping[str, Path], fingerprints: Mapping[str, str], out: Path) -> None:
-    """Refuse videos whose names are taken, in any stream of `out`, by the features of other files."""
-    stored = defaultdict(list)
-    for path in [*out.glob("*/*.npz"), *out.glob(f"{TRANSCRIPT}/*.json")]:
-        stored[video_key(path.stem)].append(path)
-    clashes = []
-    for name, fingerprint in fingerprints.items():
-        clash = _find_clash(videos[name], fingerprint, stored[video_key(name)])
-        if clash:
-            clashes.append(clash)
-    if clashes:
-        raise UserError(
-            f"{len(clashes)} of {len(videos)} videos have the name of another: {some_of(clashes, 3)}. "
-            f"Nothing was extracted. {RENAME_ADVICE} If these files replace the others, delete the old features first."
-        )
-
-
-def _find_clash(video: Path, fingerprint: str, features_files: Iterable[Path]) -> str | None:
-    """Words for the first of the files that was made from another video. A copy or an edit in place is no other."""
-    for features_file in features_files:
-        try:
-            record = read_record(features_file)
-        except UserError:  # absent or damaged, and so no video's
-            continue
-        if record is None or record.source == fingerprint:
-            continue
-        made_from = recorded_video(features_file, record)
-        if made_from != video.resolve():
-            return f"{video} (as {features_file} was made from {made_from or 'another file'})"
-    return None
+def _failure(name: str, video: _Video, error: Exception) -> UserError:
+    assert video.file is not None
+    if isinstance(error, torch.OutOfMemoryError):
+        return UserError(f"The GPU is out of memory. Lower extract.{name}.batch_size.")
+    return UserError(f"extract.{name} failed on {video.file.path}: {error}")

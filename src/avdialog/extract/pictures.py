@@ -1,10 +1,8 @@
 """Extractors of pictures: an encoder on frames, on their differences or on short clips, a tower, and SAM's objects."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,12 +12,15 @@ from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.extract.encoders import ExtractedFeatures, Extractor, pooled, takes
+from avdialog.extract.encoders import ExtractedFeatures, Extractor, on_host, pooled, takes
 from avdialog.extract.video import VideoFile
-from avdialog.files.hub import from_pretrained, load_weights
+from avdialog.files.hub import from_pretrained
 from avdialog.files.text import read_json
 from avdialog.models.backbones.video import LANGUAGE_MODELS, VideoModel
 from avdialog.models.build import families
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 class Frames(Extractor):
@@ -40,48 +41,55 @@ class Frames(Extractor):
         wanted = ("interpolate_pos_encoding", "skip_predictor")
         self.options = {option: True for option in wanted if takes(self.encoder.forward, option)}
 
-    def extract(self, video: VideoFile) -> ExtractedFeatures:
+    def frame_times(self, video: VideoFile) -> np.ndarray:
+        return self.spread_frames(video, frames=1)
+
+    def spread_frames(self, video: VideoFile, frames: int, span: float = 1) -> np.ndarray:
+        """For each row, the times of frames that are spread over the share `span` of its stretch."""
         times = video.row_times(self.settings.seconds)
-        features = []
-        for batch in self.batches(self.inputs(video, times)):
-            pixels = self.normalise(np.stack(batch), self.device)
-            vectors = self.pool(self.encoder(pixels, **self.options))
-            features.append(vectors.cpu().numpy().copy())  # a view would keep all the hidden states in memory
-        return ExtractedFeatures(np.concatenate(features), times)
+        positions = (np.arange(frames) + 0.5) / frames - 0.5  # evenly spread between -1/2 and 1/2
+        return times[:, None] + positions * span * video.seconds / len(times)
+
+    def from_pictures(self, pictures: list["Image"]) -> np.ndarray:
+        return _squares(pictures, self.settings.size)
+
+    def encode(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        clips = torch.from_numpy(np.stack(inputs)).to(self.device)
+        pixels = self.normalise(self.shown(clips), self.device)
+        return on_host(self.pool(self.encoder(pixels, **self.options)))
+
+    def finish(self, video: VideoFile, outputs: list[np.ndarray]) -> ExtractedFeatures:
+        return ExtractedFeatures(np.stack(outputs), video.row_times(self.settings.seconds))
+
+    def shown(self, clips: Tensor) -> Tensor:
+        """What the encoder is shown of each row's frames [rows, frames, size, size, 3]."""
+        return clips[:, 0]
 
     def pool(self, output: Any) -> Tensor:
         return pooled(output)
 
-    def inputs(self, video: VideoFile, times: np.ndarray) -> Iterator[np.ndarray]:
-        """What the encoder reads for each time."""
-        for (frame,) in self.clips(video, times, frames=1):
-            yield frame
 
-    def clips(self, video: VideoFile, times: np.ndarray, frames: int, span: float = 1) -> Iterator[np.ndarray]:
-        """For each time, frames spread over the share `span` of its stretch: [frames, size, size, 3]."""
-        positions = (np.arange(frames) + 0.5) / frames - 0.5  # evenly spread between -1/2 and 1/2
-        offsets = positions * span * video.seconds / len(times)
-        frame_times = (times[:, None] + offsets).ravel()
-        pictures = video.pictures(frame_times)
-        square = (self.settings.size, self.settings.size)  # squeezed, not cropped, so that the sides are seen too
-        for _ in times:
-            clip = [np.asarray(picture.resize(square)) for picture in itertools.islice(pictures, frames)]
-            yield np.stack(clip)
+def _squares(pictures: list["Image"], size: int, resample: int | None = None) -> np.ndarray:
+    """The pictures as bytes [frames, size, size, 3]: squeezed, not cropped, so that the sides are seen too."""
+    return np.stack([np.asarray(picture.resize((size, size), resample)) for picture in pictures])
 
 
 class Differences(Frames):
     """The change over a quarter of each row's stretch, as a picture that is grey where nothing moves."""
 
-    def inputs(self, video: VideoFile, times: np.ndarray) -> Iterator[np.ndarray]:
-        for before, after in self.clips(video, times, frames=2, span=0.5):
-            yield 127.5 + (after / 2 - before / 2)
+    def frame_times(self, video: VideoFile) -> np.ndarray:
+        return self.spread_frames(video, frames=2, span=0.5)
+
+    def shown(self, clips: Tensor) -> Tensor:
+        before, after = clips.unbind(1)
+        return 127.5 + (after / 2 - before / 2)
 
     def pool(self, output: Any) -> Tensor:
         """Two means of the patches, weighted by how far down and how far right each lies.
 
         The encoder's own pooling would lose where the change is, and so the direction of a movement.
         """
-        grid = output.last_hidden_state  # a convolutional network gives [batch, width, side, side]
+        grid = output.last_hidden_state.float()  # a convolutional network gives [batch, width, side, side]
         if grid.ndim == 3:  # a transformer gives [batch, tokens, width], with the patches last
             side = math.isqrt(grid.shape[1])
             patches = grid[:, -side * side :]
@@ -98,8 +106,11 @@ class Clips(Frames):
     shaped_by = ("seconds", "size", "frames")
     reads_clips = True
 
-    def inputs(self, video: VideoFile, times: np.ndarray) -> Iterator[np.ndarray]:
-        return self.clips(video, times, self.settings.frames)
+    def frame_times(self, video: VideoFile) -> np.ndarray:
+        return self.spread_frames(video, self.settings.frames)
+
+    def shown(self, clips: Tensor) -> Tensor:
+        return clips
 
 
 class Normaliser:
@@ -111,13 +122,12 @@ class Normaliser:
     def __init__(self, model: str) -> None:
         processor = from_pretrained(_processor_settings, model)
         self.resample = processor.get("resample")  # Pillow's filter
-        self.mean = torch.tensor(processor.get("image_mean") or 0.5)
-        self.std = torch.tensor(processor.get("image_std") or 0.5)
+        self.mean = torch.tensor(processor.get("image_mean") or 0.5).view(-1, 1, 1)
+        self.std = torch.tensor(processor.get("image_std") or 0.5).view(-1, 1, 1)
 
-    def __call__(self, pixels: np.ndarray, device: torch.device) -> Tensor:
-        values = torch.tensor(pixels, device=device).float() / 255
-        normalised = (values - self.mean.to(device)) / self.std.to(device)
-        return normalised.movedim(-1, -3)
+    def __call__(self, pixels: np.ndarray | Tensor, device: torch.device) -> Tensor:
+        values = torch.as_tensor(pixels, device=device).movedim(-1, -3).contiguous() / 255
+        return values.sub_(self.mean.to(device)).div_(self.std.to(device))
 
 
 def _processor_settings(model: str, **options: Any) -> dict[str, Any]:
@@ -140,37 +150,43 @@ class Tower(Extractor):
         family = families().get(config.model_type)
         if family is None or not issubclass(family, VideoModel):
             raise self.wrong_model_error(config)
-        self.encode_video = family.encode_video
+        self.family = family
+        self.batch_size = max(1, settings.batch_size // settings.frames)  # an input is a whole video's frames
 
         # To save memory, the weights keep their stored precision until the language model is dropped.
-        self.model = load_weights(family.auto_class, settings.model, dtype="auto").model
-        for name, _ in list(self.model.named_children()):
+        model = self.load_weights(family.auto_class, dtype="auto").model
+        for name, _ in list(model.named_children()):
             if name in LANGUAGE_MODELS:
-                delattr(self.model, name)
-        self.model.to(device, torch.float32)
+                delattr(model, name)
+        self.model = self.on_device(model)
         self.normalise = Normaliser(settings.model)
 
-    def extract(self, video: VideoFile) -> ExtractedFeatures:
-        frame_times = video.even_times(self.settings.frames)
-        square = (self.settings.size, self.settings.size)
-        frames = []
-        for picture in video.pictures(frame_times):
-            frames.append(np.asarray(picture.resize(square, self.normalise.resample)))
-        pixels = self.normalise(np.stack(frames), self.device)
-        grid, closing_tokens = self.encode_video(self.model, pixels)  # [moments, side, side, width]
+    def frame_times(self, video: VideoFile) -> np.ndarray:
+        return video.even_times(self.settings.frames)[None]
 
-        side = math.ceil(grid.shape[1] / self.settings.pool)
-        pooled_grid = F.adaptive_avg_pool2d(grid.movedim(-1, 1), side).movedim(1, -1)
-        tokens = pooled_grid.flatten(0, 2)
+    def from_pictures(self, pictures: list["Image"]) -> np.ndarray:
+        return _squares(pictures, self.settings.size, self.normalise.resample)
 
+    def encode(self, inputs: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each video's grid of tokens [moments, side, side, width], and any tokens that follow it."""
+        pixels = self.normalise(np.stack(inputs), self.device)
+        outputs = []
+        for grid, closing_tokens in self.family.encode_videos(self.model, pixels):
+            side = math.ceil(grid.shape[1] / self.settings.pool)
+            pooled_grid = F.adaptive_avg_pool2d(grid.float().movedim(-1, 1), side).movedim(1, -1)
+            if closing_tokens is None:
+                closing_tokens = grid[0, 0, :0]
+            # float16 has more digits than training in bfloat16 keeps.
+            outputs.append((pooled_grid.half().cpu().numpy(), closing_tokens.half().cpu().numpy()))
+        return outputs
+
+    def finish(self, video: VideoFile, outputs: list[tuple[np.ndarray, np.ndarray]]) -> ExtractedFeatures:
+        ((grid, closing_tokens),) = outputs
+        moments, side, _, width = grid.shape
         # A moment is one frame, or for Qwen's models two.
-        moment_times = [group.mean() for group in np.array_split(frame_times, len(grid))]
-        times = np.repeat(moment_times, side * side)
-        if closing_tokens is not None:
-            tokens = torch.cat([tokens, closing_tokens])
-            times = np.pad(times, (0, len(closing_tokens)), "edge")
-        # float16 has more digits than training in bfloat16 keeps.
-        return ExtractedFeatures(tokens.half().cpu().numpy(), times)
+        moment_times = [group.mean() for group in np.array_split(video.even_times(self.settings.frames), moments)]
+        times = np.pad(np.repeat(moment_times, side * side), (0, len(closing_tokens)), "edge")
+        return ExtractedFeatures(np.concatenate([grid.reshape(-1, width), closing_tokens]), times)
 
 
 MOST_OBJECTS = 36
@@ -189,15 +205,29 @@ class Objects(Extractor):
         self.sam = self.load_encoder("pixel_values")
         if self.sam.config.model_type != "sam":
             raise self.wrong_model_error(self.sam.config)
+        self.batch_size = 1  # one picture fills a device, and the setting counts points
         self.side = self.sam.config.vision_config.image_size
         self.normalise = Normaliser(settings.model)
 
-    def extract(self, video: VideoFile) -> ExtractedFeatures:
+    def frame_times(self, video: VideoFile) -> np.ndarray:
+        return np.array([[video.seconds / 2]])
+
+    def from_pictures(self, pictures: list["Image"]) -> np.ndarray:
         # SAM reads a square: the picture is scaled to fit, and padded on the right or below.
-        (picture,) = video.pictures([video.seconds / 2])
+        (picture,) = pictures
         width = max(1, round(picture.width * self.side / max(picture.size)))
         height = max(1, round(picture.height * self.side / max(picture.size)))
-        pixels = self.normalise(np.asarray(picture.resize((width, height))), self.device)
+        return np.array(picture.resize((width, height)))
+
+    def encode(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return [self._objects(picture) for picture in inputs]
+
+    def finish(self, video: VideoFile, outputs: list[np.ndarray]) -> ExtractedFeatures:
+        return ExtractedFeatures(outputs[0])
+
+    def _objects(self, picture: np.ndarray) -> np.ndarray:
+        height, width, _ = picture.shape
+        pixels = self.normalise(picture, self.device)
         padded = F.pad(pixels, (0, self.side - width, 0, self.side - height))
         embeddings = self.sam.get_image_embeddings(padded[None])
 
@@ -209,8 +239,9 @@ class Objects(Extractor):
             good_masks, their_qualities = self._masks_at(points, embeddings, width, height)
             masks.append(good_masks)
             qualities.append(their_qualities)
-        objects = distinct(torch.cat(masks), torch.cat(qualities))
-        return ExtractedFeatures(pool(objects, embeddings[0]).cpu().numpy())
+        with torch.autocast(self.device.type, enabled=False):  # areas are counts, beyond half precision's digits
+            objects = distinct(torch.cat(masks), torch.cat(qualities))
+            return pool(objects, embeddings[0].float()).cpu().numpy()
 
     def _masks_at(self, points: Tensor, embeddings: Tensor, width: int, height: int) -> tuple[Tensor, Tensor]:
         """The good masks that SAM finds when it is prompted with each point, and their qualities."""

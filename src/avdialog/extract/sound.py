@@ -1,7 +1,8 @@
 """Sound: an audio encoder's rows, and a transcript of the speech."""
 
+import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +11,9 @@ from transformers import AutoConfig, AutoFeatureExtractor, GenerationConfig, Whi
 from transformers.modeling_outputs import BaseModelOutput
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.extract.encoders import ExtractedFeatures, Extractor, pooled
+from avdialog.extract.encoders import ExtractedFeatures, Extractor, on_host, pooled
 from avdialog.extract.video import VideoFile
-from avdialog.files.hub import from_pretrained, load_tokenizer, load_weights
+from avdialog.files.hub import from_pretrained, load_tokenizer
 
 SHORTEST_SECONDS = 0.25  # an encoder's convolutions need some input; less is padded with silence
 WINDOW_TOKENS = 224  # more than anyone says in 30 s
@@ -20,6 +21,19 @@ WINDOW_TOKENS = 224  # more than anyone says in 30 s
 # Whisper makes words up for a window with no speech, so such windows are left out.
 SILENCE = 1e-3  # the peak amplitude up to which a window is silent
 NO_SPEECH = 0.6  # the probability of Whisper's no-speech token from which a window has no speech
+
+
+class Window(NamedTuple):
+    """A stretch of sound for the encoder."""
+
+    features: Tensor  # [1, …], such as a spectrogram
+    samples: int  # without the padding
+    stretch_samples: int  # of each row in it
+
+
+def _features(processor: Any, samples: np.ndarray) -> Tensor:
+    inputs = processor([samples], sampling_rate=processor.sampling_rate, return_tensors="pt")
+    return inputs[processor.model_input_names[0]]
 
 
 class Sound(Extractor):
@@ -34,34 +48,48 @@ class Sound(Extractor):
         super().__init__(settings, device)
         self.encoder = self.load_encoder("input_features", "input_values")
         self.processor: Any = from_pretrained(AutoFeatureExtractor.from_pretrained, settings.model)
-        self.rate = self.processor.sampling_rate
         self.whisper_samples = getattr(self.processor, "n_samples", 0)  # 0 for other encoders
 
-    def extract(self, video: VideoFile) -> ExtractedFeatures:
+    @property
+    def sound_rate(self) -> int:
+        return self.processor.sampling_rate
+
+    def windows(self, video: VideoFile, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        _, window_samples = self._samples(video)
+        return in_windows(pieces, window_samples)
+
+    def from_sound(self, video: VideoFile, window: np.ndarray) -> Window:
+        stretch_samples, window_samples = self._samples(video)
+        length = max(window_samples, int(SHORTEST_SECONDS * self.sound_rate))
+        padded = np.pad(window, (0, length - len(window)))
+        return Window(_features(self.processor, padded), len(window), stretch_samples)
+
+    def encode(self, inputs: list[Window]) -> list[list[np.ndarray]]:
+        """Each window's rows."""
+        features = [window.features for window in inputs]
+        outputs: list[Any] = []
+        for _, alike in itertools.groupby(features, lambda each: each.shape):  # videos differ in their stretches
+            output = self.encoder(torch.cat(list(alike)).to(self.device))
+            outputs += on_host(output.last_hidden_state if self.whisper_samples else pooled(output))
+        if not self.whisper_samples:
+            return [[row] for row in outputs]
+        return [
+            list(self._stretch_means(states, window.samples, window.stretch_samples))
+            for window, states in zip(inputs, outputs, strict=True)
+        ]
+
+    def finish(self, video: VideoFile, outputs: list[list[np.ndarray]]) -> ExtractedFeatures:
         times = video.row_times(self.settings.seconds)
-        stretch_samples = max(1, round(video.seconds / len(times) * self.rate))
-        stretches_per_window = max(1, self.whisper_samples // stretch_samples)
-        window_samples = stretch_samples * stretches_per_window
-
-        features: list[np.ndarray] = []
-        for windows in self.batches(in_windows(video.sound(self.rate), window_samples)):
-            output = self._encode(windows, window_samples)
-            if self.whisper_samples:
-                for window, states in zip(windows, output.last_hidden_state.cpu().numpy(), strict=True):
-                    features.extend(self._stretch_means(states, len(window), stretch_samples))
-            else:
-                features.extend(pooled(output).cpu().numpy())
-
-        if not features:
+        rows = [row for window in outputs for row in window]
+        if not rows:
             return ExtractedFeatures(np.empty((0, 0), np.float32), times[:0])
-        count = min(len(features), len(times))  # the sound may end before or after the last stretch does
-        return ExtractedFeatures(np.stack(features[:count]), times[:count])
+        count = min(len(rows), len(times))  # the sound may end before or after the last stretch does
+        return ExtractedFeatures(np.stack(rows[:count]), times[:count])
 
-    def _encode(self, windows: list[np.ndarray], window_samples: int) -> Any:
-        length = max(window_samples, int(SHORTEST_SECONDS * self.rate))
-        padded = [np.pad(window, (0, length - len(window))) for window in windows]
-        inputs = self.processor(padded, sampling_rate=self.rate, return_tensors="pt")
-        return self.encoder(inputs[self.encoder.main_input_name].to(self.device))
+    def _samples(self, video: VideoFile) -> tuple[int, int]:
+        """The samples in a row's stretch, and in a window."""
+        stretch = max(1, round(video.seconds / len(video.row_times(self.settings.seconds)) * self.sound_rate))
+        return stretch, stretch * max(1, self.whisper_samples // stretch)
 
     def _stretch_means(self, states: np.ndarray, samples: int, stretch_samples: int) -> Iterator[np.ndarray]:
         """The mean of Whisper's states over each stretch of a window that holds so many samples."""
@@ -81,7 +109,7 @@ class Speech(Extractor):
         config = from_pretrained(AutoConfig.from_pretrained, settings.model)
         if config.model_type != "whisper":
             raise self.wrong_model_error(config)
-        self.whisper = load_weights(WhisperForConditionalGeneration, settings.model).to(device)
+        self.whisper = self.on_device(self.load_weights(WhisperForConditionalGeneration))
         # Loaded apart: the weights may be cached without it, and the library would then make one up.
         self.whisper.generation_config = from_pretrained(GenerationConfig.from_pretrained, settings.model)
         self.processor: Any = from_pretrained(AutoFeatureExtractor.from_pretrained, settings.model)
@@ -93,30 +121,41 @@ class Speech(Extractor):
         if is_distilled and settings.model != settings.speech_detector:
             self.detector = Speech(settings.model_copy(update={"model": settings.speech_detector}), device)
 
-    def extract(self, video: VideoFile) -> ExtractedFeatures:
-        rate = self.processor.sampling_rate
-        windows = in_windows(video.sound(rate), self.processor.n_samples, pause=rate // 10)
-        audible = (window for window in windows if np.abs(window).max() > SILENCE)
-        words = []
-        for batch in self.batches(audible):
-            for text in self._transcribe(batch):
-                if any(character.isalnum() for character in text):  # for a hum it may write a row of dots
-                    words += text.split()
-        return ExtractedFeatures(np.empty((0, 0), np.float32), text=" ".join(words))
+    @property
+    def sound_rate(self) -> int:
+        return self.processor.sampling_rate
 
-    def _transcribe(self, windows: list[np.ndarray]) -> list[str]:
-        """The text of each window that has speech."""
-        states = self._encode(windows)
-        detector_states = states if self.detector is self else self.detector._encode(windows)
+    def windows(self, video: VideoFile, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return in_windows(pieces, self.processor.n_samples, pause=self.sound_rate // 10)
+
+    def from_sound(self, video: VideoFile, window: np.ndarray) -> tuple[Tensor, Tensor] | None:
+        """The window's spectrogram, and the same as the detector reads it."""
+        if np.abs(window).max() <= SILENCE:
+            return None
+        features = _features(self.processor, window)
+        return features, features if self.detector is self else _features(self.detector.processor, window)
+
+    def encode(self, inputs: list[tuple[Tensor, Tensor]]) -> list[str]:
+        """The text of each window; none for one that has no speech."""
+        features, detector_features = zip(*inputs, strict=True)
+        states = self._states(features)
+        detector_states = states if self.detector is self else self.detector._states(detector_features)
         has_speech = self.detector._no_speech_probability(detector_states) < NO_SPEECH
         if not has_speech.any():
-            return []
+            return [""] * len(inputs)
         ids = self.whisper.generate(encoder_outputs=BaseModelOutput(states[has_speech]), max_new_tokens=WINDOW_TOKENS)
-        return self.tokenizer.batch_decode(ids, skip_special_tokens=True)
+        texts = iter(self.tokenizer.batch_decode(ids, skip_special_tokens=True))
+        return [next(texts) if spoken else "" for spoken in has_speech.tolist()]
 
-    def _encode(self, windows: list[np.ndarray]) -> Tensor:
-        inputs = self.processor(windows, sampling_rate=self.processor.sampling_rate, return_tensors="pt")
-        return self.whisper.get_encoder()(inputs.input_features.to(self.device)).last_hidden_state
+    def finish(self, video: VideoFile, outputs: list[str]) -> ExtractedFeatures:
+        words = []
+        for text in outputs:
+            if any(character.isalnum() for character in text):  # for a hum it may write a row of dots
+                words += text.split()
+        return ExtractedFeatures(np.empty((0, 0), np.float32), text=" ".join(words))
+
+    def _states(self, features: Iterable[Tensor]) -> Tensor:
+        return self.whisper.get_encoder()(torch.cat(list(features)).to(self.device)).last_hidden_state
 
     def _no_speech_probability(self, states: Tensor) -> Tensor:
         """For each window, the probability that Whisper's first token is the one for no speech."""
@@ -124,7 +163,7 @@ class Speech(Extractor):
         no_speech_id = config.no_timestamps_token_id - 1  # the configuration names only its neighbour
         start = torch.full((len(states), 1), config.decoder_start_token_id, device=self.device)
         logits = self.whisper(encoder_outputs=(states,), decoder_input_ids=start).logits[:, 0]
-        return logits.softmax(-1)[:, no_speech_id]
+        return logits.float().softmax(-1)[:, no_speech_id]
 
 
 def in_windows(pieces: Iterable[np.ndarray], length: int, pause: int = 0) -> Iterator[np.ndarray]:

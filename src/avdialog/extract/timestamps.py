@@ -5,9 +5,11 @@ much. MPEG recordings may also be joined end to end, each with timestamps of its
 """
 
 import math
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 GAP_SECONDS = 0.1  # a shorter jump in the timestamps is rounding
@@ -29,6 +31,7 @@ class Segment:
     last_duration: float = 0
     decoding_time: float = -math.inf  # the latest decoding timestamp (DTS)
     shift: float = 0  # from its timestamps to the video's
+    starts: "array[float]" = field(default_factory=lambda: array("d"))  # of all its packets
 
     @property
     def end(self) -> float:
@@ -38,10 +41,16 @@ class Segment:
         return self.decoding_time - GAP_SECONDS < decoding_time < self.last_start + _JUMP_SECONDS
 
     def add_packet(self, start: float, duration: float) -> None:
+        self.starts.append(start)
         self.start = min(self.start, start)
         if (start, duration) > (self.last_start, self.last_duration):
             self.last_start = start
             self.last_duration = duration
+
+
+def seconds_of(timestamp: int, time_base: Fraction) -> float:
+    """`float(timestamp * time_base)`, which is several times as slow."""
+    return timestamp * time_base.numerator / time_base.denominator
 
 
 def packets(container: Any, *streams: Any) -> Iterator[Any]:
@@ -49,7 +58,7 @@ def packets(container: Any, *streams: Any) -> Iterator[Any]:
     for packet in container.demux(*streams):
         # For a packet with no header of its own, FFmpeg guesses a time from the next, which may be after a join.
         is_guessed = packet.pos is None and packet.pts is not None and packet.dts is not None
-        if is_guessed and (packet.pts - packet.dts) * packet.time_base > _JUMP_SECONDS:
+        if is_guessed and seconds_of(packet.pts - packet.dts, packet.time_base) > _JUMP_SECONDS:
             packet.pts = packet.dts + (packet.duration or 0)
         yield packet
 
@@ -67,11 +76,12 @@ def scan_segments(container: Any, file_start: float, frame_seconds: float) -> li
         if not packet.size or timestamp is None or packet.is_discard:  # an edit list discards packets
             continue
 
-        time = float(timestamp * packet.time_base) - file_start
+        time_base = packet.time_base
+        time = seconds_of(timestamp, time_base) - file_start
         decoding_time = time
         if packet.dts is not None:
-            decoding_time = float(packet.dts * packet.time_base) - file_start
-        duration = float(packet.duration * packet.time_base) if packet.duration else frame_seconds
+            decoding_time = seconds_of(packet.dts, time_base) - file_start
+        duration = seconds_of(packet.duration, time_base) if packet.duration else frame_seconds
 
         segments = by_stream[stream]
         previous_byte = segments[-1].last_byte if segments else 0

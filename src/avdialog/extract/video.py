@@ -14,7 +14,7 @@ import numpy as np
 from avdialog.errors import UserError, import_extra
 from avdialog.extract.display import displayed
 from avdialog.extract.downmix import Downmix
-from avdialog.extract.timestamps import GAP_SECONDS, close_jumps, edit_list_ends, packets, scan_segments
+from avdialog.extract.timestamps import GAP_SECONDS, close_jumps, edit_list_ends, packets, scan_segments, seconds_of
 from avdialog.files.text import refuse_lfs_pointer
 from avdialog.files.videos import is_picture
 
@@ -28,6 +28,7 @@ DEFAULT_FRAME_RATE = 25  # FFmpeg's, for a file that states none
 
 # No playlists, which would make the decoder open other files and addresses.
 _FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif"
+_SKIPPABLE = ("h264",)  # the codecs whose decoders can skip a frame without touching any other
 
 
 def import_av() -> ModuleType:
@@ -103,6 +104,11 @@ class _VideoReader:
             close_jumps(played)
             self._shifts = {(segment.stream, segment.first_packet): segment.shift for segment in played}
             self._is_joined = any(segment.shift for segment in played)
+            # Only in these are a packet's timestamps surely those of the frame that it holds.
+            self._frame_starts = None
+            if container.format.name.startswith(("mov", "matroska")) and video_stream.codec_context.name in _SKIPPABLE:
+                starts = [segment.starts for segment in played if segment.stream == video_stream.index]
+                self._frame_starts = np.sort(np.concatenate([[], *starts]))
 
             self._edit_list_ends = edit_list_ends(container, played, self._start)
             self._stream_ends = {segment.stream: segment.end for segment in played} | self._edit_list_ends
@@ -119,20 +125,31 @@ class _VideoReader:
                 with suppress(self._av.FFmpegError):  # a file with no index is read from its start
                     container.seek(int((self._start + skip_to) / stream.time_base), stream=stream)
 
-            frames = self._timed_frames(container, stream)
+            times = list(times)
+            frames = self._timed_frames(container, stream, self._starts_of_shown(times))
             shown = next(frames, None)
             if shown is None:
                 raise UserError(f"{self.path} has no picture that can be decoded.")
             upcoming = next(frames, None)
             picture = None  # of `shown`, converted only when it is asked for
+            reformatter = self._av.video.reformatter.VideoReformatter()
             for time in times:
                 while upcoming and upcoming.time <= time:
                     shown = upcoming
                     upcoming = next(frames, None)
                     picture = None
                 if picture is None:
-                    picture = displayed(shown.frame, float(stream.sample_aspect_ratio or 1))
+                    picture = displayed(shown.frame, float(stream.sample_aspect_ratio or 1), reformatter)
                 yield picture
+
+    def _starts_of_shown(self, times: list[float]) -> set[float] | None:
+        """When the frames start that are shown at these times, or None if that is not known before decoding."""
+        if self._frame_starts is None:
+            return None
+        shown = np.searchsorted(self._frame_starts, times, side="right") - 1
+        # The one before each too: it may be its first field, or have to stand in for it.
+        needed = np.concatenate([shown, shown - 1]).clip(0)
+        return set(self._frame_starts[needed].tolist())
 
     def sound(self, rate: int) -> Iterator[np.ndarray]:
         track = self._sound_track
@@ -224,8 +241,11 @@ class _VideoReader:
         if self.seconds > MAX_SECONDS:
             raise UserError(f"{self.path} lasts {self.seconds / 3600:.0f} hours; the limit is {MAX_SECONDS // 3600}.")
 
-    def _decode(self, container: Any, stream: Any) -> Iterator[Any]:
-        """The stream's frames, timed across any joins. It goes past damaged sound, and a few damaged pictures."""
+    def _decode(self, container: Any, stream: Any, needed: set[float] | None = None) -> Iterator[Any]:
+        """The stream's frames, timed across any joins. It goes past damaged sound, and a few damaged pictures.
+
+        With the starts of the frames that are `needed`, any other is skipped if no frame is predicted from it.
+        """
         damaged = 0
         shift = 0
         for number, packet in enumerate(packets(container, stream)):
@@ -235,6 +255,9 @@ class _VideoReader:
                 packet.pts += shift
             if packet.dts is not None:
                 packet.dts += shift
+            if needed is not None:
+                is_needed = packet.pts is None or seconds_of(packet.pts, packet.time_base) - self._start in needed
+                stream.codec_context.skip_frame = "DEFAULT" if is_needed else "NONREF"
             try:
                 frames = packet.decode()
             except self._av.FFmpegError:
@@ -246,14 +269,14 @@ class _VideoReader:
                 continue
             yield from frames
 
-    def _timed_frames(self, container: Any, stream: Any) -> Iterator[_TimedFrame]:
+    def _timed_frames(self, container: Any, stream: Any, needed: set[float] | None) -> Iterator[_TimedFrame]:
         time = -self._frame_seconds
-        for frame in self._decode(container, stream):
+        for frame in self._decode(container, stream, needed):
             timestamp = frame.best_effort_timestamp  # not `pts`, which in AVI is in decoding order
             if timestamp is None:
                 time += self._frame_seconds
             else:
-                time = float(timestamp * stream.time_base) - self._start
+                time = seconds_of(timestamp, stream.time_base) - self._start
             yield _TimedFrame(time, frame)
 
 

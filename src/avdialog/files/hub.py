@@ -40,7 +40,10 @@ def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> L
 def load_weights(model_class: Any, name: str, **options: Any) -> Any:
     """A pretrained model with all its weights, on torch's own kernels: by default, a GPU would fetch the hub's."""
     folder = Path(name).expanduser()
+    if _is_adapter_alone(folder) and options.get("device_map") == "meta":  # only its model may need a download
+        return load_weights(model_class, _base_of(folder), **options)
     if (folder / ADAPTER_CONFIG).is_file():
+        options.pop("device_map", None)
         return _with_adapter_merged(model_class, folder, options)
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else even a cached `.bin` model calls the hub
     options = {"dtype": "float32", "use_kernels": False, "output_loading_info": True} | options

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from avdialog.config.load import change_settings, load_settings
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.answer import Answer, TextListener
 from avdialog.dialog.question import make_question
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
@@ -29,13 +29,15 @@ class Conversation:
         self.history: list[Turn] = []
         self.warnings = about.warnings  # what limits the answers, such as a video with no sound
 
-    def ask(self, question: str) -> Answer:
+    def ask(self, question: str, on_text: TextListener | None = None) -> Answer:
+        """`on_text` is given the answer's text as it grows. A beam search may take words back."""
         turn = Turn(as_text(question, "The question").strip())
         if not turn.question:
             raise UserError("The question is empty.")
         history = [Turn(*earlier) for earlier in self.history]  # a program may have put plain tuples there
         dialog = replace(self._about.dialog, turns=(*history, turn))
-        (answer,) = self._answerer.answer([make_question(dialog, self._about.media, wants_span=True)])
+        asked = make_question(dialog, self._about.media, wants_span=True)
+        answer = self._answerer.answer_aloud(asked, on_text) if on_text else self._answerer.answer([asked])[0]
         if answer.failure:
             raise UserError(f"No answer could be had: {answer.failure}.")
         self.history.append(turn._replace(answer=answer.text))

@@ -4,7 +4,7 @@ Shapes: E examples that are still being decoded, B hypotheses of each, S samples
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,11 +26,19 @@ class Hypothesis(NamedTuple):
     truncated: bool  # whether a longer one was still ahead of it at `decode.max_length`
 
 
-def beam_search(decoder: Decoder, settings: DecodeSettings, end_id: int, banned: Sequence[int]) -> list[Hypothesis]:
+def beam_search(
+    decoder: Decoder,
+    settings: DecodeSettings,
+    end_id: int,
+    banned: Sequence[int],
+    watch: Callable[[list[int]], None] | None = None,
+) -> list[Hypothesis]:
     """Each example's best finished hypothesis, by beam search with an additive length reward.
 
     At step t, every live hypothesis, which has t tokens, also yields a finished one that scores
     log p(hypothesis) + log p(end) + reward · (t + 1). The live set then becomes the best extensions by log-probability.
+
+    `watch` is shown the first example's leading hypothesis after each step, live or finished.
     """
     examples = len(decoder.log_probs)
     device = decoder.log_probs.device
@@ -62,6 +70,9 @@ def beam_search(decoder: Decoder, settings: DecodeSettings, end_id: int, banned:
         scores, parents, words = _best_extensions(scores, decoder.log_probs.add_(bias), settings.beams)
         tokens = tokens.take_along_dim(parents[..., None], 1)
         tokens[..., length] = words
+        if watch:
+            is_ahead = scores[0, 0] + reward * (length + 1) > best_scores[0]
+            watch(*_without_padding([(tokens[0, 0] if is_ahead else best[0]).tolist()]))
 
         # Log-probabilities only fall, so a live hypothesis can gain no more than the reward, which may be negative.
         largest_reward = max(reward * settings.max_length, reward * (length + 2))

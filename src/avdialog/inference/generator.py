@@ -11,10 +11,11 @@ import torch
 
 from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED, Example
-from avdialog.dialog.answer import Answer, Listener
-from avdialog.dialog.question import Question
+from avdialog.dialog.answer import Answer, Listener, TextListener
+from avdialog.dialog.question import Question, by_video
 from avdialog.errors import UserError, some_of
 from avdialog.inference.decoding import NO_TOKEN, Consensus, beam_search, log_likelihoods, sample
+from avdialog.inference.prefixes import PrefixCache
 from avdialog.inference.spans import attended_span
 from avdialog.models.decoder import Decoder
 from avdialog.models.mst_mixer import Model
@@ -39,11 +40,15 @@ class Generator:
         self.banned = [] if unknown in (None, self.layout.end_id) else [unknown]
         self.consensus = Consensus(self.decode.metric, training_answers) if self.decode.method == "consensus" else None
         self.closed_set = tuple(sorted(set(training_answers))) if self.decode.method == "choose" else ()
+        self.prefixes = PrefixCache.of(model)
         self._candidate_ids = lru_cache(4 * MOST_CANDIDATES)(self.layout.answer_ids)
 
-    def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
+    def answer(
+        self, questions: Sequence[Question], listener: Listener | None = None, on_text: TextListener | None = None
+    ) -> list[Answer]:
+        """`on_text` follows the beam search for a single question."""
         examples = [self.example(question) for question in questions]
-        longest_first = sorted(range(len(examples)), key=lambda index: -len(examples[index].ids))
+        order = self._order(questions, examples)
         most_candidates = max((len(self._candidates(question)) for question in questions), default=0)
         size = min(self.decode.batch_size, max(1, MOST_CANDIDATES // max(1, most_candidates)))
 
@@ -51,8 +56,8 @@ class Generator:
         torch.manual_seed(self.settings.seed)  # for the ablation with random graphs
         with inference(self.model, self.decode.precision, self.settings.cpu_speedups):
             for start in range(0, len(examples), size):
-                indices = longest_first[start : start + size]
-                made = self._answer_batch([questions[i] for i in indices], [examples[i] for i in indices])
+                indices = order[start : start + size]
+                made = self._answer_batch([questions[i] for i in indices], [examples[i] for i in indices], on_text)
                 batch = dict(zip(indices, made, strict=True))
                 answers |= batch
                 if listener:
@@ -75,6 +80,11 @@ class Generator:
         attention = (sum(by_layer) * is_answer[..., None]).sum(1) / is_answer.sum(1, keepdim=True)
         return outputs, (attention / len(by_layer)).cpu().numpy()
 
+    def _order(self, questions: Sequence[Question], examples: list[Example]) -> list[int]:
+        """The questions' indices, longest first. Where a video's prompt can be shared, its questions stay together."""
+        longest_first = sorted(range(len(examples)), key=lambda index: -len(examples[index].ids))
+        return by_video(questions, longest_first) if self.prefixes else longest_first
+
     def _candidates(self, question: Question) -> tuple[str, ...]:
         """The answers to choose among by their likelihood; none if the answer is generated."""
         if question.is_lettered:
@@ -89,7 +99,9 @@ class Generator:
             )
         return self.closed_set
 
-    def _answer_batch(self, questions: list[Question], examples: list[Example]) -> list[Answer]:
+    def _answer_batch(
+        self, questions: list[Question], examples: list[Example], on_text: TextListener | None
+    ) -> list[Answer]:
         if self._candidates(questions[0]):
             answers = self._choose(questions, examples)
         elif self.decode.method == "sample":
@@ -97,17 +109,28 @@ class Generator:
         elif self.consensus:
             answers = self._agree(self.consensus, questions, examples)
         else:
-            answers = self._search(questions, examples)
+            answers = self._search(questions, examples, on_text)
         return self._with_spans(questions, answers)
 
     def _start(self, questions: list[Question], examples: list[Example]) -> Decoder:
-        decoder = self.model.start(self.layout.collate(examples).to(self.model.device))
+        decoder: Decoder
+        if self.prefixes:
+            decoder = self.prefixes.start(examples)
+        else:
+            decoder = self.model.start(self.layout.collate(examples).to(self.model.device))
         failed = decoder.log_probs[:, 0, 0].isnan().tolist()
         check_finite(question.dialog.video for question in itertools.compress(questions, failed))
         return decoder
 
-    def _search(self, questions: list[Question], examples: list[Example]) -> list[Answer]:
-        found = beam_search(self._start(questions, examples), self.decode, self.layout.end_id, self.banned)
+    def _search(
+        self, questions: list[Question], examples: list[Example], on_text: TextListener | None = None
+    ) -> list[Answer]:
+        def watch(ids: list[int]) -> None:
+            assert on_text
+            on_text(self._text(ids).rstrip("\N{REPLACEMENT CHARACTER}"))  # a character may take several tokens
+
+        decoder = self._start(questions, examples)
+        found = beam_search(decoder, self.decode, self.layout.end_id, self.banned, watch if on_text else None)
         return [Answer(self._text(ids), truncated=truncated) for ids, truncated in found]
 
     def _sample(self, questions: list[Question], examples: list[Example], count: int) -> list[list[Answer]]:
@@ -165,7 +188,7 @@ class Generator:
         if not any(timelines):
             return answers
         examples = [self.example(question, answer.text) for question, answer in zip(questions, answers, strict=True)]
-        _, attention = self.trace(examples)
+        attention = self.prefixes.attention(examples) if self.prefixes else self.trace(examples)[1]
         timed = []
         for answer, timeline, example, weights in zip(answers, timelines, examples, attention, strict=True):
             by_stream = [weights[example.row_positions(stream)] for stream in range(len(example.streams))]

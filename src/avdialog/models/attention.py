@@ -16,14 +16,15 @@ IMPLEMENTATION = "avdialog"  # the name that `attention` is registered under wit
 def attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """The fused attention of `transformers`, except in two cases in which that would copy large tensors."""
+    """The fused attention of `transformers`, except where that would copy large tensors, or not be fused."""
     rows, heads, length, _ = query.shape
     key_heads = key.shape[1]
     groups = heads // key_heads  # the query heads that share each key head
     scaling = options["scaling"]
     dropout = options.get("dropout", 0)
     if mask is not None and options.get("position_bias") is not None:  # T5's
-        mask = mask + options.pop("position_bias").to(mask.dtype)
+        # The bias has its heads last in memory, and the fused kernels need the keys there.
+        mask = (mask + options.pop("position_bias").to(mask.dtype)).contiguous()
     if mask is not None and groups > 1 and length < key.shape[2]:
         # Decoding with grouped-query attention. A group's heads run as more queries, so the cache is not repeated.
         grouped = query.reshape(rows, key_heads, groups * length, -1)
@@ -34,6 +35,11 @@ def attention(
         probabilities = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
         probabilities, _ = torch.native_dropout(probabilities, dropout, True)
         output = probabilities @ value
+    elif mask is None and groups > 1 and query.is_cuda and compute_dtype(key.device, key.dtype) != torch.bfloat16:
+        # Only FlashAttention takes grouped queries, and it runs neither in float32 nor on cards without bfloat16.
+        key = key.repeat_interleave(groups, 1)
+        value = value.repeat_interleave(groups, 1)
+        output = F.scaled_dot_product_attention(query, key, value, None, dropout, is_causal=length > 1, scale=scaling)
     else:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     return output.transpose(1, 2), None

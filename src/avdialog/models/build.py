@@ -1,5 +1,6 @@
 """From settings to a model: pick the family, load the backbone, and add our tokens and modules."""
 
+import copy
 import importlib
 import pkgutil
 from functools import cache
@@ -19,7 +20,10 @@ from avdialog.models import backbones
 from avdialog.models.attention import IMPLEMENTATION
 from avdialog.models.backbones.video import VideoModel
 from avdialog.models.checksum import checksum
+from avdialog.models.frozen import quantize, store_in, widen
 from avdialog.models.mst_mixer import Model
+from avdialog.runtime.devices import best_device
+from avdialog.runtime.execution import HALF_TYPES, choose_precision
 
 
 @cache
@@ -37,9 +41,13 @@ def families() -> dict[str, type[Model]]:
 class ModelSpec:
     """A model without its weights: its configuration, vocabulary and layout, enough to prepare and check data."""
 
-    def __init__(self, settings: Settings, folder: Path | None = None) -> None:
-        """Read the configuration and tokenizer. `folder` is a run's copy of them."""
+    def __init__(self, settings: Settings, folder: Path | None = None, auto_dtype: str | None = None) -> None:
+        """Read the configuration and tokenizer. `folder` is a run's copy of them.
+
+        `auto_dtype` is what `backbone.dtype = auto` stands for, if not for the precision of a new run.
+        """
         self.settings = settings
+        self.dtype = backbone_dtype(settings, auto_dtype)
         name = str(folder or settings.backbone.name)
         self.config = _load_config(name, settings.backbone.config)
         self.family = families()[self.config.model_type]
@@ -54,6 +62,13 @@ class ModelSpec:
                 f"input.max_length is {settings.input.max_length}, but {name} reads {self.layout.positions} positions."
             )
 
+    def unquantised(self) -> "ModelSpec":
+        """The same model with its linear layers whole, whose weights and arithmetic can be counted."""
+        spec = copy.copy(self)
+        backbone = self.settings.backbone.model_copy(update={"quantize": None})
+        spec.settings = self.settings.model_copy(update={"backbone": backbone})
+        return spec
+
     def save(self, folder: Path) -> None:
         """Write the backbone's configuration and the tokenizer."""
         self.config.save_pretrained(folder)
@@ -62,14 +77,14 @@ class ModelSpec:
         except Exception as error:  # the library raises a plain one for a full disk
             raise OSError(first_line(error)) from error
 
-    def build(self, pretrained: bool | None = None, dtype: str = "float32", revision: str | None = None) -> Model:
-        """A new model, whose backbone's weights are of `dtype`. The same settings give the same new weights."""
+    def build(self, pretrained: bool | None = None, revision: str | None = None) -> Model:
+        """A new model, on the CPU. The same settings give the same new weights."""
         settings = self.settings
         pretrained = settings.backbone.pretrained if pretrained is None else pretrained
         uses_lora = settings.backbone.lora.rank > 0
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)
-            backbone = self._backbone(pretrained, dtype, revision)
+            backbone = self._backbone(pretrained, self.dtype, revision)
             as_downloaded = checksum(backbone.parameters()) if pretrained else None
             # The backbone's own tokens keep their embeddings, even one that serves as a state token.
             known = len(load_tokenizer(settings.backbone.name)) if pretrained else self.vocabulary.id(PLACEHOLDER)
@@ -79,20 +94,32 @@ class ModelSpec:
             model = self.family(backbone, settings, self.layout)
             # Each added token starts at the mean embedding plus noise of its own.
             added = embeddings.detach()[self.vocabulary.added_ids] + model.token_noise() * noise
+            store_in(backbone, self.dtype)
             if uses_lora:
                 _add_lora(backbone, settings.backbone.lora)
                 model.added_embeddings = nn.Parameter(added)
             else:
                 embeddings.data[self.vocabulary.added_ids] = added.to(embeddings.dtype)
+        if settings.backbone.quantize:
+            quantize(backbone, backbone.get_output_embeddings(), best_device(settings.cpu))
         model.backbone_checksum = as_downloaded
         if pretrained and uses_lora:
             weights = backbone.named_parameters("backbone")
             model.pretrained_weights = {name for name, weight in weights if not weight.requires_grad}
         return model.eval()
 
-    def _backbone(self, pretrained: bool, dtype: str, revision: str | None) -> Any:
+    def backbone_checksum(self, dtype: str, revision: str | None = None) -> str:
+        """The checksum of the pretrained weights, as a model that has them in this type would record it."""
+        return checksum(self._backbone(True, dtype, revision).parameters())
+
+    def download(self) -> None:
+        """Fetch the pretrained weights into the cache, without reading them."""
+        load_tokenizer(self.settings.backbone.name)
+        self._backbone(True, self.dtype, None, device_map="meta")
+
+    def _backbone(self, pretrained: bool, dtype: str, revision: str | None, **options: Any) -> Any:
         auto_class = self.family.auto_class
-        options = {"dtype": getattr(torch, dtype), "attn_implementation": IMPLEMENTATION}
+        options |= {"dtype": getattr(torch, dtype), "attn_implementation": IMPLEMENTATION}
         config = type(self.config).from_dict(self.config.to_dict())  # a copy, as the library changes it
         if pretrained:
             return load_weights(auto_class, self.settings.backbone.name, config=config, revision=revision, **options)
@@ -113,6 +140,18 @@ class ModelSpec:
 
 
 Blueprint = ModelSpec  # its name in 0.1.0 and 0.2.0, where `Run.load` takes one
+
+
+def backbone_dtype(settings: Settings, auto: str | None = None) -> str:
+    """The type that the backbone's matrices are loaded and kept in."""
+    backbone = settings.backbone
+    if backbone.dtype != "auto":
+        return backbone.dtype
+    if auto is None and backbone.lora.rank:
+        auto = choose_precision(settings.train.precision, best_device(settings.cpu))
+    if auto in HALF_TYPES:
+        return auto
+    return "bfloat16" if backbone.quantize else "float32"  # who quantises has no room for float32
 
 
 def _load_config(name: str, changes: dict[str, Any]) -> Any:
@@ -142,3 +181,4 @@ def _add_lora(backbone: Any, settings: LoraSettings) -> None:
         peft.inject_adapter_in_model(config, backbone)
     except ValueError as error:
         raise UserError(f"backbone.lora.targets: {error}") from error
+    widen(weight for weight in backbone.parameters() if weight.requires_grad)  # the library gives them the layer's type

@@ -32,7 +32,7 @@ from avdialog.errors import UserError
 from avdialog.models.decoder import Decoder
 from avdialog.models.gnn import GAT, GCN, SAGE, GroupedLinear
 from avdialog.models.outputs import Encoded, Losses, Mixed, Nodes, Outputs, take
-from avdialog.runtime.execution import at_least_float32, compute_dtype
+from avdialog.runtime.execution import at_least_float32, compute_dtype, without_autocast
 
 # The layers that give the written-back Z start small. The graphs are not normalised, so at the usual scale Z would
 # swamp the pretrained model's hidden states.
@@ -193,7 +193,7 @@ class StreamProjection(nn.Linear):
         if timed:  # about the size of the projected rows, so that neither drowns the other
             self.time = nn.Parameter(0.7 * torch.randn(self.TIME_FREQUENCIES, table.embedding_dim))
         if self.standardize or timed:
-            self.scale = nn.Buffer(table.weight.detach().std() * getattr(table, "embed_scale", 1))
+            self.scale = nn.Buffer(at_least_float32(table.weight.detach().std()) * getattr(table, "embed_scale", 1))
         if self.standardize:
             self.mean = nn.Buffer(torch.zeros(stream.width))
             self.whitening = nn.Buffer(torch.eye(stream.width))  # P
@@ -300,7 +300,7 @@ class Tracker(nn.Module):
         x = nodes.values
         # A decoder-only model's hidden states reach tens of thousands, and their products would overflow float16.
         in_float16 = compute_dtype(x.device, x.dtype) == torch.float16
-        with torch.autocast(x.device.type, enabled=False) if in_float16 else nullcontext():
+        with without_autocast(x.device) if in_float16 else nullcontext():
             return Mixed(*self.mixer(x, nodes.mask, last))
 
     def write_back(self, hidden: Tensor, batch: Batch, nodes: Nodes, z: Tensor) -> Tensor:
@@ -336,7 +336,7 @@ def knn_graph(x: Tensor, mask: Tensor, neighbours: int) -> Tensor:
     """A0[m, n] = 1 where n is among the nodes most cosine-similar to m, itself included. It is not made symmetric."""
     unit = F.normalize(at_least_float32(x), dim=-1)
     edges = edge_mask(mask)
-    with torch.autocast(x.device.type, enabled=False):  # half precision would make ties of close neighbours
+    with without_autocast(x.device):  # half precision would make ties of close neighbours
         similarity = torch.where(edges, unit @ unit.mT, -torch.inf)
     nearest = similarity.topk(min(neighbours, x.shape[-2]), dim=-1).indices
     return torch.zeros_like(similarity).scatter_(-1, nearest, 1.0) * edges

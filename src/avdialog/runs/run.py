@@ -80,6 +80,11 @@ class Run:
         warn_of_changed_model_code(self)
         return load_model(self, checkpoint, blueprint, float64)
 
+    @property
+    def backbone_dtype(self) -> str:
+        """The type that its backbone had in training."""
+        return self.description.get("backbone_dtype", "float32")
+
     # Checkpoints
 
     @property

@@ -10,11 +10,12 @@ from avdialog.config.settings import Settings
 from avdialog.data.features import Origins
 from avdialog.data.layout import Layout
 from avdialog.errors import UserError, some_of
+from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.checks import warn_of_changed_model_code
-from avdialog.runs.loading import load_model, model_spec
+from avdialog.runs.loading import has_backbone_of, load_model, model_spec
 from avdialog.runs.run import Run
-from avdialog.runs.weights import read_tensors, saved_tensors
+from avdialog.runs.weights import make_room_for_trained, read_tensors, saved_tensors
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +26,16 @@ Matches = dict[int, int]  # the other run's index for each of ours
 
 
 @torch.no_grad()
-def start_from(model: Model, settings: Settings, origins: Origins, other: Run) -> None:
+def start_from(model: Model, spec: ModelSpec, origins: Origins, other: Run) -> None:
     """Copy what the other run has for the same layers, modalities, features and tokens, and list the rest."""
-    _check_backbone(model, settings, other)
+    settings = spec.settings
+    _check_backbone(model, spec, other)
     warn_of_changed_model_code(other)
     ours = model.layout
     theirs = model_spec(other).layout
     sources = _their_tensors(other, settings.train.init_checkpoint)
     model.pretrained_weights -= sources.keys()  # the other run has changed those
+    make_room_for_trained(model, sources)
     _fit_adapters(sources, model, settings, other)
 
     modalities = _name_matches(ours.modalities, theirs.modalities)
@@ -68,9 +71,9 @@ def start_from(model: Model, settings: Settings, origins: Origins, other: Run) -
     log.info("Starting from %s. New weights: %s.", other.folder, ", ".join(new) or "none")
 
 
-def _check_backbone(model: Model, settings: Settings, other: Run) -> None:
+def _check_backbone(model: Model, spec: ModelSpec, other: Run) -> None:
     """Refuse to put the other run's adapters on weights that they were not trained on."""
-    ours = settings.backbone
+    ours = spec.settings.backbone
     theirs = other.settings.backbone
     if bool(ours.lora.rank) != bool(theirs.lora.rank):
         raise _other_backbone(other)
@@ -78,7 +81,7 @@ def _check_backbone(model: Model, settings: Settings, other: Run) -> None:
         return
     recorded = other.description.get("backbone")
     if recorded:
-        same = recorded["checksum"] == model.backbone_checksum
+        same = has_backbone_of(other, spec, model)
     else:  # its backbone was random, or it is from before 0.3.0
         same = ours.pretrained == theirs.pretrained and Path(ours.name).name == Path(theirs.name).name
     if not same:
@@ -114,7 +117,7 @@ def _other_backbone(other: Run) -> UserError:
 def _their_tensors(other: Run, checkpoint: str | None) -> dict[str, Tensor]:
     backbone = other.settings.backbone
     if backbone.lora.rank and not backbone.pretrained:  # before 0.3.0, a random backbone came from the run's seed
-        return saved_tensors(load_model(other, checkpoint))
+        return saved_tensors(load_model(other, checkpoint, float64=other.settings.train.precision == "float64"))
     return read_tensors(other.checkpoint(checkpoint))
 
 

@@ -14,6 +14,7 @@ from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing
 from avdialog.files.formats import stamp
 from avdialog.models.checksum import checksum
+from avdialog.models.frozen import widen
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.checkpoints import is_complete, open_checkpoint, read_progress
 from avdialog.runs.run import Run
@@ -46,6 +47,12 @@ def read_tensors(path: Path, optimizer: bool = False) -> dict[str, Tensor]:
     with open_checkpoint(path, "pt") as (file, _):
         names = [name for name in file.keys() if name.startswith(OPTIMIZER_PREFIX) == optimizer]  # noqa: SIM118
         return {name.removeprefix(OPTIMIZER_PREFIX): file.get_tensor(name) for name in names}
+
+
+def make_room_for_trained(model: Model, tensors: dict[str, Tensor]) -> None:
+    """Put in float32 those frozen weights that a checkpoint has in float32, as a callback had unfrozen them."""
+    trained = {name for name, tensor in tensors.items() if tensor.dtype == torch.float32}
+    widen(weight for name, weight in model.named_parameters() if name in trained)
 
 
 def load_strictly(model: Model, tensors: dict[str, Tensor], origin: Path, may_lack: Set[str] = frozenset()) -> None:

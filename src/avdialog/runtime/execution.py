@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from avdialog.runtime.cpu import fast_kernels
@@ -43,7 +44,16 @@ def computing(device: torch.device, precision: str, cpu_speedups: bool) -> Itera
 
 def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """The type that a matrix product on tensors of `dtype` runs in."""
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else dtype
+    return torch.get_autocast_dtype(device.type) if _is_autocast(device) else dtype
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A context in which products run in their operands' own type."""
+    return torch.autocast(device.type, enabled=False) if _is_autocast(device) else nullcontext()
+
+
+def _is_autocast(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)  # where arithmetic is counted
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -75,15 +85,24 @@ def _weights_to_cast(model: nn.Module, precision: str) -> dict[tuple[nn.Module, 
     for layer in _linear_layers(model, precision):
         for name in ("weight", "bias"):
             weight = getattr(layer, name)
-            # Not `isinstance`, which is true of sharded weights too.
-            if type(weight) is nn.Parameter and weight.dtype != HALF_TYPES[precision]:
+            if (
+                isinstance(weight, nn.Parameter)
+                and not isinstance(weight, DTensor)
+                and weight.dtype != HALF_TYPES[precision]
+            ):
                 weights[layer, name] = weight
     return weights
 
 
+def runs_in(module: nn.Module, precision: str) -> bool:
+    """Whether the module is a linear layer that may be given its weights in this half precision."""
+    by_default = HALF_TYPES if isinstance(module, nn.Linear) else ()
+    return precision in getattr(module, "half_precisions", by_default)
+
+
 def _linear_layers(module: nn.Module, precision: str) -> Iterator[nn.Module]:
     """The linear layers, but not those inside a plugin, which may read or change its weights in ways of its own."""
-    if isinstance(module, nn.Linear) or precision in getattr(module, "half_precisions", ()):
+    if runs_in(module, precision):
         yield module
     elif type(module).__module__.startswith(("avdialog.", "torch.", "transformers.", "peft.")):
         for child in module.children():

@@ -11,8 +11,10 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+
+from avdialog.runtime.execution import HALF_TYPES, runs_in
 
 BUCKET_ELEMENTS = 1 << 26
 
@@ -75,12 +77,34 @@ def copy_from_first_process(weights: Iterable[Tensor]) -> None:
         dist.broadcast(weight.data, 0)
 
 
-def shard(model: nn.Module, layers: Iterable[nn.Module], accelerator: Accelerator) -> None:
-    """Shard with FSDP. Each of `layers` is gathered only while it runs, and the rest for a whole pass."""
+def shard(model: nn.Module, layers: Iterable[nn.Module], accelerator: Accelerator, precision: str) -> None:
+    """Shard with FSDP. Each of `layers` is gathered only while it runs, and the rest for a whole pass.
+
+    The layers are gathered in the training precision. If autocast converted them, the backward pass would keep
+    every layer's copy.
+    """
     # By hand, as accelerate's FSDP plugin falls back on DDP on the CPU, silently.
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
-    for module in [*layers, model]:
-        fully_shard(module, mesh=mesh)
+    policy = MixedPrecisionPolicy()
+    if precision in HALF_TYPES:
+        policy = MixedPrecisionPolicy(HALF_TYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for layer in layers:
+        for module in _computing_in_float32(layer, precision):
+            fully_shard(module, mesh=mesh)
+        fully_shard(layer, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh)
+
+
+def _computing_in_float32(layer: nn.Module, precision: str) -> list[nn.Module]:
+    """The layer's parts, such as its norms, whose weights mixed precision leaves in float32."""
+    if precision not in HALF_TYPES:
+        return []
+    parts = []
+    for module in layer.modules():
+        weight = module._parameters.get("weight")
+        if weight is not None and weight.dtype == torch.float32 and not runs_in(module, precision):
+            parts.append(module)
+    return parts
 
 
 @contextmanager

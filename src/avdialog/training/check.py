@@ -117,7 +117,7 @@ def check(settings: Settings, download: bool = False, measure: bool = True) -> I
             Run(settings.train.init_from).checkpoint(settings.train.init_checkpoint)
         own_callbacks(settings)
         if measure:
-            for fits, text in estimate_run(spec, data, weights):
+            for fits, text in estimate_run(spec, data):
                 yield Finding("ok" if fits else "note", text)
     no_meteor = why_unavailable()
     if no_meteor:
@@ -134,9 +134,10 @@ def _noting(findings: list[Finding], level: Level = "problem") -> Iterator[None]
 
 
 def _download(spec: ModelSpec) -> None:
-    spec.build()
+    if spec.settings.backbone.pretrained:
+        spec.download()
     for name in spec.settings.extract:
-        Extraction(spec.settings.extractors, torch.device("cpu")).load(name)
+        Extraction(spec.settings.extractors, torch.device("meta")).load(name)
 
 
 def _describe(dataset: DialogDataset, settings: Settings, trained_on: set[str]) -> Iterator[Finding]:

@@ -21,6 +21,7 @@ from avdialog.runs.run import Run
 from avdialog.tasks.base import names_a_video
 from avdialog.tasks.own_metrics import own_metrics
 from avdialog.tasks.splits import held_out_videos
+from avdialog.training.freezing import check_frozen_weights
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,7 @@ class TrainingSources:
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
         check_no_shared_features(source.features for source in [*self.training, *self.validation.values()])
         self._check_selection()
+        check_frozen_weights(settings)
 
     def open(self, layout: Layout, store: Callable[[Source, Vocabulary], Store] = Source.store) -> TrainingData:
         """Lay out the examples, from stores that are preprocessed first if need be."""

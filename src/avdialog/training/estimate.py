@@ -1,4 +1,4 @@
-"""How much memory and time a run will take, from a few steps with random weights on this device."""
+"""How much memory a run will take, by counting, and how much time, from a few steps with random weights."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,20 +6,22 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from accelerate import Accelerator
 
 from avdialog.config.load import change_settings
 from avdialog.data.arrays import row_indices
-from avdialog.data.batch import Example
 from avdialog.data.sampler import StepSampler
+from avdialog.errors import first_line
 from avdialog.models.build import ModelSpec
 from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.devices import free_memory, start_accelerator, synchronize
+from avdialog.runtime.execution import choose_precision
+from avdialog.training.counting import UNCOMPILED, peak_bytes, without_weights
 from avdialog.training.data import TrainingData
 from avdialog.training.setup import check_losses
-from avdialog.training.step import Trainer
+from avdialog.training.step import Trainer, fits_batch
 
-USABLE_SHARE = 0.8  # of the free memory; the rest is for temporaries and fragmentation
+USABLE_SHARE = 0.9  # of the free memory; the rest is for workspaces and fragmentation
 
 
 class WeightCounts(NamedTuple):
@@ -30,6 +32,20 @@ class WeightCounts(NamedTuple):
     saved: int  # in a checkpoint
 
 
+class Memory(NamedTuple):
+    """The bytes of a step, as a straight line through one batch size's."""
+
+    size: int
+    peak: int
+    per_example: int
+
+    def of(self, size: int) -> int:
+        return self.peak + (size - self.size) * self.per_example
+
+    def largest_batch(self, available: float) -> int:
+        return max(0, self.size + int((available - self.peak) // self.per_example))
+
+
 class Estimate(NamedTuple):
     """A sentence on memory or time."""
 
@@ -38,48 +54,44 @@ class Estimate(NamedTuple):
 
 
 def count_weights(spec: ModelSpec) -> WeightCounts:
-    with torch.device("meta"):
-        weights = list(spec.build(pretrained=False).parameters())
+    weights = list(without_weights(spec.unquantised()).parameters())
     total = sum(weight.numel() for weight in weights)
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     return WeightCounts(total, trained, trained if spec.settings.backbone.pretrained else total)
 
 
-def estimate_run(spec: ModelSpec, data: TrainingData, weights: WeightCounts) -> Iterator[Estimate]:
+def estimate_run(spec: ModelSpec, data: TrainingData) -> Iterator[Estimate]:
     """A step's memory and the batch that fits, and then the run's time."""
     settings = spec.settings
     accelerator = start_accelerator(settings.cpu)
     device = accelerator.device
-    free = free_memory(device)
-    # Each weight that trains also has a gradient, two moments, and a half-precision copy with its gradient.
-    fixed = 4 * weights.total + 16 * weights.trained
-    if fixed > free:
-        needs = f"The weights and optimiser need {as_size(fixed)}"
-        yield Estimate(False, f"{needs}, and this {device.type} has {as_size(free)} free.")
-        return
+    sampler = StepSampler(data.training, settings)
+    size = sampler.largest_share if fits_batch(settings.train, device) else sampler.batch_size
+    try:
+        memory = _count_memory(spec, data, accelerator, size)
+    except RuntimeError as error:  # a plugin's shapes may depend on values
+        yield Estimate(False, f"Memory cannot be counted for this model: {first_line(error)}")
+        size = sampler.batch_size
+    else:
+        free = free_memory(device)
+        fitting = memory.largest_batch(USABLE_SHARE * free)
+        if fits_batch(settings.train, device):
+            size = max(1, min(size, fitting))
+        precision = choose_precision(settings.train.precision, device)
+        yield Estimate(
+            size <= fitting,
+            f"Memory: about {as_size(memory.of(size))} for a batch of {size}, of the longest examples and in "
+            f"{precision}. This {device.type} has {as_size(free)} free, which fits a batch of about {fitting:,}.",
+        )
+        if not fitting:
+            return
+        size = min(size, fitting)
+        if device.type == "cpu":  # a large model's time grows with the batch there, so a part of one tells it
+            size = min(size, max(4, 10**9 // memory.per_example))
 
     model = spec.build(pretrained=False)
     check_losses(model, data, settings)
-    sampler = StepSampler(data.training, settings)
-    uncompiled = change_settings(settings, ["train.compile=false", "train.cuda_graphs=false"])
-    trainer = Trainer(model, uncompiled, sampler, accelerator)
-
-    per_example = _bytes_per_example(trainer, data)
-    fitting = int(USABLE_SHARE * (free - fixed) / per_example)
-    if trainer.fits_batch:
-        sampler.batch_size = max(1, min(sampler.batch_size, fitting))
-    yield Estimate(
-        sampler.batch_size <= fitting,
-        f"Memory: about {as_size(fixed + sampler.batch_size * per_example)} for a batch of {sampler.batch_size}, "
-        f"of the longest examples and in {trainer.precision}. "
-        f"This {device.type} has {as_size(free)} free, which fits a batch of about {fitting:,}.",
-    )
-    if not fitting:
-        return
-
-    size = min(sampler.batch_size, fitting)
-    if device.type == "cpu":  # a large model's time grows with the batch there, so a part of one tells it
-        size = min(size, max(4, 10**9 // per_example))
+    trainer = Trainer(model, change_settings(settings, UNCOMPILED), sampler, accelerator)
     seconds = _seconds_per_step(trainer, size)
     yield Estimate(
         True,
@@ -89,26 +101,14 @@ def estimate_run(spec: ModelSpec, data: TrainingData, weights: WeightCounts) -> 
     )
 
 
-def _bytes_per_example(trainer: Trainer, data: TrainingData) -> int:
-    """What one more of the longest example adds to a batch."""
+def _count_memory(spec: ModelSpec, data: TrainingData, accelerator: Accelerator, size: int) -> Memory:
+    """A step's memory, from counts at this batch size and at another."""
     candidates = [dataset.example(int(dataset.lengths.argmax())) for dataset in data.training]
     longest = max(candidates, key=lambda example: len(example.ids))
-    return max(1, _activation_bytes(trainer, [longest, longest]) - _activation_bytes(trainer, [longest]))
-
-
-def _activation_bytes(trainer: Trainer, examples: list[Example]) -> int:
-    """The bytes that a forward pass keeps for the backward pass."""
-    sizes = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    batch = trainer.model.layout.collate(examples, training=True).to(trainer.device)
-    trainer.model.train()
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), trainer.computing():
-        trainer.model(batch)
-    return sum(sizes.values())
+    other = 1 if size > 1 else 2
+    sampler = StepSampler(data.training, spec.settings)
+    peak, other_peak = peak_bytes(spec, sampler, accelerator, longest, [size, other])
+    return Memory(size, peak, per_example=max(1, (peak - other_peak) // (size - other)))
 
 
 def _seconds_per_step(trainer: Trainer, batch_size: int) -> float:

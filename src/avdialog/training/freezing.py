@@ -1,18 +1,44 @@
 """Which weights train: those that `train.freeze` holds still, and what callbacks change about that."""
 
+import math
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from avdialog.config.settings import TrainSettings
+from avdialog.config.settings import Settings, TrainSettings
 from avdialog.errors import UserError, some_of, suggestion
+from avdialog.models.frozen import widen
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.weights import saved_tensors
+from avdialog.runtime.execution import HALF_TYPES
 from avdialog.runtime.parallel import sum_on_host
 
 _INTEGER_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}  # by a value's bytes
+_MOST_AT_ONCE = 1 << 24
+
+
+def check_frozen_weights(settings: Settings) -> None:
+    """Refuse a way to keep the backbone small that training cannot follow."""
+    backbone = settings.backbone
+    if not backbone.lora.rank and (backbone.quantize or backbone.dtype in HALF_TYPES):
+        raise UserError(
+            "backbone.dtype and backbone.quantize are for frozen weights, and without backbone.lora.rank the backbone "
+            "trains. To compute in half precision, set train.precision."
+        )
+    if backbone.quantize and settings.train.parallel == "fsdp":
+        raise UserError("A quantised backbone cannot be sharded. Set train.parallel=ddp.")
+    if backbone.quantize and settings.train.precision == "float64":
+        raise UserError("A quantised backbone cannot compute in float64.")
+
+
+def widen_unfrozen(model: Model, sharded: bool) -> None:
+    """Put in float32 the weights of a LoRA run's backbone that a callback has unfrozen."""
+    small = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype in HALF_TYPES.values()]
+    if small and sharded:
+        raise UserError("To unfreeze weights of a sharded LoRA run, set backbone.dtype=float32.")
+    widen(small)
 
 
 def freeze(model: Model, settings: TrainSettings) -> list[str]:
@@ -95,9 +121,16 @@ def _bit_sums(weight: Tensor) -> Tensor:
     values = weight.detach()
     if isinstance(values, DTensor):
         values = values.to_local()
+    if values.dtype == torch.uint8:  # NF4's come as one long column
+        values = values.view(-1, math.gcd(values.numel(), 4096))
     matrix = torch.atleast_2d(values).flatten(1).contiguous()
     bits = matrix.view(_INTEGER_TYPES[values.element_size()])
     # In a sum that wraps around, halving or negating every value would cancel out.
-    rows = bits.sum(1, dtype=torch.int64)
-    columns = bits.sum(0, dtype=torch.int64)
-    return torch.cat([rows, columns])
+    rows = []
+    columns = bits.new_zeros(bits.shape[1], dtype=torch.int64)
+    for part in bits.split(
+        1 + _MOST_AT_ONCE // max(1, bits.shape[1])
+    ):  # as a sum first copies its values into 8 bytes each
+        rows.append(part.sum(1, dtype=torch.int64))
+        columns += part.sum(0, dtype=torch.int64)
+    return torch.cat([*rows, columns])

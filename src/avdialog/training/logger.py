@@ -3,14 +3,17 @@
 import logging
 import time
 
+from avdialog.errors import first_line
 from avdialog.files.atomic import append_lines, write_lines
 from avdialog.progress import progress_bar
+from avdialog.runs.loading import model_spec
 from avdialog.runs.run import read_metrics
 from avdialog.runtime.devices import peak_flops, peak_memory
 from avdialog.runtime.execution import HALF_TYPES
 from avdialog.training.callbacks import Callback
+from avdialog.training.counting import flops_per_example
 from avdialog.training.state import NotFiniteError, TrainingState, read_back
-from avdialog.training.step import Metrics, Trainer
+from avdialog.training.step import Metrics
 from avdialog.training.wandb_log import WandbLog
 
 log = logging.getLogger(__name__)
@@ -35,7 +38,7 @@ class Logger(Callback):
         self.path = state.run.folder / "metrics.jsonl"
         self.pending: list[tuple[int, Metrics]] = []
         self.speed: dict[str, float] = {}
-        self.peak_rate = _examples_per_second_at_peak(trainer)
+        self.peak_rate = _examples_per_second_at_peak(state)
         self.wandb = WandbLog(self.path)
         if state.is_main_process:
             self._drop_repeated_steps(state)
@@ -117,9 +120,15 @@ class Logger(Callback):
             self.wandb.log(record)
 
 
-def _examples_per_second_at_peak(trainer: Trainer) -> float | None:
+def _examples_per_second_at_peak(state: TrainingState) -> float | None:
     """The speed if the devices did nothing but arithmetic. It is known for some GPUs, in half precision."""
+    trainer = state.trainer
     flops = peak_flops(trainer.device) if trainer.precision in HALF_TYPES else None
     if not flops:
         return None
-    return flops * trainer.accelerator.num_processes / trainer.flops_per_example()
+    try:
+        per_example = flops_per_example(model_spec(state.run, trainer.settings), trainer.sampler)
+    except RuntimeError as error:  # a plugin's shapes may depend on values
+        log.info("MFU is not shown, as the model's arithmetic cannot be counted: %s", first_line(error))
+        return None
+    return flops * trainer.accelerator.num_processes / per_example

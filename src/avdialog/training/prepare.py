@@ -18,14 +18,16 @@ from avdialog.runtime.parallel import copy_from_first_process, shard
 Context = Callable[[], AbstractContextManager[None]]
 
 
-def prepare_model(model: Model, settings: TrainSettings, accelerator: Accelerator, computing: Context) -> None:
+def prepare_model(
+    model: Model, settings: TrainSettings, accelerator: Accelerator, precision: str, computing: Context
+) -> None:
     """Put the model on its devices, as the settings ask. `computing` is the context of its forward passes."""
     if settings.checkpoint_activations:
         _checkpoint_activations(model, None if settings.compile else computing)
     if settings.compile:
         _compile(model, settings.cuda_graphs)
     if is_sharded(settings, accelerator):
-        _shard(model, accelerator)
+        _shard(model, accelerator, precision)
     else:
         model.to(accelerator.device)
         weights = model.named_parameters()
@@ -59,12 +61,12 @@ def _compile(model: Model, cuda_graphs: bool) -> None:
     compile_methods(methods, cuda_graphs)
 
 
-def _shard(model: Model, accelerator: Accelerator) -> None:
+def _shard(model: Model, accelerator: Accelerator, precision: str) -> None:
     # Tracking calls the projections of the layer before the mixer by themselves, so those stay gathered.
     # So does the first layer, which in T5 holds the position bias of all.
     gathered = {model.layers[0]}
     gathered |= {model.layers[index - 1] for index in model.mixed_layers if index > 0}
-    shard(model, [layer for layer in _backbone_layers(model) if layer not in gathered], accelerator)
+    shard(model, [layer for layer in _backbone_layers(model) if layer not in gathered], accelerator, precision)
 
 
 @contextmanager

@@ -79,7 +79,7 @@ def new_model(spec: ModelSpec, data: TrainingData) -> Model:
         model.double()
     if settings.train.init_from:
         parent = Run(settings.train.init_from)
-        start_from(model, settings, data.origins, parent)
+        start_from(model, spec, data.origins, parent)
         _warn_of_changed_backbone(spec, parent)
     return model
 
@@ -120,6 +120,7 @@ def record_new_run(folder: Path, spec: ModelSpec, model: Model, data: TrainingDa
     facts = {
         "saw_captions": data.has_captions,
         "origins": data.origins,
+        "backbone_dtype": spec.dtype,
         "total_steps": progress.total_steps,
         "data": {"plan": progress.plan, "validation": progress.validation},
         "code": {setting: [code_fingerprint(path)] for setting, path in settings.named_code().items()},

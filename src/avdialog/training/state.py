@@ -14,6 +14,7 @@ from avdialog.inference.generator import Generator
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.run import Run
 from avdialog.runs.weights import OPTIMIZER_PREFIX, read_tensors, saved_tensors, write_checkpoint
+from avdialog.runtime.execution import HALF_TYPES
 from avdialog.runtime.parallel import full_tensor
 from avdialog.training.attributes import from_json, public_attributes, to_json
 from avdialog.training.freezing import WeightChanges
@@ -104,6 +105,8 @@ class TrainingState:
         if settings.decode.method == "choose":
             closed_set = self.run.answers_of(dataset.settings).get("closed_set") or []
         decode = settings.decode.model_copy(update={"method": "choose" if closed_set else "beam"})
+        if self.trainer.sharded and self.trainer.precision in HALF_TYPES:  # its layers are gathered so
+            decode = decode.model_copy(update={"precision": self.trainer.precision})
         return Generator(self.model, settings.model_copy(update={"decode": decode}), closed_set)
 
     # Saving

@@ -1,5 +1,6 @@
 """One optimiser step, the same on one process or many. Nothing in it waits for the device."""
 
+import gc
 import logging
 import math
 from collections.abc import Iterator
@@ -11,10 +12,8 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.utils.flop_counter import FlopCounterMode
 
-from avdialog.config.settings import Settings, UnsetBatchSize
-from avdialog.data.arrays import row_indices
+from avdialog.config.settings import Settings, TrainSettings, UnsetBatchSize
 from avdialog.data.batch import Batch
 from avdialog.data.sampler import StepSampler
 from avdialog.inference.generator import inference
@@ -23,7 +22,7 @@ from avdialog.models.outputs import Losses
 from avdialog.runtime.devices import is_out_of_memory
 from avdialog.runtime.execution import cast_once, choose_precision, computing
 from avdialog.runtime.parallel import full_tensor, gathered, sum_gradients, sum_on_host, sum_over_processes
-from avdialog.training.freezing import freeze
+from avdialog.training.freezing import freeze, widen_unfrozen
 from avdialog.training.objectives import Counts, objective_class
 from avdialog.training.optimizer import make_optimizer, make_schedule, parameter_groups
 from avdialog.training.prepare import is_sharded, prepare_model
@@ -33,6 +32,12 @@ log = logging.getLogger(__name__)
 Metrics = dict[str, Any]  # numbers, or tensors of one number that are still on the device
 
 _DROPOUT = 3  # its entry in a step's seed; the sampler's uses have 0 to 2
+
+
+def fits_batch(settings: TrainSettings, device: torch.device) -> bool:
+    """Whether the settings leave the batch size to the device."""
+    size = settings.batch_size
+    return size == "auto" or (isinstance(size, UnsetBatchSize) and device.type == "cuda")
 
 
 class Trainer:
@@ -52,7 +57,7 @@ class Trainer:
         if self.precision == "float64":
             model.double()
         self.frozen_at_first = freeze(model, settings.train)
-        prepare_model(model, settings.train, accelerator, self.computing)
+        prepare_model(model, settings.train, accelerator, self.precision, self.computing)
         self.objective = objective_class(settings)(model, settings, sampler)
         self.optimizer = make_optimizer(model, settings.optim)
         self.schedule = make_schedule(self.optimizer, settings.optim, len(sampler))
@@ -61,10 +66,8 @@ class Trainer:
     @property
     def fits_batch(self) -> bool:
         """Whether a batch is as large as fits in memory: the whole step at first, and halved whenever that fails."""
-        if self.sharded:  # every batch is a meeting of all processes, so one of them cannot start over by itself
-            return False
-        size = self.settings.train.batch_size
-        return size == "auto" or (isinstance(size, UnsetBatchSize) and self.device.type == "cuda")
+        # When sharded, every batch is a meeting of all processes, so one of them cannot start over by itself.
+        return not self.sharded and fits_batch(self.settings.train, self.device)
 
     @property
     def cpu_speedups(self) -> bool:
@@ -100,6 +103,10 @@ class Trainer:
 
     def _halve_batch(self, too_large: int) -> None:
         self.sampler.batch_size = math.ceil(too_large / 2)
+        # What the failed pass left behind lies in blocks of the wrong sizes, among which the next would fail too.
+        self.optimizer.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
         log.info("A batch of %d does not fit in memory, so batches of %d follow.", too_large, self.sampler.batch_size)
         if self.settings.code_that_sees_batches():
             log.warning("Code that compares a batch's examples now sees fewer. To keep them, set train.batch_size.")
@@ -113,6 +120,7 @@ class Trainer:
         self.model.train()
         self.model.step = step
         self.optimizer.zero_grad()
+        widen_unfrozen(self.model, self.sharded)
         if train.cuda_graphs and len(batches) > 1:  # a graph's own gradients last only until its next run
             for weight in self.model.parameters():
                 weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
@@ -168,19 +176,6 @@ class Trainer:
         unfrozen = [(name, weight) for name, weight in weights.items() if id(weight) not in known]
         for group in parameter_groups(unfrozen, self.settings.optim):
             self.optimizer.add_param_group(group)
-
-    def flops_per_example(self) -> float:
-        """The arithmetic of one example's forward and backward pass, without padding: a mean over a few."""
-        examples = self.sampler.examples(0)
-        batches = [self.model.layout.collate([examples[index]]) for index in row_indices(len(examples), 4)]
-        self.model.eval()  # so that a plugin with running statistics is left as it is
-        with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
-            for batch in batches:
-                with self.computing():
-                    losses = self.model(batch.to(self.device)).losses
-                total_loss(losses, {}).sum().backward()
-        self.model.zero_grad()
-        return counter.get_total_flops() / len(batches)
 
     @contextmanager
     def evaluating(self, decoding: bool = False) -> Iterator[Model]:

@@ -6,7 +6,7 @@ from typing import Any
 from avdialog.config.hocon import Layer
 from avdialog.config.load import resolve
 from avdialog.config.settings import Settings
-from avdialog.dialog.answer import Answer, Listener
+from avdialog.dialog.answer import Answer, Listener, TextListener
 from avdialog.dialog.question import Question
 from avdialog.inference.answerers.base import Answerer, ModelChoice, pretrained_identity
 from avdialog.inference.generator import Generator
@@ -33,9 +33,9 @@ class BackboneAnswerer(Answerer):
 
     def load(self) -> None:
         self.reader.load()
-        spec = ModelSpec(self.as_backbone)
+        spec = ModelSpec(self.as_backbone, auto_dtype=self.settings.decode.precision)
         spec.layout.max_caption_tokens = self.settings.input.max_length
-        model = spec.build(dtype=self.settings.decode.precision).to(best_device(self.settings.cpu))
+        model = spec.build().to(best_device(self.settings.cpu))
         answers = answers_to_decode_with(self.settings, self.identity.defaults.dataset)
         self.generator = Generator(model, self.as_backbone, answers)
 
@@ -49,6 +49,10 @@ class BackboneAnswerer(Answerer):
             if listener:
                 listener(dict(enumerate(made, start)))
         return answers
+
+    def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
+        (answer,) = self.generator.answer([question], on_text=on_text)
+        return answer
 
 
 def _as_backbone(choice: ModelChoice) -> Settings:

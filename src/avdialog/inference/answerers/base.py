@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from avdialog.config.load import load_settings
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings
-from avdialog.dialog.answer import Answer, Listener
+from avdialog.dialog.answer import Answer, Listener, TextListener
 from avdialog.dialog.media import Media
 from avdialog.dialog.question import Question
 from avdialog.dialog.trace import Trace
@@ -82,6 +82,11 @@ class Answerer(ABC):
         """One answer for each question. `listener` is called with them, by index, as they are made."""
 
     # A kind of model may offer more.
+
+    def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
+        """One answer, whose text is given to `on_text` as it grows, if this kind of model can tell."""
+        (answer,) = self.answer([question])
+        return answer
 
     def caveats(self, asked: QuestionSet) -> list[str]:
         """What the signature of these questions' scores must say."""

@@ -84,7 +84,7 @@ class HearingAnswerer(LibraryAnswerer):
         return len(media.sound(self.rate)) > self.most_seconds * self.rate
 
     def _load_model(self) -> Any:
-        return load_weights(AutoModelForMultimodalLM, self.choice.name, dtype=self.settings.decode.precision)
+        return load_weights(AutoModelForMultimodalLM, self.choice.name, dtype=self.dtype)
 
     def _sounds(self, media: Media) -> list[np.ndarray]:
         sound = media.sound(self.rate)

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature
+from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature, TextStreamer
 
-from avdialog.dialog.answer import Answer, Listener
+from avdialog.dialog.answer import Answer, Listener, TextListener
 from avdialog.dialog.media import Media
 from avdialog.dialog.messages import Message, Part, messages
 from avdialog.dialog.question import Question
@@ -23,6 +23,8 @@ from avdialog.extract.encoders import takes
 from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.inference.answerers.base import Answerer, ModelChoice, pretrained_identity
 from avdialog.inference.readers.files import FileReader
+from avdialog.models.build import backbone_dtype
+from avdialog.models.frozen import quantize
 from avdialog.runtime.devices import best_device
 
 _VISION_PACKAGES = ("torchvision", "timm")  # some models need them, and avdialog installs neither
@@ -40,6 +42,7 @@ class LibraryAnswerer(Answerer):
         if method != "beam":
             raise UserError(f"A pretrained model answers by beam search, not decode.method = {method}.")
         self.identity = pretrained_identity(choice)
+        self.dtype = backbone_dtype(self.settings, auto=self.settings.decode.precision)  # it computes in that too
         self.reader: FileReader = FileReader(self.settings, choice.videos, self.can_hear)
         self._encoded: tuple[int, Any] | None = None  # the latest frames' checksum, and their encoding
 
@@ -62,7 +65,10 @@ class LibraryAnswerer(Answerer):
         self._inside_markers = _inside_markers(self.processor.tokenizer)
         with _naming_missing_packages(self.choice.name):
             model = self._load_model()
-        self.model = model.to(best_device(self.settings.cpu))
+        device = best_device(self.settings.cpu)
+        if self.settings.backbone.quantize:  # the language model alone, as towers cast their input to a weight's type
+            quantize(model.get_decoder(), model.get_output_embeddings(), device)
+        self.model = model.to(device)
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         answers = []
@@ -71,6 +77,11 @@ class LibraryAnswerer(Answerer):
             if listener:
                 listener({index: answers[-1]})
         return answers
+
+    def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
+        if self.settings.decode.beams > 1:  # the library cannot stream a beam search
+            return self._generate(question)
+        return self._generate(question, streamer=_Streamer(self.processor.tokenizer, on_text))
 
     def prompt(self, question: Question, frames: int, sounds: int = 0) -> str:
         """The conversation in the model's chat template, with places for so many frames and pieces of sound."""
@@ -86,7 +97,7 @@ class LibraryAnswerer(Answerer):
     # A model that hears changes some of the next four methods.
 
     def _load_model(self) -> Any:
-        return load_weights(AutoModelForImageTextToText, self.choice.name, dtype=self.settings.decode.precision)
+        return load_weights(AutoModelForImageTextToText, self.choice.name, dtype=self.dtype)
 
     def _sounds(self, media: Media) -> list[np.ndarray]:
         """The pieces of sound that the model is given."""
@@ -124,7 +135,7 @@ class LibraryAnswerer(Answerer):
         return message._replace(parts=[*others, Part("caption", tokenizer.convert_tokens_to_string(tokens))])
 
     @torch.no_grad()
-    def _generate(self, question: Question) -> Answer:
+    def _generate(self, question: Question, **options: Any) -> Answer:
         decode = self.settings.decode
         frames = [np.array(frame) for frame in question.media.frames(self.settings.pretrained.frames)]
         sounds = self._sounds(question.media)
@@ -136,6 +147,7 @@ class LibraryAnswerer(Answerer):
             num_beams=decode.beams,
             min_new_tokens=decode.min_length,
             max_new_tokens=decode.max_length,
+            **options,
         )
         prompt_length = 0 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
         new = ids[0, prompt_length:].tolist()
@@ -152,6 +164,19 @@ class LibraryAnswerer(Answerer):
             self._encoded = checksum, encode(**pixels, return_dict=True)
         others = {key: inputs[key] for key in inputs if not key.startswith("pixel_")}
         return others | {"mm_encoder_outputs": {"image": self._encoded[1]}}
+
+
+class _Streamer(TextStreamer):
+    """Gives a listener the whole text so far, whenever a word is complete."""
+
+    def __init__(self, tokenizer: Any, on_text: TextListener) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.on_text = on_text
+        self.text = ""
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.text += text
+        self.on_text(self.text.strip())
 
 
 def _inside_markers(tokenizer: Any) -> re.Pattern[str]:

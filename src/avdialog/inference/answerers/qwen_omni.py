@@ -26,8 +26,7 @@ class QwenOmniAnswerer(HearingAnswerer):
     def _load_model(self) -> Any:
         """The thinker, which writes the text. The talker would only speak it."""
         config = getattr(self.choice.config, "thinker_config", self.choice.config)
-        precision = self.settings.decode.precision
-        thinker = load_weights(AutoModelForMultimodalLM, self.choice.name, config=config, dtype=precision)
+        thinker = load_weights(AutoModelForMultimodalLM, self.choice.name, config=config, dtype=self.dtype)
         # The published settings name no end token for the thinker alone, so it would never stop.
         thinker.generation_config.eos_token_id = self.processor.tokenizer.eos_token_id
         thinker.generation_config.pad_token_id = self.processor.tokenizer.pad_token_id

@@ -7,7 +7,7 @@ from accelerate import Accelerator
 
 from avdialog.config.code import code_fingerprint
 from avdialog.config.settings import Settings
-from avdialog.dialog.answer import Answer, Listener
+from avdialog.dialog.answer import Answer, Listener, TextListener
 from avdialog.dialog.question import Question
 from avdialog.dialog.trace import Trace
 from avdialog.errors import UserError, some_of
@@ -72,6 +72,10 @@ class RunAnswerer(Answerer):
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         return self.generator.answer(questions, listener)
+
+    def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
+        (answer,) = self.generator.answer([question], on_text=on_text)
+        return answer
 
     def caveats(self, asked: QuestionSet) -> list[str]:
         assert asked.dataset is not None

@@ -105,8 +105,7 @@ class StreamReader(Reader):
 
     def _extract(self, path: Path) -> tuple[list[Stream], str | None]:
         """Each stream of a video file, and its transcript if the run reads one."""
-        file = VideoFile(path)
-        made = {name: self.extraction.extract(name, file) for name in self.extraction.settings}
+        made = self.extraction.extract_streams(list(self.extraction.settings), VideoFile(path))
         streams = []
         for name, stream in self.settings.streams.items():
             rows, record = made.get(name, (np.empty(0), None))
@@ -192,7 +191,9 @@ def _extractor(run: Run, settings: Settings, name: str) -> ExtractorSettings:
     for key, value in overridden.items():
         if Path(str(value)).name != Path(str(origin[key])).name:
             raise UserError(
-                f"{run.folder} was trained on {describe_origin(origin)}. Of extract.{name}, only batch_size "
-                "can change, and the folder that holds a model of that name."
+                f"{run.folder} was trained on {describe_origin(origin)}. Of extract.{name}, only batch_size and "
+                "precision can change, and the folder that holds a model of that name."
             )
-    return ExtractorSettings(**origin | overridden, **named.model_dump(include={"batch_size", "speech_detector"}))
+    return ExtractorSettings(
+        **origin | overridden, **named.model_dump(include={"batch_size", "precision", "speech_detector"})
+    )

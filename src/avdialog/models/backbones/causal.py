@@ -184,26 +184,19 @@ class CausalModel(Model):
         if batch.packed:
             everywhere = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
             mask = _causal_mask(batch.positions, everywhere, embeddings.dtype)
-        rotary = self.text_model.rotary_emb(embeddings, batch.positions if batch.rotary is None else batch.rotary)
+        rotary = self._rotary(embeddings, batch)
         arguments = {"attention_mask": mask, "position_ids": batch.positions, "position_embeddings": rotary}
         return embeddings, arguments | {"cache": cache}
 
     @torch.no_grad()
     def attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], rows: Tensor, queries: Tensor) -> Tensor:
-        module = layer.self_attn
         normed = layer.input_layernorm(hidden)
         cos, sin = arguments["position_embeddings"]
-
-        def heads(kind: str, where: Any) -> Tensor:
-            """The queries (`q`) or keys (`k`) at some positions, [rows, heads, positions, d], as the layer has them."""
-            projected = getattr(module, f"{kind}_proj")(normed[where]).unflatten(-1, (-1, module.head_dim))
-            projected = getattr(module, f"{kind}_norm", nn.Identity())(projected).transpose(1, 2)  # Qwen3 has norms
-            return apply_rotary_pos_emb(projected, projected[:, :0], cos[where], sin[where])[0]
-
+        at_queries = rows[:, None], queries
+        query = _heads(layer, "q", normed[at_queries], cos[at_queries], sin[at_queries])
+        key = _heads(layer, "k", normed, cos, sin)[rows]
         mask = _causal_mask(arguments["position_ids"][rows], queries, hidden.dtype)
-        query = heads("q", (rows[:, None], queries))
-        key = heads("k", slice(None))[rows]
-        return attention_probabilities(query, key, mask, module.scaling)
+        return attention_probabilities(query, key, mask, layer.self_attn.scaling)
 
     def answer_attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], batch: Batch) -> list[Tensor]:
         everywhere = torch.arange(hidden.shape[1], device=self.device).expand(len(batch), -1)
@@ -213,8 +206,44 @@ class CausalModel(Model):
         encoded = self.encode(batch, trace=trace)
         return self.text_model.norm(encoded.hidden), encoded
 
-    def start(self, batch: Batch) -> Decoder:
-        return CausalDecoder(self, batch)
+    def start(self, batch: Batch) -> "CausalDecoder":
+        cache = DynamicCache()
+        hidden = self.encode(batch, with_losses=False, cache=cache).hidden
+        return CausalDecoder(self, batch, self.text_model.norm(hidden), cache, batch.mask)
+
+    def read_on(self, batch: Batch, cache: Any, visible: Tensor, trace: bool = False) -> tuple[Tensor, list[Tensor]]:
+        """Run text that follows the positions in the cache that are `visible` [E, keys]. The mixer is done by then.
+
+        It gives the last hidden states, and if traced, each layer's attention [E, L, keys + L].
+        """
+        examples, length = batch.ids.shape
+        earlier = visible[:, None].expand(-1, length, -1)
+        causal = visible.new_ones(length, length).tril().expand(examples, -1, -1)
+        mask = additive_mask(torch.cat([earlier, causal], -1)[:, None], self.text_model.norm.weight.dtype)
+        output = self.text_model(
+            batch.ids, mask, batch.positions, cache=cache, use_cache=True, output_hidden_states=trace
+        )
+        if not trace:
+            return output.last_hidden_state, []
+
+        attention = []
+        cos, sin = self._rotary(output.last_hidden_state, batch)
+        layers: Any = self.layers
+        for layer, layer_input, cached in zip(layers, output.hidden_states, cache.layers, strict=False):
+            query = _heads(layer, "q", layer.input_layernorm(layer_input), cos, sin)
+            attention.append(attention_probabilities(query, cached.keys, mask, layer.self_attn.scaling))
+        return output.last_hidden_state, attention
+
+    def _rotary(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.text_model.rotary_emb(hidden, batch.positions if batch.rotary is None else batch.rotary)
+
+
+def _heads(layer: Any, kind: str, normed: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The queries (`q`) or keys (`k`) [rows, heads, positions, d] of a layer's normed input, as the layer has them."""
+    module = layer.self_attn
+    projected = getattr(module, f"{kind}_proj")(normed).unflatten(-1, (-1, module.head_dim))
+    projected = getattr(module, f"{kind}_norm", nn.Identity())(projected).transpose(1, 2)  # Qwen3 has norms
+    return apply_rotary_pos_emb(projected, projected[:, :0], cos, sin)[0]
 
 
 def _causal_mask(positions: Tensor, queries: Tensor, dtype: torch.dtype) -> Tensor:
@@ -225,22 +254,20 @@ def _causal_mask(positions: Tensor, queries: Tensor, dtype: torch.dtype) -> Tens
 
 
 class CausalDecoder(Decoder):
-    """The whole model over the prompt, whose keys start the cache."""
+    """The whole model after the prompt, whose keys start the cache."""
 
-    def __init__(self, model: CausalModel, batch: Batch) -> None:
-        super().__init__(DynamicCache(), batch.mask)
+    def __init__(self, model: CausalModel, batch: Batch, states: Tensor, cache: Any, visible: Tensor) -> None:
+        """`batch` is the prompts, or their ends. It has been run into the cache, and gave the last hidden `states`."""
+        super().__init__(cache, visible)
         self.model = model
-        lengths = batch.mask.sum(1, keepdim=True)
-        self.first_positions = lengths
-        if batch.rotary is not None:  # a video's tokens share positions, so the answer starts before the length
-            self.first_positions = batch.rotary[0].gather(1, lengths - 1) + 1
-        hidden = model.encode(batch, with_losses=False, cache=self.cache).hidden
-        last = hidden.take_along_dim(lengths[..., None] - 1, 1)
-        self.log_probs = model.logits(model.text_model.norm(last)).log_softmax(-1)
+        last = batch.mask.sum(1, keepdim=True) - 1
+        positions = batch.positions if batch.rotary is None else batch.rotary[0]  # a video's tokens may share some
+        self.first_positions = positions.gather(1, last) + 1
+        self.log_probs = model.logits(states.take_along_dim(last[..., None], 1)).log_softmax(-1)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.model.backbone.dtype
+        return self.log_probs.dtype
 
     def keep(self, examples: Tensor) -> None:
         super().keep(examples)

@@ -16,6 +16,10 @@ class OneVisionModel(VideoModel):
     model_types = ("llava_onevision",)
     layout_class = OneVisionLayout
 
+    @classmethod
+    def frames_per_moment(cls, config: Any) -> int:
+        return 1
+
     @staticmethod
     def encode_video(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         size = model.config.vision_config.image_size

@@ -67,6 +67,10 @@ class QwenVlModel(VideoModel):
         """The model takes frames of any size. This one gives 16 × 16 tokens."""
         return 16 * config.vision_config.patch_size * config.vision_config.spatial_merge_size
 
+    @classmethod
+    def frames_per_moment(cls, config: Any) -> int:
+        return config.vision_config.temporal_patch_size
+
     @staticmethod
     def encode_video(model: Any, pixels: Tensor) -> tuple[Tensor, None]:
         vision = model.config.vision_config

@@ -36,6 +36,10 @@ class SmolVlmModel(VideoModel):
     model_types = ("smolvlm",)
     layout_class = SmolVlmLayout
 
+    @classmethod
+    def frames_per_moment(cls, config: Any) -> int:
+        return 1
+
     @staticmethod
     def encode_video(model: Any, pixels: Tensor) -> tuple[Tensor, None]:
         vision = model.config.vision_config

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch
+from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.models.attention import additive_mask, attention_probabilities, split_heads
 from avdialog.models.backbones.bart import BartDecoder, BartLayout, BartModel
 from avdialog.models.decoder import Decoder
+from avdialog.models.frozen import LargeOutputLinear
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Encoded
 
@@ -30,6 +32,12 @@ class T5Model(BartModel):
 
     model_types = ("t5",)
     layout_class = T5Layout
+
+    def __init__(self, backbone: Any, settings: Settings, layout: Layout) -> None:
+        super().__init__(backbone, settings, layout)
+        for name, layer in backbone.named_modules():
+            if name.endswith(".wo"):  # the last layer of each MLP
+                layer.__class__ = LargeOutputLinear
 
     @property
     def layers(self) -> nn.ModuleList:

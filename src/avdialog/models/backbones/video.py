@@ -230,6 +230,20 @@ class VideoModel(CausalModel):
         return config.get_text_config().hidden_size
 
     @classmethod
+    def frames_per_moment(cls, config: Any) -> int | None:
+        """How many frames the tower reads together, apart from all others. None if it may relate any two."""
+        return None
+
+    @classmethod
+    def encode_videos(cls, model: Any, pixels: Tensor) -> list[tuple[Tensor, Tensor | None]]:
+        """`encode_video` for each of [videos, frames, 3, size, size]: in one call, if that gives the same."""
+        together = cls.frames_per_moment(model.config)
+        if together is None or pixels.shape[1] % together:
+            return [cls.encode_video(model, video) for video in pixels]
+        grid, closing_tokens = cls.encode_video(model, pixels.flatten(0, 1))
+        return [(part, closing_tokens) for part in grid.chunk(len(pixels))]
+
+    @classmethod
     def encode_video(cls, model: Any, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens [times, side, side, width] of frames [frames, 3, size, size], and any [n, width] that follow."""
         return cls.watch(model, pixels)  # type: ignore[attr-defined]  # its name in families written for 0.2.0

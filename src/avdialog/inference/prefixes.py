@@ -1,0 +1,135 @@
+"""Prefix caching: a decoder-only model reads a video's prompt once, for all the questions about it.
+
+A prompt's introduction is its streams and its caption. The mixer acts only there, and attention looks only back, so
+prompts with one introduction have the same keys and values for as long as their tokens agree.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
+
+from avdialog.data.batch import IGNORED, Batch, Example
+from avdialog.models.backbones.causal import CausalDecoder, CausalModel
+from avdialog.models.mst_mixer import Model, select_by_attention
+
+KEPT_PROMPTS = 4  # the latest ones, for the next batch or the next turn of a few conversations
+
+
+class PrefixCache:
+    """Starts decoding as `model.start` does, but computes what prompts have in common only once.
+
+    Keys and values of one prompt are held as one tensor [positions, layers, 2, heads, d].
+    """
+
+    def __init__(self, model: CausalModel) -> None:
+        self.model = model
+        self.kept: dict[bytes, tuple[list[int], Tensor]] = {}  # by introduction: a prompt's ids, keys and values
+
+    @classmethod
+    def of(cls, model: Model) -> "PrefixCache | None":
+        """None for an encoder, which reads both ways, and for a user's selector, which may read the question."""
+        if isinstance(model, CausalModel) and (model.tracker is None or model.tracker.select is select_by_attention):
+            return cls(model)
+        return None
+
+    def start(self, examples: Sequence[Example]) -> CausalDecoder:
+        names = [self._introduction(example) for example in examples]
+        if len(set(names) - self.kept.keys()) == len(names):  # nothing is shared
+            decoder = self.model.start(self._collate(examples))
+        else:
+            # The last token is always run, as it predicts the answer's first.
+            rest, cache, visible = self._read_prefixes(examples, names, [len(each.ids) - 1 for each in examples])
+            states, _ = self.model.read_on(rest, cache, visible)
+            decoder = CausalDecoder(self.model, rest, states, cache, torch.cat([visible, rest.mask], 1))
+
+        self.kept.pop(names[-1], None)
+        self.kept[names[-1]] = examples[-1].ids, _keys_and_values(decoder.cache, -1)[decoder.visible[-1, 0]]
+        if len(self.kept) > KEPT_PROMPTS:
+            del self.kept[next(iter(self.kept))]
+        return decoder
+
+    def attention(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        """Each example's attention [positions] from its answer, averaged over layers, heads and tokens."""
+        names = [self._introduction(example) for example in examples]
+        first_labels = [int(np.argmax(np.array(example.labels) != IGNORED)) for example in examples]
+        rest, cache, visible = self._read_prefixes(examples, names, first_labels)
+        _, by_layer = self.model.read_on(rest, cache, visible, trace=True)
+        is_answer = rest.labels != IGNORED
+        attention = (sum(by_layer) * is_answer[..., None]).sum(1) / is_answer.sum(1, keepdim=True) / len(by_layer)
+        is_position = torch.cat([visible, rest.mask], 1)
+        return [weights[keys].cpu().numpy() for weights, keys in zip(attention, is_position, strict=True)]
+
+    def _read_prefixes(
+        self, examples: Sequence[Example], names: list[bytes], limits: list[int]
+    ) -> tuple[Batch, Any, Tensor]:
+        """The batch of what follows each example's prefix, a cache of the prefixes, and which keys are no padding."""
+        first_of: dict[bytes, Example] = {}
+        lengths: dict[bytes, int] = {}
+        for name, example, limit in zip(names, examples, limits, strict=True):
+            first = first_of.setdefault(name, example)
+            known_ids = self.kept[name][0] if name in self.kept else first.ids
+            lengths[name] = min(lengths.get(name, limit), limit, _common_length(known_ids, example.ids))
+
+        prefixes = {name: values for name, (_, values) in self.kept.items()}
+        new = [name for name in first_of if name not in self.kept]
+        if new:
+            computed = DynamicCache()
+            batch = self._collate([_start_of(first_of[name], lengths[name]) for name in new])
+            self.model.encode(batch, with_losses=False, cache=computed)
+            prefixes |= {name: _keys_and_values(computed, row) for row, name in enumerate(new)}
+
+        padded = pad_sequence([prefixes[name][: lengths[name]] for name in names], batch_first=True)
+        cache = DynamicCache()
+        for index, (keys, values) in enumerate(padded.permute(2, 3, 0, 4, 1, 5)):
+            cache.update(keys, values, index)
+        skipped = torch.tensor([lengths[name] for name in names], device=padded.device)[:, None]
+        visible = torch.arange(padded.shape[1], device=padded.device) < skipped
+
+        rest = self._collate([_rest_of(example, lengths[name]) for name, example in zip(names, examples, strict=True)])
+        positions = rest.positions + skipped if rest.rotary is None else rest.rotary[0]
+        return replace(rest, positions=positions), cache, visible
+
+    def _introduction(self, example: Example) -> bytes:
+        """A hash of the prompt up to the end of its last modality, with that one's state token."""
+        end = max(start + count for _, start, count in example.modalities)
+        if example.ids[end] in self.model.layout.state_ids.values():
+            end += 1
+        digest = hashlib.sha1(repr((example.ids[:end], example.modalities)).encode(), usedforsecurity=False)
+        for rows in example.streams:
+            digest.update(rows.tobytes())
+        if example.rotary is not None:
+            digest.update(example.rotary[:, :end].tobytes())
+        return digest.digest()
+
+    def _collate(self, examples: Sequence[Example]) -> Batch:
+        return self.model.layout.collate(examples).to(self.model.device)
+
+
+def _keys_and_values(cache: Any, row: int) -> Tensor:
+    by_layer = [torch.stack([layer.keys[row], layer.values[row]]) for layer in cache.layers]
+    return torch.stack(by_layer).movedim(3, 0)
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    for position, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return position
+    return min(len(first), len(second))
+
+
+def _start_of(example: Example, length: int) -> Example:
+    rotary = None if example.rotary is None else example.rotary[:, :length]
+    return replace(example, ids=example.ids[:length], labels=example.labels[:length], rotary=rotary)
+
+
+def _rest_of(example: Example, length: int) -> Example:
+    """The text that follows so many positions. It has no streams."""
+    rotary = None if example.rotary is None else example.rotary[:, length:]
+    return Example(example.ids[length:], example.labels[length:], [(0, 0, 0)], [], rotary=rotary)
