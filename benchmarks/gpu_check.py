@@ -20,6 +20,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import avdialog
 from avdialog.config.settings import ExtractorSettings, Settings
@@ -27,13 +28,16 @@ from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler
 from avdialog.demo import clips
+from avdialog.demo.setup import make_demo_workspace
 from avdialog.errors import Interrupted
 from avdialog.extract.extraction import Extraction
+from avdialog.extract.folder import extract_to_files
 from avdialog.extract.video import VideoFile
+from avdialog.files.videos import find_videos
 from avdialog.inference.generator import Generator
 from avdialog.inference.readers.streams import questions_of
 from avdialog.models.build import ModelSpec
-from avdialog.models.mst_mixer import total_loss
+from avdialog.models.mst_mixer import Model, total_loss
 from avdialog.report.tables import Table, render
 from avdialog.runs.run import read_metrics
 from avdialog.runs.weights import read_tensors
@@ -42,6 +46,7 @@ from avdialog.training.step import Trainer
 from benchmarks import speed
 from benchmarks.operations import count_step
 from benchmarks.workload import hardware, random_backbone, random_llama, random_t5, write_workload
+from tests.video_models import tiny_video_model
 
 PROFILE = Path("gpu-profile.json.gz")
 
@@ -138,19 +143,59 @@ def learns_and_answers(device: str, *overrides: str) -> str:
     return expect(last < first and summary, f"the loss falls from {first:.2f} to {last:.2f}, and it answers")
 
 
+def nf4(device: str) -> str:
+    overrides = random_llama(Path())
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("llama")).save_pretrained("llama")
+    small = "backbone.pretrained=true", "backbone.lora.rank=4", "backbone.quantize=nf4"
+    return learns_and_answers(device, *overrides, *small, "train.checkpoint_activations=true")
+
+
+def video_backbone(device: str) -> str:
+    """From video files to answers, through a tower and a language model that share each video's prompt."""
+    make_demo_workspace(Path("clips"), video=True, train=4, val=2, test=2)
+    with chdir("clips"):
+        short = "streams.sound=null", "extract.sound=null", "train.epochs=12", "optim.lr=1e-2", "wandb.mode=disabled"
+        settings = avdialog.load_settings(
+            "smolvlm", [*tiny_video_model("qwen2_5_vl"), *short, f"cpu={device == 'cpu'}"]
+        )
+        videos = find_videos([Path("data/videos")])
+        extract_to_files(Extraction(settings.extractors, torch.device(device)), videos, settings.dataset.features)
+        first, *_, last = losses(settings, "run")
+        summary = avdialog.evaluate("models/run", split="val", meteor=False).summary
+    return expect(last < first and summary, f"the loss falls from {first:.2f} to {last:.2f}, and it answers")
+
+
+def out_of_memory(device: str) -> str:
+    """A batch of more than two asks the device for far more memory than it has."""
+    settings = tiny(device, "train.batch_size=auto")
+
+    def greedy(model: Model, batch: Any, forward: Any = Model.forward) -> Any:
+        if len(batch) > 2:
+            torch.empty(1 << 48, dtype=torch.uint8, device=device)
+        return forward(model, batch)
+
+    with patch.object(Model, "forward", greedy):
+        run = avdialog.train(settings, "run")
+    size = run.progress()["batch_size"]
+    return expect(size == 2 and run.state == "finished", f"it went on in batches of {size}")
+
+
 def extraction(device: str) -> str:
     from transformers import Dinov2Config, Dinov2Model
 
     Dinov2Model(Dinov2Config(hidden_size=32, num_hidden_layers=2, num_attention_heads=2)).save_pretrained("encoder")
     Path("encoder/preprocessor_config.json").write_text("{}")
     clips.write_clip(Path("clip.mp4"), clips.NEW_FACTS, np.random.default_rng(0))
-    settings = {"frames": ExtractorSettings(kind="frames", model="encoder")}
-    rows = [
-        Extraction(settings, torch.device(where)).extract("frames", VideoFile(Path("clip.mp4")))[0]
-        for where in ("cpu", device)
-    ]
+    rows = []
+    for where, precision in [("cpu", "float32"), (device, "float32"), (device, "auto")]:
+        settings = {"frames": ExtractorSettings(kind="frames", model="encoder", precision=precision)}
+        rows.append(Extraction(settings, torch.device(where)).extract("frames", VideoFile(Path("clip.mp4")))[0])
     difference = np.abs(rows[0] - rows[1]).max()
-    return expect(difference < 1e-2, f"rows differ by {difference:.1g} from the CPU's")
+    error = np.linalg.norm(rows[0] - rows[2]) / np.linalg.norm(rows[0])
+    return expect(
+        difference < 1e-2 and error < 0.05,
+        f"rows differ by {difference:.1g} from the CPU's, and in the device's own precision by {error:.1%}",
+    )
 
 
 def recipe(device: str, profile: str, *overrides: str) -> str:
@@ -179,6 +224,10 @@ CHECKS: dict[str, Callable[[str], str]] = {
     "LoRA": lambda device: learns_and_answers(device, "backbone.lora.rank=4"),
     "a causal backbone in one pass": lambda device: learns_and_answers(device, *random_llama(Path())),
     "T5": lambda device: learns_and_answers(device, *random_t5(Path())),
+    "a video backbone": video_backbone,
+    "NF4": nf4,
+    "activation checkpointing": lambda device: same_losses(device, 1e-2, "train.checkpoint_activations=true"),
+    "running out of memory": out_of_memory,
     "extraction": extraction,
 }
 MEASUREMENTS: dict[str, Callable[[str], str]] = {

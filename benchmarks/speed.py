@@ -122,7 +122,8 @@ def benchmark(
     with tempfile.TemporaryDirectory() as name:
         files, work = write_workload(Path(name), 20 if random == "tiny" else 100, made_up=bool(random))
         files += random_backbone(Path(name), random) if random else []
-        files += ["cpu=true", "train.effective_batch=48"] if device == "cpu" else []  # a step of 96 takes too long
+        if device == "cpu":  # a step of 96 takes too long, and the stock model cannot have our CPU speed-ups
+            files += ["cpu=true", "train.effective_batch=48", "cpu_speedups=false"]
         settings = load_settings("mixer" if random == "large" else "mixer_base", [*files, *overrides])
         results = measure(settings, choose_precision(settings.train.precision, torch.device(device)), profile)
     weights = f"random weights of BART's {random} size" if random else "pretrained bart-base"

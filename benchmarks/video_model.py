@@ -1,7 +1,8 @@
 """Fine-tuning SmolVLM2, against a careful stock recipe: python -m benchmarks.video_model VIDEOS DIALOGS [key=value …]
 
-Both sides take the same steps, on whole dialogs in one pass, with the same frames, precision and adapters. The stock
-side has its frames decoded beforehand and runs the frozen tower without gradients, but must run it in every epoch.
+Both sides take the same steps, on whole dialogs in one pass, with the same frames, precision and adapters, and
+without our CPU speed-ups. The stock side has its frames decoded beforehand and runs the frozen tower without
+gradients, but must run it in every epoch.
 """
 
 import argparse
@@ -76,7 +77,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         files = f"dataset.train={folder}/train.json", f"dataset.features={folder}", f"processed={folder}"
         deaf = "streams.sound=null", "extract.sound=null", "input.stream_drop_rate=0"  # the stock model has no ears
-        settings = load_settings("smolvlm", [*files, *deaf, *args.overrides])
+        settings = load_settings("smolvlm", [*files, *deaf, "cpu_speedups=false", *args.overrides])
         dialogs = read_json(args.dialogs)["dialogs"][: settings.train.effective_batch]
         found = find_videos([args.videos])
         videos = {dialog["image_id"]: found[dialog["image_id"]] for dialog in dialogs}

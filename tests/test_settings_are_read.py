@@ -46,6 +46,16 @@ def test_each_setting_is_read(ideas, cli, monkeypatch):
     )
     cli("train", "--tag", "b", *short, *chat_backbone("llama"), "backbone.lora.rank=2")
 
+    cli("train", "--tag", "e", *short, "train.objective=grpo", "rewards.a=Exact", "streams.sam.projection=mlp")
+    cli(
+        "train",
+        "--tag",
+        "f",
+        *short,
+        "train.objective=dpo",
+        "streams.sam.projection=tests.models.test_connectors.Halve",
+    )
+
     write_text(Path("table/train.csv"), "video,question,answer,qid,type\n1,is it,no,0,DB\n")
     cli("evaluate", "--run", "models/a", "dataset={reader = nextqa, test = table/train.csv, streams = []}")
     cli("evaluate", "--run", "models/a", "--split", "val", "--no-meteor", "decode.method=choose")
@@ -71,6 +81,9 @@ def test_each_setting_is_read(ideas, cli, monkeypatch):
     )
 
     write_text(Path("choices.csv"), "video,question,a0,a1,answer\nTE0000,is it,yes,no,A\nTE0000,no?,yes,no,B\n")
+    write_text(Path("spans.csv"), "question,answer,from,to\nis it,yes,1,2\n")
+    spans = "dataset={train = spans.csv, columns = {span_start = from, span_end = to}}"
+    cli("preprocess", "--split", "train", spans, "streams=null")
     cli("train", "--tag", "d", *short, "dataset.train=choices.csv", "dataset.val=null", "streams=null")
     with MockServer() as server:
         server.script["no?"] = [status(400)]

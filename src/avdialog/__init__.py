@@ -24,6 +24,7 @@ _HOMES = {
     "Conversation": "inference.assistant",
     "GroupedLinear": "models.gnn",
     "Mixed": "models.outputs",
+    "Objective": "training.objectives",
     "Callback": "training.callbacks",
     "QuestionTask": "tasks.questions",
     "Reference": "tasks.questions",

@@ -7,6 +7,7 @@ from avdialog import Dialog, Turn, UserError, load_settings
 from avdialog.data.batch import IGNORED, collate
 from avdialog.data.sampler import StepSampler, effective_batch, mixture_shares, sample_step
 from avdialog.data.stream_media import StreamMedia
+from avdialog.data.vocabulary import TokenDialog
 from avdialog.dialog.question import make_question
 from tests.helpers import random_example, spec_of, split_of
 
@@ -58,8 +59,9 @@ def test_the_question_is_never_cut():
 
 def test_captions_are_dropped_anew_and_in_training_only():
     layout = spec_of("caption_drop_rate=0.25").layout
-    kept = [20 in layout.encode(DIALOG, [3], STREAMS, np.random.default_rng(n)).ids for n in range(400)]
-    assert 0.68 < np.mean(kept) < 0.82 and 20 in layout.encode(DIALOG, [3], STREAMS).ids
+    dialog = TokenDialog([[10]], [[11]], [20, 21], [22])
+    kept = [20 in layout.encode(dialog, [0], STREAMS, np.random.default_rng(n)).ids for n in range(400)]
+    assert 0.68 < np.mean(kept) < 0.82 and 20 in layout.encode(dialog, [0], STREAMS).ids
 
 
 def test_text_that_spells_a_special_token_stays_text():

@@ -33,11 +33,16 @@ def gradients(overrides):
     accelerator = start_accelerator(cpu=True)
     sampler = StepSampler(datasets, settings, accelerator.process_index, accelerator.num_processes)
     trainer, batches = Trainer(spec.build(), settings, sampler, accelerator), sampler[step]
+    types = set()
+    for layer in trainer.model.layers[-1].modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda layer, _: types.add(layer.weight.dtype))
     trainer.compute_gradients(batches, step)
     trained = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
     return {
         "gradients": {name: full_tensor(weight.grad) for name, weight in trained.items()},
         "sharded": all(isinstance(weight, DTensor) for weight in trained.values()),
+        "last layer": types,
         "processes": accelerator.num_processes,
         "tokens": sum(int((batch.labels >= 0).sum()) for batch in batches),
     }

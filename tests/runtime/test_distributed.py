@@ -21,6 +21,10 @@ EXACT = ["train.precision=float64", "streams.vggish.optional=true", "train.effec
 TRAIN = [*QUICK, *EXACT, "train.max_steps=5", "overfit_size=20", "train.select_by=CIDEr", "dataset.max_val_examples=3"]
 TRAIN += ["train.samples=0"]
 WAYS = ["ddp", "fsdp"]
+OBJECTIVES = {
+    "grpo": ["train.objective=grpo", "rewards.overlap=ROUGE_L", "grpo.group_size=3", "train.max_steps=3"],
+    "dpo": ["train.objective=dpo", "train.max_steps=3", "streams.vggish.projection=ideas.Pooling"],
+}
 
 
 def launch(launcher, *arguments):
@@ -66,6 +70,20 @@ def launched(corpus, tmp_path_factory):
                 "command",
                 ["train", *TRAIN, *EVERYTHING, f"train.parallel={way}", "--tag", f"{way}-options"],
             ]
+        for name, more in OBJECTIVES.items():
+            for way in WAYS:
+                train = ["train", *TRAIN, *more, f"train.parallel={way}"]
+                jobs[f"{way} {name}"] = ["command", [*train, "--tag", f"{way}-{name}"]]
+                jobs[f"{way} {name} stop"] = ["command", [*train, "--tag", f"{way}-{name}-stopped"], 1]
+                jobs[f"{way} {name} resume"] = ["command", [*train, "--tag", f"{way}-{name}-stopped"]]
+        for name in ("bart", "llama"):
+            half = [*EXACT, *models[name], "mixer.kind=none", "train.precision=bfloat16"]
+            for way in WAYS:
+                jobs[f"{way} half {name}"] = ["gradients", [*half, f"train.parallel={way}"]]
+        jobs["half"] = [
+            "command",
+            ["train", *TRAIN, "train.precision=bfloat16", "train.parallel=fsdp", "--tag", "half"],
+        ]
         jobs["lora"] = ["command", ["train", *TRAIN, *models["llama"], "train.parallel=fsdp", "--tag", "lora"]]
         jobs["evaluate"] = ["command", ["evaluate", "--run", "models/ddp", "--out", "two", "--no-meteor"]]
         launch(torchrun, distributed_worker.__file__, write("jobs.json", jobs))
@@ -99,6 +117,22 @@ def test_two_processes_agree_with_one_on_a_users_losses_and_every_option(launche
     cli("train", "--tag", "options", *TRAIN, *EVERYTHING)
     assert_close(last(f"{way}-options"), last("options"), atol=1e-6, rtol=0)
     assert logged(f"{way}-options")[-1]["mean_loss"] == pytest.approx(logged("options")[-1]["mean_loss"])
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_rewards_and_preferences_train_as_on_one_process_and_resume(launched, name, cli):
+    cli("train", "--tag", name, *TRAIN, *OBJECTIVES[name])
+    for way in WAYS:
+        assert_close(last(f"{way}-{name}"), last(name), atol=1e-6, rtol=0)
+        assert same_weights(last(f"{way}-{name}-stopped"), last(f"{way}-{name}"))
+
+
+@pytest.mark.parametrize("name", ["bart", "llama"])
+def test_layers_that_are_gathered_in_half_precision_give_the_gradients_of_whole_ones(launched, name):
+    results = launched[1][0]
+    sharded, whole = (results[f"{way} half {name}"] for way in ("fsdp", "ddp"))
+    assert_close(sharded["gradients"], whole["gradients"], atol=2e-3, rtol=0.05)
+    assert sharded["last layer"] == {torch.bfloat16} and results["half"]["code"] == 0
 
 
 def test_a_sharded_lora_run_answers(launched, cli):

@@ -1,12 +1,12 @@
 import pytest
 
-from avdialog.training.objectives import Supervised
+from avdialog import Objective
 from tests.helpers import QUICK, last, logged, same_weights
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
-class Renamed(Supervised):
+class Renamed(Objective):
     """The same losses, with the cross-entropy halved and under a name that the trainer has never heard."""
 
     def losses(self, batch, totals):

@@ -107,15 +107,18 @@ def expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
     `mixer.gnn { path = a.b, hops = 2 }` becomes `mixer.gnn = a.b` and `mixer.gnn_options.hops = 2`.
     """
     values = copy.deepcopy(values)
-    for section in ("losses", "callbacks", "metrics"):
+    for section in ("losses", "callbacks", "metrics", "rewards"):
         block = values.get(section)
         if not isinstance(block, dict):
             continue
         for name, value in block.items():
             if isinstance(value, str):
                 block[name] = {"path": value}
-    for section, key in [("mixer", "kind"), ("mixer", "selector"), ("mixer", "gnn"), ("optim", "optimizer")]:
-        block = values.get(section)
+    places = [(values.get("mixer"), key) for key in ("kind", "selector", "gnn")]
+    places += [(values.get("optim"), "optimizer"), (values.get("train"), "objective")]
+    if isinstance(values.get("streams"), dict):
+        places += [(stream, "projection") for stream in values["streams"].values()]
+    for block, key in places:
         if not isinstance(block, dict) or not isinstance(block.get(key), dict):
             continue
         options = block.pop(key)

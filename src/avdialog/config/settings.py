@@ -39,6 +39,7 @@ Name = Annotated[str, Field(pattern=r"^\w+$")]
 Text = TypeVar("Text")  # or its tokens
 Split = Literal["train", "val", "test"]
 Choices = Literal["letter", "circular", "likelihood"]
+ExtractorKind = Literal["frames", "differences", "clips", "objects", "sound", "speech", "tower", "audio_tower"]
 Hearing = Literal["audio", "transcript", "none"]
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant_with_warmup", "constant"
@@ -47,7 +48,10 @@ Schedule = Literal[
 DEFAULT_BATCH_SIZE = 16
 DEFAULT_INSTRUCTION = "These are frames of one video. Answer the questions about it in one short sentence."
 GENERATION_LOSS = "gen_loss"  # the cross-entropy of the answers
+SPAN_LOSS = "span_loss"
+TOWERS = ("tower", "audio_tower")  # the kinds of extractor that are parts of the backbone
 LOSS_WEIGHTS: dict[str, float] = {GENERATION_LOSS: 1, "elbo_local": 100, "elbo_global": 100}
+MODEL_CODE = ("mixer.", "streams.")  # the settings that name code which is part of a model begin so
 LOGGED_NAMES = {"step", "epoch", "loss", "lr", "backbone_lr", "grad_norm", "samples"}
 
 _AS_PUBLISHED = {"standardize": False, "time_embedding": False}
@@ -96,17 +100,22 @@ class StreamSettings(Block):
     """Tell the model when each row of a `timed` stream is. Off for the published streams."""
     dropout: Annotated[float, Field(ge=0, lt=1), Scope.LEARNING] = 0
     """Dropout on the stream's features."""
+    projection: Annotated[str, Scope.MODEL] = "linear"
+    """The connector to the backbone: `linear`, `mlp`, or the dotted path of [your own](extending.md#a-connector)."""
+    projection_options: Annotated[dict[str, Any], Scope.MODEL] = {}
+    """Options for that module. `streams.NAME.projection.OPTION = VALUE` sets one."""
 
 
 class ExtractorSettings(Block):
     """How `avdialog extract` makes the stream of this name, or the transcript."""
 
-    kind: Annotated[Literal["frames", "differences", "clips", "objects", "sound", "speech", "tower"], Scope.ANSWERS]
-    """What the model is given. `speech` is for `transcript` alone; `tower` gives a video-language backbone's tokens."""
+    kind: Annotated[ExtractorKind, Scope.ANSWERS]
+    """What the model is given. `speech` is for `transcript` alone. `tower` gives a video-language backbone's own
+    tokens for the frames, and `audio_tower` those for the sound, if it hears."""
     model: Annotated[str, Scope.ANSWERS] = ""
-    """A Hugging Face name or a folder. For `tower`, `backbone.name` if unset."""
+    """A Hugging Face name or a folder. For a tower, `backbone.name` if unset."""
     seconds: Annotated[Seconds, Field(ge=0.02, le=20), Scope.ANSWERS] = 1
-    """About how much of the video a row stands for; not for `objects`, `speech` or `tower`."""
+    """About how much of the video a row stands for; not for `objects`, `speech` or a tower."""
     size: Annotated[PositiveInt, Scope.ANSWERS] = 224
     """For `frames`, `differences`, `clips` and `tower`: the side of the square that frames are resized to."""
     frames: Annotated[PositiveInt, Scope.ANSWERS] = 16
@@ -120,7 +129,7 @@ class ExtractorSettings(Block):
     batch_size: Annotated[PositiveInt, Scope.NOTHING] = 8
     """Frames, clips, points or windows of sound that are run at once, from one video or several."""
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Scope.NOTHING] = "auto"
-    """`auto` is half precision where the device has it; for `tower`, `backbone.dtype`. It changes only rounding."""
+    """`auto` is half precision where the device has it; for a tower, `backbone.dtype`. It changes only rounding."""
 
 
 class ColumnSettings(Block):
@@ -146,6 +155,20 @@ class ColumnSettings(Block):
     """The column of a question's id; if unset, one such as `question_id`, and with `""` the rows' numbers from 0."""
     type: Annotated[str | None, Scope.DATA] = None
     """The column of a question's type; if unset, one such as `type` or `task_type`, and with `""` none."""
+    rejected: Annotated[str | None, Scope.DATA] = None
+    """For `train.objective = dpo`: the column of a worse answer."""
+    span: Annotated[str | None, Scope.DATA] = None
+    """For `train.spans`: the column of the seconds that an answer rests on, as `[start, end]` or a list of those."""
+    span_start: Annotated[str | None, Scope.DATA] = None
+    """The same in two columns: the start's."""
+    span_end: Annotated[str | None, Scope.DATA] = None
+    """The end's."""
+
+    @model_validator(mode="after")
+    def _spans_are_given_one_way(self) -> Self:
+        if bool(self.span_start) != bool(self.span_end) or (self.span and self.span_start):
+            raise ValueError("name either span, or both span_start and span_end")
+        return self
 
 
 class DatasetSettings(Block):
@@ -298,7 +321,7 @@ class BackboneSettings(Block):
 
 
 class PluginSettings(Block):
-    """A loss, callback or metric of your own. Any other key is an option, which is passed to it by name."""
+    """A loss, callback, metric or reward of your own. Any other key is an option, which is passed to it by name."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -405,7 +428,12 @@ class TrainSettings(Block):
     """The training loop."""
 
     objective: Annotated[str, Scope.LEARNING] = "supervised"
-    """What a step trains on: `supervised` for the dialogs' own answers."""
+    """What a step [trains on](objectives.md): `supervised` for the dialogs' own answers, `grpo` for rewards, `dpo` for
+    preferences, or the dotted path of your own class."""
+    objective_options: Annotated[dict[str, Any], Scope.LEARNING] = {}
+    """Options for your own objective. `train.objective.OPTION = VALUE` sets one."""
+    spans: Annotated[bool, Scope.MODEL] = False
+    """Learn each answer's [time span](objectives.md#time-spans), instead of reading it from attention."""
     epochs: Annotated[PositiveInt, Scope.LEARNING] = 12
     """Passes over the training data."""
     max_steps: Annotated[PositiveInt | None, Scope.LEARNING] = None
@@ -464,6 +492,30 @@ class TrainSettings(Block):
     def selects_by_loss(self) -> bool:
         """Whether the best checkpoint has the lowest loss. Otherwise it has the highest score, which takes decoding."""
         return self.select_by == GENERATION_LOSS
+
+
+class GrpoSettings(Block):
+    """For `train.objective = grpo`."""
+
+    group_size: Annotated[int, Field(ge=2, le=256), Scope.LEARNING] = 8
+    """Answers that are sampled for each question, of up to `decode.max_length` tokens."""
+    temperature: Annotated[PositiveFloat, Scope.LEARNING] = 1
+    """Divides the logits, in sampling and in the loss."""
+    beta: Annotated[NonNegativeFloat, Scope.LEARNING] = 0.04
+    """The weight of the KL divergence from the starting model. With 0, that model is never run."""
+    scale_rewards: Annotated[bool, Scope.LEARNING] = True
+    """Divide advantages by the standard deviation of their group's rewards."""
+
+
+class DpoSettings(Block):
+    """For `train.objective = dpo`."""
+
+    beta: Annotated[PositiveFloat, Scope.LEARNING] = 0.1
+    """Multiplies the margin. A higher one keeps the model nearer to its start."""
+    swap: Annotated[tuple[str, ...] | None, Scope.LEARNING] = None
+    """With no rejected answer, one of these streams is drawn and taken from another video. All if unset."""
+    supervised_weight: Annotated[NonNegativeFloat, Scope.LEARNING] = 0
+    """The weight of the right answers' cross-entropy, which keeps them from growing unlikely too."""
 
 
 class DecodeSettings(Block):
@@ -565,6 +617,10 @@ class Settings(Block):
     """Your own callbacks, by name; null removes one."""
     metrics: Annotated[dict[Name, PluginSettings], Scope.LEARNING | Scope.SCORES] = {}
     """Your own metrics, by name; null removes one."""
+    rewards: Annotated[dict[Name, PluginSettings], Scope.LEARNING] = {}
+    """For `grpo`, by name: `CIDEr`, `ROUGE_L`, `Exact`, `Accuracy`, `Correct`, `IoU`, or a metric's dotted path."""
+    reward_weights: Annotated[dict[str, float], Scope.LEARNING] = {}
+    """The weight of each named reward; 1 for one that is not listed."""
     dataset: Annotated[DatasetSettings, Scope.ALL] = DatasetSettings()
     """The dataset to train, validate and test on."""
     mixture: Annotated[dict[str, DatasetSettings], Scope.STORE | Scope.LEARNING] = {}
@@ -578,6 +634,8 @@ class Settings(Block):
     mixer: Annotated[MixerSettings, Scope.ALL] = MixerSettings()
     optim: Annotated[OptimSettings, Scope.ALL] = OptimSettings()
     train: Annotated[TrainSettings, Scope.ALL] = TrainSettings()
+    grpo: Annotated[GrpoSettings, Scope.ALL] = GrpoSettings()
+    dpo: Annotated[DpoSettings, Scope.ALL] = DpoSettings()
     decode: Annotated[DecodeSettings, Scope.ALL] = DecodeSettings()
     pretrained: Annotated[PretrainedSettings, Scope.ALL] = PretrainedSettings()
     wandb: Annotated[WandbSettings, Scope.NOTHING] = WandbSettings()
@@ -592,7 +650,7 @@ class Settings(Block):
         extractors = {}
         for name, extractor in self.extract.items():
             changes = {"model": extractor.model or self.backbone.name}
-            if extractor.kind == "tower" and extractor.precision == "auto":
+            if extractor.kind in TOWERS and extractor.precision == "auto":
                 changes["precision"] = self.backbone.dtype
             extractors[name] = extractor.model_copy(update=changes)
         return extractors
@@ -600,8 +658,21 @@ class Settings(Block):
     @property
     def video_stream(self) -> str | None:
         """The stream of a video-language backbone's own tokens."""
+        return self._stream_of_kind("tower")
+
+    @property
+    def audio_stream(self) -> str | None:
+        """The stream of a backbone's own tokens for sound."""
+        return self._stream_of_kind("audio_tower")
+
+    @property
+    def native_streams(self) -> list[str]:
+        """The streams that the backbone's own towers make."""
+        return [name for name in (self.video_stream, self.audio_stream) if name]
+
+    def _stream_of_kind(self, kind: ExtractorKind) -> str | None:
         for name in self.streams:
-            if name in self.extract and self.extract[name].kind == "tower":
+            if name in self.extract and self.extract[name].kind == kind:
                 return name
         return None
 
@@ -626,7 +697,9 @@ class Settings(Block):
         for name, dataset in self.datasets.items():
             named[f"{name}.reader"] = dataset.reader
             named[f"{name}.transform"] = dataset.transform
-        for section in ("losses", "callbacks", "metrics"):
+        for name, stream in self.streams.items():
+            named[f"streams.{name}.projection"] = stream.projection
+        for section in ("losses", "callbacks", "metrics", "rewards"):
             for name, plugin in getattr(self, section).items():
                 named[f"{section}.{name}"] = plugin.path
         # A built-in part, such as `appnp`, has no dot or colon in its name.
@@ -634,7 +707,7 @@ class Settings(Block):
 
     def code_that_sees_batches(self) -> list[str]:
         """The settings that name code which could compare a batch's examples. No built-in part does."""
-        return [name for name in self.named_code() if name.startswith(("losses.", "mixer.", "train.objective"))]
+        return [name for name in self.named_code() if name.startswith((*MODEL_CODE, "losses.", "train.objective"))]
 
     @model_validator(mode="after")
     def _check_modalities(self) -> Self:
@@ -652,10 +725,16 @@ class Settings(Block):
         for name, extractor in self.extract.items():
             if (name == "transcript") != (extractor.kind == "speech"):
                 raise ValueError("extract.transcript, and no other extractor, must have kind = speech")
-            if not extractor.model and extractor.kind != "tower":
+            if not extractor.model and extractor.kind not in TOWERS:
                 raise ValueError(f"extract.{name} needs a model")
-        if sum(extractor.kind == "tower" for extractor in self.extract.values()) > 1:
-            raise ValueError("only one extractor can have kind = tower")
+        for kind in TOWERS:
+            if sum(extractor.kind == kind for extractor in self.extract.values()) > 1:
+                raise ValueError(f"only one extractor can have kind = {kind}")
+        for name in self.native_streams:
+            if self.streams[name].projection != "linear":
+                raise ValueError(
+                    f"streams.{name} has been through the backbone's own connector, so it takes no other projection"
+                )
         return self
 
     @model_validator(mode="after")
@@ -680,6 +759,11 @@ class Settings(Block):
         for setting, needed in needs.items():
             if getattr(self.train, setting) and not getattr(self.train, needed):
                 raise ValueError(f"train.{setting} needs train.{needed}")
+        for name in self.dpo.swap or ():
+            if name not in self.streams:
+                raise ValueError(f"dpo.swap names {name}, which is not in streams")
+        if self.train.spans and SPAN_LOSS in self.losses:
+            raise ValueError(f"with train.spans, a loss cannot be named {SPAN_LOSS}")
         if self.backbone.quantize and not self.backbone.pretrained:
             raise ValueError("backbone.quantize needs backbone.pretrained")
         for name in self.losses:

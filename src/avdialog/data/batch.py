@@ -3,8 +3,8 @@
 Shapes: E examples, R rows of the batch (fewer than E if packed), L positions, M modalities.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,12 @@ class Example:
     cut: bool = False  # whether history or caption was truncated to fit the length limit
     slots: list[np.ndarray] | None = None  # the positions of each stream's features, if text comes between them
     rotary: np.ndarray | None = None  # [3, positions], for a model whose positions are in time, height and width
+    video: int = 0  # a number that only examples of the same video share
+    interleaved: bool = False  # whether streams alternate, so that a stream's candidates are its `slots`
+    # With several answers after one prompt: which one each label is in, from 1, with 0 for the prompt.
+    branches: np.ndarray | None = None
+    positions: np.ndarray | None = None  # if they do not just count up
+    targets: Mapping[str, np.ndarray] = field(default_factory=dict)  # whatever a loss needs beside the labels
 
     def row_positions(self, stream: int) -> np.ndarray:
         """The positions in `ids` at which a stream's features go."""
@@ -55,6 +61,11 @@ class Batch:
     times: list[Tensor]  # for each stream [n], each feature's time, from 0 at its video's start to 1 at its end
     noise: Tensor | None  # [R, L], uniform numbers that choose the first nodes in training
     rotary: Tensor | None = None  # [3, R, L], in place of `positions` in the rotary embedding
+    videos: Tensor | None = None  # [E], equal for examples of one video
+    row_counts: tuple[tuple[int, ...], ...] = ()  # for each stream, each example's features; these stay on the host
+    candidates: Tensor | None = None  # [E, M, L], each modality's positions, where they are not one stretch
+    branches: Tensor | None = None  # like `labels`: with several answers after a prompt, which one each is in
+    targets: dict[str, Tensor] = field(default_factory=dict)  # the examples' targets, each [E, …]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -73,9 +84,11 @@ class Batch:
         def apply(value: Any) -> Any:
             if isinstance(value, list):
                 return [change(part) for part in value]
-            return None if value is None else change(value)
+            if isinstance(value, dict):
+                return {name: change(part) for name, part in value.items()}
+            return change(value) if isinstance(value, Tensor) else value
 
-        return Batch(*(apply(getattr(self, field.name)) for field in fields(self)))
+        return Batch(*(apply(getattr(self, each.name)) for each in fields(self)))
 
 
 def collate(
@@ -85,6 +98,9 @@ def collate(
 
     With `pack_length`, several examples share a row of at most that length.
     """
+    has_branches = examples[0].branches is not None
+    if has_branches:
+        pack_length = 0
     rows, offsets = _pack([len(example.ids) for example in examples], pack_length)
     ends = [offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True)]
     row_count = max(rows) + 1
@@ -102,11 +118,12 @@ def collate(
     rotary = None if examples[0].rotary is None else np.zeros((3, *ids.shape), np.int64)
     labels = np.full((row_count, label_length), IGNORED)
     example_of_label = np.zeros_like(labels)
+    branches = np.zeros_like(labels)
     for index, (example, row, offset) in enumerate(zip(examples, rows, offsets, strict=True)):
         span = slice(offset, offset + len(example.ids))
         ids[row, span] = example.ids
         mask[row, span] = True
-        positions[row, span] = np.arange(len(example.ids))
+        positions[row, span] = np.arange(len(example.ids)) if example.positions is None else example.positions
         if example.noise is not None:
             noise[row, span] = example.noise
         if rotary is not None and example.rotary is not None:
@@ -114,6 +131,8 @@ def collate(
         label_span = slice(offset, offset + len(example.labels))
         labels[row, label_span] = example.labels
         example_of_label[row, label_span] = index
+        if example.branches is not None:
+            branches[row, label_span] = example.branches
     label_slots = np.flatnonzero(labels != IGNORED)
 
     # An example counts positions from its own start, and a batch from the start of the row.
@@ -139,7 +158,25 @@ def collate(
         times=times,
         noise=None if examples[0].noise is None else torch.from_numpy(noise),
         rotary=None if rotary is None else torch.from_numpy(rotary),
+        videos=torch.tensor([example.video for example in examples]),
+        row_counts=tuple(zip(*(map(len, example.streams) for example in examples), strict=True)),
+        candidates=_candidates(examples, offsets, length) if examples[0].interleaved else None,
+        branches=torch.from_numpy(branches) if has_branches else None,
+        targets={
+            name: torch.from_numpy(np.stack([example.targets[name] for example in examples]))
+            for name in examples[0].targets
+        },
     )
+
+
+def _candidates(examples: Sequence[Example], offsets: list[int], length: int) -> Tensor:
+    candidates = np.zeros((len(examples), len(examples[0].modalities), length), bool)
+    for index, (example, offset) in enumerate(zip(examples, offsets, strict=True)):
+        for modality, (_, start, count) in enumerate(example.modalities):
+            is_stream = modality < len(example.streams)
+            positions = example.row_positions(modality) if is_stream else np.arange(start, start + count)
+            candidates[index, modality, offset + positions] = True
+    return torch.from_numpy(candidates)
 
 
 def _collate_streams(
@@ -155,7 +192,7 @@ def _collate_streams(
         stream_times = []
         for example, offset in zip(examples, flat_offsets, strict=True):
             positions = example.row_positions(stream)
-            count = len(positions)
+            count = len(example.streams[stream])  # a connector may give the stream other than one position a row
             stream_features.append(example.streams[stream])
             stream_slots.append(positions + offset)
             stream_times.append((np.arange(count) + 0.5) / count)  # the middles of `count` equal intervals

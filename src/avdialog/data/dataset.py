@@ -3,18 +3,25 @@
 import logging
 import math
 from collections.abc import Sequence, Set
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from avdialog.data.batch import IGNORED, Example
 from avdialog.data.layout import Layout
 from avdialog.data.preprocess import Source
+from avdialog.data.span_targets import candidate_ious
 from avdialog.data.store import Store
+from avdialog.data.stream_media import make_timeline
 from avdialog.dialog.choices import shuffled
+from avdialog.dialog.media import Timeline
 from avdialog.dialog.messages import right_reply
 from avdialog.dialog.question import Question
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
+from avdialog.files.videos import video_key
+from avdialog.scoring.spans import read_durations
 from avdialog.tasks.base import Task
 from avdialog.tasks.splits import asked_turns
 
@@ -26,8 +33,12 @@ DialogTurn = tuple[int, int]  # the index of a dialog in the store, and of a tur
 class DialogDataset:
     """The examples of one split."""
 
-    def __init__(self, store: Store, layout: Layout, task: Task, excluded: Set[str] = frozenset()) -> None:
-        """`excluded` has the keys of videos that must not be trained on."""
+    def __init__(
+        self, store: Store, layout: Layout, task: Task, excluded: Set[str] = frozenset(), one_pass: bool = True
+    ) -> None:
+        """`excluded` videos are not trained on. With `one_pass` an example may ask several turns."""
+        self.learns_spans = layout.settings.train.spans and task.split != "test"
+        self.one_pass = one_pass and layout.one_pass and task.split != "test" and not self.learns_spans
         self.store = store
         self.layout = layout
         self.task = task
@@ -47,14 +58,60 @@ class DialogDataset:
         return len(self.items)
 
     def example(self, index: int, rng: np.random.Generator | None = None) -> Example:
-        dialog, (*earlier_turns, turn) = self.items[index]
-        question, answer = self._question_and_answer(dialog, turn)
-        if rng and question.is_lettered and self.layout.input.shuffle_options:
-            question = shuffled(question, rng)
+        question, answer = self.question(index, rng)
+        _, (*earlier_turns, turn) = self.items[index]
         try:
-            return self.layout.example(question, answer and right_reply(question, answer), earlier_turns, rng)
+            example = self.layout.example(question, answer and right_reply(question, answer), earlier_turns, rng)
         except UserError as error:
             raise UserError(f"{self.source}, video {question.dialog.video}, turn {turn + 1}: {error}.") from error
+        return replace(example, targets=self.targets(index))
+
+    def question(self, index: int, rng: np.random.Generator | None = None) -> tuple[Question, str | None]:
+        """An example's last question and its answer. With `rng`, options are shuffled as in training."""
+        dialog, turns = self.items[index]
+        question, answer = self._question_and_answer(dialog, turns[-1])
+        if rng and question.is_lettered and self.layout.input.shuffle_options:
+            question = shuffled(question, rng)
+        return question, answer
+
+    def dialog(self, index: int) -> Dialog:
+        """An example's dialog, up to its last answer."""
+        dialog, turns = self.items[index]
+        return self.store.dialogs[dialog].until(turns[-1])
+
+    def targets(self, index: int) -> dict[str, np.ndarray]:
+        """What the model's own losses need beside an example's labels."""
+        if not self.learns_spans:
+            return {}
+        dialog = self.dialog(index)
+        spans = self.task.spans(dialog)
+        timeline = self.timeline(dialog.video)
+        if spans and not timeline:
+            raise UserError(
+                f"{self.source}: train.spans needs the length of the video {dialog.video}. "
+                "Name a table of each video's seconds with dataset.durations."
+            )
+        return {"span_ious": candidate_ious(spans, timeline.duration if timeline else 0)}
+
+    def timeline(self, video: str) -> Timeline | None:
+        """When a video's rows are; None if its duration is not known."""
+        extents = self.store.extents[video]
+        return make_timeline(
+            list(self.layout.settings.streams.values()),
+            [extent.kept_rows for extent in extents],
+            [extent.original_rows for extent in extents],
+            self._durations.get(video_key(video)),
+            self.store.timelines.get(video),
+        )
+
+    @property
+    def has_spans(self) -> bool:
+        return any(map(self.task.spans, self.dialogs()))
+
+    @cached_property
+    def _durations(self) -> dict[str, float]:
+        table = self.task.durations_table()
+        return read_durations(table) if table else {}
 
     @property
     def videos(self) -> list[str]:
@@ -131,7 +188,7 @@ class DialogDataset:
         return items
 
     def _can_join(self, item: tuple[int, list[int]], dialog: int, turn: int) -> bool:
-        if not self.layout.one_pass or self.split == "test":
+        if not self.one_pass:
             return False
         its_dialog, its_turns = item
         if dialog != its_dialog or turn <= its_turns[-1]:

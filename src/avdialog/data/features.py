@@ -327,7 +327,7 @@ def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
     """Resample a video's streams to the rows that a model reads, for a store and a conversation alike."""
     by_name = dict(zip(settings.streams, streams, strict=True))
     # A video-language backbone's tokens are kept whole, and do not count as the shortest stream.
-    resampled_names = [name for name in by_name if name != settings.video_stream]
+    resampled_names = [name for name in by_name if name not in settings.native_streams]
     resampled = align([by_name[name].rows for name in resampled_names], settings.input.rows, settings.input.alignment)
     kept = {name: stream.rows for name, stream in by_name.items()}
     kept.update(zip(resampled_names, resampled, strict=True))
@@ -338,8 +338,9 @@ def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
             origins[name] = stream.record.origin
         elif len(stream.rows):
             origins[name] = None
-    if settings.video_stream in origins:
-        _check_tower(origins[settings.video_stream], settings)
+    for name in settings.native_streams:
+        if name in origins:
+            _check_tower(name, origins[name], settings)
 
     rows = list(kept.values())
     timeline = _recorded_timeline([stream.record for stream in streams], rows)
@@ -359,12 +360,19 @@ def _recorded_timeline(records: list[Record | None], kept_rows: list[np.ndarray]
     return Timeline(durations[0], row_times)
 
 
-def tower_origin(settings: Settings) -> Origin | None:
-    """The origin that the tokens of a video-language backbone must have."""
-    if not settings.video_stream:
-        return None
-    tower = settings.extractors[settings.video_stream]
-    return _without_model_folder(tower.model_dump(include={"kind", "frames", "size", "pool"}) | {"model": tower.model})
+def tower_origins(settings: Settings) -> Origin:
+    """What a store of a video-language backbone's tokens depends on. For the frames it is their origin itself."""
+    origins = _tower_origin(settings.video_stream, settings) if settings.video_stream else {}
+    if settings.audio_stream:
+        origins["audio"] = _tower_origin(settings.audio_stream, settings)
+    return origins
+
+
+def _tower_origin(name: str, settings: Settings) -> Origin:
+    """The origin that a stream of the backbone's own tokens must have."""
+    tower = settings.extractors[name]
+    shaping = {"kind", "frames", "size", "pool"} if tower.kind == "tower" else {"kind"}
+    return _without_model_folder(tower.model_dump(include=shaping) | {"model": tower.model})
 
 
 def _without_model_folder(origin: Origin) -> Origin:
@@ -372,12 +380,12 @@ def _without_model_folder(origin: Origin) -> Origin:
     return origin | {"model": Path(origin["model"]).name}
 
 
-def _check_tower(origin: Origin | None, settings: Settings) -> None:
+def _check_tower(name: str, origin: Origin | None, settings: Settings) -> None:
     """Refuse other tokens, for which the prompt would state the wrong frames, or which the backbone cannot read."""
-    expected = tower_origin(settings)
+    expected = _tower_origin(name, settings)
     if not origin or _without_model_folder(origin) != expected:
         raise UserError(
-            f"The stream {settings.video_stream} holds {describe_origin(origin)}, and the settings ask for "
+            f"The stream {name} holds {describe_origin(origin)}, and the settings ask for "
             f"{describe_origin(expected)}. Give `extract` the same settings as `train`."
         )
 

@@ -9,10 +9,13 @@ import numpy as np
 
 from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch, Example, collate
+from avdialog.data.connector_rows import BUILT_IN, PositionCounts
 from avdialog.data.vocabulary import PLACEHOLDER, TokenDialog, Vocabulary
 from avdialog.dialog.messages import messages
 from avdialog.dialog.question import Question
 from avdialog.errors import UserError
+from avdialog.files.formats import fingerprint
+from avdialog.files.videos import video_key
 
 NO_LIMIT = 1 << 30
 USUAL_ROUNDS = 16  # a history of up to so many rounds is tried whole, as it nearly always fits
@@ -38,6 +41,10 @@ class Layout(ABC):
         self.pad_id = vocabulary.tokenizer.pad_token_id or 0
         self.placeholder_id = vocabulary.id(PLACEHOLDER)
         self.stream_states = [self.state(token) for token in settings.stream_tokens]
+        self._position_counts = {}
+        for index, (name, stream) in enumerate(settings.streams.items()):
+            if stream.projection not in BUILT_IN:
+                self._position_counts[index] = PositionCounts(name, stream, config.get_text_config().hidden_size)
 
         tokens: dict[str, str | None] = dict(zip(settings.streams, settings.stream_tokens, strict=True))
         tokens["history"] = self.input.history_token
@@ -57,15 +64,23 @@ class Layout(ABC):
         """
         dialog = self.tokenize(question, answer)
         turns = [*earlier_turns, len(dialog.questions) - 1]
-        return self.encode(dialog, turns, question.media.streams(), rng)
+        example = self.encode(dialog, turns, question.media.streams(), rng)
+        return replace(example, video=int(fingerprint(video_key(question.dialog.video), 15), 16))
+
+    def with_answers(self, prompt: Example, answers: Sequence[list[int]]) -> Example:
+        """Several answers after one prompt, which is then encoded once. Each answer is its labels."""
+        labels = [token for answer in answers for token in answer]
+        branches = np.repeat(np.arange(1, len(answers) + 1), [len(answer) for answer in answers])
+        return replace(prompt, labels=labels, branches=branches)
 
     def fits(self, question: Question, answer: str | None, limit: int) -> bool:
         """Whether the question's whole prompt takes at most `limit` positions."""
         dialog = self.tokenize(question, answer)
         turn = len(dialog.questions) - 1
+        streams = self._as_positions(question.media.streams())
 
         def fits_with(rounds: int) -> bool:
-            _, length = self.arrange(dialog, turn - rounds, [turn], question.media.streams(), dialog.caption)
+            _, length = self.arrange(dialog, turn - rounds, [turn], streams, dialog.caption)
             return length <= limit
 
         return _most_that_fit(turn, fits_with) == turn
@@ -95,13 +110,13 @@ class Layout(ABC):
         """The example that asks `turns` of a tokenised dialog. With `rng`, inputs are dropped out as in training."""
         caption = dialog.caption + dialog.summary
         if rng is None:
-            return self._fit(dialog, turns, streams, caption)
+            return replace(self._fit(dialog, turns, self._as_positions(streams), caption), streams=streams)
         if rng.random() < self.input.caption_drop_rate:
             caption = []
         if self.input.stream_drop_rate:
             streams = [rows[:0] if rng.random() < self.input.stream_drop_rate else rows for rows in streams]
-        example = self._fit(dialog, turns, streams, caption)
-        return replace(example, noise=rng.random(len(example.ids), np.float32))
+        example = self._fit(dialog, turns, self._as_positions(streams), caption)
+        return replace(example, streams=streams, noise=rng.random(len(example.ids), np.float32))
 
     def collate(self, examples: Sequence[Example], training: bool = False) -> Batch:
         if not training:
@@ -125,6 +140,17 @@ class Layout(ABC):
         if token and self.input.state_tokens:
             return [self.vocabulary.id(token)]
         return []
+
+    def moments(self, stream: int) -> int | None:
+        """How many points in time a stream has, if that is not one for each row."""
+        return None
+
+    def _as_positions(self, streams: list[np.ndarray]) -> list[np.ndarray]:
+        """The streams, but for a connector's, which becomes an array that is as long as the connector's output."""
+        stand_ins = list(streams)
+        for index, counts in self._position_counts.items():
+            stand_ins[index] = np.empty((counts[len(streams[index])], 0))
+        return stand_ins
 
     def _fit(self, dialog: TokenDialog, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]) -> Example:
         """Drop the oldest rounds, then the caption's tail, until the prompt is within `input.max_length`."""

@@ -16,7 +16,7 @@ from avdialog.data.features import (
     VideoRows,
     check_no_shared_features,
     keep_rows,
-    tower_origin,
+    tower_origins,
     with_transcripts,
 )
 from avdialog.data.store import Store, as_built_in_types, check_store, write_store
@@ -125,7 +125,7 @@ class Source:
             "tokenizer": vocabulary.fingerprint,
             "dataset": dataset,
             "streams": [[name, values_in(stream, Scope.STORE)] for name, stream in settings.streams.items()],
-            "input": values_in(settings.input, Scope.STORE) | (tower_origin(settings) or {}),
+            "input": values_in(settings.input, Scope.STORE) | tower_origins(settings),
         }
 
     def _write(self, folder: Path, vocabulary: Vocabulary, description: dict[str, object]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,14 @@ Share = tuple[int, int]  # a dataset's size, and its quota: how many of its exam
 _DATASET_ORDER = 0
 _EPOCH_ORDER = 1
 _EXAMPLE_NOISE = 2
+
+
+class Draw(NamedTuple):
+    """An example that a step takes, with random numbers of its own."""
+
+    dataset: DialogDataset
+    number: int
+    rng: np.random.Generator
 
 
 def sample_step(
@@ -126,11 +134,14 @@ class StepSampler(Dataset[list[Batch]]):
         return steps
 
     def __getitem__(self, step: int) -> list[Batch]:
-        examples = self.examples(step)
+        return self.in_batches([[example] for example in self.examples(step)])
+
+    def in_batches(self, groups: Sequence[Sequence[Example]]) -> list[Batch]:
+        """A step's examples as batches. Each group counts as one example, and stays in one batch."""
         layout = self.datasets[0].layout
         batches = []
-        for indices in np.array_split(np.arange(len(examples)), min(self.batch_count, len(examples))):
-            batches.append(layout.collate([examples[index] for index in indices], training=True))
+        for indices in np.array_split(np.arange(len(groups)), min(self.batch_count, len(groups))):
+            batches.append(layout.collate([example for index in indices for example in groups[index]], training=True))
         return batches
 
     @property
@@ -140,14 +151,18 @@ class StepSampler(Dataset[list[Batch]]):
 
     def examples(self, step: int) -> list[Example]:
         """This process's examples of a step, longest first."""
+        return [dataset.example(index, rng) for dataset, index, rng in self.draws(step)]
+
+    def draws(self, step: int) -> list[Draw]:
+        """Which examples those are."""
         ids = sample_step(self.lengths, self.seed, step, self.effective_batch, self.shares)
-        examples = []
+        draws = []
         for place in self.places:
             dataset = int(np.searchsorted(self.offsets, ids[place], side="right")) - 1
             # An example's randomness depends on its place in the step, not on the process or the batch that runs it.
             rng = np.random.default_rng([self.seed, _EXAMPLE_NOISE, step, place])
-            examples.append(self.datasets[dataset].example(ids[place] - self.offsets[dataset], rng))
-        return examples
+            draws.append(Draw(self.datasets[dataset], int(ids[place] - self.offsets[dataset]), rng))
+        return draws
 
     def epochs_after(self, steps: int) -> float:
         return steps * self.effective_batch / self.epoch_size

@@ -30,7 +30,7 @@ class StreamMedia(Media):
                 rows[name] = resample(replacements[name], len(rows[name]))
             else:
                 rows[name] = rows[name][:0]
-        return StreamMedia(rows, self._seconds)
+        return StreamMedia(rows, self._seconds, self._timeline)
 
     def streams(self) -> list[np.ndarray]:
         return list(self._rows.values())

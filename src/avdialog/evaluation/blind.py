@@ -24,7 +24,8 @@ class BlindTest(NamedTuple):
 
 
 def blind_tests(questions: Sequence[Question], settings: Settings) -> Iterator[BlindTest]:
-    questions = [replace(question, wants_span=False) for question in questions]
+    # Attention cannot say where a stream that is gone was needed. A learned span can be tested.
+    questions = [replace(each, wants_span=each.wants_span and settings.train.spans) for each in questions]
     inputs = questions[0].media.inputs
     for name in inputs:
         yield from _media_tests(questions, settings.seed, name, [name])

@@ -13,9 +13,10 @@ import torch
 from avdialog.config.settings import ExtractorSettings
 from avdialog.errors import UserError
 from avdialog.extract.encoders import Extractor
-from avdialog.extract.pictures import Clips, Differences, Frames, Objects, Tower
+from avdialog.extract.pictures import Clips, Differences, Frames, Objects
 from avdialog.extract.reading import Input, inputs_of, running_ahead
 from avdialog.extract.sound import Sound, Speech
+from avdialog.extract.towers import AudioTower, Tower
 from avdialog.extract.video import VideoFile
 from avdialog.files.extracted import (
     Origin,
@@ -34,6 +35,7 @@ KINDS: dict[str, type[Extractor]] = {
     "sound": Sound,
     "speech": Speech,
     "tower": Tower,
+    "audio_tower": AudioTower,
 }
 
 

@@ -1,4 +1,4 @@
-"""Extractors of pictures: an encoder on frames, on their differences or on short clips, a tower, and SAM's objects."""
+"""Extractors of pictures: an encoder on frames, on their differences or on short clips, and SAM's objects."""
 
 import math
 from pathlib import Path
@@ -8,7 +8,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from avdialog.config.settings import ExtractorSettings
@@ -16,8 +15,6 @@ from avdialog.extract.encoders import ExtractedFeatures, Extractor, on_host, poo
 from avdialog.extract.video import VideoFile
 from avdialog.files.hub import from_pretrained
 from avdialog.files.text import read_json
-from avdialog.models.backbones.video import LANGUAGE_MODELS, VideoModel
-from avdialog.models.build import families
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -51,7 +48,7 @@ class Frames(Extractor):
         return times[:, None] + positions * span * video.seconds / len(times)
 
     def from_pictures(self, pictures: list["Image"]) -> np.ndarray:
-        return _squares(pictures, self.settings.size)
+        return as_squares(pictures, self.settings.size)
 
     def encode(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         clips = torch.from_numpy(np.stack(inputs)).to(self.device)
@@ -69,7 +66,7 @@ class Frames(Extractor):
         return pooled(output)
 
 
-def _squares(pictures: list["Image"], size: int, resample: int | None = None) -> np.ndarray:
+def as_squares(pictures: list["Image"], size: int, resample: int | None = None) -> np.ndarray:
     """The pictures as bytes [frames, size, size, 3]: squeezed, not cropped, so that the sides are seen too."""
     return np.stack([np.asarray(picture.resize((size, size), resample)) for picture in pictures])
 
@@ -137,56 +134,6 @@ def _processor_settings(model: str, **options: Any) -> dict[str, Any]:
             content = read_json(Path(path))
             return content.get("image_processor") or content.get("video_processor") or content
     raise OSError("it has no preprocessor_config.json")
-
-
-class Tower(Extractor):
-    """A video-language model's vision tower on a few frames. The model reads these tokens when it is the backbone."""
-
-    shaped_by = ("frames", "size", "pool")
-
-    def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
-        super().__init__(settings, device)
-        config = from_pretrained(AutoConfig.from_pretrained, settings.model)
-        family = families().get(config.model_type)
-        if family is None or not issubclass(family, VideoModel):
-            raise self.wrong_model_error(config)
-        self.family = family
-        self.batch_size = max(1, settings.batch_size // settings.frames)  # an input is a whole video's frames
-
-        # To save memory, the weights keep their stored precision until the language model is dropped.
-        model = self.load_weights(family.auto_class, dtype="auto").model
-        for name, _ in list(model.named_children()):
-            if name in LANGUAGE_MODELS:
-                delattr(model, name)
-        self.model = self.on_device(model)
-        self.normalise = Normaliser(settings.model)
-
-    def frame_times(self, video: VideoFile) -> np.ndarray:
-        return video.even_times(self.settings.frames)[None]
-
-    def from_pictures(self, pictures: list["Image"]) -> np.ndarray:
-        return _squares(pictures, self.settings.size, self.normalise.resample)
-
-    def encode(self, inputs: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each video's grid of tokens [moments, side, side, width], and any tokens that follow it."""
-        pixels = self.normalise(np.stack(inputs), self.device)
-        outputs = []
-        for grid, closing_tokens in self.family.encode_videos(self.model, pixels):
-            side = math.ceil(grid.shape[1] / self.settings.pool)
-            pooled_grid = F.adaptive_avg_pool2d(grid.float().movedim(-1, 1), side).movedim(1, -1)
-            if closing_tokens is None:
-                closing_tokens = grid[0, 0, :0]
-            # float16 has more digits than training in bfloat16 keeps.
-            outputs.append((pooled_grid.half().cpu().numpy(), closing_tokens.half().cpu().numpy()))
-        return outputs
-
-    def finish(self, video: VideoFile, outputs: list[tuple[np.ndarray, np.ndarray]]) -> ExtractedFeatures:
-        ((grid, closing_tokens),) = outputs
-        moments, side, _, width = grid.shape
-        # A moment is one frame, or for Qwen's models two.
-        moment_times = [group.mean() for group in np.array_split(video.even_times(self.settings.frames), moments)]
-        times = np.pad(np.repeat(moment_times, side * side), (0, len(closing_tokens)), "edge")
-        return ExtractedFeatures(np.concatenate([grid.reshape(-1, width), closing_tokens]), times)
 
 
 MOST_OBJECTS = 36

@@ -37,6 +37,7 @@ _KINDS = {
     "objects": "objects in a frame",
     "sound": "the sound track",
     "tower": "the frames as tokens",
+    "audio_tower": "the sound track as tokens",
 }
 
 

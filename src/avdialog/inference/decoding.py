@@ -103,11 +103,17 @@ def _best_extensions(scores: Tensor, log_probs: Tensor, beams: int) -> tuple[Ten
 
 
 def sample(
-    decoder: Decoder, uniforms: Tensor, settings: DecodeSettings, end_id: int, banned: Sequence[int]
+    decoder: Decoder,
+    uniforms: Tensor,
+    settings: DecodeSettings,
+    end_id: int,
+    banned: Sequence[int],
+    whole: bool = False,
 ) -> list[list[list[int]]]:
     """Each example's samples, without their end token. Samples that agree so far are one hypothesis to the model.
 
-    `uniforms` [E, S, max_length] decide every draw, so an example's samples do not depend on its batch.
+    `uniforms` [E, S, max_length] decide every draw, so an example's samples do not depend on its batch. With `whole`
+    they come from the whole distribution, whatever `settings.epsilon` is, which saves sorting it.
     """
     device = decoder.log_probs.device
     vocabulary = decoder.log_probs.shape[-1]
@@ -120,7 +126,7 @@ def sample(
     for length in range(settings.max_length - 1):  # the last place is the end token's
         banned_now = [*banned, end_id] if length < settings.min_length else list(banned)
         log_probs = decoder.log_probs.add_(_banning_bias(decoder.log_probs, banned_now))
-        words = _draw(log_probs, hypotheses, uniforms[active, :, length], settings)
+        words = _draw(log_probs, hypotheses, uniforms[active, :, length], settings, whole)
         unfinished = unfinished & (words != end_id)
         drawn[active, :, length] = torch.where(unfinished, words, NO_TOKEN)
         has_unfinished = unfinished.any(1)
@@ -207,15 +213,13 @@ def _unique_in_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     return distinct, inverse
 
 
-def _draw(log_probs: Tensor, hypotheses: Tensor, uniforms: Tensor, settings: DecodeSettings) -> Tensor:
+def _draw(log_probs: Tensor, hypotheses: Tensor, uniforms: Tensor, settings: DecodeSettings, whole: bool) -> Tensor:
     """One token for each sample [E, S], by inverting its hypothesis's cumulative distribution."""
     probabilities = (log_probs / settings.temperature).softmax(-1)
-    # Epsilon sampling keeps the likeliest token, and those that reach epsilon, of which there are at most 1 / epsilon.
-    top_k = probabilities.shape[-1]
-    if settings.epsilon:
-        top_k = min(top_k, int(1 / settings.epsilon))
-    probabilities, words = probabilities.topk(top_k)
-    probabilities[..., 1:] *= probabilities[..., 1:] >= settings.epsilon
+    if whole:
+        words = torch.arange(probabilities.shape[-1], device=probabilities.device).expand_as(probabilities)
+    else:
+        probabilities, words = _likely_enough(probabilities, settings.epsilon)
     cumulative = probabilities.double().cumsum(-1)
     cumulative = cumulative / cumulative[..., -1:]
     # Shifted by b, hypothesis b's distribution covers b to b + 1. All then form one ascending sequence, in which a
@@ -224,6 +228,16 @@ def _draw(log_probs: Tensor, hypotheses: Tensor, uniforms: Tensor, settings: Dec
     ascending = (cumulative + shifts).flatten(1)
     chosen = torch.searchsorted(ascending, hypotheses + uniforms.double(), right=True)
     return words.flatten(1).gather(1, chosen)
+
+
+def _likely_enough(probabilities: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Epsilon sampling keeps the likeliest token, and the at most 1 / epsilon that reach epsilon."""
+    top_k = probabilities.shape[-1]
+    if epsilon:
+        top_k = min(top_k, int(1 / epsilon))
+    probabilities, words = probabilities.topk(top_k)
+    probabilities[..., 1:] *= probabilities[..., 1:] >= epsilon
+    return probabilities, words
 
 
 class Consensus:

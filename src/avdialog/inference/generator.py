@@ -1,4 +1,4 @@
-"""Answering with one of our models: its text, its choice among options, and the time span that it attended to."""
+"""Answering with one of our models: its text, its choice among options, and the time span that it rests on."""
 
 import itertools
 import zlib
@@ -12,6 +12,7 @@ import torch
 from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED, Example
 from avdialog.dialog.answer import Answer, Listener, TextListener
+from avdialog.dialog.media import Timeline
 from avdialog.dialog.question import Question, by_video
 from avdialog.errors import UserError, some_of
 from avdialog.inference.decoding import NO_TOKEN, Consensus, beam_search, log_likelihoods, sample
@@ -22,6 +23,7 @@ from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Outputs
 from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.execution import cast_once, computing
+from avdialog.scoring.spans import Span
 
 MOST_CANDIDATES = 2048  # in a closed set, and in a batch: each has a row of logits
 
@@ -110,7 +112,7 @@ class Generator:
             answers = self._agree(self.consensus, questions, examples)
         else:
             answers = self._search(questions, examples, on_text)
-        return self._with_spans(questions, answers)
+        return self.with_spans(questions, answers)
 
     def _start(self, questions: list[Question], examples: list[Example]) -> Decoder:
         decoder: Decoder
@@ -183,18 +185,26 @@ class Generator:
             raise UserError(f"{_place(question)}: an option has {longest} tokens, and the model can write {room}.")
         return ids
 
-    def _with_spans(self, questions: list[Question], answers: list[Answer]) -> list[Answer]:
+    def with_spans(self, questions: list[Question], answers: list[Answer]) -> list[Answer]:
+        """The answers with a time span where one is wanted: the learned one, or else the one that they attended to."""
         timelines = [question.media.timeline() if question.wants_span else None for question in questions]
         if not any(timelines):
             return answers
         examples = [self.example(question, answer.text) for question, answer in zip(questions, answers, strict=True)]
+        if self.model.span_head:
+            batch = self.layout.collate(examples).to(self.model.device)
+            spans = self.model.span_head.spans(batch, self.model(batch), timelines)
+        else:
+            spans = self._attended_spans(examples, timelines)
+        return [answer.changed(span=span) for answer, span in zip(answers, spans, strict=True)]
+
+    def _attended_spans(self, examples: list[Example], timelines: list[Timeline | None]) -> list[Span | None]:
         attention = self.prefixes.attention(examples) if self.prefixes else self.trace(examples)[1]
-        timed = []
-        for answer, timeline, example, weights in zip(answers, timelines, examples, attention, strict=True):
+        spans = []
+        for timeline, example, weights in zip(timelines, examples, attention, strict=True):
             by_stream = [weights[example.row_positions(stream)] for stream in range(len(example.streams))]
-            span = attended_span(by_stream, timeline, self.decode.span_threshold) if timeline else None
-            timed.append(answer.changed(span=span))
-        return timed
+            spans.append(attended_span(by_stream, timeline, self.decode.span_threshold) if timeline else None)
+        return spans
 
     def _text(self, ids: list[int]) -> str:
         return self.vocabulary.decode(ids).strip()

@@ -28,7 +28,7 @@ def _density(attention: list[np.ndarray], timeline: Timeline) -> np.ndarray:
     instants = (np.arange(CELLS) + 0.5) / CELLS * timeline.duration
     density = np.zeros(CELLS)
     for weights, times in zip(attention, timeline.row_times, strict=True):
-        if times is None or not len(weights):
+        if times is None or len(weights) != len(times):  # a resampler's positions have no times
             continue
         moments, moment_of = np.unique(times, return_inverse=True)  # a frame may have many tokens
         weights = np.bincount(moment_of, weights)

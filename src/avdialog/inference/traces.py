@@ -51,7 +51,7 @@ def _rows(example: Example, stream: int, timeline: Timeline | None) -> list[Piec
     """A stream's rows by their seconds, or else by their numbers. A frame's many tokens make one piece."""
     positions = example.row_positions(stream)
     times = timeline.row_times[stream] if timeline else None
-    if not times:
+    if not times or len(times) != len(positions):
         return [(f"#{row + 1}", positions[row : row + 1]) for row in range(len(positions))]
     starts = [0, *(np.flatnonzero(np.diff(times)) + 1), len(times)]
     return [(f"{times[start]:.1f} s", positions[start:end]) for start, end in pairwise(starts)]

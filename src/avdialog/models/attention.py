@@ -54,6 +54,14 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return mask.masked_fill_(~visible, -torch.inf)
 
 
+def branching_mask(branches: Tensor, dtype: torch.dtype) -> Tensor:
+    """The causal mask [R, 1, L, L] in which each of several answers sees only itself and the prompt, branch 0."""
+    length = branches.shape[1]
+    causal = torch.ones(length, length, dtype=torch.bool, device=branches.device).tril()
+    keys = branches[:, None]
+    return additive_mask((causal & ((keys == 0) | (keys == branches[..., None])))[:, None], dtype)
+
+
 def attention_probabilities(query: Tensor, key: Tensor, mask: Tensor, scaling: float) -> Tensor:
     """softmax(q kᵀ) averaged over heads, [E, Q, L], from queries [E, heads, Q, d] and keys [E, key heads, L, d]."""
     examples, heads, queries, _ = query.shape

@@ -53,6 +53,8 @@ class ModelSpec:
         self.family = families()[self.config.model_type]
         if settings.video_stream and not issubclass(self.family, VideoModel):
             raise UserError(f"The stream {settings.video_stream} is a video-language model's own, and {name} is none.")
+        if settings.audio_stream and not hasattr(self.family, "encode_audio"):
+            raise UserError(f"The stream {settings.audio_stream} is the own of a model that hears, and {name} is none.")
         if getattr(self.config, "encoder_layerdrop", 0) and settings.mixer.kind != "none":
             raise UserError("The mixer needs every layer to run: set backbone.config.encoder_layerdrop=0.")
         self.vocabulary = Vocabulary.load(settings, folder)
@@ -158,6 +160,7 @@ def _load_config(name: str, changes: dict[str, Any]) -> Any:
     config = from_pretrained(AutoConfig.from_pretrained, name, trust_remote_code=False)
     if config.model_type not in families():
         raise UserError(f"{name} is a {config.model_type} model. Supported types: {', '.join(families())}.")
+    config = families()[config.model_type].part_of(config)
     for key, value in changes.items():
         if not hasattr(config, key):
             raise UserError(f"backbone.config.{key} is unknown to {name}.{suggestion(key, config.to_dict())}")

@@ -25,13 +25,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avdialog.config.plugins import plugin, with_options
-from avdialog.config.settings import GENERATION_LOSS, MixerSettings, Settings, StreamSettings
+from avdialog.config.settings import GENERATION_LOSS, SPAN_LOSS, MixerSettings, Settings, StreamSettings
 from avdialog.data.batch import Batch
 from avdialog.data.layout import Layout
 from avdialog.errors import UserError
+from avdialog.models.connectors import TIME_FREQUENCIES, Connector, embedding_scale, time_waves, whitening
 from avdialog.models.decoder import Decoder
 from avdialog.models.gnn import GAT, GCN, SAGE, GroupedLinear
 from avdialog.models.outputs import Encoded, Losses, Mixed, Nodes, Outputs, take
+from avdialog.models.span_head import SpanHead
 from avdialog.runtime.execution import at_least_float32, compute_dtype, without_autocast
 
 # The layers that give the written-back Z start small. The graphs are not normalised, so at the usual scale Z would
@@ -54,10 +56,7 @@ class Model(nn.Module, ABC):
         self.backbone = backbone
         self.layout = layout
         table = backbone.get_input_embeddings()
-        self.projections: Any = nn.ModuleList()
-        for name, stream in settings.streams.items():
-            projection_class = NativeTokenProjection if name == settings.video_stream else StreamProjection
-            self.projections.append(projection_class(stream, table))
+        self.projections: Any = nn.ModuleList(build_projection(name, settings, table) for name in settings.streams)
         self.register_buffer("added_ids", torch.tensor(layout.vocabulary.added_ids), persistent=False)
         self.added_embeddings: nn.Parameter | None = None  # used where the backbone's own embeddings are frozen
 
@@ -74,6 +73,9 @@ class Model(nn.Module, ABC):
         for name, function in self.loss_functions.items():
             if isinstance(function, nn.Module):
                 self.losses[name] = function
+        self.span_head = SpanHead(settings, layout, table.embedding_dim) if settings.train.spans else None
+        if self.span_head:
+            self.loss_functions[SPAN_LOSS] = self.span_head.loss
         self.backbone_checksum: str | None = None  # of its weights as they were downloaded
         self.pretrained_weights: set[str] = set()  # with LoRA, those that are still so; checkpoints leave them out
 
@@ -124,10 +126,16 @@ class Model(nn.Module, ABC):
             flat = torch.where(matches.any(1, keepdim=True), added, flat)
         if self.projections:
             projected = []
-            for projection, features, times in zip(self.projections, batch.streams, batch.times, strict=True):
-                projected.append(projection(features.to(flat.dtype), times))
+            for index, projection in enumerate(self.projections):
+                features = batch.streams[index].to(flat.dtype)
+                projected.append(projection(features, batch.times[index], batch.row_counts[index]))
             flat = flat.index_copy(0, torch.cat(batch.slots), torch.cat(projected).to(flat.dtype))
         return flat.unflatten(0, batch.ids.shape)
+
+    @staticmethod
+    def part_of(config: Any) -> Any:
+        """The configuration of the part of a pretrained model that is the backbone."""
+        return config
 
     @staticmethod
     def make_room(backbone: Any, tokens: int) -> None:
@@ -182,8 +190,6 @@ class StreamProjection(nn.Linear):
     With `time_embedding`, a learned function of the row's time t, from 0 to 1, is added: σ Σ_j u_j cos(π j t) / j.
     """
 
-    TIME_FREQUENCIES = 4
-
     def __init__(self, stream: StreamSettings, table: nn.Embedding) -> None:
         super().__init__(stream.width, table.embedding_dim)
         self.standardize = stream.standardize
@@ -191,33 +197,20 @@ class StreamProjection(nn.Linear):
         timed = stream.time_embedding and stream.timed
         self.time = None
         if timed:  # about the size of the projected rows, so that neither drowns the other
-            self.time = nn.Parameter(0.7 * torch.randn(self.TIME_FREQUENCIES, table.embedding_dim))
+            self.time = nn.Parameter(0.7 * torch.randn(TIME_FREQUENCIES, table.embedding_dim))
         if self.standardize or timed:
-            self.scale = nn.Buffer(at_least_float32(table.weight.detach().std()) * getattr(table, "embed_scale", 1))
+            self.scale = nn.Buffer(embedding_scale(table))
         if self.standardize:
             self.mean = nn.Buffer(torch.zeros(stream.width))
             self.whitening = nn.Buffer(torch.eye(stream.width))  # P
 
     def fit(self, rows: Tensor) -> None:
-        """Set the mean and P from training rows. P gives each column unit variance, then multiplies by (C + I)^-1/2.
+        """Set the mean and P from training rows."""
+        mean, matrix = whitening(rows)
+        self.mean.copy_(mean)
+        self.whitening.copy_(matrix)
 
-        C is the columns' correlation, and I keeps its weak directions from being blown up. The result has unit power.
-        """
-        self.mean.copy_(rows.mean(0))
-        std = rows.std(0, correction=0)
-        if std.any():
-            least_std = 0.1 * std[std > 0].median()  # so that columns which hardly vary are not blown up
-            std = std.clamp_min(least_std)
-        else:
-            std = torch.ones_like(std)
-        standard = (rows - self.mean) / std
-        correlation = (standard.T @ standard).double() / len(rows)
-        variances, directions = torch.linalg.eigh(correlation)
-        power = (variances / (variances + 1)).mean().clamp_min(1e-2)  # the mean variance after (C + I)^-1/2
-        gains = ((variances + 1) * power).rsqrt()
-        self.whitening.copy_((directions * gains) @ directions.T / std[:, None])
-
-    def forward(self, rows: Tensor, times: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, rows: Tensor, times: Tensor, counts: tuple[int, ...] = ()) -> Tensor:  # type: ignore[override]
         if self.standardize:
             whitened = (rows - self.mean) @ self.whitening
             embeddings = self.scale * super().forward(self.dropout(whitened))
@@ -225,13 +218,11 @@ class StreamProjection(nn.Linear):
             embeddings = super().forward(self.dropout(rows))
         if self.time is None:
             return embeddings
-        j = torch.arange(1, len(self.time) + 1, dtype=self.time.dtype, device=rows.device)
-        waves = torch.cos(torch.pi * j * times[:, None]) / j
-        return embeddings + (self.scale * waves) @ self.time
+        return embeddings + (self.scale * time_waves(times, self.time.dtype)) @ self.time
 
 
 class NativeTokenProjection(StreamProjection):
-    """For a video-language model's native video tokens, which are embeddings already: x + a projection of x.
+    """For a video-language model's own tokens, which are embeddings already: x + a projection of x.
 
     The projection starts at 0, so the model starts as it was pretrained. What tells frames apart is a small part of x,
     which a model finds far sooner once it is whitened.
@@ -247,9 +238,18 @@ class NativeTokenProjection(StreamProjection):
         super().fit(tokens)
         self.scale.copy_(tokens.std())
 
-    def forward(self, rows: Tensor, times: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, rows: Tensor, times: Tensor, counts: tuple[int, ...] = ()) -> Tensor:  # type: ignore[override]
         tokens = rows[:, : self.in_features]  # any further columns are for deeper layers, as in Qwen3-VL
         return tokens + super().forward(tokens, times)
+
+
+def build_projection(name: str, settings: Settings, table: nn.Embedding) -> nn.Module:
+    stream = settings.streams[name]
+    if name in settings.native_streams:
+        return NativeTokenProjection(stream, table)
+    if stream.projection == "linear":
+        return StreamProjection(stream, table)
+    return Connector(name, stream, table, settings.input.rows)
 
 
 # 3. Tracking and write-back
@@ -269,9 +269,13 @@ def select_by_attention(hidden: Tensor, batch: Batch, attention: Tensor | None, 
         gaps = (batch.counts.clamp_max(k) - 1).clamp_min(1)
         step = (batch.counts - 1).double() / gaps  # in numpy.linspace's arithmetic, which decides the halves
         evenly_spaced = (torch.arange(k, device=hidden.device) * step[..., None]).round().long()
+        if batch.candidates is not None:
+            return torch.searchsorted(batch.candidates.cumsum(-1), evenly_spaced + 1)
         return batch.starts[..., None] + evenly_spaced
-    offsets = torch.arange(hidden.shape[1], device=hidden.device) - batch.starts[..., None]
-    candidates = (offsets >= 0) & (offsets < batch.counts[..., None])
+    candidates = batch.candidates
+    if candidates is None:  # each modality is one stretch
+        offsets = torch.arange(hidden.shape[1], device=hidden.device) - batch.starts[..., None]
+        candidates = (offsets >= 0) & (offsets < batch.counts[..., None])
     return torch.where(candidates, scores, -1.0).topk(k, dim=-1).indices
 
 

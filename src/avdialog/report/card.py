@@ -113,6 +113,12 @@ def _recipe(run: Run, checkpoint: str) -> str:
     parent = run.settings.train.init_from
     if parent:
         sentences.append(f"Training began from the run {_code(parent.name)}, whose data is not listed here.")
+    objective = run.settings.train.objective
+    if objective != "supervised":
+        rewards = ", ".join(reward.path for reward in run.settings.rewards.values())
+        sentences.append(
+            f"Its objective was {_code(objective)}{f', on the rewards {_code(rewards)}' if rewards else ''}."
+        )
     if run.settings.losses:
         sentences.append(f"It was trained with losses of its author's own: {_text(', '.join(run.settings.losses))}.")
     return " ".join(sentences)

@@ -61,6 +61,9 @@ def _description(run: Run) -> dict[str, Any]:
 def _without_training_plugins(settings: Settings) -> dict[str, Any]:
     """The settings, without those that would make a user trust code which answering does not need."""
     values = settings.model_dump(mode="json", exclude={"losses", "callbacks", "metrics", "runs", "processed", "wandb"})
+    for name in settings.rewards:
+        if f"rewards.{name}" in settings.named_code():
+            del values["rewards"][name]
     values["loss_weights"] = {
         name: weight for name, weight in settings.loss_weights.items() if name not in settings.losses
     }
@@ -68,6 +71,7 @@ def _without_training_plugins(settings: Settings) -> dict[str, Any]:
         del values["train"]["select_by"]
     if "train.objective" in settings.named_code():
         del values["train"]["objective"]
+        del values["train"]["objective_options"]
     del values["optim"]["optimizer"]
     del values["optim"]["optimizer_options"]
     return values
@@ -82,6 +86,7 @@ def _shorten_paths(values: dict[str, Any], settings: Settings) -> None:
         for key in ("path", "test_path"):
             if stream[key] and _leads_out(stream[key]):
                 stream[key] = "{features}/" + _shortened(stream[key])
+        stream["projection_options"] = _plugin_options(stream["projection_options"])
         stream["pattern"] = _shortened(stream["pattern"])
     for extractor in values["extract"].values():
         extractor["model"] = _shortened(extractor["model"])

@@ -62,9 +62,9 @@ def blind_tables(summary: dict[str, Any]) -> list[Table]:
     if not blind:
         return []
     metric = blind["metric"]
-    tests = Table(["blind test", label_of(metric), "drop", "95% interval"], [])
-    for name, results in blind["tests"].items():
-        tests.rows.append([name, points(results[metric]["score"]), *_drop_cells(results[metric])])
+    overall = [_drops(blind["tests"], metric)]
+    if all("IoU-1" in results for results in blind["tests"].values()):  # learned time spans
+        overall.append(_drops(blind["tests"], "IoU-1"))
 
     needs = Table(["kind of question", "n", "needs most", "drop", "95% interval"], [])
     exact = {}
@@ -77,12 +77,19 @@ def blind_tables(summary: dict[str, Any]) -> list[Table]:
         if "Exact" in results:  # 0.1.0 did not record it
             exact[kind] = results["Exact"]
     if not exact:
-        return [tests, needs]
+        return [*overall, needs]
 
     by_kind = Table(["Exact, by kind of question", *exact], [])
     for test in next(iter(exact.values())):
         by_kind.rows.append([test, *(points(shares[test]) for shares in exact.values())])
-    return [tests, needs, by_kind]
+    return [*overall, needs, by_kind]
+
+
+def _drops(tests: dict[str, Any], metric: str) -> Table:
+    table = Table(["blind test", label_of(metric), "drop", "95% interval"], [])
+    for name, results in tests.items():
+        table.rows.append([name, points(results[metric]["score"]), *_drop_cells(results[metric])])
+    return table
 
 
 def _drop_cells(result: dict[str, Any] | None) -> list[str]:

@@ -21,6 +21,7 @@ TRAINING_PLUGINS = (
     "losses.",
     "loss_weights.",
     "callbacks.",
+    "rewards.",
     "metrics.",
     "optim.optimizer",
     "train.objective",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from avdialog.config.code import code_fingerprint
 from avdialog.config.scopes import Scope, diff
-from avdialog.config.settings import DatasetSettings, Settings
+from avdialog.config.settings import MODEL_CODE, DatasetSettings, Settings
 from avdialog.errors import UserError, some_of
 from avdialog.files.extracted import TRANSCRIPT, Origin, describe_origin
 from avdialog.files.videos import video_key
@@ -60,11 +60,11 @@ def changed_code(run: Run, settings: Mapping[str, str]) -> list[str]:
 
 
 def warn_of_changed_model_code(run: Run) -> None:
-    """Say if the code of the run's mixer, GNN or selector is not what its weights were trained with."""
+    """Say if the code of the run's mixer, GNN, selector or connectors is not what its weights were trained with."""
     if not run.trusted:  # a fingerprint imports the code
         return
     for setting, path in run.settings.named_code().items():
-        if not setting.startswith("mixer."):
+        if not setting.startswith(MODEL_CODE):
             continue
         try:
             changed = changed_code(run, {setting: path})

@@ -158,7 +158,7 @@ def _added_token_matches(ours: Layout, theirs: Layout, tokens: Matches) -> Match
 
 def _stream_matches(settings: Settings, origins: Origins, other: Run) -> Matches:
     """The streams that have the same name and the same kind of features in both runs."""
-    shaping = {"width", "columns", "standardize"}
+    shaping = {"width", "columns", "standardize", "projection", "projection_options"}
     their_names = list(other.settings.streams)
     matches = {}
     for index, (name, stream) in enumerate(settings.streams.items()):

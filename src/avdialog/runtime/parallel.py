@@ -120,6 +120,12 @@ def gathered(model: nn.Module) -> Iterator[None]:
         module.set_reshard_after_forward(module is not model, recurse=False)  # FSDP's default: all but the root
 
 
+def release_root(model: nn.Module) -> None:
+    """After a pass without gradients, shard again the part that FSDP keeps whole until a backward pass."""
+    if isinstance(model, FSDPModule):
+        model.reshard()
+
+
 def full_tensor(tensor: Tensor) -> Tensor:
     """A tensor that may be sharded, gathered. Every process must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

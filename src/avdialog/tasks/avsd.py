@@ -3,6 +3,8 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.tables import is_table
 from avdialog.files.text import as_text, read_json
+from avdialog.scoring.spans import Span
 from avdialog.tasks.avsd_editions import EDITIONS, PLAIN
-from avdialog.tasks.avsd_format import UNDISCLOSED, dialog_entries, format_dialogs
+from avdialog.tasks.avsd_format import UNDISCLOSED, dialog_entries, format_dialogs, parse_spans
 from avdialog.tasks.avsd_scorer import AvsdScorer
 from avdialog.tasks.base import NAME_A_SPLIT, Task
 from avdialog.tasks.scorer import References, Scorer
@@ -52,10 +55,6 @@ class DialogTask(Task):
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         return format_dialogs(dialogs, answers)
 
-    def own_answers(self, dialog: Dialog) -> list[str]:
-        """The references that the split itself has for a dialog's last question. Training uses the first."""
-        return [dialog.turns[-1].answer or ""]
-
     def own_references(self, dialogs: Sequence[Dialog]) -> Any:
         if self.references:
             return None
@@ -63,13 +62,19 @@ class DialogTask(Task):
         for entry, dialog in zip(content["dialogs"], dialogs, strict=True):
             answers = self.own_answers(dialog)
             entry["dialog"][-1]["answer"] = answers if len(answers) > 1 else answers[0]
+            with suppress(UserError):  # only training on spans needs them to be readable
+                reasons = [{"timestamp": list(span), "sentence": ""} for span in self.spans(dialog)]
+                entry["dialog"][-1] |= {"reason": reasons} if reasons else {}
             if len(answers) > 1:
                 content["edition"] = PLAIN.name  # or several references would be taken for DSTC's
         return content
 
     def scorer(self, dialogs: Sequence[Dialog]) -> Scorer:
         if not self.references:
-            return AvsdScorer(References(file=None, reader="avsd"), self.own_references(dialogs), self.source or Path())
+            content = self.own_references(dialogs)
+            has_spans = any("reason" in entry["dialog"][-1] for entry in content["dialogs"])
+            own = References(file=None, reader="avsd", durations=self.settings.durations if has_spans else None)
+            return AvsdScorer(own, content, self.source or Path())
         references = References(file=self.references, reader="avsd", dstc=self.dstc, durations=self.durations_table())
         return DialogTask.open_scorer(references)
 
@@ -95,6 +100,23 @@ class AvsdTask(DialogTask):
 
     def exists(self) -> bool:
         return Task.exists(self)
+
+    def spans(self, dialog: Dialog) -> list[Span]:
+        turn = dialog.turns[-1]
+        reasons, place = self._reasons.get((dialog.video, turn.question, turn.answer), ([], ""))
+        return parse_spans(reasons, place)
+
+    @cached_property
+    def _reasons(self) -> dict[tuple[str, str, str | None], tuple[Any, str]]:
+        """Each turn's `reason` and its place, by video, question and answer. A stored turn has no room for them."""
+        reasons = {}
+        assert self.source is not None
+        for place, video, _, entries in dialog_entries(read_json(self.source), self.source):
+            for number, entry in enumerate(entries, 1):
+                if entry.get("reason"):
+                    question, answer, _ = _turn(entry, place)
+                    reasons[video, question, answer] = entry["reason"], f"{place}, turn {number}"
+        return reasons
 
     def editions(self) -> list[Task]:
         tasks: list[Task] = [self]

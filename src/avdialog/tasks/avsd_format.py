@@ -132,7 +132,7 @@ def _last_turn(entry: Entry) -> LastTurn:
         raise UserError(f"{place}: the list of answers is empty.")
     texts = [as_text(answer, f"{place}: the answer") for answer in answers]
     question = as_text(last.get("question"), f"{place}: the question")
-    spans = _spans(last.get("reason") or [], place)
+    spans = parse_spans(last.get("reason") or [], place)
     question_id = as_text(last.get(QUESTION_ID), f"{place}: {QUESTION_ID}")
     kind = as_text(last.get(QUESTION_TYPE), f"{place}: {QUESTION_TYPE}")
     history = tuple((str(turn.get("question") or ""), str(turn.get("answer") or "")) for turn in turns[:-1])
@@ -149,7 +149,7 @@ def _without_blank_turns(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return kept
 
 
-def _spans(reasons: Any, place: str) -> list[Span]:
+def parse_spans(reasons: Any, place: str) -> list[Span]:
     spans = []
     try:
         for reason in reasons:

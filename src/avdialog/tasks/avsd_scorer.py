@@ -54,7 +54,7 @@ class AvsdScorer(Scorer):
         caveats += self._caveats_of_references()
         items = [_item(reference, answer) for reference, answer in zip(self.records, paired, strict=True)]
         copied = sum(bool(item.spans) and item.spans == item.reference_spans for item in items)
-        if copied > len(items) / 2:
+        if copied > len(items) / 2 and self.edition is not PLAIN:  # of templated spans, a model may get all right
             log.warning("%s: most time spans equal the gold ones. Were they copied from the test file?", path)
             caveats.append("gold-spans-copied")
         return Scored(
@@ -92,10 +92,10 @@ class AvsdScorer(Scorer):
             if self.fingerprint == EDITIONS[10].references:
                 scored.extras["whole_video_quoted"] = WHOLE_VIDEO_ON_DSTC10
             return
-        unknown = [record.name for record in self.records if video_key(record.name) not in self.durations]
+        unknown = [record.video for record in self.records if video_key(record.video) not in self.durations]
         if unknown:
             raise UserError(f"The table of durations lacks {len(unknown)} videos: {some_of(unknown)}.")
-        whole = [[(0.0, self.durations[video_key(record.name)])] for record in self.records]
+        whole = [[(0.0, self.durations[video_key(record.video)])] for record in self.records]
         statistics = span_statistics(whole, [record.spans for record in self.records])
         scored.extras["whole_video"] = {name: statistic.score() for name, statistic in statistics.items()}
 

@@ -15,6 +15,8 @@ from avdialog.dialog.media import Media
 from avdialog.dialog.question import Options, Question, make_question
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
+from avdialog.scoring.spans import Span
+from avdialog.tasks.question_types import question_type
 from avdialog.tasks.scorer import References, Scorer
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class Task(ABC):
     """One split of a benchmark: where its dialogs are, and how its answers are written and scored."""
 
     metrics: tuple[str, ...]  # those that can pick the best checkpoint
+    unread_rejected = ""  # a column that looks as if it held rejected answers, and that no setting names
     wants_spans = False  # whether an answer comes with a time span
     has_majority_baseline = False
     usual_choices: Choices = "likelihood"  # unless `decode.choices` is set
@@ -74,6 +77,22 @@ class Task(ABC):
     def options(self, dialog: Dialog) -> tuple[str, ...]:
         """The answers to choose among, if the last question is multiple choice."""
         return ()
+
+    def own_answers(self, dialog: Dialog) -> list[str]:
+        """The references that the split itself has for a dialog's last question. Supervised training uses the first."""
+        return [dialog.turns[-1].answer or ""]
+
+    def kind(self, dialog: Dialog) -> str:
+        """The type of the last question."""
+        return question_type(dialog.turns[-1].question)
+
+    def rejected(self, dialog: Dialog) -> str:
+        """A worse answer to the last question, if the split has one."""
+        return ""
+
+    def spans(self, dialog: Dialog) -> list[Span]:
+        """The seconds that the split's own last answer rests on, if it says."""
+        return []
 
     def question(self, dialog: Dialog, media: Media, choices: Choices | None, wants_span: bool = False) -> Question:
         """The dialog's last turn as a question, with its options if it has any."""

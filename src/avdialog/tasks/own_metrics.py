@@ -34,11 +34,11 @@ def own_metrics(named: Mapping[str, PluginSettings], reserved: Sequence[str] = (
     for name in named:
         if name in METRIC_ORDER or name in reserved:
             raise UserError(f"A metric of your own cannot be named {name}.")
-    return [_metric(name, settings) for name, settings in named.items()]
+    return [own_metric(name, settings) for name, settings in named.items()]
 
 
-def _metric(name: str, settings: PluginSettings) -> Metric:
-    setting = f"metrics.{name}"
+def own_metric(name: str, settings: PluginSettings, section: str = "metrics") -> Metric:
+    setting = f"{section}.{name}"
     found = plugin(setting, settings.path)
     function = with_options(setting, found, settings.options, 2, **dict.fromkeys(OFFERED))
     bound = getattr(function, "keywords", {})

@@ -10,8 +10,10 @@ from avdialog.dialog.answer import Answer
 from avdialog.dialog.question import Options
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
+from avdialog.files.columns import find_column
 from avdialog.files.videos import video_key
 from avdialog.scoring.replies import LETTERS
+from avdialog.scoring.spans import Span
 from avdialog.scoring.yes_no import is_yes_or_no
 from avdialog.tasks.avsd import DialogTask
 from avdialog.tasks.avsd_format import QUESTION_ID, QUESTION_TYPE
@@ -20,7 +22,7 @@ from avdialog.tasks.scorer import References, Scorer
 from avdialog.tasks.splits import asked_dialogs
 from avdialog.tasks.table_rows import Content, RowFacts, RowReader, content_of
 from avdialog.tasks.table_scorers import ChoiceScorer, ChoiceTable, FreeTextScorer
-from avdialog.tasks.table_source import open_table
+from avdialog.tasks.table_source import REJECTED, open_table
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,8 @@ class TableTask(DialogTask):
         with_ids = self.as_references or bool(table.columns.id)
         reader = RowReader(table, source, self.file_split, self.settings, with_ids)
         dialogs = reader.read_all()
+        if not table.columns.rejected:
+            self.unread_rejected = find_column(list(table.rows[0]), REJECTED) or ""
         self._video_files = reader.video_files
         self._facts = reader.facts
         self._ids_by_content = reader.ids_by_content
@@ -68,12 +72,12 @@ class TableTask(DialogTask):
     def dialogs(self) -> list[Dialog]:
         dialogs = super().dialogs()
         kept_ids = any(turn.id in self._facts for dialog in dialogs for turn in dialog.turns)
-        needs_ids = any(facts.options or facts.kind or len(facts.answers) > 1 for facts in self._facts.values())
+        needs_ids = any(facts.says_more_than_a_turn for facts in self._facts.values())
         if needs_ids and not kept_ids:
             problem = f"dataset.transform must keep each turn's id, by which {self.source}'s"
             if self.has_options:
                 raise UserError(f"{problem} options are found.")
-            log.warning("%s types and further references are found.", problem)
+            log.warning("%s types, time spans and further answers are found.", problem)
         return dialogs
 
     def video_file(self, video: str) -> str:
@@ -84,6 +88,15 @@ class TableTask(DialogTask):
 
     def own_answers(self, dialog: Dialog) -> list[str]:
         return super().own_answers(dialog) + self._facts_of(dialog).answers[1:]
+
+    def kind(self, dialog: Dialog) -> str:
+        return self._facts_of(dialog).kind or super().kind(dialog)
+
+    def rejected(self, dialog: Dialog) -> str:
+        return self._facts_of(dialog).rejected
+
+    def spans(self, dialog: Dialog) -> list[Span]:
+        return list(self._facts_of(dialog).spans)
 
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         if not self.has_options:

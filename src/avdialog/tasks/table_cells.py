@@ -10,6 +10,7 @@ from typing import Any
 
 from avdialog.errors import UserError
 from avdialog.files.text import as_text
+from avdialog.scoring.spans import MAX_SECONDS, Span
 
 # How pandas spells a blank where it does not leave the cell empty. "None" and "nan" can be answers, and stay text.
 BLANK_SPELLINGS = ("NaN", "<NA>")
@@ -99,3 +100,28 @@ def _value_of(node: ast.expr | None) -> Any:
         case ast.Constant(value) if value is not Ellipsis:  # `...` is where numpy has left items out
             return value
     raise ValueError("not a literal")
+
+
+def read_spans(values: list[Any], place: str) -> tuple[Span, ...]:
+    """The spans of `[start, end]`, or of a list of those. There are none if all is blank."""
+    if all(value is None or value == "" for value in values):
+        return ()
+    spans = []
+    for pair in values if isinstance(values[0], list) else [values]:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise UserError(f"{place} must be a time span, [start, end], or a list of them.")
+        spans.append((_seconds(pair[0], place), _seconds(pair[1], place)))
+    return tuple(spans)
+
+
+def _seconds(value: Any, place: str) -> float:
+    """A number of seconds, also from `1:05` or `0:01:05.5`."""
+    text = str(value).strip()
+    if not re.fullmatch(r"(\d+:){0,2}\d+([.,]\d*)?", text):
+        raise UserError(f"{place}: {value!r} is no time in seconds.")
+    seconds = 0.0
+    for part in text.replace(",", ".").split(":"):
+        seconds = 60 * seconds + float(part)
+    if seconds > MAX_SECONDS:
+        raise UserError(f"{place}: {value!r} is more than {MAX_SECONDS} seconds.")
+    return seconds

@@ -21,9 +21,10 @@ from avdialog.files.videos import (
     video_key,
     video_name,
 )
+from avdialog.scoring.spans import Span
 from avdialog.tasks.base import names_a_video
 from avdialog.tasks.questions import as_id
-from avdialog.tasks.table_cells import answer_text, as_list, is_plain, parse_container, question_text
+from avdialog.tasks.table_cells import answer_text, as_list, is_plain, parse_container, question_text, read_spans
 from avdialog.tasks.table_chat import Chat, read_chat
 from avdialog.tasks.table_options import could_name_an_option, is_letter, read_options, right_options
 from avdialog.tasks.table_source import Row, Table
@@ -48,6 +49,12 @@ class RowFacts(NamedTuple):
     kind: str = ""
     options: Options = ()
     option: int | None = None  # the right one's number
+    rejected: str = ""
+    spans: tuple[Span, ...] = ()
+
+    @property
+    def says_more_than_a_turn(self) -> bool:
+        return bool(self.options or self.kind or len(self.answers) > 1 or self.rejected or self.spans)
 
 
 class RowReader:
@@ -126,7 +133,14 @@ class RowReader:
         kind = "/".join(
             as_text(part, self._place(number, self.columns.type)).strip() for part in parts if is_plain(part)
         )
-        return RowFacts(answers, kind)
+        rejected = answer_text(_cell(row, self.columns.rejected), self._place(number, self.columns.rejected))
+        return RowFacts(answers, kind, rejected=rejected or "", spans=self._spans(row, number))
+
+    def _spans(self, row: Row, number: int) -> tuple[Span, ...]:
+        place = self._place(number, self.columns.span or self.columns.span_start)
+        if self.columns.span_start:
+            return read_spans([_cell(row, self.columns.span_start), _cell(row, self.columns.span_end)], place)
+        return read_spans(as_list(_cell(row, self.columns.span), place), place)
 
     def _with_options_if_any(self, facts: dict[int, RowFacts]) -> dict[int, RowFacts]:
         """Columns that were only found by their names are left out if they fit hardly any row."""
@@ -170,7 +184,7 @@ class RowReader:
         return resolved
 
     def _with_facts(self, dialog: Dialog, facts: RowFacts, row_id: str) -> Dialog:
-        if not (self.with_ids or facts.options or facts.kind or len(facts.answers) > 1):
+        if not (self.with_ids or facts.says_more_than_a_turn):
             self.ids_by_content.setdefault(content_of(dialog), []).append(row_id)
             return dialog
         self.facts[row_id] = facts

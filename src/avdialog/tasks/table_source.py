@@ -23,6 +23,8 @@ ANSWER_COLUMNS = ["correct_answer", "label"]
 ID_COLUMNS = ["question_id", "qid", "id", "uid", "index", "idx"]
 TYPE_COLUMNS = ["question_type", "task_type", "type", "task", "category"]
 
+REJECTED = "rejected"  # is read only when it is named
+
 # The columns that give a stretch of the video.
 _STRETCH_NAMES = "{} {}_time {}time {}_s {}_sec {}_second {}_seconds {}_frame {}_timestamp video_{} clip_{} time_{}"
 START_COLUMNS = [*_STRETCH_NAMES.replace("{}", "start").split(), "begin", "begin_time"]
@@ -49,7 +51,7 @@ class Table(NamedTuple):
 
 def open_table(source: Path, split: Split, settings: DatasetSettings, needs_questions: bool = True) -> Table:
     """Scoring alone needs no questions, as answers can go by id."""
-    wanted = [*_named_columns(settings.columns).values(), *_named_options(settings.columns), *_USUAL_COLUMNS]
+    wanted = [*_named_columns(settings.columns).values(), *_named_options(settings.columns), *_USUAL_COLUMNS, REJECTED]
     # Text files go through our own readers, which keep 00607 and "None" as they are written.
     if is_table(source):
         rows = _read_text_table(source, wanted)
@@ -67,7 +69,8 @@ def open_table(source: Path, split: Split, settings: DatasetSettings, needs_ques
     columns = _find_columns(source, header, settings.columns, picture_column, split, needs_questions)
     option_columns = _find_options(source, header, settings.columns, columns)
     stretch_columns = [find_column(header, *START_COLUMNS), find_column(header, *END_COLUMNS)]
-    return Table(rows, columns, picture_column, option_columns, list(filter(None, stretch_columns)), is_table(source))
+    stretches = [name for name in stretch_columns if name and name not in (columns.span_start, columns.span_end)]
+    return Table(rows, columns, picture_column, option_columns, stretches, is_table(source))
 
 
 def _named_columns(columns: ColumnSettings) -> dict[str, str]:

@@ -12,6 +12,7 @@ import torch
 from avdialog.config.settings import Settings
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.preprocess import Source, present_splits
+from avdialog.data.sampler import StepSampler
 from avdialog.data.store import Extent, Store
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError, some_of
@@ -23,8 +24,10 @@ from avdialog.models.build import ModelSpec
 from avdialog.runs.run import Run
 from avdialog.scoring.meteor import why_unavailable
 from avdialog.training.callbacks import own_callbacks
+from avdialog.training.counting import without_weights
 from avdialog.training.data import TrainingSources
 from avdialog.training.estimate import WeightCounts, as_size, count_weights, estimate_run
+from avdialog.training.objectives import make_objective
 
 Level = Literal["ok", "note", "problem"]
 
@@ -116,6 +119,7 @@ def check(settings: Settings, download: bool = False, measure: bool = True) -> I
         if settings.train.init_from:
             Run(settings.train.init_from).checkpoint(settings.train.init_checkpoint)
         own_callbacks(settings)
+        make_objective(without_weights(spec), settings, StepSampler(data.training, settings))
         if measure:
             for fits, text in estimate_run(spec, data):
                 yield Finding("ok" if fits else "note", text)

@@ -1,6 +1,7 @@
 """Counting a step's memory and arithmetic on tensors that have shapes and no values, and so need no memory."""
 
 import weakref
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from avdialog.config.load import change_settings
 from avdialog.data.arrays import row_indices
-from avdialog.data.batch import Example
+from avdialog.data.dataset import DialogDataset
 from avdialog.data.sampler import StepSampler
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model, total_loss
@@ -43,9 +44,14 @@ def flops_per_example(spec: ModelSpec, sampler: StepSampler) -> float:
 
 
 def peak_bytes(
-    spec: ModelSpec, sampler: StepSampler, accelerator: Accelerator, example: Example, sizes: list[int]
+    spec: ModelSpec,
+    sampler: StepSampler,
+    accelerator: Accelerator,
+    dataset: DialogDataset,
+    index: int,
+    sizes: list[int],
 ) -> list[int]:
-    """For each batch size, the most bytes that a step on copies of the example holds at once."""
+    """For each batch size, the most bytes that a step on copies of one example holds at once."""
     model = without_weights(spec)
     with FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live:
         _make_fake(model, accelerator.device)
@@ -58,9 +64,10 @@ def peak_bytes(
         peaks = []
         for size in sizes:
             live.peak = live.now
-            batch = model.layout.collate([example] * size, training=True)
+            batch = model.layout.collate(trainer.objective.largest(dataset, index) * size, training=True)
             accumulated = 2 if size < sampler.largest_share else 1  # a later batch runs beside the gradients so far
-            trainer.step([batch] * accumulated, 0)
+            trainer.accumulate(trainer.objective.completed([batch] * accumulated), 0, defaultdict(lambda: 1))
+            trainer.update(0)
             peaks.append(live.peak)
     return peaks
 

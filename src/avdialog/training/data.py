@@ -22,8 +22,11 @@ from avdialog.tasks.base import names_a_video
 from avdialog.tasks.own_metrics import own_metrics
 from avdialog.tasks.splits import held_out_videos
 from avdialog.training.freezing import check_frozen_weights
+from avdialog.training.objectives import objective_class
 
 log = logging.getLogger(__name__)
+
+SPAN_METRICS = ["IoU-1", "IoU-2"]
 
 
 class TrainingData(NamedTuple):
@@ -67,7 +70,31 @@ class TrainingData(NamedTuple):
 def _checksums(dataset: DialogDataset) -> dict[str, Any]:
     checksums = dataset.store.manifest["checksums"]
     options = dataset.lettered_options()
-    return checksums | {"options": fingerprint(options)} if options else checksums
+    if options:
+        checksums = checksums | {"options": fingerprint(options)}
+    if dataset.learns_spans or dataset.layout.settings.train.objective != "supervised":
+        checksums = checksums | {"targets": _targets_fingerprint(dataset)}
+    return checksums
+
+
+def _targets_fingerprint(dataset: DialogDataset) -> str:
+    """Of what training may read beside the store: further references, rejected answers, spans and durations."""
+    task = dataset.task
+    targets: list[Any] = [(task.own_answers(dialog), task.rejected(dialog)) for dialog in dataset.dialogs()]
+    if dataset.learns_spans or any(reward.path == "IoU" for reward in dataset.layout.settings.rewards.values()):
+        targets += [(task.spans(dialog), dataset.timeline(dialog.video)) for dialog in dataset.dialogs()]
+    return fingerprint(targets)
+
+
+def _check_spans(data: TrainingData, settings: Settings) -> None:
+    where = "`reason` in dialogs, or dataset.columns.span in a table"
+    turns = [(dataset, dialog) for dataset in data.training for dialog in dataset.dialogs()]
+    with_spans = sum(bool(dataset.task.spans(dialog)) for dataset, dialog in turns)
+    if not with_spans:
+        raise UserError(f"train.spans needs training answers with time spans ({where}), and there are none.")
+    log.info("%d of %d training answers have a time span.", with_spans, len(turns))
+    if settings.train.select_by in SPAN_METRICS and not data.validation["dataset"].has_spans:
+        raise UserError(f"train.select_by = {settings.train.select_by} needs validation answers with spans ({where}).")
 
 
 class TrainingSources:
@@ -77,6 +104,7 @@ class TrainingSources:
         effective_batch(settings.train, int(os.environ.get("WORLD_SIZE", 1)))
         self.settings = settings
         self.resuming = resuming
+        self.objective = objective_class(settings)
         self.training = [Source(settings, task) for task in training_tasks(settings, "train").values()]
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
         check_no_shared_features(source.features for source in [*self.training, *self.validation.values()])
@@ -89,7 +117,8 @@ class TrainingSources:
         origins = OriginCheck()
 
         def examples_of(source: Source) -> DialogDataset:
-            dataset = DialogDataset(store(source, layout.vocabulary), layout, source.task, held_out)
+            one_pass = source.split != "train" or not self.objective.makes_examples
+            dataset = DialogDataset(store(source, layout.vocabulary), layout, source.task, held_out, one_pass)
             origins.add(str(source.path), dataset.store.origins | source.transcribed_by)
             return dataset
 
@@ -98,6 +127,8 @@ class TrainingSources:
         videos = {video_key(video) for dataset in training for video in dataset.videos if names_a_video(video)}
         videos |= self._inherited_videos(held_out)
         data = TrainingData(training, validation, origins.origins, sorted(videos))
+        if self.settings.train.spans:
+            _check_spans(data, self.settings)
 
         reader = self.settings.dataset.reader
         if self.settings.decode.method == "choose" and not data.answer_sets()[reader]["closed_set"]:
@@ -115,6 +146,8 @@ class TrainingSources:
         if train.selects_by_loss:
             return
         metrics = [*self.validation["dataset"].task.metrics, *self.settings.metrics]
+        if train.spans:
+            metrics += SPAN_METRICS
         is_part_of_own = train.select_by.startswith(tuple(f"{name}_" for name in self.settings.metrics))
         if train.select_by not in metrics and not is_part_of_own:
             raise UserError(f"train.select_by: this dataset has no {train.select_by}, but {', '.join(metrics)}.")

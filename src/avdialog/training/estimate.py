@@ -18,6 +18,7 @@ from avdialog.runtime.devices import free_memory, start_accelerator, synchronize
 from avdialog.runtime.execution import choose_precision
 from avdialog.training.counting import UNCOMPILED, peak_bytes, without_weights
 from avdialog.training.data import TrainingData
+from avdialog.training.objectives import objective_class
 from avdialog.training.setup import check_losses
 from avdialog.training.step import Trainer, fits_batch
 
@@ -89,6 +90,9 @@ def estimate_run(spec: ModelSpec, data: TrainingData) -> Iterator[Estimate]:
         if device.type == "cpu":  # a large model's time grows with the batch there, so a part of one tells it
             size = min(size, max(4, 10**9 // memory.per_example))
 
+    if objective_class(settings).makes_examples:
+        yield Estimate(True, f"Time is not estimated for train.objective = {settings.train.objective}.")
+        return
     model = spec.build(pretrained=False)
     check_losses(model, data, settings)
     trainer = Trainer(model, change_settings(settings, UNCOMPILED), sampler, accelerator)
@@ -103,11 +107,10 @@ def estimate_run(spec: ModelSpec, data: TrainingData) -> Iterator[Estimate]:
 
 def _count_memory(spec: ModelSpec, data: TrainingData, accelerator: Accelerator, size: int) -> Memory:
     """A step's memory, from counts at this batch size and at another."""
-    candidates = [dataset.example(int(dataset.lengths.argmax())) for dataset in data.training]
-    longest = max(candidates, key=lambda example: len(example.ids))
+    dataset = max(data.training, key=lambda dataset: dataset.lengths.max())
     other = 1 if size > 1 else 2
     sampler = StepSampler(data.training, spec.settings)
-    peak, other_peak = peak_bytes(spec, sampler, accelerator, longest, [size, other])
+    peak, other_peak = peak_bytes(spec, sampler, accelerator, dataset, int(dataset.lengths.argmax()), [size, other])
     return Memory(size, peak, per_example=max(1, (peak - other_peak) // (size - other)))
 
 

@@ -21,6 +21,11 @@ log = logging.getLogger(__name__)
 # What the progress bar shows beside the time left.
 SHOWN = {
     "loss": "loss {:.3f}",
+    "grpo/reward": "reward {:.3g}",
+    "grpo/divergence": "KL {:.2g}",
+    "grpo/length": "length {:.1f}",
+    "grpo/groups_without_signal": "{:.0%} of groups without signal",
+    "dpo/accuracy": "{:.0%} of pairs right",
     "grad_norm": "grad_norm {:.2g}",
     "lr": "lr {:.1e}",
     "backbone_lr": "backbone_lr {:.1e}",
@@ -124,7 +129,7 @@ def _examples_per_second_at_peak(state: TrainingState) -> float | None:
     """The speed if the devices did nothing but arithmetic. It is known for some GPUs, in half precision."""
     trainer = state.trainer
     flops = peak_flops(trainer.device) if trainer.precision in HALF_TYPES else None
-    if not flops:
+    if not flops or trainer.objective.makes_examples:
         return None
     try:
         per_example = flops_per_example(model_spec(state.run, trainer.settings), trainer.sampler)

@@ -14,8 +14,7 @@ from avdialog.config.hocon import flatten
 from avdialog.config.load import override_layer
 from avdialog.config.settings import LOSS_WEIGHTS, Settings
 from avdialog.data.dataset import stream_rows
-from avdialog.data.sampler import StepSampler
-from avdialog.errors import UserError, some_of, suggestion
+from avdialog.errors import some_of
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import hub_revision
 from avdialog.models.build import ModelSpec
@@ -28,8 +27,9 @@ from avdialog.runs.loading import model_spec
 from avdialog.runs.run import Run, is_run
 from avdialog.runs.transfer import start_from
 from avdialog.training.data import TrainingData
-from avdialog.training.objectives import objective_class
+from avdialog.training.objectives import Objective, objective_class
 from avdialog.training.state import Progress
+from avdialog.training.step import check_loss_weights
 
 log = logging.getLogger(__name__)
 
@@ -101,17 +101,14 @@ def _setup_of(spec: ModelSpec) -> dict[str, Any]:
 
 @torch.no_grad()
 def check_losses(model: Model, data: TrainingData, settings: Settings) -> None:
-    """Try the user's losses once, and refuse a weight for a loss that nothing returns, which would do nothing."""
+    """Try the user's losses once, so that a fault in one, or in a weight's name, shows before a run is made."""
     weighted = settings.loss_weights.keys() - LOSS_WEIGHTS.keys()
     if not (weighted or settings.losses):
         return
     dataset = data.training[0]
-    batch = model.layout.collate([dataset.example(0), dataset.example(len(dataset) - 1)])
-    objective = objective_class(settings)(model, settings, StepSampler(data.training, settings))
-    losses = objective.losses(batch, objective.counts([batch]))
-    for name in sorted(weighted - losses.keys()):
-        hint = suggestion(name, losses) or f" It has: {', '.join(losses)}."
-        raise UserError(f"loss_weights.{name}: the model has no such loss.{hint}")
+    losses = model(model.layout.collate([dataset.example(0), dataset.example(len(dataset) - 1)])).losses
+    if objective_class(settings) is Objective:  # another's losses are known only in its first step
+        check_loss_weights(settings, losses)
 
 
 def record_new_run(folder: Path, spec: ModelSpec, model: Model, data: TrainingData, progress: Progress) -> None:

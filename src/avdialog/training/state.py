@@ -21,6 +21,7 @@ from avdialog.training.freezing import WeightChanges
 from avdialog.training.step import Metrics, Trainer
 
 CALLBACK_PREFIX = "callback/"  # marks the callbacks' tensors among the optimiser's
+OBJECTIVE_PREFIX = "objective/"  # and the objective's
 
 
 @dataclass
@@ -127,6 +128,9 @@ class TrainingState:
         tensors = saved_tensors(self.model)
         if with_optimizer:
             tensors |= self._optimizer_tensors()
+            tensors |= {
+                OPTIMIZER_PREFIX + OBJECTIVE_PREFIX + name: kept for name, kept in trainer.objective.kept.items()
+            }
         on_host = self._gathered_if_finite(tensors)
         if with_optimizer:
             for name, tensor in callback_tensors.items():
@@ -174,9 +178,13 @@ class TrainingState:
         """Take up the optimiser's and the callbacks' state from the last checkpoint, whose weights the model has."""
         trainer = self.trainer
         callback_tensors = {}
+        weights = dict(self.model.named_parameters())
         for key, tensor in read_tensors(self.run.path("last"), optimizer=True).items():
             if key.startswith(CALLBACK_PREFIX):
                 callback_tensors[key.removeprefix(CALLBACK_PREFIX)] = tensor
+            elif key.startswith(OBJECTIVE_PREFIX):
+                name = key.removeprefix(OBJECTIVE_PREFIX)
+                trainer.objective.kept[name] = self._placed(tensor, like=weights.get(name))
             else:
                 kind, name = key.split("/", 1)
                 self._restore_optimizer_state(self.model.get_parameter(name), kind, tensor)
@@ -208,10 +216,15 @@ class TrainingState:
         elif kind == "step" and not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")):
             state = saved.clone()  # such an optimiser reads its count, which on a GPU would make the host wait
         else:
-            state = saved.to(weight.device, copy=True)
-            if isinstance(weight, DTensor) and state.ndim:
-                state = distribute_tensor(state, weight.device_mesh, weight.placements, src_data_rank=None)
+            state = self._placed(saved, like=weight)
         optimizer.state[weight][kind] = state
+
+    def _placed(self, saved: Tensor, like: Tensor | None) -> Tensor:
+        """A saved tensor on the device, and sharded if the weight that it belongs to is."""
+        placed = saved.to(self.trainer.device, copy=True)
+        if isinstance(like, DTensor) and placed.ndim:
+            return distribute_tensor(placed, like.device_mesh, like.placements, src_data_rank=None)
+        return placed
 
 
 def _has_diverged(tensor: Tensor, may_be_infinite: bool) -> bool:

@@ -3,7 +3,7 @@
 import gc
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -11,19 +11,26 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
-from avdialog.config.settings import Settings, TrainSettings, UnsetBatchSize
+from avdialog.config.settings import LOSS_WEIGHTS, Settings, TrainSettings, UnsetBatchSize
 from avdialog.data.batch import Batch
 from avdialog.data.sampler import StepSampler
+from avdialog.errors import UserError, suggestion
 from avdialog.inference.generator import inference
 from avdialog.models.mst_mixer import Model, add_losses, total_loss
 from avdialog.models.outputs import Losses
 from avdialog.runtime.devices import is_out_of_memory
 from avdialog.runtime.execution import cast_once, choose_precision, computing
-from avdialog.runtime.parallel import full_tensor, gathered, sum_gradients, sum_on_host, sum_over_processes
+from avdialog.runtime.parallel import (
+    full_tensor,
+    gathered,
+    release_root,
+    sum_gradients,
+    sum_on_host,
+    sum_over_processes,
+)
 from avdialog.training.freezing import freeze, widen_unfrozen
-from avdialog.training.objectives import Counts, objective_class
+from avdialog.training.objectives import Counts, make_objective
 from avdialog.training.optimizer import make_optimizer, make_schedule, parameter_groups
 from avdialog.training.prepare import is_sharded, prepare_model
 
@@ -38,6 +45,13 @@ def fits_batch(settings: TrainSettings, device: torch.device) -> bool:
     """Whether the settings leave the batch size to the device."""
     size = settings.batch_size
     return size == "auto" or (isinstance(size, UnsetBatchSize) and device.type == "cuda")
+
+
+def check_loss_weights(settings: Settings, losses: Collection[str]) -> None:
+    """Refuse a weight for a loss that nothing returns, which would do nothing."""
+    for name in sorted(settings.loss_weights.keys() - LOSS_WEIGHTS.keys() - set(losses)):
+        hint = suggestion(name, losses) or f" It has: {', '.join(losses)}."
+        raise UserError(f"loss_weights.{name}: the model has no such loss.{hint}")
 
 
 class Trainer:
@@ -58,7 +72,7 @@ class Trainer:
             model.double()
         self.frozen_at_first = freeze(model, settings.train)
         prepare_model(model, settings.train, accelerator, self.precision, self.computing)
-        self.objective = objective_class(settings)(model, settings, sampler)
+        self.objective = make_objective(model, settings, sampler)
         self.optimizer = make_optimizer(model, settings.optim)
         self.schedule = make_schedule(self.optimizer, settings.optim, len(sampler))
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "float16")
@@ -85,14 +99,16 @@ class Trainer:
         """Set the gradients of the step's loss, and give its parts. Out of memory, try again in smaller batches."""
         counts = self.objective.counts(batches)
         totals = dict(zip(counts, sum_on_host(*counts.values()), strict=True))
+        widen_unfrozen(self.model, self.sharded)
         while True:
+            size = min(len(batches[0]), self.sampler.batch_size)
             try:
-                losses = self.accumulate(batches, step, totals)
+                losses = self.accumulate(self.objective.completed(batches), step, totals)
                 break
             except RuntimeError as error:
-                if not (self.fits_batch and is_out_of_memory(error) and len(batches[0]) > 1):
+                if not (self.fits_batch and is_out_of_memory(error) and size > 1):
                     raise
-            self._halve_batch(len(batches[0]))  # outside `except`, where the error would still hold the tensors
+            self._halve_batch(size)  # outside `except`, where the error would still hold the tensors
             batches = self.objective.cut_again(step)
 
         values = torch.stack(list(losses.values()))
@@ -120,7 +136,6 @@ class Trainer:
         self.model.train()
         self.model.step = step
         self.optimizer.zero_grad()
-        widen_unfrozen(self.model, self.sharded)
         if train.cuda_graphs and len(batches) > 1:  # a graph's own gradients last only until its next run
             for weight in self.model.parameters():
                 weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
@@ -138,7 +153,9 @@ class Trainer:
             torch.compiler.cudagraph_mark_step_begin()
         with self.computing():
             losses = self.objective.losses(batch.to(self.device), totals)
-        loss = total_loss(losses, self.settings.loss_weights)
+        trained = {name: value for name, value in losses.items() if "/" not in name}
+        check_loss_weights(self.settings, trained)
+        loss = total_loss(trained, self.settings.loss_weights)
         # FSDP averages the processes' gradients, and we want their sum.
         summed = loss * self.accelerator.num_processes if self.sharded else loss
         self.scaler.scale(summed).backward()
@@ -186,5 +203,4 @@ class Trainer:
             else:
                 stack.enter_context(inference(self.model, self.precision, self.cpu_speedups))
             yield self.model.eval()
-        if isinstance(self.model, FSDPModule):
-            self.model.reshard()  # the root waits for a backward pass
+        release_root(self.model)

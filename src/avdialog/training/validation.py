@@ -11,12 +11,13 @@ from avdialog.training.step import Metrics
 
 
 def measure_validation(state: TrainingState) -> Metrics:
-    """Each dataset's losses, and scores if one picks the checkpoint: `val/gen_loss`, or `val/NAME/gen_loss`."""
+    """Each dataset's losses, as `val/gen_loss` or `val/NAME/gen_loss`, and its scores if any is needed."""
     state.model.step = state.step
     metrics: Metrics = {}
     for name, dataset in state.validation.items():
         values = _losses(state, dataset)
-        if not state.trainer.settings.train.selects_by_loss:
+        train = state.trainer.settings.train
+        if not train.selects_by_loss or (train.spans and dataset.has_spans):
             values |= _scores(state, dataset)
         prefix = "val/" if name == "dataset" else f"val/{name}/"
         metrics |= {prefix + key: value for key, value in values.items()}

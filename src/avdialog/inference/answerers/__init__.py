@@ -13,8 +13,8 @@ from avdialog.inference.answerers.served import ServedAnswerer
 ANSWERERS: list[type[Answerer]] = [
     RunAnswerer,
     ServedAnswerer,
-    BackboneAnswerer,
     QwenOmniAnswerer,
+    BackboneAnswerer,
     HearingAnswerer,
     LibraryAnswerer,
 ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from accelerate import Accelerator
 
 from avdialog.config.code import code_fingerprint
-from avdialog.config.settings import Settings
+from avdialog.config.settings import MODEL_CODE, Settings
 from avdialog.dialog.answer import Answer, Listener, TextListener
 from avdialog.dialog.question import Question
 from avdialog.dialog.trace import Trace
@@ -15,7 +15,7 @@ from avdialog.inference.answerers.base import Answerer, Identity, ModelChoice
 from avdialog.inference.generator import Generator, inference
 from avdialog.inference.losses import measure_losses
 from avdialog.inference.readers.base import QuestionSet
-from avdialog.inference.readers.streams import StreamReader, timelines_of
+from avdialog.inference.readers.streams import StreamReader
 from avdialog.inference.traces import trace_answer
 from avdialog.inference.training_answers import answers_to_decode_with
 from avdialog.runs.checkpoints import weights_fingerprint
@@ -99,7 +99,8 @@ class RunAnswerer(Answerer):
     def traces(self, asked: QuestionSet, answers: dict[int, Answer]) -> list[Trace]:
         assert asked.dataset is not None
         try:
-            timelines = timelines_of(asked.dataset, self.settings, [asked.dialogs[index].video for index in answers])
+            videos = [asked.dialogs[index].video for index in answers]
+            timelines = {video: asked.dataset.timeline(video) for video in videos}
         except UserError as error:  # no answer or score needed the table
             log.warning("The report's examples have no seconds: %s", error)
             timelines = {}
@@ -138,10 +139,10 @@ class RunAnswerer(Answerer):
 
 
 def _code_that_shapes_answers(trained_with: Settings, settings: Settings) -> dict[str, str]:
-    """The mixer's plugins, and the dataset's unless it is another benchmark's, whose code is other and not changed."""
+    """The model's plugins, and the dataset's unless it is another benchmark's, whose code is other and not changed."""
     code = {}
     for setting, path in settings.named_code().items():
         is_same_reader = setting.startswith("dataset.") and trained_with.named_code().get(setting) == path
-        if is_same_reader or setting.startswith("mixer."):
+        if is_same_reader or setting.startswith(MODEL_CODE):
             code[setting] = path
     return code

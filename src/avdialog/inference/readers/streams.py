@@ -1,7 +1,6 @@
 """Reading videos as a trained run does: as streams of features, from a store, from a folder, or extracted at once."""
 
 import logging
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,6 @@ from avdialog.data.dataset import DialogDataset, open_split
 from avdialog.data.features import Features, Problems, keep_rows, with_transcripts
 from avdialog.data.preprocess import Source
 from avdialog.data.stream_media import StreamMedia, make_timeline
-from avdialog.dialog.media import Timeline
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.extract.extraction import Extraction
@@ -132,9 +130,10 @@ class StreamReader(Reader):
 
 
 def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
-    """A dataset's questions with their streams, and with their timelines if its benchmark wants time spans."""
+    """A dataset's questions with their streams, and with their timelines if time spans are wanted or were learned."""
     wants_spans = dataset.task.wants_spans and any(stream.timed for stream in settings.streams.values())
-    timelines = timelines_of(dataset, settings, dataset.videos) if wants_spans else {}
+    wants_spans = wants_spans or settings.train.spans
+    timelines = {video: dataset.timeline(video) for video in dataset.videos} if wants_spans else {}
     unknown = [video for video, timeline in timelines.items() if timeline is None]
     if unknown:
         message = "%d videos have no known duration, so no time span (%s). Use --durations."
@@ -146,23 +145,6 @@ def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
         media = dataset.store.media(dialog.video, timelines.get(dialog.video))
         questions.append(dataset.task.question(dialog, media, settings.decode.choices, wants_spans))
     return QuestionSet(questions, dialogs, {}, dataset)
-
-
-def timelines_of(dataset: DialogDataset, settings: Settings, videos: Iterable[str]) -> dict[str, Timeline | None]:
-    """The timelines of some of a dataset's videos; None where no duration is known."""
-    store = dataset.store
-    table = dataset.task.durations_table()
-    durations = read_durations(table) if table else {}
-    timelines = {}
-    for video in videos:
-        timelines[video] = make_timeline(
-            list(settings.streams.values()),
-            [extent.kept_rows for extent in store.extents[video]],
-            [extent.original_rows for extent in store.extents[video]],
-            durations.get(video_key(video)),
-            store.timelines.get(video),
-        )
-    return timelines
 
 
 def extractors_of(run: Run, settings: Settings) -> dict[str, ExtractorSettings]:

@@ -14,7 +14,13 @@ from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED, Batch, Example
 from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
-from avdialog.models.attention import IMPLEMENTATION, additive_mask, attention_probabilities, split_heads
+from avdialog.models.attention import (
+    IMPLEMENTATION,
+    additive_mask,
+    attention_probabilities,
+    branching_mask,
+    split_heads,
+)
 from avdialog.models.decoder import Decoder
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Encoded
@@ -90,7 +96,7 @@ class BartModel(Model):
         return F.dropout(hidden, encoder.dropout, self.training), {"attention_mask": mask}
 
     def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
-        layerdrop = self.backbone.config.encoder_layerdrop
+        layerdrop = self.backbone.model.encoder.layerdrop
         if self.training and layerdrop and torch.rand(()) < layerdrop:
             return hidden
         return layer(hidden, **arguments)
@@ -110,6 +116,13 @@ class BartModel(Model):
         previous = batch.labels[:, :-1]
         previous = previous.masked_fill(previous == IGNORED, self.layout.pad_id)
         decoder_ids = F.pad(previous, (1, 0), value=self.layout.decoder_start_id)
+        memory_mask = additive_mask(batch.mask[:, None, None], dtype)
+        if batch.branches is not None:  # each answer starts afresh
+            starts = batch.branches.diff(prepend=torch.zeros_like(batch.branches[:, :1])) != 0
+            decoder_ids = decoder_ids.masked_fill(starts, self.layout.decoder_start_id)
+            mask = branching_mask(batch.branches, dtype)
+            return self.decode_branches(decoder_ids, starts, mask, memory, memory_mask), encoded
+
         length = batch.labels.shape[1]
         causal = torch.ones(1, 1, length, length, dtype=torch.bool, device=self.device).tril()
         with self._eager_attention() if trace else nullcontext():
@@ -117,13 +130,25 @@ class BartModel(Model):
                 input_ids=decoder_ids,
                 attention_mask=additive_mask(causal, dtype),
                 encoder_hidden_states=memory,
-                encoder_attention_mask=additive_mask(batch.mask[:, None, None], dtype),
+                encoder_attention_mask=memory_mask,
                 use_cache=False,
                 output_attentions=trace,
             )
         cross_attentions = output.cross_attentions or ()  # only if traced
         attention = [at_least_float32(layer.detach()).mean(1) for layer in cross_attentions]
         return output.last_hidden_state, encoded._replace(attention=attention)
+
+    def decode_branches(self, ids: Tensor, starts: Tensor, mask: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
+        """The decoder's states for several answers in a row, whose positions begin again at each of `starts`."""
+        decoder = self.backbone.model.decoder
+        places = torch.arange(ids.shape[1], device=self.device)
+        positions = places - (places * starts).cummax(1).values
+        positions = positions.clamp_max(self.layout.positions - 1)  # padding may be longer than any answer
+        embeddings = decoder.embed_tokens(ids) + decoder.embed_positions(ids, position_ids=positions)[0]
+        hidden = F.dropout(decoder.layernorm_embedding(embeddings), decoder.dropout, self.training)
+        for layer in decoder.layers:
+            hidden = layer(hidden, mask, memory, encoder_attention_mask=memory_mask, use_cache=False)
+        return hidden
 
     def memory(self, encoded: Encoded) -> Tensor:
         """What the decoder attends to."""

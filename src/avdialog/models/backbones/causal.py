@@ -7,6 +7,7 @@ earlier position through it.
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,7 +21,7 @@ from avdialog.data.batch import IGNORED, Batch, Example
 from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
 from avdialog.errors import UserError
-from avdialog.models.attention import additive_mask, attention_probabilities
+from avdialog.models.attention import additive_mask, attention_probabilities, branching_mask
 from avdialog.models.decoder import Decoder
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Encoded
@@ -92,6 +93,28 @@ class ChatLayout(Layout):
                 start = answer_starts[turn]
                 labels[start - 1 : start + len(answer)] = [*answer, self.end_id]
         return Example(ids, labels, modalities, streams), prompt_length
+
+    def with_answers(self, prompt: Example, answers: Sequence[list[int]]) -> Example:
+        """The answers follow one another. Each begins with the prompt's last token, which predicts its first."""
+        shared = len(prompt.ids) - 1
+        ids = prompt.ids[:shared]
+        for answer in answers:
+            ids = [*ids, prompt.ids[-1], *answer[:-1]]
+        offsets = np.concatenate([np.arange(len(answer)) for answer in answers])
+        rotary = prompt.rotary
+        if rotary is not None:
+            rotary = np.concatenate([rotary[:, :shared], rotary[:, shared:] + offsets], 1)
+        alone = super().with_answers(prompt, answers)
+        assert alone.branches is not None
+        return replace(
+            prompt,
+            ids=ids,
+            labels=[IGNORED] * shared + alone.labels,
+            branches=np.pad(alone.branches, (shared, 0)),
+            positions=np.concatenate([np.arange(shared), shared + offsets]),
+            rotary=rotary,
+            noise=None if prompt.noise is None else np.pad(prompt.noise[:shared], (0, len(offsets))),
+        )
 
     def room_for_answer(self, prompt: Example) -> int:
         return self.positions - len(prompt.ids) + 1  # the end token is predicted, and takes no position
@@ -179,9 +202,11 @@ class CausalModel(Model):
         return self.text_model.layers
 
     def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
-        # Padding comes last, where nothing attends to it, so only packed rows need a mask.
+        # Padding comes last, where nothing attends to it, so only packed rows and branching answers need a mask.
         mask = None
-        if batch.packed:
+        if batch.branches is not None:
+            mask = branching_mask(batch.branches, embeddings.dtype)
+        elif batch.packed:
             everywhere = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
             mask = _causal_mask(batch.positions, everywhere, embeddings.dtype)
         rotary = self._rotary(embeddings, batch)

@@ -20,9 +20,12 @@ class QwenVlLayout(VideoLayout):
     marker = "<|vision_start|><|video_pad|><|vision_end|>"
 
     @property
-    def moments(self) -> int:
+    def time_steps(self) -> int:
         """The number of time steps in the video's tokens. Each covers `temporal_patch_size` frames."""
         return math.ceil(self.frames / self.config.vision_config.temporal_patch_size)
+
+    def moments(self, stream: int) -> int | None:
+        return self.time_steps if stream == self.video else None
 
     def video_prompt(self, tokens: int, seconds: float) -> str:
         return f"<|vision_start|>{PLACEHOLDER * tokens}<|vision_end|>"
@@ -33,7 +36,7 @@ class QwenVlLayout(VideoLayout):
         if not len(slots):
             return positions
         time_step = np.float32(self._time_step(seconds))  # in float32, to round as the library does
-        side = math.isqrt(len(slots) // self.moments)
+        side = math.isqrt(len(slots) // self.time_steps)
 
         # A block is a run of neighbouring slots: the whole video, or for Qwen3-VL one moment.
         block_starts = np.flatnonzero(np.diff(slots) > 1) + 1
@@ -101,10 +104,10 @@ class QwenVlModel(VideoModel):
 class Qwen3VlLayout(QwenVlLayout):
     def video_prompt(self, tokens: int, seconds: float) -> str:
         frames_per_moment = self.config.vision_config.temporal_patch_size
-        repeated_frames = self.moments * frames_per_moment - self.frames
+        repeated_frames = self.time_steps * frames_per_moment - self.frames
         frame_times = np.pad(self.frame_times(seconds), (0, repeated_frames), "edge")
-        moment_times = frame_times.reshape(self.moments, frames_per_moment).mean(1)
-        moment_prompt = super().video_prompt(tokens // self.moments, seconds)
+        moment_times = frame_times.reshape(self.time_steps, frames_per_moment).mean(1)
+        moment_prompt = super().video_prompt(tokens // self.time_steps, seconds)
         return "".join(f"<{time:.1f} seconds>{moment_prompt}" for time in moment_times)
 
 

@@ -75,6 +75,13 @@ class T5Model(BartModel):
         bias = arguments["position_bias"][0][:, queries].transpose(0, 1)  # [E, heads, Q, L]
         return attention_probabilities(query, key, arguments["attention_mask"] + bias, module.scaling)
 
+    def decode_branches(self, ids: Tensor, starts: Tensor, mask: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
+        """T5's positions are relative, so the mask is enough."""
+        output = self.backbone.decoder(
+            ids, mask, encoder_hidden_states=memory, encoder_attention_mask=memory_mask, use_cache=False
+        )
+        return output.last_hidden_state
+
     def memory(self, encoded: Encoded) -> Tensor:
         return self.backbone.encoder.dropout(self.backbone.encoder.final_layer_norm(encoded.hidden))
 

@@ -7,6 +7,7 @@ import itertools
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -62,7 +63,7 @@ class VideoLayout(ChatLayout):
     With no mixer and no other stream, the ids are those of the model's own processor.
     """
 
-    marker: ClassVar[str]  # what the template writes for a video
+    marker: str  # what the template writes for a video
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any) -> None:
         if not settings.video_stream:
@@ -72,6 +73,7 @@ class VideoLayout(ChatLayout):
             )
         self.config = config
         self.video = list(settings.streams).index(settings.video_stream)
+        self.native = [list(settings.streams).index(name) for name in settings.native_streams]
         self.frames = settings.extract[settings.video_stream].frames
         vocabulary.tokenizer.chat_template = self.template(vocabulary.tokenizer)
         added = sorted(vocabulary.tokenizer.get_added_vocab(), key=len, reverse=True)
@@ -81,7 +83,8 @@ class VideoLayout(ChatLayout):
         if self._parts(0)[0].count(self.marker) != 1:
             raise UserError(f"The chat template of {settings.backbone.name} does not put a video before the text.")
         if settings.mixer.kind == "none":  # nothing reads them, and without them the prompt is the model's own
-            self.stream_states[self.video] = []
+            for index in self.native:
+                self.stream_states[index] = []
             self.caption_state = []
 
     def template(self, tokenizer: Any) -> str | None:
@@ -96,6 +99,18 @@ class VideoLayout(ChatLayout):
     def rotary(self, length: int, slots: np.ndarray, seconds: float) -> np.ndarray | None:
         """The positions [3, length] of a prompt with the video's tokens at `slots`, if they do not just count up."""
         return None
+
+    def native_prompt(self, streams: list[np.ndarray], seconds: float) -> str:
+        """The same, for all of the backbone's own streams."""
+        tokens = len(streams[self.video])
+        return self.video_prompt(tokens, seconds) if tokens else ""
+
+    def with_positions(self, example: Example, seconds: float) -> Example:
+        """The example with its rotary positions. The video's slots are all those of `native_prompt`."""
+        return replace(example, rotary=self.rotary(len(example.ids), example.row_positions(self.video), seconds))
+
+    def moments(self, stream: int) -> int | None:
+        return self.frames if stream == self.video else None
 
     def frame_times(self, seconds: float) -> np.ndarray:
         return (np.arange(self.frames) + 0.5) / self.frames * seconds
@@ -137,23 +152,22 @@ class VideoLayout(ChatLayout):
             if index < len(streams):
                 slots.append(placeholders[(start <= placeholders) & (placeholders < end)])
 
-        rotary = self.rotary(len(ids), slots[self.video], dialog.seconds)
         prompt_length, _ = sections["answer", turns[-1]]
-        return Example(ids, labels, modalities, streams, slots=slots, rotary=rotary), prompt_length
+        example = Example(ids, labels, modalities, streams, slots=slots)
+        return self.with_positions(example, dialog.seconds), prompt_length
 
     def _add_introduction(
         self, prompt: Prompt, template: str, dialog: TokenDialog, streams: list[np.ndarray], caption: list[int]
     ) -> None:
         """Add all that comes before the first question. Each modality is a section, named by its index."""
         before_video, after_video = template.split(self.marker)
-        video_tokens = len(streams[self.video])
-        video = self.video_prompt(video_tokens, dialog.seconds) if video_tokens else ""
         prompt.add(*self._pieces(before_video))
-        prompt.add(*self._pieces(video), name=self.video)
+        prompt.add(*self._pieces(self.native_prompt(streams, dialog.seconds)), name=self.video)
         prompt.add(self.stream_states[self.video], *self._pieces(after_video))
         for index, rows in enumerate(streams):
             if index != self.video:
-                prompt.add([self.placeholder_id] * len(rows), name=index)
+                count = 0 if index in self.native else len(rows)  # those are in the video's prompt
+                prompt.add([self.placeholder_id] * count, name=index)
                 prompt.add(self.stream_states[index])
         if dialog.instruction:
             prompt.add(f"{dialog.instruction}\n")
@@ -207,7 +221,7 @@ class VideoLayout(ChatLayout):
 class VideoModel(CausalModel):
     """A video-language model's language model. Its frozen vision tower has run in `extract`, and is dropped."""
 
-    auto_class = AutoModelForImageTextToText
+    auto_class: ClassVar[Any] = AutoModelForImageTextToText
 
     def __init__(self, backbone: Any, settings: Settings, layout: Layout) -> None:
         parts = dict(backbone.model.named_children())

@@ -1,0 +1,31 @@
+"""What a step trains on, and its losses. A new objective is a file here and an entry in `OBJECTIVES`."""
+
+from avdialog.config.plugins import plugin, with_options
+from avdialog.config.settings import Settings
+from avdialog.data.sampler import StepSampler
+from avdialog.errors import UserError
+from avdialog.models.mst_mixer import Model
+from avdialog.training.objectives.base import Counts, Objective
+from avdialog.training.objectives.dpo import Dpo
+from avdialog.training.objectives.grpo import Grpo
+
+__all__ = ["Counts", "Objective", "make_objective", "objective_class"]
+
+OBJECTIVES = {"supervised": Objective, "grpo": Grpo, "dpo": Dpo}
+
+
+def objective_class(settings: Settings) -> type[Objective]:
+    """The objective that `train.objective` names."""
+    found = plugin("train.objective", settings.train.objective, OBJECTIVES)
+    if not (isinstance(found, type) and issubclass(found, Objective)):
+        raise UserError(f"train.objective = {settings.train.objective!r} must name a subclass of avdialog.Objective.")
+    if settings.rewards and found in (Objective, Dpo):
+        raise UserError(
+            f"train.objective = {settings.train.objective} reads no rewards. Set it to grpo, or rewards=null."
+        )
+    return found
+
+
+def make_objective(model: Model, settings: Settings, sampler: StepSampler) -> Objective:
+    found = with_options("train.objective", objective_class(settings), settings.train.objective_options, positional=3)
+    return found(model, settings, sampler)

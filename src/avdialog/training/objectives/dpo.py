@@ -1,0 +1,152 @@
+"""Direct preference optimisation (Rafailov et al., 2023), on pairs of a better and a worse case.
+
+    loss = -log sigmoid(β · (better - worse)),    where each is log p(answer) - log p_reference(answer).
+
+The worse case is a rejected answer to the same prompt. Where there is none, it is the right answer again, with one
+stream taken from another video: a model that ignores the stream cannot tell the two apart.
+"""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from avdialog.config.settings import Settings
+from avdialog.data.arrays import resample
+from avdialog.data.batch import Batch, Example
+from avdialog.data.dataset import DialogDataset
+from avdialog.data.sampler import Draw, StepSampler
+from avdialog.dialog.choices import parse_replies
+from avdialog.dialog.messages import right_reply
+from avdialog.dialog.question import Question
+from avdialog.errors import UserError
+from avdialog.models.mst_mixer import Model
+from avdialog.models.outputs import Losses
+from avdialog.training.objectives.base import Counts
+from avdialog.training.objectives.policy import PolicyObjective, branch_of_labels
+
+log = logging.getLogger(__name__)
+
+BETTER = 1
+WORSE = -1
+
+
+class Dpo(PolicyObjective):
+    """`train.objective = dpo`. An example's target `signs` has each answer's side, and `opens` marks a pair's first."""
+
+    def __init__(self, model: Model, settings: Settings, sampler: StepSampler) -> None:
+        super().__init__(model, settings, sampler)
+        self.dpo = settings.dpo
+        self.streams = list(settings.streams)
+        self._videos_with = {dataset: self._videos_by_stream(dataset) for dataset in sampler.datasets}
+        for dataset in sampler.datasets:
+            self._check_has_pairs(dataset)
+
+    def make_examples(self, draws: list[Draw]) -> list[list[Example]]:
+        return [self.pair(draw) for draw in draws]
+
+    def pair(self, draw: Draw) -> list[Example]:
+        """One example with two answers, or two with one each. A question that has no pair counts for nothing."""
+        dataset = draw.dataset
+        question, answer = dataset.question(draw.number, draw.rng)
+        assert answer is not None
+        prompt = self.prompt(question, draw)
+        right = self.model.layout.answer_ids(right_reply(question, answer))
+        rejected = dataset.task.rejected(dataset.dialog(draw.number))
+        if rejected:
+            worse = self.model.layout.answer_ids(self._as_reply(rejected, question, draw))
+            return [self._example(prompt, {BETTER: right, WORSE: worse}, opens=True)]
+
+        swapped = self._with_other_stream(prompt, draw)
+        if swapped is None:
+            return [self._example(prompt, {0: right}, opens=False)]
+        return [self._example(prompt, {BETTER: right}, opens=True), self._example(swapped, {WORSE: right}, opens=False)]
+
+    def counts(self, batches: list[Batch]) -> Counts:
+        better_tokens = sum(int((_signs(batch) == BETTER).sum()) for batch in batches)
+        pairs = sum(int(batch.targets["opens"].sum()) for batch in batches)
+        return super().counts(batches) | {"pairs": pairs, "better_tokens": better_tokens}
+
+    def losses(self, batch: Batch, totals: Counts) -> Losses:
+        outputs = self.model(batch)
+        log_probs = self.log_probs(outputs)
+        signs = _signs(batch)
+        by_example = outputs.per_example(signs * (log_probs - batch.targets["reference"]))
+        # A pair's second example follows its first, and one that is in no pair adds 0.
+        opens = batch.targets["opens"]
+        following = F.pad(by_example[1:] * ~opens[1:], (0, 1))
+        margins = self.dpo.beta * (by_example + following)
+
+        def mean(values: torch.Tensor) -> torch.Tensor:
+            return (values * opens).sum().to(margins.dtype) / max(1, totals["pairs"])
+
+        cross_entropy = -(log_probs * (signs == BETTER)).sum() / max(1, totals["better_tokens"])
+        losses = {"dpo_loss": mean(-F.logsigmoid(margins))}
+        if self.dpo.supervised_weight:
+            losses["supervised_loss"] = self.dpo.supervised_weight * cross_entropy
+        losses |= {"dpo/margin": mean(margins), "dpo/accuracy": mean(margins > 0), "dpo/cross_entropy": cross_entropy}
+        return losses | self.other_losses(outputs, totals)
+
+    def largest(self, dataset: DialogDataset, index: int) -> list[Example]:
+        return self.pair(Draw(dataset, index, np.random.default_rng(0)))
+
+    def _example(self, prompt: Example, answers: dict[int, list[int]], opens: bool) -> Example:
+        signs = np.array([*answers, 0][:2])
+        example = self.model.layout.with_answers(prompt, list(answers.values()))
+        return replace(example, targets={**prompt.targets, "signs": signs, "opens": np.array(opens)})
+
+    def _as_reply(self, rejected: str, question: Question, draw: Draw) -> str:
+        """A rejected answer as the model would write it. Among options it may be given by its text or its letter."""
+        as_listed = draw.dataset.question(draw.number)[0].options  # before any shuffling
+        option = parse_replies([rejected], as_listed).text if as_listed else ""
+        return right_reply(question, option) if option else rejected
+
+    def _with_other_stream(self, prompt: Example, draw: Draw) -> Example | None:
+        """The prompt with one stream's rows from another video, and all else the same."""
+        videos_with = self._videos_with[draw.dataset]
+        present = [stream for stream in videos_with if len(prompt.streams[stream])]
+        if not present:
+            return None
+        stream = present[draw.rng.integers(len(present))]
+        videos = videos_with[stream]
+        first, second = draw.rng.choice(len(videos), 2, replace=False)
+        other = videos[second if videos[first] == draw.dataset.video_of(draw.number) else first]
+        streams = list(prompt.streams)
+        streams[stream] = resample(draw.dataset.store.rows(other)[stream], len(streams[stream]))
+        no_spans = {name: np.zeros_like(target) for name, target in prompt.targets.items()}  # they no longer hold
+        return replace(prompt, streams=streams, targets=no_spans)
+
+    def _videos_by_stream(self, dataset: DialogDataset) -> dict[int, list[str]]:
+        """For each stream that may be swapped, the training videos that have it, if there are two or more."""
+        found = {}
+        for name in self.dpo.swap or self.streams:
+            stream = self.streams.index(name)
+            videos = [video for video in dataset.videos if dataset.store.extents[video][stream].kept_rows]
+            if len(videos) > 1:
+                found[stream] = videos
+        return found
+
+    def _check_has_pairs(self, dataset: DialogDataset) -> None:
+        column = dataset.task.unread_rejected
+        if column:
+            raise UserError(
+                f"{dataset.source} has a column {column}. To train on it, set dataset.columns.rejected={column}."
+            )
+        dialogs = dataset.dialogs()
+        rejected = sum(bool(dataset.task.rejected(dialog)) for dialog in dialogs)
+        swapped = [self.streams[stream] for stream in self._videos_with[dataset]]
+        if not rejected and not swapped:
+            raise UserError(
+                f"{dataset.source} gives no pairs to prefer one of: it has no dataset.columns.rejected, "
+                "and no stream of dpo.swap that two of its videos have."
+            )
+        if rejected < len(dialogs):
+            fate = f"are paired with another video's {' or '.join(swapped)}" if swapped else "teach nothing"
+            log.info("%s: %d answers have no rejected one, and %s.", dataset.source, len(dialogs) - rejected, fate)
+
+
+def _signs(batch: Batch) -> torch.Tensor:
+    """The side of each label's answer, [T]."""
+    return batch.targets["signs"][batch.label_examples, branch_of_labels(batch)]

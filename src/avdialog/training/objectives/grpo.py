@@ -1,0 +1,151 @@
+"""Group relative policy optimisation (Shao et al., 2024): training on rewards for the model's own answers.
+
+Each question gets a group of sampled answers. An answer's advantage is A = (r - mean r) / (std r + 1e-4) within its
+group. The samples serve one step, so the probability ratio ρ is 1 and is never clipped. For each token,
+
+    loss = ρ · (β · k - A),    k = exp(d) - d - 1,    d = log p_reference - log p,
+
+and the step's loss is the mean over all its tokens, as in DAPO and in TRL by default.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from avdialog.config.settings import Settings
+from avdialog.data.batch import Batch, Example
+from avdialog.data.dataset import DialogDataset
+from avdialog.data.sampler import Draw, StepSampler
+from avdialog.dialog.answer import Answer
+from avdialog.dialog.choices import parse_replies
+from avdialog.dialog.question import Question
+from avdialog.inference.decoding import sample
+from avdialog.inference.generator import Generator, check_finite
+from avdialog.models.mst_mixer import Model
+from avdialog.models.outputs import Losses
+from avdialog.runtime.parallel import gathered
+from avdialog.scoring.scored import Item
+from avdialog.training.objectives.base import Counts
+from avdialog.training.objectives.policy import PolicyObjective, branch_of_labels
+from avdialog.training.objectives.rewards import Rewards
+
+Group = list[list[int]]  # each sampled answer's tokens, with the end token if it has ended
+
+
+class Grpo(PolicyObjective):
+    """`train.objective = grpo`"""
+
+    def __init__(self, model: Model, settings: Settings, sampler: StepSampler) -> None:
+        super().__init__(model, settings, sampler)
+        self.grpo = settings.grpo
+        self.temperature = self.grpo.temperature
+        self.needs_reference = self.grpo.beta > 0
+        self.rewards = Rewards(settings, sampler.datasets)
+        # Nothing may be banned, or the samples would not come from the distribution that is trained.
+        self.decode = settings.decode.model_copy(update={"temperature": self.temperature, "min_length": 0})
+
+    def make_examples(self, draws: list[Draw]) -> list[list[Example]]:
+        questions = [draw.dataset.question(draw.number, draw.rng)[0] for draw in draws]
+        prompts = [self.prompt(question, draw) for question, draw in zip(questions, draws, strict=True)]
+        with gathered(self.model), self.without_gradients():
+            groups = self.sample(prompts, draws)
+            answers = [self._answers(*each) for each in zip(draws, questions, groups, strict=True)]
+        items = []
+        for draw, question, its_answers in zip(draws, questions, answers, strict=True):
+            items += [_item(draw, question, answer) for answer in its_answers]
+        ended = [not answer.truncated for its_answers in answers for answer in its_answers]
+        rewards = self.rewards(items, ended).reshape(len(draws), self.grpo.group_size, -1)
+        return [[self.example(*each)] for each in zip(prompts, groups, rewards, strict=True)]
+
+    def sample(self, prompts: list[Example], draws: list[Draw]) -> list[Group]:
+        """Each prompt's group. Its random numbers are its draw's, so they are new at each step, and resume exactly."""
+        layout = self.model.layout
+        shape = self.grpo.group_size, self.decode.max_length
+        uniforms = torch.from_numpy(np.stack([draw.rng.random(shape) for draw in draws]))
+        groups = []
+        size = self.decode.batch_size
+        for start in range(0, len(prompts), size):
+            decoder = self.model.start(layout.collate(prompts[start : start + size]).to(self.model.device))
+            failed = zip(draws[start:], decoder.log_probs[:, 0, 0].isnan().tolist(), strict=False)
+            check_finite(draw.dataset.video_of(draw.number) for draw, is_nan in failed if is_nan)
+            groups += sample(decoder, uniforms[start : start + size], self.decode, layout.end_id, [], whole=True)
+        longest = self.decode.max_length - 1
+        return [[ids if len(ids) == longest else [*ids, layout.end_id] for ids in group] for group in groups]
+
+    def example(self, prompt: Example, group: Group, rewards: np.ndarray) -> Example:
+        """A prompt with its group, from each answer's value of each reward, [answers, rewards]."""
+        total = rewards @ self.rewards.weights
+        advantages = total - total.mean()
+        teaches_nothing = np.ptp(total) == 0
+        if teaches_nothing:  # the mean's rounding must not be blown up
+            advantages[:] = 0
+        elif self.grpo.scale_rewards:
+            advantages /= total.std(ddof=1) + 1e-4
+        logged = [total.mean(), teaches_nothing, *rewards.mean(0)]
+        targets = {"advantages": advantages, "logged": np.array(logged, float)}
+        return replace(self.model.layout.with_answers(prompt, group), targets={**prompt.targets, **targets})
+
+    def losses(self, batch: Batch, totals: Counts) -> Losses:
+        outputs = self.model(batch)
+        log_probs = self.log_probs(outputs)
+        ratio = (log_probs - log_probs.detach()).exp()  # 1, with the gradient of the log-probability
+        advantages = batch.targets["advantages"][batch.label_examples, branch_of_labels(batch)].to(ratio.dtype)
+        losses = {"policy_loss": -(ratio * advantages).sum() / totals["tokens"]}
+        if self.needs_reference:
+            difference = batch.targets["reference"] - log_probs
+            divergence = (ratio * (difference.exp() - difference - 1)).sum() / totals["tokens"]
+            losses |= {"kl_loss": self.grpo.beta * divergence, "grpo/divergence": divergence}
+
+        names = ["reward", "groups_without_signal", *(f"reward/{name}" for name in self.rewards.names)]
+        means = batch.targets["logged"].sum(0).to(ratio.dtype) / totals["examples"]
+        losses |= {f"grpo/{name}": mean for name, mean in zip(names, means, strict=True)}
+        losses["grpo/length"] = ratio.sum() / (totals["examples"] * self.grpo.group_size)
+        return losses | self.other_losses(outputs, totals)
+
+    def largest(self, dataset: DialogDataset, index: int) -> list[Example]:
+        draw = Draw(dataset, index, np.random.default_rng(0))
+        group = [[self.model.layout.end_id] * self.decode.max_length] * self.grpo.group_size
+        rewards = np.zeros((len(group), len(self.rewards.names)))
+        return [self.example(self.prompt(dataset.question(index)[0], draw), group, rewards)]
+
+    def _answers(self, draw: Draw, question: Question, group: Group) -> list[Answer]:
+        """The samples as an evaluation would see them: as text or a chosen option, with a span if one is rewarded."""
+        layout = self.model.layout
+        answers = []
+        for ids in group:
+            has_ended = ids[-1] == layout.end_id
+            text = layout.vocabulary.decode(ids[:-1] if has_ended else ids).strip()
+            answers.append(Answer(text, truncated=not has_ended))
+        if self.rewards.need_spans:
+            video = question.dialog.video
+            media = draw.dataset.store.media(video, draw.dataset.timeline(video))
+            timed = replace(question, media=media, wants_span=True)
+            plain = self.settings.model_copy(update={"decode": self.decode.model_copy(update={"method": "sample"})})
+            answers = Generator(self.model, plain).with_spans([timed] * len(answers), answers)
+        if not question.options:
+            return answers
+        return [
+            parse_replies([answer.text], question.options).changed(span=answer.span, truncated=answer.truncated)
+            for answer in answers
+        ]
+
+
+def _item(draw: Draw, question: Question, answer: Answer) -> Item:
+    dialog = draw.dataset.dialog(draw.number)
+    task = draw.dataset.task
+    return Item(
+        video=dialog.video,
+        key=dialog.turns[-1].id or str(len(dialog.turns) - 1),
+        question=question.text,
+        answer=answer.text,
+        references=task.own_answers(dialog),
+        kind=task.kind(dialog),
+        turn=len(dialog.turns),
+        history=tuple((turn.question, turn.answer or "") for turn in dialog.turns[:-1]),
+        spans=(answer.span,) if answer.span else (),
+        reference_spans=tuple(task.spans(dialog)) if answer.span else (),
+        options=question.options,
+        option=answer.option,
+        replies=tuple(answer.replies or ()),
+    )

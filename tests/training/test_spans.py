@@ -1,0 +1,92 @@
+"""Time spans that are learned."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import avdialog
+from avdialog import load_settings
+from avdialog.data.span_targets import CELLS, ENDS, STARTS, candidate_ious
+from avdialog.scoring.spans import span_statistics
+from avdialog.tasks import get_task
+from tests.helpers import QUICK, TRAIN_FILE, chat_backbone, last, logged, read, same_weights, write, write_csv
+from tests.training.test_state import SHORT, stop_at
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+SPANS = ["train.spans=true", "dataset.train=spans.csv", "dataset.columns={span_start = start, span_end = end}"]
+SPANS += ["dataset.durations=seconds.csv", "dataset.val=null", "dataset.holdout=3"]
+
+
+def write_table():
+    """What comes early is in the first quarter, and what comes late in the second half."""
+    kinds = [("what comes early ?", 0, 5), ("what comes late ?", "0:10", "20"), ("who knows ?", "", "")]
+    videos = [f"TR{number:04}" for number in range(12)]
+    rows = [
+        {"video": video, "question": question, "answer": "a dog .", "start": start, "end": end}
+        for video in videos
+        for question, start, end in kinds
+    ]
+    write_csv("spans.csv", rows)
+    Path("seconds.csv").write_text("".join(f"{video},20\n" for video in videos))
+
+
+def test_the_targets_are_the_official_iou():
+    gold = [(1.0, 4.5), (6.0, 9.0)]
+    ious = candidate_ious([*gold, (3, 3), (5, 2)], duration=10)
+    for index in (0, 7, 50, 209):
+        span = STARTS[index] / CELLS * 10, ENDS[index] / CELLS * 10
+        assert ious[index] == pytest.approx(span_statistics([[span]], [gold])["IoU-1"].score(), abs=1e-6)
+    assert not candidate_ious([], 10).any()
+
+
+def test_spans_are_learned_pick_the_checkpoint_and_reach_every_answer(cli):
+    write_table()
+    longer = "train.max_steps=60", "train.epochs=20", "optim.lr=5e-3", "train.samples=0", "input.caption=none"
+    cli("train", "--tag", "a", *QUICK, *SPANS, *longer, "train.select_by=IoU-1")
+    ious = [record["val/IoU-1"] for record in logged("a") if "val/IoU-1" in record]
+    assert ious[0] < 0.6 and max(ious) > 0.9
+    cli("export", "--run", "models/a", "--out", "exported")
+    cli("evaluate", "--run", "exported", "--split", "val", "--no-meteor", "--blind", "--out", "out")
+    scores = read("out/scores.json")
+    assert scores["scores"]["IoU-1"] == pytest.approx(max(ious)) and "IoU-1" in scores["blind"]["tests"]["no sam"]
+    rescored = avdialog.score("out/answers.json", "out/own_references.json", meteor=False)
+    assert rescored.scores["IoU-1"] == scores["scores"]["IoU-1"]
+    chat = avdialog.load_run("models/a", features="data/features").open("TR0000")
+    assert np.allclose(chat.ask("what comes late ?").span, (10, 20), atol=2)
+
+
+@pytest.mark.parametrize("objective", [[], ["train.objective=grpo", "rewards.where=IoU", "grpo.group_size=2"]])
+def test_such_a_run_resumes_exactly_with_lora_and_a_silent_video(cli, objective):
+    write_table()
+    Path("data/features/vggish/TR0001.npy").unlink()
+    settings = [*SHORT, *SPANS, *chat_backbone("llama"), "backbone.lora.rank=2", "streams.vggish.optional=true"]
+    cli("train", "--tag", "whole", *settings, *objective)
+    stop_at(2, "--tag", "resumed", *settings, *objective)
+    cli("train", "--tag", "resumed", *settings, *objective)
+    assert same_weights(last("resumed"), last("whole")) and logged("whole")[0]["span_loss"] > 0
+    assert not objective or logged("whole")[0]["grpo/reward"] > 0
+
+
+def test_spans_are_read_from_dialogs_and_from_one_column():
+    content = read(TRAIN_FILE)
+    content["dialogs"][0]["dialog"][1]["reason"] = [{"timestamp": [1, 2.5]}, {"timestamp": [4, 5]}]
+    write(TRAIN_FILE, content)
+    task = get_task(load_settings("mixer").dataset, "train")
+    assert task.spans(task.dialogs()[0].until(1)) == [(1, 2.5), (4, 5)]
+
+    cells = [[1, 2.5], [[1, 2], [3, 4]], ""]
+    write_csv("a.csv", [{"question": "when ?", "answer": "now", "when": cell} for cell in cells])
+    task = get_task(load_settings("mixer", ["dataset={train = a.csv, columns.span = when}"]).dataset, "train")
+    assert [task.spans(dialog) for dialog in task.dialogs()] == [[(1, 2.5)], [(1, 2), (3, 4)], []]
+
+
+def test_what_could_not_train_is_refused(cli):
+    write_table()
+    assert "and there are none" in cli.refuses("train", *SPANS, "dataset.columns={span_start = null, span_end = null}")
+    assert "dataset.durations" in cli.refuses("train", *SPANS, "dataset.durations=null", "streams=null")
+    assert "both span_start and span_end" in cli.refuses("train", "dataset.columns.span_start=start")
+    assert "row 1: question: 'what comes early ?' is no time" in cli.refuses(
+        "train", *SPANS, "dataset.columns.span_start=question"
+    )
