@@ -20,3 +20,12 @@ def test_the_trainer_knows_no_loss_by_name(cli):
     cli("train", "--tag", "own", *settings, f"train.objective={__name__}.Renamed", "loss_weights.half=2")
     assert same_weights(last("own"), last("usual"))
     assert [2 * step["half"] for step in logged("own")] == [step["gen_loss"] for step in logged("usual")]
+
+
+class ForEachExample(Objective):
+    def losses(self, batch, totals):
+        return self.model(batch).losses
+
+
+def test_values_that_cannot_be_trained_on_are_refused(cli):
+    assert "each one number" in cli.refuses("train", *QUICK, f"train.objective={__name__}.ForEachExample")

@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from avdialog import load_settings
 from avdialog.data.sampler import StepSampler
 from avdialog.inference.decoding import NO_TOKEN, log_likelihoods
 from avdialog.runtime.devices import start_accelerator
 from avdialog.scoring.scored import Item
+from avdialog.tasks import get_task
 from avdialog.training.data import TrainingSources
 from avdialog.training.objectives.policy import branch_of_labels
 from avdialog.training.objectives.rewards import Rewards
@@ -27,6 +29,7 @@ from tests.helpers import (
     spec_of,
     split_of,
     t5_backbone,
+    write,
     write_csv,
 )
 from tests.training.test_state import SHORT, stop_at
@@ -193,6 +196,14 @@ def test_a_run_learns_resumes_exactly_and_does_not_depend_on_its_batches(cli, mo
             return completed(batches)
 
         trainer.objective.completed = failing
+        start = trainer.model.start
+
+        def failing_to_sample(batch):
+            if len(batch) > 3 and trainer.model.step < 2:
+                raise torch.OutOfMemoryError
+            return start(batch)
+
+        trainer.model.start = failing_to_sample
 
     at_step(monkeypatch, 2, run_out_of_memory)
     cli("train", "--tag", "cut", *settings, "train.batch_size=auto")
@@ -246,6 +257,32 @@ def test_options_are_rewarded_and_preferred_by_letter():
     assert example.targets["advantages"] == pytest.approx([-0.707, 0.707], abs=1e-3)
 
 
+def said(role, text):
+    return {"role": role, "content": text}
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        (
+            {"p": [said("user", "hi")], "good": [said("assistant", "a")], "bad": [said("assistant", "b")]},
+            "p, answer = good",
+        ),
+        ({"p": [said("user", "hi")], "good": "a", "bad": {"from": "gpt", "value": "b"}}, "p, answer = good"),
+        (
+            {"good": [said("user", "hi"), said("assistant", "a")], "bad": [said("user", "hi"), said("assistant", "b")]},
+            "good",
+        ),
+    ],
+)
+def test_preferences_are_read_from_chat_layouts(row, columns):
+    write("pairs.json", [row])
+    dataset = f"dataset={{reader = table, train = pairs.json, columns = {{rejected = bad, messages = {columns}}}}}"
+    task = get_task(load_settings("mixer", [dataset]).dataset, "train")
+    (dialog,) = task.dialogs()
+    assert (dialog.turns[-1][:2], task.rejected(dialog)) == (("hi", "a"), "b")
+
+
 def test_what_could_not_train_is_refused(cli):
     write_csv("pairs.csv", [{"rejected": "no", **row} for row in ROWS])
     assert "needs a reward" in cli.refuses("train", "train.objective=grpo")
@@ -255,6 +292,13 @@ def test_what_could_not_train_is_refused(cli):
     assert "gives no pairs" in cli.refuses("train", *DPO, "streams=null")
     assert "dataset.columns.rejected=rejected" in cli.refuses("train", *DPO, "dataset={train = pairs.csv, val = null}")
 
+    assert "an answer and its references" in cli.refuses("train", *GRPO, "rewards.short=os.getcwd")
+    write_csv("pairs.csv", [row | {"worse": row["answer"]} for row in ROWS])
+    assert "is the right one" in cli.refuses("train", *DPO, *PAIRS)
+    write_csv("pairs.csv", [row | {"options": ["x", row["answer"]], "worse": "E"} for row in ROWS])
+    assert "neither the text nor the letter" in cli.refuses("train", *DPO, *PAIRS)
+
+    write_csv("pairs.csv", ROWS)
     settings = *SHORT, *DPO, *PAIRS
     stop_at(1, "--tag", "a", *settings)
     write_csv("pairs.csv", [row | {"worse": "other"} for row in ROWS])

@@ -19,12 +19,12 @@ SPANS = ["train.spans=true", "dataset.train=spans.csv", "dataset.columns={span_s
 SPANS += ["dataset.durations=seconds.csv", "dataset.val=null", "dataset.holdout=3"]
 
 
-def write_table():
+def write_table(**more):
     """What comes early is in the first quarter, and what comes late in the second half."""
     kinds = [("what comes early ?", 0, 5), ("what comes late ?", "0:10", "20"), ("who knows ?", "", "")]
     videos = [f"TR{number:04}" for number in range(12)]
     rows = [
-        {"video": video, "question": question, "answer": "a dog .", "start": start, "end": end}
+        {"video": video, "question": question, "answer": "a dog .", "start": start, "end": end, **more}
         for video in videos
         for question, start, end in kinds
     ]
@@ -69,6 +69,16 @@ def test_such_a_run_resumes_exactly_with_lora_and_a_silent_video(cli, objective)
     assert not objective or logged("whole")[0]["grpo/reward"] > 0
 
 
+def test_a_chosen_option_has_a_span_and_another_run_takes_each_streams_own_weights(cli):
+    write_table(options=["a cat .", "a dog ."])
+    cli("train", "--tag", "a", *SHORT, *SPANS, "train.select_by=IoU-1")
+    assert 0 < logged("a")[-1]["val/IoU-1"] < 1
+    cli("evaluate", "--split", "val", "--out", "out")
+    assert read("out/scores.json")["scores"]["IoU-1"] == logged("a")[-1]["val/IoU-1"]
+    cli("train", "--tag", "b", *SHORT, *SPANS, "streams.i3d_rgb=null", "train.init_from=models/a", "optim.lr=0")
+    assert last("b")["span_head.contents.0.weight"].equal(last("a")["span_head.contents.1.weight"])
+
+
 def test_spans_are_read_from_dialogs_and_from_one_column():
     content = read(TRAIN_FILE)
     content["dialogs"][0]["dialog"][1]["reason"] = [{"timestamp": [1, 2.5]}, {"timestamp": [4, 5]}]
@@ -86,6 +96,10 @@ def test_what_could_not_train_is_refused(cli):
     write_table()
     assert "and there are none" in cli.refuses("train", *SPANS, "dataset.columns={span_start = null, span_end = null}")
     assert "dataset.durations" in cli.refuses("train", *SPANS, "dataset.durations=null", "streams=null")
+    rewarded = *SPANS, "train={spans = false, objective = grpo}", "rewards.a=IoU", "streams.vggish=null"
+    assert "dataset.durations" in cli.refuses("train", *rewarded, "dataset.durations=null")
+    backwards = "dataset.columns={span_start = end, span_end = start}"
+    assert "Are they in seconds?" in cli.refuses("train", *SPANS, backwards)
     assert "both span_start and span_end" in cli.refuses("train", "dataset.columns.span_start=start")
     assert "row 1: question: 'what comes early ?' is no time" in cli.refuses(
         "train", *SPANS, "dataset.columns.span_start=question"

@@ -202,6 +202,7 @@ def test_check_plans_memory_and_time_and_writes_nothing(cli):
         return float(re.search(r"Memory: about ([\d.]+) MB", report)[1])
 
     assert memory("batch_size=32") > 1.5 * memory("batch_size=8") and set(Path().rglob("*")) == before
+    assert memory("train.precision=float16") > 0
     assert "Time" not in cli("check", "--no-measure").out
 
 

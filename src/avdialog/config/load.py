@@ -201,7 +201,7 @@ def resolve(layers: list[Layer]) -> Settings:
 
 def _drop_removed_entries(values: dict[str, Any]) -> None:
     """Drop the streams, datasets, encoders and plugins that a layer has set to null."""
-    for key in ("streams", "mixture", "extract", "losses", "callbacks", "metrics", "rewards"):
+    for key in ("streams", "mixture", "extract", "losses", "callbacks", "metrics", "rewards", "reward_weights"):
         named = values.get(key) or {}
         if isinstance(named, dict):
             values[key] = {name: block for name, block in named.items() if block is not None}

@@ -129,7 +129,8 @@ class ExtractorSettings(Block):
     batch_size: Annotated[PositiveInt, Scope.NOTHING] = 8
     """Frames, clips, points or windows of sound that are run at once, from one video or several."""
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Scope.NOTHING] = "auto"
-    """`auto` is half precision where the device has it; for a tower, `backbone.dtype`. It changes only rounding."""
+    """`auto` is half precision where the device has it; for a tower, `backbone.dtype` if that is set, and for
+    `--pretrained`, `decode.precision`. It changes only rounding."""
 
 
 class ColumnSettings(Block):
@@ -326,7 +327,7 @@ class PluginSettings(Block):
     model_config = ConfigDict(extra="allow")
 
     path: Annotated[str, Scope.ALL]
-    """Its dotted path. `losses.NAME = PATH` is short for this."""
+    """Its dotted path, or a built-in reward's name. `losses.NAME = PATH` and the like are short for this."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -620,7 +621,7 @@ class Settings(Block):
     rewards: Annotated[dict[Name, PluginSettings], Scope.LEARNING] = {}
     """For `grpo`, by name: `CIDEr`, `ROUGE_L`, `Exact`, `Accuracy`, `Correct`, `IoU`, or a metric's dotted path."""
     reward_weights: Annotated[dict[str, float], Scope.LEARNING] = {}
-    """The weight of each named reward; 1 for one that is not listed."""
+    """The weight of each named reward; 1 for one that is not listed. null removes one."""
     dataset: Annotated[DatasetSettings, Scope.ALL] = DatasetSettings()
     """The dataset to train, validate and test on."""
     mixture: Annotated[dict[str, DatasetSettings], Scope.STORE | Scope.LEARNING] = {}

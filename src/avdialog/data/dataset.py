@@ -85,13 +85,17 @@ class DialogDataset:
             return {}
         dialog = self.dialog(index)
         spans = self.task.spans(dialog)
-        timeline = self.timeline(dialog.video)
-        if spans and not timeline:
+        return {"span_ious": candidate_ious(spans, self.duration(dialog.video) if spans else 0)}
+
+    def duration(self, video: str) -> float:
+        """The seconds of a video whose time spans are trained on."""
+        timeline = self.timeline(video)
+        if timeline is None:
             raise UserError(
-                f"{self.source}: train.spans needs the length of the video {dialog.video}. "
+                f"{self.source}: time spans need the length of the video {video}. "
                 "Name a table of each video's seconds with dataset.durations."
             )
-        return {"span_ious": candidate_ious(spans, timeline.duration if timeline else 0)}
+        return timeline.duration
 
     def timeline(self, video: str) -> Timeline | None:
         """When a video's rows are; None if its duration is not known."""

@@ -9,7 +9,8 @@ from avdialog.dialog.answer import Answer
 from avdialog.dialog.choices import count_unparsed
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
-from avdialog.scoring.scored import Scored
+from avdialog.scoring.scored import Metric, Scored
+from avdialog.scoring.spans import span_statistics
 from avdialog.tasks.base import Task
 from avdialog.tasks.own_metrics import own_metrics
 
@@ -38,9 +39,19 @@ class SplitScorer:
         )
         if any(answer.replies for answer in scorable):  # a benchmark's own format may have no place for them
             scored.extras["replies"] = count_unparsed(scorable, [self.task.options(each) for each in self.dialogs])
+        if "IoU-1" not in scored.statistics and not self.task.references:  # nor for a chosen option's time span
+            self._add_spans(scored, scorable)
         if self.unscored:
             scored.caveats.append(f"without-reference:{self.unscored}")
         return scored
+
+    def _add_spans(self, scored: Scored, answers: Sequence[Answer]) -> None:
+        predicted = [[answer.span] if answer.span else [] for answer in answers]
+        if not any(predicted):
+            return
+        gold = [self.task.spans(dialog) for dialog in self.dialogs]
+        if any(gold):
+            scored.add(Metric(lambda items: span_statistics(predicted, gold)))
 
     def dry_run(self) -> Scored | None:
         """Find out now, not after an hour of answering, whether the references fit and the metrics can run."""

@@ -40,26 +40,26 @@ class PrefixCache:
         return None
 
     def start(self, examples: Sequence[Example]) -> CausalDecoder:
-        names = [self._introduction(example) for example in examples]
-        if len(set(names) - self.kept.keys()) == len(names):  # nothing is shared
+        hashes = [self._introduction(example) for example in examples]
+        if len(set(hashes) - self.kept.keys()) == len(hashes):  # nothing is shared
             decoder = self.model.start(self._collate(examples))
         else:
             # The last token is always run, as it predicts the answer's first.
-            rest, cache, visible = self._read_prefixes(examples, names, [len(each.ids) - 1 for each in examples])
+            rest, cache, visible = self._read_prefixes(examples, hashes, [len(each.ids) - 1 for each in examples])
             states, _ = self.model.read_on(rest, cache, visible)
             decoder = CausalDecoder(self.model, rest, states, cache, torch.cat([visible, rest.mask], 1))
 
-        self.kept.pop(names[-1], None)
-        self.kept[names[-1]] = examples[-1].ids, _keys_and_values(decoder.cache, -1)[decoder.visible[-1, 0]]
+        self.kept.pop(hashes[-1], None)
+        self.kept[hashes[-1]] = examples[-1].ids, _keys_and_values(decoder.cache, -1)[decoder.visible[-1, 0]]
         if len(self.kept) > KEPT_PROMPTS:
             del self.kept[next(iter(self.kept))]
         return decoder
 
     def attention(self, examples: Sequence[Example]) -> list[np.ndarray]:
         """Each example's attention [positions] from its answer, averaged over layers, heads and tokens."""
-        names = [self._introduction(example) for example in examples]
+        hashes = [self._introduction(example) for example in examples]
         first_labels = [int(np.argmax(np.array(example.labels) != IGNORED)) for example in examples]
-        rest, cache, visible = self._read_prefixes(examples, names, first_labels)
+        rest, cache, visible = self._read_prefixes(examples, hashes, first_labels)
         _, by_layer = self.model.read_on(rest, cache, visible, trace=True)
         is_answer = rest.labels != IGNORED
         attention = (sum(by_layer) * is_answer[..., None]).sum(1) / is_answer.sum(1, keepdim=True) / len(by_layer)
@@ -67,33 +67,27 @@ class PrefixCache:
         return [weights[keys].cpu().numpy() for weights, keys in zip(attention, is_position, strict=True)]
 
     def _read_prefixes(
-        self, examples: Sequence[Example], names: list[bytes], limits: list[int]
+        self, examples: Sequence[Example], hashes: list[bytes], limits: list[int]
     ) -> tuple[Batch, Any, Tensor]:
         """The batch of what follows each example's prefix, a cache of the prefixes, and which keys are no padding."""
         first_of: dict[bytes, Example] = {}
         lengths: dict[bytes, int] = {}
-        for name, example, limit in zip(names, examples, limits, strict=True):
-            first = first_of.setdefault(name, example)
-            known_ids = self.kept[name][0] if name in self.kept else first.ids
-            lengths[name] = min(lengths.get(name, limit), limit, _common_length(known_ids, example.ids))
+        for key, example, limit in zip(hashes, examples, limits, strict=True):
+            first = first_of.setdefault(key, example)
+            known_ids = self.kept[key][0] if key in self.kept else first.ids
+            lengths[key] = min(lengths.get(key, limit), limit, _common_length(known_ids, example.ids))
 
-        prefixes = {name: values for name, (_, values) in self.kept.items()}
-        new = [name for name in first_of if name not in self.kept]
+        prefixes = {key: values for key, (_, values) in self.kept.items()}
+        new = [key for key in first_of if key not in self.kept]
         if new:
             computed = DynamicCache()
-            batch = self._collate([_start_of(first_of[name], lengths[name]) for name in new])
+            batch = self._collate([_start_of(first_of[key], lengths[key]) for key in new])
             self.model.encode(batch, with_losses=False, cache=computed)
-            prefixes |= {name: _keys_and_values(computed, row) for row, name in enumerate(new)}
+            prefixes |= {key: _keys_and_values(computed, row) for row, key in enumerate(new)}
 
-        padded = pad_sequence([prefixes[name][: lengths[name]] for name in names], batch_first=True)
-        cache = DynamicCache()
-        for index, (keys, values) in enumerate(padded.permute(2, 3, 0, 4, 1, 5)):
-            cache.update(keys, values, index)
-        skipped = torch.tensor([lengths[name] for name in names], device=padded.device)[:, None]
-        visible = torch.arange(padded.shape[1], device=padded.device) < skipped
-
-        rest = self._collate([_rest_of(example, lengths[name]) for name, example in zip(names, examples, strict=True)])
-        positions = rest.positions + skipped if rest.rotary is None else rest.rotary[0]
+        cache, visible = _as_cache([prefixes[key][: lengths[key]] for key in hashes])
+        rest = self._collate([_rest_of(example, lengths[key]) for key, example in zip(hashes, examples, strict=True)])
+        positions = rest.positions + visible.sum(1, keepdim=True) if rest.rotary is None else rest.rotary[0]
         return replace(rest, positions=positions), cache, visible
 
     def _introduction(self, example: Example) -> bytes:
@@ -110,6 +104,17 @@ class PrefixCache:
 
     def _collate(self, examples: Sequence[Example]) -> Batch:
         return self.model.layout.collate(examples).to(self.model.device)
+
+
+def _as_cache(prefixes: list[Tensor]) -> tuple[Any, Tensor]:
+    """A cache with a row for each prefix, and which of its keys [E, positions] are no padding."""
+    padded = pad_sequence(prefixes, batch_first=True)
+    by_layer = padded.permute(2, 3, 0, 4, 1, 5)  # [layers, 2, E, heads, positions, d]
+    cache = DynamicCache()
+    for index, (keys, values) in enumerate(by_layer):
+        cache.update(keys, values, index)
+    lengths = torch.tensor([len(prefix) for prefix in prefixes], device=padded.device)
+    return cache, torch.arange(padded.shape[1], device=padded.device) < lengths[:, None]
 
 
 def _keys_and_values(cache: Any, row: int) -> Tensor:

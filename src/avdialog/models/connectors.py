@@ -89,7 +89,8 @@ class Connector(nn.Module):
     def _video_by_video(self, rows: Tensor, counts: tuple[int, ...]) -> Tensor:
         """Videos of equal length run together, so the module never meets padding."""
         if not len(rows):  # it runs all the same, as FSDP needs every process to have every gradient
-            blank = rows.new_zeros(2, self.most_rows, rows.shape[1]) + rows.sum()
+            zero = rows.sum()  # through which the time embedding gets its gradient too
+            blank = zero.expand(2, self.most_rows, rows.shape[1])
             return self.module(blank)[0, :0]
         videos = rows.split(counts)
         outputs: dict[int, Tensor] = {}

@@ -21,6 +21,10 @@ from avdialog.runtime.execution import at_least_float32
 from avdialog.scoring.spans import Span
 
 WIDTH = 64
+# Changes start far stronger than contents, as a few hundred videos' contents are soon learned by heart.
+CONTENT_SCALE = 0.1
+CHANGE_SCALE = 3
+WHOLE_VIDEO_IOU = 0.6  # about what it has on DSTC10
 LOSS_SCALE = 10  # most of the cross-entropy is the targets' own entropy, and the rest is small beside gen_loss
 
 
@@ -33,24 +37,24 @@ class SpanHead(nn.Module):
 
     def __init__(self, settings: Settings, layout: Layout, width: int) -> None:
         super().__init__()
-        streams = list(settings.streams.values())
-        self.timed = [index for index, stream in enumerate(streams) if stream.timed]
-        self.moments = [layout.moments(index) for index in self.timed]
+        timed = {index: stream for index, stream in enumerate(settings.streams.values()) if stream.timed}
+        self.moments = {index: layout.moments(index) for index in timed}
         self.answer = nn.Sequential(nn.Linear(2 * width, WIDTH), nn.GELU())
-        self.contents = nn.ModuleList(nn.Linear(streams[index].width, WIDTH) for index in self.timed)
+        self.contents = nn.ModuleDict({str(index): nn.Linear(stream.width, WIDTH) for index, stream in timed.items()})
         self.dropout = nn.Dropout(0.5)
-        self.changes = nn.ModuleList(nn.Linear(2, WIDTH) for _ in self.timed)
+        self.changes = nn.ModuleDict({str(index): nn.Linear(2, WIDTH) for index in timed})
         self.places = nn.Parameter(0.1 * torch.randn(CELLS, WIDTH))
         self.cell = nn.Sequential(nn.Linear(3 * WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, 3))
         self.prior = nn.Linear(WIDTH, len(STARTS))
 
+        # [cells · 3, candidates]: how much each cell's start, end and inside count for each candidate.
         cells = np.arange(CELLS)[:, None]
         is_inside = (cells >= STARTS) & (cells < ENDS)
         parts = np.stack([cells == STARTS, cells == ENDS - 1, is_inside / (ENDS - STARTS)], 1)
         self.register_buffer("parts", torch.tensor(parts, dtype=torch.float32).flatten(0, 1), persistent=False)
         with torch.no_grad():  # it starts by choosing the whole video, which is hard to beat
             self.prior.weight.zero_()
-            self.prior.bias.copy_(torch.tensor(0.6 * (ENDS - STARTS) / CELLS).logit())
+            self.prior.bias.copy_(torch.tensor(WHOLE_VIDEO_IOU * (ENDS - STARTS) / CELLS).logit())
             self.cell[-1].weight.zero_()  # type: ignore[operator]
             self.cell[-1].bias.zero_()  # type: ignore[operator]
 
@@ -60,11 +64,12 @@ class SpanHead(nn.Module):
         answer = self.answer(F.layer_norm(means, means.shape[-1:]).flatten(1))
 
         cells = self.places.expand(len(batch), -1, -1)
-        for place, stream in enumerate(self.timed):
-            features = _in_cells(batch.streams[stream].to(means.dtype), batch.row_counts[stream], self.moments[place])
+        for stream, moments in self.moments.items():
+            features = _in_cells(batch.streams[stream].to(means.dtype), batch.row_counts[stream], moments)
             features = features - features.mean(1, keepdim=True)  # what sets a moment apart from the rest of its video
             content = self.dropout(F.layer_norm(features, features.shape[-1:]))
-            cells = cells + 0.1 * self.contents[place](content) + self.changes[place](_changes(features))
+            cells = cells + CONTENT_SCALE * self.contents[str(stream)](content)
+            cells = cells + self.changes[str(stream)](CHANGE_SCALE * _changes(features))
         asked = answer[:, None].expand_as(cells)
         by_cell = self.cell(torch.cat([cells, asked, cells * asked], -1))  # [E, cells, 3]: start, end and inside
         return at_least_float32(self.prior(answer) + by_cell.flatten(1) @ self.get_buffer("parts"))
@@ -119,4 +124,4 @@ def _changes(features: Tensor) -> Tensor:
     """The squared change at each cell's start and end [E, cells, 2], as a share of the video's largest."""
     changes = features.diff(dim=1).square().sum(-1)
     changes = changes / changes.amax(1, keepdim=True).clamp_min(1e-12)
-    return 3 * torch.stack([F.pad(changes, (1, 0)), F.pad(changes, (0, 1))], -1)
+    return torch.stack([F.pad(changes, (1, 0)), F.pad(changes, (0, 1))], -1)

@@ -64,6 +64,7 @@ def _without_training_plugins(settings: Settings) -> dict[str, Any]:
     for name in settings.rewards:
         if f"rewards.{name}" in settings.named_code():
             del values["rewards"][name]
+            values["reward_weights"].pop(name, None)
     values["loss_weights"] = {
         name: weight for name, weight in settings.loss_weights.items() if name not in settings.losses
     }

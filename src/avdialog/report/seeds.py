@@ -133,6 +133,7 @@ def _records(run: Run) -> dict[str, Any]:
         "validation data": data.get("validation"),
         "features": description.get("origins"),
         "backbone's weights": description.get("backbone", {}).get("checksum"),
+        "backbone's type": run.backbone_dtype,
         "first weights": description.get("parent"),
         "plugins' code": description.get("code"),
         "settings of training that an export leaves out": training_plugins(run),

@@ -1,6 +1,7 @@
 """Starting a model from another run's weights, which are matched by name: of the layer, the modality or the token."""
 
 import logging
+import re
 from pathlib import Path
 
 import torch
@@ -123,10 +124,11 @@ def _their_tensors(other: Run, checkpoint: str | None) -> dict[str, Tensor]:
 
 def _their_name(name: str, streams: Matches) -> str:
     """A weight's name in the other run, where a stream may have another place."""
-    if not name.startswith("projections."):
+    match = re.fullmatch(r"(projections|span_head\.contents|span_head\.changes)\.(\d+)\.(.*)", name)
+    if match is None:
         return name
-    _, index, rest = name.split(".", 2)
-    return f"projections.{streams.get(int(index))}.{rest}"
+    part, index, rest = match.groups()
+    return f"{part}.{streams.get(int(index))}.{rest}"
 
 
 def _name_matches(ours: list[str], theirs: list[str]) -> Matches:

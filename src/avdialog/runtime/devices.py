@@ -1,5 +1,6 @@
 """Choosing a device, and measuring what it has."""
 
+import gc
 import logging
 import os
 import resource
@@ -45,7 +46,12 @@ def start_accelerator(cpu: bool) -> Accelerator:
 
 
 def best_device(cpu: bool) -> torch.device:
-    return torch.device("cuda" if use_gpu(cpu) else "cpu")
+    """The CPU, or this process's own GPU, also before a launcher's processes have joined."""
+    if not use_gpu(cpu):
+        return torch.device("cpu")
+    if "LOCAL_RANK" not in os.environ:
+        return torch.device("cuda")
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
 
 def use_gpu(cpu: bool) -> bool:
@@ -101,6 +107,12 @@ def free_memory(device: torch.device) -> int:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def release_memory() -> None:
+    """After running out: what the failed pass left lies in blocks of the wrong sizes, and the next would fail too."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

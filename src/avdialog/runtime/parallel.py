@@ -92,7 +92,8 @@ def shard(model: nn.Module, layers: Iterable[nn.Module], accelerator: Accelerato
         for module in _computing_in_float32(layer, precision):
             fully_shard(module, mesh=mesh)
         fully_shard(layer, mesh=mesh, mp_policy=policy)
-    fully_shard(model, mesh=mesh)
+    root: Any = fully_shard(model, mesh=mesh)
+    root._get_fsdp_state()._lazy_init()  # or the first layer that is called alone, as in sampling, becomes the root
 
 
 def _computing_in_float32(layer: nn.Module, precision: str) -> list[nn.Module]:

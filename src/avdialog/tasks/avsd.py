@@ -14,7 +14,8 @@ from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.tables import is_table
 from avdialog.files.text import as_text, read_json
-from avdialog.scoring.spans import Span
+from avdialog.files.videos import video_key
+from avdialog.scoring.spans import Span, read_durations
 from avdialog.tasks.avsd_editions import EDITIONS, PLAIN
 from avdialog.tasks.avsd_format import UNDISCLOSED, dialog_entries, format_dialogs, parse_spans
 from avdialog.tasks.avsd_scorer import AvsdScorer
@@ -73,7 +74,10 @@ class DialogTask(Task):
         if not self.references:
             content = self.own_references(dialogs)
             has_spans = any("reason" in entry["dialog"][-1] for entry in content["dialogs"])
-            own = References(file=None, reader="avsd", durations=self.settings.durations if has_spans else None)
+            durations = self.settings.durations if has_spans else None
+            if durations and not {video_key(each.video) for each in dialogs} <= read_durations(durations).keys():
+                durations = None  # they only give the whole video's score to compare with
+            own = References(file=None, reader="avsd", durations=durations)
             return AvsdScorer(own, content, self.source or Path())
         references = References(file=self.references, reader="avsd", dstc=self.dstc, durations=self.durations_table())
         return DialogTask.open_scorer(references)

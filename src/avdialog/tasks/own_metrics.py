@@ -1,5 +1,6 @@
 """The user's own metrics, which `metrics.NAME` names."""
 
+import inspect
 import json
 import logging
 import math
@@ -41,6 +42,10 @@ def own_metric(name: str, settings: PluginSettings, section: str = "metrics") ->
     setting = f"{section}.{name}"
     found = plugin(setting, settings.path)
     function = with_options(setting, found, settings.options, 2, **dict.fromkeys(OFFERED))
+    try:
+        inspect.signature(function).bind("an answer", ["its references"])
+    except TypeError:
+        raise UserError(f"{setting} = {settings.path!r} must take an answer and its references first.") from None
     bound = getattr(function, "keywords", {})
     wanted = [field for field in OFFERED if field in bound and field not in settings.options]
     call = _call_once if getattr(found, "all_at_once", False) else _call_for_each

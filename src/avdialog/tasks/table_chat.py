@@ -47,6 +47,15 @@ def read_chat(messages: list[Any], place: str) -> Chat:
     return chat
 
 
+def last_reply(cell: Any, place: str) -> Any:
+    """The last text of a cell that holds a message or a list of them, as preferences do. Any other cell stays."""
+    message = cell[-1] if isinstance(cell, list) and cell else cell
+    if not isinstance(message, dict) or _first_of(message, "role", "from") is None:
+        return cell
+    content = _first_of(message, "content", "value")
+    return _read_parts(content, Chat(), place) if isinstance(content, list) else content
+
+
 def _read_parts(parts: list[Any], chat: Chat, place: str) -> str:
     """The text of a message's typed parts. Their videos and pictures are added to `chat`."""
     texts = []

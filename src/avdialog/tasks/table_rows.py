@@ -25,7 +25,7 @@ from avdialog.scoring.spans import Span
 from avdialog.tasks.base import names_a_video
 from avdialog.tasks.questions import as_id
 from avdialog.tasks.table_cells import answer_text, as_list, is_plain, parse_container, question_text, read_spans
-from avdialog.tasks.table_chat import Chat, read_chat
+from avdialog.tasks.table_chat import Chat, last_reply, read_chat
 from avdialog.tasks.table_options import could_name_an_option, is_letter, read_options, right_options
 from avdialog.tasks.table_source import Row, Table
 
@@ -133,14 +133,20 @@ class RowReader:
         kind = "/".join(
             as_text(part, self._place(number, self.columns.type)).strip() for part in parts if is_plain(part)
         )
-        rejected = answer_text(_cell(row, self.columns.rejected), self._place(number, self.columns.rejected))
-        return RowFacts(answers, kind, rejected=rejected or "", spans=self._spans(row, number))
+        rejected = self._answers(_cell(row, self.columns.rejected), number, self.columns.rejected)
+        if len(rejected) > 1:
+            raise UserError(f"{self._place(number, self.columns.rejected)} has several answers. Give each a row.")
+        return RowFacts(answers, kind, rejected="".join(rejected), spans=self._spans(row, number))
 
     def _spans(self, row: Row, number: int) -> tuple[Span, ...]:
         place = self._place(number, self.columns.span or self.columns.span_start)
         if self.columns.span_start:
             return read_spans([_cell(row, self.columns.span_start), _cell(row, self.columns.span_end)], place)
-        return read_spans(as_list(_cell(row, self.columns.span), place), place)
+        cell = _cell(row, self.columns.span)
+        if isinstance(cell, str):
+            parsed = parse_container(cell)
+            cell = cell.strip() if parsed is None else parsed
+        return read_spans(cell if isinstance(cell, list) else [cell], place)
 
     def _with_options_if_any(self, facts: dict[int, RowFacts]) -> dict[int, RowFacts]:
         """Columns that were only found by their names are left out if they fit hardly any row."""
@@ -200,12 +206,16 @@ class RowReader:
             chat = read_chat(as_list(row.get(self.columns.messages), place), place)
             turns = chat.turns
             answers = [turns[-1].answer] if turns[-1].answer else []
-            first_asked = len(turns) - 1 if self.split == "test" else 0
+            if turns[-1].answer is None:  # the messages are a prompt, and the answer may have a column of its own
+                answers = self._answers(_cell(row, self.columns.answer), number, self.columns.answer)
+                turns[-1] = turns[-1]._replace(answer=answers[0] if answers else None)
+            asks_only_the_last = self.split == "test" or _cell(row, self.columns.rejected)
+            first_asked = len(turns) - 1 if asks_only_the_last else 0
         else:
             rounds = as_list(_cell(row, self.columns.history), place)
             turns = [_earlier_turn(entry, place) for entry in rounds]
             question = self._text(row, self.columns.question, number)
-            answers = self._answers(_cell(row, self.columns.answer), number)
+            answers = self._answers(_cell(row, self.columns.answer), number, self.columns.answer)
             if answers and is_letter(answers[0]) and not self.table.option_columns and _HAS_OPTIONS.search(question):
                 self._doubt(
                     number, "the options are inside the question; to score replies by letter, give them a column"
@@ -237,14 +247,15 @@ class RowReader:
         if text == "nan" and self.table.is_text:
             self._doubt(number, f'"nan" in {column} is read as text; for a blank, leave the cell empty')
 
-    def _answers(self, cell: Any, number: int) -> list[str]:
+    def _answers(self, cell: Any, number: int, column: str | None) -> list[str]:
         """The references in a cell: none if it is blank, and several if it is a list."""
+        cell = last_reply(cell, self._place(number, column))
         if isinstance(cell, str) and self.table.is_text:
             cell = _list_of_texts(cell)
         if isinstance(cell, str):
-            self._check_is_text(cell, self.columns.answer, number)
+            self._check_is_text(cell, column, number)
         values = cell if isinstance(cell, list) else [cell]
-        answers = [answer_text(value, self._place(number, self.columns.answer)) for value in values]
+        answers = [answer_text(value, self._place(number, column)) for value in values]
         return [answer for answer in answers if answer]
 
     def _file(self, row: Row, chat: Chat, number: int) -> str:

@@ -131,6 +131,8 @@ def _find_columns(
         optional = ["question", "answer"]
     elif split == "test":
         optional = ["answer"]
+    if split == "test":  # only training reads these
+        optional += ["rejected", "span", "span_start", "span_end"]
     if not needs_questions:
         optional.append("question")
     lacking = {

@@ -56,6 +56,7 @@ def peak_bytes(
     with FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live:
         _make_fake(model, accelerator.device)
         trainer = Trainer(model, change_settings(spec.settings, UNCOMPILED), sampler, accelerator)
+        trainer.scaler = torch.amp.GradScaler(enabled=False)  # it reads values, and holds no memory
         # A first update makes the optimiser's state, which every later step holds.
         for weight in model.parameters():
             weight.grad = torch.empty_like(weight) if weight.requires_grad else None

@@ -88,11 +88,17 @@ def _targets_fingerprint(dataset: DialogDataset) -> str:
 
 def _check_spans(data: TrainingData, settings: Settings) -> None:
     where = "`reason` in dialogs, or dataset.columns.span in a table"
-    turns = [(dataset, dialog) for dataset in data.training for dialog in dataset.dialogs()]
-    with_spans = sum(bool(dataset.task.spans(dialog)) for dataset, dialog in turns)
-    if not with_spans:
+    turns = [(dataset, index) for dataset in data.training for index in range(len(dataset))]
+    given = sum(bool(dataset.task.spans(dataset.dialog(index))) for dataset, index in turns)
+    usable = sum(bool(dataset.targets(index)["span_ious"].any()) for dataset, index in turns)
+    if not given:
         raise UserError(f"train.spans needs training answers with time spans ({where}), and there are none.")
-    log.info("%d of %d training answers have a time span.", with_spans, len(turns))
+    problem = f"The time spans of {given - usable} answers are empty, reversed or past their video's end"
+    if not usable:
+        raise UserError(f"{problem}, and there are no others. Are they in seconds?")
+    if usable < given:
+        log.warning("%s, and are left out.", problem)
+    log.info("%d of %d training answers have a time span.", usable, len(turns))
     if settings.train.select_by in SPAN_METRICS and not data.validation["dataset"].has_spans:
         raise UserError(f"train.select_by = {settings.train.select_by} needs validation answers with spans ({where}).")
 
@@ -105,6 +111,8 @@ class TrainingSources:
         self.settings = settings
         self.resuming = resuming
         self.objective = objective_class(settings)
+        if settings.dataset.columns.rejected and settings.train.objective == "supervised":
+            log.warning("Only train.objective = dpo reads dataset.columns.rejected.")
         self.training = [Source(settings, task) for task in training_tasks(settings, "train").values()]
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
         check_no_shared_features(source.features for source in [*self.training, *self.validation.values()])

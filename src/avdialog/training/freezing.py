@@ -128,9 +128,8 @@ def _bit_sums(weight: Tensor) -> Tensor:
     # In a sum that wraps around, halving or negating every value would cancel out.
     rows = []
     columns = bits.new_zeros(bits.shape[1], dtype=torch.int64)
-    for part in bits.split(
-        1 + _MOST_AT_ONCE // max(1, bits.shape[1])
-    ):  # as a sum first copies its values into 8 bytes each
+    at_once = 1 + _MOST_AT_ONCE // max(1, bits.shape[1])  # a sum first copies its values into 8 bytes each
+    for part in bits.split(at_once):
         rows.append(part.sum(1, dtype=torch.int64))
         columns += part.sum(0, dtype=torch.int64)
     return torch.cat([*rows, columns])

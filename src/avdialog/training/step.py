@@ -1,6 +1,5 @@
 """One optimiser step, the same on one process or many. Nothing in it waits for the device."""
 
-import gc
 import logging
 import math
 from collections.abc import Collection, Iterator
@@ -19,7 +18,7 @@ from avdialog.errors import UserError, suggestion
 from avdialog.inference.generator import inference
 from avdialog.models.mst_mixer import Model, add_losses, total_loss
 from avdialog.models.outputs import Losses
-from avdialog.runtime.devices import is_out_of_memory
+from avdialog.runtime.devices import is_out_of_memory, release_memory
 from avdialog.runtime.execution import cast_once, choose_precision, computing
 from avdialog.runtime.parallel import (
     full_tensor,
@@ -52,6 +51,16 @@ def check_loss_weights(settings: Settings, losses: Collection[str]) -> None:
     for name in sorted(settings.loss_weights.keys() - LOSS_WEIGHTS.keys() - set(losses)):
         hint = suggestion(name, losses) or f" It has: {', '.join(losses)}."
         raise UserError(f"loss_weights.{name}: the model has no such loss.{hint}")
+
+
+def _trained_on(losses: Losses) -> Losses:
+    """An objective's values without those that are only logged."""
+    if not isinstance(losses, dict) or not all(getattr(value, "ndim", None) == 0 for value in losses.values()):
+        raise UserError("An objective's `losses` must give a dict of tensors that are each one number, such as a sum.")
+    trained = {name: value for name, value in losses.items() if "/" not in name}
+    if not trained:
+        raise UserError("An objective's `losses` must give a loss to train on, whose name has no slash.")
+    return trained
 
 
 class Trainer:
@@ -119,10 +128,8 @@ class Trainer:
 
     def _halve_batch(self, too_large: int) -> None:
         self.sampler.batch_size = math.ceil(too_large / 2)
-        # What the failed pass left behind lies in blocks of the wrong sizes, among which the next would fail too.
         self.optimizer.zero_grad()
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory()
         log.info("A batch of %d does not fit in memory, so batches of %d follow.", too_large, self.sampler.batch_size)
         if self.settings.code_that_sees_batches():
             log.warning("Code that compares a batch's examples now sees fewer. To keep them, set train.batch_size.")
@@ -153,7 +160,7 @@ class Trainer:
             torch.compiler.cudagraph_mark_step_begin()
         with self.computing():
             losses = self.objective.losses(batch.to(self.device), totals)
-        trained = {name: value for name, value in losses.items() if "/" not in name}
+        trained = _trained_on(losses)
         check_loss_weights(self.settings, trained)
         loss = total_loss(trained, self.settings.loss_weights)
         # FSDP averages the processes' gradients, and we want their sum.

@@ -53,7 +53,12 @@ class FileReader(Reader):
 
     @cached_property
     def extraction(self) -> Extraction:
-        return Extraction(self.settings.extractors, best_device(self.settings.cpu))
+        """In the precision of the answers, so that those do not depend on the device."""
+        extractors = self.settings.extractors
+        for name, extractor in extractors.items():
+            if extractor.precision == "auto":
+                extractors[name] = extractor.model_copy(update={"precision": self.settings.decode.precision})
+        return Extraction(extractors, best_device(self.settings.cpu))
 
     def load(self) -> None:
         if self.settings.video_stream:

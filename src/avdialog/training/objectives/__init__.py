@@ -27,5 +27,11 @@ def objective_class(settings: Settings) -> type[Objective]:
 
 
 def make_objective(model: Model, settings: Settings, sampler: StepSampler) -> Objective:
+    if settings.train.objective in OBJECTIVES and settings.train.objective_options:
+        raise UserError(
+            f"train.objective = {settings.train.objective} has no options, and is given "
+            f"{', '.join(settings.train.objective_options)}. Its settings are under grpo or dpo; "
+            "train.objective_options={} removes those of an earlier run."
+        )
     found = with_options("train.objective", objective_class(settings), settings.train.objective_options, positional=3)
     return found(model, settings, sampler)

@@ -20,7 +20,6 @@ from avdialog.data.dataset import DialogDataset
 from avdialog.data.sampler import Draw, StepSampler
 from avdialog.dialog.choices import parse_replies
 from avdialog.dialog.messages import right_reply
-from avdialog.dialog.question import Question
 from avdialog.errors import UserError
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Losses
@@ -31,6 +30,7 @@ log = logging.getLogger(__name__)
 
 BETTER = 1
 WORSE = -1
+NEITHER = 0
 
 
 class Dpo(PolicyObjective):
@@ -54,15 +54,15 @@ class Dpo(PolicyObjective):
         assert answer is not None
         prompt = self.prompt(question, draw)
         right = self.model.layout.answer_ids(right_reply(question, answer))
-        rejected = dataset.task.rejected(dataset.dialog(draw.number))
+        rejected = _rejected(dataset, draw.number)
         if rejected:
-            worse = self.model.layout.answer_ids(self._as_reply(rejected, question, draw))
-            return [self._example(prompt, {BETTER: right, WORSE: worse}, opens=True)]
+            worse = self.model.layout.answer_ids(right_reply(question, rejected))
+            return [self._example(prompt, [right, worse], [BETTER, WORSE])]
 
         swapped = self._with_other_stream(prompt, draw)
         if swapped is None:
-            return [self._example(prompt, {0: right}, opens=False)]
-        return [self._example(prompt, {BETTER: right}, opens=True), self._example(swapped, {WORSE: right}, opens=False)]
+            return [self._example(prompt, [right], [NEITHER])]
+        return [self._example(prompt, [right], [BETTER]), self._example(swapped, [right], [WORSE])]
 
     def counts(self, batches: list[Batch]) -> Counts:
         better_tokens = sum(int((_signs(batch) == BETTER).sum()) for batch in batches)
@@ -74,10 +74,10 @@ class Dpo(PolicyObjective):
         log_probs = self.log_probs(outputs)
         signs = _signs(batch)
         by_example = outputs.per_example(signs * (log_probs - batch.targets["reference"]))
-        # A pair's second example follows its first, and one that is in no pair adds 0.
+        # Each example adds to the pair that was opened last, which is kept at the place of its first example.
         opens = batch.targets["opens"]
-        following = F.pad(by_example[1:] * ~opens[1:], (0, 1))
-        margins = self.dpo.beta * (by_example + following)
+        first_of_pair = (torch.arange(len(batch), device=opens.device) * opens).cummax(0).values
+        margins = self.dpo.beta * torch.zeros_like(by_example).index_add(0, first_of_pair, by_example)
 
         def mean(values: torch.Tensor) -> torch.Tensor:
             return (values * opens).sum().to(margins.dtype) / max(1, totals["pairs"])
@@ -92,16 +92,10 @@ class Dpo(PolicyObjective):
     def largest(self, dataset: DialogDataset, index: int) -> list[Example]:
         return self.pair(Draw(dataset, index, np.random.default_rng(0)))
 
-    def _example(self, prompt: Example, answers: dict[int, list[int]], opens: bool) -> Example:
-        signs = np.array([*answers, 0][:2])
-        example = self.model.layout.with_answers(prompt, list(answers.values()))
-        return replace(example, targets={**prompt.targets, "signs": signs, "opens": np.array(opens)})
-
-    def _as_reply(self, rejected: str, question: Question, draw: Draw) -> str:
-        """A rejected answer as the model would write it. Among options it may be given by its text or its letter."""
-        as_listed = draw.dataset.question(draw.number)[0].options  # before any shuffling
-        option = parse_replies([rejected], as_listed).text if as_listed else ""
-        return right_reply(question, option) if option else rejected
+    def _example(self, prompt: Example, answers: list[list[int]], sides: list[int]) -> Example:
+        signs = np.pad(sides, (0, 2 - len(sides)))  # one shape for every example
+        targets = {"signs": signs, "opens": np.array(BETTER in sides)}
+        return replace(self.model.layout.with_answers(prompt, answers), targets={**prompt.targets, **targets})
 
     def _with_other_stream(self, prompt: Example, draw: Draw) -> Example | None:
         """The prompt with one stream's rows from another video, and all else the same."""
@@ -135,7 +129,7 @@ class Dpo(PolicyObjective):
                 f"{dataset.source} has a column {column}. To train on it, set dataset.columns.rejected={column}."
             )
         dialogs = dataset.dialogs()
-        rejected = sum(bool(dataset.task.rejected(dialog)) for dialog in dialogs)
+        rejected = sum(bool(_rejected(dataset, index)) for index in range(len(dataset)))
         swapped = [self.streams[stream] for stream in self._videos_with[dataset]]
         if not rejected and not swapped:
             raise UserError(
@@ -145,6 +139,22 @@ class Dpo(PolicyObjective):
         if rejected < len(dialogs):
             fate = f"are paired with another video's {' or '.join(swapped)}" if swapped else "teach nothing"
             log.info("%s: %d answers have no rejected one, and %s.", dataset.source, len(dialogs) - rejected, fate)
+
+
+def _rejected(dataset: DialogDataset, index: int) -> str:
+    """An example's rejected answer, if it has one. Among options it may be given by its text or its letter."""
+    dialog = dataset.dialog(index)
+    given = dataset.task.rejected(dialog)
+    if not given:
+        return ""
+    options = dataset.task.options(dialog)
+    rejected = parse_replies([given], options).text if options else given
+    place = f"{dataset.source}, video {dialog.video}: the rejected answer {given!r} to {dialog.turns[-1].question!r}"
+    if not rejected:
+        raise UserError(f"{place} is neither the text nor the letter of an option.")
+    if rejected == dialog.turns[-1].answer:
+        raise UserError(f"{place} is the right one.")
+    return rejected
 
 
 def _signs(batch: Batch) -> torch.Tensor:

@@ -8,6 +8,7 @@ group. The samples serve one step, so the probability ratio ρ is 1 and is never
 and the step's loss is the mean over all its tokens, as in DAPO and in TRL by default.
 """
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +25,7 @@ from avdialog.inference.decoding import sample
 from avdialog.inference.generator import Generator, check_finite
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Losses
+from avdialog.runtime.devices import is_out_of_memory, release_memory
 from avdialog.runtime.parallel import gathered
 from avdialog.scoring.scored import Item
 from avdialog.training.objectives.base import Counts
@@ -44,6 +46,7 @@ class Grpo(PolicyObjective):
         self.rewards = Rewards(settings, sampler.datasets)
         # Nothing may be banned, or the samples would not come from the distribution that is trained.
         self.decode = settings.decode.model_copy(update={"temperature": self.temperature, "min_length": 0})
+        self.sampled_at_once = settings.decode.batch_size  # prompts; halved if they do not fit in memory
 
     def make_examples(self, draws: list[Draw]) -> list[list[Example]]:
         questions = [draw.dataset.question(draw.number, draw.rng)[0] for draw in draws]
@@ -60,16 +63,27 @@ class Grpo(PolicyObjective):
 
     def sample(self, prompts: list[Example], draws: list[Draw]) -> list[Group]:
         """Each prompt's group. Its random numbers are its draw's, so they are new at each step, and resume exactly."""
-        layout = self.model.layout
         shape = self.grpo.group_size, self.decode.max_length
         uniforms = torch.from_numpy(np.stack([draw.rng.random(shape) for draw in draws]))
-        groups = []
-        size = self.decode.batch_size
-        for start in range(0, len(prompts), size):
-            decoder = self.model.start(layout.collate(prompts[start : start + size]).to(self.model.device))
-            failed = zip(draws[start:], decoder.log_probs[:, 0, 0].isnan().tolist(), strict=False)
-            check_finite(draw.dataset.video_of(draw.number) for draw, is_nan in failed if is_nan)
-            groups += sample(decoder, uniforms[start : start + size], self.decode, layout.end_id, [], whole=True)
+        groups: list[Group] = []
+        while len(groups) < len(prompts):
+            batch = slice(len(groups), len(groups) + self.sampled_at_once)
+            try:
+                groups += self._sample_batch(prompts[batch], draws[batch], uniforms[batch])
+                continue
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or len(prompts[batch]) == 1:
+                    raise
+            self.sampled_at_once = len(prompts[batch]) // 2
+            release_memory()
+        return groups
+
+    def _sample_batch(self, prompts: list[Example], draws: list[Draw], uniforms: torch.Tensor) -> list[Group]:
+        layout = self.model.layout
+        decoder = self.model.start(layout.collate(prompts).to(self.model.device))
+        failed = itertools.compress(draws, decoder.log_probs[:, 0, 0].isnan().tolist())
+        check_finite(draw.dataset.video_of(draw.number) for draw in failed)
+        groups = sample(decoder, uniforms, self.decode, layout.end_id, [], whole=True)
         longest = self.decode.max_length - 1
         return [[ids if len(ids) == longest else [*ids, layout.end_id] for ids in group] for group in groups]
 
@@ -82,8 +96,14 @@ class Grpo(PolicyObjective):
             advantages[:] = 0
         elif self.grpo.scale_rewards:
             advantages /= total.std(ddof=1) + 1e-4
-        logged = [total.mean(), teaches_nothing, *rewards.mean(0)]
-        targets = {"advantages": advantages, "logged": np.array(logged, float)}
+        logged = {
+            "grpo/reward": total.mean(),
+            "grpo/length": np.mean([len(ids) for ids in group]),
+            "grpo/groups_without_signal": float(teaches_nothing),
+        }
+        for name, values in zip(self.rewards.names, rewards.T, strict=True):
+            logged[f"grpo/reward/{name}"] = values.mean()
+        targets = {"advantages": advantages} | {name: np.array(value) for name, value in logged.items()}
         return replace(self.model.layout.with_answers(prompt, group), targets={**prompt.targets, **targets})
 
     def losses(self, batch: Batch, totals: Counts) -> Losses:
@@ -97,10 +117,9 @@ class Grpo(PolicyObjective):
             divergence = (ratio * (difference.exp() - difference - 1)).sum() / totals["tokens"]
             losses |= {"kl_loss": self.grpo.beta * divergence, "grpo/divergence": divergence}
 
-        names = ["reward", "groups_without_signal", *(f"reward/{name}" for name in self.rewards.names)]
-        means = batch.targets["logged"].sum(0).to(ratio.dtype) / totals["examples"]
-        losses |= {f"grpo/{name}": mean for name, mean in zip(names, means, strict=True)}
-        losses["grpo/length"] = ratio.sum() / (totals["examples"] * self.grpo.group_size)
+        for name, values in batch.targets.items():
+            if name.startswith("grpo/"):
+                losses[name] = values.sum().to(ratio.dtype) / totals["examples"]
         return losses | self.other_losses(outputs, totals)
 
     def largest(self, dataset: DialogDataset, index: int) -> list[Example]:

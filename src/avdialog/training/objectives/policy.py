@@ -110,6 +110,7 @@ class PolicyObjective(Objective, ABC):
 
     @torch.no_grad()
     def _exchange(self, weights: dict[str, nn.Parameter]) -> None:
+        """Put the kept weights into the model, and keep the model's. A second call undoes it."""
         for name, kept in self.kept.items():
             current = weights[name].clone()
             weights[name].copy_(kept)

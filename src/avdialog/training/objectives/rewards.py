@@ -30,14 +30,16 @@ class Rewards:
         if not settings.rewards:
             raise UserError("train.objective = grpo needs a reward, such as rewards.overlap=CIDEr.")
         for name in settings.reward_weights.keys() - settings.rewards.keys():
-            raise UserError(f"reward_weights.{name}: there is no such reward.{suggestion(name, settings.rewards)}")
+            raise UserError(
+                f"reward_weights.{name}: there is no such reward.{suggestion(name, settings.rewards)} null removes a weight."
+            )
         self.datasets = datasets
         self.names = list(settings.rewards)
         self.weights = np.array([settings.reward_weights.get(name, 1.0) for name in self.names])
         self.functions = [self._reward(name, named) for name, named in settings.rewards.items()]
         self.need_spans = any(named.path == "IoU" for named in settings.rewards.values())
-        if self.need_spans and not any(dataset.has_spans for dataset in datasets):
-            raise UserError("The reward IoU needs training answers with time spans, and there are none.")
+        if self.need_spans:
+            _check_can_place(settings, datasets)
 
     def __call__(self, items: Sequence[Item], ended: Sequence[bool]) -> np.ndarray:
         """Each answer's value of each reward, [answers, rewards]."""
@@ -54,7 +56,9 @@ class Rewards:
         }
         if named.path in built_in:
             if named.options:
-                raise UserError(f"rewards.{name}: {named.path} has no options. Its weight is reward_weights.{name}.")
+                raise UserError(
+                    f"rewards.{name}: {named.path} has no options, and is given {', '.join(named.options)}. Its weight is reward_weights.{name}."
+                )
             return built_in[named.path]()
         if "." not in named.path and ":" not in named.path:
             raise UserError(f"rewards.{name} = {named.path!r}: expected {', '.join(built_in)}, or a dotted path.")
@@ -71,6 +75,17 @@ class Rewards:
 
     def _cider(self, items: Sequence[Item], ended: Sequence[bool]) -> list[float]:
         return [cider(*_sentences(*pair), self._ngram_weights) for pair in zip(items, ended, strict=True)]
+
+
+def _check_can_place(settings: Settings, datasets: list[DialogDataset]) -> None:
+    """Refuse the reward IoU where it would always be 0."""
+    if not any(dataset.has_spans for dataset in datasets):
+        raise UserError("The reward IoU needs training answers with time spans, and there are none.")
+    if not (settings.train.spans or any(stream.timed for stream in settings.streams.values())):
+        raise UserError("The reward IoU needs train.spans, or a timed stream to attend to.")
+    for dataset in datasets:
+        for dialog in filter(dataset.task.spans, dataset.dialogs()):
+            dataset.duration(dialog.video)
 
 
 def _sentence(text: str, has_ended: bool = True) -> Sentence:
