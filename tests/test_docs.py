@@ -15,7 +15,7 @@ from avdialog.cli.main import COMMANDS, parse
 from avdialog.files.atomic import read_lines
 from avdialog.models import backbones, build
 from docs.settings import page
-from tests.helpers import ROOT, blocks, chat_backbone, help_example, spec_of, split_of
+from tests.helpers import ROOT, blocks, chat_backbone, help_example, spec_of, split_of, write_csv
 
 
 def test_the_settings_page_is_current():
@@ -85,6 +85,10 @@ def test_the_api_page_runs_and_names_all_that_is_public(workspace):
 def test_the_example_in_each_help_runs(trained, cli):
     trained.rename("models/mixer")
     cli("evaluate", "--no-meteor")
+    answers = {"a dog": 5, "a cat": 2, "a big dog": 4}
+    write_csv(
+        "rated.csv", [{"question": a, "answer": a, "reference": "a dog", "rating": r} for a, r in answers.items()]
+    )
     for command in COMMANDS:
         example = help_example(command)
         assert parse(example).command == command

@@ -24,7 +24,9 @@ class StandInConversation:
         if "silent" in video.name:
             self.warnings.append(f"{video} has no sound.")
 
-    def ask(self, question):
+    def ask(self, question, on_text=None):
+        if question == "Think aloud":
+            on_text("Well, it")
         wait_while("hold answer")
         if question == "Warn me":
             self.warnings.append("The history is too long.")

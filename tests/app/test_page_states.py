@@ -127,6 +127,13 @@ def test_an_answer_and_a_wait_for_the_model_show_progress(page, open_tab, server
     expect(page.get_by_role("progressbar")).to_have_count(0)
 
 
+def test_an_answers_words_are_shown_as_they_come(page, server):
+    with server.holding("answer"):
+        send(page, "Think aloud")
+        expect(page.locator("#chat .pending")).to_have_text("Well, it…")
+    expect_answers(page, *(f"Answer {number} about first.mp4" for number in (1, 2)))
+
+
 def test_an_empty_question_and_an_empty_answer_get_a_word(page):
     send(page, "  ")
     expect(page.get_by_role("alert")).to_have_text("Type a question first.")

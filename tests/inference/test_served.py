@@ -118,7 +118,10 @@ def test_an_answer_that_could_not_be_had_is_not_scored_and_nothing_is_paid_twice
     assert server.asked == {"q0?": 1, "q1?": 5, "q2?": 1, "q3?": 1}
 
 
-def test_ctrl_c_keeps_the_requests_that_were_running(cli, server, command):
+def test_ctrl_c_keeps_the_requests_that_were_running(cli, server, command, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     def interrupting(*arguments):
         os.kill(os.getpid(), signal.SIGINT)
         return completion("A")(*arguments)

@@ -32,7 +32,7 @@ def correlate_command(args: Namespace) -> None:
     """Give each metric's correlation with people's ratings of answers.
 
     example, with a table of rated answers at hand:
-      avdialog correlate rated.csv --judge
+      avdialog correlate rated.csv --no-meteor
     """
     from avdialog.ratings.correlation import correlate, correlation_table, read_rated
     from avdialog.report.tables import render

@@ -114,11 +114,7 @@ def why_not_alike(first: Evaluation, second: Evaluation) -> str | None:
 
 
 def _changed_settings(first: Run, second: Run) -> list[str]:
-    scope = Scope.LEARNING
-    # Otherwise the batches change only dropout's draws, or the size of a step, which the runs' data records.
-    if first.settings.code_that_sees_batches() or not _records(first)["training data or steps"]:
-        scope |= Scope.BATCHES
-    return list(diff(first.settings, second.settings, scope))
+    return list(diff(first.settings, second.settings, Scope.LEARNING | Scope.BATCHES))
 
 
 def _records(run: Run) -> dict[str, Any]:

@@ -30,9 +30,8 @@ class Rewards:
         if not settings.rewards:
             raise UserError("train.objective = grpo needs a reward, such as rewards.overlap=CIDEr.")
         for name in settings.reward_weights.keys() - settings.rewards.keys():
-            raise UserError(
-                f"reward_weights.{name}: there is no such reward.{suggestion(name, settings.rewards)} null removes a weight."
-            )
+            hint = suggestion(name, settings.rewards) or " null removes a weight."
+            raise UserError(f"reward_weights.{name}: there is no such reward.{hint}")
         self.datasets = datasets
         self.names = list(settings.rewards)
         self.weights = np.array([settings.reward_weights.get(name, 1.0) for name in self.names])
@@ -57,7 +56,8 @@ class Rewards:
         if named.path in built_in:
             if named.options:
                 raise UserError(
-                    f"rewards.{name}: {named.path} has no options, and is given {', '.join(named.options)}. Its weight is reward_weights.{name}."
+                    f"rewards.{name}: {named.path} has no options, and is given {', '.join(named.options)}. "
+                    f"Its weight is reward_weights.{name}."
                 )
             return built_in[named.path]()
         if "." not in named.path and ":" not in named.path:
