@@ -18,7 +18,7 @@ def fields(block):
         yield from fields(inner) if inner else [(block.__name__, name)]
 
 
-def test_each_setting_is_read(ideas, cli, monkeypatch):
+def test_each_setting_is_read(ideas, cli, monkeypatch, nltk_data):
     was_read = set()
 
     def noting(block, name):

@@ -149,7 +149,7 @@ def test_the_rule_holds_for_avsds_layout(cli):
     assert read("models/a/training_videos.json") == ["TR0000", "TR0001"]
 
 
-def test_simmcs_corrupt_pictures_are_named_and_do_not_stop_its_preset(cli):
+def test_simmcs_corrupt_pictures_are_named_and_do_not_stop_its_preset(cli, nltk_data):
     corrupt = "cloth_store_1416238_woman_4_8"
     make("scenes/good.png", 0)
     content = Path(make(f"scenes/{corrupt}.png", 1)).read_bytes()

@@ -179,13 +179,15 @@ def test_a_folder_with_an_adapter_behaves_as_the_merged_model(cli, lora):
     assert same_weights(Run("models/alone").load().state_dict(), Run("models/merged").load().state_dict())
 
 
-def test_a_seed_that_resumed_in_smaller_batches_is_still_a_seed(cli):
+def test_a_seed_that_resumed_in_smaller_batches_joins_the_others_only_by_name(cli):
     cli("train", "--tag", "m-1", *SHORT, "seed=1")
     stop_at(2, "--tag", "m-2", *SHORT, "seed=2")
     cli("train", "--tag", "m-2", *SHORT, "seed=2", "train.batch_size=2")
     for tag in ("m-1", "m-2"):
         cli("evaluate", "--run", f"models/{tag}", *VAL)
-    assert "m (2 seeds)" in cli("table").out
+    assert [line.split()[0] for line in cli("table").out.splitlines()[1:3]] == ["m-1", "m-2"]
+    named = cli("table", "--system", "m", "models/m-1", "models/m-2")
+    assert "m (2 runs)" in named.out and "train.batch_size" in named.err
 
 
 def test_a_run_resumes_after_the_run_that_it_began_from_is_gone(cli, trained):

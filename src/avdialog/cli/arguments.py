@@ -50,9 +50,13 @@ def _refuse_contradiction(overrides: list[str], setting: str, value: Any) -> Non
 
 
 def preset_settings(args: Namespace, **flags: str) -> "Settings":
-    from avdialog.config.load import load_settings
+    from avdialog.config.load import change_settings, load_settings, with_benchmark
 
-    return load_settings(args.model, flag_overrides(args, **flags), args.config)
+    overrides = flag_overrides(args, **flags)
+    if not getattr(args, "benchmark", None):
+        return load_settings(args.model, overrides, args.config)
+    settings = with_benchmark(load_settings(args.model, config=args.config), args.benchmark)
+    return change_settings(settings, overrides)
 
 
 def add_scoring(parser: ArgumentParser, required: bool = True) -> None:

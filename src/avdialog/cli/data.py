@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from avdialog.cli.arguments import add_preset, add_trust, chosen_run, preset_settings, user_path
+from avdialog.cli.arguments import add_benchmark, add_preset, add_trust, chosen_run, preset_settings, user_path
 from avdialog.errors import UserError, suggestion
 from avdialog.workspace import write_workspace
 
@@ -146,6 +146,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 def preprocess_arguments(parser: ArgumentParser) -> None:
     add_preset(parser)
+    add_benchmark(parser)
     parser.add_argument("--split", choices=["train", "val", "test"], help="default: every split whose file is there")
     published = parser.add_argument_group("flags of the published script")
     published.add_argument("--log_dir", metavar="DIR", help="where to write; the setting `processed`")

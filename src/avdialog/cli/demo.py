@@ -22,8 +22,10 @@ COMMANDS = [
 
 
 def demo_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=user_path, metavar="DIR", help="the workspace (default: demo, or demo-video)")
-    parser.add_argument("--video", action="store_true", help="start from mp4 files; downloads two small encoders")
+    parser.add_argument("--out", type=user_path, metavar="DIR", help="default: demo, demo-video or clips")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--video", action="store_true", help="start from mp4 files; downloads two small encoders")
+    kind.add_argument("--clips", action="store_true", help="only write mp4 files and their dialogs, for docs/paper.md")
 
 
 def demo_command(args: Namespace) -> None:
@@ -35,6 +37,11 @@ def demo_command(args: Namespace) -> None:
     from avdialog.demo import clips, corpus
     from avdialog.demo.setup import make_demo_workspace
 
+    if args.clips:
+        folder = args.out or Path("clips")
+        clips.write_clips(folder)
+        print(f"{folder} has synthetic clips and their dialogs. Scores on them say nothing about real videos.")
+        return
     folder = args.out or Path("demo-video" if args.video else "demo")
     print(f"Making a synthetic corpus in {folder}. Its scores say nothing about real videos.", flush=True)
     make_demo_workspace(folder, args.video)

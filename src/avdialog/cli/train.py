@@ -2,12 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
-from avdialog.cli.arguments import add_preset, flag_overrides, preset_settings, user_path
+from avdialog.cli.arguments import add_benchmark, add_preset, flag_overrides, preset_settings, user_path
 from avdialog.errors import UserError
 
 
 def check_arguments(parser: ArgumentParser) -> None:
     add_preset(parser)
+    add_benchmark(parser)
     parser.add_argument("--download", action="store_true", help="also cache its models, for nodes that are offline")
     parser.add_argument("--no-measure", action="store_true", help="run no steps to measure memory and time")
 
@@ -36,6 +37,7 @@ def check_command(args: Namespace) -> None:
 
 def train_arguments(parser: ArgumentParser) -> None:
     add_preset(parser)
+    add_benchmark(parser)
     parser.add_argument("--tag", metavar="NAME", help="the run's name (default: the preset's, and a hash of overrides)")
     parser.add_argument(
         "--continue-from", type=user_path, metavar="RUN", help="go on from a run's last weights and settings"
@@ -50,9 +52,9 @@ def train_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog train --model mixer --tag short train.max_steps=5
     """
-    from avdialog.config.load import change_settings, load_settings
+    from avdialog.config.load import change_settings, with_benchmark
 
-    overrides = flag_overrides(args, wandb_mode="wandb.mode", wandb_project="wandb.project")
+    flags = {"wandb_mode": "wandb.mode", "wandb_project": "wandb.project"}
     if args.continue_from:
         if args.given & {"model", "config"}:
             raise UserError(
@@ -62,11 +64,16 @@ def train_command(args: Namespace) -> None:
         from avdialog.training.setup import continued_settings
 
         run = Run(args.continue_from)
-        settings = change_settings(continued_settings(run), overrides)
+        settings = continued_settings(run)
+        if args.benchmark:
+            settings = with_benchmark(settings, args.benchmark)
+        settings = change_settings(settings, flag_overrides(args, **flags))
         name = f"{run.name}-continued"
     else:
-        settings = load_settings(args.model, overrides, args.config)
+        settings = preset_settings(args, **flags)
         name = args.model
+    if args.benchmark:
+        name += f"-{args.benchmark}"
 
     from avdialog.training.loop import train
     from avdialog.training.setup import default_tag

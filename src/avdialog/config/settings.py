@@ -185,6 +185,8 @@ class DatasetSettings(Block):
     """Validation dialogs; unused with `holdout`. With neither, nothing is validated."""
     test: Annotated[UserPath | None, Scope.ANSWERS] = None
     """Test dialogs; if unset, the file of the edition that `dstc` picks."""
+    test_turns: Annotated[Literal["last", "all"], Scope.ANSWERS] = "last"
+    """Which turns of the dialogs in `test` are asked: the last, as in DSTC, or all, against their own answers."""
     dstc: Annotated[Literal[7, 8, 10], Scope.ANSWERS] = 7
     """The edition to test on."""
     dstc7: Annotated[UserPath, Scope.ANSWERS] = Path("data/raw/test_set4DSTC7-AVSD.json")

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from avdialog.demo.corpus import HeldOutQuestion, Topic, video_id, write_test, write_training
+from avdialog.demo.corpus import HeldOutQuestion, Topic, video_id, write_dialogs, write_test, write_training
+from avdialog.errors import UserError
 from avdialog.extract.video import import_av
 from avdialog.progress import progress_bar
 
@@ -29,18 +30,19 @@ TOPICS = {
 NEW_FACTS = {"colour": "yellow", "shape": "triangle", "movement": "up", "tone": "high"}
 
 
+def write_clips(folder: Path, train: int = 200, test: int = 40) -> None:
+    """Write `videos/`, `train.json` and `test.json`, as a user's own data would lie."""
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty. Give another --out.")
+    dialogs = _draw(folder / "videos", {"train": train, "test": test}, np.random.default_rng(0))
+    for split, theirs in dialogs.items():
+        write_dialogs(folder / f"{split}.json", theirs)
+
+
 def write_corpus(folder: Path, train: int = 400, val: int = 20, test: int = 60) -> list[str]:
     """Write `data/videos/`, `data/raw/` and a clip that is in no split. Give the training text."""
     rng = np.random.default_rng(0)
-    dialogs: dict[str, list[dict[str, Any]]] = {"train": [], "val": [], "test": []}
-    videos = []
-    for split, size in {"train": train, "val": val, "test": test}.items():
-        videos += [(split, video_id(split, number)) for number in range(size)]
-    for split, name in progress_bar("Drawing", "clip", videos):
-        facts = {key: str(rng.choice(topic.values)) for key, topic in TOPICS.items()}
-        write_clip(folder / f"data/videos/{name}.mp4", facts, rng)
-        turns = [_turn(str(key), facts, rng, split) for key in rng.permutation(list(TOPICS))]
-        dialogs[split].append({"image_id": name, "dialog": turns})
+    dialogs = _draw(folder / "data/videos", {"train": train, "val": val, "test": test}, rng)
     write_clip(folder / NEW_CLIP, NEW_FACTS, rng)
 
     questions = []
@@ -49,6 +51,20 @@ def write_corpus(folder: Path, train: int = 400, val: int = 20, test: int = 60) 
             questions.append(HeldOutQuestion(dialog, index, [turn["answer"]]))
     write_test(folder / "data/raw", 7, questions)
     return write_training(folder / "data/raw", dialogs["train"], dialogs["val"])
+
+
+def _draw(folder: Path, sizes: dict[str, int], rng: np.random.Generator) -> dict[str, list[dict[str, Any]]]:
+    """Write so many clips for each split, and give their dialogs."""
+    dialogs: dict[str, list[dict[str, Any]]] = {split: [] for split in sizes}
+    videos = []
+    for split, size in sizes.items():
+        videos += [(split, video_id(split, number)) for number in range(size)]
+    for split, name in progress_bar("Drawing", "clip", videos):
+        facts = {key: str(rng.choice(topic.values)) for key, topic in TOPICS.items()}
+        write_clip(folder / f"{name}.mp4", facts, rng)
+        turns = [_turn(str(key), facts, rng, split) for key in rng.permutation(list(TOPICS))]
+        dialogs[split].append({"image_id": name, "dialog": turns})
+    return dialogs
 
 
 def _turn(key: str, facts: dict[str, str], rng: np.random.Generator, split: str) -> dict[str, str]:

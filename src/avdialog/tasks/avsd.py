@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -88,11 +89,12 @@ class DialogTask(Task):
 
 
 class AvsdTask(DialogTask):
-    """The organisers' dialog files. In a test file only the last turn is asked."""
+    """Dialog files in the organisers' layout. In their test files only the last turn is asked."""
 
     def __init__(self, settings: DatasetSettings, split: Split) -> None:
         super().__init__(settings, split)
         self.wants_spans = split == "test" and settings.dstc == 10
+        self.asks_all_turns = split != "test" or bool(settings.test and settings.test_turns == "all")
         if split == "test" and not settings.test:
             self.dstc = settings.dstc
             self.name = f"dstc{self.dstc}-1ref" if settings.one_reference else f"dstc{self.dstc}"
@@ -100,7 +102,10 @@ class AvsdTask(DialogTask):
     def read(self, source: Path) -> Iterable[Dialog]:
         if self.dstc and is_table(self.settings.train) and not source.exists():
             raise UserError(f"There is no test split. {NAME_A_SPLIT['test']}")
-        return read_dialog_file(source, self.file_split)
+        dialogs = read_dialog_file(source, self.file_split)
+        if self.asks_all_turns:
+            return dialogs
+        return (replace(dialog, first_asked=len(dialog.turns) - 1) for dialog in dialogs)
 
     def exists(self) -> bool:
         return Task.exists(self)
@@ -132,7 +137,7 @@ class AvsdTask(DialogTask):
     @property
     def references(self) -> Path | None:
         """The file that the settings name, or else one beside the test file or in the organisers' package there."""
-        if self.split != "test" or self.source is None:
+        if self.asks_all_turns or self.source is None:
             return super().references
         folders = [self.source.parent, *sorted(self.source.parent.glob("dstc*avsd_eval/data"))]
         if self.settings.one_reference:
@@ -181,7 +186,7 @@ def read_dialog_file(source: Path, split: Split) -> Iterator[Dialog]:
         caption = _text(fields, "caption", place)
         summary = _text(fields, "summary", place)
         if spoken:
-            yield Dialog(video, spoken, caption, summary, first_asked=len(spoken) - 1 if split == "test" else 0)
+            yield Dialog(video, spoken, caption, summary)
     if blank:
         log.info("%s: left out %d turns that have neither question nor answer.", source, blank)
 

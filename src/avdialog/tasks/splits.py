@@ -32,7 +32,8 @@ def asked_turns(dialogs: list[Dialog], task: Task, excluded: Set[str] = frozense
                     f"{task.source}: the answer of video {dialog.video}, turn {turn + 1}, is absent or {UNDISCLOSED}. "
                     "Never train or validate on a test file."
                 )
-            if split == "test" or (question and answer):
+            is_last = turn == len(dialog.turns) - 1
+            if (question and answer) or (split == "test" and (question or is_last)):
                 yield index, turn
             else:
                 blank += 1
