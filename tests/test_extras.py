@@ -8,6 +8,7 @@ import pytest
 from tests.helpers import QUICK
 
 EXTRAS = ["pycocoevalcap", "datasets", "h5py", "nltk", "peft", "av", "gradio", "openai", "pyarrow", "pandas"]
+EXTRAS += ["bitsandbytes", "num2words"]
 WITHOUT_EXTRAS = f"""
 import sys
 sys.modules.update(dict.fromkeys({EXTRAS}))
@@ -32,6 +33,7 @@ def test_the_core_runs_with_no_extra(workspace):
         ("gradio", "app", "serve"),
         ("openai", "served", "chat --pretrained m --url http://127.0.0.1:9 --video train.py"),
         ("peft", "lora", "train backbone.lora.rank=2"),
+        ("bitsandbytes", "nf4", "train backbone.lora.rank=2 backbone.quantize=nf4"),
         ("datasets", "datasets", "preprocess --split train dataset.reader=table dataset.train=backbone"),
     ],
 )

@@ -24,7 +24,13 @@ from avdialog.runs.loading import model_spec
 from avdialog.tasks import get_task
 from tests.helpers import ROOT, logged, read, write
 
-STORED = sorted(path.parent for path in ROOT.glob("tests/stored/*/settings.json"))
+
+def stored_with(name):
+    """The folders that hold such a file, of all releases."""
+    return sorted(path.parent for path in ROOT.glob(f"tests/stored/*/{name}"))
+
+
+STORED = stored_with("settings.json")
 
 
 @pytest.fixture(params=STORED, ids=lambda folder: folder.name)
@@ -73,14 +79,35 @@ def test_a_test_evaluation_that_names_no_references_finds_its_runs(trained):
         avdialog.table()
 
 
-def test_a_stopped_run_resumes_to_the_finished_ones_weights(stored, cli):
-    assert "after step 2" in cli("train", "--tag", "stopped", *read("settings.json")).err
-    resumed, finished = (Run(f"models/{tag}").load("last").state_dict() for tag in ("stopped", "finished"))
+def assert_resumes(cli, stopped_tag, finished_tag, overrides):
+    assert "after step 2" in cli("train", "--tag", stopped_tag, *overrides).err
+    resumed, finished = (Run(f"models/{tag}").load("last").state_dict() for tag in (stopped_tag, finished_tag))
     moved = [name for name in finished if "k_proj.bias" not in name]  # whose gradient is rounding noise alone
     assert_close({name: resumed[name] for name in moved}, {name: finished[name] for name in moved}, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("stored", [folder for folder in STORED if (folder / "kept_ideas.py").exists()], indirect=True)
+def test_a_stopped_run_resumes_to_the_finished_ones_weights(stored, cli):
+    assert_resumes(cli, "stopped", "finished", read("settings.json"))
+
+
+@pytest.mark.parametrize("stored", stored_with("preferences.json"), indirect=True)
+def test_a_stopped_run_on_preferences_and_spans_resumes_with_its_reference(stored, cli):
+    assert_resumes(cli, "preferred-stopped", "preferred", read("preferences.json"))
+    for name in ("dpo/margin", "span_loss"):
+        assert logged("preferred-stopped")[-1][name] == pytest.approx(logged("preferred")[-1][name], rel=1e-3)
+
+
+@pytest.mark.parametrize("stored", stored_with("video/judging.json"), indirect=True)
+def test_a_stored_baseline_enters_a_table_and_its_verdicts_need_no_server(stored, cli):
+    (column,) = avdialog.table().results.values()
+    assert column["systems"]["pretrained-made-up-served"]["scores"]["Judge_score"] == 4
+    (folder,) = Path("models/pretrained-made-up-served").glob("val*")
+    files = folder / "answers.json", "--references", folder / "own_references.json"
+    printed = cli("score", *files, *read("judging.json"), "--judge-setting", "retries=0", "--no-meteor", "--json").out
+    assert json.loads(printed)["scores"]["Judge_score"] == 4
+
+
+@pytest.mark.parametrize("stored", stored_with("kept_ideas.py"), indirect=True)
 def test_stored_plugins_go_on_with_their_state_and_their_scores_need_no_code(stored, cli):
     cli("train", "--tag", "stopped", *read("settings.json"))
     assert logged("stopped")[-1]["mean_loss"] == pytest.approx(logged("finished")[-1]["mean_loss"], rel=1e-3)

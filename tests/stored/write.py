@@ -20,8 +20,9 @@ from avdialog.cli.main import run
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.errors import Interrupted
 from avdialog.files.extracted import Record, write_extracted
-from tests.helpers import ROOT, at_step
+from tests.helpers import ROOT, at_step, write
 from tests.media import tiny_encoder
+from tests.mock_server import MockServer, completion
 from tests.video_models import tiny_video_model
 
 SHORT = ["train.effective_batch=4", "train.max_steps=4", "decode.max_length=6", "wandb.mode=disabled"]
@@ -44,10 +45,30 @@ def write_workspace():
     avdialog.evaluate(avdialog.train(settings, "finished"), split="val", meteor=False)
     assert run(["sheets", "models/finished", "--out", "to-rate", "--questions", "2", "--raters", "1"]) == 0
 
+    train_until_stopped(settings, "stopped")
+    Path("settings.json").write_text(json.dumps(SETTINGS))
+
+
+def write_preference_runs():
+    """Runs with a connector and a span head. The stopped one's checkpoint also holds DPO's reference."""
+    rows = [
+        {"video": video, "question": f"what is {place} ?", "answer": "red", "rejected": "blue", "span": span}
+        for video in ("TR0000", "TR0001")
+        for place, span in (("first", [0, 1]), ("last", [2, 4]))
+    ]
+    write("pairs.json", rows)
+    table = "dataset={reader = table, train = pairs.json, val = null, columns {rejected = rejected, span = span}}"
+    overrides = [*SETTINGS, table, "train={objective = dpo, spans = true}", "streams.sam.projection=mlp"]
+    settings = avdialog.load_settings("mixer", overrides)
+    avdialog.train(settings, "preferred")
+    train_until_stopped(settings, "preferred-stopped")
+    write("preferences.json", overrides)
+
+
+def train_until_stopped(settings, tag):
     with pytest.MonkeyPatch.context() as patch, suppress(Interrupted):
         at_step(patch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
-        avdialog.train(settings, "stopped")
-    Path("settings.json").write_text(json.dumps(SETTINGS))
+        avdialog.train(settings, tag)
 
 
 def write_video_workspace():
@@ -64,6 +85,17 @@ def write_video_workspace():
         assert run(command) == 0
 
 
+def write_served_baseline():
+    """A served model's evaluation, with a served judge's verdicts."""
+    with MockServer() as model, MockServer() as judge:
+        model.usual = completion("It is red.")
+        judge.usual = completion('{"correct": "yes", "score": 4}')
+        served = "--pretrained", "made-up", "--url", model.url, "--videos", "data/videos"
+        judging = ["--judge", "made-up", "--judge-url", judge.url]
+        assert run(["evaluate", *served, *judging, "--split", "val", "--no-meteor"]) == 0
+    write("judging.json", judging)
+
+
 if __name__ == "__main__":
     target = Path(__file__).with_name(sys.argv[1]).resolve()
     scripts = "train.py", "evaluate.py", "preprocess.py", "dataset.py", "__pycache__"
@@ -71,11 +103,13 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         make_demo_workspace(Path(), train=2, val=1, test=1)
         write_workspace()
+        write_preference_runs()
         shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*unneeded, "i3d_*", "best.safetensors"))
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         make_demo_workspace(Path(), video=True, train=2, val=1, test=1)
         write_video_workspace()
-        for name in ("backbone", "config", "whisper", "data/videos", "processed"):
+        write_served_baseline()
+        for name in ("backbone", "config", "whisper", "data/videos", "processed/avsd"):
             shutil.rmtree(name)
         ignored = shutil.ignore_patterns(*unneeded, "*.mp4", "last.safetensors")
         shutil.copytree(folder, target / "video", ignore=ignored)

@@ -272,7 +272,7 @@ class InputSettings(Block):
     question_token: Annotated[str, Scope.MODEL] = "<s5>"
     """The question's state token."""
     exact_template: Annotated[bool, Scope.MODEL] = True
-    """Decoder-only models: turn a chat template's thinking off, and tokenise it as one text. Off in runs of 0.1.0."""
+    """Decoder-only models: turn a chat template's thinking off, and tokenise it as one text."""
     one_pass: Annotated[bool | Literal["loose"], Scope.MODEL] = True
     """Decoder-only models with `history = null`: train on all of a dialog's answers at once, if the chat template
     writes an answered turn just as it asks for it. `loose` allows other spacing, and keeps the asking form."""

@@ -127,3 +127,13 @@ class KeepState(Callback):
 def scripted(answer, references, values):
     """A metric whose value after step n is the nth of `values`. It needs the callback `KeepState`."""
     return values[KEPT["state"].step - 1]
+
+
+class Pooling(torch.nn.Linear):
+    """A connector that makes one position of all rows."""
+
+    def __init__(self, features, width):
+        super().__init__(features, width)
+
+    def forward(self, rows):
+        return super().forward(rows.mean(1, keepdim=True))
