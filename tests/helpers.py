@@ -99,7 +99,8 @@ def random_example(spec, seed, training=False, answer=True):
         rng.normal(size=(rng.choice([0, 1, 2, 5, 8]), stream.width)).astype(np.float32)
         for stream in spec.settings.streams.values()
     ]
-    dialog = dialog if answer else dialog.asking(turns - 1)
+    if not answer:
+        dialog = dialog._replace(questions=dialog.questions[:turns], answers=[*dialog.answers[: turns - 1], None])
     return spec.layout.encode(dialog, [turns - 1], streams, rng if training else None)
 
 

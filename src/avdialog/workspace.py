@@ -25,7 +25,7 @@ def shipped_root() -> Path:
 def write_workspace(folder: Path, presets: bool = True) -> list[Path]:
     """Copy the scripts, docs and presets into a folder, and give those written. A file that exists is left as it is."""
     root = shipped_root()
-    shipped = list(root.glob("docs/*.md"))
+    shipped = list(root.glob("docs/*.md")) + list(root.glob("docs/*.png"))
     if presets:
         shipped += root.glob("config/*.conf")
     names = FILES + sorted(path.relative_to(root).as_posix() for path in shipped)

@@ -164,7 +164,7 @@ def test_mistakes_are_named(cli):
     assert "multiple of 16" in cli.refuses("extract", "new_clip.mp4", *settings, "extract.video.size=24")
     cli("extract", "data/videos", *settings)
     assert "Give `extract` the same settings" in cli.refuses("train", *settings, "extract.video.frames=2")
-    assert "is none" in cli.refuses("train", *settings, "backbone.name=backbone")
+    assert "needs a video-language model" in cli.refuses("train", *settings, "backbone.name=backbone")
     assert "kind = tower" in cli.refuses("train", "backbone.name=smolvlm")
 
 

@@ -50,13 +50,12 @@ def _refuse_contradiction(overrides: list[str], setting: str, value: Any) -> Non
 
 
 def preset_settings(args: Namespace, **flags: str) -> "Settings":
-    from avdialog.config.load import change_settings, load_settings, with_benchmark
+    from avdialog.config.load import load_settings, with_benchmark
 
     overrides = flag_overrides(args, **flags)
     if not getattr(args, "benchmark", None):
         return load_settings(args.model, overrides, args.config)
-    settings = with_benchmark(load_settings(args.model, config=args.config), args.benchmark)
-    return change_settings(settings, overrides)
+    return with_benchmark(load_settings(args.model, config=args.config), args.benchmark, overrides, args.config)
 
 
 def add_scoring(parser: ArgumentParser, required: bool = True) -> None:
@@ -195,7 +194,7 @@ def chosen_run(args: Namespace) -> "Run":
 
 def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "ModelChoice":
     """The run or the pretrained model that the flags name, with its settings."""
-    from avdialog.config.load import change_settings, load_settings, with_benchmark
+    from avdialog.config.load import load_settings, with_benchmark
 
     if args.url and not args.pretrained:
         raise UserError("--url needs the served model's name, as --pretrained NAME.")
@@ -208,9 +207,7 @@ def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "Mode
     else:
         run = chosen_run(args)
         settings = run.settings
-    if getattr(args, "benchmark", None):
-        settings = with_benchmark(settings, args.benchmark)
-    settings = change_settings(settings, overrides)
+    settings = with_benchmark(settings, getattr(args, "benchmark", None), overrides)
 
     from avdialog.inference.answerers.base import ModelChoice  # only now, as it takes seconds to import
 

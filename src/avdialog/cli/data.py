@@ -101,13 +101,13 @@ def _chosen_extractors(
 
 def _report_failures(failures: Mapping[str, str], video_count: int, settings: "Settings") -> None:
     """Raise for the videos that failed. Those that are corrupt in a benchmark's own download get a warning."""
-    from avdialog.tasks.simmc import CORRUPT_SCENES
+    from avdialog.tasks import corrupt_videos
 
-    is_simmc = settings.dataset.reader == "simmc"
+    known = corrupt_videos(settings.dataset)
     unexpected = []
     for video, message in failures.items():
-        if is_simmc and video in CORRUPT_SCENES:
-            log.warning("%s It is corrupt in SIMMC's own download, so its scene has no features.", message)
+        if video in known:
+            log.warning("%s It is corrupt in the benchmark's own download, so it has no features.", message)
         else:
             unexpected.append(message)
     if unexpected:

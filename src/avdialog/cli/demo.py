@@ -29,7 +29,7 @@ def demo_arguments(parser: ArgumentParser) -> None:
 
 
 def demo_command(args: Namespace) -> None:
-    """Train and score a small model on a synthetic corpus, with no download, or on synthetic clips.
+    """Train and score a small model on a synthetic corpus, with no download.
 
     example:
       avdialog demo --out demo

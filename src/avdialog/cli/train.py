@@ -20,6 +20,8 @@ def check_command(args: Namespace) -> None:
       avdialog check --model mixer
     """
     settings = preset_settings(args)
+    if args.benchmark:
+        _require_training_split(args)
 
     from avdialog.training.check import check
 
@@ -52,7 +54,7 @@ def train_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog train --model mixer --tag short train.max_steps=5
     """
-    from avdialog.config.load import change_settings, with_benchmark
+    from avdialog.config.load import with_benchmark
 
     flags = {"wandb_mode": "wandb.mode", "wandb_project": "wandb.project"}
     if args.continue_from:
@@ -64,15 +66,13 @@ def train_command(args: Namespace) -> None:
         from avdialog.training.setup import continued_settings
 
         run = Run(args.continue_from)
-        settings = continued_settings(run)
-        if args.benchmark:
-            settings = with_benchmark(settings, args.benchmark)
-        settings = change_settings(settings, flag_overrides(args, **flags))
+        settings = with_benchmark(continued_settings(run), args.benchmark, flag_overrides(args, **flags))
         name = f"{run.name}-continued"
     else:
         settings = preset_settings(args, **flags)
         name = args.model
     if args.benchmark:
+        _require_training_split(args)
         name += f"-{args.benchmark}"
 
     from avdialog.training.loop import train
@@ -80,6 +80,16 @@ def train_command(args: Namespace) -> None:
 
     tag = args.tag or default_tag(name, args.overrides, settings)
     print(train(settings, tag).folder)
+
+
+def _require_training_split(args: Namespace) -> None:
+    """Refuse a benchmark that is only a test set, for which AVSD's training file would be read."""
+    from avdialog.config.load import benchmark_dataset, override_layer
+
+    named = benchmark_dataset(args.benchmark, args.config).model_fields_set
+    named = named | set(override_layer(args.overrides).values.get("dataset", {}))
+    if "test" in named and "train" not in named:
+        raise UserError(f"The benchmark {args.benchmark} has no training split. Name one with dataset.train.")
 
 
 def import_checkpoint_arguments(parser: ArgumentParser) -> None:

@@ -9,13 +9,15 @@ from pydantic import ValidationError
 
 from avdialog.config.aliases import ALIASES, RENAMED, UNUSED, expand_plugins, translate
 from avdialog.config.hocon import Layer, flatten, is_substituted, merge, parse_override, read_hocon
-from avdialog.config.settings import AVSD_STREAMS, Block, Settings
+from avdialog.config.settings import AVSD_STREAMS, Block, DatasetSettings, Settings
 from avdialog.errors import UserError, suggestion
 from avdialog.workspace import shipped_root
 
 log = logging.getLogger(__name__)
 
 Presets = dict[str, list[Layer]]  # by name; several files of one folder may define the same name
+
+DEFAULT_STREAMS = Layer("the defaults", {"streams": AVSD_STREAMS})  # published presets never list them
 
 
 def load_settings(model: str, overrides: Sequence[str] = (), config: str | Path | None = None) -> Settings:
@@ -28,19 +30,34 @@ def change_settings(settings: Settings, overrides: Sequence[str]) -> Settings:
     return _with_overrides([Layer("the run", settings.model_dump(mode="json"))], overrides)
 
 
-def with_benchmark(settings: Settings, preset: str) -> Settings:
-    """The settings with another preset's dataset. Where the features are, and which there are, stays as it was."""
-    layers = preset_layers(preset)
+def with_benchmark(
+    settings: Settings, benchmark: str | None, overrides: Sequence[str] = (), config: Path | None = None
+) -> Settings:
+    """The settings with the dataset of the preset `benchmark`, if one is named, and then changed by the overrides."""
+    if benchmark:
+        # Where the features are, which there are, and the dataset's part of a mixture belong to the model's set-up.
+        kept = {name: getattr(settings.dataset, name) for name in ("features", "streams", "transcripts", "weight")}
+        dataset = benchmark_dataset(benchmark, config).model_copy(update=kept | {"name": benchmark})
+        settings = settings.model_copy(update={"dataset": dataset})
+    return change_settings(settings, overrides)
+
+
+def benchmark_dataset(benchmark: str, config: Path | None) -> DatasetSettings:
+    """The dataset of a preset, which `config` may hold."""
+    is_in_file = config is not None and benchmark in _read_presets([config])
+    layers = preset_layers(benchmark, config if is_in_file else None)
     if not any("dataset" in layer.values for layer in layers):
-        raise UserError(f"The preset {preset} names no dataset, so it is no benchmark.")
-    kept = {name: getattr(settings.dataset, name) for name in ("features", "streams", "transcripts")}
-    dataset = from_layers(layers).dataset.model_copy(update=kept | {"name": preset})
-    return settings.model_copy(update={"dataset": dataset})
+        raise UserError(f"The preset {benchmark} names no dataset, so it is no benchmark.")
+    dataset = resolve([DEFAULT_STREAMS, *layers]).dataset
+    named = dataset.model_fields_set
+    if named & {"train", "test"} and "val" not in named:  # or AVSD's dialogs would pick its best checkpoint
+        return dataset.model_copy(update={"val": None})
+    return dataset
 
 
 def from_layers(layers: list[Layer], overrides: Sequence[str] = ()) -> Settings:
-    """Settings from layers and overrides. They start with AVSD's four streams, which published presets never list."""
-    return _with_overrides([Layer("the defaults", {"streams": AVSD_STREAMS}), *layers], overrides)
+    """Settings from layers and overrides."""
+    return _with_overrides([DEFAULT_STREAMS, *layers], overrides)
 
 
 def override_layer(overrides: Sequence[str]) -> Layer:

@@ -50,6 +50,7 @@ DEFAULT_INSTRUCTION = "These are frames of one video. Answer the questions about
 GENERATION_LOSS = "gen_loss"  # the cross-entropy of the answers
 SPAN_LOSS = "span_loss"
 TOWERS = ("tower", "audio_tower")  # the kinds of extractor that are parts of the backbone
+TOWER_SHAPED_BY = ("frames", "size", "pool")  # the settings that a vision tower's tokens depend on
 LOSS_WEIGHTS: dict[str, float] = {GENERATION_LOSS: 1, "elbo_local": 100, "elbo_global": 100}
 MODEL_CODE = ("mixer.", "streams.")  # the settings that name code which is part of a model begin so
 LOGGED_NAMES = {"step", "epoch", "loss", "lr", "backbone_lr", "grad_norm", "samples"}
@@ -186,7 +187,7 @@ class DatasetSettings(Block):
     test: Annotated[UserPath | None, Scope.ANSWERS] = None
     """Test dialogs; if unset, the file of the edition that `dstc` picks."""
     test_turns: Annotated[Literal["last", "all"], Scope.ANSWERS] = "last"
-    """Which turns of the dialogs in `test` are asked: the last, as in DSTC, or all, against their own answers."""
+    """Which turns of the dialogs or chats in `test` are asked: the last, or all. With `references`, always the last."""
     dstc: Annotated[Literal[7, 8, 10], Scope.ANSWERS] = 7
     """The edition to test on."""
     dstc7: Annotated[UserPath, Scope.ANSWERS] = Path("data/raw/test_set4DSTC7-AVSD.json")
@@ -233,6 +234,12 @@ class DatasetSettings(Block):
     """This dataset's part of a mixture, against the others' weights; with no weights, each counts by its size."""
     max_unreadable: Annotated[Share, Scope.DATA] = 0
     """The share of training dialogs that may be unreadable; each of their turns is replaced by another, and logged."""
+
+    @property
+    def tests_all_turns(self) -> bool:
+        """Never for DSTC's files and the published program's pickles, whose references are for last turns."""
+        has_references = self.references is not None or self.one_reference or self.reader == "turn_pickles"
+        return self.test_turns == "all" and self.test is not None and not has_references
 
     def has_stream(self, name: str) -> bool:
         return self.streams is None or name in self.streams

@@ -221,15 +221,15 @@ class DialogDataset:
         return lengths, cut_count
 
 
-def open_split(source: Source, layout: Layout, excluded: Set[str] = frozenset()) -> DialogDataset:
+def open_split(source: Source, layout: Layout) -> DialogDataset:
     """The split's examples, preprocessed first if need be."""
-    return DialogDataset(source.store(layout.vocabulary), layout, source.task, excluded)
+    return DialogDataset(source.store(layout.vocabulary), layout, source.task)
 
 
-def stream_rows(
-    datasets: Sequence[DialogDataset], stream: int, most_videos: int = 2000, most_rows: int = 10**5
-) -> np.ndarray:
-    """A stream's rows in the datasets' videos, or in as many of them as the limits allow, evenly spread."""
+def stream_rows(datasets: Sequence[DialogDataset], stream: int) -> np.ndarray:
+    """A stream's rows in the datasets' videos, or in an evenly spread sample of them if they are many."""
+    most_videos = 2000
+    most_rows = 10**5
     videos = [dataset.store.rows(video)[stream] for dataset in datasets for video in dataset.videos]
     present = [rows for rows in videos if len(rows)] or videos
     row_count = sum(len(rows) for rows in present)

@@ -1,4 +1,4 @@
-"""Each video's features: finding their files, reading them, resampling them for a model, and checking their origins."""
+"""Each video's features: finding their files, reading them, and resampling them for a model."""
 
 import glob
 import itertools
@@ -22,16 +22,15 @@ from avdialog.data.arrays import (
     read_array,
     resample,
 )
+from avdialog.data.origins import OriginCheck, Origins, check_tower
 from avdialog.dialog.media import Timeline
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.files.extracted import (
     TRANSCRIPT,
-    Origin,
     Record,
     Stream,
     check_made_from,
-    describe_origin,
     read_record,
     recorded_video,
 )
@@ -39,9 +38,6 @@ from avdialog.files.videos import are_different_files, is_file_name, is_on_disk,
 from avdialog.tasks.base import names_a_video
 
 log = logging.getLogger(__name__)
-
-
-Origins = dict[str, Origin | None]  # by stream; None for features from elsewhere
 
 
 class _Entry(NamedTuple):
@@ -340,7 +336,7 @@ def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
             origins[name] = None
     for name in settings.native_streams:
         if name in origins:
-            _check_tower(name, origins[name], settings)
+            check_tower(name, origins[name], settings)
 
     rows = list(kept.values())
     timeline = _recorded_timeline([stream.record for stream in streams], rows)
@@ -358,55 +354,6 @@ def _recorded_timeline(records: list[Record | None], kept_rows: list[np.ndarray]
         else:
             row_times.append(None)
     return Timeline(durations[0], row_times)
-
-
-def tower_origins(settings: Settings) -> Origin:
-    """What a store of a video-language backbone's tokens depends on. For the frames it is their origin itself."""
-    origins = _tower_origin(settings.video_stream, settings) if settings.video_stream else {}
-    if settings.audio_stream:
-        origins["audio"] = _tower_origin(settings.audio_stream, settings)
-    return origins
-
-
-def _tower_origin(name: str, settings: Settings) -> Origin:
-    """The origin that a stream of the backbone's own tokens must have."""
-    tower = settings.extractors[name]
-    shaping = {"kind", "frames", "size", "pool"} if tower.kind == "tower" else {"kind"}
-    return _without_model_folder(tower.model_dump(include=shaping) | {"model": tower.model})
-
-
-def _without_model_folder(origin: Origin) -> Origin:
-    """The origin with only the last part of the model's name, so that the model may move."""
-    return origin | {"model": Path(origin["model"]).name}
-
-
-def _check_tower(name: str, origin: Origin | None, settings: Settings) -> None:
-    """Refuse other tokens, for which the prompt would state the wrong frames, or which the backbone cannot read."""
-    expected = _tower_origin(name, settings)
-    if not origin or _without_model_folder(origin) != expected:
-        raise UserError(
-            f"The stream {name} holds {describe_origin(origin)}, and the settings ask for "
-            f"{describe_origin(expected)}. Give `extract` the same settings as `train`."
-        )
-
-
-class OriginCheck:
-    """A check that no stream mixes features of two origins."""
-
-    def __init__(self) -> None:
-        self.origins: Origins = {}
-        self._first_seen: dict[str, str] = {}
-
-    def add(self, place: str, origins: Origins) -> None:
-        for name, origin in origins.items():
-            if name not in self.origins:
-                self.origins[name] = origin
-                self._first_seen[name] = place
-            elif origin != self.origins[name]:
-                raise UserError(
-                    f"The stream {name} mixes two kinds of features: {self._first_seen[name]} has "
-                    f"{describe_origin(self.origins[name])}, and {place} has {describe_origin(origin)}."
-                )
 
 
 def with_transcripts(

@@ -8,17 +8,8 @@ from pathlib import Path
 
 from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import Settings, Split
-from avdialog.data.features import (
-    Features,
-    OriginCheck,
-    Origins,
-    Problems,
-    VideoRows,
-    check_no_shared_features,
-    keep_rows,
-    tower_origins,
-    with_transcripts,
-)
+from avdialog.data.features import Features, Problems, VideoRows, check_no_shared_features, keep_rows, with_transcripts
+from avdialog.data.origins import OriginCheck, Origins, tower_origins
 from avdialog.data.store import Store, as_built_in_types, check_store, write_store
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError
@@ -119,6 +110,8 @@ class Source:
             for setting, column in dataset["columns"].items()
             if column is not None or setting in FIRST_COLUMNS
         }
+        if self.split == "test" and self.dataset.tests_all_turns:
+            dataset["test_turns"] = "all"
         return {
             "source": str(self.path),
             "split": self.task.file_split,

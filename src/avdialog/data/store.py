@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from avdialog.data.features import Origins, VideoRows
+from avdialog.data.features import VideoRows
+from avdialog.data.origins import Origins
 from avdialog.data.stream_media import StreamMedia
 from avdialog.data.vocabulary import TokenDialog
 from avdialog.dialog.media import Timeline

@@ -26,10 +26,6 @@ class TokenDialog(NamedTuple):
     seconds: float = 0  # the video's length, for a prompt that states it
     instruction: str = ""  # what a video-language model is told after the frames
 
-    def asking(self, turn: int, answer: list[int] | None = None) -> "TokenDialog":
-        """The dialog up to `turn`, with that answer hidden or replaced."""
-        return self._replace(questions=self.questions[: turn + 1], answers=[*self.answers[:turn], answer])
-
 
 class Vocabulary:
     """A backbone's tokenizer with our tokens added, in which users' text never becomes a special token."""

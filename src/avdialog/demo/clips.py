@@ -8,6 +8,7 @@ import numpy as np
 from avdialog.demo.corpus import HeldOutQuestion, Topic, video_id, write_dialogs, write_test, write_training
 from avdialog.errors import UserError
 from avdialog.extract.video import import_av
+from avdialog.files.atomic import replacing
 from avdialog.progress import progress_bar
 
 SECONDS = 2
@@ -34,9 +35,10 @@ def write_clips(folder: Path, train: int = 200, test: int = 40) -> None:
     """Write `videos/`, `train.json` and `test.json`, as a user's own data would lie."""
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Give another --out.")
-    dialogs = _draw(folder / "videos", {"train": train, "test": test}, np.random.default_rng(0))
-    for split, theirs in dialogs.items():
-        write_dialogs(folder / f"{split}.json", theirs)
+    with replacing(folder.resolve()) as made:
+        dialogs = _draw(made / "videos", {"train": train, "test": test}, np.random.default_rng(0))
+        for split, theirs in dialogs.items():
+            write_dialogs(made / f"{split}.json", theirs)
 
 
 def write_corpus(folder: Path, train: int = 400, val: int = 20, test: int = 60) -> list[str]:

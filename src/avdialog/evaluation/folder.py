@@ -45,10 +45,8 @@ def changed_settings(identity: Identity, settings: Settings, task: Task, officia
     changes.pop(ORDER_OF.format("streams"), None)  # it follows from the streams
     if task.split != "test" and changes.keys() & {"dataset.references", "dataset.extra_references"}:
         raise UserError(f"References are for the test split. The {task.split} split is scored against its own answers.")
-    changes.pop("dataset.name", None)  # it begins the folder's name
-    if task.name.startswith("dstc"):  # that says the edition and the protocol
-        changes.pop("dataset.dstc", None)
-        changes.pop("dataset.one_reference", None)
+    for name in task.settings_in_name:
+        changes.pop(name, None)
     if "dataset.references" in changes and _are_usual_references(task, defaults, official):
         del changes["dataset.references"]
     if "pretrained" in identity.facts:  # two models may share the last part of their names

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoFeatureExtractor
 
-from avdialog.config.settings import ExtractorSettings
+from avdialog.config.settings import TOWER_SHAPED_BY, ExtractorSettings
 from avdialog.extract.encoders import ExtractedFeatures, Extractor
 from avdialog.extract.pictures import Normaliser, as_squares
 from avdialog.extract.sound import SHORTEST_SECONDS, in_windows
@@ -45,7 +45,7 @@ class _PartOfBackbone(Extractor):
 class Tower(_PartOfBackbone):
     """The vision tower, on a few frames."""
 
-    shaped_by = ("frames", "size", "pool")
+    shaped_by = TOWER_SHAPED_BY
 
     def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
         super().__init__(settings, device)

@@ -52,9 +52,9 @@ class ModelSpec:
         self.config = _load_config(name, settings.backbone.config)
         self.family = families()[self.config.model_type]
         if settings.video_stream and not issubclass(self.family, VideoModel):
-            raise UserError(f"The stream {settings.video_stream} is a video-language model's own, and {name} is none.")
+            raise UserError(f"The stream {settings.video_stream} needs a video-language model, and {name} is none.")
         if settings.audio_stream and not hasattr(self.family, "encode_audio"):
-            raise UserError(f"The stream {settings.audio_stream} is the own of a model that hears, and {name} is none.")
+            raise UserError(f"The stream {settings.audio_stream} needs a backbone that hears, and {name} does not.")
         if getattr(self.config, "encoder_layerdrop", 0) and settings.mixer.kind != "none":
             raise UserError("The mixer needs every layer to run: set backbone.config.encoder_layerdrop=0.")
         self.vocabulary = Vocabulary.load(settings, folder)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from avdialog.config.settings import Settings
-from avdialog.data.features import Origins
 from avdialog.data.layout import Layout
+from avdialog.data.origins import Origins
 from avdialog.errors import UserError, some_of
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model

@@ -50,6 +50,11 @@ def get_task(settings: DatasetSettings, split: Split) -> Task:
     return DialogTask(settings, split, found)
 
 
+def corrupt_videos(settings: DatasetSettings) -> tuple[str, ...]:
+    """Those that cannot be read in a built-in benchmark's official download. No code of the user's is imported."""
+    return getattr(TASKS.get(settings.reader), "corrupt_videos", ())
+
+
 def open_scorer(references: References, answers: Any = None) -> Scorer:
     """The scorer of the benchmark that the references name, or else of the one that their file belongs to."""
     reader = references.reader or _recognise(references, answers)

@@ -94,10 +94,11 @@ class AvsdTask(DialogTask):
     def __init__(self, settings: DatasetSettings, split: Split) -> None:
         super().__init__(settings, split)
         self.wants_spans = split == "test" and settings.dstc == 10
-        self.asks_all_turns = split != "test" or bool(settings.test and settings.test_turns == "all")
+        self.asks_all_turns = split != "test" or settings.tests_all_turns
         if split == "test" and not settings.test:
             self.dstc = settings.dstc
             self.name = f"dstc{self.dstc}-1ref" if settings.one_reference else f"dstc{self.dstc}"
+            self.settings_in_name = ("dataset.name", "dataset.dstc", "dataset.one_reference")
 
     def read(self, source: Path) -> Iterable[Dialog]:
         if self.dstc and is_table(self.settings.train) and not source.exists():

@@ -37,6 +37,8 @@ class Task(ABC):
     has_majority_baseline = False
     usual_choices: Choices = "likelihood"  # unless `decode.choices` is set
     shares_videos: ClassVar[bool] = False  # whether its splits have videos in common by design
+    settings_in_name: tuple[str, ...] = ("dataset.name",)  # those that the name of an evaluation's folder tells
+    corrupt_videos: ClassVar[tuple[str, ...]] = ()  # those that cannot be read in its official download
     where_to_get: ClassVar[str] = ""  # for the message about a missing file
 
     def __init__(self, settings: DatasetSettings, split: Split) -> None:

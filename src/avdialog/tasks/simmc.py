@@ -26,15 +26,17 @@ PUBLISHED = {"GPT-2 baseline (2021)": 0.192, "MTN (2021)": 0.217, "Kakao Enterpr
 _ATTRIBUTE_ORDER = ["slot_values", "request_slots", "objects"]  # that of the organisers' files
 _MAX_ACT_DEPTH = 8
 
-# The scenes whose pictures are corrupt in the official download.
-CORRUPT_SCENES = ("cloth_store_1416238_woman_4_8", "cloth_store_1416238_woman_19_0", "cloth_store_1416238_woman_20_6")
-
 
 class SimmcTask(QuestionTask):
     """The organisers' `simmc2_dials_dstc10_*.json`. Every turn is asked; in `teststd`, only those with no reply."""
 
     benchmark = "simmc2"
     metrics = ("BLEU", "Exact")
+    corrupt_videos = (
+        "cloth_store_1416238_woman_4_8",
+        "cloth_store_1416238_woman_19_0",
+        "cloth_store_1416238_woman_20_6",
+    )
     shares_videos = allows_partial = True
     where_to_get = "The GitHub repository facebookresearch/simmc2 has the dialogs and the scenes' pictures."
 

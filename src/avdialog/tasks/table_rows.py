@@ -209,7 +209,8 @@ class RowReader:
             if turns[-1].answer is None:  # the messages are a prompt, and the answer may have a column of its own
                 answers = self._answers(_cell(row, self.columns.answer), number, self.columns.answer)
                 turns[-1] = turns[-1]._replace(answer=answers[0] if answers else None)
-            asks_only_the_last = self.split == "test" or _cell(row, self.columns.rejected)
+            is_test_of_last = self.split == "test" and not self.settings.tests_all_turns
+            asks_only_the_last = is_test_of_last or _cell(row, self.columns.rejected)
             first_asked = len(turns) - 1 if asks_only_the_last else 0
         else:
             rounds = as_list(_cell(row, self.columns.history), place)

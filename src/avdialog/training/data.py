@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from avdialog.config.settings import Settings
 from avdialog.data.dataset import DialogDataset
-from avdialog.data.features import OriginCheck, Origins, check_no_shared_features
+from avdialog.data.features import check_no_shared_features
 from avdialog.data.layout import Layout
+from avdialog.data.origins import OriginCheck, Origins
 from avdialog.data.preprocess import Source, training_tasks
 from avdialog.data.sampler import StepSampler, effective_batch
 from avdialog.data.store import Store
@@ -22,7 +23,8 @@ from avdialog.tasks.base import names_a_video
 from avdialog.tasks.own_metrics import own_metrics
 from avdialog.tasks.splits import held_out_videos
 from avdialog.training.freezing import check_frozen_weights
-from avdialog.training.objectives import objective_class
+from avdialog.training.objectives import objective_class, warn_of_unread_settings
+from avdialog.training.objectives.rewards import rewards_need_spans
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +83,7 @@ def _targets_fingerprint(dataset: DialogDataset) -> str:
     """Of what training may read beside the store: further references, rejected answers, spans and durations."""
     task = dataset.task
     targets: list[Any] = [(task.own_answers(dialog), task.rejected(dialog)) for dialog in dataset.dialogs()]
-    if dataset.learns_spans or any(reward.path == "IoU" for reward in dataset.layout.settings.rewards.values()):
+    if dataset.learns_spans or rewards_need_spans(dataset.layout.settings):
         targets += [(task.spans(dialog), dataset.timeline(dialog.video)) for dialog in dataset.dialogs()]
     return fingerprint(targets)
 
@@ -111,8 +113,7 @@ class TrainingSources:
         self.settings = settings
         self.resuming = resuming
         self.objective = objective_class(settings)
-        if settings.dataset.columns.rejected and settings.train.objective == "supervised":
-            log.warning("Only train.objective = dpo reads dataset.columns.rejected.")
+        warn_of_unread_settings(settings)
         self.training = [Source(settings, task) for task in training_tasks(settings, "train").values()]
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
         check_no_shared_features(source.features for source in [*self.training, *self.validation.values()])

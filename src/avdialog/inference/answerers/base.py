@@ -125,7 +125,8 @@ def _shapes_the_prompt(setting: str) -> bool:
     return setting.removeprefix("dataset.") in what_is_read
 
 
-def baseline_identity(choice: ModelChoice, weights: str) -> Identity:
+def baseline_identity(choice: ModelChoice, weights: str, kind: str = "") -> Identity:
+    """`kind`, such as `served`, keeps it apart from the same model run in the usual way."""
     name = Path(choice.name).name
     changes = diff(load_settings("pretrained"), choice.settings, Scope.ANSWERS)
     asked_with = {setting: change.after for setting, change in changes.items() if _shapes_the_prompt(setting)}
@@ -135,7 +136,7 @@ def baseline_identity(choice: ModelChoice, weights: str) -> Identity:
         "asked_with": asked_with,
     }
     folder_name = "pretrained-" + re.sub(r"[^\w.+@ -]", "_", name)  # such as llava:7b
-    if choice.url:  # kept apart from the same model run here
-        facts["served"] = True
-        folder_name += "-served"
+    if kind:
+        facts[kind] = True
+        folder_name += f"-{kind}"
     return Identity(name, choice.settings.runs / folder_name, weights, facts)

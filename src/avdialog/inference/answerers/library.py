@@ -29,6 +29,8 @@ from avdialog.runtime.devices import best_device
 
 _VISION_PACKAGES = ("torchvision", "timm")  # some models need them, and avdialog installs neither
 
+PROCESSOR_OPTIONS = {"idefics3": {"do_image_splitting": False}}  # or each frame would be cut into many tiles
+
 
 class LibraryAnswerer(Answerer):
     """It is given frames as pictures, and the speech as a transcript."""
@@ -54,7 +56,7 @@ class LibraryAnswerer(Answerer):
     def processor(self) -> Any:
         """The model's own way from text and media to its inputs."""
         name = self.choice.name
-        options = {"do_image_splitting": False} if self.choice.config.model_type == "idefics3" else {}
+        options = PROCESSOR_OPTIONS.get(self.choice.config.model_type, {})
         with _naming_missing_packages(name):
             processor: Any = from_pretrained(AutoProcessor.from_pretrained, name, **options)
         if not processor.chat_template:

@@ -22,6 +22,8 @@ class Objective:
     """
 
     makes_examples = False  # whether it makes its own, from single questions, in place of the dataset's
+    reads_rewards = False  # whether `rewards` are used
+    reads_rejected = False  # whether `dataset.columns.rejected` is
 
     def __init__(self, model: Model, settings: Settings, sampler: StepSampler) -> None:
         self.model = model

@@ -36,6 +36,8 @@ NEITHER = 0
 class Dpo(PolicyObjective):
     """`train.objective = dpo`. An example's target `signs` has each answer's side, and `opens` marks a pair's first."""
 
+    reads_rejected = True
+
     def __init__(self, model: Model, settings: Settings, sampler: StepSampler) -> None:
         super().__init__(model, settings, sampler)
         self.dpo = settings.dpo

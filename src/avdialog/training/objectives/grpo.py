@@ -38,6 +38,8 @@ Group = list[list[int]]  # each sampled answer's tokens, with the end token if i
 class Grpo(PolicyObjective):
     """`train.objective = grpo`"""
 
+    reads_rewards = True
+
     def __init__(self, model: Model, settings: Settings, sampler: StepSampler) -> None:
         super().__init__(model, settings, sampler)
         self.grpo = settings.grpo

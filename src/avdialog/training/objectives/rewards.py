@@ -23,6 +23,10 @@ Reward = Callable[[Sequence[Item], Sequence[bool]], Sequence[float] | np.ndarray
 END = "</s>"  # as a last word. Without it, an overlap reward pays for sentences that break off.
 
 
+def rewards_need_spans(settings: Settings) -> bool:
+    return any(named.path == "IoU" for named in settings.rewards.values())
+
+
 class Rewards:
     """All of a run's rewards."""
 
@@ -36,7 +40,7 @@ class Rewards:
         self.names = list(settings.rewards)
         self.weights = np.array([settings.reward_weights.get(name, 1.0) for name in self.names])
         self.functions = [self._reward(name, named) for name, named in settings.rewards.items()]
-        self.need_spans = any(named.path == "IoU" for named in settings.rewards.values())
+        self.need_spans = rewards_need_spans(settings)
         if self.need_spans:
             _check_can_place(settings, datasets)
 
