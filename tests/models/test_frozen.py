@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from avdialog import Run
 from avdialog.files import hub
 from avdialog.models import build
-from avdialog.models.frozen import NF4Linear
+from avdialog.models.frozen import CastingLinear, NF4Linear
 from avdialog.runtime.execution import cast_once, computing
 from tests.helpers import (
     QUICK,
@@ -176,3 +176,18 @@ def test_check_counts_and_downloads_with_no_weights(cli, monkeypatch):
         report = cli("check", "--download", *settings, "train.precision=float32", *small).out
         sizes.append(float(re.search(r"Memory: about ([\d.]+) MB", report)[1]))
     assert set(devices) == {"meta"} and sizes[0] > sizes[1] >= sizes[2]
+
+
+def test_a_frozen_layer_rounds_as_one_that_trains_and_its_bias_may_still_train():
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(16, 8)
+    frozen = CastingLinear(16, 8)
+    frozen.load_state_dict(plain.state_dict())
+    frozen.weight.requires_grad_(False)
+    x = torch.randn(2, 3, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = [layer(x) for layer in (plain, frozen)]
+    assert torch.equal(*outputs)
+    for output in outputs:
+        output.square().sum().backward()
+    assert_close(frozen.bias.grad, plain.bias.grad)

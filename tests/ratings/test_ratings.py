@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from avdialog.ratings.correlation import pearson, ranks
+from avdialog.ratings.correlation import pearson, ranks, read_rated
 from avdialog.ratings.sheets import krippendorff_alpha
 from avdialog.scoring.tokenizer import tokenize
 from tests.helpers import write, write_csv
@@ -92,3 +92,16 @@ def test_filled_sheets_give_means_agreement_and_a_table_to_correlate(cli, sheets
     fill("rater-2", [sheets[1][0] | {"id": "r0"}])
     assert "not of these sheets" in cli.refuses("sheets", "--read", "out")
     assert "already exists" in cli.refuses("sheets", "good.json", "--references", "t.csv", "--out", "out")
+
+
+def test_references_go_by_their_numbers_whatever_the_columns_order():
+    row = {"question": "what\N{NO-BREAK SPACE}?", "answer": "a", "reference10": "z", "reference2": "b", "rating": 1}
+    write_csv("rated.csv", [row] * 3)
+    item = read_rated(Path("rated.csv")).items[0]
+    assert (item.question, item.references) == ("what ?", ["b", "z"])
+
+
+def test_nan_in_a_sheet_is_no_rating(cli, sheets):
+    fill("rater-1", sheets[0])
+    fill("rater-2", sheets[1], right="NaN", wrong="NaN")
+    assert json.loads(cli("sheets", "--read", "out", "--json").out)["raters"] == ["rater-1"]

@@ -104,3 +104,9 @@ def test_what_could_not_train_is_refused(cli):
     assert "row 1: question: 'what comes early ?' is no time" in cli.refuses(
         "train", *SPANS, "dataset.columns.span_start=question"
     )
+
+
+def test_a_time_may_have_an_exponent():
+    write_table(start="5E-01", end="1.5e1")
+    task = get_task(load_settings("mixer", SPANS).dataset, "train")
+    assert task.spans(task.dialogs()[0]) == [(0.5, 15)]

@@ -25,8 +25,8 @@ class CastingLinear(nn.Linear):
         x = x.to(_type_to_compute_in(x))
         if self.weight.dtype == x.dtype or self.weight.requires_grad:
             return F.linear(x, self.weight.to(x.dtype), self.bias)
-        product = _FrozenProduct.apply(x, self.weight)
-        return product if self.bias is None else product + self.bias.to(x.dtype)
+        # The bias goes in too, so that a layer rounds alike whether it is frozen or not.
+        return _FrozenLinear.apply(x, self.weight, None if self.bias is None else self.bias.to(x.dtype))
 
 
 class LargeOutputLinear(CastingLinear):
@@ -41,18 +41,19 @@ class LargeOutputLinear(CastingLinear):
             return super().forward(x)
 
 
-class _FrozenProduct(torch.autograd.Function):
-    """x @ weight.T in the type of x. Autograd's own would keep the converted weight until the backward pass."""
+class _FrozenLinear(torch.autograd.Function):
+    """x @ weight.T + bias in the type of x. Autograd's own would keep the converted weight until the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight)
-        return F.linear(x, weight.to(x.dtype))
+        return F.linear(x, weight.to(x.dtype), bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor | None]:
         (weight,) = ctx.saved_tensors
-        return gradient @ weight.to(gradient.dtype), None
+        of_bias = gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
+        return gradient @ weight.to(gradient.dtype), None, of_bias
 
 
 class NF4Linear(nn.Module):

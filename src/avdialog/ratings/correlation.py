@@ -11,6 +11,7 @@ import numpy as np
 from avdialog.errors import UserError
 from avdialog.files.columns import find_column
 from avdialog.files.tables import read_table
+from avdialog.files.text import as_text
 from avdialog.report.tables import Table, label_of
 from avdialog.scoring.scored import Item, Metric, Scored
 from avdialog.scoring.statistics import Statistic, interval, resampled_scores
@@ -35,6 +36,7 @@ def read_rated(path: Path) -> RatedAnswers:
     header = list(rows[0]) if rows else []
     rating_column = find_column(header, *RATING_COLUMNS)
     reference_columns = [name for name in header if re.fullmatch(r"reference[ _]?\d*", name, re.IGNORECASE)]
+    reference_columns.sort(key=lambda name: int(re.sub(r"\D", "", name) or 0))  # --one-reference takes the first
     if len(rows) < 3 or not rating_column or not reference_columns:
         raise UserError(
             f"{path} needs three or more rows, a column `rating`, and `reference` or `reference1`, `reference2`, …."
@@ -44,7 +46,7 @@ def read_rated(path: Path) -> RatedAnswers:
     ratings = []
     for number, written in enumerate(rows, 1):
         place = f"{path}, row {number}"
-        row = {column: _ESCAPED_FORMULA.sub("", cell) for column, cell in written.items()}
+        row = {column: _ESCAPED_FORMULA.sub("", as_text(cell, place)) for column, cell in written.items()}
         references = [row[column] for column in reference_columns if row.get(column)]
         if not references:
             raise UserError(f"{place} has no reference.")

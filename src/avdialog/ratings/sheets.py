@@ -24,6 +24,7 @@ from avdialog.runs.create import check_free
 from avdialog.scoring.comparison import compare_scores, paired_indices
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.statistics import mean_of_some
+from avdialog.tasks.table_cells import BLANK_SPELLINGS
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,7 @@ def _read_sheet(path: Path, known: Ratings) -> dict[str, float]:
         place = f"{path}, row {number}"
         if row["id"] not in known or row["id"] in ratings:
             raise UserError(f"{place}: the id {row['id']!r} is repeated, or is not of these sheets.")
-        if not row["rating"]:
+        if row["rating"] in ("", *BLANK_SPELLINGS):
             continue
         ratings[row["id"]] = as_number(row["rating"], place)
         if not 1 <= ratings[row["id"]] <= 5:

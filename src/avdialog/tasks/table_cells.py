@@ -117,7 +117,7 @@ def read_spans(values: list[Any], place: str) -> tuple[Span, ...]:
 def _seconds(value: Any, place: str) -> float:
     """A number of seconds, also from `1:05` or `0:01:05.5`."""
     text = str(value).strip()
-    if not re.fullmatch(r"(\d+:){0,2}\d+([.,]\d*)?", text):
+    if not re.fullmatch(r"(\d+:){0,2}\d+([.,]\d*)?([eE][-+]?\d\d?)?", text):
         raise UserError(f"{place}: {value!r} is no time in seconds.")
     seconds = 0.0
     for part in text.replace(",", ".").split(":"):

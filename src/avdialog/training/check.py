@@ -95,7 +95,8 @@ def check(settings: Settings, download: bool = False, measure: bool = True) -> I
             _download(spec)
         weights = count_weights(spec)
         cached = "; all that it needs is cached" if download else ""
-        yield Finding("ok", f"{settings.backbone.name}: {weights.trained:,} weights to train{cached}.")
+        origin = "" if settings.backbone.pretrained else "'s architecture, from random weights"
+        yield Finding("ok", f"{settings.backbone.name}{origin}: {weights.trained:,} weights to train{cached}.")
         if sources:
             data = sources.open(spec.layout, stores.open)
     if problems:
