@@ -49,7 +49,8 @@ def test_the_official_scores(testdata, system, monkeypatch):
     assert scored.caveats == (["missing:9"] if "dstc10" in system else [])
     for name in ("Bleu_1", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr"):
         assert scored.statistics[name].each() == pytest.approx([item[name] for item in expected["items"]], abs=1e-9)
-    assert [[" ".join(s.words) for s in theirs] for theirs in scorer.sentences] == [
+    _, references = scorer.edition._sentences(scored.items)
+    assert [[" ".join(s.words) for s in theirs] for theirs in references] == [
         item["refs_tok"] for item in expected["items"]
     ]
 
