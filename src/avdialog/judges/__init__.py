@@ -6,7 +6,7 @@ from pathlib import Path
 from avdialog.errors import UserError
 from avdialog.scoring.scored import Metric
 
-CACHE = Path("processed/verdicts")
+CACHE = "processed/verdicts"
 
 
 def judge(name: str = "", url: str = "", overrides: Sequence[str] = (), cache: str | Path = CACHE) -> Metric:
