@@ -8,8 +8,13 @@ from typing import Any
 from tqdm import tqdm
 
 
-def progress_bar(title: str, unit: str, items: Iterable[Any] | None = None, keep: bool = False, **options: Any) -> tqdm:
-    """A tqdm bar, shown by the first process only. With `keep`, it shows at once, and stays when it has finished."""
+def progress_bar(
+    title: str, unit: str, items: Iterable[Any] | None = None, keep: bool = False, at_once: bool = False, **options: Any
+) -> tqdm:
+    """A tqdm bar, shown by the first process only. With `keep`, it stays when it has finished.
+
+    It appears with its first update that takes a while, or with `keep` or `at_once`, before any.
+    """
     seconds = 0.2 if sys.stderr.isatty() else 30  # between redraws, all of which a log file keeps
     return tqdm(
         items,
@@ -17,7 +22,7 @@ def progress_bar(title: str, unit: str, items: Iterable[Any] | None = None, keep
         unit=unit,
         leave=keep,
         disable=os.environ.get("RANK", "0") != "0",
-        delay=0 if keep else seconds,
+        delay=0 if keep or at_once else seconds,
         mininterval=seconds,
         maxinterval=10 * seconds,
         **options,

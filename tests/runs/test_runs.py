@@ -173,3 +173,13 @@ def test_a_run_is_opened_by_its_name_on_the_hub(trained, cli, tmp_path):
         subprocess.run(command, env=environment, check=True, timeout=300)
         server.shutdown()
     assert read("models/lab--tiny/dstc7/answers.json") == read("models/small/dstc7/answers.json")
+
+
+def test_a_table_says_which_setting_keeps_a_run_out_of_a_column_and_how_it_gets_in(trained, cli):
+    cli("train", "--tag", "other", *SHORT)
+    cli("evaluate", "--run", trained, "--no-meteor", "--no-report")
+    changed = "--run", "models/other", "--no-meteor", "--no-report", "decode.beams=1"
+    cli("evaluate", *changed)
+    assert "(with another decode.beams)" in cli.refuses("table", "--on", "dstc7")
+    cli("evaluate", *changed, "--out", "models/other/dstc7")
+    assert [line.split()[0] for line in cli("table", "--on", "dstc7").out.splitlines()[1:3]] == ["other", "small"]

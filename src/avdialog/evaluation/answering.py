@@ -50,7 +50,7 @@ def _replies(
     remaining = [index for index in range(len(questions)) if index not in answers]
     mine = np.array_split(by_video(questions, remaining), accelerator.num_processes)[rank].tolist()
 
-    with progress_bar(title, "question", total=len(mine)) as bar:
+    with progress_bar(title, "question", at_once=True, total=len(mine)) as bar:  # a first batch may take minutes
 
         def keep(made: dict[int, Answer]) -> None:
             lines = [[mine[index], each.to_json()] for index, each in made.items() if not each.failure]

@@ -8,7 +8,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
-from avdialog.errors import UserError
+from avdialog.errors import UserError, some_of
 from avdialog.report.seeds import group_by_seed, is_copy, name_of_group, why_not_alike, why_not_seeds
 from avdialog.runs.evaluations import SETTINGS_HASH, Evaluation, current_evaluations, evaluations_in
 from avdialog.runs.find import name_with_checkpoint, runs_and_baselines
@@ -106,11 +106,12 @@ def find_columns(rows: Sequence[Row], asked: Sequence[str]) -> dict[str, Column]
     names = _asked_columns(examples, asked) if asked else _default_columns(examples, offered)
     unknown = [wanted for wanted in asked if not _asked_columns(examples, [wanted])]
     if unknown or not names or any(theirs.keys().isdisjoint(names) for theirs in offered.values()):
-        found = [f"{folder} has {', '.join(theirs) or 'none'}" for folder, theirs in offered.items()]
+        found = [f"{folder} has {_with_changes(theirs) or 'none'}" for folder, theirs in offered.items()]
         raise UserError(
             f"The runs do not share {' and '.join(asked or ['any evaluation'])}: "
             f"{'; '.join(found) or 'there are ' + ', '.join(examples)}. "
-            "Run `avdialog evaluate`, or name only the runs for the table."
+            "Run `avdialog evaluate`, or name only the runs for the table. "
+            "An evaluation with other settings joins a column if it is made with --out RUN/COLUMN."
         )
 
     columns: dict[str, Column] = {name: {} for name in names}
@@ -123,6 +124,15 @@ def find_columns(rows: Sequence[Row], asked: Sequence[str]) -> dict[str, Column]
         if all(row.name not in column for column in columns.values()):
             log.warning("%s is left out, as it has no evaluation on %s.", row.name, " or ".join(names))
     return columns
+
+
+def _with_changes(evaluations: Mapping[str, Evaluation]) -> str:
+    """The evaluations' names, each with the settings that were changed for it."""
+    described = []
+    for name, evaluation in evaluations.items():
+        changed = evaluation.fact("changed_settings")
+        described.append(f"{name} (with another {some_of(list(changed), 3)})" if changed else name)
+    return ", ".join(described)
 
 
 def _by_column(run: Run) -> dict[str, Evaluation]:
