@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from torch.testing import assert_close
 
 import avdialog
@@ -51,6 +52,7 @@ def test_every_command_in_the_docs_has_valid_flags_and_settings():
     assert checked > 35
 
 
+@pytest.mark.slow
 def test_the_examples_of_extending_run(workspace, cli, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("my_ideas.py").write_text("\n".join(blocks("docs/extending.md", "python")))
@@ -82,6 +84,7 @@ def test_the_api_page_runs_and_names_all_that_is_public(workspace):
     assert sorted(documented) == sorted(avdialog.__all__) and all(getattr(avdialog, name) for name in documented)
 
 
+@pytest.mark.slow
 def test_the_example_in_each_help_runs(trained, cli):
     trained.rename("models/mixer")
     cli("evaluate", "--no-meteor")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.helpers import QUICK
+from tests.helpers import QUICK, pretrained_bart
 
 EXTRAS = ["pycocoevalcap", "datasets", "h5py", "nltk", "peft", "av", "gradio", "openai", "pyarrow", "pandas"]
 EXTRAS += ["bitsandbytes", "num2words"]
@@ -18,6 +18,7 @@ sys.exit(run(["preprocess"]) or run(["train", "--tag", "a", *sys.argv[1:]]) or r
 """
 
 
+@pytest.mark.slow
 def test_the_core_runs_with_no_extra(workspace):
     command = [sys.executable, "-c", WITHOUT_EXTRAS, *QUICK, "train.max_steps=1"]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -33,10 +34,15 @@ def test_the_core_runs_with_no_extra(workspace):
         ("gradio", "app", "serve"),
         ("openai", "served", "chat --pretrained m --url http://127.0.0.1:9 --video train.py"),
         ("peft", "lora", "train backbone.lora.rank=2"),
-        ("bitsandbytes", "nf4", "train backbone.lora.rank=2 backbone.quantize=nf4"),
         ("datasets", "datasets", "preprocess --split train dataset.reader=table dataset.train=backbone"),
     ],
 )
 def test_a_feature_names_its_extra(workspace, cli, monkeypatch, module, extra, command):
     monkeypatch.setitem(sys.modules, module, None)
     assert f'-m pip install "avdialog[{extra}]"' in cli.refuses(*command.split())
+
+
+def test_nf4_names_its_extra(workspace, cli, monkeypatch):
+    settings = [*pretrained_bart(), "backbone.lora.rank=2", "backbone.quantize=nf4"]
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    assert '-m pip install "avdialog[nf4]"' in cli.refuses("train", *settings)

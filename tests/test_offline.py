@@ -9,6 +9,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pytest
+
 from avdialog.files import hub
 from tests.helpers import QUICK, read, spec_of
 
@@ -48,6 +50,7 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(self.do_HEAD())
 
 
+@pytest.mark.slow
 def test_one_command_caches_all_that_training_and_scoring_need(workspace, tmp_path):
     spec = spec_of()
     spec.family.auto_class.from_config(spec.config).save_pretrained("backbone")

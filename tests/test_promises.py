@@ -99,8 +99,11 @@ def test_a_stopped_run_on_preferences_and_spans_resumes_with_its_reference(store
 
 @pytest.mark.parametrize("stored", stored_with("video/judging.json"), indirect=True)
 def test_a_stored_baseline_enters_a_table_and_its_verdicts_need_no_server(stored, cli):
-    (column,) = avdialog.table().results.values()
-    assert column["systems"]["pretrained-made-up-served"]["scores"]["Judge_score"] == 4
+    (column,) = avdialog.table(["models/pretrained-made-up-served"]).results.values()
+    assert column["systems"]["made-up (served)"]["scores"]["Judge_score"] == 4
+    for named in (["finished", "pretrained-made-up-served"], ["pretrained-made-up-served", "finished"]):
+        rows = avdialog.table([f"models/{name}" for name in named]).rows
+        assert list(rows).index("finished") == named.index("finished")
     (folder,) = Path("models/pretrained-made-up-served").glob("val*")
     files = folder / "answers.json", "--references", folder / "own_references.json"
     printed = cli("score", *files, *read("judging.json"), "--judge-setting", "retries=0", "--no-meteor", "--json").out

@@ -91,6 +91,7 @@ def test_turn_pickles_evaluate_to_the_authors_losses(testdata, checks, imported,
         assert scores[name] == pytest.approx(np.mean([turn[name] for turn in turns]), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_turn_pickles_train_like_the_dialogs_they_came_from(testdata, checks, imported, files, cli):
     widths = [f"streams.{name}.width={stream.width}" for name, stream in imported.settings.streams.items()]
     common = [

@@ -128,6 +128,7 @@ def test_a_test_file_cannot_be_trained_on(cli):
     assert "Never train" in cli.refuses("train", "avsd_train=data/raw/test_set4DSTC7-AVSD.json")
 
 
+@pytest.mark.slow
 def test_check_reports_shapes_cuts_disk_and_overlap(cli):
     report = cli("check", "input.max_length=60").out
     assert "96 turns of 12 videos" in report and "rows of 32" in report and "will be cut" in report and "Disk" in report

@@ -86,6 +86,7 @@ def test_a_tables_intervals_resample_videos(trained):
     assert set(scored.videos) == {"TE0000", "TE0001"} and scored.summary()["intervals"]["Exact"] == (0, 1)
 
 
+@pytest.mark.slow
 def test_an_evaluations_folder_is_determined_by_what_shapes_its_scores(trained):
     references = read("data/raw/test_set4DSTC7-AVSD_multiref.json")
     for name in ("one", "two"):

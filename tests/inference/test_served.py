@@ -12,7 +12,9 @@ import pytest
 from PIL import Image
 
 import avdialog
+from avdialog import load_settings
 from avdialog.cli.main import run
+from avdialog.inference.answerers.base import ModelChoice, baseline_identity
 from tests.helpers import read, write
 from tests.media import tiny_whisper, tone, write_video
 from tests.mock_server import TRIAL, MockServer, completion, parts_of, question_of, stall, status
@@ -245,3 +247,9 @@ def test_a_chat_sends_its_history(cli, server, videos):
     assert (answer["content"], second["content"]) == ("A tone.", [{"type": "text", "text": "sure?"}])
     server.usual = status(400, "too long")
     assert "No answer could be had" in cli.refuses(*asking)
+
+
+def test_a_baseline_is_named_by_the_settings_that_were_given():
+    settings = load_settings("pretrained", ["extract.video={kind = tower, size = 256}"])
+    asked_with = baseline_identity(ModelChoice(settings, None, None, name="a"), "").facts["asked_with"]
+    assert asked_with == {"extract.video.kind": "tower", "extract.video.size": 256}

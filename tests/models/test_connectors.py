@@ -48,6 +48,7 @@ def test_an_example_gets_the_same_losses_in_any_batch_and_a_silent_batch_has_gra
     assert not gradient.any()
 
 
+@pytest.mark.slow
 def test_such_a_run_resumes_reports_spans_and_is_exported_behind_trust(cli):
     settings = [*SHORT, *CONNECTORS, "backbone.lora.rank=2"]
     cli("train", "--tag", "whole", *settings)

@@ -110,6 +110,7 @@ def test_nf4_is_the_librarys_and_keeps_an_eighth():
         ("bart", ["backbone.dtype=bfloat16", f"callbacks.own={PLUGINS}.UnfreezeLater"]),
     ],
 )
+@pytest.mark.slow
 def test_such_a_run_resumes_continues_and_exports(cli, family, more):
     settings = [*SHORT, *BACKBONES[family](), LORA, "train.precision=float32", *more]
     cli("train", "--tag", "whole", *settings)

@@ -153,4 +153,4 @@ def test_it_extracts_trains_resumes_evaluates_and_chats(cli):
 def test_a_deaf_backbone_has_no_audio_tower(cli):
     hearing = "extract.sound.kind=audio_tower", "extract.sound.model=backbone"
     assert "cannot use" in cli.refuses("extract", "new_clip.mp4", "--streams", "sound", *hearing)
-    assert "a model that hears" in cli.refuses("train", *hearing)
+    assert "needs a backbone that hears" in cli.refuses("train", *hearing)

@@ -122,6 +122,7 @@ def test_a_users_text_never_becomes_a_special_token():
 
 
 @pytest.mark.parametrize(("family", "more"), [("smolvlm", "mixer.kind=mst"), ("qwen3_vl", "backbone.lora.rank=0")])
+@pytest.mark.slow
 def test_it_extracts_trains_evaluates_and_chats(cli, family, more):
     tiny_encoder("whisper")
     settings = (

@@ -79,6 +79,7 @@ def test_a_run_from_the_hub_cannot_bring_held_out_videos(trained, cli, monkeypat
     assert "held-out videos" in cli.refuses("train", *SHORT, "train.init_from=lab/tiny", "dataset.holdout=2")
 
 
+@pytest.mark.slow
 def test_compare_and_table_take_runs(trained, cli):
     for seed in (1, 2):
         cli("train", "--tag", f"short-{seed}", *SHORT, f"seed={seed}", "dataset.max_val_examples=null")
@@ -163,6 +164,7 @@ def test_an_export_imports_no_code_unless_it_is_trusted(cli, setting):
     assert Path("imported").exists() and "--trust-code" in Path("shared/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_is_opened_by_its_name_on_the_hub(trained, cli, tmp_path):
     cli("export", "--run", trained, "--out", "shared")
     cli("evaluate", "--no-meteor")

@@ -34,6 +34,7 @@ def spare_the_other_tests():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing():
     result = subprocess.run([sys.executable, script.__file__], stdout=subprocess.PIPE, check=True)
     before, after = json.loads(result.stdout)

@@ -152,6 +152,7 @@ def test_each_preset_reads_its_layout(benchmark):
     assert avdialog.score(answers, dataset.test, meteor=False).extras["by_type"] == {"T": 1}
 
 
+@pytest.mark.slow
 def test_daily_omnis_real_file_and_every_form_of_reply(testdata, cli):
     rows = read(testdata / "data/daily_omni/qa.json")
     forms = [
@@ -284,6 +285,7 @@ def test_training_reads_the_options_and_learns_the_letter(family):
     assert "A." not in prompt and labels.startswith("blue")
 
 
+@pytest.mark.slow
 def test_a_run_is_trained_evaluated_tabled_and_exported_on_options(cli):
     choice_table("train.json", ["TR0000", "TR0001"] * 20)
     choice_table("val.json", ["VA0000", "VA0001"])

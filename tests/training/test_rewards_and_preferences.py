@@ -172,6 +172,7 @@ def test_a_swapped_pair_differs_in_one_stream_alone_and_a_silent_video_has_none(
 @pytest.mark.parametrize(
     ("family", "objective"), [("bart", GRPO), ("llama", GRPO), ("t5", DPO), ("llama", [*DPO, "backbone.lora.rank=2"])]
 )
+@pytest.mark.slow
 def test_a_run_learns_resumes_exactly_and_does_not_depend_on_its_batches(cli, monkeypatch, family, objective):
     settings = [
         *SHORT,
@@ -210,6 +211,7 @@ def test_a_run_learns_resumes_exactly_and_does_not_depend_on_its_batches(cli, mo
     assert_close(last("cut"), last("whole"), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_rewards_rise_and_the_run_enters_an_export_a_report_and_a_table(trained, cli):
     more = "train.max_steps=12", "optim.backbone_lr=2e-3", "grpo.beta=0", "train.select_by=CIDEr", "rewards.c=CIDEr"
     cli("train", "--tag", "a", *SHORT, *GRPO, *more, "train.init_from=models/small", "reward_weights.c=0")

@@ -41,6 +41,7 @@ def test_the_targets_are_the_official_iou():
     assert not candidate_ious([], 10).any()
 
 
+@pytest.mark.slow
 def test_spans_are_learned_pick_the_checkpoint_and_reach_every_answer(cli):
     write_table()
     longer = "train.max_steps=60", "train.epochs=20", "optim.lr=5e-3", "train.samples=0", "input.caption=none"
@@ -58,6 +59,7 @@ def test_spans_are_learned_pick_the_checkpoint_and_reach_every_answer(cli):
 
 
 @pytest.mark.parametrize("objective", [[], ["train.objective=grpo", "rewards.where=IoU", "grpo.group_size=2"]])
+@pytest.mark.slow
 def test_such_a_run_resumes_exactly_with_lora_and_a_silent_video(cli, objective):
     write_table()
     Path("data/features/vggish/TR0001.npy").unlink()

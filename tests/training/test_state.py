@@ -64,7 +64,7 @@ def draw_settings(seed):
     return [*SHORT, *backbone(kind), *drawn], rng.randint(1, 3)
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 28))])
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 28))])
 def test_any_run_resumes_continues_and_exports_exactly(cli, seed):
     settings, step = draw_settings(seed)
     cli("train", "--tag", "whole", *settings)

@@ -42,6 +42,7 @@ from tests.training.test_training import gradients
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
+@pytest.mark.slow
 def test_the_published_step_dispatches_few_operations(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)  # away from the demo's presets
     operations = count_recipe("input.history=0", "input.caption=none", "input.rows=10")  # shorter, with the same count
@@ -148,6 +149,7 @@ def room_for_three(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 def test_an_automatic_batch_halves_until_it_fits_and_loses_no_step(cli, room_for_three, monkeypatch):
     settings = [*QUICK, *DROPOUT, "train.max_steps=4"]
     assert "batches of 2 follow" in cli("train", "--tag", "auto", *settings, "train.batch_size=auto").err
@@ -193,6 +195,7 @@ def test_a_steps_arithmetic_is_counted():
     assert flops_per_example(recomputing, sampler) == flops
 
 
+@pytest.mark.slow
 def test_check_plans_memory_and_time_and_writes_nothing(cli):
     before = set(Path().rglob("*"))
 

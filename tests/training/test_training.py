@@ -91,6 +91,7 @@ def test_two_commands_cannot_train_one_run(cli):
 @pytest.mark.parametrize(
     ("number", "precision"), [(signal.SIGTERM, "float32"), (signal.SIGINT, "float16"), (signal.SIGINT, "float64")]
 )
+@pytest.mark.slow
 def test_a_signal_saves_and_resuming_is_bit_identical(cli, monkeypatch, number, precision):
     from avdialog.cli.main import run
 
@@ -118,6 +119,7 @@ run(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_save_loses_nothing(cli):
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     killed = subprocess.run(
@@ -216,6 +218,7 @@ def test_a_gpu_that_torch_cannot_use_gets_a_loud_warning(monkeypatch, caplog):
     assert not devices.use_gpu(cpu=False) and "HAS A GPU" in caplog.text
 
 
+@pytest.mark.slow
 def test_with_no_network_an_uncached_model_is_one_clear_message(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -282,6 +282,8 @@ class Job:
         cut = sum(answer.truncated for answer in answers)
         if cut:
             message = "%d of %d answers were cut off at decode.max_length = %d tokens. Raise it to let them end."
+            if self.identity.run and self.settings.decode.length_reward > 0:
+                message += " If it is high already, the search is following repeats: lower decode.length_reward."
             log.warning(message, cut, len(answers), self.settings.decode.max_length)
 
 

@@ -85,10 +85,13 @@ def score_systems(
         first = evaluations[all_paths[0]].folder / ANSWERS if all_paths[0] in evaluations else all_paths[0]
         named = references if isinstance(references, References) else References(file=references)
         scorer = open_scorer(named, read_answers(first))
-    scored = {}
+    scored: dict[str, list[Scored]] = {}
     for name, theirs in paths.items():
-        distinct = _without_repeats(name, theirs, evaluations)
-        scored[name] = [_score(path, evaluations.get(path), scorer, meteor) for path in distinct]
+        scored[name] = []
+        for path in _without_repeats(name, theirs, evaluations):
+            run = _score(path, evaluations.get(path), scorer, meteor)
+            scored[name].append(run)
+            meteor = meteor and "METEOR" in run.statistics  # if one lacks it, it cannot be compared
     everyone = [run for runs in scored.values() for run in runs]
     check_same_references(everyone)
     return scored
@@ -185,7 +188,8 @@ def _shared_name(offered: dict[Path, dict[str, Path]], asked: str | None) -> str
         found = "; ".join(f"{folder} has {', '.join(theirs) or 'none'}" for folder, theirs in offered.items())
         raise UserError(
             f"The runs do not share {asked or 'any evaluation'}: {found}. "
-            "Run `avdialog evaluate`, or name the evaluations' own folders."
+            "Run `avdialog evaluate`, or name the evaluations' own folders. "
+            "One whose name ends with a hash was made with other settings, which its scores.json lists."
         )
     if len(shared) > 1:
         raise UserError(f"The runs share several evaluations. Choose one with --on: {', '.join(shared)}.")

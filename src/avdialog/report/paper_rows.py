@@ -50,13 +50,15 @@ def find_rows(places: Sequence[Path], systems: Mapping[str, Sequence[Path]]) -> 
     for run in runs:
         if not any(is_copy(original, run) for original in originals):
             originals.append(run)
+    found: list[tuple[Row, Path]] = []
     for group in group_by_seed(originals):
         # A copy joins its original's row, as it may hold evaluations that the original lacks.
         copies = [run for run in runs if run not in originals and any(is_copy(each, run) for each in group)]
-        add(Row(name_of_group(group), group + copies), str(group[0].folder))
+        found.append((Row(name_of_group(group), group + copies), group[0].folder))
     for folder in baselines:
-        for row in _baseline_rows(folder):
-            add(row, str(row.baselines[0].folder))
+        found += [(row, row.baselines[0].folder) for row in _baseline_rows(folder)]
+    for row, folder in sorted(found, key=lambda entry: _position(entry[1], places)):
+        add(row, str(folder))
     for name, theirs in systems.items():
         single = [path for path in theirs if Evaluation.open(path).fact("pretrained")]
         runs, baselines = runs_and_baselines(path for path in theirs if path not in single)
@@ -64,6 +66,12 @@ def find_rows(places: Sequence[Path], systems: Mapping[str, Sequence[Path]]) -> 
         evaluations += [evaluation for folder in baselines for evaluation in evaluations_in(folder)]
         rows.append(Row(name, runs, evaluations))
     return rows
+
+
+def _position(folder: Path, places: Sequence[Path]) -> int:
+    """Which of the places holds the folder. Rows keep that order, as the others are tested against the first."""
+    holding = (index for index, place in enumerate(places) if folder.resolve().is_relative_to(place.resolve()))
+    return next(holding, len(places))
 
 
 def _baseline_rows(folder: Path) -> list[Row]:

@@ -12,8 +12,8 @@ from accelerate import Accelerator
 from transformers import AutoConfig
 
 from avdialog.config.load import load_settings
-from avdialog.config.scopes import Scope, diff
-from avdialog.config.settings import Settings
+from avdialog.config.scopes import Change, Scope, diff
+from avdialog.config.settings import ExtractorSettings, Settings
 from avdialog.dialog.answer import Answer, Listener, TextListener
 from avdialog.dialog.media import Media
 from avdialog.dialog.question import Question
@@ -125,11 +125,23 @@ def _shapes_the_prompt(setting: str) -> bool:
     return setting.removeprefix("dataset.") in what_is_read
 
 
+def _is_new_extractors_default(setting: str, change: Change) -> bool:
+    """An extractor that the user adds differs in all its settings, though the user gave only a few."""
+    if not setting.startswith("extract.") or change.before is not None:
+        return False
+    field = ExtractorSettings.model_fields.get(setting.rpartition(".")[2])
+    return field is not None and change.after == field.default
+
+
 def baseline_identity(choice: ModelChoice, weights: str, kind: str = "") -> Identity:
     """`kind`, such as `served`, keeps it apart from the same model run in the usual way."""
     name = Path(choice.name).name
     changes = diff(load_settings("pretrained"), choice.settings, Scope.ANSWERS)
-    asked_with = {setting: change.after for setting, change in changes.items() if _shapes_the_prompt(setting)}
+    asked_with = {
+        setting: change.after
+        for setting, change in changes.items()
+        if _shapes_the_prompt(setting) and not _is_new_extractors_default(setting, change)
+    }
     facts: dict[str, Any] = {
         "pretrained": choice.name,
         "frames": choice.settings.pretrained.frames,
