@@ -17,15 +17,13 @@ from tests.helpers import (
     QUICK,
     chat_backbone,
     last,
-    logged,
     pretrained_bart,
     random_example,
-    read,
     same_weights,
     spec_of,
     t5_backbone,
 )
-from tests.training.test_state import PLUGINS, SHORT, VAL, stop_at
+from tests.training.test_state import PLUGINS, SHORT, VAL, assert_continues_and_exports_exactly, stop_at
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -120,13 +118,7 @@ def test_such_a_run_resumes_continues_and_exports(cli, family, more):
     assert {tensor.dtype for tensor in last("whole").values()} == {torch.float32}
     assert frozen_types(Run("models/whole").load()) <= {torch.bfloat16, torch.uint8, torch.float32}
 
-    still = "optim.lr=0", "optim.backbone_lr=0", "train.max_steps=1", "callbacks.own=null"
-    cli("train", "--tag", "continued", "--continue-from", "models/whole", *still)
-    assert logged("continued")[-1]["val/gen_loss"] == logged("whole")[-1]["val/gen_loss"]
-    cli("export", "--run", "models/whole", "--out", "exported")
-    cli("evaluate", "--run", "models/whole", *VAL, "--out", "own")
-    cli("evaluate", "--run", "exported", *VAL, "--out", "theirs")
-    assert read("theirs/scores.json")["gen_loss"] == read("own/scores.json")["gen_loss"]
+    assert_continues_and_exports_exactly(cli)
 
 
 def test_a_run_answers_in_the_type_that_it_trained_in_or_in_another_on_the_same_weights(cli):

@@ -64,15 +64,8 @@ def draw_settings(seed):
     return [*SHORT, *backbone(kind), *drawn], rng.randint(1, 3)
 
 
-@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 28))])
-def test_any_run_resumes_continues_and_exports_exactly(cli, seed):
-    settings, step = draw_settings(seed)
-    cli("train", "--tag", "whole", *settings)
-    stop_at(step, "--tag", "resumed", *settings)
-    cli("train", "--tag", "resumed", *settings)
-    assert same_weights(last("resumed"), last("whole"))
-    assert logged("resumed") == logged("whole")
-
+def assert_continues_and_exports_exactly(cli):
+    """Of the finished run `whole`."""
     still = "optim.lr=0", "optim.backbone_lr=0", "train.max_steps=1", "callbacks.own=null"
     cli("train", "--tag", "continued", "--continue-from", "models/whole", *still)
     assert logged("continued")[-1]["val/gen_loss"] == logged("whole")[-1]["val/gen_loss"]
@@ -82,6 +75,18 @@ def test_any_run_resumes_continues_and_exports_exactly(cli, seed):
     cli("evaluate", "--run", "exported", *VAL, "--out", "theirs")
     assert read("theirs/answers.json") == read("own/answers.json")
     assert read("theirs/scores.json")["gen_loss"] == read("own/scores.json")["gen_loss"]
+
+
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 28))])
+def test_any_run_resumes_continues_and_exports_exactly(cli, seed):
+    settings, step = draw_settings(seed)
+    cli("train", "--tag", "whole", *settings)
+    stop_at(step, "--tag", "resumed", *settings)
+    cli("train", "--tag", "resumed", *settings)
+    assert same_weights(last("resumed"), last("whole"))
+    assert logged("resumed") == logged("whole")
+
+    assert_continues_and_exports_exactly(cli)
 
 
 @pytest.mark.parametrize(
