@@ -14,6 +14,7 @@ from avdialog.config.settings import DecodeSettings
 from avdialog.inference.decoding import Consensus, beam_search, log_likelihoods, sample
 from avdialog.inference.generator import Generator
 from avdialog.inference.readers.streams import questions_of
+from avdialog.runs.versions import NO_REWARD
 from tests.helpers import chat_backbone, random_example, spec_of, split_of, t5_backbone
 
 END, UNKNOWN, WORDS = 0, 1, (2, 3, 4)
@@ -49,7 +50,7 @@ def log_probability(seed, tokens):
 
 
 seeds = st.lists(st.integers(0, 10**6), min_size=1, max_size=3)
-rewards = st.sampled_from([-1.0, 0.0, 0.3, 2.0])
+rewards = st.sampled_from([-1.0, NO_REWARD, 0.3, 2.0])
 
 
 @given(seeds, rewards, st.integers(0, 2))

@@ -30,18 +30,36 @@ def asked(*overrides):
 
 
 def test_all_turns_with_a_question_are_asked_unless_references_are_for_the_last():
-    assert asked("dataset.test=test.json") == ["where ?"]
+    assert asked("dataset.test=test.json") == ["who ?", "where ?"]
+    assert asked("dataset.test=test.json", "dataset.test_turns=last") == ["where ?"]
     assert asked("dataset.test=test.json", "dataset.test_turns=all") == ["who ?", "where ?"]
     assert asked("dataset.test=test.json", "dataset.test_turns=all", "dataset.references=r.json") == ["where ?"]
     assert asked("dataset.test_turns=all") == asked()
+
+
+def test_only_last_turns_are_asked_of_a_file_that_was_made_for_that():
+    first, last = {"question": "who ?", "answer": "a man"}, {"question": "where ?", "answer": "outside"}
+
+    def asked_of(*dialogs):
+        write("own.json", {"dialogs": [{"image_id": "a", "dialog": turns} for turns in dialogs]})
+        return asked("dataset.test=own.json")
+
+    assert asked_of([first, last | {"answer": "__UNDISCLOSED__"}]) == ["where ?"]
+    assert asked_of([first], [first, last]) == ["who ?", "where ?"]  # each once
+    write("own_multiref.json", {})
+    assert asked_of([first, last]) == ["where ?"]
 
 
 def test_all_turns_of_a_chat_are_asked():
     texts = ["who ?", "a man", "where ?", "outside"]
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     chats = "dataset.reader=table", f"dataset.test={write('chats.json', [{'video': 'a', 'messages': messages}])}"
+    assert asked(*chats, "dataset.test_turns=last") == ["where ?"]
+    assert asked(*chats) == asked(*chats, "dataset.test_turns=all") == ["who ?", "where ?"]
+    write("chats.json", [{"video": "a", "messages": messages[:3], "answer": "outside"}])
     assert asked(*chats) == ["where ?"]
-    assert asked(*chats, "dataset.test_turns=all") == ["who ?", "where ?"]
+    write("chats.json", [{"video": "a", "messages": messages[:count]} for count in (2, 4)])
+    assert asked(*chats) == ["who ?", "where ?"]
 
 
 def test_a_run_trains_on_a_benchmark_and_is_tested_on_its_turns_and_on_dstc(cli):

@@ -180,7 +180,7 @@ def add_run(parser: ArgumentParser) -> None:
 
 
 def add_trust(parser: ArgumentParser) -> None:
-    parser.add_argument("--trust-code", action="store_true", help="let an exported run import the code that it names")
+    parser.add_argument("--trust-code", action="store_true", help="let a run import code that is not your own")
 
 
 def chosen_run(args: Namespace) -> "Run":

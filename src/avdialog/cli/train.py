@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from avdialog.cli.arguments import add_benchmark, add_preset, flag_overrides, preset_settings, user_path
+from avdialog.cli.arguments import add_benchmark, add_preset, add_trust, flag_overrides, preset_settings, user_path
 from avdialog.errors import UserError
 
 
@@ -44,6 +44,7 @@ def train_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--continue-from", type=user_path, metavar="RUN", help="go on from a run's last weights and settings"
     )
+    add_trust(parser)
     parser.add_argument("--wandb_mode", choices=["offline", "online", "disabled"], help="default: offline")
     parser.add_argument("--wandb_project", metavar="NAME", help="default: avdialog")
 
@@ -54,7 +55,8 @@ def train_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog train --model mixer --tag short train.max_steps=5
     """
-    from avdialog.config.load import with_benchmark
+    from avdialog.config.hocon import flatten
+    from avdialog.config.load import override_layer, with_benchmark
 
     flags = {"wandb_mode": "wandb.mode", "wandb_project": "wandb.project"}
     if args.continue_from:
@@ -66,6 +68,8 @@ def train_command(args: Namespace) -> None:
         from avdialog.training.setup import continued_settings
 
         run = Run(args.continue_from)
+        if args.trust_code:
+            run.trust_code()
         settings = with_benchmark(continued_settings(run), args.benchmark, flag_overrides(args, **flags))
         name = f"{run.name}-continued"
     else:
@@ -79,7 +83,8 @@ def train_command(args: Namespace) -> None:
     from avdialog.training.setup import default_tag
 
     tag = args.tag or default_tag(name, args.overrides, settings)
-    print(train(settings, tag).folder)
+    given = flatten(override_layer(args.overrides).values)
+    print(train(settings, tag, given).folder)
 
 
 def _require_training_split(args: Namespace) -> None:

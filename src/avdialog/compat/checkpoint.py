@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import BartConfig
 
 from avdialog.compat.turn_pickles import TOKENIZER
-from avdialog.config.aliases import MODEL_ALIASES
+from avdialog.config.aliases import MODEL_ALIASES, PUBLISHED_DEFAULTS
 from avdialog.config.hocon import Layer
 from avdialog.config.load import from_layers
 from avdialog.config.settings import Settings
@@ -78,7 +78,7 @@ def _settings(config: Any, path: Path) -> Settings:
     values["mixer"] = _mixer_settings(config)
     values["backbone"] = {"name": "facebook/bart-large" if config["d_model"] == 1024 else TOKENIZER}
     values["input"] = {"max_length": min(1024, config.get("max_position_embeddings", 1024))}
-    return from_layers([Layer(str(path), values)])
+    return from_layers([PUBLISHED_DEFAULTS, Layer(str(path), values)])
 
 
 def _mixer_settings(config: dict[str, Any]) -> dict[str, str]:

@@ -96,8 +96,22 @@ UNUSED = frozenset(
     sets_new_lr expand_rnd dp_type skip_eval print_output eval_first master_port""".split()  # noqa: SIM905
 )
 
+# What the published program does unless its settings say otherwise, where our defaults differ.
+PUBLISHED_DEFAULTS = Layer(
+    "the published program",
+    {
+        "input": {"alignment": "shortest", "history": 3, "max_length": 1024},
+        "decode": {"beams": 5, "max_length": 20, "length_reward": 0.3},
+    },
+)
+
 # The published program keeps a model file for each size, which also sets the mixer.
 _SIZES = {"base": {"every": 2, "mlp_layers": 2}, "large": {"every": 4, "mlp_layers": 1}}
+
+
+def is_published(preset: Layer) -> bool:
+    """Whether a preset was written for the published program, which alone has a use for these names."""
+    return not preset.values.keys().isdisjoint({"bart_size", *UNUSED})
 
 
 def expand_plugins(values: dict[str, Any]) -> dict[str, Any]:

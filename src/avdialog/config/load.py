@@ -7,7 +7,15 @@ from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 
-from avdialog.config.aliases import ALIASES, RENAMED, UNUSED, expand_plugins, translate
+from avdialog.config.aliases import (
+    ALIASES,
+    PUBLISHED_DEFAULTS,
+    RENAMED,
+    UNUSED,
+    expand_plugins,
+    is_published,
+    translate,
+)
 from avdialog.config.hocon import Layer, flatten, is_substituted, merge, parse_override, read_hocon
 from avdialog.config.settings import AVSD_STREAMS, Block, DatasetSettings, Settings
 from avdialog.errors import UserError, suggestion
@@ -114,7 +122,8 @@ def preset_layers(name: str, config_file: Path | None = None) -> list[Layer]:
         if name not in in_file:
             raise UserError(f"{config_file} has no block named {name}. It has: {', '.join(in_file) or 'none'}.")
         sources.insert(0, in_file)
-    return list(_follow_extends(name, sources))[::-1]
+    layers = list(_follow_extends(name, sources))[::-1]
+    return [PUBLISHED_DEFAULTS, *layers] if is_published(layers[0]) else layers
 
 
 def _follow_extends(name: str, sources: list[Presets]) -> Iterator[Layer]:

@@ -1,4 +1,4 @@
-"""Every setting, with what it affects and its help. The defaults are the published recipe."""
+"""Every setting, with what it affects and its help. The preset `mixer` spells out the published recipe."""
 
 import re
 from pathlib import Path
@@ -46,6 +46,7 @@ Schedule = Literal[
 ]
 
 DEFAULT_BATCH_SIZE = 16
+ANSWER_ROOM = 1024  # the tokens that a model may write, where no training answers tell how many it needs
 DEFAULT_INSTRUCTION = "These are frames of one video. Answer the questions about it in one short sentence."
 GENERATION_LOSS = "gen_loss"  # the cross-entropy of the answers
 SPAN_LOSS = "span_loss"
@@ -186,8 +187,9 @@ class DatasetSettings(Block):
     """Validation dialogs; unused with `holdout`. With neither, nothing is validated."""
     test: Annotated[UserPath | None, Scope.ANSWERS] = None
     """Test dialogs; if unset, the file of the edition that `dstc` picks."""
-    test_turns: Annotated[Literal["last", "all"], Scope.ANSWERS] = "last"
-    """Which turns of the dialogs or chats in `test` are asked: the last, or all. With `references`, always the last."""
+    test_turns: Annotated[Literal["last", "all"] | None, Scope.ANSWERS] = None
+    """Which turns of the dialogs or chats in `test` are asked. If unset, all, unless the file withholds a last answer
+    or has a file of references. With `references`, always the last."""
     dstc: Annotated[Literal[7, 8, 10], Scope.ANSWERS] = 7
     """The edition to test on."""
     dstc7: Annotated[UserPath, Scope.ANSWERS] = Path("data/raw/test_set4DSTC7-AVSD.json")
@@ -212,6 +214,8 @@ class DatasetSettings(Block):
     """The streams that this dataset has, if not all; the others are masked."""
     holdout: Annotated[float, Field(ge=0), Scope.MODEL] = 0
     """Validate on videos held out of the training file: a share if under 1, else a number. No seed changes them."""
+    allow_overlap: Annotated[bool, Scope.NOTHING] = False
+    """Train and score although splits have [videos in common](training.md#leaks). The signature counts those."""
     max_examples: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Train on the first so many turns only."""
     max_val_examples: Annotated[PositiveInt | None, Scope.MODEL] = None
@@ -236,10 +240,10 @@ class DatasetSettings(Block):
     """The share of training dialogs that may be unreadable; each of their turns is replaced by another, and logged."""
 
     @property
-    def tests_all_turns(self) -> bool:
+    def may_test_all_turns(self) -> bool:
         """Never for DSTC's files and the published program's pickles, whose references are for last turns."""
         has_references = self.references is not None or self.one_reference or self.reader == "turn_pickles"
-        return self.test_turns == "all" and self.test is not None and not has_references
+        return self.test_turns != "last" and self.test is not None and not has_references
 
     def has_stream(self, name: str) -> bool:
         return self.streams is None or name in self.streams
@@ -258,9 +262,9 @@ class InputSettings(Block):
 
     rows: Annotated[PositiveInt, Scope.DATA] = 36
     """The most rows that a stream keeps."""
-    alignment: Annotated[Literal["shortest", "per_stream"], Scope.DATA] = "shortest"
-    """Whether all of a video's streams keep as many rows as its shortest one."""
-    history: Annotated[NonNegativeInt | None, Scope.MODEL] = 3
+    alignment: Annotated[Literal["shortest", "per_stream"], Scope.DATA] = "per_stream"
+    """With `shortest`, all of a video's streams keep as many rows as its shortest one."""
+    history: Annotated[NonNegativeInt | None, Scope.MODEL] = None
     """Earlier rounds to read; null for all."""
     caption: Annotated[Literal["cap_sum", "cap", "sum", "none"], Scope.MODEL] = "cap_sum"
     """Which of caption and summary to read."""
@@ -270,8 +274,8 @@ class InputSettings(Block):
     """The chance of training on an example without a stream, drawn anew for each stream each time."""
     shuffle_options: Annotated[bool, Scope.LEARNING] = False
     """Train on lettered options in a new order each time. Not for options that name others by letter."""
-    max_length: Annotated[PositiveInt, Scope.MODEL] = 1024
-    """Longer inputs lose their oldest rounds, then the caption's tail."""
+    max_length: Annotated[PositiveInt | None, Scope.MODEL] = None
+    """Longer inputs lose their oldest rounds, then the caption's tail. If unset, all that the model's context holds."""
     state_tokens: Annotated[bool, Scope.MODEL] = True
     """Give each modality its state token. The mixer needs them."""
     history_token: Annotated[str | None, Scope.MODEL] = "<s4>"
@@ -474,8 +478,9 @@ class TrainSettings(Block):
     """Steps between checkpoints to resume from."""
     keep_epochs: Annotated[NonNegativeInt, Scope.LEARNING] = 0
     """Keep the weights of the last so many epochs, to average."""
-    select_by: Annotated[str, Scope.LEARNING] = GENERATION_LOSS
-    """What picks the best checkpoint: `gen_loss`, a score of the task such as `CIDEr`, or a name under `metrics`."""
+    select_by: Annotated[str | None, Scope.LEARNING] = None
+    """What picks the best checkpoint: `gen_loss`, a score of the task such as `CIDEr`, or a name under `metrics`. If
+    unset, supervised training goes by `gen_loss`, and any other objective keeps its last checkpoint."""
     validate_every: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Validate every so many steps too, and not only after each epoch."""
     patience: Annotated[PositiveInt | None, Scope.LEARNING] = None
@@ -499,9 +504,16 @@ class TrainSettings(Block):
         return self.batch_size if isinstance(self.batch_size, int) else DEFAULT_BATCH_SIZE
 
     @property
-    def selects_by_loss(self) -> bool:
-        """Whether the best checkpoint has the lowest loss. Otherwise it has the highest score, which takes decoding."""
-        return self.select_by == GENERATION_LOSS
+    def criterion(self) -> str | None:
+        """What picks the best checkpoint, if anything does. Other objectives raise `gen_loss` as they succeed."""
+        if self.select_by is None and self.objective == "supervised":
+            return GENERATION_LOSS
+        return self.select_by
+
+    @property
+    def selects_by_score(self) -> bool:
+        """Whether the best checkpoint has the highest score, which takes decoding, and not the lowest loss."""
+        return self.criterion not in (None, GENERATION_LOSS)
 
 
 class GrpoSettings(Block):
@@ -542,14 +554,15 @@ class DecodeSettings(Block):
     """Questions answered together."""
     precision: Annotated[Literal["float32", "bfloat16"], Scope.MODEL] = "float32"
     """bfloat16 is faster where the hardware has it, and changes some answers."""
-    beams: Annotated[PositiveInt, Scope.MODEL] = 5
-    """Live hypotheses in beam search."""
-    max_length: Annotated[int, Field(ge=2, le=512), Scope.MODEL] = 20
-    """The most tokens in an answer, with its end token."""
+    beams: Annotated[PositiveInt, Scope.MODEL] = 1
+    """Live hypotheses in beam search. One is greedy decoding."""
+    max_length: Annotated[Annotated[int, Field(ge=2, le=65536)] | None, Scope.MODEL] = None
+    """The most tokens in an answer, with its end token. If unset, [room to spare](model.md#decoding)."""
     min_length: Annotated[NonNegativeInt, Scope.MODEL] = 1
     """The fewest tokens in an answer, without it."""
-    length_reward: Annotated[float, Scope.MODEL] = 0.3
-    """Added to a hypothesis's log-probability for each token."""
+    length_reward: Annotated[float, Scope.MODEL] = 0
+    """With 0, beam search is that of `transformers`. Any other value asks for the published program's search, which
+    adds it to a hypothesis's log-probability for each token."""
     samples: Annotated[int, Field(ge=1, le=4096), Scope.MODEL] = 64
     """Samples that consensus draws."""
     temperature: Annotated[PositiveFloat, Scope.MODEL] = 1
@@ -562,13 +575,17 @@ class DecodeSettings(Block):
     """An answer's time span covers where its attention is above this many times the mean."""
 
     @property
+    def most_tokens(self) -> int:
+        return self.max_length or ANSWER_ROOM
+
+    @property
     def needs_training_answers(self) -> bool:
         """As the closed set to choose from, or for the n-gram weights of consensus by CIDEr."""
         return self.method == "choose" or (self.method == "consensus" and self.metric == "CIDEr")
 
     @model_validator(mode="after")
     def _lengths_leave_room(self) -> Self:
-        if self.min_length >= self.max_length:
+        if self.min_length >= self.most_tokens:
             raise ValueError("min_length must be less than max_length")
         return self
 
@@ -576,17 +593,22 @@ class DecodeSettings(Block):
 class PretrainedSettings(Block):
     """What a video-language model is given."""
 
-    frames: Annotated[PositiveInt, Scope.ANSWERS] = 4
-    """For `--pretrained`: frames, spread evenly over the video."""
+    frames: Annotated[NonNegativeInt, Scope.ANSWERS] = 4
+    """For `--pretrained`: frames, spread evenly over the video. With 0 the model is blind."""
     sound: Annotated[Hearing, Scope.ANSWERS] = "audio"
     """For `--pretrained`: the sound itself, its transcript, or nothing. A local model that cannot hear gets the
     transcript in place of the sound."""
     instruction: Annotated[str, Scope.MODEL] = DEFAULT_INSTRUCTION
     """What it is told after the frames, both untrained and as a backbone."""
+    ask_for_form: Annotated[bool, Scope.MODEL] = True
+    """Where a benchmark wants yes or no, or a few words, say so after the question; in training too."""
     frame_size: Annotated[PositiveInt, Scope.ANSWERS] = 768
     """With `--url`: frames with a longer side are scaled down to this."""
     request: Annotated[dict[str, Any], Scope.ANSWERS] = {}
     """With `--url`: more fields for each request, such as `reasoning_effort`; null leaves one of ours out."""
+    key_variable: Annotated[Name | None, Scope.NOTHING] = None
+    """With `--url`: the environment variable that holds the server's key. If unset, `OPENAI_API_KEY` goes to OpenAI,
+    to `OPENAI_BASE_URL` and to this machine, and no key to any other server."""
     requests: Annotated[int, Field(ge=1, le=256), Scope.NOTHING] = 8
     """With `--url`: how many run side by side."""
     timeout: Annotated[Seconds, Scope.NOTHING] = 120

@@ -23,6 +23,7 @@ from avdialog.errors import UserError
 from avdialog.files.videos import video_key
 from avdialog.scoring.spans import read_durations
 from avdialog.tasks.base import Task
+from avdialog.tasks.reply_forms import reply_forms
 from avdialog.tasks.splits import asked_turns
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,8 @@ class DialogDataset:
         self.turns = self._select(list(asked_turns(store.dialogs, task, excluded)))
         if not self.turns:
             raise UserError(f"{self.source} has no turn to use for the {self.split} split.")
+        if layout.settings.video_stream and layout.settings.pretrained.ask_for_form:
+            task.forms = reply_forms(task, self.dialogs())
         self.items = self._group_turns()
         self.lengths, self.cut_count = self._measure()
 
@@ -197,11 +200,14 @@ class DialogDataset:
         its_dialog, its_turns = item
         if dialog != its_dialog or turn <= its_turns[-1]:
             return False
-        # A question with options is introduced otherwise than one without, so the two cannot share a pass.
-        whole = self.store.dialogs[dialog]
-        if bool(self.task.options(whole.until(turn))) != bool(self.task.options(whole.until(its_turns[-1]))):
+        if self._introduction(dialog, turn) != self._introduction(dialog, its_turns[-1]):
             return False
-        return self._fits(dialog, turn, self.layout.input.max_length)
+        return self._fits(dialog, turn, self.layout.max_length)
+
+    def _introduction(self, dialog: int, turn: int) -> tuple[bool, bool]:
+        """Whether a question has options, and a form of reply. Either changes how a prompt begins."""
+        asked = self.store.dialogs[dialog].until(turn)
+        return bool(self.task.options(asked)), asked.turns[-1].question in self.task.forms
 
     def _measure(self) -> tuple[np.ndarray, int]:
         """Each example's length, and how many are cut. Laying them all out now stops early if one cannot be."""
@@ -217,7 +223,8 @@ class DialogDataset:
                     f"{self.source} has an answer of {labels} tokens; the model can write {self.layout.positions}."
                 )
         if cut_count:
-            log.info("%s: %d of %d turns are cut to input.max_length.", self.source, cut_count, len(self.turns))
+            message = "%s: %d of %d turns are cut to input.max_length, %d positions."
+            log.info(message, self.source, cut_count, len(self.turns), self.layout.max_length)
         return lengths, cut_count
 
 

@@ -39,6 +39,8 @@ from avdialog.tasks.base import names_a_video
 
 log = logging.getLogger(__name__)
 
+FEW_VIDEOS = 3  # so few may all be silent by chance
+
 
 class _Entry(NamedTuple):
     """One video's features in a folder or an HDF5 file."""
@@ -152,7 +154,6 @@ class Features:
             if dataset.has_stream(name):
                 self.files[name] = StreamFiles(name, stream, dataset.features, for_test)
         check_no_shared_features([self])
-        self._warn_of_videos_without_features()
 
     def signature(self, dialog: Dialog) -> list[tuple[str, int, int] | None]:
         """The names, sizes and times of a video's files: if these are the same, a store is up to date."""
@@ -194,14 +195,24 @@ class Features:
     def video_files_on_disk(self, videos: Iterable[str]) -> dict[str, Path]:
         """The files that the videos' features were extracted from, where those are recorded and still there."""
         found = {}
+        for video, path, record in self._records(videos):
+            file = recorded_video(path, record)
+            if file and is_on_disk(file):
+                found[video] = file
+        return found
+
+    def fingerprints(self, videos: Iterable[str]) -> dict[str, str]:
+        """The fingerprints of the files that the videos' features were extracted from, where those are recorded."""
+        return {video: record.source for video, _, record in self._records(videos)}
+
+    def _records(self, videos: Iterable[str]) -> Iterator[tuple[str, Path, Record]]:
+        """Each video that `extract` has read, with one of its files of features and the record in that."""
         for video in videos:
             locations = (files.find(video) for files in self.files.values())
             location = next(filter(None, locations), None)
             record = read_record(location.path) if location else None
-            file = recorded_video(location.path, record) if location and record else None
-            if file and is_on_disk(file):
-                found[video] = file
-        return found
+            if location and record:
+                yield video, location.path, record
 
     def _read_stream(
         self, name: str, video: str, carried: Mapping[str, np.ndarray] | None, any_width: bool
@@ -226,20 +237,34 @@ class Features:
             raise UserError(f"{place} is damaged: it has {len(rows)} rows and {len(record.times)} times.")
         return Stream(rows, record), location
 
-    def _warn_of_videos_without_features(self) -> None:
-        """Where every stream is optional, a video that has no file at all would otherwise pass unnoticed."""
-        stream_files = self.files.values()
-        if not stream_files or not all(files.stream.optional and files.places for files in stream_files):
-            return
-        without = []
-        for video in self.video_files:
-            if not any(files.has(video) for files in stream_files):
-                without.append(video)
-        if without:
-            log.warning(
-                "%d of %d videos have no features in %s, so the model reads only their text: %s.",
-                *(len(without), len(self.video_files), self.root, some_of(without)),
-            )
+    def check_extracted(self, videos: Collection[str], extracted: Collection[str]) -> None:
+        """Refuse to take features that are not there for a video's silence. A required stream is checked in reading.
+
+        For a video with nothing in it, `extract` writes an empty file of the `extracted` streams. Other programs may
+        write none, but then not for all videos, nor for all streams of one.
+        """
+        optional = {name: files for name, files in self.files.items() if files.stream.optional and files.places}
+        for name, files in optional.items():
+            missing = [video for video in videos if not files.has(video)]
+            if missing and name in extracted:
+                raise UserError(
+                    f"{name} was never extracted from {len(missing)} of {len(videos)} videos ({some_of(missing)}). "
+                    "`avdialog extract VIDEOS` does that, given the same --model or --run. If another program makes "
+                    f"the stream, and no file for a video that lacks it, set extract.{name}=null."
+                )
+            if len(missing) == len(videos) > FEW_VIDEOS:
+                raise UserError(
+                    f"None of the {len(videos)} videos has a file of {name} in {some_of(files.places)}. "
+                    f"streams.{name}.path and .test_path name other folders. To go without the stream, name the "
+                    "others in dataset.streams."
+                )
+        if optional and len(optional) == len(self.files):
+            without = [video for video in videos if not any(files.has(video) for files in optional.values())]
+            if without:
+                raise UserError(
+                    f"{len(without)} of {len(videos)} videos have no features at all in {self.root}: "
+                    f"{some_of(without)}. For a video that has none, write an empty file."
+                )
 
     def describe(self, problems: "Problems", video_count: int, extractors: Collection[str] = ()) -> str:
         """The problems in words, with what to do about them."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from avdialog.config.settings import Settings
+from avdialog.config.settings import ANSWER_ROOM, DecodeSettings, Settings
 from avdialog.data.batch import Batch, Example, collate
 from avdialog.data.connector_rows import BUILT_IN, PositionCounts
 from avdialog.data.vocabulary import PLACEHOLDER, TokenDialog, Vocabulary
@@ -35,7 +35,8 @@ class Layout(ABC):
         self.input = settings.input
         self.vocabulary = vocabulary
         self.positions = _most_positions(config)
-        self.max_caption_tokens = NO_LIMIT
+        self.max_length = self.input.max_length or self.room_for_prompt()
+        self.answer_room = ANSWER_ROOM  # training fits it to its answers, and the run records that
         # Kernels are built for each new shape, and compiled graphs at far greater cost, so training keeps to a few.
         self.padded_to = 64 if settings.train.compile else 8
         self.pad_id = vocabulary.tokenizer.pad_token_id or 0
@@ -94,7 +95,7 @@ class Layout(ABC):
         return TokenDialog(
             questions=utterances[::2],
             answers=[*utterances[1::2], answer_ids],
-            caption=self.caption_ids(conversation[0].texts("caption"))[: self.max_caption_tokens],
+            caption=self.caption_ids(conversation[0].texts("caption")),
             summary=[],
             seconds=question.media.seconds(),
             instruction="".join(conversation[0].texts("instruction")),
@@ -127,6 +128,17 @@ class Layout(ABC):
         """The labels of an answer, which no prompt changes."""
         return [*self.vocabulary.encode(answer), self.end_id]
 
+    def room_for_prompt(self) -> int:
+        """The most positions that the model can read."""
+        return self.positions
+
+    def with_room(self, decode: DecodeSettings) -> DecodeSettings:
+        """The settings with a `max_length` that is a number, and no more than the model can write."""
+        max_length = min(decode.max_length or self.answer_room, self.positions)
+        if decode.min_length >= max_length:
+            raise UserError(f"decode.min_length is {decode.min_length}, and there is room for {max_length} tokens.")
+        return decode.model_copy(update={"max_length": max_length})
+
     def room_for_answer(self, prompt: Example) -> int:
         """The most tokens that the model can write after a prompt."""
         return self.positions
@@ -153,8 +165,8 @@ class Layout(ABC):
         return stand_ins
 
     def _fit(self, dialog: TokenDialog, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]) -> Example:
-        """Drop the oldest rounds, then the caption's tail, until the prompt is within `input.max_length`."""
-        limit = self.input.max_length
+        """Drop the oldest rounds, then the caption's tail, until the prompt is within `max_length`."""
+        limit = self.max_length
         history = turns[0]
         tried: dict[int, tuple[Example, int]] = {}
 
@@ -170,9 +182,8 @@ class Layout(ABC):
 
         while length > limit:
             if not caption:
-                raise UserError(
-                    f"the question and the streams alone take {length} positions, and input.max_length is {limit}"
-                )
+                room = "input.max_length is" if self.input.max_length else "the model reads"
+                raise UserError(f"the question and the streams alone take {length} positions, and {room} {limit}")
             caption = caption[: limit - length]
             example, length = self.arrange(dialog, history, turns, streams, caption)
         return replace(example, cut=True)
@@ -182,6 +193,11 @@ class Layout(ABC):
         self, dialog: TokenDialog, first: int, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]
     ) -> tuple[Example, int]:
         """The example whose history starts at round `first`, and the length of its (last) prompt."""
+
+
+def share_of_prompt(context: int) -> int:
+    """How much of a context a prompt may fill, where the answer must fit in there too."""
+    return context - min(256, context // 4)
 
 
 def _most_positions(config: Any) -> int:

@@ -42,6 +42,13 @@ class Source:
         self.videos = {dialog.video: dialog for dialog in self.dialogs}
         self.features = Features(settings.streams, self.dataset, for_test=self.split == "test", video_files=video_files)
 
+    def check_extracted(self) -> None:
+        """Refuse videos whose optional streams are absent for another reason than that they have none."""
+        videos = [video for video, dialog in self.videos.items() if not dialog.features]
+        readable = [video for video in videos if video not in self.task.corrupt_videos]
+        if not (self.task.file_split == "train" and self.dataset.max_unreadable):
+            self.features.check_extracted(readable, self.settings.extract)
+
     def read_videos(self) -> Iterator[tuple[str, VideoRows]]:
         """Each readable video's aligned rows. At the end, raise for all the others at once."""
         problems = Problems()
@@ -110,8 +117,8 @@ class Source:
             for setting, column in dataset["columns"].items()
             if column is not None or setting in FIRST_COLUMNS
         }
-        if self.split == "test" and self.dataset.tests_all_turns:
-            dataset["test_turns"] = "all"
+        if self.split == "test" and self.dataset.may_test_all_turns:
+            dataset["test_turns"] = self.dataset.test_turns
         return {
             "source": str(self.path),
             "split": self.task.file_split,
@@ -174,4 +181,5 @@ def preprocess(settings: Settings, split: Split | None = None) -> Iterator[tuple
     check_no_shared_features(source.features for source in sources)
     vocabulary = Vocabulary.load(settings)
     for source in sources:
+        source.check_extracted()
         yield source, source.store(vocabulary)

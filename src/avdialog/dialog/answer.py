@@ -15,6 +15,7 @@ class Answer(_TextAndSpan):
     """A model's answer. As a tuple it is `(text, span)`, which programs unpack; its other fields go by name."""
 
     truncated: bool = False  # whether it was cut off at `decode.max_length`
+    input_cut: bool = False  # whether the model had no room for some of the history or the caption
 
     # In multiple choice, `text` is the chosen option's, and empty if none was chosen.
     option: int | None = None  # its number, counted from 0

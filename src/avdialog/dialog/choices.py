@@ -56,6 +56,7 @@ def answer_from(question: Question, replies: Sequence[Answer]) -> Answer:
     return parse_replies([reply.text for reply in replies], question.options).changed(
         span=replies[0].span,
         truncated=any(reply.truncated for reply in replies),
+        input_cut=any(reply.input_cut for reply in replies),
         tokens=dict(tokens) or None,
         refused=any(reply.refused for reply in replies),
         failure=max(reply.failure for reply in replies),

@@ -42,7 +42,10 @@ def messages(question: Question, settings: Settings) -> list[Message]:
         asked, answered = _earlier_round(question, index)
         conversation.append(Message("user", [Part("text", asked)]))
         conversation.append(Message("assistant", [Part("text", answered)]))
-    asked = with_options(question.text, question.options) if question.is_lettered else question.text
+    if question.is_lettered:
+        asked = with_options(question.text, question.options)
+    else:
+        asked = _with_form(question, question.text)
     conversation.append(Message("user", [Part("text", asked)]))
     conversation[0] = Message("user", _introduction(question, settings) + conversation[0].parts)
     return conversation
@@ -53,11 +56,15 @@ def right_reply(question: Question, answer: str) -> str:
     return letter_of(answer, question.options) if question.is_lettered else answer
 
 
+def _with_form(question: Question, text: str) -> str:
+    return f"{text}\n{question.forms[text]}" if text in question.forms else text
+
+
 def _earlier_round(question: Question, index: int) -> tuple[str, str]:
     turn = question.dialog.turns[index]
     options = question.earlier_options[index] if question.earlier_options else ()
     if not options:
-        return turn.question, turn.answer or ""
+        return _with_form(question, turn.question), turn.answer or ""
     return with_options(turn.question, options), letter_of(turn.answer, options) if turn.answer else ""
 
 
@@ -66,7 +73,7 @@ def _introduction(question: Question, settings: Settings) -> list[Part]:
     parts = [Part("video")]
     is_video_language_model = question.media.is_file or settings.video_stream
     instruction = settings.pretrained.instruction
-    if question.is_lettered and instruction == DEFAULT_INSTRUCTION:  # it asks for a sentence
+    if question.has_form and instruction == DEFAULT_INSTRUCTION:  # it asks for a sentence
         instruction = ""
     if is_video_language_model and instruction:
         parts.append(Part("instruction", instruction))

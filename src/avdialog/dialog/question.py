@@ -1,7 +1,7 @@
 """A question, with all that a model may read to answer it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from avdialog.config.settings import Choices
@@ -20,6 +20,7 @@ class Question:
     options: Options = ()  # the answers to choose among, if it is multiple choice
     choices: Choices = "likelihood"  # how one of them is chosen
     earlier_options: tuple[Options, ...] = ()  # those of each earlier turn, if options are read
+    forms: Mapping[str, str] = field(default_factory=dict)  # what to say after a turn's question, by its text
     wants_span: bool = False  # whether the answer should say which seconds it rests on
 
     @property
@@ -30,6 +31,11 @@ class Question:
     def is_lettered(self) -> bool:
         """Whether the model reads the options, and replies with a letter."""
         return bool(self.options) and self.choices != "likelihood"
+
+    @property
+    def has_form(self) -> bool:
+        """Whether the model is told what to reply with: a letter, yes or no, or a few words."""
+        return self.is_lettered or self.text in self.forms
 
 
 def make_question(dialog: Dialog, media: Media, **fields: Any) -> Question:

@@ -144,7 +144,7 @@ class Job:
         """Answer, score and write. Every process answers, and only the first gets a result."""
         accelerator = start_accelerator(self.settings.cpu)
         self.answerer.load()
-        # What loading has found counts too: answers from a server that dropped the sound are not for one that hears.
+        # What loading has found counts too, such as whether a server confirms that it got the media.
         partial = out / f"{PARTIAL}{fingerprint([self.id, self.answerer.caveats_of_answers([])])}"
         answers = answer_all(self.answerer.answer, self.asked.questions, accelerator, partial / FULL_INPUT)
         self._check_answered(answers)
@@ -195,7 +195,7 @@ class Job:
             scored = self.scorer.score(answers, meteor)
             for metric in self.metrics:
                 scored.add(metric)
-            caveats = scored.caveats + self.caveats + self.answerer.caveats_of_answers(answers)
+            caveats = scored.caveats + self.caveats + _cut_caveats(answers) + self.answerer.caveats_of_answers(answers)
             scored.caveats = list(dict.fromkeys(caveats))
             keep_earlier_metrics(earlier, scored)
             summary = scored.summary() | self._facts(answers, scored.caveats) | tokens
@@ -281,10 +281,19 @@ class Job:
     def _warn_of_cut_answers(self, answers: list[Answer]) -> None:
         cut = sum(answer.truncated for answer in answers)
         if cut:
-            message = "%d of %d answers were cut off at decode.max_length = %d tokens. Raise it to let them end."
+            message = "%d of %d answers were cut off at decode.max_length. Raise it to let them end."
             if self.identity.run and self.settings.decode.length_reward > 0:
                 message += " If it is high already, the search is following repeats: lower decode.length_reward."
-            log.warning(message, cut, len(answers), self.settings.decode.max_length)
+            log.warning(message, cut, len(answers))
+
+
+def _cut_caveats(answers: list[Answer]) -> list[str]:
+    """What the signature says of inputs and answers that had no room."""
+    counts = {
+        "inputs-cut": sum(answer.input_cut for answer in answers),
+        "answers-cut": sum(answer.truncated for answer in answers),
+    }
+    return [f"{name}:{count}" for name, count in counts.items() if count]
 
 
 def _all_of(answers: list[Answer], tests: dict[str, BlindAnswers]) -> list[Answer]:

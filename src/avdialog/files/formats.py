@@ -10,7 +10,7 @@ from typing import Any
 from avdialog.errors import UserError
 from avdialog.files.text import read_json
 
-VERSIONS = {"store": 1, "run": 3, "checkpoint": 1, "scores": 1, "features": 1, "details": 1, "sheets": 1}
+VERSIONS = {"store": 1, "run": 4, "checkpoint": 1, "scores": 1, "features": 1, "details": 1, "sheets": 1}
 
 
 class NewerFormatError(UserError):

@@ -2,8 +2,8 @@
 
 import base64
 import io
-import os
 import wave
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any
@@ -14,13 +14,15 @@ import numpy as np
 from avdialog.config.settings import PretrainedSettings
 from avdialog.dialog.answer import Answer, Listener
 from avdialog.errors import UserError, import_extra
+from avdialog.inference.server_keys import key_for, may_get_openai_key, openai_headers
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 SAMPLE_RATE = 16000  # what the models that hear are trained on
-KEY_VARIABLE = "OPENAI_API_KEY"
 JPEG_QUALITY = 95
+# The tokens that a reply may take. One that is cut off is asked for again with the next, as some models reason first.
+ROOMS = (512, 4096, 32768)
 MOST_FAILURES_IN_A_ROW = 30  # then the server itself is at fault
 
 Json = dict[str, Any]
@@ -33,28 +35,52 @@ class ChatClient:
         if not url.startswith(("http://", "https://")) or not urlsplit(url).hostname:
             raise UserError("The URL must begin with http:// or https://, as http://localhost:8000/v1 does.")
         self._openai = import_extra("openai", "served", "A served model")
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key_variable, self._key = key_for(url, settings.key_variable)
         self._client = self._openai.OpenAI(
             base_url=url,
             api_key=self._key or "none",  # the library wants one, though most local servers do not
             timeout=settings.timeout,
             max_retries=settings.retries,
         )
+        self._withheld = {} if may_get_openai_key(url) else dict.fromkeys(openai_headers(), self._openai.omit)
+        if self._withheld:  # the library would prefer one from the environment
+            self._withheld["Authorization"] = f"Bearer {self._client.api_key}"
         self.model = model
         self.settings = settings
 
-    def ask(self, messages: Sequence[Json], max_tokens: int) -> Answer:
-        """The model's reply, at temperature 0. If none can be had, the answer's `failure` says why."""
+    def ask(self, messages: Sequence[Json], max_tokens: int | None) -> Answer:
+        """The model's reply, with all the room that it needs unless `max_tokens` is given.
+
+        If none can be had, the answer's `failure` says why.
+        """
+        rooms = [max_tokens] if max_tokens else ROOMS
+        answer = self._ask_once(messages, rooms[0])
+        for room in rooms[1:]:
+            if not answer.truncated:
+                break
+            longer = self._ask_once(messages, room)
+            if longer.rejected:  # the model's context has no more
+                break
+            answer = longer.changed(tokens=dict(Counter(answer.tokens) + Counter(longer.tokens)) or None)
+        return answer
+
+    def _ask_once(self, messages: Sequence[Json], max_tokens: int) -> Answer:
+        """One request, at temperature 0."""
         fields = {"temperature": 0, "max_completion_tokens": max_tokens} | self.settings.request
         body = {name: value for name, value in fields.items() if value is not None}
         try:
-            completion = self._client.chat.completions.create(model=self.model, messages=messages, extra_body=body)
+            completion = self._client.chat.completions.create(
+                model=self.model, messages=messages, extra_body=body, extra_headers=self._withheld
+            )
         except self._openai.APITimeoutError:
             return self._failed(f"no reply came within pretrained.timeout = {self.settings.timeout:g} seconds")
         except self._openai.APIConnectionError as error:
             return self._failed(f"the server cannot be reached ({error.__cause__})")
         except self._openai.APIStatusError as error:
-            failed = self._failed(f"error {error.status_code}, {error.body}")
+            cause = f"error {error.status_code}, {error.body}"
+            if error.status_code in (401, 403) and not self._key:
+                cause = f"no key was sent; name its variable with pretrained.key_variable ({cause})"
+            failed = self._failed(cause)
             return failed.changed(rejected=error.status_code in (400, 413, 422))
         except (self._openai.OpenAIError, ValueError) as error:  # the latter for a reply that is no JSON
             return self._failed(str(error))
@@ -64,7 +90,7 @@ class ChatClient:
         return _as_answer(choices[0], completion.usage)
 
     def ask_all(
-        self, conversations: Iterable[Sequence[Json]], max_tokens: int, listener: Listener | None
+        self, conversations: Iterable[Sequence[Json]], max_tokens: int | None, listener: Listener | None
     ) -> list[Answer]:
         """Ask side by side. The conversations are made only as they are needed, as all may not fit in memory."""
         requests = _Requests(listener)
@@ -81,7 +107,7 @@ class ChatClient:
 
     def _failed(self, cause: str) -> Answer:
         if self._key:  # a server may quote it
-            cause = cause.replace(self._key, f"${KEY_VARIABLE}")
+            cause = cause.replace(self._key, f"${self._key_variable}")
         return Answer("", failure=" ".join(cause.split())[:400].rstrip("."))
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from avdialog.config.settings import DecodeSettings
+from avdialog.inference.generation_rules import GenerationRules
 from avdialog.models.decoder import Decoder
 from avdialog.scoring.metrics import NGramWeights, Sentence, agreement
 from avdialog.scoring.tokenizer import tokenize
@@ -23,7 +24,10 @@ class Hypothesis(NamedTuple):
     """An answer that beam search found."""
 
     ids: list[int]  # without the end token
-    truncated: bool  # whether a longer one was still ahead of it at `decode.max_length`
+    truncated: bool  # whether it, or a longer one that was ahead of it, reached `decode.max_length`
+
+
+Watcher = Callable[[list[int]], None]  # is shown the first example's leading hypothesis after each step
 
 
 def beam_search(
@@ -31,14 +35,87 @@ def beam_search(
     settings: DecodeSettings,
     end_id: int,
     banned: Sequence[int],
-    watch: Callable[[list[int]], None] | None = None,
+    watch: Watcher | None = None,
+    rules: GenerationRules | None = None,
 ) -> list[Hypothesis]:
-    """Each example's best finished hypothesis, by beam search with an additive length reward.
+    """Each example's best hypothesis. `banned` is for the published search, and `rules` for that of `transformers`."""
+    if settings.length_reward:
+        return _search_with_reward(decoder, settings, end_id, banned, watch)
+    return _search_by_mean(decoder, settings, end_id, rules, watch)
+
+
+def _search_by_mean(
+    decoder: Decoder, settings: DecodeSettings, end_id: int, rules: GenerationRules | None, watch: Watcher | None
+) -> list[Hypothesis]:
+    """Beam search as `transformers` does it, which with one beam is greedy.
+
+    A hypothesis ends only if its end token is among the B best extensions, and then scores its mean log-probability.
+    An example is done once B have ended that all score above the best live one.
+    """
+    examples = len(decoder.log_probs)
+    device = decoder.log_probs.device
+    beams = settings.beams
+    end_ids = sorted({end_id, *rules.end_ids}) if rules else [end_id]
+    end_bias = _banning_bias(decoder.log_probs, end_ids)
+
+    # Of the examples that are still in the decoder.
+    active = torch.arange(examples, device=device)  # [E], each one's index in the batch
+    is_open = torch.ones(examples, dtype=torch.bool, device=device)  # [E], whether it is not done yet
+    scores = torch.zeros(examples, 1, dtype=torch.float64, device=device)  # [E, B], of the live hypotheses
+    tokens = torch.full((examples, 1, settings.most_tokens), NO_TOKEN, device=device)  # [E, B, max_length]
+    ended_scores = torch.full((examples, beams), -torch.inf, dtype=torch.float64, device=device)  # the best first
+    # The best ended hypothesis so far, of every example.
+    best = tokens[:, 0].clone()
+
+    for length in range(1, settings.most_tokens + 1):
+        log_probs = rules.log_probs(decoder, active, tokens[..., : length - 1]) if rules else decoder.log_probs
+        if length <= settings.min_length:
+            log_probs = log_probs + end_bias
+        # So many candidates that B are left, even if every hypothesis offers every end token.
+        scores, parents, words = _best_extensions(scores, log_probs, beams * (1 + len(end_ids)))
+        is_end = end_bias[words].isinf()
+        tokens = tokens.take_along_dim(parents[..., None], 1)
+        tokens[..., length - 1] = words.masked_fill(is_end, NO_TOKEN)
+
+        ends_here = (is_end | (length == settings.most_tokens)) & is_open[:, None]
+        means = torch.where(ends_here, scores / length, -torch.inf)[:, :beams]
+        best_mean, which = means.max(1)
+        ended = tokens.take_along_dim(which[:, None, None], 1)[:, 0]
+        best[active] = torch.where((best_mean > ended_scores[:, 0])[:, None], ended, best[active])
+        ended_scores = torch.cat([ended_scores, means], 1).topk(beams).values
+
+        scores, live = scores.masked_fill(is_end, -torch.inf).topk(min(beams, scores.shape[1]))
+        tokens = tokens.take_along_dim(live[..., None], 1)
+        parents = parents.gather(1, live)
+        words = words.gather(1, live)
+        is_open = is_open & (scores[:, 0] / length > ended_scores[:, -1])
+        if watch:
+            is_ahead = scores[0, 0] / length > ended_scores[0, 0]
+            watch(*_without_padding([(tokens[0, 0] if is_ahead else best[0]).tolist()]))
+
+        remaining = int(is_open.sum())  # the one value that a step reads from the device
+        if not remaining or length == settings.most_tokens:
+            break
+        kept = _drop_finished(decoder, is_open, remaining)
+        if kept is not None:
+            active = active[kept]
+            is_open = is_open[kept]
+            scores = scores[kept]
+            tokens = tokens[kept]
+            ended_scores = ended_scores[kept]
+            parents = parents[kept]
+            words = words[kept]
+        decoder.extend(parents, words)
+    return [Hypothesis(ids, len(ids) == settings.most_tokens) for ids in _without_padding(best.tolist())]
+
+
+def _search_with_reward(
+    decoder: Decoder, settings: DecodeSettings, end_id: int, banned: Sequence[int], watch: Watcher | None
+) -> list[Hypothesis]:
+    """Beam search as the published program does it, with an additive length reward.
 
     At step t, every live hypothesis, which has t tokens, also yields a finished one that scores
     log p(hypothesis) + log p(end) + reward · (t + 1). The live set then becomes the best extensions by log-probability.
-
-    `watch` is shown the first example's leading hypothesis after each step, live or finished.
     """
     examples = len(decoder.log_probs)
     device = decoder.log_probs.device
@@ -48,13 +125,13 @@ def beam_search(
     # The live hypotheses, of the examples that are still being decoded.
     active = torch.arange(examples, device=device)  # [E], each one's index in the batch
     scores = torch.zeros(examples, 1, dtype=torch.float64, device=device)  # [E, B]
-    tokens = torch.full((examples, 1, settings.max_length), NO_TOKEN, device=device)  # [E, B, max_length]
+    tokens = torch.full((examples, 1, settings.most_tokens), NO_TOKEN, device=device)  # [E, B, max_length]
     # The best finished hypothesis so far, of every example.
     best = tokens[:, 0].clone()
     best_scores = torch.full_like(scores[:, 0], -torch.inf)
     truncated = torch.zeros(examples, dtype=torch.bool, device=device)
 
-    for length in range(settings.max_length):
+    for length in range(settings.most_tokens):
         if length >= settings.min_length:
             scores_if_ended = scores + decoder.log_probs[..., end_id] + reward * (length + 1)
             finished_scores, which = scores_if_ended.max(1)
@@ -62,7 +139,7 @@ def beam_search(
             better = finished_scores > best_scores[active]
             best_scores[active] = torch.where(better, finished_scores, best_scores[active])
             best[active] = torch.where(better[:, None], finished, best[active])
-        if length + 1 == settings.max_length:
+        if length + 1 == settings.most_tokens:
             going_on = scores + (decoder.log_probs + bias).amax(-1) + reward * (length + 2)
             truncated[active] = going_on.amax(1) > best_scores[active]
             break
@@ -75,7 +152,7 @@ def beam_search(
             watch(*_without_padding([(tokens[0, 0] if is_ahead else best[0]).tolist()]))
 
         # Log-probabilities only fall, so a live hypothesis can gain no more than the reward, which may be negative.
-        largest_reward = max(reward * settings.max_length, reward * (length + 2))
+        largest_reward = max(reward * settings.most_tokens, reward * (length + 2))
         can_improve = scores[:, 0] + largest_reward >= best_scores[active]
         remaining = int(can_improve.sum())  # the one value that a step reads from the device
         if not remaining:
@@ -123,7 +200,7 @@ def sample(
     hypotheses = torch.zeros_like(drawn[..., 0])  # [E, S], the hypothesis that each sample follows
     unfinished = torch.ones_like(hypotheses, dtype=torch.bool)  # [E, S]
 
-    for length in range(settings.max_length - 1):  # the last place is the end token's
+    for length in range(settings.most_tokens - 1):  # the last place is the end token's
         banned_now = [*banned, end_id] if length < settings.min_length else list(banned)
         log_probs = decoder.log_probs.add_(_banning_bias(decoder.log_probs, banned_now))
         words = _draw(log_probs, hypotheses, uniforms[active, :, length], settings, whole)
@@ -131,7 +208,7 @@ def sample(
         drawn[active, :, length] = torch.where(unfinished, words, NO_TOKEN)
         has_unfinished = unfinished.any(1)
         remaining = int(has_unfinished.sum())
-        if not remaining or length + 2 == settings.max_length:
+        if not remaining or length + 2 == settings.most_tokens:
             break
 
         extensions = torch.where(unfinished, hypotheses * vocabulary + words, 0)

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from avdialog.dialog.media import Timeline
 from avdialog.dialog.question import Question, by_video
 from avdialog.errors import UserError, some_of
 from avdialog.inference.decoding import NO_TOKEN, Consensus, beam_search, log_likelihoods, sample
+from avdialog.inference.generation_rules import GenerationRules
 from avdialog.inference.prefixes import PrefixCache
 from avdialog.inference.spans import attended_span
 from avdialog.models.decoder import Decoder
@@ -31,11 +33,17 @@ MOST_CANDIDATES = 2048  # in a closed set, and in a batch: each has a row of log
 class Generator:
     """Decodes with a `Model`, in batches of questions of about one length."""
 
-    def __init__(self, model: Model, settings: Settings, training_answers: Sequence[str] = ()) -> None:
-        """`training_answers` are the closed set to choose from, or give consensus its n-gram weights."""
+    def __init__(
+        self, model: Model, settings: Settings, training_answers: Sequence[str] = (), generation_config: Any = None
+    ) -> None:
+        """`training_answers` are the closed set to choose from, or give consensus its n-gram weights.
+
+        `generation_config` is a pretrained model's own, for beam search to follow.
+        """
         self.model = model
         self.settings = settings
-        self.decode = settings.decode
+        self.decode = model.layout.with_room(settings.decode)
+        self.generation_config = generation_config
         self.layout = model.layout
         self.vocabulary = model.layout.vocabulary
         unknown = self.vocabulary.tokenizer.unk_token_id
@@ -112,6 +120,9 @@ class Generator:
             answers = self._agree(self.consensus, questions, examples)
         else:
             answers = self._search(questions, examples, on_text)
+        for index, example in enumerate(examples):
+            if example.cut:
+                answers[index] = answers[index].changed(input_cut=True)
         return self.with_spans(questions, answers)
 
     def _start(self, questions: list[Question], examples: list[Example]) -> Decoder:
@@ -131,8 +142,12 @@ class Generator:
             assert on_text
             on_text(self._text(ids).rstrip("\N{REPLACEMENT CHARACTER}"))  # a character may take several tokens
 
+        rules = None
+        if self.generation_config:
+            prompts = [example.ids for example in examples]
+            rules = GenerationRules(self.generation_config, prompts, self.vocabulary.added_ids, self.decode.beams)
         decoder = self._start(questions, examples)
-        found = beam_search(decoder, self.decode, self.layout.end_id, self.banned, watch if on_text else None)
+        found = beam_search(decoder, self.decode, self.layout.end_id, self.banned, watch if on_text else None, rules)
         return [Answer(self._text(ids), truncated=truncated) for ids, truncated in found]
 
     def _sample(self, questions: list[Question], examples: list[Example], count: int) -> list[list[Answer]]:
@@ -140,10 +155,10 @@ class Generator:
         for example in examples:
             # Seeded by the prompt, so that a question gets the same samples in any batch, and in a chat.
             rng = np.random.default_rng([self.settings.seed, zlib.crc32(np.array(example.ids).tobytes())])
-            uniforms.append(rng.random((count, self.decode.max_length)))
+            uniforms.append(rng.random((count, self.decode.most_tokens)))
         decoder = self._start(questions, examples)
         drawn = sample(decoder, torch.from_numpy(np.stack(uniforms)), self.decode, self.layout.end_id, self.banned)
-        longest = self.decode.max_length - 1  # the end token counts too
+        longest = self.decode.most_tokens - 1  # the end token counts too
         return [[Answer(self._text(ids), truncated=len(ids) == longest) for ids in samples] for samples in drawn]
 
     def _agree(self, consensus: Consensus, questions: list[Question], examples: list[Example]) -> list[Answer]:

@@ -59,7 +59,7 @@ class ModelSpec:
             raise UserError("The mixer needs every layer to run: set backbone.config.encoder_layerdrop=0.")
         self.vocabulary = Vocabulary.load(settings, folder)
         self.layout: Layout = self.family.layout_class(settings, self.vocabulary, self.config)
-        if settings.input.max_length > self.layout.positions:
+        if self.layout.max_length > self.layout.positions:
             raise UserError(
                 f"input.max_length is {settings.input.max_length}, but {name} reads {self.layout.positions} positions."
             )

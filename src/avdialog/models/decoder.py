@@ -17,6 +17,7 @@ class Decoder(ABC):
     """
 
     log_probs: Tensor  # [E, B, vocabulary], of each hypothesis's next token
+    offsets: Tensor  # [E, B, 1], what turns those back into logits
 
     def __init__(self, cache: Any, visible: Tensor) -> None:
         """`visible` [E, keys] marks the keys in the cache that the first hypothesis attends to."""
@@ -31,8 +32,13 @@ class Decoder(ABC):
         itself = torch.eye(hypotheses, dtype=torch.bool, device=tokens.device).expand(examples, -1, -1)
         self.visible = torch.cat([ancestors, itself], -1)
         attention_mask = additive_mask(self.visible[:, None], self.dtype)
-        self.log_probs = self.logits(tokens, attention_mask).log_softmax(-1)
+        self.predict(self.logits(tokens, attention_mask))
         self.length += 1
+
+    def predict(self, logits: Tensor) -> None:
+        """Take up the logits [E, B, vocabulary] of each hypothesis's next token."""
+        self.log_probs = logits.log_softmax(-1)
+        self.offsets = logits[..., :1] - self.log_probs[..., :1]
 
     def keep(self, examples: Tensor) -> None:
         """Drop all examples but these, before the next `extend`."""

@@ -144,8 +144,8 @@ def _scores(run: Run, checkpoint: str) -> str:
 def _commands(run: Run) -> str:
     model = "--run MODEL --trust-code" if run.settings.named_code() else "--run MODEL"
     evaluate = f"avdialog evaluate {model} --out results dataset.test=YOUR_DIALOGS dataset.features=YOUR_FEATURES"
-    if run.settings.dataset.test_turns == "all":  # the export has it anyway, and it changes the scores
-        evaluate += " dataset.test_turns=all"
+    if run.settings.dataset.test_turns:  # the export has it anyway, and it changes the scores
+        evaluate += f" dataset.test_turns={run.settings.dataset.test_turns}"
     can_extract = run.settings.streams and all(run.origins.get(name) for name in run.settings.streams)
     if not can_extract:
         return f"avdialog chat {model} --video VIDEO_NAME --features YOUR_FEATURES\n{evaluate}"

@@ -10,12 +10,12 @@ from avdialog.config.settings import DatasetSettings, Settings
 from avdialog.files.atomic import replacing, write_json, write_text
 from avdialog.files.formats import stamp
 from avdialog.files.text import read_json
-from avdialog.files.videos import video_key
 from avdialog.report.card import model_card
 from avdialog.report.seeds import training_plugins
 from avdialog.runs.checkpoints import is_complete, read_checkpoint_record
 from avdialog.runs.checks import warn_of_changed_model_code
-from avdialog.runs.create import check_free
+from avdialog.runs.create import SeenVideos, check_free
+from avdialog.runs.leaks import chosen_on
 from avdialog.runs.run import Run
 from avdialog.runs.weights import read_tensors, write_checkpoint
 
@@ -29,7 +29,7 @@ def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
     warn_of_changed_model_code(run)
     with replacing(out) as folder:
         write_json(folder / "run.json", _description(run))
-        _write_training_data(run, folder)
+        _write_training_data(run, weights.stem, folder)
         shutil.copytree(run.folder / "backbone", folder / "backbone")
         for path in folder.glob("backbone/*config.json"):
             write_json(path, _library_config(read_json(path)))
@@ -148,10 +148,11 @@ def _leads_out(path: str) -> bool:
     return bool(re.match(r"[/\\~]|\.\.[/\\]|[A-Za-z]:[/\\]", os.path.normpath(path)))
 
 
-def _write_training_data(run: Run, folder: Path) -> None:
+def _write_training_data(run: Run, checkpoint: str, folder: Path) -> None:
     """The names of the training videos, and only such training text as the run could not answer without."""
     videos = run.training_videos()
-    write_json(folder / "training_videos.json", videos and sorted(set(map(video_key, videos))))
+    if videos is not None:
+        SeenVideos(videos, chosen_on(run, checkpoint), inherited={}).write(folder)
     dataset = run.settings.dataset
     if run.settings.decode.method == "choose":
         write_json(folder / "answer_sets.json", {dataset.reader: run.answers_of(dataset)})

@@ -28,11 +28,11 @@ def describe_runs(runs: Sequence[Run], baselines: Sequence[Path] = ()) -> list[D
 def _describe(run: Run, settings: dict[str, Any]) -> Described:
     records = read_metrics(run.folder)
     train = run.settings.train
-    key = f"val/{train.select_by}"
+    key = f"val/{train.criterion}"
     values = [record[key] for record in records if key in record]
     best = {}
     if values:
-        best[train.select_by] = min(values) if train.selects_by_loss else max(values)
+        best[train.criterion] = max(values) if train.selects_by_score else min(values)
     return {
         "run": str(run.folder),
         "state": run.state,

@@ -85,6 +85,7 @@ def training_plugins(run: Run) -> str | None:
     if run.is_export:
         return run.description.get("training_plugins")
     values = flatten(run.settings.model_dump(mode="json"))
+    values["train.select_by"] = run.settings.train.criterion
     return fingerprint({name: values[name] for name in sorted(values) if name.startswith(TRAINING_PLUGINS)})
 
 

@@ -1,27 +1,18 @@
-"""What must hold before a run is used: trust in its code, settings that it can follow, and data that suits it."""
+"""What must hold before a run is used: settings that it can follow, and code and data that suit it."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from avdialog.config.code import code_fingerprint
 from avdialog.config.scopes import Scope, diff
-from avdialog.config.settings import MODEL_CODE, DatasetSettings, Settings
+from avdialog.config.settings import MODEL_CODE, Settings
 from avdialog.errors import UserError, some_of
 from avdialog.files.extracted import TRANSCRIPT, Origin, describe_origin
-from avdialog.files.videos import video_key
 from avdialog.runs.run import Run
-from avdialog.tasks.base import names_a_video
+from avdialog.runs.trust import may_import
 
 log = logging.getLogger(__name__)
-
-
-def check_trusted(run: Run, settings: Settings) -> None:
-    """Refuse to import code that someone else's run names, unless it has been allowed."""
-    theirs = run.settings.named_code().values()
-    code = [f"{setting} = {path}" for setting, path in settings.named_code().items() if path in theirs]
-    if code and not run.trusted:
-        raise UserError(f"{run.folder} names code to import: {', '.join(code)}. If you trust it, give --trust-code.")
 
 
 def check_overrides(run: Run, settings: Settings) -> None:
@@ -61,10 +52,8 @@ def changed_code(run: Run, settings: Mapping[str, str]) -> list[str]:
 
 def warn_of_changed_model_code(run: Run) -> None:
     """Say if the code of the run's mixer, GNN, selector or connectors is not what its weights were trained with."""
-    if not run.trusted:  # a fingerprint imports the code
-        return
     for setting, path in run.settings.named_code().items():
-        if not setting.startswith(MODEL_CODE):
+        if not setting.startswith(MODEL_CODE) or not may_import(run, path):  # a fingerprint imports the code
             continue
         try:
             changed = changed_code(run, {setting: path})
@@ -87,22 +76,3 @@ def check_origins(run: Run, found: Mapping[str, Origin | None], place: object) -
                 f"{run.folder} was trained on {describe_origin(run.origins.get(name))} as its stream {name}, "
                 f"but {place} has {describe_origin(origin)}. Give it features that were made the same way."
             )
-
-
-def trained_on(run: Run, videos: Iterable[str]) -> list[str]:
-    """Those of the videos that the run is known to have been trained on."""
-    known = {video_key(video) for video in run.training_videos() or ()}  # 0.2.0 recorded pictures' paths
-    return [video for video in videos if video_key(video) in known]
-
-
-def check_held_out(run: Run, videos: list[str], dataset: DatasetSettings) -> None:
-    """Refuse to score videos as held out if the run may have been trained on them."""
-    trained_with = run.settings.dataset
-    unrecorded = run.training_videos() is None or not all(map(names_a_video, videos))
-    other_share = dataset.holdout != trained_with.holdout and dataset.train.resolve() == trained_with.train.resolve()
-    may_have_seen = unrecorded and other_share and "imported_from" not in run.description
-    if may_have_seen or trained_on(run, videos):
-        raise UserError(
-            f"{run.folder} was trained on videos that dataset.holdout = {dataset.holdout:g} holds out of "
-            f"{dataset.train}. It was trained with dataset.holdout = {trained_with.holdout:g} on {trained_with.train}."
-        )

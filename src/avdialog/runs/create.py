@@ -4,23 +4,35 @@ import subprocess
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from avdialog import __version__
 from avdialog.errors import UserError
 from avdialog.files.atomic import replacing, write_json
 from avdialog.files.formats import stamp
-from avdialog.runs.run import Run
+from avdialog.runs.run import Run, Videos
 
 if TYPE_CHECKING:
     from avdialog.models.build import ModelSpec
+
+
+class SeenVideos(NamedTuple):
+    """The videos that shape a run's weights."""
+
+    training: Videos
+    validation: Videos  # those that pick its best checkpoint
+    inherited: Videos  # those that picked the checkpoint that it starts from
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "training_videos.json", sorted(self.training))
+        write_json(folder / "seen_videos.json", self._asdict())
 
 
 def create_run(
     folder: Path,
     spec: "ModelSpec",
     answers: Sequence[str] = (),
-    videos: Sequence[str] | None = None,
+    videos: SeenVideos | None = None,
     answer_sets: dict[str, Any] | None = None,
     **facts: Any,
 ) -> Run:
@@ -46,11 +58,12 @@ def update_description(run: Run, **facts: Any) -> None:
 
 
 def write_training_data(
-    folder: Path, answers: Sequence[str], videos: Sequence[str] | None, answer_sets: dict[str, Any] | None
+    folder: Path, answers: Sequence[str], videos: SeenVideos | None, answer_sets: dict[str, Any] | None
 ) -> None:
     write_json(folder / "training_answers.json", answers)
-    write_json(folder / "training_videos.json", videos)
     write_json(folder / "answer_sets.json", answer_sets)
+    if videos:
+        videos.write(folder)
 
 
 def check_free(folder: Path) -> None:

@@ -218,11 +218,13 @@ class Evaluation(NamedTuple):
     def _references(self) -> References:
         recorded = self.fact("references")
         if recorded:
-            return References(**recorded | {"file": recorded["file"] or self.folder / OWN_REFERENCES})
-        references = self._references_of_first_release() if self.summary else None
-        if references is None:
+            references = References(**recorded | {"file": recorded["file"] or self.folder / OWN_REFERENCES})
+            references.own_task = references.reader not in (None, *TASKS)  # the file's own word is not enough
+            return references
+        found = self._references_of_first_release() if self.summary else None
+        if found is None:
             raise UserError(f"{self.folder} records no references. Name them with --references, or evaluate again.")
-        return references
+        return found
 
     def _references_of_first_release(self) -> References | None:
         """0.1.0 recorded only their fingerprint. They are the split's own answers, or those that its run finds."""

@@ -8,8 +8,8 @@ from avdialog.files.hub import hub_revision
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.checkpoints import is_complete, read_progress
-from avdialog.runs.checks import check_trusted
 from avdialog.runs.run import Run
+from avdialog.runs.trust import check_trusted
 from avdialog.runs.weights import load_strictly, make_room_for_trained, read_tensors
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 
 def model_spec(run: Run, settings: Settings | None = None) -> ModelSpec:
     """The run's model without its weights, from the run's own copy of the configuration and tokenizer."""
-    return ModelSpec(settings or run.settings, run.folder / "backbone", auto_dtype=run.backbone_dtype)
+    spec = ModelSpec(settings or run.settings, run.folder / "backbone", auto_dtype=run.backbone_dtype)
+    spec.layout.answer_room = run.description.get("answer_room", spec.layout.answer_room)
+    return spec
 
 
 def load_model(run: Run, checkpoint: str | None = None, spec: ModelSpec | None = None, float64: bool = False) -> Model:

@@ -5,6 +5,7 @@ backbone/               the backbone's configuration and the tokenizer
 training_answers.json   for consensus decoding's n-gram weights
 answer_sets.json        by reader: the majority baseline's answers, and all answers if they are a closed set
 training_videos.json    so that no evaluation takes one of them for unseen
+seen_videos.json        their files' fingerprints, and the videos that choose checkpoints
 metrics.jsonl           what each step logged
 <name>.safetensors      checkpoints: best, last, epoch-N, average
 finished                guards a run whose last checkpoint has been deleted to save space
@@ -24,6 +25,7 @@ from avdialog.files.extracted import Origin
 from avdialog.files.formats import read_stamped
 from avdialog.files.hub import download_folder
 from avdialog.files.text import read_json
+from avdialog.files.videos import video_key
 from avdialog.runs.checkpoints import read_progress
 from avdialog.runs.versions import as_in_format
 
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 
 FINISHED = "finished"
 EXPORTED_FILES = ["*.json", "*.py", "best.safetensors", "backbone/*"]
+
+Videos = dict[str, str | None]  # by each one's key, the fingerprint of its file, if that is known
 
 
 class Run:
@@ -56,14 +60,14 @@ class Run:
         settings = resolve([Layer(str(path), self.description["settings"])])
         self.settings = as_in_format(settings, self.description["version"])
         self.is_export = bool(self.description.get("exported"))
-        self.trusted = not (is_hub_name or self.is_export)  # whether the code that it names may be imported
+        self.trusted = False  # whether any code that it names may be imported, and not only the user's own
 
     @property
     def name(self) -> str:
         return self.results.resolve().name
 
     def trust_code(self) -> "Run":
-        """Allow an exported run to import the code that its settings name, which may lie in its folder."""
+        """Allow the run to import the code that its settings name, which may lie in its folder."""
         folder = str(self.folder.resolve())
         if not self.trusted and folder not in sys.path:
             sys.path.insert(0, folder)  # its own file comes before any other of that name
@@ -152,9 +156,18 @@ class Run:
         by_reader = self._recorded("answer_sets.json") or {}
         return by_reader.get(dataset.reader, {})
 
-    def training_videos(self) -> list[str] | None:
-        """The keys of the videos that the weights were trained on, if the run recorded them."""
-        return self._recorded("training_videos.json")
+    def training_videos(self) -> Videos | None:
+        """The videos that the weights were trained on, if the run recorded them."""
+        names = self._recorded("training_videos.json")
+        if names is None:
+            return None
+        fingerprints = (self._recorded("seen_videos.json") or {}).get("training", {})
+        return {video_key(name): fingerprints.get(name) for name in names}  # 0.2.0 recorded pictures' paths
+
+    def validation_videos(self) -> tuple[Videos, Videos] | None:
+        """The videos that pick its best checkpoint, and those that picked its first weights, if it recorded them."""
+        seen = self._recorded("seen_videos.json")
+        return seen and (seen["validation"], seen["inherited"])
 
     def _recorded(self, name: str) -> Any:
         path = self.folder / name

@@ -1,14 +1,51 @@
 """The settings under which a run of an earlier release behaves as it did then."""
 
+import json
+import logging
+from collections.abc import Collection
 from typing import Any
 
 from avdialog.config.load import change_settings
-from avdialog.config.settings import DatasetSettings, Settings
+from avdialog.config.scopes import Scope, diff
+from avdialog.config.settings import GENERATION_LOSS, DatasetSettings, Settings
 from avdialog.tasks import reader_of
+
+log = logging.getLogger(__name__)
+
+# The settings whose defaults, or values in a preset, were others before format 4, each with today's.
+NEW_DEFAULTS: dict[str, Any] = {
+    "input.alignment": "per_stream",
+    "input.history": None,
+    "input.max_length": None,
+    "decode.beams": 1,
+    "decode.max_length": None,
+    "decode.length_reward": 0,
+    "train.select_by": None,
+    "dataset.test_turns": None,
+}
+NO_REWARD = 1e-30  # asks for the published search, and changes no score in it
+
+
+def as_it_began(settings: Settings, began_with: Settings, version: int, given: Collection[str]) -> Settings:
+    """A command's settings for the stored run that it began: with that run's values where only a default has changed.
+
+    `given` names those that the command sets itself.
+    """
+    overrides = []
+    for name, change in diff(began_with, settings, Scope.ALL).items():
+        has_new_default = version < 4 and name in NEW_DEFAULTS and change.after == NEW_DEFAULTS[name]
+        if has_new_default and name not in given:
+            overrides.append(f"{name}={json.dumps(change.before)}")
+    if overrides:
+        log.info("The run goes on with the defaults that it began with: %s.", ", ".join(overrides))
+        settings = change_settings(settings, overrides)
+    return as_in_format(settings, version)
 
 
 def as_in_format(settings: Settings, version: int) -> Settings:
     """The settings with the behaviour of runs in that format, wherever today's defaults differ from it."""
+    if version < 4:
+        settings = _as_in_format_3(settings)
     if version < 3:
         settings = _as_in_format_2(settings)
     if version < 2:
@@ -25,6 +62,33 @@ def for_other_questions(settings: Settings, trained_with: Settings, version: int
         return settings
     unset = {name: None for name in ("options", "id", "type") if getattr(dataset.columns, name) == ""}
     return settings.model_copy(update={"dataset": _with_columns(dataset, unset)})
+
+
+def selection_to_go_on_with(settings: Settings, version: int) -> str | None:
+    """The `train.select_by` of a new run that takes a stored one's settings. `gen_loss` was always the default."""
+    if version < 4 and settings.train.select_by == GENERATION_LOSS:
+        return None
+    return settings.train.select_by
+
+
+def _as_in_format_3(settings: Settings) -> Settings:
+    changes: dict[str, Any] = {}
+    if settings.decode.length_reward == 0:  # the search was always the published one
+        changes["decode"] = settings.decode.model_copy(update={"length_reward": NO_REWARD})
+    if settings.video_stream:
+        changes["pretrained"] = settings.pretrained.model_copy(update={"ask_for_form": False})
+    # These two were the defaults, and where they made no difference, today's take their place.
+    if settings.train.objective == "supervised" and settings.train.select_by == GENERATION_LOSS:
+        changes["train"] = settings.train.model_copy(update={"select_by": None})
+    changes["dataset"] = _with_usual_test_turns(settings.dataset)
+    changes["mixture"] = {name: _with_usual_test_turns(dataset) for name, dataset in settings.mixture.items()}
+    return settings.model_copy(update=changes)
+
+
+def _with_usual_test_turns(dataset: DatasetSettings) -> DatasetSettings:
+    if dataset.test is None and dataset.test_turns == "last":
+        return dataset.model_copy(update={"test_turns": None})
+    return dataset
 
 
 def _as_in_format_2(settings: Settings) -> Settings:

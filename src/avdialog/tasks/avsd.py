@@ -89,12 +89,11 @@ class DialogTask(Task):
 
 
 class AvsdTask(DialogTask):
-    """Dialog files in the organisers' layout. In their test files only the last turn is asked."""
+    """Dialog files in the organisers' layout. In a test file with references only the last turn is asked."""
 
     def __init__(self, settings: DatasetSettings, split: Split) -> None:
         super().__init__(settings, split)
         self.wants_spans = split == "test" and settings.dstc == 10
-        self.asks_all_turns = split != "test" or settings.tests_all_turns
         if split == "test" and not settings.test:
             self.dstc = settings.dstc
             self.name = f"dstc{self.dstc}-1ref" if settings.one_reference else f"dstc{self.dstc}"
@@ -103,10 +102,16 @@ class AvsdTask(DialogTask):
     def read(self, source: Path) -> Iterable[Dialog]:
         if self.dstc and is_table(self.settings.train) and not source.exists():
             raise UserError(f"There is no test split. {NAME_A_SPLIT['test']}")
-        dialogs = read_dialog_file(source, self.file_split)
-        if self.asks_all_turns:
+        dialogs = list(read_dialog_file(source, self.file_split))
+        if self.split != "test" or self._tests_all_turns(dialogs):
             return dialogs
-        return (replace(dialog, first_asked=len(dialog.turns) - 1) for dialog in dialogs)
+        return map(last_turn_only, dialogs)
+
+    def _tests_all_turns(self, dialogs: list[Dialog]) -> bool:
+        if not self.settings.may_test_all_turns or self.references:
+            return False
+        withholds_answers = any(dialog.turns[-1].answer is None for dialog in dialogs)
+        return self.settings.test_turns == "all" or not (withholds_answers or ends_at_each_turn(dialogs))
 
     def exists(self) -> bool:
         return Task.exists(self)
@@ -138,7 +143,8 @@ class AvsdTask(DialogTask):
     @property
     def references(self) -> Path | None:
         """The file that the settings name, or else one beside the test file or in the organisers' package there."""
-        if self.asks_all_turns or self.source is None:
+        wants_all_turns = self.settings.may_test_all_turns and self.settings.test_turns == "all"
+        if self.split != "test" or wants_all_turns or self.source is None:
             return super().references
         folders = [self.source.parent, *sorted(self.source.parent.glob("dstc*avsd_eval/data"))]
         if self.settings.one_reference:
@@ -170,6 +176,17 @@ class AvsdTask(DialogTask):
         if self.settings.one_reference and isinstance(scorer, AvsdScorer) and scorer.most > 1:
             raise UserError(f"dataset.one_reference is set, but {scorer.path} has {scorer.most} for a question.")
         return scorer
+
+
+def last_turn_only(dialog: Dialog) -> Dialog:
+    return replace(dialog, first_asked=len(dialog.turns) - 1)
+
+
+def ends_at_each_turn(dialogs: Sequence[Dialog]) -> bool:
+    """Whether the file has a dialog for each question already: all that go on are there one turn shorter too."""
+    asked = [(dialog.video, *(turn.question for turn in dialog.turns)) for dialog in dialogs]
+    known = set(asked)
+    return all(questions[:-1] in known for questions in asked if len(questions) > 2)
 
 
 def read_dialog_file(source: Path, split: Split) -> Iterator[Dialog]:

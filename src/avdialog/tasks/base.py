@@ -36,6 +36,7 @@ class Task(ABC):
     wants_spans = False  # whether an answer comes with a time span
     has_majority_baseline = False
     usual_choices: Choices = "likelihood"  # unless `decode.choices` is set
+    usual_form: ClassVar[str] = ""  # what to say after each question, if the benchmark wants no sentences
     shares_videos: ClassVar[bool] = False  # whether its splits have videos in common by design
     settings_in_name: tuple[str, ...] = ("dataset.name",)  # those that the name of an evaluation's folder tells
     corrupt_videos: ClassVar[tuple[str, ...]] = ()  # those that cannot be read in its official download
@@ -46,6 +47,7 @@ class Task(ABC):
         self.split = split
         self.file_split: Split = "train" if split == "val" and settings.holdout else split
         self.source = settings.source(split)
+        self.forms: dict[str, str] = {}  # its `reply_forms`, for a model that is told them
         self.name: str = split  # of an evaluation's folder
         if settings.name:
             self.name = settings.name if split == "test" else f"{settings.name}-{split}"
@@ -104,7 +106,13 @@ class Task(ABC):
         if options and choices != "likelihood":
             earlier = tuple(self.options(dialog.until(turn)) for turn in range(len(dialog.turns) - 1))
         return make_question(
-            dialog, media, options=options, choices=choices, earlier_options=earlier, wants_span=wants_span
+            dialog,
+            media,
+            options=options,
+            choices=choices,
+            earlier_options=earlier,
+            forms=self.forms,
+            wants_span=wants_span,
         )
 
     def majority_answers(self, dialogs: Sequence[Dialog]) -> dict[str, Any]:

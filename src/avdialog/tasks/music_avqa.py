@@ -22,6 +22,7 @@ class MusicAvqaTask(QuestionTask):
     """The authors' `avqa-*.json`. They have no file of answers; ours is `{question_id: answer}`."""
 
     benchmark = "music-avqa"
+    usual_form = "Reply with a word or two, and spell out any number."
     shares_videos = True
     where_to_get = "The GitHub repository GeWu-Lab/MUSIC-AVQA has the questions, and links to the videos."
 

@@ -28,6 +28,7 @@ class NextQaTask(Task):
     """NExT-QA's CSV files, whose answers are `{video: {qid: answer}}`."""
 
     metrics = ("WUPS", "Exact")
+    usual_form = "Reply with a short phrase, and no sentence."
     where_to_get = "The GitHub repository doc-doc/NExT-OE has the CSV files, and links to the features."
 
     @staticmethod

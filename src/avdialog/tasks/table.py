@@ -15,7 +15,7 @@ from avdialog.files.videos import video_key
 from avdialog.scoring.replies import LETTERS
 from avdialog.scoring.spans import Span
 from avdialog.scoring.yes_no import is_yes_or_no
-from avdialog.tasks.avsd import DialogTask
+from avdialog.tasks.avsd import DialogTask, ends_at_each_turn, last_turn_only
 from avdialog.tasks.avsd_format import QUESTION_ID, QUESTION_TYPE
 from avdialog.tasks.questions import Reference, majority_answers
 from avdialog.tasks.scorer import References, Scorer
@@ -57,6 +57,9 @@ class TableTask(DialogTask):
         dialogs = reader.read_all()
         if not table.columns.rejected:
             self.unread_rejected = find_column(list(table.rows[0]), REJECTED) or ""
+        may_repeat_turns = self.split == "test" and table.columns.messages and self.settings.test_turns is None
+        if may_repeat_turns and ends_at_each_turn(dialogs):
+            dialogs = list(map(last_turn_only, dialogs))
         self._video_files = reader.video_files
         self._facts = reader.facts
         self._ids_by_content = reader.ids_by_content

@@ -206,10 +206,12 @@ class RowReader:
             chat = read_chat(as_list(row.get(self.columns.messages), place), place)
             turns = chat.turns
             answers = [turns[-1].answer] if turns[-1].answer else []
-            if turns[-1].answer is None:  # the messages are a prompt, and the answer may have a column of its own
+            is_prompt = turns[-1].answer is None
+            if is_prompt:  # the answer may have a column of its own
                 answers = self._answers(_cell(row, self.columns.answer), number, self.columns.answer)
                 turns[-1] = turns[-1]._replace(answer=answers[0] if answers else None)
-            is_test_of_last = self.split == "test" and not self.settings.tests_all_turns
+            tests_all = self.settings.may_test_all_turns and (self.settings.test_turns == "all" or not is_prompt)
+            is_test_of_last = self.split == "test" and not tests_all
             asks_only_the_last = is_test_of_last or _cell(row, self.columns.rejected)
             first_asked = len(turns) - 1 if asks_only_the_last else 0
         else:

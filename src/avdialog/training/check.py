@@ -21,7 +21,7 @@ from avdialog.extract.extraction import Extraction
 from avdialog.files.videos import video_key
 from avdialog.inference.readers.streams import questions_of
 from avdialog.models.build import ModelSpec
-from avdialog.runs.run import Run
+from avdialog.runs.run import Run, Videos
 from avdialog.scoring.meteor import why_unavailable
 from avdialog.training.callbacks import own_callbacks
 from avdialog.training.counting import without_weights
@@ -106,13 +106,15 @@ def check(settings: Settings, download: bool = False, measure: bool = True) -> I
     datasets = [*data.training, *data.validation.values()]
     for task in present_splits(settings, "test"):
         with _noting(problems, "problem" if task.exists() else "note"):
-            dataset = DialogDataset(stores.open(Source(settings, task), spec.vocabulary), spec.layout, task)
+            source = Source(settings, task)
+            source.check_extracted()
+            dataset = DialogDataset(stores.open(source, spec.vocabulary), spec.layout, task)
             datasets.append(dataset)
             if not SplitScorer(task, questions_of(dataset, settings).dialogs).dry_run():
                 text = f"{task.source} has no references beside it, so no scores; docs/data.md says where to get them."
                 yield Finding("note", text)
     for dataset in datasets:
-        yield from _describe(dataset, settings, set(data.videos))
+        yield from _describe(dataset, settings, data.videos.training)
 
     yield _disk("stores", stores.size, settings.processed)
     yield _disk("run", _run_bytes(weights, settings.train.keep_epochs), settings.runs)
@@ -145,7 +147,7 @@ def _download(spec: ModelSpec) -> None:
         Extraction(spec.settings.extractors, torch.device("meta")).load(name)
 
 
-def _describe(dataset: DialogDataset, settings: Settings, trained_on: set[str]) -> Iterator[Finding]:
+def _describe(dataset: DialogDataset, settings: Settings, trained_on: Videos) -> Iterator[Finding]:
     videos = dataset.videos
     parts = [f"{dataset.split}, {dataset.source}: {len(dataset.turns):,} turns of {len(videos):,} videos"]
     for index, (name, stream) in enumerate(settings.streams.items()):
@@ -159,10 +161,9 @@ def _describe(dataset: DialogDataset, settings: Settings, trained_on: set[str]) 
         text = f"{dataset.source}: {dataset.cut_count} of {len(dataset.turns)} turns will be cut to input.max_length."
         yield Finding("note", text)
     shared = [video for video in videos if video_key(video) in trained_on]
-    if shared and dataset.split != "train":
-        is_leak = dataset.split == "test" and not dataset.task.shares_videos
+    if shared and dataset.split != "train":  # by design or with the user's leave, as a leak has been refused
         text = f"{len(shared)} videos of {dataset.source} are also in the training data: {some_of(shared)}."
-        yield Finding("problem" if is_leak else "note", text)
+        yield Finding("note", text)
 
 
 def _run_bytes(weights: WeightCounts, kept_epochs: int) -> int:

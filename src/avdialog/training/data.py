@@ -16,19 +16,22 @@ from avdialog.data.store import Store
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError, some_of
 from avdialog.files.formats import fingerprint
-from avdialog.files.videos import video_key
 from avdialog.inference.generator import MOST_CANDIDATES
-from avdialog.runs.run import Run
+from avdialog.runs.create import SeenVideos
+from avdialog.runs.leaks import chosen_on, identify
+from avdialog.runs.run import Run, Videos
 from avdialog.tasks.base import names_a_video
 from avdialog.tasks.own_metrics import own_metrics
 from avdialog.tasks.splits import held_out_videos
 from avdialog.training.freezing import check_frozen_weights
+from avdialog.training.leaks import Scoring, check_no_leaks
 from avdialog.training.objectives import objective_class, warn_of_unread_settings
 from avdialog.training.objectives.rewards import rewards_need_spans
 
 log = logging.getLogger(__name__)
 
 SPAN_METRICS = ["IoU-1", "IoU-2"]
+LEAST_ANSWER_ROOM = 128  # other questions than the training ones may need longer answers
 
 
 class TrainingData(NamedTuple):
@@ -37,7 +40,7 @@ class TrainingData(NamedTuple):
     training: list[DialogDataset]
     validation: dict[str, DialogDataset]  # by the dataset's name
     origins: Origins
-    videos: list[str]  # the keys of all that the weights will have been trained on
+    videos: SeenVideos
 
     @property
     def has_captions(self) -> bool:
@@ -122,6 +125,9 @@ class TrainingSources:
 
     def open(self, layout: Layout, store: Callable[[Source, Vocabulary], Store] = Source.store) -> TrainingData:
         """Lay out the examples, from stores that are preprocessed first if need be."""
+        if not self.resuming:  # a stopped run goes on as it began
+            for source in [*self.training, *self.validation.values()]:
+                source.check_extracted()
         held_out = self._held_out()
         origins = OriginCheck()
 
@@ -133,9 +139,9 @@ class TrainingSources:
 
         training = [examples_of(source) for source in self.training]
         validation = {name: examples_of(source) for name, source in self.validation.items()}
-        videos = {video_key(video) for dataset in training for video in dataset.videos if names_a_video(video)}
-        videos |= self._inherited_videos(held_out)
-        data = TrainingData(training, validation, origins.origins, sorted(videos))
+        data = TrainingData(training, validation, origins.origins, self._seen_videos(training, validation, held_out))
+        longest_answer = max(len(layout.answer_ids(answer)) for answer in set(data.answers()))
+        layout.answer_room = max(LEAST_ANSWER_ROOM, 2 * longest_answer)
         if self.settings.train.spans:
             _check_spans(data, self.settings)
 
@@ -150,9 +156,11 @@ class TrainingSources:
         """Refuse a way to pick the best checkpoint that validation cannot follow."""
         train = self.settings.train
         own_metrics(self.settings.metrics)  # one that cannot be imported fails now
-        if "dataset" not in self.validation and (train.patience or not train.selects_by_loss):
+        if "dataset" not in self.validation and (train.patience or train.selects_by_score):
             raise UserError("train.select_by and train.patience need dataset.val or dataset.holdout.")
-        if train.selects_by_loss:
+        if train.patience and not train.criterion:
+            raise UserError(f"With train.objective = {train.objective}, train.patience needs train.select_by.")
+        if not (train.select_by and train.selects_by_score):
             return
         metrics = [*self.validation["dataset"].task.metrics, *self.settings.metrics]
         if train.spans:
@@ -168,16 +176,36 @@ class TrainingSources:
             videos |= held_out_videos(source.dialogs, source.dataset.holdout)
         return set(filter(names_a_video, videos))
 
-    def _inherited_videos(self, held_out: set[str]) -> set[str]:
-        """The videos that the run of `train.init_from` was trained on."""
-        parent = self.settings.train.init_from
-        if not parent or self.resuming:  # a stopped run has recorded them, and its parent may be gone
-            return set()
-        recorded = Run(parent).training_videos()
-        if recorded is None:
-            log.warning("%s does not record its training videos. Make sure that none is held out here.", parent)
-        videos = {video_key(video) for video in recorded or ()}
-        seen = sorted(videos & held_out)
+    def _seen_videos(
+        self, training: list[DialogDataset], validation: dict[str, DialogDataset], held_out: set[str]
+    ) -> SeenVideos:
+        """The videos that will shape the weights, of which none may score them."""
+        if self.resuming:  # a stopped run has recorded them, and its parent may be gone
+            return SeenVideos({}, {}, {})
+        trained_on, inherited = self._seen_by_parent(held_out)
+        for source, dataset in zip(self.training, training, strict=True):
+            trained_on |= identify(dataset.videos, source.features)
+        scoring = {}
+        for name, source in self.validation.items():
+            scoring[name] = Scoring(source.task, identify(validation[name].videos, source.features))
+        choosing = scoring["dataset"].videos if "dataset" in scoring and self.settings.train.criterion else {}
+
+        tasks = [source.task for source in self.training]
+        check_no_leaks(self.settings, tasks, trained_on, list(scoring.values()), inherited | choosing)
+        return SeenVideos(trained_on, choosing, inherited)
+
+    def _seen_by_parent(self, held_out: set[str]) -> tuple[Videos, Videos]:
+        """The videos that the weights of `train.init_from` were trained on, and those that they were chosen on."""
+        train = self.settings.train
+        if not train.init_from:
+            return {}, {}
+        parent = Run(train.init_from)
+        videos = parent.training_videos()
+        if videos is None:
+            log.warning("%s does not record its training videos. Make sure that none is held out here.", parent.folder)
+        seen = sorted(held_out.intersection(videos or ()))
         if seen:
-            raise UserError(f"train.init_from: {parent} was trained on {len(seen)} held-out videos: {some_of(seen)}.")
-        return videos
+            raise UserError(
+                f"train.init_from: {parent.folder} was trained on {len(seen)} held-out videos: {some_of(seen)}."
+            )
+        return videos or {}, chosen_on(parent, parent.checkpoint(train.init_checkpoint).stem)

@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -32,13 +32,16 @@ log = logging.getLogger(__name__)
 FEW_STEPS = 50  # too few to learn much
 
 
-def train(settings: Settings, tag: str) -> Run:
-    """Train the run `settings.runs / tag` to its end, from where it stopped if it exists."""
+def train(settings: Settings, tag: str, given: Collection[str] = ()) -> Run:
+    """Train the run `settings.runs / tag` to its end, from where it stopped if it exists.
+
+    `given` names the settings that a command line has set, which are never taken from the stopped run.
+    """
     if not tag or tag.startswith(".") or Path(tag).name != tag:
         raise UserError(f"The tag {tag!r} must be a plain folder name. The setting `runs` says where it goes.")
     folder = settings.runs / tag
     with locked_by_first_process(folder), deterministic(settings.train.deterministic):
-        settings, earlier = earlier_run(folder, settings)
+        settings, earlier = earlier_run(folder, settings, given)
         if earlier and earlier.progress.finished:
             log.info("%s is finished, and stays as it is. For another run, give another --tag.", folder)
             return earlier.run
@@ -81,7 +84,9 @@ def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> Trainin
             record_new_run(folder, spec, model, data, progress)
     accelerator.wait_for_everyone()
 
-    state = TrainingState(Run(folder), trainer, data.validation, progress, callbacks)
+    run = Run(folder)
+    run.trusted = True  # its code is what the caller has named
+    state = TrainingState(run, trainer, data.validation, progress, callbacks)
     if earlier:
         state.restore()
         log.info("Resuming %s after step %d.", folder, progress.step)

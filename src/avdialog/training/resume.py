@@ -1,6 +1,7 @@
 """Going on with a stopped run: all that shaped it so far must still be the same."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from avdialog.runs.checkpoints import read_progress
 from avdialog.runs.checks import changed_code
 from avdialog.runs.create import check_free, update_description
 from avdialog.runs.run import FINISHED, Run, is_run
-from avdialog.runs.versions import as_in_format
+from avdialog.runs.versions import as_it_began
 from avdialog.training.data import TrainingData
 from avdialog.training.state import Progress
 
@@ -30,18 +31,19 @@ class Earlier(NamedTuple):
     progress: Progress
 
 
-def earlier_run(folder: Path, settings: Settings) -> tuple[Settings, Earlier | None]:
+def earlier_run(folder: Path, settings: Settings, given: Collection[str]) -> tuple[Settings, Earlier | None]:
     """The settings to train with, and the run in the folder if it has got as far as a checkpoint."""
     if not is_run(folder):
         check_free(folder)
         return settings, None
     run = Run(folder)
-    settings = as_in_format(settings, run.description["version"])  # it goes on as it began
+    settings = as_it_began(settings, run.settings, run.description["version"], given)
     changes = diff(run.settings, settings, Scope.STORE | Scope.LEARNING)
     if changes or run.is_export or "imported_from" in run.description:
         differences = some_of(f"{name} was {change.before}" for name, change in changes.items())
         cause = differences or "it was not trained here"
         raise UserError(f"{folder} is a run with other settings ({cause}). Give another --tag.")
+    run.trusted = True  # the command names the same code
     if run.path("last").exists():
         return settings, Earlier(run, Progress(**read_progress(run.path("last"))))
     if (folder / FINISHED).exists():

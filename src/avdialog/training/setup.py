@@ -21,11 +21,12 @@ from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.backbone import backbone_setup, setup_differences
 from avdialog.runs.checkpoints import weights_fingerprint
-from avdialog.runs.checks import check_trusted
 from avdialog.runs.create import create_run, update_description, write_training_data
 from avdialog.runs.loading import model_spec
 from avdialog.runs.run import Run, is_run
 from avdialog.runs.transfer import start_from
+from avdialog.runs.trust import check_trusted
+from avdialog.runs.versions import selection_to_go_on_with
 from avdialog.training.data import TrainingData
 from avdialog.training.objectives import Objective, objective_class
 from avdialog.training.state import Progress
@@ -54,11 +55,12 @@ def _order(settings: Settings) -> dict[str, list[str]]:
 def continued_settings(run: Run) -> Settings:
     """The settings of a new run that goes on from this one's last weights, with a new schedule and order."""
     settings = run.settings
-    check_trusted(run, settings)
+    check_trusted(run, settings, to_train=True)
     changes: dict[str, Any] = {
         "init_from": run.folder,
         "init_checkpoint": "last" if "last" in run.checkpoints else None,
     }
+    changes["select_by"] = selection_to_go_on_with(settings, run.description["version"])
     if settings.train.freeze_steps:  # those steps are over
         changes |= {"freeze": (), "freeze_steps": None}
     train = settings.train.model_copy(update=changes)
@@ -118,6 +120,7 @@ def record_new_run(folder: Path, spec: ModelSpec, model: Model, data: TrainingDa
         "saw_captions": data.has_captions,
         "origins": data.origins,
         "backbone_dtype": spec.dtype,
+        "answer_room": spec.layout.answer_room,
         "total_steps": progress.total_steps,
         "data": {"plan": progress.plan, "validation": progress.validation},
         "code": {setting: [code_fingerprint(path)] for setting, path in settings.named_code().items()},

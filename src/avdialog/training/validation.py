@@ -17,7 +17,7 @@ def measure_validation(state: TrainingState) -> Metrics:
     for name, dataset in state.validation.items():
         values = _losses(state, dataset)
         train = state.trainer.settings.train
-        if not train.selects_by_loss or (train.spans and dataset.has_spans):
+        if train.selects_by_score or (train.spans and dataset.has_spans):
             values |= _scores(state, dataset)
         prefix = "val/" if name == "dataset" else f"val/{name}/"
         metrics |= {prefix + key: value for key, value in values.items()}
@@ -45,13 +45,15 @@ def _scores(state: TrainingState, dataset: DialogDataset) -> dict[str, float]:
 def update_best(state: TrainingState, metrics: Metrics) -> None:
     train = state.trainer.settings.train
     progress = state.progress
-    value = metrics.get(f"val/{train.select_by}")
+    if not train.criterion:
+        return
+    value = metrics.get(f"val/{train.criterion}")
     if value is None and "dataset" in state.validation:  # what a metric of the user's gives is known only now
         there = [name.removeprefix("val/") for name in metrics if name.startswith("val/")]
         raise UserError(f"train.select_by: validation gave no {train.select_by}, but {', '.join(there)}.")
     if value is None:
         return
     best = progress.best_value
-    if best is None or (value < best if train.selects_by_loss else value > best):
+    if best is None or (value > best if train.selects_by_score else value < best):
         progress.best_value = value
         progress.best_step = progress.step

@@ -34,10 +34,9 @@ class BackboneAnswerer(Answerer):
     def load(self) -> None:
         self.reader.load()
         spec = ModelSpec(self.as_backbone, auto_dtype=self.settings.decode.precision)
-        spec.layout.max_caption_tokens = self.settings.input.max_length
         model = spec.build().to(best_device(self.settings.cpu))
         answers = answers_to_decode_with(self.settings, self.identity.defaults.dataset)
-        self.generator = Generator(model, self.as_backbone, answers)
+        self.generator = Generator(model, self.as_backbone, answers, model.backbone.generation_config)
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         """A batch at a time, in the split's order, as all videos' tokens would not fit in memory."""
@@ -63,10 +62,11 @@ def _as_backbone(choice: ModelChoice) -> Settings:
         "backbone": {"name": choice.name},
         "mixer": {"kind": "none"},
         "streams": {"video": {"width": family.token_width(choice.config)}},
-        "input": {"max_length": choice.config.get_text_config().max_position_embeddings, "one_pass": False},
+        "input": {"one_pass": False},
     }
     if "video" not in settings.extract:
-        tower = {"kind": "tower", "frames": settings.pretrained.frames, "size": family.frame_size(choice.config)}
+        frames = max(1, settings.pretrained.frames)  # a blind model's tower is never run
+        tower = {"kind": "tower", "frames": frames, "size": family.frame_size(choice.config)}
         changes["extract"] = {"video": tower}
     unchanged = settings.model_dump(mode="json", exclude={"streams"})
     return resolve([Layer("the settings", unchanged), Layer(choice.name, changes)])

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature, TextStreamer
 
+from avdialog.data.layout import NO_LIMIT, share_of_prompt
 from avdialog.dialog.answer import Answer, Listener, TextListener
 from avdialog.dialog.media import Media
 from avdialog.dialog.messages import Message, Part, messages
@@ -85,14 +86,17 @@ class LibraryAnswerer(Answerer):
             return self._generate(question)
         return self._generate(question, streamer=_Streamer(self.processor.tokenizer, on_text))
 
-    def prompt(self, question: Question, frames: int, sounds: int = 0) -> str:
-        """The conversation in the model's chat template, with places for so many frames and pieces of sound."""
+    def prompt(self, question: Question, frames: int, sounds: int = 0, excess: int = 0) -> str:
+        """The conversation in the model's chat template, with places for so many frames and pieces of sound.
+
+        It is cut by `excess` tokens.
+        """
         conversation = []
-        for message in messages(question, self.settings):
+        for message in self._shortened(messages(question, self.settings), excess):
             kinds = self._places(frames, sounds) if message.texts("video") else []
             places = [{"type": kind} for kind in kinds]
             # A space inside a marker such as <image> keeps it text.
-            text = self._inside_markers.sub(" ", self._with_caption_cut(message).plain_text)
+            text = self._inside_markers.sub(" ", message.plain_text)
             conversation.append({"role": message.role, "content": [*places, {"type": "text", "text": text}]})
         return self.processor.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
 
@@ -130,32 +134,54 @@ class LibraryAnswerer(Answerer):
             **arguments,
         )
 
-    def _with_caption_cut(self, message: Message) -> Message:
+    @cached_property
+    def max_length(self) -> int:
+        """The most tokens in a prompt."""
+        context = getattr(self.choice.config.get_text_config(), "max_position_embeddings", None)
+        return self.settings.input.max_length or share_of_prompt(context or NO_LIMIT)
+
+    def _shortened(self, conversation: list[Message], excess: int) -> list[Message]:
+        """The conversation with so many tokens fewer. It loses its oldest rounds, and then the caption's tail."""
+        if not excess:
+            return conversation
         tokenizer = self.processor.tokenizer
-        tokens = tokenizer.tokenize(" ".join(message.texts("caption")))[: self.settings.input.max_length]
-        others = [part for part in message.parts if part.kind != "caption"]
-        return message._replace(parts=[*others, Part("caption", tokenizer.convert_tokens_to_string(tokens))])
+        introduction = [part for part in conversation[0].parts if part.kind in ("video", "instruction")]
+        caption = tokenizer.tokenize(" ".join(conversation[0].texts("caption")))
+        while excess > 0 and len(conversation) > 1:
+            asked, answered, *conversation = conversation
+            excess -= len(tokenizer.tokenize(" ".join(asked.texts("text") + answered.texts("text"))))
+        if excess > len(caption):
+            raise UserError(
+                f"The frames, the sound and the question alone take more than the {self.max_length} tokens that "
+                f"{self.choice.name} may read. Lower pretrained.frames, or raise any input.max_length."
+            )
+        kept = tokenizer.convert_tokens_to_string(caption[: len(caption) - max(excess, 0)])
+        first = Message("user", [*introduction, Part("caption", kept), conversation[0].parts[-1]])
+        return [first, *conversation[1:]]
 
     @torch.no_grad()
     def _generate(self, question: Question, **options: Any) -> Answer:
         decode = self.settings.decode
         frames = [np.array(frame) for frame in question.media.frames(self.settings.pretrained.frames)]
         sounds = self._sounds(question.media)
-        prompt = self.prompt(question, len(frames), len(sounds))
-        inputs = self._inputs(prompt, question.media, frames, sounds)
+        inputs = self._inputs(self.prompt(question, len(frames), len(sounds)), question.media, frames, sounds)
+        excess = inputs["input_ids"].shape[1] - self.max_length
+        if excess > 0:
+            prompt = self.prompt(question, len(frames), len(sounds), excess)
+            inputs = self._inputs(prompt, question.media, frames, sounds)
         ids = self.model.generate(
             **inputs,
             do_sample=False,
             num_beams=decode.beams,
             min_new_tokens=decode.min_length,
-            max_new_tokens=decode.max_length,
+            max_new_tokens=decode.most_tokens,
             **options,
         )
         prompt_length = 0 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
         new = ids[0, prompt_length:].tolist()
         ended = new[-1] in np.atleast_1d(self.model.generation_config.eos_token_id)
         text = self.processor.decode(new, skip_special_tokens=True).strip()
-        return Answer(text, truncated=len(new) >= decode.max_length and not ended)
+        return Answer(text, truncated=len(new) >= decode.most_tokens and not ended, input_cut=excess > 0)
 
     def _with_frames_encoded(self, inputs: Any, frames: list[np.ndarray]) -> dict[str, Any]:
         """The inputs with the frames' encoding in place of their pixels. It costs most, so a video's is kept."""

@@ -19,8 +19,10 @@ from avdialog.inference.readers.streams import StreamReader
 from avdialog.inference.traces import trace_answer
 from avdialog.inference.training_answers import answers_to_decode_with
 from avdialog.runs.checkpoints import weights_fingerprint
-from avdialog.runs.checks import changed_code, check_overrides, check_trusted, trained_on
+from avdialog.runs.checks import changed_code, check_overrides
+from avdialog.runs.leaks import leak_caveats
 from avdialog.runs.loading import load_model
+from avdialog.runs.trust import check_trusted
 from avdialog.runs.versions import for_other_questions
 from avdialog.runtime.devices import best_device
 
@@ -85,7 +87,7 @@ class RunAnswerer(Answerer):
         if self.changed_code:
             caveats.append("code-changed-since-training")
         caveats += self._missing_captions(asked)
-        caveats += self._seen_videos(asked.dataset.videos, asked.dataset.task.shares_videos)
+        caveats += leak_caveats(self.run, self.checkpoint, asked.dataset.task, asked.videos)
         store = asked.dataset.store
         caveats += [f"no-{name}" for name, count in store.absent_counts().items() if count == len(store.extents)]
         return caveats
@@ -121,21 +123,6 @@ class RunAnswerer(Answerer):
             self.run.folder,
         )
         return ["trained-with-captions-tested-without"]
-
-    def _seen_videos(self, videos: list[str], shared_by_design: bool) -> list[str]:
-        folder = self.run.folder
-        if self.run.training_videos() is None:
-            log.info("%s does not record its training videos, so an overlap with these would go unmarked.", folder)
-            return []
-        seen = trained_on(self.run, videos)
-        if not seen:
-            return []
-        message = f"{folder} was trained on {len(seen)} of these videos: {some_of(seen)}."
-        if shared_by_design:
-            log.info("%s", message)
-            return []
-        log.warning("%s", message)
-        return [f"trained-on-videos:{len(seen)}"]
 
 
 def _code_that_shapes_answers(trained_with: Settings, settings: Settings) -> dict[str, str]:

@@ -14,8 +14,11 @@ from avdialog.files.formats import fingerprint
 from avdialog.inference.answerers.base import Answerer, ModelChoice, baseline_identity
 from avdialog.inference.chat_protocol import SAMPLE_RATE, ChatClient, Json, picture_part, sound_part, text_part
 from avdialog.inference.readers.files import FileReader
+from avdialog.scoring.replies import without_reasoning
 
 log = logging.getLogger(__name__)
+
+NOT_CONFIRMED = "The server counts no tokens, so it cannot be told whether it drops pictures or sound."
 
 
 class ServedAnswerer(Answerer):
@@ -31,7 +34,6 @@ class ServedAnswerer(Answerer):
         # Some servers answer to any name, so the address tells models apart too. It may hold a secret, and is hashed.
         self.identity = baseline_identity(choice, fingerprint([choice.name, choice.url.rstrip("/")], 16), "served")
         self.reader = FileReader(self.settings, choice.videos, can_hear=True)
-        self.dropped: list[str] = []  # "pictures" or "sound", if the server ignores them
         self.counts_tokens = True
 
     @classmethod
@@ -41,17 +43,22 @@ class ServedAnswerer(Answerer):
     def load(self) -> None:
         """Try the server with made-up media. One that drops a part silently counts no tokens for it."""
         plain = self._prompt_tokens([], "Is --url right? It usually ends in /v1.")
-        grey = import_extra("PIL.Image", "served", "A served model").new("RGB", (224, 224), "grey")
-        with_part = {"pictures": self._prompt_tokens([picture_part(grey, 224)], "Does the model read pictures?")}
+        self.counts_tokens = plain is not None
+        if not self.counts_tokens:
+            log.warning("%s", NOT_CONFIRMED)
+        if self.settings.pretrained.frames:
+            grey = import_extra("PIL.Image", "served", "A served model").new("RGB", (224, 224), "grey")
+            advice = "Does the model read pictures? To ask it without them, set pretrained.frames=0."
+            self._check_arrives("pictures", picture_part(grey, 224), plain, advice)
         if self.reader.hearing == "audio":
             tone = 0.1 * np.sin(2 * np.pi * 440 * np.arange(2 * SAMPLE_RATE) / SAMPLE_RATE)
             advice = "If the model cannot hear, set pretrained.sound=transcript or pretrained.sound=none."
-            with_part["sound"] = self._prompt_tokens([sound_part(tone)], advice)
+            self._check_arrives("the sound", sound_part(tone), plain, advice)
 
-        self.counts_tokens = plain is not None
-        self.dropped = [name for name, tokens in with_part.items() if plain and tokens and tokens <= plain]
-        for warning in self._warnings():
-            log.warning("%s", warning)
+    def _check_arrives(self, name: str, part: Json, plain_tokens: int | None, advice: str) -> None:
+        tokens = self._prompt_tokens([part], advice)
+        if plain_tokens and tokens and tokens <= plain_tokens:
+            raise UserError(f"The server drops {name}, so {self.client.model} would only guess. {advice}")
 
     def _prompt_tokens(self, media: list[Json], advice: str) -> int | None:
         answer = self.client.ask([{"role": "user", "content": [*media, text_part("Say OK.")]}], max_tokens=16)
@@ -59,23 +66,11 @@ class ServedAnswerer(Answerer):
             raise UserError(f"A trial request to {self.client.model} failed: {answer.failure}. {advice}")
         return answer.tokens["prompt"] if answer.tokens else None
 
-    def _warnings(self) -> list[str]:
-        warnings = []
-        if "pictures" in self.dropped:
-            warnings.append("The server drops pictures, so the model sees nothing.")
-        if "sound" in self.dropped:
-            warnings.append("The server drops the sound, so the model hears nothing. Try pretrained.sound=transcript.")
-        if not self.counts_tokens:
-            warnings.append("The server counts no tokens, so it cannot be told whether it drops pictures or sound.")
-        return warnings
-
     def limits(self, media: Media) -> list[str]:
-        return self._warnings()
+        return [] if self.counts_tokens else [NOT_CONFIRMED]
 
     def caveats_of_answers(self, answers: Sequence[Answer]) -> list[str]:
-        caveats = [f"{name}-dropped-by-server" for name in self.dropped]
-        if not self.counts_tokens:
-            caveats.append("media-not-confirmed")
+        caveats = [] if self.counts_tokens else ["media-not-confirmed"]
         counts = {
             "refused": sum(answer.refused for answer in answers),
             "empty": sum(not answer.reply and not answer.refused for answer in answers),
@@ -83,7 +78,12 @@ class ServedAnswerer(Answerer):
         return caveats + [f"{name}:{count}" for name, count in counts.items() if count]
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
-        return self.client.ask_all(map(self._messages, questions), self.settings.decode.max_length, listener)
+        def keep(made: dict[int, Answer]) -> None:
+            if listener:
+                listener({index: _unless_cut_before_it(answer) for index, answer in made.items()})
+
+        answers = self.client.ask_all(map(self._messages, questions), self.settings.decode.max_length, keep)
+        return list(map(_unless_cut_before_it, answers))
 
     def _messages(self, question: Question) -> list[Json]:
         sent: list[Json] = []
@@ -102,3 +102,10 @@ class ServedAnswerer(Answerer):
         if len(samples):
             parts.append(sound_part(samples))
         return parts
+
+
+def _unless_cut_before_it(answer: Answer) -> Answer:
+    """A reply that was cut off while the model was still reasoning is no answer, and so no wrong one."""
+    if answer.truncated and not without_reasoning(answer.text):
+        return answer.changed(failure="the reply was cut off before its answer began; raise decode.max_length")
+    return answer

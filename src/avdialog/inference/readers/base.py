@@ -9,6 +9,7 @@ from avdialog.data.preprocess import Source
 from avdialog.dialog.media import Media
 from avdialog.dialog.question import Question
 from avdialog.dialog.turns import Dialog
+from avdialog.runs.run import Videos
 
 
 class QuestionSet(NamedTuple):
@@ -19,6 +20,7 @@ class QuestionSet(NamedTuple):
     files: dict[str, Path]  # of those videos whose file is known
     dataset: DialogDataset | None = None  # if they come from a store
     fingerprint: str = ""  # of the dialogs and of the content of their media
+    videos: Videos = {}  # to look for among those that a run has seen  # noqa: RUF012
 
 
 class Opened(NamedTuple):

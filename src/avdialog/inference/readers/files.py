@@ -20,6 +20,7 @@ from avdialog.files.formats import fingerprint
 from avdialog.files.videos import check_is_file, find_videos, fingerprint_of, video_key
 from avdialog.inference.readers.base import Opened, QuestionSet, Reader
 from avdialog.runtime.devices import best_device
+from avdialog.tasks.reply_forms import reply_forms
 from avdialog.tasks.splits import asked_dialogs
 
 if TYPE_CHECKING:
@@ -69,10 +70,11 @@ class FileReader(Reader):
         if source.split == "val":
             dialogs = dialogs[: source.dataset.max_val_examples]
         clips = self._find(list(dict.fromkeys(dialog.video for dialog in dialogs)), source)
+        if self.settings.pretrained.ask_for_form:
+            source.task.forms = reply_forms(source.task, dialogs)
         questions = []
         for dialog in dialogs:
-            clip = clips[dialog.video]
-            questions.append(source.task.question(dialog, FileMedia(self, clip, clip), self.choices))
+            questions.append(source.task.question(dialog, self._media(clips[dialog.video]), self.choices))
         content = [
             (question.dialog, question.options, clips[question.dialog.video].fingerprint) for question in questions
         ]
@@ -82,7 +84,7 @@ class FileReader(Reader):
     def open(self, video: Path, dialog: Dialog) -> Opened:
         file = VideoFile(video)  # one that cannot be read is refused now, not at the first question
         clip = Clip(video, fingerprint_of(video))
-        return Opened(dialog, FileMedia(self, clip, clip), self._what_is_not_heard(file, dialog.video))
+        return Opened(dialog, self._media(clip), self._what_is_not_heard(file, dialog.video))
 
     def _what_is_not_heard(self, file: VideoFile, name: str) -> list[str]:
         if not file.has_sound():
@@ -92,6 +94,9 @@ class FileReader(Reader):
         if self.hearing == "transcript":
             return ["This model hears only speech, as a transcript, so any answer about other sounds is a guess."]
         return ["This model hears nothing, so any answer about the sound is a guess."]
+
+    def _media(self, clip: Clip) -> "FileMedia":
+        return FileMedia(self, clip if self.settings.pretrained.frames else None, clip)
 
     def _find(self, videos: list[str], source: Source) -> dict[str, Clip]:
         files = {video_key(name): path for name, path in find_videos([self.videos]).items()}
@@ -166,7 +171,8 @@ class FileMedia(Media):
 
     @property
     def inputs(self) -> list[str]:
-        return ["picture"] if self.reader.hearing == "none" else ["picture", "sound"]
+        is_given = {"picture": self.reader.settings.pretrained.frames > 0, "sound": self.reader.hearing != "none"}
+        return [name for name in is_given if is_given[name]]
 
     def replaced(self, inputs: Collection[str], other: Media | None) -> "FileMedia":
         source = other if isinstance(other, FileMedia) else FileMedia(self.reader, None, None)

@@ -22,7 +22,8 @@ from avdialog.files.formats import fingerprint
 from avdialog.files.videos import video_key
 from avdialog.inference.readers.base import Opened, QuestionSet, Reader
 from avdialog.models.build import ModelSpec
-from avdialog.runs.checks import check_held_out, check_origins
+from avdialog.runs.checks import check_origins
+from avdialog.runs.leaks import check_held_out, identify
 from avdialog.runs.loading import model_spec
 from avdialog.runs.run import Run
 from avdialog.runtime.devices import best_device
@@ -53,6 +54,7 @@ class StreamReader(Reader):
         _ = self.extraction
 
     def split(self, source: Source) -> QuestionSet:
+        source.check_extracted()
         dataset = open_split(source, self.spec.layout)
         check_origins(self.run, dataset.store.origins | source.transcribed_by, self.settings.dataset.features)
         if source.split == "val" and source.dataset.holdout:
@@ -60,7 +62,8 @@ class StreamReader(Reader):
         asked = questions_of(dataset, self.settings)
         asked.files.update(source.features.video_files_on_disk(dataset.videos))
         options = [question.options for question in asked.questions]
-        return asked._replace(fingerprint=fingerprint([dataset.store.manifest["checksums"], options]))
+        content = fingerprint([dataset.store.manifest["checksums"], options])
+        return asked._replace(fingerprint=content, videos=identify(dataset.videos, source.features))
 
     def open(self, video: Path, dialog: Dialog) -> Opened:
         """With a folder of features, only the video's name counts, and its file need not exist."""
@@ -122,6 +125,7 @@ class StreamReader(Reader):
         streams = features.read(dialog, problems)
         if problems:
             raise UserError(features.describe(problems, 1, self.settings.extract))
+        features.check_extracted([dialog.video], self.settings.extract)
         if not dataset.transcripts:
             return streams, None
         (transcribed,), origins = with_transcripts([dialog], folder, video_files)

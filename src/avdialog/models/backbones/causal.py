@@ -18,7 +18,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED, Batch, Example
-from avdialog.data.layout import Layout
+from avdialog.data.layout import Layout, share_of_prompt
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
 from avdialog.errors import UserError
 from avdialog.models.attention import additive_mask, attention_probabilities, branching_mask
@@ -115,6 +115,9 @@ class ChatLayout(Layout):
             rotary=rotary,
             noise=None if prompt.noise is None else np.pad(prompt.noise[:shared], (0, len(offsets))),
         )
+
+    def room_for_prompt(self) -> int:
+        return share_of_prompt(self.positions)
 
     def room_for_answer(self, prompt: Example) -> int:
         return self.positions - len(prompt.ids) + 1  # the end token is predicted, and takes no position
@@ -288,7 +291,7 @@ class CausalDecoder(Decoder):
         last = batch.mask.sum(1, keepdim=True) - 1
         positions = batch.positions if batch.rotary is None else batch.rotary[0]  # a video's tokens may share some
         self.first_positions = positions.gather(1, last) + 1
-        self.log_probs = model.logits(states.take_along_dim(last[..., None], 1)).log_softmax(-1)
+        self.predict(model.logits(states.take_along_dim(last[..., None], 1)))
 
     @property
     def dtype(self) -> torch.dtype:

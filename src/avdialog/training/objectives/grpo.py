@@ -47,7 +47,8 @@ class Grpo(PolicyObjective):
         self.needs_reference = self.grpo.beta > 0
         self.rewards = Rewards(settings, sampler.datasets)
         # Nothing may be banned, or the samples would not come from the distribution that is trained.
-        self.decode = settings.decode.model_copy(update={"temperature": self.temperature, "min_length": 0})
+        decode = settings.decode.model_copy(update={"temperature": self.temperature, "min_length": 0})
+        self.decode = model.layout.with_room(decode)
         self.sampled_at_once = settings.decode.batch_size  # prompts; halved if they do not fit in memory
 
     def make_examples(self, draws: list[Draw]) -> list[list[Example]]:
@@ -65,7 +66,7 @@ class Grpo(PolicyObjective):
 
     def sample(self, prompts: list[Example], draws: list[Draw]) -> list[Group]:
         """Each prompt's group. Its random numbers are its draw's, so they are new at each step, and resume exactly."""
-        shape = self.grpo.group_size, self.decode.max_length
+        shape = self.grpo.group_size, self.decode.most_tokens
         uniforms = torch.from_numpy(np.stack([draw.rng.random(shape) for draw in draws]))
         groups: list[Group] = []
         while len(groups) < len(prompts):
@@ -86,7 +87,7 @@ class Grpo(PolicyObjective):
         failed = itertools.compress(draws, decoder.log_probs[:, 0, 0].isnan().tolist())
         check_finite(draw.dataset.video_of(draw.number) for draw in failed)
         groups = sample(decoder, uniforms, self.decode, layout.end_id, [], whole=True)
-        longest = self.decode.max_length - 1
+        longest = self.decode.most_tokens - 1
         return [[ids if len(ids) == longest else [*ids, layout.end_id] for ids in group] for group in groups]
 
     def example(self, prompt: Example, group: Group, rewards: np.ndarray) -> Example:
@@ -126,7 +127,7 @@ class Grpo(PolicyObjective):
 
     def largest(self, dataset: DialogDataset, index: int) -> list[Example]:
         draw = Draw(dataset, index, np.random.default_rng(0))
-        group = [[self.model.layout.end_id] * self.decode.max_length] * self.grpo.group_size
+        group = [[self.model.layout.end_id] * self.decode.most_tokens] * self.grpo.group_size
         rewards = np.zeros((len(group), len(self.rewards.names)))
         return [self.example(self.prompt(dataset.question(index)[0], draw), group, rewards)]
 

@@ -1,6 +1,5 @@
 """What rewards and preferences share: several answers after one prompt, and the model as it was at the start."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -20,8 +19,6 @@ from avdialog.models.outputs import Losses, Outputs
 from avdialog.runtime.execution import choose_precision
 from avdialog.runtime.parallel import release_root
 from avdialog.training.objectives.base import Counts, Objective
-
-log = logging.getLogger(__name__)
 
 
 class PolicyObjective(Objective, ABC):
@@ -45,12 +42,6 @@ class PolicyObjective(Objective, ABC):
         """For each question, the examples that must share a batch."""
 
     def steps(self, start: int, device: torch.device) -> Generator[list[Batch], None, None]:
-        if self.settings.train.selects_by_loss and self.settings.dataset.source("val"):
-            log.warning(
-                "The best checkpoint is chosen by gen_loss, which train.objective = %s does not aim to lower. "
-                "Set train.select_by to a score.",
-                self.settings.train.objective,
-            )
         for step in range(start, len(self.sampler)):
             torch.manual_seed(self.settings.seed + step)  # for a plugin or an ablation that draws random numbers
             self._groups = self.make_examples(self.sampler.draws(step))

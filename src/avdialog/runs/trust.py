@@ -1,0 +1,84 @@
+"""Which of the code that a run names may be imported unasked: only the user's own, whatever the run says of itself."""
+
+import re
+import sys
+import sysconfig
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from avdialog.config.plugins import plugin
+from avdialog.config.settings import Settings
+from avdialog.errors import UserError
+from avdialog.runs.run import Run
+
+ONLY_IN_TRAINING = ("optim.", "train.", "callbacks.", "rewards.")  # how the settings begin that answering never imports
+
+
+def check_trusted(run: Run, settings: Settings, to_train: bool = False) -> None:
+    """Refuse to import code that the run names, unless it is the user's own or has been allowed."""
+    theirs = run.settings.named_code().values()
+    foreign = []
+    for setting, path in settings.named_code().items():
+        is_imported = to_train or not setting.startswith(ONLY_IN_TRAINING)
+        if is_imported and path in theirs and not may_import(run, path):
+            foreign.append(f"{setting} = {path}")
+    if foreign:
+        raise UserError(
+            f"{run.folder} names code to import that is not known to be your own: {', '.join(foreign)}. "
+            "If you trust it, give --trust-code."
+        )
+
+
+def may_import(run: Run, path: str) -> bool:
+    """Whether the code at a dotted path, which the run names, may be imported."""
+    if run.trusted:
+        return True
+    if run.is_export or run.results != run.folder:  # it was made to be handed over
+        return False
+    return _is_optimizer(path) or _is_own_code(path, run.folder.resolve())
+
+
+def _is_optimizer(path: str) -> bool:
+    return bool(re.fullmatch(r"torch\.optim[.:][A-Z]\w*", path))
+
+
+def _is_own_code(path: str, run_folder: Path) -> bool:
+    """Whether the code is defined among the user's own files: those that are neither installed nor came with the run.
+
+    A library's would let a run call anything, such as `os.system`, with options of its choice.
+    """
+    package = re.split("[.:]", path)[0]
+    if not all(_is_own_place(place, run_folder) for place in _places(package)):
+        return False
+    found = plugin(path, path)  # if it is nowhere, this says so
+    defined_in = getattr(found, "__module__", None) or ""  # `ideas.os.system` is in no file of the user's
+    places = _places(defined_in.partition(".")[0])
+    return bool(places) and all(_is_own_place(place, run_folder) for place in places)
+
+
+def _places(package: str) -> list[Path]:
+    """The file or the folders that importing a top-level name would run. Looking for them runs nothing."""
+    if package == "__main__":  # the user's own script or notebook
+        return [Path(getattr(sys.modules[package], "__file__", None) or "__main__.py").resolve()]
+    spec = getattr(sys.modules.get(package), "__spec__", None) or _find(package)
+    if spec is None:
+        return []
+    if not (spec.has_location or spec.submodule_search_locations):  # built into Python
+        return [Path(sysconfig.get_path("stdlib")).resolve()]
+    return [Path(place).resolve() for place in spec.submodule_search_locations or [spec.origin]]
+
+
+def _find(package: str) -> Any:
+    if not package.isidentifier():
+        return None
+    return find_spec(package) or PathFinder.find_spec(package, [str(Path.cwd())])
+
+
+def _is_own_place(place: Path, run_folder: Path) -> bool:
+    is_installed = place.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+    is_installed = is_installed or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+    is_ours = place == Path(__file__).resolve().parents[1]
+    came_with_run = place.is_relative_to(run_folder) or run_folder.is_relative_to(place)
+    return not (is_installed or is_ours or came_with_run)

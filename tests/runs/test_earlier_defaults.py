@@ -1,0 +1,75 @@
+"""A stored run keeps the defaults that it began with."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import avdialog
+from avdialog import Run
+from avdialog.cli.main import run
+from avdialog.runs.versions import NO_REWARD
+from tests.helpers import at_step, last, read, same_weights, write
+
+PRESET = """own {
+  backbone { name = "backbone", pretrained = false }
+  streams = null
+  train { effective_batch = 4, max_steps = 3, samples = 0, precision = float32 }
+  wandb.mode = disabled
+}"""
+EARLIER_DEFAULTS = [
+    "input={alignment = shortest, history = 3, max_length = 256}",
+    "decode={beams = 5, max_length = 20, length_reward = 0.3}",
+    *("train.select_by=gen_loss", "dataset.test_turns=last"),
+]
+GRPO = ["train.objective=grpo", "rewards.r=ROUGE_L", "grpo.group_size=2"]
+
+
+@pytest.fixture(autouse=True)
+def preset(workspace):
+    Path("config/own.conf").write_text(PRESET)
+
+
+def as_format_3(tag):
+    path = Path("models", tag, "run.json")
+    write(path, read(path) | {"version": 3})
+    (path.parent / "seen_videos.json").unlink()
+
+
+@pytest.mark.parametrize("more", [[], GRPO])
+def test_the_command_that_began_a_stopped_run_resumes_it(cli, monkeypatch, more):
+    command = "train", "--model", "own", *more
+    cli(*command, "--tag", "whole", *EARLIER_DEFAULTS)
+    at_step(monkeypatch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    assert run([*command, "--tag", "stopped", *EARLIER_DEFAULTS]) == 143
+    assert "input.history was 3" in cli.refuses(*command, "--tag", "stopped")  # today's run was given those values
+
+    as_format_3("stopped")
+    assert "input.history was 3" in cli.refuses(*command, "--tag", "stopped", "input.history=null")
+    assert "after step 2" in cli(*command, "--tag", "stopped").err
+    assert same_weights(last("stopped"), last("whole"))
+    assert Run("models/stopped").settings.decode == Run("models/whole").settings.decode
+    assert Run("models/stopped").checkpoints == ["best", "last"]
+
+
+def test_a_stored_run_with_no_length_reward_keeps_the_published_search(cli):
+    command = "train", "--model", "own", "--tag", "a", *EARLIER_DEFAULTS, "decode.length_reward=0"
+    cli(*command)
+    as_format_3("a")
+    assert Run("models/a").settings.decode.length_reward == NO_REWARD
+    assert "is finished" in cli(*command).err
+
+
+@pytest.mark.parametrize("objective", [GRPO, ["train.objective=dpo"]])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_rewards_and_preferences_keep_their_last_checkpoint(cli, objective, is_stored):
+    quick = "train.max_steps=2", "train.validate_every=1", "decode.max_length=4", "train.effective_batch=4"
+    cli("train", "--tag", "a", *quick, "wandb.mode=disabled", *(["train.select_by=gen_loss"] if is_stored else []))
+    if is_stored:
+        as_format_3("a")
+    cli("train", "--continue-from", "models/a", "--tag", "b", *objective)
+    assert Run("models/b").checkpoints == ["last"]
+    assert avdialog.evaluate("models/b", split="val", meteor=False, report=False).summary["checkpoint"] == "last"
+    refusal = cli.refuses("train", "--continue-from", "models/a", "--tag", "c", *objective, "train.patience=1")
+    assert "train.patience needs train.select_by" in refusal
