@@ -66,7 +66,7 @@ def test_it_is_sent_frames_the_whole_sound_and_lettered_options(cli, server, com
 
     requests = {question_of(request): request for request in server.requests}
     first = requests["q0?"]
-    assert (first["model"], first["temperature"], first["max_completion_tokens"]) == ("org/m:7b", 0, 48)
+    assert (first["model"], first["temperature"], first["max_completion_tokens"]) == ("org/m:7b", 0, 512)
     assert parts_of(first, "text") == ["q0?\nA. rain\nB. wind\nC. a dog\nReply with the letter of the right option."]
     frames = [
         Image.open(io.BytesIO(base64.b64decode(part["url"].partition(",")[2]))) for part in parts_of(first, "image_url")
@@ -135,33 +135,54 @@ def test_ctrl_c_keeps_the_requests_that_were_running(cli, server, command, reque
 
 
 def test_a_refusal_and_an_empty_reply_are_counted(cli, server, command):
-    server.script = {"q0?": [completion(None, refusal="I cannot help.")], "q1?": [completion("", "length")]}
+    server.script = {"q0?": [completion(None, refusal="I cannot help.")], "q1?": [completion("")]}
     printed = cli(*command)
     assert "2 of 4 replies could not be parsed" in printed.out and "|refused:1|empty:1|" in printed.out
-    assert "1 of 4 answers were cut off at decode.max_length" in printed.err
     (answers,) = Path().rglob("answers.json")
     assert read(answers) == {"0": "I cannot help.", "1": "", "2": "A", "3": "A"}
 
 
-def test_a_server_that_drops_the_sound_is_noticed(cli, server, command, videos):
-    server.takes = {"image_url"}
-    printed = cli(*command)
-    assert "|sound-dropped-by-server|" in printed.out and "The server drops the sound" in printed.err
-    assert "dropped" not in cli(*command, "pretrained.sound=none").out
-    chat = avdialog.load_pretrained("m", url=server.url).open(videos / "loud.mp4")
-    assert "The server drops the sound" in chat.warnings[0]
+def test_a_reply_that_is_cut_off_is_asked_for_again_with_more_room(cli, server, command):
+    reasoning = completion("<think>rain or", "length")
+    server.script = {"q0?": [reasoning, reasoning], "q1?": [completion("A. rain, rain", "length")] * 2}
+    server.script["q3?"] = [completion("A, as", "length"), status(400)]
+    printed = cli(*command, "--json")
+    summary = json.loads(printed.out)
+    assert summary["scores"]["Accuracy"] == 0.75 and "|answers-cut:2|" in summary["signature"]
+    assert "2 of 4 answers were cut off at decode.max_length" in printed.err
+    rooms = [request["max_completion_tokens"] for request in server.requests if question_of(request) == "q0?"]
+    assert rooms == [512, 4096, 32768] and server.asked == {"q0?": 3, "q1?": 2, "q2?": 1, "q3?": 2}
+    assert summary["tokens"]["reply"] == 2 * 7
 
+
+def test_a_reply_that_never_reaches_its_answer_is_not_scored(cli, server, command):
+    server.script = {"q1?": [completion("", "length")]}
+    assert "cut off before its answer" in cli.refuses(*command, "decode.max_length=48")
+    assert scores(cli, *command, "decode.max_length=48")["scores"]["Accuracy"] == 0.75
+    assert server.asked == {"q0?": 1, "q1?": 2, "q2?": 1, "q3?": 1}
+
+
+@pytest.mark.parametrize(
+    ("takes", "cause", "remedy"),
+    [
+        ("image_url", "drops the sound", "pretrained.sound=none"),
+        ("input_audio", "drops pictures", "pretrained.frames=0"),
+    ],
+)
+def test_a_server_that_drops_media_is_refused_unless_it_is_asked_without(cli, server, command, takes, cause, remedy):
+    server.takes = {takes}
+    message = cli.refuses(*command)
+    assert cause in message and remedy in message and not server.requests
+    with pytest.raises(avdialog.UserError, match=cause):
+        avdialog.load_pretrained("m", url=server.url)
+    cli(*command, remedy)
+    sent = {part["type"] for request in server.requests for part in request["messages"][0]["content"]}
+    assert sent == {"text", takes}
+
+
+def test_a_server_that_counts_no_tokens_is_marked(cli, server, command):
     server.counts_tokens = False
     assert "|media-not-confirmed|" in cli(*command).out
-
-
-def test_answers_without_sound_are_not_kept_for_a_server_that_hears(cli, server, command):
-    server.takes = {"image_url"}
-    server.script = {"q3?": [status(400)]}
-    cli.refuses(*command)
-    server.takes = {"image_url", "input_audio"}
-    cli(*command)
-    assert set(server.asked.values()) == {2}
 
 
 def test_a_server_that_is_down_stops_it_but_rejected_requests_do_not(cli, server, command):

@@ -149,6 +149,16 @@ def room_for_three(monkeypatch):
     return sizes
 
 
+def test_an_automatic_batch_does_not_halve_under_a_loss_that_would_change(cli, room_for_three):
+    Path("sizes.py").write_text(
+        "def compares(batch, outputs):\n    return outputs.states['question'][:, 0].abs() / len(batch)\n"
+        "def alone(batch, outputs):\n    return outputs.states['question'][:, 0].abs() / 2\n"
+    )
+    train = "train", *QUICK, "train.max_steps=1", "train.samples=0", "train.batch_size=auto"
+    assert "would change the loss own" in cli.refuses(*train, "losses.own=sizes.compares")
+    assert "batches of 2 follow" in cli(*train, "losses.own=sizes.alone").err
+
+
 @pytest.mark.slow
 def test_an_automatic_batch_halves_until_it_fits_and_loses_no_step(cli, room_for_three, monkeypatch):
     settings = [*QUICK, *DROPOUT, "train.max_steps=4"]

@@ -15,14 +15,17 @@ from avdialog.config.settings import PretrainedSettings
 from avdialog.dialog.answer import Answer, Listener
 from avdialog.errors import UserError, import_extra
 from avdialog.inference.server_keys import key_for, may_get_openai_key, openai_headers
+from avdialog.scoring.replies import without_reasoning
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 SAMPLE_RATE = 16000  # what the models that hear are trained on
 JPEG_QUALITY = 95
-# The tokens that a reply may take. One that is cut off is asked for again with the next, as some models reason first.
-ROOMS = (512, 4096, 32768)
+# The tokens that a reply may take. One that is cut off is asked for again with more, as some models reason first.
+FIRST_ROOM = 512
+MORE_ROOM = 4096
+MOST_ROOM = 32768  # only for a reply that is all reasoning so far, as any other is by now going round in circles
 MOST_FAILURES_IN_A_ROW = 30  # then the server itself is at fault
 
 Json = dict[str, Any]
@@ -53,16 +56,20 @@ class ChatClient:
 
         If none can be had, the answer's `failure` says why.
         """
-        rooms = [max_tokens] if max_tokens else ROOMS
-        answer = self._ask_once(messages, rooms[0])
-        for room in rooms[1:]:
-            if not answer.truncated:
-                break
-            longer = self._ask_once(messages, room)
-            if longer.rejected:  # the model's context has no more
-                break
-            answer = longer.changed(tokens=dict(Counter(answer.tokens) + Counter(longer.tokens)) or None)
+        answer = self._ask_once(messages, max_tokens or FIRST_ROOM)
+        if max_tokens:
+            return answer
+        if answer.truncated:
+            answer = self._ask_again(messages, answer, MORE_ROOM)
+        if is_cut_before_answer(answer):
+            answer = self._ask_again(messages, answer, MOST_ROOM)
         return answer
+
+    def _ask_again(self, messages: Sequence[Json], cut: Answer, max_tokens: int) -> Answer:
+        longer = self._ask_once(messages, max_tokens)
+        if longer.rejected:  # the model's context has no more room
+            return cut
+        return longer.changed(tokens=dict(Counter(cut.tokens) + Counter(longer.tokens)) or None)
 
     def _ask_once(self, messages: Sequence[Json], max_tokens: int) -> Answer:
         """One request, at temperature 0."""
@@ -144,6 +151,11 @@ class _Requests:
                 self.failures_in_a_row = []
             if self.listener:
                 self.listener({index: answer})
+
+
+def is_cut_before_answer(reply: Answer) -> bool:
+    """Whether the reply was cut off while the model was still reasoning."""
+    return reply.truncated and not without_reasoning(reply.text)
 
 
 def _as_answer(choice: Any, usage: Any) -> Answer:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from contextlib import suppress
 
-from avdialog.config.settings import DatasetSettings
+from avdialog.config.settings import DatasetSettings, Split
 from avdialog.data.features import Features
 from avdialog.errors import UserError, some_of
 from avdialog.files.videos import video_key
@@ -43,28 +43,33 @@ def chosen_on(run: Run, checkpoint: str) -> Videos:
     """The videos by which a checkpoint was picked: in this run, or in those that it started from."""
     mean_of = read_checkpoint_record(run.path(checkpoint)).get("mean_of", [])
     was_picked = "best" in (checkpoint, *mean_of) or run.settings.train.patience
-    own, inherited = run.validation_videos() or (_unrecorded_validation(run), {})
+    own, inherited = run.validation_videos() or (_unrecorded(run, "val"), {})
     return inherited | own if was_picked else inherited
 
 
-def _unrecorded_validation(run: Run) -> Videos:
-    """For a run of an earlier release: the videos of its validation split, if that is still there."""
+def trained_on(run: Run) -> Videos:
+    recorded = run.training_videos()
+    return _unrecorded(run, "train") if recorded is None else recorded
+
+
+def _unrecorded(run: Run, split: Split) -> Videos:
+    """For a run that has no record of a split's videos: those in its file, if that is still there."""
     dataset = run.settings.dataset
-    if run.is_export or "imported_from" in run.description or dataset.reader not in TASKS or dataset.transform:
-        return {}
-    task = get_task(dataset, "val")
-    with suppress(UserError):
-        dialogs = asked_dialogs(task.dialogs(), task)[: dataset.max_val_examples]
-        return {video_key(dialog.video): None for dialog in dialogs if names_a_video(dialog.video)}
+    can_be_read = dataset.reader in TASKS and not dataset.transform  # with no code of the run's
+    if can_be_read and not run.is_export and "imported_from" not in run.description:
+        task = get_task(dataset, split)
+        most = dataset.max_examples if split == "train" else dataset.max_val_examples
+        with suppress(UserError):
+            dialogs = asked_dialogs(task.dialogs(), task)[:most]
+            return {video_key(dialog.video): None for dialog in dialogs if names_a_video(dialog.video)}
+    if dataset.source(split):
+        log.info("%s does not record its %s videos, so an overlap with them would go unnoticed.", run.folder, split)
     return {}
 
 
 def leak_caveats(run: Run, checkpoint: str, task: Task, videos: Videos) -> list[str]:
     """Refuse to score a run on videos that it has seen. Where the user allows that, give the signature's caveats."""
-    trained_on = run.training_videos()
-    if trained_on is None:
-        log.info("%s does not record its training videos, so an overlap with these would go unnoticed.", run.folder)
-    seen = overlap(videos, trained_on or {})
+    seen = overlap(videos, trained_on(run))
     chosen = overlap(videos, chosen_on(run, checkpoint)) if task.split == "test" else []
     if task.shares_videos:
         log.info("As this benchmark intends, %s was trained on %d of these videos.", run.folder, len(seen))
@@ -98,11 +103,11 @@ def _is_training_file(task: Task, trained_with: DatasetSettings) -> bool:
 def check_held_out(run: Run, videos: list[str], dataset: DatasetSettings) -> None:
     """Refuse to score videos as held out if the run may have been trained on them."""
     trained_with = run.settings.dataset
-    trained_on = run.training_videos()
-    unrecorded = trained_on is None or not all(map(names_a_video, videos))
+    recorded = run.training_videos()
+    unrecorded = recorded is None or not all(map(names_a_video, videos))
     other_share = dataset.holdout != trained_with.holdout and dataset.train.resolve() == trained_with.train.resolve()
     may_have_seen = unrecorded and other_share and "imported_from" not in run.description
-    if may_have_seen or any(video_key(video) in (trained_on or {}) for video in videos):
+    if may_have_seen or any(video_key(video) in (recorded or {}) for video in videos):
         raise UserError(
             f"{run.folder} was trained on videos that dataset.holdout = {dataset.holdout:g} holds out of "
             f"{dataset.train}. It was trained with dataset.holdout = {trained_with.holdout:g} on {trained_with.train}."

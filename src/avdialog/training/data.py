@@ -18,7 +18,7 @@ from avdialog.errors import UserError, some_of
 from avdialog.files.formats import fingerprint
 from avdialog.inference.generator import MOST_CANDIDATES
 from avdialog.runs.create import SeenVideos
-from avdialog.runs.leaks import chosen_on, identify
+from avdialog.runs.leaks import chosen_on, identify, trained_on
 from avdialog.runs.run import Run, Videos
 from avdialog.tasks.base import names_a_video
 from avdialog.tasks.own_metrics import own_metrics
@@ -182,17 +182,17 @@ class TrainingSources:
         """The videos that will shape the weights, of which none may score them."""
         if self.resuming:  # a stopped run has recorded them, and its parent may be gone
             return SeenVideos({}, {}, {})
-        trained_on, inherited = self._seen_by_parent(held_out)
+        learned, inherited = self._seen_by_parent(held_out)
         for source, dataset in zip(self.training, training, strict=True):
-            trained_on |= identify(dataset.videos, source.features)
+            learned |= identify(dataset.videos, source.features)
         scoring = {}
         for name, source in self.validation.items():
             scoring[name] = Scoring(source.task, identify(validation[name].videos, source.features))
         choosing = scoring["dataset"].videos if "dataset" in scoring and self.settings.train.criterion else {}
 
         tasks = [source.task for source in self.training]
-        check_no_leaks(self.settings, tasks, trained_on, list(scoring.values()), inherited | choosing)
-        return SeenVideos(trained_on, choosing, inherited)
+        check_no_leaks(self.settings, tasks, learned, list(scoring.values()), inherited | choosing)
+        return SeenVideos(learned, choosing, inherited)
 
     def _seen_by_parent(self, held_out: set[str]) -> tuple[Videos, Videos]:
         """The videos that the weights of `train.init_from` were trained on, and those that they were chosen on."""
@@ -200,12 +200,10 @@ class TrainingSources:
         if not train.init_from:
             return {}, {}
         parent = Run(train.init_from)
-        videos = parent.training_videos()
-        if videos is None:
-            log.warning("%s does not record its training videos. Make sure that none is held out here.", parent.folder)
-        seen = sorted(held_out.intersection(videos or ()))
+        videos = trained_on(parent)
+        seen = sorted(held_out.intersection(videos))
         if seen:
             raise UserError(
                 f"train.init_from: {parent.folder} was trained on {len(seen)} held-out videos: {some_of(seen)}."
             )
-        return videos or {}, chosen_on(parent, parent.checkpoint(train.init_checkpoint).stem)
+        return videos, chosen_on(parent, parent.checkpoint(train.init_checkpoint).stem)

@@ -5,12 +5,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from avdialog.config.code import code_fingerprint
 from avdialog.config.scopes import Scope, diff
-from avdialog.config.settings import LOSS_WEIGHTS, Settings
-from avdialog.data.arrays import row_indices
+from avdialog.config.settings import Settings
 from avdialog.errors import UserError, some_of
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.checkpoints import read_progress
@@ -20,6 +17,7 @@ from avdialog.runs.run import FINISHED, Run, is_run
 from avdialog.runs.versions import as_it_began
 from avdialog.training.data import TrainingData
 from avdialog.training.state import Progress
+from avdialog.training.step import losses_that_compare_examples
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +71,7 @@ def check_same_batches(earlier: Earlier, settings: Settings, processes: int, mod
     plugins = settings.code_that_sees_batches()
     if not (changes and plugins):
         return
-    dependent = _losses_that_compare_examples(model, data)
+    dependent = losses_that_compare_examples(model, data.training[0])
     if dependent:
         raise UserError(
             f"{run.folder} began with other batches ({', '.join(changes)}), and its loss {dependent[0]} depends on "
@@ -85,21 +83,6 @@ def check_same_batches(earlier: Earlier, settings: Settings, processes: int, mod
         ", ".join(changes),
         " or ".join(plugins),
     )
-
-
-@torch.no_grad()
-def _losses_that_compare_examples(model: Model, data: TrainingData) -> list[str]:
-    """The user's losses that give a few examples other values together than alone."""
-    dataset = data.training[0]
-    examples = [dataset.example(index) for index in row_indices(len(dataset), 4)]
-    together = model(model.layout.collate(examples)).losses
-    alone = [model(model.layout.collate([example])).losses for example in examples]
-    dependent = []
-    for name in sorted(together.keys() - LOSS_WEIGHTS.keys()):
-        sum_alone = torch.cat([losses[name] for losses in alone]).sum()
-        if not torch.isclose(together[name].sum(), sum_alone, rtol=1e-3, atol=1e-6):
-            dependent.append(name)
-    return dependent
 
 
 def record_resume(run: Run, settings: Settings) -> None:

@@ -12,14 +12,16 @@ from accelerate import Accelerator
 from torch import nn
 
 from avdialog.config.settings import LOSS_WEIGHTS, Settings, TrainSettings, UnsetBatchSize
-from avdialog.data.batch import Batch
+from avdialog.data.arrays import row_indices
+from avdialog.data.batch import Batch, Example
+from avdialog.data.dataset import DialogDataset
 from avdialog.data.sampler import StepSampler
 from avdialog.errors import UserError, suggestion
 from avdialog.inference.generator import inference
 from avdialog.models.mst_mixer import Model, add_losses, total_loss
 from avdialog.models.outputs import Losses
 from avdialog.runtime.devices import is_out_of_memory, release_memory
-from avdialog.runtime.execution import cast_once, choose_precision, computing
+from avdialog.runtime.execution import cast_once, choose_precision, compute_dtype, computing
 from avdialog.runtime.parallel import (
     full_tensor,
     gathered,
@@ -51,6 +53,25 @@ def check_loss_weights(settings: Settings, losses: Collection[str]) -> None:
     for name in sorted(settings.loss_weights.keys() - LOSS_WEIGHTS.keys() - set(losses)):
         hint = suggestion(name, losses) or f" It has: {', '.join(losses)}."
         raise UserError(f"loss_weights.{name}: the model has no such loss.{hint}")
+
+
+@torch.no_grad()
+def losses_that_compare_examples(model: Model, dataset: DialogDataset) -> list[str]:
+    """The user's losses that give a few examples other values together than alone."""
+
+    def losses_of(examples: list[Example]) -> Losses:
+        return model(model.layout.collate(examples).to(model.device)).losses
+
+    examples = [dataset.example(index) for index in row_indices(len(dataset), 4)]
+    together = losses_of(examples)
+    alone = [losses_of([example]) for example in examples]
+    tolerance = 1e-3 if compute_dtype(model.device, torch.float32) == torch.float32 else 0.05  # half precision rounds
+    dependent = []
+    for name in sorted(together.keys() - LOSS_WEIGHTS.keys()):
+        sum_alone = torch.cat([losses[name] for losses in alone]).sum()
+        if not torch.isclose(together[name].sum(), sum_alone, rtol=tolerance, atol=1e-6):
+            dependent.append(name)
+    return dependent
 
 
 def _trained_on(losses: Losses) -> Losses:
@@ -130,9 +151,15 @@ class Trainer:
         self.sampler.batch_size = math.ceil(too_large / 2)
         self.optimizer.zero_grad()
         release_memory()
-        log.info("A batch of %d does not fit in memory, so batches of %d follow.", too_large, self.sampler.batch_size)
         if self.settings.code_that_sees_batches():
-            log.warning("Code that compares a batch's examples now sees fewer. To keep them, set train.batch_size.")
+            with self.evaluating() as model:
+                dependent = losses_that_compare_examples(model, self.sampler.datasets[0])
+            if dependent:
+                raise UserError(
+                    f"A batch of {too_large} does not fit in memory, and a smaller one would change the loss "
+                    f"{dependent[0]}, which compares a batch's examples. Choose one with train.batch_size."
+                )
+        log.info("A batch of %d does not fit in memory, so batches of %d follow.", too_large, self.sampler.batch_size)
 
     def accumulate(self, batches: list[Batch], step: int, totals: Counts) -> Losses:
         """Gradient accumulation: this process's part of the step's gradients and losses."""

@@ -12,9 +12,16 @@ from avdialog.dialog.question import Question
 from avdialog.errors import UserError, import_extra
 from avdialog.files.formats import fingerprint
 from avdialog.inference.answerers.base import Answerer, ModelChoice, baseline_identity
-from avdialog.inference.chat_protocol import SAMPLE_RATE, ChatClient, Json, picture_part, sound_part, text_part
+from avdialog.inference.chat_protocol import (
+    SAMPLE_RATE,
+    ChatClient,
+    Json,
+    is_cut_before_answer,
+    picture_part,
+    sound_part,
+    text_part,
+)
 from avdialog.inference.readers.files import FileReader
-from avdialog.scoring.replies import without_reasoning
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +112,7 @@ class ServedAnswerer(Answerer):
 
 
 def _unless_cut_before_it(answer: Answer) -> Answer:
-    """A reply that was cut off while the model was still reasoning is no answer, and so no wrong one."""
-    if answer.truncated and not without_reasoning(answer.text):
+    """A reply that was cut off before its answer is none, and so no wrong one."""
+    if is_cut_before_answer(answer):
         return answer.changed(failure="the reply was cut off before its answer began; raise decode.max_length")
     return answer
