@@ -125,7 +125,7 @@ def test_plugins_that_were_written_for_0_2_0_are_called_as_they_were(cli, corpus
         f"metrics.red={__name__}.all_offered",
     ]
     two_steps = ["train.effective_batch=1", "train.max_steps=2", "train.select_by=Length"]
-    cli("train", "--tag", "a", *QUICK, *files, *plugins, *two_steps)
+    cli("train", "--tag", "a", *QUICK, *files, *plugins, *two_steps, "dataset.allow_overlap=true")
     assert Path("models/a/calls.txt").read_text() == "start at 0, step 1, step 2, validation at 2, end at 2"
     assert logged("a")[-1]["val/Length"] == 4
 

@@ -159,3 +159,29 @@ def test_mixer_official_runs_on_the_organisers_layout(workspace, cli):
     )
     cli("evaluate", "--no-meteor")
     assert read("models/o/dstc7/scores.json")["signature"].startswith("dstc7|n:14|refs:6")
+
+
+@pytest.mark.parametrize("command", [["train", *QUICK, "train.max_steps=1"], ["check", "--no-measure"], ["preprocess"]])
+def test_sound_that_was_never_extracted_is_no_silence(cli, workspace, command):
+    extracted = "streams.vggish.optional=true", "extract.vggish={kind = sound, model = any}"
+    file = Path("data/features/vggish/TR0001.npy")
+    file.unlink()
+    assert "vggish was never extracted from 1 of 12 videos (TR0001)" in cli.refuses(*command, *extracted)
+    np.save(file, np.empty((0, 16), np.float32))  # as for a silent video
+    cli(*command, *extracted)
+
+
+def test_a_test_set_whose_sound_is_not_there_is_not_scored_as_silent(cli, trained):
+    evaluate = "evaluate", "--no-meteor", "--no-report", "streams.vggish.optional=true"
+    shutil.rmtree("data/features/vggish_testset")
+    assert "None of the 14 videos has a file of vggish" in cli.refuses(*evaluate)
+    assert "|no-vggish|" in cli(*evaluate, "dataset.streams=[i3d_rgb, i3d_flow, sam]").out
+    chat = "chat", "--features", "data/features", "--video", "TE0000", "--question", "what ?"
+    extracted = "streams.vggish.optional=true", "extract.vggish={kind = sound, model = any}"
+    assert "was never extracted" in cli.refuses(*chat, *extracted)
+
+
+def test_a_video_with_no_features_at_all_is_refused(cli, workspace):
+    Path("data/features/vggish/TR0001.npy").unlink()
+    only_sound = "streams={i3d_rgb = null, i3d_flow = null, sam = null, vggish.optional = true}"
+    assert "1 of 12 videos have no features at all" in cli.refuses("train", only_sound)

@@ -95,13 +95,13 @@ def test_any_batch_holds_each_example_whole():
 
 def test_any_limit_keeps_the_question_and_is_met():
     spec = spec_of()
-    layout, settings = spec.layout, spec.settings.input
+    layout = spec.layout
 
     @given(st.integers(0, 10**6), st.integers(48, 90))
     def check(seed, limit):
-        layout.input = settings
+        layout.max_length = spec.settings.input.max_length
         whole = random_example(spec, seed)
-        layout.input = settings.model_copy(update={"max_length": limit})
+        layout.max_length = limit
         cut = random_example(spec, seed)
         assert len(cut.ids) <= limit and cut.cut == (len(whole.ids) > limit)
         assert cut.ids[cut.modalities[-1][0] :] == whole.ids[whole.modalities[-1][0] :]

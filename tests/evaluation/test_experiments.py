@@ -62,7 +62,7 @@ def test_no_held_out_video_is_ever_trained_on():
         data = TrainingSources(load_settings("mixer", overrides)).open(layout)
         trained, held_out = numbers(data.training), numbers(data.validation.values())
         assert not trained & held_out and len(held_out) >= max(holdout for _, holdout, _ in datasets)
-        assert set(map(int, data.videos)) == trained and {8, 9, 10} <= trained | held_out
+        assert set(map(int, data.videos.training)) == trained and {8, 9, 10} <= trained | held_out
 
     check()
 
@@ -72,10 +72,13 @@ def test_trained_videos_are_never_scored_as_held_out(cli):
     evaluating = "evaluate", "--run", "models/a", "--split", "val", "--no-meteor"
     assert "n:8|" in cli(*evaluating, "dataset.holdout=1").out
     assert "was trained on videos that dataset.holdout = 4" in cli.refuses(*evaluating, "dataset.holdout=4")
-    assert "trained-on-videos:10" in cli(*evaluating, "dataset.holdout=0", f"dataset.val={TRAIN_FILE}").out
+    whole_file = *evaluating, "dataset.holdout=0", f"dataset.val={TRAIN_FILE}"
+    assert "was trained on 10 of these" in cli.refuses(*whole_file)
+    assert "trained-on-videos:10" in cli(*whole_file, "dataset.allow_overlap=true").out
     assert "2 held-out videos" in cli.refuses("train", "--tag", "b", "train.init_from=models/a", "dataset.holdout=4")
     Path("models/a/training_videos.json").unlink()  # as in a run of 0.1.0
     assert "was trained on videos" in cli.refuses(*evaluating, "dataset.holdout=4")
+    assert "was trained on 10 of these" in cli.refuses(*whole_file)
 
 
 def test_a_tables_intervals_resample_videos(trained):

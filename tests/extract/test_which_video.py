@@ -111,7 +111,7 @@ def test_no_command_reads_another_files_features(cli, look, suffix):
 
     evaluate = "evaluate", "--no-meteor", "dataset.test=test.csv"
     table("test.csv", f"0.{suffix}")
-    assert "trained-on-videos:1" in cli(*evaluate).out
+    assert "was trained on 1 of these videos: 0." in cli.refuses(*evaluate)
     for spelling in (other, f"val/0.{suffix}"):  # the second starts at the folder of all clips
         table("test.csv", spelling)
         assert f"{other}. Give each file" in cli.refuses(*evaluate)
@@ -121,7 +121,7 @@ def test_no_command_reads_another_files_features(cli, look, suffix):
     assert f"not from {other}" in cli.refuses(*chat, other)
 
     cli("extract", other, "--out", "apart", *look)
-    cli(*evaluate, "dataset.features=apart")
+    cli(*evaluate, "dataset.features=apart", "dataset.allow_overlap=true")
 
 
 def test_tables_in_their_videos_folders_name_different_files(cli, look):
@@ -136,7 +136,8 @@ def test_files_that_are_not_on_disk_are_told_by_their_paths(cli, other):
     train = f"dataset.train={table('train.csv', 'train/TR0000.mp4')}"
     assert "have one name" in cli.refuses(*TRAIN, train, f"dataset.val={table('val.csv', other)}")
     assert "have one name" in cli.refuses(*TRAIN, f"dataset.train={table('t.csv', 'train/TR0000.mp4', other)}")
-    cli(*TRAIN, train, f"dataset.val={table('val.csv', '/data/train/TR0000.MP4')}")
+    same_file = f"dataset.val={table('val.csv', '/data/train/TR0000.MP4')}"
+    assert "also in the training data" in cli.refuses(*TRAIN, train, same_file)
 
 
 def test_the_rule_holds_for_avsds_layout(cli):
@@ -165,11 +166,11 @@ def test_simmcs_corrupt_pictures_are_named_and_do_not_stop_its_preset(cli, nltk_
         "streams={objects = null, appearance.width = 16}",
         "backbone={name = backbone, pretrained = false}",
         "input.max_length=256",
-        'dataset={train = "s.json", val = "s.json", test = "s.json"}',
+        'dataset={train = "s.json", val = "s.json", test = "s.json", allow_overlap = true}',
     ]
     assert f"{corrupt}.png is damaged" in cli("extract", "scenes", *preset).err
     for command in ([*TRAIN, *preset], ["evaluate"]):
-        assert f"so the model reads only their text: {corrupt}." in cli(*command).err
+        assert "appearance is masked for 1 of 2 videos" in cli(*command).err
 
     Path("scenes/other.png").write_bytes(content[: len(content) // 2])
     assert "1 of 3 videos failed" in cli.refuses("extract", "scenes", *preset)

@@ -81,7 +81,7 @@ def test_answers_stop_at_the_limit_and_finished_examples_are_let_go():
         ).log_softmax(0)
 
     decoder = TableDecoder([0, 1], model)
-    assert beam_search(decoder, DecodeSettings(beams=2, length_reward=1), END, [UNKNOWN]) == [
+    assert beam_search(decoder, DecodeSettings(beams=2, max_length=20, length_reward=1), END, [UNKNOWN]) == [
         ([2], False),
         ([2] * 19, True),
     ]

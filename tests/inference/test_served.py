@@ -149,7 +149,7 @@ def test_a_reply_that_is_cut_off_is_asked_for_again_with_more_room(cli, server, 
     printed = cli(*command, "--json")
     summary = json.loads(printed.out)
     assert summary["scores"]["Accuracy"] == 0.75 and "|answers-cut:2|" in summary["signature"]
-    assert "2 of 4 answers were cut off at decode.max_length" in printed.err
+    assert "2 of 4 answers did not end" in printed.err
     rooms = [request["max_completion_tokens"] for request in server.requests if question_of(request) == "q0?"]
     assert rooms == [512, 4096, 32768] and server.asked == {"q0?": 3, "q1?": 2, "q2?": 1, "q3?": 2}
     assert summary["tokens"]["reply"] == 2 * 7

@@ -202,6 +202,6 @@ def test_a_pretrained_backbone_takes_a_smaller_video_and_cuts_a_long_caption():
 
     smaller = "extract.video={kind = tower, size = 16, frames = 2}"
     one_word = prompt("It", smaller)
-    assert torch.equal(prompt("It is", smaller, "input.max_length=1"), one_word)
+    assert torch.equal(prompt("It is", smaller, f"input.max_length={len(one_word)}"), one_word)
     assert len(prompt("It is", smaller)) == len(one_word) + 1
     assert len(prompt("It", smaller, "extract.video.size=32")) == len(one_word) + 2 * (4 - 1)  # tokens in a frame

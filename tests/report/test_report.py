@@ -189,7 +189,7 @@ def test_users_names_stay_plain_text_in_every_plot(cli, workspace, monkeypatch, 
       mixture { "$\\foo$" { train = "data/raw/valid_set4DSTC7-AVSD.json", val = "data/raw/valid_set4DSTC7-AVSD.json" } }
     }""")
     monkeypatch.setitem(matplotlib.rcParams, "text.usetex", True)
-    cli("train", "--model", "dollar", "--tag", "dollar", *QUICK, "train.max_steps=2")
+    cli("train", "--model", "dollar", "--tag", "dollar", *QUICK, "dataset.allow_overlap=true", "train.max_steps=2")
     cli("evaluate", "--no-meteor", "--out", "out", "--picture", "TE0000")
     page = Path("out/report.html").read_text()
     assert re.search(r"validation on \$\\+foo\$", page)

@@ -190,9 +190,10 @@ def test_teststd_asks_only_the_last_turn_and_a_held_out_scene_is_in_no_history(w
 def test_each_task_trains_evaluates_and_scores_its_own_file(workspace, cli, reader):
     metric, choose = "BLEU" if reader == "simmc" else "Accuracy", ["decode.method=choose"] * (reader == "music_avqa")
     settings = *SHORT, *dataset(reader), *choose, f"train.select_by={metric}"
-    overlapping = "check", "--no-measure", *settings, f"dataset.test={WRITERS[reader]('train')}"
+    copy = shutil.copy(WRITERS[reader]("train"), "copy-of-" + WRITERS[reader]("train"))
+    overlapping = "check", "--no-measure", *settings, f"dataset.test={copy}"
     assert "also in the training data" in (cli.refuses(*overlapping) if "choice" in reader else cli(*overlapping).out)
-    cli("train", "--tag", "a", *settings)
+    cli("train", "--tag", "a", *settings, *["dataset.allow_overlap=true"] * ("choice" in reader))  # val is the test too
     Path(WRITERS[reader]("train")).rename("moved")  # the run knows its floor and its closed set
     assert "of the majority baseline  " in cli("evaluate", "--blind").out
     summary = read("models/a/test/scores.json")
@@ -251,7 +252,7 @@ def test_a_task_and_a_metric_of_ones_own(ideas, cli):
             "train.select_by=brief",
             f"top_k={1 + (tag == 'b')}",
         )
-        cli("train", "--tag", tag, *SHORT, *files, *own)
+        cli("train", "--tag", tag, *SHORT, *files, *own, "dataset.allow_overlap=true")
         cli("evaluate", "--run", f"models/{tag}")
     summary, answers = read("models/a/test/scores.json"), read("models/a/test/answers.json")
     expected = sum(len(answer.split()) - 9 for answer in answers.values()) / 9

@@ -104,7 +104,8 @@ def test_text_that_looks_like_a_list_gets_a_warning(way, cell, caplog):
 
 def test_a_run_is_scored_against_all_references_by_the_plain_rules(cli):
     path = save([{"video": f"TR000{n}", "question": "what ?", "answer": ["a b", f"c {n}"]} for n in range(3)], "csv")
-    cli("train", "--tag", "a", *QUICK, "train.max_steps=1", *(f"dataset.{s}={path}" for s in ("train", "val", "test")))
+    splits = [f"dataset.{split}={path}" for split in ("train", "val", "test")]
+    cli("train", "--tag", "a", *QUICK, "train.max_steps=1", *splits, "dataset.allow_overlap=true")
     assert "plain|n:3|refs:2" in cli("evaluate", "--no-meteor").out
     assert read("models/a/training_answers.json") == ["a b"] * 3
 

@@ -97,7 +97,7 @@ def test_unreadable_examples_are_replaced_up_to_a_share(caplog):
 def test_a_mixture_shares_batches_validates_apart_and_resumes(cli, monkeypatch):
     write("t.json", [{"question": f"is it {n} ?", "answer": "yes", "clip": f"TR000{n % 3}"} for n in range(9)])
     other = 'mixture.quiz={reader=table, train="t.json", val="t.json", columns.video=clip, streams=[sam], weight=1}'
-    overrides = [*QUICK, other, "dataset.weight=3", "train.max_steps=4"]
+    overrides = [*QUICK, other, "dataset.weight=3", "train.max_steps=4", "dataset.allow_overlap=true"]
     spec = spec_of(*overrides)
     quiz = spec_of(*overrides, other.replace("mixture.quiz", "dataset"))
     steps = StepSampler([split_of(spec, "train"), split_of(quiz, "train")], spec.settings)
@@ -114,7 +114,7 @@ def test_a_mixture_shares_batches_validates_apart_and_resumes(cli, monkeypatch):
 
 def test_a_table_is_tested_against_its_own_answers(cli):
     write("t.json", [{"question": f"is it {n} ?", "answer": "yes", "clip": "same"} for n in range(4)])
-    table = 'dataset={reader=table, train="t.json", val=null, test="t.json", columns.video=clip}'
+    table = 'dataset={reader=table, train="t.json", val=null, test="t.json", columns.video=clip, allow_overlap=true}'
     cli("train", *QUICK, table, "streams=null")
     assert "plain|n:4|refs:1" in cli("evaluate", "--no-meteor").out
 

@@ -184,7 +184,7 @@ def test_mistakes_with_a_sheet_name_the_setting_that_mends_them(cli):
     assert "are: File Name, Asked, answer. Name yours with dataset.columns.question." in cli.refuses(*train)
     Path("t.csv").write_text("Stimulus,question,answer\nTR0000,what ?,this\n")
     assert "Say which does, with dataset.columns.video." in cli.refuses(*train)
-    cli(*train, "dataset.columns.video=stimulus")
+    cli(*train, "dataset.columns.video=stimulus", "dataset.allow_overlap=true")
     Path("data/raw/test_set4DSTC7-AVSD.json").unlink()
     assert cli.refuses("evaluate").strip().endswith("or evaluate with --split val.")
     cli("export", "--run", "models/a", "--out", "shared")

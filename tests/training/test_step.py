@@ -106,14 +106,17 @@ def test_a_half_precision_step_gives_the_gradients_of_plain_autocast():
     assert ours.dtype == torch.float32 and (ours - expected).norm() < 0.01 * expected.norm()
 
 
-def test_beam_search_reads_one_value_in_each_step():
+@pytest.mark.parametrize("reward", [0, 0.3])
+def test_beam_search_reads_one_value_in_each_step(reward):
     spec = spec_of()
     model, batch = (
         spec.build(),
         spec.layout.collate([random_example(spec, n, answer=False) for n in range(3)]),
     )
     with torch.no_grad(), Operations() as operations:
-        beam_search(model.start(batch), DecodeSettings(max_length=6, min_length=5), 2, [3])
+        beam_search(
+            model.start(batch), DecodeSettings(beams=5, max_length=6, min_length=5, length_reward=reward), 2, [3]
+        )
     assert operations.waits == {"_local_scalar_dense": 5}
 
 

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from avdialog.compat.turn_pickles import TOKENIZER
+from avdialog.config.aliases import PUBLISHED_DEFAULTS
 from avdialog.config.hocon import Layer, plain
 from avdialog.config.load import from_layers
 from avdialog.config.settings import InputSettings, Settings, Split
@@ -40,7 +41,7 @@ def _text_layout(tokenizer: Any, state_tokens: bool) -> BartLayout:
 
 
 def _settings(config: Mapping[str, Any]) -> Settings:
-    return from_layers([Layer("config", plain(config))])
+    return from_layers([PUBLISHED_DEFAULTS, Layer("config", plain(config))])
 
 
 def tokenize(text: str, tokenizer: Any) -> list[int]:

@@ -197,7 +197,7 @@ class Layout(ABC):
 
 def share_of_prompt(context: int) -> int:
     """How much of a context a prompt may fill, where the answer must fit in there too."""
-    return context - min(256, context // 4)
+    return context - min(256, context // 8)
 
 
 def _most_positions(config: Any) -> int:

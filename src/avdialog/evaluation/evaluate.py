@@ -281,7 +281,10 @@ class Job:
     def _warn_of_cut_answers(self, answers: list[Answer]) -> None:
         cut = sum(answer.truncated for answer in answers)
         if cut:
-            message = "%d of %d answers were cut off at decode.max_length. Raise it to let them end."
+            limit = self.settings.decode.max_length
+            message = f"%d of %d answers were cut off at decode.max_length = {limit} tokens. Raise it to let them end."
+            if not limit:
+                message = "%d of %d answers did not end in the room that they had. The model may be repeating itself."
             if self.identity.run and self.settings.decode.length_reward > 0:
                 message += " If it is high already, the search is following repeats: lower decode.length_reward."
             log.warning(message, cut, len(answers))

@@ -93,8 +93,10 @@ def _search_by_mean(
             is_ahead = scores[0, 0] / length > ended_scores[0, 0]
             watch(*_without_padding([(tokens[0, 0] if is_ahead else best[0]).tolist()]))
 
+        if length == settings.most_tokens:
+            break
         remaining = int(is_open.sum())  # the one value that a step reads from the device
-        if not remaining or length == settings.most_tokens:
+        if not remaining:
             break
         kept = _drop_finished(decoder, is_open, remaining)
         if kept is not None:

@@ -29,7 +29,8 @@ def identify(videos: Iterable[str], features: Features) -> Videos:
 def overlap(videos: Videos, others: Videos) -> list[str]:
     """Those of the videos that have the name or the content of one of the others."""
     contents = set(others.values()) - {None}
-    return [key for key, content in videos.items() if key in others or content in contents]
+    shared = [key for key, content in videos.items() if key in others or content in contents]
+    return [key or "0" for key in shared]  # a key has no leading zeros
 
 
 def is_same_file(first: Task, second: Task) -> bool:
