@@ -31,6 +31,7 @@ def model_that_ends(family, **generation):
     """A tiny model, whose generation settings give it so many end tokens that its answers have many lengths."""
     tiny_video_model(family)
     config = hf.GenerationConfig(eos_token_id=[1, 2, *range(20, 250, 16)], pad_token_id=1, **generation)
+    config.suppress_tokens = [3, 4, 8]  # a real model never writes the tokens that stand for a video
     config.save_pretrained(family)
     return hf.AutoModelForImageTextToText.from_pretrained(family), hf.AutoTokenizer.from_pretrained(family)
 
@@ -52,7 +53,7 @@ def test_a_pretrained_model_answers_as_the_librarys_generate_does(cli, clip, fam
         new = ids[0, inputs["input_ids"].shape[1] :].tolist()
         ended = new[-1] in model.generation_config.eos_token_id
         expected.append(tokenizer.decode(new[:-1] if ended else new, skip_special_tokens=True).strip())
-    assert len(set(map(len, expected))) > 2
+    assert len(set(map(len, expected))) > 1
 
     write("test.json", [{"video": "a", "question": question, "answer": "x"} for question in QUESTIONS])
     settings = DEAF, 'pretrained.instruction=""', f"decode.beams={beams}", "decode.max_length=24"
@@ -72,9 +73,9 @@ def test_a_baseline_reads_all_that_fits_and_marks_what_does_not(cli, clip, name)
         return chat.ask("What?")
 
     assert not answer(6, "red " * 20).input_cut
-    assert answer(2000).input_cut and answer(0, "red " * 9000).input_cut
+    assert answer(2000).input_cut and answer(0, "a " * 4000).input_cut
 
-    rows = [{"video": "a", "question": "What?", "answer": "red", "about": "red " * words} for words in (1, 9000)]
+    rows = [{"video": "a", "question": "What?", "answer": "red", "about": "a " * words} for words in (1, 4000)]
     write("test.json", rows)
     table = "dataset.reader=table", "dataset.test=test.json", "dataset.columns.caption=about", "decode.max_length=2"
     printed = cli("evaluate", "--pretrained", name, "--videos", "videos", "--no-meteor", "--json", DEAF, *table).out

@@ -9,12 +9,15 @@ import pytest
 from avdialog.files.extracted import Record, write_extracted
 from tests.helpers import QUICK, TRAIN_FILE, read, write
 
-VAL_FILE = "data/raw/valid_set4DSTC7-AVSD.json"
+VAL_FILE = "validation.json"  # a copy, whose name is of no edition
 TRAIN = "train", "--tag", "a", *QUICK, "train.max_steps=1", "train.samples=0"
 EVALUATE = "evaluate", "--no-meteor", "--no-report", "--json"
 ALLOWED = "dataset.allow_overlap=true"
 
-pytestmark = pytest.mark.usefixtures("workspace")
+
+@pytest.fixture(autouse=True)
+def validation(workspace):
+    shutil.copy("data/raw/valid_set4DSTC7-AVSD.json", VAL_FILE)
 
 
 @pytest.fixture

@@ -113,10 +113,9 @@ def test_beam_search_reads_one_value_in_each_step(reward):
         spec.build(),
         spec.layout.collate([random_example(spec, n, answer=False) for n in range(3)]),
     )
+    decode = DecodeSettings(beams=5, max_length=6, min_length=5, length_reward=reward)
     with torch.no_grad(), Operations() as operations:
-        beam_search(
-            model.start(batch), DecodeSettings(beams=5, max_length=6, min_length=5, length_reward=reward), 2, [3]
-        )
+        beam_search(model.start(batch), decode, 2, [3])
     assert operations.waits == {"_local_scalar_dense": 5}
 
 

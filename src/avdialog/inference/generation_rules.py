@@ -11,13 +11,14 @@ from avdialog.models.decoder import Decoder
 
 
 class GenerationRules:
-    """A model's end tokens and its penalties on repeats, for one batch of prompts."""
+    """A model's end tokens, suppressed tokens and penalties on repeats, for one batch of prompts."""
 
     def __init__(self, config: Any, prompts: Sequence[list[int]], added_ids: list[int], beams: int) -> None:
         """`config` is the model's `generation_config`, and `added_ids` are our tokens, which the model never had."""
         ends = config.eos_token_id
         self.end_ids: list[int] = [ends] if isinstance(ends, int) else ends or []
         self.added_ids = added_ids
+        self.suppressed: list[int] = config.suppress_tokens or []
         self.is_greedy = beams == 1
         self.penalties = LogitsProcessorList()
         if config.repetition_penalty not in (None, 1):
@@ -33,6 +34,7 @@ class GenerationRules:
         scores[..., self.added_ids] = -torch.inf
         if not self.is_greedy:  # the library penalises logits in greedy decoding, and log-probabilities in a search
             scores = scores.log_softmax(-1)
+        scores[..., self.suppressed] = -torch.inf
         if not self.penalties:
             return scores
         prompts = self.prompts.to(written.device)[examples, None].expand(-1, written.shape[1], -1)

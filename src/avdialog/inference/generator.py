@@ -75,6 +75,10 @@ class Generator:
         return [answers[index] for index in range(len(questions))]
 
     def example(self, question: Question, answer: str | None = None) -> Example:
+        """The question's prompt, and to trace it, as much of an answer as the model has positions for."""
+        most = self.layout.positions - 8  # a character that is cut in two may be spelled in more tokens
+        if answer and len(self.vocabulary.encode(answer)) > most:
+            answer = self.vocabulary.decode(self.vocabulary.encode(answer)[:most])
         try:
             return self.layout.example(question, answer)
         except UserError as error:

@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -89,16 +90,42 @@ class LibraryAnswerer(Answerer):
     def prompt(self, question: Question, frames: int, sounds: int = 0, excess: int = 0) -> str:
         """The conversation in the model's chat template, with places for so many frames and pieces of sound.
 
-        It is cut by `excess` tokens.
+        To be `excess` tokens shorter, it loses its oldest rounds, and then the caption's tail.
         """
-        conversation = []
-        for message in self._shortened(messages(question, self.settings), excess):
-            kinds = self._places(frames, sounds) if message.texts("video") else []
-            places = [{"type": kind} for kind in kinds]
+        conversation = messages(question, self.settings)
+        places = self._places(frames, sounds)
+        whole = self._render(conversation, places)
+        if not excess:
+            return whole
+        tokenizer = self.processor.tokenizer
+        room = len(tokenizer.tokenize(whole)) - excess
+        caption = tokenizer.tokenize(" ".join(conversation[0].texts("caption")))
+
+        def without(rounds: int, caption_tokens: int) -> str:
+            kept = tokenizer.convert_tokens_to_string(caption[: len(caption) - caption_tokens])
+            return self._render(_shortened(conversation, rounds, kept), places)
+
+        def fits(cut: tuple[int, int]) -> bool:
+            return len(tokenizer.tokenize(without(*cut))) <= room
+
+        history = len(conversation) // 2
+        cuts = [(rounds, 0) for rounds in range(history)] + [(history, tokens) for tokens in range(len(caption) + 1)]
+        mildest = bisect_left(cuts, True, key=fits)
+        if mildest == len(cuts):
+            raise UserError(
+                f"The frames, the sound and the question alone take more than the {self.max_length} tokens that "
+                f"{self.choice.name} may read. Lower pretrained.frames, or raise any input.max_length."
+            )
+        return without(*cuts[mildest])
+
+    def _render(self, conversation: list[Message], places: list[str]) -> str:
+        rendered = []
+        for message in conversation:
+            media = [{"type": kind} for kind in places if message.texts("video")]
             # A space inside a marker such as <image> keeps it text.
             text = self._inside_markers.sub(" ", message.plain_text)
-            conversation.append({"role": message.role, "content": [*places, {"type": "text", "text": text}]})
-        return self.processor.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
+            rendered.append({"role": message.role, "content": [*media, {"type": "text", "text": text}]})
+        return self.processor.apply_chat_template(rendered, add_generation_prompt=True, tokenize=False)
 
     # A model that hears changes some of the next four methods.
 
@@ -139,25 +166,6 @@ class LibraryAnswerer(Answerer):
         """The most tokens in a prompt."""
         context = getattr(self.choice.config.get_text_config(), "max_position_embeddings", None)
         return self.settings.input.max_length or share_of_prompt(context or NO_LIMIT)
-
-    def _shortened(self, conversation: list[Message], excess: int) -> list[Message]:
-        """The conversation with so many tokens fewer. It loses its oldest rounds, and then the caption's tail."""
-        if not excess:
-            return conversation
-        tokenizer = self.processor.tokenizer
-        introduction = [part for part in conversation[0].parts if part.kind in ("video", "instruction")]
-        caption = tokenizer.tokenize(" ".join(conversation[0].texts("caption")))
-        while excess > 0 and len(conversation) > 1:
-            asked, answered, *conversation = conversation
-            excess -= len(tokenizer.tokenize(" ".join(asked.texts("text") + answered.texts("text"))))
-        if excess > len(caption):
-            raise UserError(
-                f"The frames, the sound and the question alone take more than the {self.max_length} tokens that "
-                f"{self.choice.name} may read. Lower pretrained.frames, or raise any input.max_length."
-            )
-        kept = tokenizer.convert_tokens_to_string(caption[: len(caption) - max(excess, 0)])
-        first = Message("user", [*introduction, Part("caption", kept), conversation[0].parts[-1]])
-        return [first, *conversation[1:]]
 
     @torch.no_grad()
     def _generate(self, question: Question, **options: Any) -> Answer:
@@ -205,6 +213,13 @@ class _Streamer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.text += text
         self.on_text(self.text.strip())
+
+
+def _shortened(conversation: list[Message], rounds: int, caption: str) -> list[Message]:
+    """The conversation without its oldest rounds, and with another caption."""
+    introduction = [part for part in conversation[0].parts if part.kind in ("video", "instruction")]
+    first, *rest = conversation[2 * rounds :]
+    return [Message("user", [*introduction, Part("caption", caption), first.parts[-1]]), *rest]
 
 
 def _inside_markers(tokenizer: Any) -> re.Pattern[str]:
