@@ -83,7 +83,7 @@ def test_filled_sheets_give_means_agreement_and_a_table_to_correlate(cli, sheets
     assert results["systems"]["good"]["scores"] == {"Rating": 4.75}
     assert results["systems"]["poor"]["scores"]["Rating"] == pytest.approx((4.75 + 2 * 1.5) / 3)
     assert results["alpha"] == pytest.approx(krippendorff_alpha([[5, 4.5]] * 12 + [[1, 2]] * 8))
-    assert "4.75 [4.75, 4.75]" in cli("sheets", "--read", "out").out
+    assert "4.75 [3.33, 5.00]" in cli("sheets", "--read", "out").out
     correlations = json.loads(cli("correlate", "out/rated.csv", "--no-meteor", "--json").out)
     assert correlations["Exact"]["pearson"]["r"] == pytest.approx(1)
 

@@ -88,7 +88,7 @@ def sheets_command(args: Namespace) -> None:
 
 def _print_ratings(args: Namespace) -> None:
     from avdialog.ratings.sheets import read_sheets
-    from avdialog.report.comparison import comparison_table
+    from avdialog.report.comparison import comparison_table, untested_notes
     from avdialog.report.tables import render
 
     results = read_sheets(args.read)
@@ -98,7 +98,9 @@ def _print_ratings(args: Namespace) -> None:
     print(render(comparison_table(results | {"floor": {}, "published": {}}, ["Rating"]), args.format))
     alpha = "cannot be told" if results["alpha"] is None else f"is {results['alpha']:.2f}"
     notes = [
-        f"Mean ratings from 1 to 5 of {results['questions']} questions, with 95% bootstrap intervals over videos.",
+        f"Mean ratings from 1 to 5 of {results['questions']} questions, with 95% intervals over videos.",
+        "A p is about these answers and raters on other videos, and does not cover the luck of training.",
+        *untested_notes([results]),
         f"The raters' agreement, as Krippendorff's alpha, {alpha}. Filled sheets: {', '.join(results['raters'])}.",
         f"{args.read / 'rated.csv'} has each answer's mean, for `avdialog correlate`.",
     ]

@@ -9,10 +9,8 @@ import numpy as np
 from avdialog.config.settings import Settings
 from avdialog.dialog.media import Media
 from avdialog.dialog.question import Question
+from avdialog.scoring.error_bars import SIGNIFICANT, difference
 from avdialog.scoring.scored import Scored
-from avdialog.scoring.statistics import paired_difference
-
-SIGNIFICANT = 0.05
 
 
 class BlindTest(NamedTuple):
@@ -82,10 +80,9 @@ def summarise(full: Scored, tests: dict[str, Scored], inputs: dict[str, str | No
 
 def drop(full: Scored, blinded: Scored, metric: str, chosen: Sequence[int]) -> dict[str, Any]:
     """How far `metric` falls on the chosen questions, with a paired interval."""
-    before, samples_before = full.resampled(metric, chosen)
-    after, samples_after = blinded.resampled(metric, chosen)
-    difference = paired_difference(before - after, samples_before - samples_after)
-    return {"score": after, "drop": difference.value, "interval": difference.interval, "p": difference.p}
+    after = blinded.estimate(metric, chosen)
+    fall = difference(full.estimate(metric, chosen), after)
+    return {"score": after.score, "drop": fall.value, "interval": fall.interval, "p": fall.p}
 
 
 def _needed_most(drops: dict[str, dict[str, Any]], inputs: dict[str, str | None]) -> tuple[str | None, str | None]:

@@ -13,13 +13,15 @@ from avdialog.files.columns import find_column
 from avdialog.files.tables import read_table
 from avdialog.files.text import as_text
 from avdialog.report.tables import Table, label_of
+from avdialog.scoring.error_bars import SIGNIFICANT, Interval, critical_t, percentiles
 from avdialog.scoring.scored import Item, Metric, Scored
-from avdialog.scoring.statistics import Statistic, interval, resampled_scores
+from avdialog.scoring.statistics import Statistic, resampled_scores
 from avdialog.tasks.avsd_editions import PLAIN
 from avdialog.tasks.scorer import EXACT
 from avdialog.tasks.table_cells import as_list
 
 RATING_COLUMNS = ["rating", "mean_rating", "scores", "score"]
+MANY_VIDEOS = 100  # on fewer, the resamples alone give too narrow an interval
 _ESCAPED_FORMULA = re.compile(r"^'(?=[=+@-])")  # the apostrophe that keeps a spreadsheet from running a cell
 
 
@@ -120,7 +122,26 @@ def _with_interval(statistic: Statistic, videos: list[str]) -> dict[str, Any] | 
     if math.isnan(statistic.score()):
         return None
     samples = resampled_scores({"r": statistic}, videos, seed=0)["r"]
-    return {"r": statistic.score(), "interval": interval(samples[np.isfinite(samples)])}
+    samples = samples[np.isfinite(samples)]
+    r = statistic.score()
+    count = len(set(videos))
+    return {
+        "r": r,
+        "interval": percentiles(samples) if count >= MANY_VIDEOS else _fisher(r, samples, count, len(videos)),
+    }
+
+
+def _fisher(r: float, samples: np.ndarray, videos: int, answers: int) -> Interval:
+    """A t-interval for Fisher's z, whose error is that of the resamples, or at least that of independent answers."""
+    if videos < 4:
+        return -1.0, 1.0
+
+    def z(values: float | np.ndarray) -> np.ndarray:
+        return np.arctanh(np.clip(values, -0.999, 0.999))
+
+    variance = max(z(samples).var() * videos / (videos - 1), 1 / (answers - 3))
+    margin = critical_t(videos - 1, SIGNIFICANT) * np.sqrt(variance)
+    return min(r, math.tanh(z(r) - margin)), max(r, math.tanh(z(r) + margin))
 
 
 def correlation_table(results: dict[str, Any]) -> Table:

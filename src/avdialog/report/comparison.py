@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from avdialog.errors import UserError
 from avdialog.report.results import MAJORITY_BASELINES, whole_video_note
+from avdialog.report.seeds import is_one_seed
 from avdialog.report.tables import Table, bracketed, label_of, points, render, scale_of
 from avdialog.runs.evaluations import (
     ANSWERS,
@@ -19,7 +20,7 @@ from avdialog.runs.evaluations import (
 )
 from avdialog.runs.find import each_once, name_with_checkpoint
 from avdialog.runs.run import Run, is_run
-from avdialog.scoring.comparison import check_same_references, compare_scores
+from avdialog.scoring.comparison import FEW_VIDEOS, FEWEST_VIDEOS, ONE_SEED, check_same_references, compare_scores
 from avdialog.scoring.scored import Metric, Scored
 from avdialog.tasks import open_scorer, read_answers
 from avdialog.tasks.scorer import References, Scorer
@@ -27,9 +28,21 @@ from avdialog.tasks.scorer import References, Scorer
 log = logging.getLogger(__name__)
 
 Paths = Sequence[str | Path]
+Sources = dict[Path, Evaluation | None]  # a system's paths, each with its evaluation unless it is a bare file
 
 MINOR_METRICS = ("Bleu_1", "Bleu_2", "Bleu_3")
 CSV_PARTS = ["", " low", " high", " spread", " difference", " difference low", " difference high", " p"]
+WHY_UNTESTED = {
+    FEW_VIDEOS: f"A difference on fewer than {FEWEST_VIDEOS} videos is not tested, as so few show too little.",
+    ONE_SEED: (
+        "A difference is not tested where either side is a single trained seed: the luck of training is then unknown, "
+        "and the intervals cover only the choice of test videos. Train each system with three seeds or more."
+    ),
+}
+ONLY_THESE_ANSWERS = (
+    "Where a system is one file of answers, p is about those very answers on other videos. "
+    "It does not cover the luck of training, so it cannot show that a method is better."
+)
 
 
 class Comparison(NamedTuple):
@@ -58,38 +71,56 @@ def compare(
     metrics: Sequence[Metric] = (),
 ) -> Comparison:
     """Compare systems: one path each, or by name, a path for each of their seeds."""
-    scored = score_systems(systems, references, on, meteor)
+    sources = _find_sources(systems, on)
+    scored = _score_sources(sources, references, meteor)
     for runs in scored.values():
         for run in runs:
             for metric in metrics:
                 if metric.signature not in run.metric_signatures.values():  # its evaluation has not measured that
                     run.add(metric)
-    results = compare_scores(scored, seed, published)
-    return Comparison(results, _notes(results, next(iter(scored.values()))[0]), scored)
+    evaluations = {name: list(filter(None, theirs.values())) for name, theirs in sources.items()}
+    one_seed = [
+        name for name in sources if len(evaluations[name]) == len(sources[name]) and is_one_seed(evaluations[name])
+    ]
+    results = compare_scores(scored, seed, published, one_seed)
+    has_bare_file = any(list(theirs.values()) == [None] for theirs in sources.values())
+    return Comparison(results, _notes(results, next(iter(scored.values()))[0], has_bare_file), scored)
 
 
 def score_systems(
     systems: Mapping[str, Paths] | Paths, references: str | Path | References | None, on: str | None, meteor: bool
 ) -> dict[str, list[Scored]]:
     """Each system's table of questions, for each of its paths."""
+    return _score_sources(_find_sources(systems, on), references, meteor)
+
+
+def _find_sources(systems: Mapping[str, Paths] | Paths, on: str | None) -> dict[str, Sources]:
     if not isinstance(systems, Mapping):
         systems = name_systems([Path(path) for path in systems])
     if not systems:
         raise UserError("Give the files of answers to compare.")
     paths = {name: each_once(map(Path, theirs)) for name, theirs in systems.items()}
-    all_paths = [path for theirs in paths.values() for path in theirs]
-    evaluations = _find_evaluations(all_paths, on)
+    evaluations = _find_evaluations([path for theirs in paths.values() for path in theirs], on)
+    sources = {}
+    for name, theirs in paths.items():
+        sources[name] = {path: evaluations.get(path) for path in _without_repeats(name, theirs, evaluations)}
+    return sources
 
+
+def _score_sources(
+    sources: dict[str, Sources], references: str | Path | References | None, meteor: bool
+) -> dict[str, list[Scored]]:
     scorer = None
     if references:
-        first = evaluations[all_paths[0]].folder / ANSWERS if all_paths[0] in evaluations else all_paths[0]
+        path, evaluation = next(source for theirs in sources.values() for source in theirs.items())
+        first = evaluation.folder / ANSWERS if evaluation else path
         named = references if isinstance(references, References) else References(file=references)
         scorer = open_scorer(named, read_answers(first))
     scored: dict[str, list[Scored]] = {}
-    for name, theirs in paths.items():
+    for name, theirs in sources.items():
         scored[name] = []
-        for path in _without_repeats(name, theirs, evaluations):
-            run = _score(path, evaluations.get(path), scorer, meteor)
+        for path, evaluation in theirs.items():
+            run = _score(path, evaluation, scorer, meteor)
             scored[name].append(run)
             meteor = meteor and "METEOR" in run.statistics  # if one lacks it, it cannot be compared
     everyone = [run for runs in scored.values() for run in runs]
@@ -196,13 +227,26 @@ def _shared_name(offered: dict[Path, dict[str, Path]], asked: str | None) -> str
     return shared[0]
 
 
-def _notes(results: dict[str, Any], first: Scored) -> list[str]:
+def _notes(results: dict[str, Any], first: Scored, has_bare_file: bool) -> list[str]:
     systems = list(results["systems"].values())
-    legend = "Scores are x 100, with 95% paired bootstrap intervals in brackets"
+    legend = "Scores are x 100, with 95% intervals over videos in brackets."
     if any(system["runs"] > 1 for system in systems):
-        legend += ", and the standard deviation over runs after the mean"
+        legend += " With several runs, they are over seeds too, and the standard deviation follows the mean."
+    notes = [legend, *untested_notes([results])]
+    if has_bare_file and any(each["p"] is not None for each in _differences(results)):
+        notes.append(ONLY_THESE_ANSWERS)
     whole_video = whole_video_note(systems[0] | first.extras)
-    return [f"{legend}.", *filter(None, [whole_video]), *signature_notes([results])]
+    return [*notes, *filter(None, [whole_video]), *signature_notes([results])]
+
+
+def untested_notes(comparisons: Sequence[dict[str, Any]]) -> list[str]:
+    """Why differences have no p, if any have none."""
+    reasons = {each.get("untested") for results in comparisons for each in _differences(results)}
+    return [note for reason, note in WHY_UNTESTED.items() if reason in reasons]
+
+
+def _differences(results: dict[str, Any]) -> list[dict[str, Any]]:
+    return [each for system in results["systems"].values() for each in system.get("difference", {}).values()]
 
 
 def signature_notes(comparisons: Sequence[dict[str, Any]]) -> list[str]:
@@ -253,8 +297,11 @@ def _score_cell(system: dict[str, Any], metric: str) -> str:
 
 
 def _difference_cell(difference: dict[str, Any], metric: str) -> str:
-    p = "p<0.001" if difference["p"] < 0.001 else f"p={difference['p']:.3f}"
-    return f"{points(difference['value'], '+', metric)} {bracketed(difference['interval'], '+', metric)} {p}"
+    cell = f"{points(difference['value'], '+', metric)} {bracketed(difference['interval'], '+', metric)}"
+    p = difference["p"]
+    if p is None:
+        return cell
+    return f"{cell} p<0.001" if p < 0.001 else f"{cell} p={p:.3f}"
 
 
 def comparison_records(results: dict[str, Any], metrics: Sequence[str]) -> Table:

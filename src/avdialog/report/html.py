@@ -16,7 +16,7 @@ from avdialog.runs.evaluations import DETAILS, REPORT, Asked, Details, Evaluatio
 from avdialog.runs.run import read_metrics
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.spans import Span
-from avdialog.scoring.statistics import interval
+from avdialog.scoring.error_bars import interval
 
 
 class QuestionRow(NamedTuple):
@@ -131,8 +131,8 @@ def _breakdowns(scored: Scored) -> dict[str, list[Group]]:
             chosen = [index for index in members if counted[index]]
             if not chosen:
                 continue
-            score, samples = scored.resampled(scored.main_metric, chosen)
-            breakdowns[way].append(Group(label.strip(), len(chosen), score, interval(samples)))
+            estimate = scored.estimate(scored.main_metric, chosen)
+            breakdowns[way].append(Group(label.strip(), len(chosen), estimate.score, interval(estimate)))
     return breakdowns
 
 

@@ -5,14 +5,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.errors import UserError, some_of, suggestion
-from avdialog.report.comparison import Paths, comparison_records, quoted_label, quoted_rows, signature_notes
+from avdialog.report.comparison import (
+    Paths,
+    comparison_records,
+    quoted_label,
+    quoted_rows,
+    signature_notes,
+    untested_notes,
+)
 from avdialog.report.paper_rows import Column, find_columns, find_rows
+from avdialog.report.seeds import is_one_seed
 from avdialog.report.tables import Table, bracketed, label_of, points, render
 from avdialog.scoring.comparison import compare_scores
+from avdialog.scoring.error_bars import SIGNIFICANT
 
 # What stands beside each mean, and how the legend says so.
 ERRORS = {
-    "intervals": "Scores are x 100, with 95% bootstrap intervals over videos, and over seeds where a row has several.",
+    "intervals": "Scores are x 100, with 95% intervals over videos, and over seeds where a row has several.",
     "deviation": "Scores are x 100: the mean, and where a row has several runs, their standard deviation.",
     "none": "Scores are x 100, and means where a row has several runs.",
 }
@@ -67,7 +76,8 @@ def table(
     for name in latex_names:
         if name not in are_seeds:
             raise UserError(f"No row is named {name}. The rows are: {', '.join(are_seeds)}.")
-    notes = [f"{ERRORS[errors]} {DAGGER}", *signature_notes(list(results.values()))]
+    comparisons = list(results.values())
+    notes = [f"{ERRORS[errors]} {DAGGER}", *untested_notes(comparisons), *signature_notes(comparisons)]
     return PaperTable(results, _shown_metrics(results, main_metrics, metrics), are_seeds, notes, errors, latex_names)
 
 
@@ -88,7 +98,8 @@ def _compare_column(column: Column, meteor: bool, published: bool) -> tuple[dict
     for system, cell in column.items():
         scored[system] = [evaluation.scored(meteor) for evaluation in cell.evaluations]
     first = next(iter(scored.values()))[0]
-    return compare_scores(scored, published=published and bool(first.published)), first.main_metric
+    one_seed = [system for system, cell in column.items() if is_one_seed(cell.evaluations)]
+    return compare_scores(scored, published=published and bool(first.published), one_seed=one_seed), first.main_metric
 
 
 def _shown_metrics(results: dict[str, Any], main: dict[str, str], asked: Sequence[str]) -> dict[str, list[str]]:
@@ -148,7 +159,8 @@ def _cell(result: dict[str, Any], metric: str, errors: str, with_count: bool) ->
         text += f" {bracketed(result['intervals'][metric], metric=metric)}"
     if errors == "deviation" and "spread" in result:
         text += f" ± {points(result['spread'][metric], metric=metric)}"
-    if "difference" in result and result["difference"][metric]["p"] < 0.05:
+    p = result["difference"][metric]["p"] if "difference" in result else None
+    if p is not None and p < SIGNIFICANT:
         text += "†"
     if with_count:
         text += f" (n={result['runs']})"

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from avdialog.config.hocon import flatten
@@ -12,7 +13,7 @@ from avdialog.files.formats import fingerprint
 from avdialog.runs.backbone import saved_setup, setup_differences
 from avdialog.runs.checkpoints import read_checkpoint_record
 from avdialog.runs.evaluations import Evaluation
-from avdialog.runs.run import Run
+from avdialog.runs.run import Run, is_run
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +103,25 @@ def _weights_record(run: Run) -> dict[str, Any] | None:
         return None
     record = read_checkpoint_record(run.checkpoint())
     return record if "checksum" in record or "progress" in record else None
+
+
+def is_one_seed(evaluations: Sequence[Evaluation]) -> bool:
+    """Whether all are of trained weights with the same seed, so that their spread does not show the luck of training."""
+    seeds = {_seed_of(evaluation) for evaluation in evaluations}
+    return len(seeds) == 1 and None not in seeds
+
+
+def _seed_of(evaluation: Evaluation) -> int | Path | None:
+    """None for a pretrained model. Where its run is not at hand, the evaluation's folder stands in."""
+    if evaluation.fact("pretrained"):
+        return None
+    if is_run(evaluation.folder.parent):
+        return Run(evaluation.folder.parent).settings.seed
+    details = evaluation.details()
+    if details and details.run and is_run(evaluation.folder / details.run):
+        return Run(evaluation.folder / details.run).settings.seed
+    is_trained = evaluation.summary or (details and details.run)
+    return evaluation.folder if is_trained else None
 
 
 def why_not_alike(first: Evaluation, second: Evaluation) -> str | None:

@@ -1,21 +1,30 @@
 """Comparing systems, each of which may have several runs."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from avdialog.errors import UserError
 from avdialog.files.videos import video_key
+from avdialog.scoring.error_bars import difference, interval
 from avdialog.scoring.scored import Scored
-from avdialog.scoring.statistics import RESAMPLES, interval, paired_difference, resampled_scores
+from avdialog.scoring.statistics import Estimate, estimates, mean_of_runs
 
 log = logging.getLogger(__name__)
 
+FEWEST_VIDEOS = 10  # for a p
 
-def compare_scores(systems: Mapping[str, Sequence[Scored]], seed: int = 0, published: bool = False) -> dict[str, Any]:
-    """Each system's scores, and its differences from the first. Resamples draw the videos, and a system's runs."""
+# Why a difference has no p.
+FEW_VIDEOS = "few videos"
+ONE_SEED = "one seed"
+
+
+def compare_scores(
+    systems: Mapping[str, Sequence[Scored]], seed: int = 0, published: bool = False, one_seed: Collection[str] = ()
+) -> dict[str, Any]:
+    """Each system's scores, and its differences from the first. `one_seed` names those that were trained only once."""
     everyone = [scored for runs in systems.values() for scored in runs]
     first = everyone[0]
     check_same_references(everyone)
@@ -29,15 +38,14 @@ def compare_scores(systems: Mapping[str, Sequence[Scored]], seed: int = 0, publi
         log.warning("These systems chose among the options in different ways: %s.", ", ".join(sorted(protocols)))
 
     metrics = _shared_metrics(everyone)
-    samples = {name: _resampled_means(runs, metrics, seed) for name, runs in systems.items()}
-    results = {name: _result(runs, samples[name]) for name, runs in systems.items()}
+    found = {name: _estimates(runs, metrics, seed) for name, runs in systems.items()}
+    results = {name: _result(runs, found[name]) for name, runs in systems.items()}
     reference, *others = systems
     for name in others:
-        results[name]["difference"] = {}
-        for metric in metrics:
-            value = results[name]["scores"][metric] - results[reference]["scores"][metric]
-            difference = paired_difference(value, samples[name][metric] - samples[reference][metric])
-            results[name]["difference"][metric] = difference._asdict()
+        has_one_seed = name in one_seed or reference in one_seed
+        results[name]["difference"] = {
+            metric: _difference(found[name][metric], found[reference][metric], has_one_seed) for metric in metrics
+        }
     return {
         "systems": results,
         "published": first.published if published else {},
@@ -81,29 +89,29 @@ def _shared_metrics(everyone: Sequence[Scored]) -> list[str]:
     return shared
 
 
-def _result(runs: Sequence[Scored], samples: dict[str, np.ndarray]) -> dict[str, Any]:
+def _estimates(runs: Sequence[Scored], metrics: list[str], seed: int) -> dict[str, Estimate]:
+    by_run = [estimates(scored.statistics, scored.videos, seed) for scored in runs]
+    return {metric: mean_of_runs([run[metric] for run in by_run]) for metric in metrics}
+
+
+def _result(runs: Sequence[Scored], found: dict[str, Estimate]) -> dict[str, Any]:
     """One system's mean scores with their intervals, and the standard deviation over its runs."""
-    values = {metric: [scored.statistics[metric].score() for scored in runs] for metric in samples}
     result = {
         "runs": len(runs),
-        "scores": {metric: float(np.mean(values[metric])) for metric in samples},
-        "intervals": {metric: interval(samples[metric]) for metric in samples},
+        "scores": {metric: estimate.score for metric, estimate in found.items()},
+        "intervals": {metric: interval(estimate) for metric, estimate in found.items()},
         "signatures": sorted({scored.signature for scored in runs}),
     }
     if len(runs) > 1:
-        result["spread"] = {metric: float(np.std(values[metric], ddof=1)) for metric in samples}
+        result["spread"] = {metric: float(np.std(estimate.runs, ddof=1)) for metric, estimate in found.items()}
     return result
 
 
-def _resampled_means(runs: Sequence[Scored], metrics: list[str], seed: int) -> dict[str, np.ndarray]:
-    """Each metric's mean over the runs, for every resample of both videos and runs."""
-    samples = [resampled_scores(scored.statistics, scored.videos, seed) for scored in runs]
-    # Seeded by the scores: systems draw their runs independently, yet a system set against itself draws alike.
-    total = sum(scored.statistics[scored.main_metric].score() for scored in runs)
-    rng = np.random.default_rng([seed, int(abs(total) * 1e9)])
-    drawn = rng.integers(len(runs), size=(len(runs), RESAMPLES))
-    means = {}
-    for metric in metrics:
-        by_run = np.array([each[metric] for each in samples])
-        means[metric] = np.take_along_axis(by_run, drawn, axis=0).mean(0)
-    return means
+def _difference(system: Estimate, reference: Estimate, has_one_seed: bool) -> dict[str, Any]:
+    """The difference with its interval and p, or with the reason why no p can say which system is better."""
+    result = difference(system, reference)._asdict()
+    if min(system.videos, reference.videos) < FEWEST_VIDEOS:
+        return result | {"p": None, "untested": FEW_VIDEOS}
+    if has_one_seed:
+        return result | {"p": None, "untested": ONE_SEED}
+    return result

@@ -11,8 +11,9 @@ import numpy as np
 from avdialog import __version__
 from avdialog.files.formats import stamp
 from avdialog.files.videos import video_key
+from avdialog.scoring.error_bars import difference, interval
 from avdialog.scoring.spans import Span
-from avdialog.scoring.statistics import RESAMPLES, Statistic, interval, paired_difference, resampled_scores
+from avdialog.scoring.statistics import RESAMPLES, Estimate, Statistic, estimates
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,6 @@ METRIC_ORDER = [
     *("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr"),
     *("IoU-1", "IoU-2", "WUPS", "BLEU", "Accuracy", "Exact"),
 ]
-FEW_VIDEOS = 10
 JUDGE = "judge:"  # begins the signature of a judge's metrics, which is then part of the scores' signature
 
 
@@ -155,24 +155,20 @@ class Scored:
                 members.setdefault(group, []).append(index)
         return {group: statistic.score(members[group]) for group in sorted(members)}
 
-    def resampled(self, metric: str, chosen: Sequence[int]) -> tuple[float, np.ndarray]:
-        """A metric on the chosen items, and on each resample of their videos."""
+    def estimate(self, metric: str, chosen: Sequence[int]) -> Estimate:
+        """A metric on the chosen items, for its error bars."""
         statistic = self.statistics[metric]
         part = statistic._replace(rows=statistic.rows[chosen])
         videos = self.videos
-        samples = resampled_scores({metric: part}, [videos[index] for index in chosen], seed=0)
-        return part.score(), samples[metric]
+        return estimates({metric: part}, [videos[index] for index in chosen], seed=0)[metric]
 
     def summary(self, seed: int = 0) -> dict[str, Any]:
         """The scores with their intervals and signature: the content of `scores.json`."""
-        video_count = len(set(self.videos))
-        if video_count < FEW_VIDEOS:
-            log.warning("Intervals come from resampling videos, and with only %d they are too narrow.", video_count)
-        samples = resampled_scores(self.statistics, self.videos, seed)
+        found = estimates(self.statistics, self.videos, seed)
         summary = {
             **stamp("scores"),
             "scores": self.scores,
-            "intervals": {name: interval(samples[name]) for name in self.metrics},
+            "intervals": {name: interval(found[name]) for name in self.metrics},
             "bootstrap": {"level": 0.95, "resamples": RESAMPLES, "seed": seed},
             "signature": self.signature,
             "benchmark": self.benchmark,
@@ -184,12 +180,11 @@ class Scored:
         if self.without_value():
             summary["without_value"] = self.without_value()
         if self.majority is not None:
-            summary["floor"] = self._against_majority(self.majority, samples[self.main_metric], seed)
+            summary["floor"] = self._against_majority(self.majority, found[self.main_metric], seed)
         return summary
 
-    def _against_majority(self, majority: Statistic, samples: np.ndarray, seed: int) -> dict[str, Any]:
+    def _against_majority(self, majority: Statistic, system: Estimate, seed: int) -> dict[str, Any]:
         """The majority baseline's score, and the system's lead over it on the same resamples."""
-        score = majority.score()
-        its_samples = resampled_scores({"majority": majority}, self.videos, seed)["majority"]
-        lead = paired_difference(self.scores[self.main_metric] - score, samples - its_samples)
-        return {"score": score, "interval": interval(its_samples), "from": self.majority_from, "lead": lead._asdict()}
+        floor = estimates({self.main_metric: majority}, self.videos, seed)[self.main_metric]
+        lead = difference(system, floor)
+        return {"score": floor.score, "interval": interval(floor), "from": self.majority_from, "lead": lead._asdict()}

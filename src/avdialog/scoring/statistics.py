@@ -1,4 +1,4 @@
-"""Error bars for scores, and for the difference between two.
+"""Scores, and how they vary with the test videos.
 
 A score is statistics for each question and a formula on their sums, so resampling is cheap.
 The bootstrap draws the videos again with replacement, each with all of its questions.
@@ -11,6 +11,7 @@ import numpy as np
 
 RESAMPLES = 2000
 _CHUNK = 100  # resamples that are drawn at once
+_BOUNDS = {"CIDEr": (0, 10), "Judge_score": (0, 5), "Rating": (1, 5)}  # other scores go from 0 to 1
 
 
 class Statistic(NamedTuple):
@@ -46,13 +47,60 @@ def mean_from_sums(sums: np.ndarray) -> np.ndarray:
     return sums[..., 0] / np.maximum(sums[..., 1], 1)
 
 
+class Estimate(NamedTuple):
+    """A system's score in one metric, with all that its error bars need."""
+
+    runs: tuple[float, ...]  # each run's score
+    samples: np.ndarray  # their mean on each resample
+    by_video: np.ndarray  # their mean on each video; NaN where that has no part in the score
+    bounds: tuple[float, float]  # the lowest and the highest possible score
+
+    @property
+    def score(self) -> float:
+        return float(np.mean(self.runs))
+
+    @property
+    def videos(self) -> int:
+        return int(np.isfinite(self.by_video).sum())
+
+
+def estimates(statistics: Mapping[str, Statistic], videos: Sequence[str], seed: int) -> dict[str, Estimate]:
+    """One run's estimate in each metric."""
+    samples = resampled_scores(statistics, videos, seed)
+    found = {}
+    for name, statistic in statistics.items():
+        by_video = statistic._replace(rows=_sums_by_video(statistic.rows, videos))
+        scores = np.where(by_video.counted(), by_video.each(), np.nan)
+        found[name] = Estimate((statistic.score(),), samples[name], scores, _bounds(name, statistic))
+    return found
+
+
+def mean_of_runs(runs: Sequence[Estimate]) -> Estimate:
+    return Estimate(
+        runs=tuple(run.score for run in runs),
+        samples=np.mean([run.samples for run in runs], axis=0),
+        by_video=np.ma.masked_invalid([run.by_video for run in runs]).mean(0).filled(np.nan),
+        bounds=(min(run.bounds[0] for run in runs), max(run.bounds[1] for run in runs)),
+    )
+
+
+def _bounds(name: str, statistic: Statistic) -> tuple[float, float]:
+    """The metric's range, widened to hold every value, as that of a user's own metric is not known."""
+    values = [*_BOUNDS.get(name, (0, 1)), *statistic.each()[statistic.counted()].tolist()]
+    return float(min(values)), float(max(values))
+
+
+def _sums_by_video(rows: np.ndarray, videos: Sequence[str]) -> np.ndarray:
+    names, video_of = np.unique(videos, return_inverse=True)
+    sums = np.zeros((len(names), rows.shape[1]))
+    np.add.at(sums, video_of, rows)
+    return sums
+
+
 def resampled_scores(statistics: Mapping[str, Statistic], videos: Sequence[str], seed: int) -> dict[str, np.ndarray]:
     """Each metric's score on every resample. The same videos and seed give the same draws, which pairs systems."""
-    names, video_of = np.unique(videos, return_inverse=True)
-    count = len(names)
-    columns = np.hstack([statistic.rows for statistic in statistics.values()])
-    by_video = np.zeros((count, columns.shape[1]))
-    np.add.at(by_video, video_of, columns)
+    by_video = _sums_by_video(np.hstack([statistic.rows for statistic in statistics.values()]), videos)
+    count = len(by_video)
     rng = np.random.default_rng(seed)
     sums = []
     for _ in range(RESAMPLES // _CHUNK):
@@ -67,22 +115,3 @@ def resampled_scores(statistics: Mapping[str, Statistic], videos: Sequence[str],
         # A resample with no question that counts in the score says nothing of it.
         scores[name] = np.where(part.any(1), statistic.combine(part), statistic.score())
     return scores
-
-
-def interval(samples: np.ndarray) -> tuple[float, float]:
-    low, high = np.quantile(samples, [0.025, 0.975])
-    return float(low), float(high)
-
-
-class Difference(NamedTuple):
-    """A difference between two systems, with its 95% interval."""
-
-    value: float
-    interval: tuple[float, float]
-    p: float  # two-sided, that a difference as large arises between equally good systems
-
-
-def paired_difference(value: float, samples: np.ndarray) -> Difference:
-    """The interval and p-value of a difference, from its `samples` on the same resamples."""
-    as_large = np.abs(samples - value) >= abs(value) - 1e-12
-    return Difference(value, interval(samples), float(1 + as_large.sum()) / (1 + len(samples)))
