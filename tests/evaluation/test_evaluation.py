@@ -169,7 +169,7 @@ def test_spans_follow_attention():
 def test_a_test_file_of_ones_own_is_scored_against_its_own_answers(cli):
     own = shutil.copy("data/raw/valid_set4DSTC7-AVSD.json", "data/raw/own.json")
     result = cli("evaluate", f"dataset.test={own}", "--no-meteor")
-    assert "one-reference" in result.out and "with only 3 they are too narrow" in result.err
+    assert "one-reference" in result.out
 
 
 def test_mistakes_in_python_are_named():

@@ -105,3 +105,21 @@ def test_nan_in_a_sheet_is_no_rating(cli, sheets):
     fill("rater-1", sheets[0])
     fill("rater-2", sheets[1], right="NaN", wrong="NaN")
     assert json.loads(cli("sheets", "--read", "out", "--json").out)["raters"] == ["rater-1"]
+
+
+@pytest.mark.parametrize("file", ["sheets/rater-2.txt", "sheets/rater-2.TXT", "rater-2.csv"])
+def test_a_sheet_is_read_as_text_with_tabs_or_beside_its_folder(cli, sheets, file):
+    fill("rater-1", sheets[0])
+    write_csv(f"out/{file}", [row | {"rating": 1} for row in sheets[1]], delimiter="\t")
+    Path("out/sheets/Thumbs.db").write_bytes(b"\0")
+    results = json.loads(cli("sheets", "--read", "out", "--json").out)
+    assert results["systems"]["good"]["scores"] == {"Rating": 3}
+
+
+@pytest.mark.parametrize("name", ["rater-2.numbers", "rater-2.pdf", "rater-2", "back/rater-2.csv"])
+def test_a_sheet_that_cannot_be_read_is_refused(cli, sheets, name):
+    fill("rater-1", sheets[0])
+    path = Path("out/sheets", name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(b"PK")
+    assert f"{Path(name).parts[0]} cannot be read as a sheet" in cli.refuses("sheets", "--read", "out")

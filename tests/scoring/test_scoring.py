@@ -259,10 +259,7 @@ def test_without_java_the_other_scores_come_with_one_line_and_no_torch():
     result = subprocess.run(
         [sys.executable, "-c", code, "score", *files], capture_output=True, text=True, env={"PATH": ""}, check=True
     )
-    assert result.stderr.splitlines() == [
-        "METEOR is left out. To get it, install Java 8 or newer.",
-        "warning: Intervals come from resampling videos, and with only 3 they are too narrow.",
-    ]
+    assert result.stderr.splitlines() == ["METEOR is left out. To get it, install Java 8 or newer."]
     assert list(json.loads(result.stdout)["scores"]) == [
         "Bleu_1",
         "Bleu_2",

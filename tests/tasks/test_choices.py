@@ -149,7 +149,8 @@ def test_each_preset_reads_its_layout(benchmark):
     (dialog,) = task.dialogs()
     assert (dialog.video, dialog.turns[0].question) == ("v_video" if benchmark == "daily_omni" else "v", "q?")
     answers = write("a.json", {dialog.turns[0].id: "yes" if benchmark == "avhbench" else "y1"})
-    assert avdialog.score(answers, dataset.test, meteor=False).extras["by_type"] == {"T": 1}
+    scored = avdialog.score(answers, dataset.test, meteor=False, answer_style=dataset.answer_style)
+    assert scored.extras["by_type"] == {"T": 1}
 
 
 @pytest.mark.slow

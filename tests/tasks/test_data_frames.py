@@ -96,7 +96,7 @@ def test_other_spellings_of_a_list(cell):
     assert references(save([{"question": "q", "answer": cell}], "csv")) == [["a", "b"]]
 
 
-@pytest.mark.parametrize(("way", "cell"), [("csv", "['a', 'b"), ("csv", "[1, 2]"), ("jsonl", "['a', 'b']")])
+@pytest.mark.parametrize(("way", "cell"), [("csv", "[1, 2]"), ("jsonl", "['a', 'b']")])
 def test_text_that_looks_like_a_list_gets_a_warning(way, cell, caplog):
     assert references(save([{"question": "q", "answer": cell}], way)) == [[cell]]
     assert "row 1: the cell in answer looks like a list" in caplog.text

@@ -224,6 +224,8 @@ class DatasetSettings(Block):
     """For the `table` reader."""
     answer_style: Annotated[Literal["auto", "text", "letter", "from_0", "from_1"], Scope.MODEL] = "auto"
     """How a table gives the right option: by its text, its letter, or its number."""
+    guess: Annotated[bool, Scope.DATA] = False
+    """Only warn of a table that can be read in two ways, and leave options inside its questions, as older runs do."""
     video_pattern: Annotated[str, Field(pattern=r"\{video\}"), Scope.MODEL] = "{video}"
     """A video's name from what a table calls it, such as `{video}_video`."""
     subset: Annotated[str | None, Scope.DATA] = None

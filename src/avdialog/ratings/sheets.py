@@ -96,12 +96,13 @@ def read_sheets(folder: Path) -> dict[str, Any]:
     key = read_stamped(folder / "key.json", "sheets")
     ratings: Ratings = {entry["id"]: [] for group in key["questions"] for entry in group}
     raters = []
-    for path in sorted((folder / "sheets").glob("[!.~]*")):
-        theirs = _read_sheet(path, ratings) if is_table(path) else {}
-        if theirs and path.stem in raters:
-            raise UserError(f"{path.parent} has two filled sheets named {path.stem}. Keep one for each rater.")
+    for path in _sheet_files(folder):
+        theirs = _read_sheet(path, ratings)
+        rater = path.stem.removesuffix(".csv")
+        if theirs and rater in raters:
+            raise UserError(f"{path.parent} has two filled sheets named {rater}. Keep one for each rater.")
         if theirs:
-            raters.append(path.stem)
+            raters.append(rater)
         for answer_id, rating in theirs.items():
             ratings[answer_id].append(rating)
 
@@ -121,7 +122,16 @@ def read_sheets(folder: Path) -> dict[str, Any]:
     }
 
 
+def _sheet_files(folder: Path) -> list[Path]:
+    """All that may be a rater's sheet, also beside `sheets/`, but not what editors and file managers leave there."""
+    paths = [*(folder / "sheets").glob("[!.~]*"), *folder.glob("rater-*")]
+    return sorted(path for path in paths if not path.name.endswith(("~", "Thumbs.db", "desktop.ini")))
+
+
 def _read_sheet(path: Path, known: Ratings) -> dict[str, float]:
+    is_text = path.suffix.lower() == ".txt" and path.is_file()  # as Excel saves a table with tabs
+    if not (is_text or is_table(path)):
+        raise UserError(f"{path} cannot be read as a sheet. Save it as CSV or .xlsx, or move it out of {path.parent}.")
     ratings = {}
     for number, row in enumerate(read_table(path, ["id", "rating"], HEADER[1:-1]), 1):
         place = f"{path}, row {number}"

@@ -14,9 +14,9 @@ from avdialog.report.results import blind_tables, reply_notes, score_table, whol
 from avdialog.report.tables import label_of
 from avdialog.runs.evaluations import DETAILS, REPORT, Asked, Details, Evaluation, way_from
 from avdialog.runs.run import read_metrics
+from avdialog.scoring.error_bars import interval
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.spans import Span
-from avdialog.scoring.error_bars import interval
 
 
 class QuestionRow(NamedTuple):

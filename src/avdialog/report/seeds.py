@@ -106,7 +106,7 @@ def _weights_record(run: Run) -> dict[str, Any] | None:
 
 
 def is_one_seed(evaluations: Sequence[Evaluation]) -> bool:
-    """Whether all are of trained weights with the same seed, so that their spread does not show the luck of training."""
+    """Whether all are of weights that were trained with the same seed, and so cannot show the luck of training."""
     seeds = {_seed_of(evaluation) for evaluation in evaluations}
     return len(seeds) == 1 and None not in seeds
 

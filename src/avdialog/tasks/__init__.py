@@ -131,10 +131,13 @@ def score(
     durations: str | Path | None = None,
     extra_references: str | Path | None = None,
     metrics: Sequence[Metric] = (),
+    answer_style: str | None = None,
 ) -> Scored:
     """The official scores of a file of answers. `dstc` is needed only for references of no known edition."""
     content = read_answers(Path(answers))
     record = References(
         file=references, dstc=dstc, durations=durations or None, extra_references=extra_references or None
     )
+    if answer_style:
+        record.dataset = {"answer_style": answer_style}
     return open_scorer(record, content).score(content, Path(answers), meteor, metrics)

@@ -23,7 +23,7 @@ from avdialog.tasks.avsd_editions import (
     published_scores,
 )
 from avdialog.tasks.avsd_format import LastTurn, parse_records
-from avdialog.tasks.question_types import question_type
+from avdialog.tasks.question_types import one_spelling, question_type
 from avdialog.tasks.scorer import EXACT, References, Scorer
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,8 @@ class AvsdScorer(Scorer):
         caveats += self._check_dialogs(paired, path)
         caveats += self._caveats_of_references()
         items = [_item(reference, answer) for reference, answer in zip(self.records, paired, strict=True)]
+        kinds = one_spelling(item.kind for item in items)
+        items = [item._replace(kind=kind) for item, kind in zip(items, kinds, strict=True)]
         copied = sum(bool(item.spans) and item.spans == item.reference_spans for item in items)
         if copied > len(items) / 2 and self.edition is not PLAIN:  # of templated spans, a model may get all right
             log.warning("%s: most time spans equal the gold ones. Were they copied from the test file?", path)

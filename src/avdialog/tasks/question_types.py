@@ -1,6 +1,8 @@
-"""Types of question by keyword: a rough guide for reports, where the benchmark gives none."""
+"""Types of question: one spelling for each of a benchmark's, and a rough guide by keyword where it gives none."""
 
 import re
+import unicodedata
+from collections.abc import Iterable
 
 # The first that matches wins.
 QUESTION_TYPES = {
@@ -22,3 +24,14 @@ def question_type(question: str) -> str:
         if re.search(words, question.lower()):
             return kind
     return "other"
+
+
+def type_key(kind: str) -> str:
+    """What all spellings of a type share, whatever their case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", kind).casefold().split())
+
+
+def one_spelling(kinds: Iterable[str]) -> list[str]:
+    """The types, each spelled as it is the first time."""
+    first: dict[str, str] = {}
+    return [first.setdefault(type_key(kind), kind) for kind in kinds]

@@ -18,6 +18,7 @@ from avdialog.files.text import as_text
 from avdialog.scoring.scored import Item, Metric, Scored
 from avdialog.scoring.statistics import Statistic, mean_of
 from avdialog.tasks.base import Task
+from avdialog.tasks.question_types import one_spelling, type_key
 from avdialog.tasks.scorer import EXACT, References, Scorer
 
 ANY_KIND = ""  # among the majority baseline's answers, the key of that for all questions
@@ -120,7 +121,8 @@ def by_id(references: Iterable[Reference], path: Path) -> dict[str, Reference]:
         raise UserError(f"{path} holds no questions.")
     if len({bool(reference.options) for reference in found.values()}) > 1:
         raise UserError(f"{path} mixes open questions with multiple choice. Give each kind a file of its own.")
-    return found
+    kinds = one_spelling(reference.kind for reference in found.values())
+    return {each.id: each._replace(kind=kind) for each, kind in zip(found.values(), kinds, strict=True)}
 
 
 def majority_answers(references: Iterable[Reference]) -> dict[str, Any]:
@@ -181,6 +183,9 @@ class QuestionScorer(Scorer):
         scored.extras["by_type"] = scored.by_type(self.task.groups)
 
         majority = self.references.commonest or majority_answers(asked)
+        majority = {
+            type_key(kind): answer for kind, answer in majority.items()
+        } | majority  # splits may spell otherwise
         guesses = [_item(question, _majority_answer(question, majority)) for question in asked]
         scored.majority = self._main_metric(guesses)[scored.main_metric]
         scored.majority_from = "training" if self.references.commonest else "references"
@@ -231,7 +236,8 @@ def _signed_answer(question: Reference) -> str:
 
 
 def _majority_answer(question: Reference, majority: dict[str, Any]) -> Answer:
-    answer = majority.get(question.template or question.kind, majority[ANY_KIND])
+    kind = question.template or question.kind
+    answer = majority.get(kind, majority.get(type_key(kind), majority[ANY_KIND]))
     if isinstance(answer, str):
         return Answer(answer)
     if answer < len(question.options):

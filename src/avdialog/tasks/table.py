@@ -20,13 +20,14 @@ from avdialog.tasks.avsd_format import QUESTION_ID, QUESTION_TYPE
 from avdialog.tasks.questions import Reference, majority_answers
 from avdialog.tasks.scorer import References, Scorer
 from avdialog.tasks.splits import asked_dialogs
-from avdialog.tasks.table_rows import Content, RowFacts, RowReader, content_of
+from avdialog.tasks.table_facts import RowFacts
+from avdialog.tasks.table_rows import Content, RowReader, content_of
 from avdialog.tasks.table_scorers import ChoiceScorer, ChoiceTable, FreeTextScorer
 from avdialog.tasks.table_source import REJECTED, open_table
 
 log = logging.getLogger(__name__)
 
-READING_SETTINGS = {"columns", "answer_style", "video_pattern", "subset", "splits"}  # of `dataset`
+READING_SETTINGS = {"columns", "answer_style", "guess", "video_pattern", "subset", "splits"}  # of `dataset`
 
 
 class TableTask(DialogTask):
@@ -77,6 +78,9 @@ class TableTask(DialogTask):
             problem = f"dataset.transform must keep each turn's id, by which {self.source}'s"
             if self.has_options:
                 raise UserError(f"{problem} options are found.")
+            changes_scores = any(len(facts.answers) > 1 or facts.spans for facts in self._facts.values())
+            if changes_scores and not self.settings.guess:
+                raise UserError(f"{problem} time spans and further answers are found.")
             log.warning("%s types, time spans and further answers are found.", problem)
         return dialogs
 

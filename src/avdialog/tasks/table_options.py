@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from avdialog.config.settings import DatasetSettings
 from avdialog.dialog.question import Options
 from avdialog.errors import UserError
 from avdialog.files.columns import find_column
 from avdialog.files.text import as_text
+from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.replies import LETTERS, parse_choice
 from avdialog.tasks.table_cells import parse_container
 
@@ -24,6 +26,11 @@ COLUMN_SERIES += [[prefix + number for number in _NUMBERS] for prefix in ("a", *
 COLUMN_SERIES += [[prefix + number for number in _NUMBERS[1:]] for prefix in _PREFIXES]  # a1, a2 may be answers
 
 _LETTER_IN_FRONT = r"(?:\({0}\)\s*|{0}[.):]\s+|{0}[.)](?=\S))"
+_ANY_LETTER_IN_FRONT = re.compile(_LETTER_IN_FRONT.format("[A-Z]"))
+# Such as `Option B`, `answer_2`, `(3)` or `A, C`.
+_POINTER = re.compile(r"(?i:option|choice|answer|a)?[ _]?\(?(?:\d{1,2}|[A-Z](?:[ ,;/]*[A-Z]){0,3}|[a-z])[.)]?")
+
+NO_OPTIONS = 'If the table has no options, set dataset.columns.options="" (--column options=).'
 
 
 def find_option_columns(header: Sequence[str]) -> list[str]:
@@ -52,7 +59,7 @@ def read_options(cells: list[Any], place: str) -> Options:
     if "" in options or len(options) == 1 or len(options) > len(LETTERS):
         raise UserError(
             f'{place} must hold 2 to {len(LETTERS)} options, none of them blank: as a list, or as "A. … B. …". '
-            'If the table has no options, set dataset.columns.options="".'
+            + NO_OPTIONS
         )
     letters = [
         re.match(_LETTER_IN_FRONT.format(letter), option, re.IGNORECASE)
@@ -61,6 +68,15 @@ def read_options(cells: list[Any], place: str) -> Options:
     if not all(letters):
         return tuple(options)
     return tuple(option[letter.end() :] for letter, option in zip(letters, options, strict=True) if letter)
+
+
+def has_letters_out_of_order(cells: list[Any], options: Options) -> bool:
+    """Whether options have letters of their own, but not A, B, C in turn, so that `B` may mean two of them."""
+    cell = parse_container(cells[0]) if isinstance(cells[0], str) else cells[0]
+    if isinstance(cell, dict) and all(is_letter(str(key).upper()) for key in cell):
+        return "".join(sorted(key.upper() for key in cell)) != LETTERS[: len(cell)]
+    letters = {option.lstrip("(")[0] for option in options if _ANY_LETTER_IN_FRONT.match(option)}
+    return len(letters) == len(options) and {"A", "B"} <= letters
 
 
 def _listed(cell: Any, place: str) -> list[Any]:
@@ -72,7 +88,7 @@ def _listed(cell: Any, place: str) -> list[Any]:
         # Parquet gives every row the keys of all, with None where it has fewer.
         return [cell[key] for key in sorted(cell, key=lambda key: (len(str(key)), str(key)))]
     if cell is not None and not isinstance(cell, list):
-        raise UserError(f'{place} must be a list. If the table has no options, set dataset.columns.options="".')
+        raise UserError(f"{place} must be a list. {NO_OPTIONS}")
     return cell or []
 
 
@@ -111,6 +127,12 @@ def could_name_an_option(answer: str, options: Options) -> bool:
     return is_letter(answer) or any(read(answer, options) is not None for read in STYLES.values())
 
 
+def points_at_an_option(answer: str, options: Options) -> bool:
+    """Whether an answer seems meant as one of the options, even if in no style that can be read."""
+    is_nearly_one = any(is_exact_match(answer, option) for option in options)
+    return is_nearly_one or could_name_an_option(answer, options) or bool(_POINTER.fullmatch(answer))
+
+
 def _by_letter(answer: str, options: Options) -> int | None:
     """A letter, which its option's text may follow."""
     has_letter = re.match(r"\(?[A-Za-z]([.):]|$)", answer)
@@ -130,11 +152,11 @@ def _by_number(first: int) -> Callable[[str, Options], int | None]:
 STYLES = {"text": _by_text, "letter": _by_letter, "from_0": _by_number(0), "from_1": _by_number(1)}
 
 
-def right_options(questions: dict[int, tuple[str, Options]], style: str, source: Path) -> dict[int, int]:
+def right_options(questions: dict[int, tuple[str, Options]], settings: DatasetSettings, source: Path) -> dict[int, int]:
     """The right option of each row, from its answer and options. One style must explain the whole column."""
     readings = {}
     for name, read in STYLES.items():
-        if style in ("auto", name):
+        if settings.answer_style in ("auto", name):
             readings[name] = {row: read(answer, options) for row, (answer, options) in questions.items()}
     fitting: dict[str, Any] = {name: found for name, found in readings.items() if None not in found.values()}
     if not fitting:
@@ -143,17 +165,21 @@ def right_options(questions: dict[int, tuple[str, Options]], style: str, source:
         answer, options = questions[row]
         raise UserError(
             f"{source}, row {row}: the answer {answer!r} is not one of its {len(options)} options, by text, letter or "
-            'number as in the other rows. If the table has no options, set dataset.columns.options="".'
+            f"number as in the other rows. {NO_OPTIONS}"
         )
 
-    if questions and fitting.keys() == {"from_0", "from_1"}:
+    if settings.guess and questions and fitting.keys() == {"from_0", "from_1"}:
         log.warning(
             "%s: its answers are taken to count from 0. If they count from 1, set dataset.answer_style=from_1.", source
         )
         return fitting["from_0"]
-    first, *others = fitting.values()
-    if any(other != first for other in others):
-        raise UserError(
-            f"{source}: its answers can be read as {' or as '.join(fitting)}. Say which with dataset.answer_style."
-        )
+    (style, first), *others = fitting.items()
+    for other_style, other in others:
+        for row, (answer, options) in questions.items():
+            if first[row] != other[row]:
+                raise UserError(
+                    f"{source}: its answers can be read as {' or as '.join(fitting)}. In row {row}, {answer!r} is "
+                    f"{options[first[row]]!r} as {style}, and {options[other[row]]!r} as {other_style}. "
+                    "Say which with dataset.answer_style (--answer-style)."
+                )
     return first

@@ -5,10 +5,9 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from avdialog.config.settings import DatasetSettings, Split
-from avdialog.dialog.question import Options
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError, some_of
 from avdialog.files.text import as_text
@@ -23,16 +22,18 @@ from avdialog.files.videos import (
 )
 from avdialog.scoring.spans import Span
 from avdialog.tasks.base import names_a_video
+from avdialog.tasks.question_types import one_spelling
 from avdialog.tasks.questions import as_id
 from avdialog.tasks.table_cells import answer_text, as_list, is_plain, parse_container, question_text, read_spans
 from avdialog.tasks.table_chat import Chat, last_reply, read_chat
-from avdialog.tasks.table_options import could_name_an_option, is_letter, read_options, right_options
+from avdialog.tasks.table_choices import ChoiceReader
+from avdialog.tasks.table_facts import Doubts, RowFacts
 from avdialog.tasks.table_source import Row, Table
 
 log = logging.getLogger(__name__)
 
-_HAS_OPTIONS = re.compile(r"\bA[.):]\s.{1,400}?\bB[.):]\s", re.DOTALL)
 _LOOKS_LIKE_A_LIST = re.compile(r"""\[\s*(['"]|-?[\d.]+[, ])""")
+_CUT_LIST = re.compile(r"""\[\s*['"](?:[^\]]*$|.*['"],?\s+\.\.\.)""", re.DOTALL)  # `['a', 'b` or `['a' ... 'z']`
 
 
 Content = tuple[str, str, str | None]  # a row's video, question and answer
@@ -40,21 +41,6 @@ Content = tuple[str, str, str | None]  # a row's video, question and answer
 
 def content_of(dialog: Dialog) -> Content:
     return dialog.video, dialog.turns[-1].question, dialog.turns[-1].answer
-
-
-class RowFacts(NamedTuple):
-    """What a row says of its question that a `Turn` has no place for."""
-
-    answers: list[str]  # all its references
-    kind: str = ""
-    options: Options = ()
-    option: int | None = None  # the right one's number
-    rejected: str = ""
-    spans: tuple[Span, ...] = ()
-
-    @property
-    def says_more_than_a_turn(self) -> bool:
-        return bool(self.options or self.kind or len(self.answers) > 1 or self.rejected or self.spans)
 
 
 class RowReader:
@@ -73,20 +59,22 @@ class RowReader:
         self.ids_by_content: dict[Content, list[str]] = {}  # of the rows whose turns carry none
         self._stretches: dict[str, set[tuple[Any, ...]]] = defaultdict(set)  # by the video's key
         self._stretch_columns = dict.fromkeys(table.stretch_columns)
-        self._doubts: dict[str, list[str]] = defaultdict(list)  # each warning's rows
+        self.doubts = Doubts(source, settings.guess)
 
     def read_all(self) -> list[Dialog]:
         rows = dict(enumerate(self.table.rows, 1))
         read = {number: self._dialog(row, number) for number, row in rows.items()}
         facts = {number: self._facts(rows[number], number, answers) for number, (_, answers) in read.items()}
-        if self.table.option_columns:
-            facts = self._with_options_if_any(facts)
-        ids = self._ids()
+        kinds = one_spelling(each.kind for each in facts.values())
+        facts = {number: facts[number]._replace(kind=kind) for number, kind in zip(rows, kinds, strict=True)}
+        asked = {number: dialog for number, (dialog, _) in read.items()}
+        asked, facts = ChoiceReader(self.table, self.split, self.settings, self.doubts).read(asked, facts)
+        ids = self._ids(has_options=any(each.options for each in facts.values()))
 
         dialogs: dict[str | int, Dialog] = {}
         unanswered = []
         for number, row in rows.items():
-            dialog = self._with_facts(read[number][0], facts[number], ids[number - 1])
+            dialog = self._with_facts(asked[number], facts[number], ids[number - 1])
             if dialog.turns[-1].answer is None:
                 unanswered.append(f"row {number} ({dialog.video})")
             key = self._dialog_key(row, number, dialog.video)
@@ -96,8 +84,7 @@ class RowReader:
 
         if self.split == "test" and 0 < len(unanswered) < len(self.table.rows):
             log.warning("%s has no answer in %s.", self.source, some_of(unanswered))
-        for doubt, places in self._doubts.items():
-            log.warning("%s, %s: %s.", self.source, some_of(places), doubt)
+        self.doubts.warn()
         self._warn_of_stretches()
         return list(dialogs.values())
 
@@ -105,10 +92,7 @@ class RowReader:
         place = f"{self.source}, row {number}"
         return f"{place}: {column}" if column else place
 
-    def _doubt(self, number: int, doubt: str) -> None:
-        self._doubts[doubt].append(f"row {number}")
-
-    def _ids(self) -> list[str]:
+    def _ids(self, has_options: bool) -> list[str]:
         """Each row's id, or else its number from 0."""
         numbers = [str(number) for number in range(len(self.table.rows))]
         column = self.columns.id
@@ -123,7 +107,7 @@ class RowReader:
         problem = f"{self.source}: some ids in {column} are blank or repeated"
         if self.settings.columns.id:
             raise UserError(f'{problem}. To number the rows from 0 instead, set dataset.columns.id="".')
-        if self.split != "train" and (self.with_ids or self.table.option_columns):
+        if self.split != "train" and (self.with_ids or has_options):
             log.warning("%s, so answers go by the rows' numbers, from 0.", problem)
         return numbers
 
@@ -147,47 +131,6 @@ class RowReader:
             parsed = parse_container(cell)
             cell = cell.strip() if parsed is None else parsed
         return read_spans(cell if isinstance(cell, list) else [cell], place)
-
-    def _with_options_if_any(self, facts: dict[int, RowFacts]) -> dict[int, RowFacts]:
-        """Columns that were only found by their names are left out if they fit hardly any row."""
-        columns = ", ".join(self.table.option_columns)
-        if self.settings.columns.options is None and not self._mostly_fits(facts):
-            log.warning("%s: %s is not read as options, as the answers are not among them.", self.source, columns)
-            return facts
-        log.info("%s is read as multiple choice, with its options in %s.", self.source, columns)
-        with_options = {number: each._replace(options=self._options(number)) for number, each in facts.items()}
-        return self._with_right_options(with_options)
-
-    def _options(self, number: int) -> Options:
-        columns = self.table.option_columns
-        row = self.table.rows[number - 1]
-        return read_options([row.get(column) for column in columns], self._place(number, ", ".join(columns)))
-
-    def _mostly_fits(self, facts: dict[int, RowFacts]) -> bool:
-        """Whether at least half of the rows with options can be read, and have their answer among them."""
-        fits = []
-        for number, each in facts.items():
-            try:
-                options = self._options(number)
-            except UserError:  # a bare letter as the answer shows that there should be options
-                fits.append(bool(each.answers) and is_letter(each.answers[0]))
-                continue
-            if options:
-                fits.append(not each.answers or could_name_an_option(each.answers[0], options))
-        return 2 * sum(fits) >= len(fits)
-
-    def _with_right_options(self, facts: dict[int, RowFacts]) -> dict[int, RowFacts]:
-        """The facts with each right option's text as the answer, whether the table gives that, a letter or a number."""
-        answered = {}
-        for number, each in facts.items():
-            if each.options and len(each.answers) > 1:
-                raise UserError(f"{self._place(number)} has several right options, and a question can have one.")
-            if each.options and each.answers:
-                answered[number] = each.answers[0], each.options
-        resolved = dict(facts)
-        for number, option in right_options(answered, self.settings.answer_style, self.source).items():
-            resolved[number] = facts[number]._replace(answers=[facts[number].options[option]], option=option)
-        return resolved
 
     def _with_facts(self, dialog: Dialog, facts: RowFacts, row_id: str) -> Dialog:
         if not (self.with_ids or facts.says_more_than_a_turn):
@@ -217,10 +160,6 @@ class RowReader:
             turns = [_earlier_turn(entry, place) for entry in rounds]
             question = self._text(row, self.columns.question, number)
             answers = self._answers(_cell(row, self.columns.answer), number, self.columns.answer)
-            if answers and is_letter(answers[0]) and not self.table.option_columns and _HAS_OPTIONS.search(question):
-                self._doubt(
-                    number, "the options are inside the question; to score replies by letter, give them a column"
-                )
             no_answer = None if self.split == "test" else ""
             turns.append(Turn(question, answers[0] if answers else no_answer))
             first_asked = len(rounds)
@@ -242,11 +181,18 @@ class RowReader:
         return text
 
     def _check_is_text(self, text: str, column: str | None, number: int) -> None:
-        """Warn of text that a data frame may have meant as something else."""
-        if _LOOKS_LIKE_A_LIST.match(text):
-            self._doubt(number, f"the cell in {column} looks like a list, but is read as one text")
+        """Refuse, or warn of, text that a data frame may have meant as something else."""
+        is_list = f"the cell in {column} looks like a list, but is read as one text"
+        if column == self.columns.answer and self.table.is_text and _CUT_LIST.match(text):
+            self.doubts.refuse(number, is_list, "Write the whole list, or save the table as JSON lines.")
+        elif _LOOKS_LIKE_A_LIST.match(text):
+            self.doubts.note(number, is_list)
         if text == "nan" and self.table.is_text:
-            self._doubt(number, f'"nan" in {column} is read as text; for a blank, leave the cell empty')
+            doubt = f'"nan" in {column} may be a word or a blank'
+            if doubt in self.doubts.rows:  # as a word, it seldom comes twice
+                self.doubts.refuse(number, doubt, "Leave blank cells empty, or save the table as JSON lines.")
+            else:
+                self.doubts.note(number, doubt)
 
     def _answers(self, cell: Any, number: int, column: str | None) -> list[str]:
         """The references in a cell: none if it is blank, and several if it is a list."""
@@ -269,11 +215,16 @@ class RowReader:
         pictures = _files_in(_cell(row, self.table.picture_column), picture_place)
         pictures = pictures or _files_in(chat.pictures, picture_place)
 
-        if videos and any(video_key(picture) != video_key(videos[0]) for picture in pictures):
-            self._doubt(number, "there is both a video and a picture, and only the video is used")
         files = videos or pictures
         if len(files) > 1:
             raise _several_files_error(files, video_place if videos else picture_place)
+        has_both = videos and any(video_key(picture) != video_key(videos[0]) for picture in pictures)
+        if has_both and not self.settings.columns.video:
+            self.doubts.refuse(
+                number,
+                "there is both a video and a picture, and a dialog is about one file",
+                "Name the column to use with dataset.columns.video.",
+            )
         if files:
             return files[0]
         if self.columns.video:
@@ -331,7 +282,11 @@ class RowReader:
         else:
             new_turns = later.turns[-1:]
             if not {turn.question for turn in history} <= {turn.question for turn in earlier.turns}:
-                self._doubt(number, "the history differs from the dialog's earlier rows, which are used in its place")
+                self.doubts.refuse(
+                    number,
+                    "the history differs from the dialog's earlier rows",
+                    "Name only one of dataset.columns.history and dataset.columns.dialog.",
+                )
         return replace(earlier, turns=earlier.turns + new_turns, caption=earlier.caption or later.caption)
 
 

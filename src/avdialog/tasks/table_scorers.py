@@ -113,7 +113,7 @@ def replies_by_id(content: Any, path: Path, dialogs: Sequence[Dialog], table: Pa
 def _pairs_from_rows(rows: list[Any], path: Path) -> list[tuple[str, Any]]:
     keys = list(dict.fromkeys(key for row in rows if isinstance(row, dict) for key in row))
     id_key = find_column(keys, *ID_COLUMNS)
-    reply_key = _reply_key(keys, path)
+    reply_key = _reply_key(rows, keys, path)
     pairs = []
     for number, row in enumerate(rows, 1):
         if not (isinstance(row, dict) and id_key in row and reply_key in row):
@@ -125,17 +125,31 @@ def _pairs_from_rows(rows: list[Any], path: Path) -> list[tuple[str, Any]]:
     return pairs
 
 
-def _reply_key(keys: list[str], path: Path) -> str:
+def _reply_key(rows: list[Any], keys: list[str], path: Path) -> str:
     """The key of the system's replies. Beside one of those, `answer` is the right answer, and must not be scored."""
     like_replies = [key for key in keys if _LIKE_A_REPLY.search(key)]
     named = find_column(keys, *REPLY_KEYS)
-    if not named and len(like_replies) > 1:
-        raise UserError(f"{path} may have its replies under {' or '.join(like_replies)}. Name that key `reply`.")
     key = named or next(iter(like_replies), None) or find_column(keys, "answer") or "answer"
     others = [other for other in keys if other != key and not find_column(_NO_REPLIES, other)]
+    if find_column([key], "reply"):
+        rivals = []
+    elif named:
+        rivals = [other for other in others if other in like_replies and _texts(rows, other) - _texts(rows, key)]
+    elif like_replies:
+        rivals = like_replies[1:]
+    else:  # a text that is the same in every row, such as the model's name, is no reply
+        rivals = [other for other in others if len(_texts(rows, other)) > 1]
+    if rivals and key in keys:
+        raise UserError(f"{path} may have its replies under {' or '.join([key, *rivals])}. Name that key `reply`.")
     if others:
         log.warning("%s: the replies are taken from %s, and not from %s.", path, key, some_of(others))
     return key
+
+
+def _texts(rows: list[Any], key: str) -> set[str]:
+    """The different values of a key that have letters."""
+    values = [row.get(key) for row in rows if isinstance(row, dict)]
+    return {value for value in values if isinstance(value, str) and any(map(str.isalpha, value))}
 
 
 def _pairs_from_dialogs(content: Any, path: Path, dialogs: Sequence[Dialog]) -> list[tuple[str, Any]]:
