@@ -82,6 +82,8 @@ def test_replies_to_options_inside_the_question_are_scored_by_choice():
         ([{"question": "What? A. vitamin C. B. iron C. salt", "answer": "B"}], "do not simply go A, B, C"),
         ([{"question": "What? 1. rain 2. wind", "answer": 2}], "they have numbers"),
         ([{"question": INSIDE, "answer": "B"}, {"question": "Why?", "answer": "it rains"}], "a file of its own"),
+        ([{"question": "What? **A** - rain **B** - wind", "answer": "B"}], "seem to hold options"),
+        ([{"question": "什么A、雨B、风", "answer": "B"}], "seem to hold options"),
         ([{"question": INSIDE, "answer": "E"}], "not one of its 3 options"),
         ([{"question": INSIDE, "options": OPTIONS[::-1], "answer": "A"}], "in another order"),
         ([{"question": "What?", "options": ["B. rain", "A. wind"], "answer": "A"}], "do not go A, B, C"),

@@ -1,6 +1,7 @@
 """Whether a table is multiple choice, and if so, each row's options and the right one."""
 
 import logging
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,8 @@ from avdialog.tasks.table_source import Table
 
 log = logging.getLogger(__name__)
 
+_NAMES_A_AND_B = re.compile(r"\bA\b.*\bB\b", re.ASCII | re.DOTALL)
+
 # Both are by the row's number, from 1.
 Dialogs = dict[int, Dialog]
 Facts = dict[int, RowFacts]
@@ -44,7 +47,7 @@ class ChoiceReader:
             facts = self._with_options_if_any(facts)
         if self.settings.columns.options != "" and not self.settings.guess:
             dialogs, facts = self._with_inline_options(dialogs, facts)
-            self._check_letters_have_options(facts)
+            self._check_letters_have_options(dialogs, facts)
         return dialogs, facts
 
     def _with_options_if_any(self, facts: Facts) -> Facts:
@@ -79,14 +82,19 @@ class ChoiceReader:
                     f"Give each as its option's letter, text or number. {NO_OPTIONS}",
                 )
 
-    def _check_letters_have_options(self, facts: Facts) -> None:
-        """Refuse answers that are all letters, if a column that is not read could hold their options."""
-        if not all(each.answers and is_letter(each.answers[0]) for each in facts.values()):
+    def _check_letters_have_options(self, dialogs: Dialogs, facts: Facts) -> None:
+        """Refuse answers that are all letters, if their options seem to be there but were not read."""
+        if not all(each.answers and is_letter(each.answers[0]) and not each.options for each in facts.values()):
             return
+        questions = [dialog.turns[-1].question for dialog in dialogs.values()]
+        if all(_NAMES_A_AND_B.search(question) and not find_inline(question) for question in questions):
+            raise UserError(
+                f"{self.source}: its answers are letters, and its questions seem to hold options, "
+                f"but not as `A. … B. …`. Give the options a column of their own. {NO_OPTIONS}"
+            )
         read_columns = [name for _, name in self.table.columns]
         for column, cell in self.table.rows[0].items():
-            is_unread_list = column not in read_columns and _as_options([cell])
-            if is_unread_list and not facts[1].options:
+            if column not in read_columns and _as_options([cell]):
                 raise UserError(
                     f"{self.source}: its answers are letters, and {column} may hold their options. "
                     f"If so, set dataset.columns.options={column} (--column options={column}). {NO_OPTIONS}"
