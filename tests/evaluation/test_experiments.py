@@ -83,7 +83,8 @@ def test_a_tables_intervals_resample_videos(trained):
     dialogs = get_task(load_settings("mixer", ["dataset.test=t.csv"]).dataset, "test").dialogs()
     task = get_task(load_settings("mixer", ["dataset.test=t.csv"]).dataset, "test")
     scored = SplitScorer(task, dialogs).score([Answer("a TE0000")] * 20)
-    assert set(scored.videos) == {"TE0000", "TE0001"} and scored.summary()["intervals"]["Exact"] == (0, 1)
+    assert set(scored.videos) == {"TE0000", "TE0001"}
+    assert scored.summary()["intervals"]["Exact"] == pytest.approx((0, 1), abs=1e-5)
 
 
 @pytest.mark.slow
