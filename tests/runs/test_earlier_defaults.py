@@ -73,3 +73,20 @@ def test_rewards_and_preferences_keep_their_last_checkpoint(cli, objective, is_s
     assert avdialog.evaluate("models/b", split="val", meteor=False, report=False).summary["checkpoint"] == "last"
     refusal = cli.refuses("train", "--continue-from", "models/a", "--tag", "c", *objective, "train.patience=1")
     assert "train.patience needs train.select_by" in refusal
+
+
+def test_a_stored_run_reads_its_own_doubtful_table_as_it_did_and_no_other(cli):
+    for name in ("train", "test", "other"):
+        write(f"{name}.json", [{"video": name, "question": "which ?", "options": ["a", "b", "c"], "answer": 1}])
+    tables = "dataset={reader = table, train = train.json, val = null, test = test.json}"
+    command = "train", "--model", "own", "--tag", "a", tables
+    assert "answer_style" in cli.refuses(*command)
+    cli(*command, "dataset.guess=true")
+    description = read("models/a/run.json")
+    del description["settings"]["dataset"]["guess"]
+    write("models/a/run.json", description)
+    as_format_3("a")
+    assert "is finished" in cli(*command).err
+    cli("evaluate", "--no-report")
+    assert "answer_style" in cli.refuses("evaluate", "dataset.test=other.json")
+    assert "answer_style" in cli.refuses("train", "--continue-from", "models/a")

@@ -14,9 +14,9 @@ from avdialog.report.results import blind_tables, reply_notes, score_table, whol
 from avdialog.report.tables import label_of
 from avdialog.runs.evaluations import DETAILS, REPORT, Asked, Details, Evaluation, way_from
 from avdialog.runs.run import read_metrics
+from avdialog.scoring.error_bars import interval
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.spans import Span
-from avdialog.scoring.statistics import interval
 
 
 class QuestionRow(NamedTuple):
@@ -131,8 +131,8 @@ def _breakdowns(scored: Scored) -> dict[str, list[Group]]:
             chosen = [index for index in members if counted[index]]
             if not chosen:
                 continue
-            score, samples = scored.resampled(scored.main_metric, chosen)
-            breakdowns[way].append(Group(label.strip(), len(chosen), score, interval(samples)))
+            estimate = scored.estimate(scored.main_metric, chosen)
+            breakdowns[way].append(Group(label.strip(), len(chosen), estimate.score, interval(estimate)))
     return breakdowns
 
 

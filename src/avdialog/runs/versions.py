@@ -54,21 +54,27 @@ def as_in_format(settings: Settings, version: int) -> Settings:
 
 
 def for_other_questions(settings: Settings, trained_with: Settings, version: int) -> Settings:
-    """An older run reads no options in its own tables. It does in other ones, or if `decode.choices` asks for that."""
+    """An older run reads its own tables as it did then, and any other as a new run would.
+
+    Before format 3 it reads no options in its own, unless `decode.choices` asks for that.
+    """
     dataset = settings.dataset
     own_files = [trained_with.dataset.source(split) for split in ("val", "test")]
-    is_as_trained = [dataset.source(split) for split in ("val", "test")] == own_files and not settings.decode.choices
-    if version >= 3 or is_as_trained:
-        return settings
-    unset = {name: None for name in ("options", "id", "type") if getattr(dataset.columns, name) == ""}
-    return settings.model_copy(update={"dataset": _with_columns(dataset, unset)})
+    is_own = [dataset.source(split) for split in ("val", "test")] == own_files
+    if trained_with.dataset.guess and not is_own:
+        dataset = dataset.model_copy(update={"guess": False})
+    if version < 3 and (settings.decode.choices or not is_own):
+        unset = {name: None for name in ("options", "id", "type") if getattr(dataset.columns, name) == ""}
+        dataset = _with_columns(dataset, unset)
+    return settings.model_copy(update={"dataset": dataset})
 
 
-def selection_to_go_on_with(settings: Settings, version: int) -> str | None:
-    """The `train.select_by` of a new run that takes a stored one's settings. `gen_loss` was always the default."""
+def for_a_new_run(settings: Settings, version: int) -> Settings:
+    """A stored run's settings for a run that goes on from it, without the old defaults that would spoil that one."""
+    overrides = ["dataset.guess=false"] if settings.dataset.guess else []
     if version < 4 and settings.train.select_by == GENERATION_LOSS:
-        return None
-    return settings.train.select_by
+        overrides.append("train.select_by=null")
+    return change_settings(settings, overrides) if overrides else settings
 
 
 def _as_in_format_3(settings: Settings) -> Settings:
@@ -77,18 +83,22 @@ def _as_in_format_3(settings: Settings) -> Settings:
         changes["decode"] = settings.decode.model_copy(update={"length_reward": NO_REWARD})
     if settings.video_stream:
         changes["pretrained"] = settings.pretrained.model_copy(update={"ask_for_form": False})
-    # These two were the defaults, and where they made no difference, today's take their place.
-    if settings.train.objective == "supervised" and settings.train.select_by == GENERATION_LOSS:
+    if settings.train.objective == "supervised" and settings.train.select_by == GENERATION_LOSS:  # as it is today
         changes["train"] = settings.train.model_copy(update={"select_by": None})
-    changes["dataset"] = _with_usual_test_turns(settings.dataset)
-    changes["mixture"] = {name: _with_usual_test_turns(dataset) for name, dataset in settings.mixture.items()}
+    changes["dataset"] = _dataset_in_format_3(settings.dataset)
+    changes["mixture"] = {name: _dataset_in_format_3(dataset) for name, dataset in settings.mixture.items()}
     return settings.model_copy(update=changes)
 
 
-def _with_usual_test_turns(dataset: DatasetSettings) -> DatasetSettings:
-    if dataset.test is None and dataset.test_turns == "last":
-        return dataset.model_copy(update={"test_turns": None})
-    return dataset
+def _dataset_in_format_3(dataset: DatasetSettings) -> DatasetSettings:
+    changes: dict[str, Any] = {"guess": _has_table(dataset)}
+    if dataset.test is None and dataset.test_turns == "last":  # the default, which made no difference there
+        changes["test_turns"] = None
+    return dataset.model_copy(update=changes)
+
+
+def _has_table(dataset: DatasetSettings) -> bool:
+    return "table" in (reader_of(dataset, "train"), reader_of(dataset, "val"), reader_of(dataset, "test"))
 
 
 def _as_in_format_2(settings: Settings) -> Settings:
@@ -102,7 +112,7 @@ def _as_in_format_2(settings: Settings) -> Settings:
 
 def _without_options(dataset: DatasetSettings) -> DatasetSettings:
     """Before format 3, a table's options, ids and types were not read."""
-    if "table" not in (reader_of(dataset, "train"), reader_of(dataset, "val"), reader_of(dataset, "test")):
+    if not _has_table(dataset):
         return dataset
     return _with_columns(
         dataset, {name: "" for name in ("options", "id", "type") if getattr(dataset.columns, name) is None}

@@ -26,7 +26,7 @@ from avdialog.runs.loading import model_spec
 from avdialog.runs.run import Run, is_run
 from avdialog.runs.transfer import start_from
 from avdialog.runs.trust import check_trusted
-from avdialog.runs.versions import selection_to_go_on_with
+from avdialog.runs.versions import for_a_new_run
 from avdialog.training.data import TrainingData
 from avdialog.training.objectives import Objective, objective_class
 from avdialog.training.state import Progress
@@ -54,13 +54,12 @@ def _order(settings: Settings) -> dict[str, list[str]]:
 
 def continued_settings(run: Run) -> Settings:
     """The settings of a new run that goes on from this one's last weights, with a new schedule and order."""
-    settings = run.settings
+    settings = for_a_new_run(run.settings, run.description["version"])
     check_trusted(run, settings, to_train=True)
     changes: dict[str, Any] = {
         "init_from": run.folder,
         "init_checkpoint": "last" if "last" in run.checkpoints else None,
     }
-    changes["select_by"] = selection_to_go_on_with(settings, run.description["version"])
     if settings.train.freeze_steps:  # those steps are over
         changes |= {"freeze": (), "freeze_steps": None}
     train = settings.train.model_copy(update=changes)
