@@ -71,6 +71,19 @@ def write_video(
     return path
 
 
+def write_sound(path, sound, rate=48000):
+    """A file of mono sound alone, in the format that its name says."""
+    suffix = Path(path).suffix
+    codecs = {".mp3": "libmp3lame", ".flac": "flac", ".ogg": "libopus", ".m4a": "aac", ".aac": "aac"}
+    codec = codecs.get(suffix, "pcm_s16be" if suffix == ".aiff" else "pcm_s16le")
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(sound, format="fltp", layout="mono")
+        frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return Path(path)
+
+
 def trim(path, start, seconds):
     """Rewrite the edit list of each track of an mp4 or mov, as an editor does that keeps all the packets."""
     with av.open(str(path)) as container:

@@ -1,5 +1,6 @@
 """An assistant with no model, which a test can hold up. `python -m tests.app.stand_in PORT MB NAME` serves it."""
 
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -27,6 +28,12 @@ class StandInConversation:
     def ask(self, question, on_text=None):
         if question == "Think aloud":
             on_text("Well, it")
+        if question == "Go on and on":
+            for lines in itertools.count(1):  # until the test lets it end
+                on_text("word\n" * 5 * lines)
+                time.sleep(0.1)
+                if not Path("hold answer").exists():
+                    break
         wait_while("hold answer")
         if question == "Warn me":
             self.warnings.append("The history is too long.")

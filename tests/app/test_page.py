@@ -7,13 +7,14 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 import avdialog
 from avdialog.dialog.answer import Answer
 from tests.helpers import read, write
 from tests.inference.test_chat import filmed_once  # noqa: F401
-from tests.media import tone, write_video
+from tests.media import tone, write_sound, write_video
 
 pytestmark = pytest.mark.xdist_group("page")
 expect.set_options(timeout=60_000)
@@ -175,6 +176,9 @@ def test_warnings_about_the_sound_reach_the_page(tab, tmp_path):
     tab.ask("What can you hear?")
     expect(tab.warnings).to_contain_text("silent has no rows of sound")
 
+    tab.upload(write_video(tmp_path / "muted.mp4", sound=0 * SOUND))
+    expect(tab.warnings).to_contain_text("muted has no sound")
+
     path = write_video(tmp_path / "unknown.mkv", sound=SOUND)
     path.write_bytes(path.read_bytes().replace(b"A_FLAC", b"A_NONE"))
     tab.upload(path)
@@ -194,6 +198,26 @@ def test_an_avi_is_shown_by_a_frame_and_can_be_asked_about(tab, assistant, tmp_p
     assert tab.ask("What?") == assistant.open(path).ask("What?").text
     expect(tab.problem).to_be_hidden()
     expect(tab.page.get_by_role("button", name="Play from")).to_be_hidden()
+
+
+def test_a_sound_file_plays_and_is_answered_from_its_sound(tab, assistant, tmp_path):
+    tab.upload(path := write_sound(tmp_path / "song.wav", SOUND))
+    assert tab.ask("What can you hear?") == assistant.open(path).ask("What can you hear?").text
+    expect(tab.warnings).to_contain_text("song.wav is sound with no pictures")
+    tab.page.get_by_role("button", name="Play from").click()
+    expect(tab.player).to_have_js_property("paused", False)
+    expect(tab.page.locator("#unplayable, #problem, #chat img").locator("visible=true")).to_have_count(0)
+
+
+def test_a_still_picture_is_shown_as_one_and_has_no_seconds(tab, clip, tmp_path):
+    Image.new("RGB", (64, 48), "red").save(tmp_path / "still.png")
+    tab.upload(clip)
+    tab.choose(tmp_path / "still.png")
+    expect(tab.page.get_by_alt_text("The picture")).to_have_js_property("naturalWidth", 64)
+    tab.ask("What is it?")
+    expect(tab.page.locator("video, #unplayable, figure").locator("visible=true")).to_have_count(0)
+    tab.upload(clip)
+    expect(tab.page.get_by_alt_text("The picture")).to_be_hidden()
 
 
 def test_mistakes_are_named_and_the_question_stays(tab, server, tmp_path):

@@ -134,6 +134,23 @@ def test_an_answers_words_are_shown_as_they_come(page, server):
     expect_answers(page, *(f"Answer {number} about first.mp4" for number in (1, 2)))
 
 
+def test_the_chat_follows_the_words_unless_its_reader_has_scrolled_back(page, server):
+    chat = page.locator("#chat")
+
+    def below_the_view_once_it_has_grown():
+        height = chat.evaluate("chat => chat.scrollHeight")
+        page.wait_for_function(f"document.querySelector('#chat').scrollHeight > {height + 400}")
+        return chat.evaluate("chat => chat.scrollHeight - chat.scrollTop - chat.clientHeight")
+
+    with server.holding("answer"):
+        send(page, "Go on and on")
+        assert below_the_view_once_it_has_grown() < 2
+        chat.evaluate("chat => { chat.scrollTop = 0 }")
+        assert below_the_view_once_it_has_grown() > 400
+        chat.evaluate("chat => { chat.scrollTop = chat.scrollHeight }")
+        assert below_the_view_once_it_has_grown() < 2
+
+
 def test_an_empty_question_and_an_empty_answer_get_a_word(page):
     send(page, "  ")
     expect(page.get_by_role("alert")).to_have_text("Type a question first.")

@@ -20,6 +20,7 @@ from avdialog.extract.video import VideoFile
 from tests import hearing_models as tiny
 from tests.extract.test_pipeline import moving_video
 from tests.helpers import QUICK, last, logged, read, same_weights, spec_of
+from tests.media import tone, write_sound
 from tests.models.test_video_models import clips, clips_once  # noqa: F401
 from tests.training.test_state import PLUGINS, stop_at
 
@@ -148,6 +149,7 @@ def test_it_extracts_trains_resumes_evaluates_and_chats(cli):
     cli("evaluate", "--run", "models/whole", "--no-meteor", "--blind", "--out", "out")
     assert "no sound" in read("out/scores.json")["blind"]["tests"]
     assert avdialog.load_run("models/whole").open("new_clip.mp4").ask("What?").span
+    assert avdialog.load_run("models/whole").open(write_sound("song.wav", tone(2, 48000)[None])).ask("What?").span
 
 
 def test_a_deaf_backbone_has_no_audio_tower(cli):

@@ -22,7 +22,7 @@ from avdialog.inference.generator import Generator
 from avdialog.runs.weights import read_tensors
 from tests.helpers import QUICK, logged, read, spec_of, summed_losses
 from tests.inference.test_chat import replayed
-from tests.media import tiny_encoder, write_video
+from tests.media import tiny_encoder, tone, write_sound, write_video
 from tests.video_models import FAMILIES, stock_inputs, tiny_video_model
 
 TURNS = Turn("What is it?", "It is a circle."), Turn("What colour?", "3 red"), Turn("Is it?", "It is.")
@@ -145,6 +145,8 @@ def test_it_extracts_trains_evaluates_and_chats(cli, family, more):
     summary = read("models/a/val/scores.json")
     assert summary["gen_loss"] == pytest.approx(logged("a")[-1]["val/gen_loss"], rel=1e-2)
     assert {"no video", "another video's sound"} <= summary["blind"]["tests"].keys()
+    assert all(span for *_, span in read("models/a/val/details.json")["asked"])
+    assert avdialog.load_run("models/a").open(write_sound("song.wav", tone(2, 48000)[None])).ask("What?").span
     cli("evaluate")
     ours, theirs = replayed(avdialog.load_run("models/a"), "models/a/dstc10")
     assert ours == theirs and all(span for _, span in ours)

@@ -2,6 +2,7 @@
 // Gradio runs this file after requests.js, with `element` (page.html) and `props` (the server's settings).
 
 const UNREACHABLE = "The server cannot be reached. Your video and questions are kept until it is back.";
+const NEAR_END_PIXELS = 16;
 const STAGES = {
   queued: "Waiting for its turn",
   unreachable: "Waiting for the server",
@@ -27,6 +28,10 @@ function append(parent, tag, properties = {}) {
 
 function scrollToEnd() {
   ui.chat.scrollTop = ui.chat.scrollHeight;
+}
+
+function isAtEnd() {
+  return ui.chat.scrollHeight - ui.chat.scrollTop - ui.chat.clientHeight < NEAR_END_PIXELS;
 }
 
 // What is going on
@@ -59,7 +64,9 @@ function progressIn(box) {
   const started = Date.now();
   return function showStage(stage, fraction, text) {
     if (text) {
+      const isFollowed = isAtEnd(); // a reader who has scrolled back is left there
       label.textContent = `${text}…`;
+      if (isFollowed) scrollToEnd();
     } else if (fraction === undefined) {
       const seconds = Math.floor((Date.now() - started) / 1000);
       label.textContent = seconds > 0 ? `${STAGES[stage]}… ${seconds} s` : `${STAGES[stage]}…`;
@@ -153,15 +160,25 @@ async function keepCopy(clip) {
 function showClip(clip, reply) {
   showFileName();
   URL.revokeObjectURL(ui.player.src);
-  ui.player.poster = reply.picture;
-  ui.player.src = URL.createObjectURL(clip.file);
-  ui.player.hidden = false;
+  ui.player.removeAttribute("src");
+  ui.player.load(); // stops the last file
+  if (reply.still) {
+    ui.still.src = reply.picture;
+  } else {
+    ui.player.poster = reply.picture ?? "";
+    ui.player.classList.toggle("sound", !reply.picture);
+    ui.player.src = URL.createObjectURL(clip.file);
+  }
+  ui.still.hidden = !reply.still;
+  ui.player.hidden = reply.still;
   ui.unplayable.hidden = true;
   ui.warnings.textContent = reply.warnings.join("\n");
 }
 
 function showWhetherPlayable() {
-  const playable = !ui.player.error && ui.player.videoWidth > 0;
+  const isSound = ui.player.classList.contains("sound");
+  const playable = !ui.player.error && (isSound || ui.player.videoWidth > 0);
+  ui.unplayable.textContent = `This browser cannot play the ${isSound ? "sound" : "video"}, but you can ask about it.`;
   ui.player.controls = playable;
   ui.unplayable.hidden = playable;
   for (const button of ui.chat.querySelectorAll("button")) button.hidden = !playable;
@@ -238,7 +255,7 @@ function showAnswer(bubble, reply) {
 
 function showSpan(bubble, [start, end], picture) {
   const figure = append(bubble, "figure");
-  append(figure, "img", { src: picture, alt: "" });
+  if (picture) append(figure, "img", { src: picture, alt: "" });
   append(figure, "figcaption", { textContent: `Attended to ${start.toFixed(1)} to ${end.toFixed(1)} s` });
   const button = append(figure, "button", { textContent: "Play from there", hidden: !ui.player.controls });
   button.onclick = () => {

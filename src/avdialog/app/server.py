@@ -15,6 +15,7 @@ from avdialog.app.logged import LoggedWarnings
 from avdialog.dialog.turns import Turn
 from avdialog.errors import UserError
 from avdialog.extract.video import VideoFile
+from avdialog.files.videos import is_picture
 from avdialog.inference.assistant import Assistant, Conversation
 from avdialog.scoring.spans import Span
 
@@ -67,7 +68,11 @@ class ChatServer:
     def _show(self, video: Path, message: Message) -> Message:
         picture = _picture_of(video, (0, 0))  # first, so that a broken file is refused with no wait for the model
         with self._use_model(video, message) as conversation:
-            return {"picture": picture, "warnings": self._warnings(video, conversation)}
+            return {
+                "picture": picture,
+                "still": is_picture(video.name),
+                "warnings": self._warnings(video, conversation),
+            }
 
     def _ask(self, video: Path, message: Message) -> Message:
         with self._use_model(video, message) as conversation:
@@ -103,10 +108,13 @@ class ChatServer:
         return [_without_folder(text, video) for text in different]
 
 
-def _picture_of(video: Path, span: Span) -> str:
-    """The frame in the middle of a span, as a data URL."""
+def _picture_of(video: Path, span: Span) -> str | None:
+    """The frame in the middle of a span, as a data URL. None for a file of sound alone."""
+    file = VideoFile(video, or_sound=True)
+    if not file.has_pictures:
+        return None
     start, end = span
-    (picture,) = VideoFile(video).pictures([(start + end) / 2], skip_to=start)
+    (picture,) = file.pictures([(start + end) / 2], skip_to=start)
     jpeg = io.BytesIO()
     picture.save(jpeg, "JPEG")
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"

@@ -191,15 +191,15 @@ class Features:
             streams.append(stream)
         return streams
 
-    def video_files_on_disk(self, videos: Iterable[str]) -> dict[str, Path]:
-        """The files that the videos' features were extracted from, where those are recorded and still there."""
+    def recorded_files(self, videos: Iterable[str]) -> dict[str, Path]:
+        """The files that the videos' features were extracted from, where those are recorded. They may be gone."""
         found = {}
         for video in videos:
             locations = (files.find(video) for files in self.files.values())
             location = next(filter(None, locations), None)
             record = read_record(location.path) if location else None
             file = recorded_video(location.path, record) if location and record else None
-            if file and is_on_disk(file):
+            if file:
                 found[video] = file
         return found
 

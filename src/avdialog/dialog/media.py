@@ -9,12 +9,19 @@ import numpy as np
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+STILL_SECONDS = 0.1  # a still picture, or a video of one frame, lasts no longer
+
 
 class Timeline(NamedTuple):
     """A video's length, and when its rows are."""
 
     duration: float
     row_times: list[list[float] | None]  # for each stream, the second that each kept row stands for
+
+    @property
+    def is_still(self) -> bool:
+        """Whether there is only one moment, and so no time span to give."""
+        return self.duration <= STILL_SECONDS
 
 
 class Media(ABC):

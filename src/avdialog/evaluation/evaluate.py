@@ -256,6 +256,7 @@ class Job:
         }
 
     def _details(self, out: Path, answers: list[Answer], formatted: Any, scores: StoredScores | None) -> Details:
+        answers = self.answerer.with_spans(self.asked, answers)
         pairs = zip(self.asked.questions, answers, strict=True)
         run = self.identity.run
         return Details(

@@ -12,14 +12,13 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from avdialog.config.settings import ExtractorSettings
 from avdialog.extract.encoders import ExtractedFeatures, Extractor, on_host, pooled
-from avdialog.extract.video import VideoFile
+from avdialog.extract.video import VideoFile, is_silent
 from avdialog.files.hub import from_pretrained, load_tokenizer
 
 SHORTEST_SECONDS = 0.25  # an encoder's convolutions need some input; less is padded with silence
 WINDOW_TOKENS = 224  # more than anyone says in 30 s
 
 # Whisper makes words up for a window with no speech, so such windows are left out.
-SILENCE = 1e-3  # the peak amplitude up to which a window is silent
 NO_SPEECH = 0.6  # the probability of Whisper's no-speech token from which a window has no speech
 
 
@@ -130,7 +129,7 @@ class Speech(Extractor):
 
     def from_sound(self, video: VideoFile, window: np.ndarray) -> tuple[Tensor, Tensor] | None:
         """The window's spectrogram, and the same as the detector reads it."""
-        if np.abs(window).max() <= SILENCE:
+        if is_silent(window):
             return None
         features = _features(self.processor, window)
         return features, features if self.detector is self else _features(self.detector.processor, window)

@@ -25,9 +25,11 @@ log = logging.getLogger(__name__)
 
 MAX_SECONDS = 24 * 3600
 DEFAULT_FRAME_RATE = 25  # FFmpeg's, for a file that states none
+SILENCE = 1e-3  # the peak amplitude up to which sound is silent: a muted track may hold a codec's faint noise
 
 # No playlists, which would make the decoder open other files and addresses.
 _FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif"
+_SOUND_FORMATS = "wav,w64,aiff,caf,au,flac,wv,ape,tta,mp3,aac,ac3,eac3,amr"
 _SKIPPABLE = ("h264",)  # the codecs whose decoders can skip a frame without touching any other
 
 
@@ -36,12 +38,15 @@ def import_av() -> ModuleType:
 
 
 class VideoFile:
-    """A video or a still picture. A file that cannot be read is refused when it is opened."""
+    """A video, a still picture, or with `or_sound`, sound alone. A file that cannot be read is refused when opened."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, or_sound: bool = False) -> None:
         self.path = path
         self._reader = _StillReader(path) if is_picture(path.name) else _VideoReader(path)
         self.seconds = self._reader.seconds
+        self.has_pictures = self._reader.has_pictures
+        if not (self.has_pictures or or_sound):
+            raise UserError(f"{path} has no pictures, only sound.")
 
     def row_times(self, step: float) -> np.ndarray:
         """The middles of equal stretches of about `step` seconds, which cover the video."""
@@ -60,13 +65,19 @@ class VideoFile:
         return self._reader.sound(rate)
 
     def has_sound(self) -> bool:
-        return next(self.sound(rate=16000), None) is not None
+        """Whether anything can be heard. A muted video often keeps a track, of silence."""
+        return not all(map(is_silent, self.sound(rate=16000)))
+
+
+def is_silent(samples: np.ndarray) -> bool:
+    return bool(np.abs(samples).max(initial=0) <= SILENCE)
 
 
 class _StillReader:
     """A still picture, read by Pillow, as a video of one frame with no sound."""
 
     seconds = 1 / DEFAULT_FRAME_RATE
+    has_pictures = True
 
     def __init__(self, path: Path) -> None:
         from avdialog.extract.still import read_picture
@@ -87,7 +98,7 @@ class _TimedFrame(NamedTuple):
 
 
 class _VideoReader:
-    """A video, read by FFmpeg. Each pass over it opens the file anew."""
+    """A video or a sound file, read by FFmpeg. Each pass over it opens the file anew."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -95,26 +106,28 @@ class _VideoReader:
         with self._open() as container:
             video_stream = self._video_stream(container)
             self._start = (container.start_time or 0) / self._av.time_base
-            frame_rate = video_stream.guessed_rate or video_stream.average_rate or DEFAULT_FRAME_RATE
-            self._frame_seconds = 1 / float(frame_rate)
+            frame_rate = video_stream and (video_stream.guessed_rate or video_stream.average_rate)
+            self._frame_seconds = 1 / float(frame_rate or DEFAULT_FRAME_RATE)
 
             segments = scan_segments(container, self._start, self._frame_seconds)
-            played_streams = {stream.index for stream in (video_stream, *container.streams.audio)}
+            played_streams = {stream.index for stream in (video_stream, *container.streams.audio) if stream}
             played = [segment for segment in segments if segment.stream in played_streams]
             close_jumps(played)
             self._shifts = {(segment.stream, segment.first_packet): segment.shift for segment in played}
             self._is_joined = any(segment.shift for segment in played)
             # Only in these are a packet's timestamps surely those of the frame that it holds.
             self._frame_starts = None
-            if container.format.name.startswith(("mov", "matroska")) and video_stream.codec_context.name in _SKIPPABLE:
+            is_skippable = video_stream and video_stream.codec_context.name in _SKIPPABLE
+            if container.format.name.startswith(("mov", "matroska")) and is_skippable:
                 starts = [segment.starts for segment in played if segment.stream == video_stream.index]
                 self._frame_starts = np.sort(np.concatenate([[], *starts]))
 
             self._edit_list_ends = edit_list_ends(container, played, self._start)
             self._stream_ends = {segment.stream: segment.end for segment in played} | self._edit_list_ends
             self.seconds = max(self._stream_ends.values(), default=0)
-            if video_stream.index not in self._stream_ends or self.seconds <= 0:
-                raise UserError(f"{path} has no pictures.")
+            if self.seconds <= 0:
+                raise UserError(f"{path} has no pictures and no sound.")
+            self.has_pictures = video_stream is not None and video_stream.index in self._stream_ends
             self._check_length(container, last_end=max(segment.end for segment in segments))
 
     def pictures(self, times: Iterable[float], skip_to: float) -> Iterator["Image"]:
@@ -215,18 +228,20 @@ class _VideoReader:
                 if not file.peek():
                     raise UserError(f"{self.path} is empty.")
                 refuse_lfs_pointer(self.path)
-                options = {"format_whitelist": _FORMATS}
+                options = {"format_whitelist": f"{_FORMATS},{_SOUND_FORMATS}"}
                 with self._av.open(file, container_options=options, metadata_errors="ignore") as container:
                     yield container
         except self._av.FFmpegError as error:
-            raise UserError(f"{self.path} is damaged, or is not a video: {error.strerror}.") from error
+            problem = "is damaged, or is not a video or sound in a format that avdialog reads"
+            raise UserError(f"{self.path} {problem}: {error.strerror}.") from error
         except OSError as error:
             raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error
 
     def _video_stream(self, container: Any) -> Any:
+        """None if the file has only sound."""
         stream = container.streams.best("video")
         if stream is None or stream.disposition & self._av.stream.Disposition.attached_pic:  # a song's cover
-            raise UserError(f"{self.path} has no pictures.")
+            return None
         if stream.codec_context is None:
             raise UserError(f"{self.path} has pictures in a codec that FFmpeg cannot decode.")
         return stream
@@ -234,7 +249,8 @@ class _VideoReader:
     def _check_length(self, container: Any, last_end: float) -> None:
         """Refuse a file whose packets end well before its stated length, or that is too long."""
         stated = 0
-        if container.duration and not self._is_joined:
+        is_estimated = container.format.name in _SOUND_FORMATS.split(",")  # such as an mp3's, from its first bit rate
+        if container.duration and not (self._is_joined or is_estimated):
             stated = container.duration / self._av.time_base
         if last_end + max(self._start, 0) < 0.9 * stated - 1:
             raise UserError(f"{self.path} is cut short: it states {stated:.1f} s and holds {self.seconds:.1f} s.")

@@ -188,9 +188,10 @@ class Generator:
     def with_spans(self, questions: list[Question], answers: list[Answer]) -> list[Answer]:
         """The answers with a time span where one is wanted: the learned one, or else the one that they attended to."""
         timelines = [question.media.timeline() if question.wants_span else None for question in questions]
+        timelines = [None if timeline and timeline.is_still else timeline for timeline in timelines]
         if not any(timelines):
             return answers
-        examples = [self.example(question, answer.text) for question, answer in zip(questions, answers, strict=True)]
+        examples = [self.example(question, answer.reply) for question, answer in zip(questions, answers, strict=True)]
         if self.model.span_head:
             batch = self.layout.collate(examples).to(self.model.device)
             spans = self.model.span_head.spans(batch, self.model(batch), timelines)

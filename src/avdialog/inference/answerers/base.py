@@ -104,6 +104,10 @@ class Answerer(ABC):
         """The losses on the split's own answers."""
         return {}
 
+    def with_spans(self, asked: QuestionSet, answers: list[Answer]) -> list[Answer]:
+        """The answers with time spans for the report, where the benchmark asked for none."""
+        return answers
+
     def traces(self, asked: QuestionSet, answers: dict[int, Answer]) -> list[Trace]:
         """What the model looked at for these answers, which are given by their questions' indices."""
         return []

@@ -79,7 +79,7 @@ class HearingAnswerer(LibraryAnswerer):
 
     def _is_cut(self, media: Media) -> bool:
         """Whether the sound is longer than the model has room for. Only a long video's is decoded to find that out."""
-        if self.reader.hearing != "audio" or media.seconds() <= self.most_seconds:
+        if self.reader.hearing != "audio" or 0 < media.seconds() <= self.most_seconds:  # 0 with no pictures
             return False
         return len(media.sound(self.rate)) > self.most_seconds * self.rate
 

@@ -15,7 +15,7 @@ from avdialog.inference.answerers.base import Answerer, Identity, ModelChoice
 from avdialog.inference.generator import Generator, inference
 from avdialog.inference.losses import measure_losses
 from avdialog.inference.readers.base import QuestionSet
-from avdialog.inference.readers.streams import StreamReader
+from avdialog.inference.readers.streams import StreamReader, timed_questions
 from avdialog.inference.traces import trace_answer
 from avdialog.inference.training_answers import answers_to_decode_with
 from avdialog.runs.checkpoints import weights_fingerprint
@@ -95,6 +95,22 @@ class RunAnswerer(Answerer):
         model = self.generator.model
         with inference(model, "float32", self.settings.cpu_speedups):
             return measure_losses(model, asked.dataset, self.settings.train.fixed_batch_size, accelerator)
+
+    def with_spans(self, asked: QuestionSet, answers: list[Answer]) -> list[Answer]:
+        try:
+            timed = timed_questions(asked)
+        except UserError as error:  # no answer or score needed the table of durations
+            log.warning("The report has no time spans: %s", error)
+            return answers
+        indices = list(timed)
+        size = self.settings.decode.batch_size
+        spanned = {}
+        with inference(self.generator.model, self.settings.decode.precision, self.settings.cpu_speedups):
+            for start in range(0, len(indices), size):
+                batch = indices[start : start + size]
+                made = self.generator.with_spans([timed[i] for i in batch], [answers[i] for i in batch])
+                spanned.update(zip(batch, made, strict=True))
+        return [spanned.get(index, answer) for index, answer in enumerate(answers)]
 
     def traces(self, asked: QuestionSet, answers: dict[int, Answer]) -> list[Trace]:
         assert asked.dataset is not None

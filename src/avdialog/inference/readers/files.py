@@ -19,6 +19,7 @@ from avdialog.files.extracted import TRANSCRIPT
 from avdialog.files.formats import fingerprint
 from avdialog.files.videos import check_is_file, find_videos, fingerprint_of, video_key
 from avdialog.inference.readers.base import Opened, QuestionSet, Reader
+from avdialog.inference.readers.gaps import check_is_heard, what_is_not_heard, what_is_not_seen
 from avdialog.runtime.devices import best_device
 from avdialog.tasks.splits import asked_dialogs
 
@@ -80,18 +81,12 @@ class FileReader(Reader):
         return QuestionSet(questions, dialogs, files, fingerprint=fingerprint(content))
 
     def open(self, video: Path, dialog: Dialog) -> Opened:
-        file = VideoFile(video)  # one that cannot be read is refused now, not at the first question
+        file = VideoFile(video, or_sound=True)  # one that cannot be read is refused now, not at the first question
         clip = Clip(video, fingerprint_of(video))
-        return Opened(dialog, FileMedia(self, clip, clip), self._what_is_not_heard(file, dialog.video))
-
-    def _what_is_not_heard(self, file: VideoFile, name: str) -> list[str]:
-        if not file.has_sound():
-            return [f"{name} has no sound, so any answer about that is a guess."]
-        if self.hearing == "audio":
-            return []
-        if self.hearing == "transcript":
-            return ["This model hears only speech, as a transcript, so any answer about other sounds is a guess."]
-        return ["This model hears nothing, so any answer about the sound is a guess."]
+        if not file.has_pictures:
+            check_is_heard(file, self.hearing, self.transcript(clip))
+        warnings = what_is_not_seen(file, dialog.video) + what_is_not_heard(file, dialog.video, self.hearing)
+        return Opened(dialog, FileMedia(self, clip if file.has_pictures else None, clip), warnings)
 
     def _find(self, videos: list[str], source: Source) -> dict[str, Clip]:
         files = {video_key(name): path for name, path in find_videos([self.videos]).items()}
@@ -122,13 +117,13 @@ class FileReader(Reader):
         return rows.astype(np.float32)
 
     def _sound(self, clip: Clip, rate: int) -> np.ndarray:
-        pieces = VideoFile(clip.path).sound(rate) if self.hearing == "audio" else []
+        pieces = VideoFile(clip.path, or_sound=True).sound(rate) if self.hearing == "audio" else []
         return np.concatenate([np.empty(0, np.float32), *pieces])
 
     def _transcript(self, clip: Clip) -> str:
         if self.hearing != "transcript":
             return ""
-        _, record = self.extraction.extract(TRANSCRIPT, VideoFile(clip.path))
+        _, record = self.extraction.extract(TRANSCRIPT, VideoFile(clip.path, or_sound=True))
         return record.text or ""
 
 

@@ -1,26 +1,29 @@
 """Reading videos as a trained run does: as streams of features, from a store, from a folder, or extracted at once."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from avdialog.config.settings import ExtractorSettings, Settings
+from avdialog.config.settings import ExtractorSettings, Hearing, Settings
 from avdialog.data.arrays import as_rows
 from avdialog.data.dataset import DialogDataset, open_split
 from avdialog.data.features import Features, Problems, keep_rows, with_transcripts
 from avdialog.data.preprocess import Source
 from avdialog.data.stream_media import StreamMedia, make_timeline
+from avdialog.dialog.question import Question
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.extract.extraction import Extraction
 from avdialog.extract.video import VideoFile
 from avdialog.files.extracted import TRANSCRIPT, Stream, describe_origin
 from avdialog.files.formats import fingerprint
-from avdialog.files.videos import video_key
+from avdialog.files.videos import is_on_disk, video_key
 from avdialog.inference.readers.base import Opened, QuestionSet, Reader
+from avdialog.inference.readers.gaps import check_is_heard, what_is_not_heard, what_is_not_seen
 from avdialog.models.build import ModelSpec
 from avdialog.runs.checks import check_held_out, check_origins
 from avdialog.runs.loading import model_spec
@@ -30,6 +33,8 @@ from avdialog.scoring.spans import read_durations
 from avdialog.tasks import get_task
 
 log = logging.getLogger(__name__)
+
+SOUND_KINDS = ("sound", "audio_tower")  # the extractors whose rows are of the sound
 
 
 class StreamReader(Reader):
@@ -49,6 +54,18 @@ class StreamReader(Reader):
         extractors = {} if self.features else extractors_of(self.run, self.settings)
         return Extraction(extractors, best_device(self.settings.cpu))
 
+    @cached_property
+    def sound_streams(self) -> list[str]:
+        """The streams that hold the sound, or that may, as features from elsewhere do not say what they are."""
+        origins = {name: self.run.origins.get(name) for name in self.settings.streams}
+        return [name for name, origin in origins.items() if origin is None or origin.get("kind") in SOUND_KINDS]
+
+    @property
+    def hearing(self) -> Hearing:
+        if any(map(self.settings.dataset.has_stream, self.sound_streams)):
+            return "audio"
+        return "transcript" if self.settings.dataset.transcripts else "none"
+
     def load(self) -> None:
         _ = self.extraction
 
@@ -58,16 +75,21 @@ class StreamReader(Reader):
         if source.split == "val" and source.dataset.holdout:
             check_held_out(self.run, dataset.videos, source.dataset)
         asked = questions_of(dataset, self.settings)
-        asked.files.update(source.features.video_files_on_disk(dataset.videos))
+        asked.files.update(source.features.recorded_files(dataset.videos))
         options = [question.options for question in asked.questions]
         return asked._replace(fingerprint=fingerprint([dataset.store.manifest["checksums"], options]))
 
     def open(self, video: Path, dialog: Dialog) -> Opened:
         """With a folder of features, only the video's name counts, and its file need not exist."""
         if self.features:
-            streams, transcript = self._read(video, dialog, self.features)
+            dataset = self.settings.dataset.model_copy(update={"features": self.features})
+            features = Features(self.settings.streams, dataset, for_test=True, video_files={dialog.video: str(video)})
+            streams, transcript = self._read(features, dialog)
+            recorded = features.recorded_files([dialog.video]).get(dialog.video)
+            file = _if_readable(video if is_on_disk(video) else recorded)
         else:
-            streams, transcript = self._extract(video)
+            file = VideoFile(video, or_sound=True)
+            streams, transcript = self._extract(file)
         kept = keep_rows(streams, self.settings)
         if self.features:
             check_origins(self.run, kept.origins, self.features)
@@ -77,9 +99,7 @@ class StreamReader(Reader):
             dialog = replace(dialog, caption=dialog.caption or transcript)
         elif self.run.saw_captions and not (dialog.caption or dialog.summary):
             warnings.append(f"{self.run.name} was trained with captions, and answers worse with none.")
-        for name, length in zip(self.settings.streams, kept.original_lengths, strict=True):
-            if self.settings.dataset.has_stream(name) and not length:
-                warnings.append(f"{dialog.video} has no rows of {name}, so any answer about that is a guess.")
+        warnings += self._gaps(dialog.video, file, kept.original_lengths)
 
         timeline = make_timeline(
             list(self.settings.streams.values()),
@@ -92,6 +112,18 @@ class StreamReader(Reader):
         seconds = kept.timeline.duration if kept.timeline else 0
         return Opened(dialog, StreamMedia(rows, seconds, timeline), warnings)
 
+    def _gaps(self, video: str, file: VideoFile | None, lengths: list[int]) -> list[str]:
+        """What the model lacks of a video whose streams have so many rows. Each lack is said once."""
+        pairs = zip(self.settings.streams, lengths, strict=True)
+        empty = [name for name, length in pairs if self.settings.dataset.has_stream(name) and not length]
+        empty_sound = [name for name in empty if name in self.sound_streams]
+        warnings = what_is_not_seen(file, video) if file else []
+        for name in empty_sound if warnings else empty:
+            warnings.append(f"{video} has no rows of {name}, so any answer about that is a guess.")
+        if file and not empty_sound:  # a muted track has rows
+            warnings += what_is_not_heard(file, video, self.hearing)
+        return warnings
+
     def _listed_duration(self, video: str) -> float | None:
         """A video's seconds from the benchmark's table, for features that do not record them."""
         if not self.features:
@@ -101,32 +133,40 @@ class StreamReader(Reader):
             return None
         return read_durations(table).get(video_key(video))
 
-    def _extract(self, path: Path) -> tuple[list[Stream], str | None]:
+    def _extract(self, file: VideoFile) -> tuple[list[Stream], str | None]:
         """Each stream of a video file, and its transcript if the run reads one."""
-        made = self.extraction.extract_streams(list(self.extraction.settings), VideoFile(path))
+        names = list(self.extraction.settings)
+        if not file.has_pictures:
+            names = [name for name in names if name in (*self.sound_streams, TRANSCRIPT)]
+        made = self.extraction.extract_streams(names, file)
         streams = []
         for name, stream in self.settings.streams.items():
             rows, record = made.get(name, (np.empty(0), None))
             streams.append(Stream(as_rows(rows, f"The extractor of {name}", name, stream), record))
-        if TRANSCRIPT not in made:
-            return streams, None
-        _, record = made[TRANSCRIPT]
-        return streams, record.text
+        _, speech = made.get(TRANSCRIPT, (None, None))
+        transcript = speech.text if speech else None
+        if not file.has_pictures:
+            check_is_heard(file, self.hearing, transcript)
+        return streams, transcript
 
-    def _read(self, video: Path, dialog: Dialog, folder: Path) -> tuple[list[Stream], str | None]:
+    def _read(self, features: Features, dialog: Dialog) -> tuple[list[Stream], str | None]:
         """The same, from a folder of features."""
-        dataset = self.settings.dataset.model_copy(update={"features": folder})
-        video_files = {dialog.video: str(video)}
-        features = Features(self.settings.streams, dataset, for_test=True, video_files=video_files)
         problems = Problems()
         streams = features.read(dialog, problems)
         if problems:
             raise UserError(features.describe(problems, 1, self.settings.extract))
-        if not dataset.transcripts:
+        if not self.settings.dataset.transcripts:
             return streams, None
-        (transcribed,), origins = with_transcripts([dialog], folder, video_files)
-        check_origins(self.run, origins, folder)
+        (transcribed,), origins = with_transcripts([dialog], features.root, features.video_files)
+        check_origins(self.run, origins, features.root)
         return streams, transcribed.caption
+
+
+def _if_readable(path: Path | None) -> VideoFile | None:
+    """The file, where it is only wanted for warnings."""
+    with suppress(UserError):
+        return VideoFile(path, or_sound=True) if path else None
+    return None
 
 
 def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
@@ -145,6 +185,20 @@ def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
         media = dataset.store.media(dialog.video, timelines.get(dialog.video))
         questions.append(dataset.task.question(dialog, media, settings.decode.choices, wants_spans))
     return QuestionSet(questions, dialogs, {}, dataset)
+
+
+def timed_questions(asked: QuestionSet) -> dict[int, Question]:
+    """By index, the questions whose video can be played from a time span, made to ask for one."""
+    dataset = asked.dataset
+    assert dataset is not None
+    timed = {}
+    for index, question in enumerate(asked.questions):
+        video = question.dialog.video
+        if question.wants_span or not (video in asked.files or dataset.store.timelines.get(video)):
+            continue
+        media = dataset.store.media(video, dataset.timeline(video))
+        timed[index] = replace(question, media=media, wants_span=True)
+    return timed
 
 
 def extractors_of(run: Run, settings: Settings) -> dict[str, ExtractorSettings]:
