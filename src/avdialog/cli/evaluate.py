@@ -143,6 +143,7 @@ def compare_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
     parser.add_argument("--all-metrics", action="store_true", help="show BLEU-1 to BLEU-3 too")
     parser.add_argument("--html", type=user_path, metavar="FILE", help="write a page of where two systems differ")
+    parser.add_argument("--videos", type=user_path, metavar="DIR", help="the video files, to play on that page")
     add_scoring(parser, required=False)
     add_own_scoring(parser)
     add_own_metrics(parser)
@@ -164,7 +165,9 @@ def compare_command(args: Namespace) -> None:
     systems = name_systems(args.answers, named_systems(args))
     if args.html and len(systems) != 2:
         raise UserError(f"--html shows where two systems differ, and {len(systems)} are named.")
-    _refuse_to_overwrite(args.html, [*args.answers, args.references])
+    if args.videos and not args.html:
+        raise UserError("--videos goes with --html, whose page plays them.")
+    _refuse_to_overwrite(args.html, [*(Path(path) for paths in systems.values() for path in paths), args.references])
     comparison = compare(
         systems,
         chosen_references(args) if args.references else None,
@@ -177,12 +180,14 @@ def compare_command(args: Namespace) -> None:
     if args.html:
         from avdialog.report.differences import write_differences
 
-        write_differences(args.html, comparison)
+        write_differences(args.html, comparison, args.videos)
     if args.json:
         print(json.dumps(comparison.results, indent=1))
     else:
         print(comparison.render(args.format, args.all_metrics))
         print_notes(comparison.notes, args.format)
+    if args.html:
+        print(f"The page of differences is {args.html}.", file=sys.stderr)
 
 
 def print_summary(summary: dict[str, Any], as_json: bool, style: str = "text") -> None:

@@ -8,72 +8,123 @@ import numpy as np
 
 from avdialog.files.atomic import write_text
 from avdialog.report.comparison import MINOR_METRICS, Comparison, comparison_table
+from avdialog.report.players import Players
 from avdialog.report.plots import TEMPLATES
 from avdialog.report.tables import Table, label_of, points
+from avdialog.runs.evaluations import Evaluation
 from avdialog.scoring.comparison import paired_indices
-from avdialog.scoring.scored import Item
+from avdialog.scoring.exact import is_exact_match
+from avdialog.scoring.scored import Item, Scored
 
-RIGHT_OR_WRONG = ("Accuracy", "Judge_accuracy", "Correct")  # the first of these that both systems have decides
-MARGIN = 0.5
+# Only these tell right from wrong, from 0 to 1. Shared words do not: "i hear a dog" has most of "i hear a rooster".
+ACCURACY = "Accuracy"
+JUDGES = ("Judge_accuracy", "Correct")
+RIGHT = 0.75  # the credit from which an answer is right
+WRONG = 0.25  # and up to which it is wrong
+MARGIN = RIGHT - WRONG
+
+
+class Verdict(NamedTuple):
+    """One run's answer to a question."""
+
+    item: Item
+    credit: float | None  # how right it is, from 0 to 1; None if nothing tells
+    score: float | None  # by the page's metric
+
+    @property
+    def is_right(self) -> bool:
+        return self.credit is not None and self.credit >= RIGHT
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.credit is not None and self.credit <= WRONG
 
 
 class Pair(NamedTuple):
-    """One question, with both systems' answers and their values."""
+    """One question, with each system's verdicts: one for each of its runs."""
 
-    item: Item
-    answers: list[str]
-    scores: list[float]
+    sides: list[list[Verdict]]
+
+    @property
+    def item(self) -> Item:
+        return self.sides[0][0].item
 
     @property
     def kind(self) -> str:
         return self.item.kind or "other"
 
     @property
+    def shown(self) -> list[Verdict]:
+        """Each system's middle run, which is right only if most of them are."""
+        in_order = [sorted(side, key=lambda run: (run.credit or 0, run.score or 0)) for side in self.sides]
+        return [side[(len(side) - 1) // 2] for side in in_order]
+
+    @property
     def winner(self) -> int | None:
-        if abs(self.scores[0] - self.scores[1]) < MARGIN:
-            return None
-        return int(self.scores[1] > self.scores[0])
+        first, second = self.shown
+        for side, (own, other) in enumerate([(first, second), (second, first)]):
+            if own.is_right and (own.credit or 0) - (other.credit or 0) >= MARGIN:
+                return side
+        return None
+
+    @property
+    def differs(self) -> bool:
+        """False where both are right, or say the same."""
+        first, second = self.shown
+        if self.winner is not None:
+            return True
+        is_same = first.item.answer == second.item.answer or is_exact_match(first.item.answer, second.item.answer)
+        return not (is_same or (first.is_right and second.is_right))
 
 
-def write_differences(path: Path, comparison: Comparison) -> None:
+def write_differences(path: Path, comparison: Comparison, videos: Path | None = None) -> None:
+    """`videos` is a folder of the video files, for those that the evaluations do not know or that have moved."""
     names = list(comparison.scored)
     shared = list(comparison.results["systems"][names[0]]["scores"])
-    main_metric = comparison.scored[names[0]][0].main_metric
-    metric = next((name for name in RIGHT_OR_WRONG if name in shared), main_metric)
-    pairs = _pairs(comparison, metric)
+    deciding = [name for name in (ACCURACY, *JUDGES) if name in shared]
+    metric = deciding[0] if deciding else comparison.scored[names[0]][0].main_metric
+    pairs = _pairs(comparison, deciding, metric)
+    evaluations = [Evaluation(run.folder, None) for runs in comparison.scored.values() for run in runs if run.folder]
     page = TEMPLATES.get_template("differences.html.jinja").render(
         title=" against ".join(names),
         names=names,
         scores=comparison_table(comparison.results, [name for name in shared if name not in MINOR_METRICS]),
         notes=comparison.notes,
         metric=label_of(metric),
-        is_overlap=metric not in RIGHT_OR_WRONG,
+        deciding=deciding,
         has_runs=any(len(runs) > 1 for runs in comparison.scored.values()),
         kinds=_by_kind(pairs, names),
-        rows=[pair for pair in pairs if pair.winner is not None],
+        rows=sorted((pair for pair in pairs if pair.differs), key=lambda pair: pair.winner is None),
+        players=Players(path.parent, [pair.item.video for pair in pairs], evaluations, videos),
     )
     write_text(path, page)
 
 
-def _pairs(comparison: Comparison, metric: str) -> list[Pair]:
-    """The questions that have a value of the metric in every run."""
-    runs = [run for theirs in comparison.scored.values() for run in theirs]
-    first_count = len(next(iter(comparison.scored.values())))
-    sides = [slice(0, first_count), slice(first_count, None)]
-    values_by_run = [run.values(metric) for run in runs]
+def _pairs(comparison: Comparison, deciding: Sequence[str], metric: str) -> list[Pair]:
+    first_runs, second_runs = comparison.scored.values()
+    runs = [*first_runs, *second_runs]
+    verdicts_by_run = [_verdicts(run, deciding, metric) for run in runs]
     pairs = []
     for indices in paired_indices(runs):
-        items = [run.items[index] for run, index in zip(runs, indices, strict=True)]
-        values = np.array([theirs[index] for theirs, index in zip(values_by_run, indices, strict=True)], float)
-        if np.isnan(values).any():
-            continue
-        pair = Pair(items[0], [], [])
-        for side in sides:
-            mean = values[side].mean()
-            pair.scores.append(float(mean))
-            pair.answers.append(items[side][np.abs(values[side] - mean).argmin()].answer)
-        pairs.append(pair)
+        verdicts = [theirs[index] for theirs, index in zip(verdicts_by_run, indices, strict=True)]
+        pairs.append(Pair([verdicts[: len(first_runs)], verdicts[len(first_runs) :]]))
     return pairs
+
+
+def _verdicts(run: Scored, deciding: Sequence[str], metric: str) -> list[Verdict]:
+    """An answer's credit is the first that it has: its accuracy, 1 if it equals a reference, or a judge's."""
+    sources = [run.values(name) for name in deciding]
+    exact = [1.0 if _equals_a_reference(item) else None for item in run.items]
+    sources.insert(1 if ACCURACY in deciding else 0, exact)
+    verdicts = []
+    for item, score, *values in zip(run.items, run.values(metric), *sources, strict=True):
+        credit = next((value for value in values if value is not None), None)
+        verdicts.append(Verdict(item, credit, score))
+    return verdicts
+
+
+def _equals_a_reference(item: Item) -> bool:
+    return any(is_exact_match(item.answer, reference) for reference in item.references)
 
 
 def _by_kind(pairs: Sequence[Pair], names: list[str]) -> Table:
@@ -83,9 +134,12 @@ def _by_kind(pairs: Sequence[Pair], names: list[str]) -> Table:
     groups = [("all", list(pairs)), *((kind, by_kind[kind]) for kind in sorted(by_kind))]
     rows = []
     for kind, members in groups:
-        if not members:
-            continue
-        means = np.mean([pair.scores for pair in members], axis=0)
+        means = [_mean_score(members, side) for side in (0, 1)]
         wins = [sum(pair.winner == side for pair in members) for side in (0, 1)]
-        rows.append([kind, str(len(members)), *map(points, means), *map(str, wins)])
+        rows.append([kind, str(len(members)), *means, *map(str, wins)])
     return Table(["kind of question", "n", *names, *(f"{name} wins" for name in names)], rows)
+
+
+def _mean_score(pairs: Sequence[Pair], side: int) -> str:
+    scores = [run.score for pair in pairs for run in pair.sides[side] if run.score is not None]
+    return points(float(np.mean(scores))) if scores else "–"

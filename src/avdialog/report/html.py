@@ -1,18 +1,19 @@
 """`report.html`: one file that needs no network, drawn from an evaluation's record."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from avdialog.errors import UserError
 from avdialog.files.atomic import write_text
-from avdialog.files.videos import find_among, is_picture, video_key
+from avdialog.files.videos import video_key
 from avdialog.report.confusions import confusion_matrices
+from avdialog.report.players import Player, Players
 from avdialog.report.plots import TEMPLATES, graph_image, training_curves
 from avdialog.report.results import blind_tables, reply_notes, score_table, whole_video_note
 from avdialog.report.tables import label_of
-from avdialog.runs.evaluations import DETAILS, REPORT, Asked, Details, Evaluation, way_from
+from avdialog.runs.evaluations import DETAILS, REPORT, Asked, Details, Evaluation
 from avdialog.runs.run import read_metrics
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.spans import Span
@@ -25,8 +26,7 @@ class QuestionRow(NamedTuple):
     item: Item
     score: float | None
     span: Span | None
-    source: str  # the video's address from the report, if its file is known
-    element: str  # which HTML element shows that
+    player: Player | None  # if the video's file is at hand
 
 
 class Group(NamedTuple):
@@ -39,14 +39,11 @@ class Group(NamedTuple):
 
 
 def write_report(evaluation: Evaluation, videos: Path | None = None) -> Path:
-    """`videos` is a folder of the video files, in place of those that the evaluation knew."""
+    """`videos` is a folder of the video files, for those that the evaluation does not know or that have moved."""
     details = evaluation.details()
     if details is None:
         raise UserError(f"{evaluation.folder} has no {DETAILS} to draw a report from. `avdialog evaluate` writes one.")
-    files = details.videos
-    if videos:
-        found = find_among(videos, [each.video for each in details.asked])
-        files = {video: way_from(evaluation.folder, file) for video, file in found.items()}
+    players = Players(evaluation.folder, [each.video for each in details.asked], [evaluation], videos)
     summary = evaluation.summary
     scored = details.scores.restored() if details.scores else None
     metrics = _training_metrics(evaluation, details)
@@ -66,7 +63,8 @@ def write_report(evaluation: Evaluation, videos: Path | None = None) -> Path:
         samples=_samples(metrics),
         traces=details.traces,
         graph_image=graph_image,
-        rows=_rows(details.asked, scored, files),
+        rows=_rows(details.asked, scored, players),
+        players=players,
     )
     write_text(evaluation.folder / REPORT, page)
     return evaluation.folder / REPORT
@@ -79,28 +77,29 @@ def _training_metrics(evaluation: Evaluation, details: Details) -> list[dict[str
     return read_metrics(evaluation.folder / details.run)
 
 
-def _rows(asked: Sequence[Asked], scored: Scored | None, files: dict[str, Path]) -> list[QuestionRow]:
+def _rows(asked: Sequence[Asked], scored: Scored | None, players: Players) -> list[QuestionRow]:
     items = [Item(each.video, "", each.question, each.answer, []) for each in asked]
     scores: list[float | None] = [None] * len(items)
     if scored:
         items = scored.items
         scores = scored.values(scored.main_metric)
-    # Scored items are in the order of the references, which need not be that of the questions.
-    spans = {(video_key(each.video), each.question, each.answer): each.span for each in asked}
-    by_key = {video_key(video): file for video, file in files.items()}
     rows = []
-    for item, score in zip(items, scores, strict=True):
-        span = spans.get((video_key(item.video), item.question, item.answer))
-        file = by_key.get(video_key(item.video))
-        element = "img" if file and is_picture(file.name) else "video"
-        rows.append(QuestionRow(item, score, span, _address(file, span) if file else "", element))
+    for item, score, span in zip(items, scores, _spans(items, asked), strict=True):
+        rows.append(QuestionRow(item, score, span, players.of(item.video, span)))
     return rows
 
 
-def _address(file: Path, span: Span | None) -> str:
-    """The file as a relative URL. A player starts and pauses at the times after `#t=`."""
-    address = "./" + quote(file.as_posix())
-    return f"{address}#t={span[0]:.2f},{span[1]:.2f}" if span else address
+def _spans(items: Sequence[Item], asked: Sequence[Asked]) -> list[Span | None]:
+    """Each item's time span. Items are in the order of the references, which need not be that of the questions."""
+    waiting = defaultdict(list)  # a video may be asked the same several times
+    for each in asked:
+        waiting[video_key(each.video), each.question].append(each)
+    spans = []
+    for item in items:
+        candidates = waiting[video_key(item.video), item.question]
+        place = next((index for index, each in enumerate(candidates) if each.answer == item.answer), 0)
+        spans.append(candidates.pop(place).span if candidates else None)
+    return spans
 
 
 def _samples(metrics: Sequence[dict[str, Any]]) -> dict[tuple[int, str, str], dict[int, str]]:

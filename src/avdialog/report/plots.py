@@ -15,12 +15,15 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator
 
+from avdialog.dialog.media import STILL_SECONDS
 from avdialog.dialog.trace import Graph
+from avdialog.files.videos import PICTURE_SUFFIXES, VIDEO_SUFFIXES, video_key
 from avdialog.report.tables import bracketed, label_of, points
 from avdialog.scoring.scored import METRIC_ORDER
 
 TEMPLATES = Environment(loader=PackageLoader("avdialog.report", "."), autoescape=True, undefined=StrictUndefined)
-TEMPLATES.filters.update(bracketed=bracketed, label_of=label_of, points=points)
+TEMPLATES.filters.update(bracketed=bracketed, label_of=label_of, points=points, video_key=video_key)
+TEMPLATES.globals.update(file_suffixes=VIDEO_SUFFIXES + PICTURE_SUFFIXES, still_seconds=STILL_SECONDS)
 # A user's name stays text, whatever it holds and whatever their matplotlibrc says, and the browser draws it.
 STYLE: Any = ["default", {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}]
 

@@ -172,6 +172,7 @@ class Evaluation(NamedTuple):
     def scored(self, meteor: bool = False, scorer: Scorer | None = None) -> Scored:
         """Its table of questions, with METEOR only if asked for. `scorer` scores it against other references."""
         scored = self.recorded_or_scored_again(scorer)
+        scored.folder = self.folder
         if not meteor:
             scored.statistics.pop("METEOR", None)
         elif "METEOR" not in scored.statistics and scored.benchmark in BY_NAME:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +72,7 @@ class Scored:
     majority: Statistic | None = None  # the main metric of the majority baseline
     majority_from: str = ""  # where its answers were counted: "training" or "references"
     metric_signatures: dict[str, str] = field(default_factory=dict)  # by the score's name, for those that have one
+    folder: Path | None = None  # of the evaluation that it was read from, if any
 
     def add(self, metric: Metric) -> None:
         """Measure the items with one more metric."""
