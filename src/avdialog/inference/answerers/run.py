@@ -104,7 +104,7 @@ class RunAnswerer(Answerer):
             return answers
         indices = list(timed)
         size = self.settings.decode.batch_size
-        spanned = {}
+        spanned: dict[int, Answer] = {}
         with inference(self.generator.model, self.settings.decode.precision, self.settings.cpu_speedups):
             for start in range(0, len(indices), size):
                 batch = indices[start : start + size]
