@@ -192,12 +192,12 @@ class Features:
             streams.append(stream)
         return streams
 
-    def video_files_on_disk(self, videos: Iterable[str]) -> dict[str, Path]:
-        """The files that the videos' features were extracted from, where those are recorded and still there."""
+    def recorded_files(self, videos: Iterable[str]) -> dict[str, Path]:
+        """The files that the videos' features were extracted from, where those are recorded. They may be gone."""
         found = {}
         for video, path, record in self._records(videos):
             file = recorded_video(path, record)
-            if file and is_on_disk(file):
+            if file:
                 found[video] = file
         return found
 
