@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin/python -m
 INSTALL := $(BIN) pip install --quiet --constraint constraints.txt --editable
+NEED_TORCHVISION := tests/inference/test_hearing.py tests/models/test_smolvlm_frames.py
 
 .PHONY: install demo test test-slow lint benchmark gpu-check
 
@@ -14,8 +15,8 @@ test: .venv/.extras
 	OMP_NUM_THREADS=1 $(BIN) pytest -m "not slow" --numprocesses 2 --dist loadgroup
 
 test-slow: .venv/.extras .venv/.nltk .venv/torchvision
-	$(BIN) pytest -m slow --ignore tests/inference/test_hearing.py
-	$(BIN) tests.with_torchvision -m slow tests/inference/test_hearing.py
+	$(BIN) pytest -m slow $(addprefix --ignore=,$(NEED_TORCHVISION))
+	$(BIN) tests.with_torchvision -m slow $(NEED_TORCHVISION)
 
 lint: .venv/.extras
 	$(BIN) ruff check .

@@ -9,7 +9,8 @@ from avdialog import UserError
 from avdialog.extract.sound import in_windows
 from avdialog.extract.video import VideoFile
 from avdialog.files.videos import find_videos
-from tests.media import CODECS, grey, tone, trim, write_video
+from tests.media import CODECS, grey, tiny_encoder, tone, trim, write_video
+from tests.mock_server import MockServer
 
 
 @pytest.fixture(autouse=True)
@@ -258,6 +259,19 @@ def test_sound_that_cannot_be_decoded_is_left_out_with_a_warning(spoil, tracks, 
     else:
         assert hertz(samples(video)) == pytest.approx(880, abs=2)
     assert caplog.messages == [f"a.mp4: its sound track cannot be decoded, so {outcome}."]
+
+
+def test_sound_that_cannot_be_decoded_is_never_extracted_or_scored_as_silence(cli):
+    rename_sound_codec(write_video("a.mp4", sound=tone(3, 48000)[None]))
+    ears = f"extract.sound.model={tiny_encoder('whisper')}", "streams.sound.width=16"
+    assert "cannot be decoded" in cli.refuses("extract", "a.mp4", "--model", "mixer_clips", "--streams", "sound", *ears)
+    assert not list(Path().rglob("*.npz"))
+    Path("test.json").write_text('[{"video": "a", "question": "what?", "answer": "a tone"}]')
+    with MockServer() as server:
+        served = "evaluate", "--pretrained", "m", "--url", server.url, "--videos", ".", "--no-meteor"
+        table = "dataset.reader=table", "dataset.test=test.json"
+        assert "cannot be decoded" in cli.refuses(*served, *table)
+        cli(*served, *table, "pretrained.sound=none")
 
 
 @pytest.mark.parametrize("packets", [slice(50, 51), slice(70, 120)])

@@ -62,15 +62,18 @@ class _Video:
 class Extraction:
     """Named extractors. Each model is loaded when it is first needed."""
 
-    def __init__(self, settings: Mapping[str, ExtractorSettings], device: torch.device) -> None:
+    def __init__(
+        self, settings: Mapping[str, ExtractorSettings], device: torch.device, kinds: Mapping[str, Any] = KINDS
+    ) -> None:
         self.settings = settings
+        self.kinds = kinds
         self.device = device
         self._loaded: dict[str, Extractor] = {}
 
     def load(self, name: str) -> Extractor:
         if name not in self._loaded:
             settings = self.settings[name]
-            self._loaded[name] = KINDS[settings.kind](settings, self.device)
+            self._loaded[name] = self.kinds[settings.kind](settings, self.device)
         return self._loaded[name]
 
     def extract(self, name: str, video: VideoFile) -> tuple[np.ndarray, Record]:
@@ -107,6 +110,9 @@ class Extraction:
 
     def _inputs(self, video: _Video) -> Iterator[Input]:
         video.file = video.source if isinstance(video.source, VideoFile) else VideoFile(video.source)
+        listens = any(self.settings[name].kind in ("sound", "speech", "audio_tower") for name in video.names)
+        if listens and isinstance(video.source, Path):  # a conversation has opened its file, and gives a warning
+            video.file.check_sound()
         try:
             yield from inputs_of(video.file, {name: self.load(name) for name in video.names})
         except (ValueError, RuntimeError) as error:

@@ -118,6 +118,7 @@ class Normaliser:
 
     def __init__(self, model: str) -> None:
         processor = from_pretrained(_processor_settings, model)
+        self.processor = processor
         self.resample = processor.get("resample")  # Pillow's filter
         self.mean = torch.tensor(processor.get("image_mean") or 0.5).view(-1, 1, 1)
         self.std = torch.tensor(processor.get("image_std") or 0.5).view(-1, 1, 1)

@@ -46,6 +46,7 @@ class Tower(_PartOfBackbone):
     """The vision tower, on a few frames."""
 
     shaped_by = TOWER_SHAPED_BY
+    dtype = torch.float16  # of its tokens. It has more digits than training in bfloat16 keeps.
 
     def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
         super().__init__(settings, device)
@@ -68,8 +69,7 @@ class Tower(_PartOfBackbone):
             pooled_grid = F.adaptive_avg_pool2d(grid.float().movedim(-1, 1), side).movedim(1, -1)
             if closing_tokens is None:
                 closing_tokens = grid[0, 0, :0]
-            # float16 has more digits than training in bfloat16 keeps.
-            outputs.append((pooled_grid.half().cpu().numpy(), closing_tokens.half().cpu().numpy()))
+            outputs.append((pooled_grid.to("cpu", self.dtype).numpy(), closing_tokens.to("cpu", self.dtype).numpy()))
         return outputs
 
     def finish(self, video: VideoFile, outputs: list[tuple[np.ndarray, np.ndarray]]) -> ExtractedFeatures:
@@ -79,6 +79,16 @@ class Tower(_PartOfBackbone):
         moment_times = [group.mean() for group in np.array_split(video.even_times(self.settings.frames), moments)]
         times = np.pad(np.repeat(moment_times, side * side), (0, len(closing_tokens)), "edge")
         return ExtractedFeatures(np.concatenate([grid.reshape(-1, width), closing_tokens]), times)
+
+
+class BaselineTower(Tower):
+    """The same for a pretrained model, which should answer as in its library: roundings can turn a close choice."""
+
+    dtype = torch.float32
+
+    def from_pictures(self, pictures: list["Image"]) -> np.ndarray:
+        resized = self.family.resize_as_processor(pictures, self.settings.size, self.normalise.processor)
+        return super().from_pictures(pictures) if resized is None else resized
 
 
 class AudioTower(_PartOfBackbone):

@@ -64,6 +64,14 @@ class VideoFile:
         """Mono samples from the start, in short pieces, with silence in any gap. No pieces if there is no sound."""
         return self._reader.sound(rate)
 
+    def check_sound(self) -> None:
+        """Refuse a video whose sound cannot be decoded, where nobody would be there to learn that it is no silence."""
+        if isinstance(self._reader, _VideoReader) and self._reader.has_only_unreadable_sound():
+            raise UserError(
+                f"{self.path}: its sound cannot be decoded. Convert the file, or to take it as silent, remove the "
+                "track, as `ffmpeg -i IN -an -c copy OUT` does."
+            )
+
     def has_sound(self) -> bool:
         """Whether anything can be heard. A muted video often keeps a track, of silence."""
         return not all(map(is_silent, self.sound(rate=16000)))
@@ -193,13 +201,21 @@ class _VideoReader:
         for _ in range(int((frame_start - position) / piece_samples)):
             yield np.zeros(round(piece_samples), np.float32)
 
-    @cached_property
-    def _sound_track(self) -> int | None:
-        """The index of the best sound track that can be decoded."""
+    def has_only_unreadable_sound(self) -> bool:
+        tracks = self._sound_tracks()
+        return bool(tracks) and not any(map(self._can_decode, tracks))
+
+    def _sound_tracks(self) -> list[int]:
+        """The indices of the sound tracks, the best first."""
         with self._open() as container:
             best = container.streams.best("audio")
             best_first = sorted(container.streams.audio, key=lambda stream: stream is not best)
-            tracks = [stream.index for stream in best_first if stream.index in self._stream_ends]
+            return [stream.index for stream in best_first if stream.index in self._stream_ends]
+
+    @cached_property
+    def _sound_track(self) -> int | None:
+        """The index of the best sound track that can be decoded."""
+        tracks = self._sound_tracks()
         for track in tracks:
             if self._can_decode(track):
                 if track != tracks[0]:

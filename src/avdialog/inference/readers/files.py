@@ -13,11 +13,12 @@ from avdialog.data.preprocess import Source
 from avdialog.dialog.media import Media
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
-from avdialog.extract.extraction import Extraction
+from avdialog.extract.extraction import KINDS, Extraction
+from avdialog.extract.towers import BaselineTower
 from avdialog.extract.video import VideoFile
 from avdialog.files.extracted import TRANSCRIPT
 from avdialog.files.formats import fingerprint
-from avdialog.files.videos import check_is_file, find_videos, fingerprint_of, video_key
+from avdialog.files.videos import check_is_file, find_videos, fingerprint_of, is_picture, video_key
 from avdialog.inference.readers.base import Opened, QuestionSet, Reader
 from avdialog.inference.readers.gaps import check_is_heard, what_is_not_heard, what_is_not_seen
 from avdialog.runtime.devices import best_device
@@ -60,7 +61,7 @@ class FileReader(Reader):
         for name, extractor in extractors.items():
             if extractor.precision == "auto":
                 extractors[name] = extractor.model_copy(update={"precision": self.settings.decode.precision})
-        return Extraction(extractors, best_device(self.settings.cpu))
+        return Extraction(extractors, best_device(self.settings.cpu), KINDS | {"tower": BaselineTower})
 
     def load(self) -> None:
         if self.settings.video_stream:
@@ -105,6 +106,8 @@ class FileReader(Reader):
         for video in videos:
             path = files[video_key(video)]
             check_is_file(source.task.video_file(video), path)
+            if self.hearing != "none" and not is_picture(path.name):
+                VideoFile(path).check_sound()
             clips[video] = Clip(path, fingerprint_of(path))
         return clips
 

@@ -179,9 +179,10 @@ def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
     wants_spans = wants_spans or settings.train.spans
     timelines = {video: dataset.timeline(video) for video in dataset.videos} if wants_spans else {}
     unknown = [video for video, timeline in timelines.items() if timeline is None]
-    if unknown:
-        message = "%d videos have no known duration, so no time span (%s). Use --durations."
+    if unknown:  # spans for the others alone would give too low an IoU
+        message = "%d videos have no known duration (%s), so no answer has a time span. Use --durations."
         log.warning(message, len(unknown), some_of(unknown))
+        timelines = {}
 
     dialogs = dataset.dialogs()
     questions = []

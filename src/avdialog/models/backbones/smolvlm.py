@@ -3,6 +3,9 @@
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.smolvlm import processing_smolvlm
 
@@ -39,6 +42,23 @@ class SmolVlmModel(VideoModel):
     @classmethod
     def frames_per_moment(cls, config: Any) -> int:
         return 1
+
+    @staticmethod
+    def resize_as_processor(pictures: list[Any], size: int, processor: dict[str, Any]) -> np.ndarray | None:
+        """It first scales a frame's longer side to that of a picture that it would cut into tiles."""
+        if processor.get("max_image_size") != {"longest_edge": size}:
+            return None
+        longest = processor["size"]["longest_edge"]
+        frames = []
+        for picture in pictures:
+            shortest = max(1, int(longest / (max(picture.size) / min(picture.size))))
+            shortest += shortest % 2
+            large = (shortest, longest) if picture.width >= picture.height else (longest, shortest)
+            frame = torch.from_numpy(np.array(picture)).movedim(-1, 0)[None]
+            for shape in (large, (size, size)):
+                frame = F.interpolate(frame, shape, mode="lanczos", antialias=True)
+            frames.append(frame[0].movedim(0, -1).numpy())
+        return np.stack(frames)
 
     @staticmethod
     def encode_video(model: Any, pixels: Tensor) -> tuple[Tensor, None]:

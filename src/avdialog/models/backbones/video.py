@@ -240,6 +240,11 @@ class VideoModel(CausalModel):
         return config.vision_config.image_size
 
     @staticmethod
+    def resize_as_processor(pictures: list[Any], size: int, processor: dict[str, Any]) -> np.ndarray | None:
+        """The frames as bytes [frames, size, size, 3], if the model's processor does more than resize them once."""
+        return None
+
+    @staticmethod
     def token_width(config: Any) -> int:
         return config.get_text_config().hidden_size
 
