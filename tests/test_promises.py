@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. For their names, see test_public_surface.py."""
+"""What earlier releases stored still opens."""
 
 import json
 import shutil

@@ -38,7 +38,7 @@ SETTINGS = [
 def write_workspace():
     for path in Path("data/features").glob("vggish*/*.npy"):  # as if `extract` had made this stream
         rows, origin = np.load(path)[:4], {"kind": "sound", "model": "made-up", "seconds": 1.0}
-        write_extracted(path.with_suffix(".npz"), rows, Record(origin, "0-0", 4.0, [0.5, 1.5, 2.5, 3.5]))
+        write_extracted(path.with_suffix(".npz"), rows, Record(origin, f"0-{path.stem}", 4.0, [0.5, 1.5, 2.5, 3.5]))
         path.unlink()
     shutil.copy(ROOT / "tests/ideas.py", "kept_ideas.py")
     settings = avdialog.load_settings("mixer", SETTINGS)
