@@ -96,4 +96,29 @@ CASES = [
         ],
         ["No. Looking at the video carefully, the man who walks into the kitchen has nothing on his head."],
     ),
+    (
+        "what can you hear ?",
+        ["i hear a dog barking ."],
+        ["a dog", "I can't be sure, but it sounds like a dog."],
+        ["it can be heard", "i hear a sound", "i hear an animal", "i hear rain .", "Sorry, I am unable to tell."],
+    ),
+    (
+        "does she sit down ?",
+        ["no , she stands the whole time"],
+        ["no , she never sits down", "i don 't think so"],
+        ["i do not know if she sits down", "she may or may not sit down", "maybe", "there is a chair"],
+    ),
+    (
+        "what is he eating ?",
+        ["i can 't tell what it is"],
+        ["It is not clear what he is eating.", "no idea"],
+        ["he is eating pizza"],
+    ),
+    (
+        "what does he do ?",
+        ["he takes off his shoes , then lies on the sofa"],
+        ["He lies on the couch after taking off his shoes.", "First he removes his shoes, and then he lies down."],
+        ["After lying on the couch he takes off his shoes.", "he does something on the sofa"],
+    ),
+    ("when does she smile ?", ["after she reads the letter"], ["she reads it , then smiles"], ["before she reads it"]),
 ]

@@ -8,8 +8,11 @@ from avdialog.scoring.replies import parse_yes_no, without_reasoning
 
 _AUXILIARY = r"(?:is|are|was|were|am|do|does|did|can|could|has|have|had|will|would|should)"
 _SUBJECT = r"(?:he|she|it|they|there|you|i|we|this|that|anyone|anybody|someone|(?:the|a|an|his|her|their) \w+)"
-_NEGATION = re.compile(r"\b(?:no|not|never|neither|nor|nothing|none|nobody|without|cannot)\b|n't\b")
-_OTHER_WORDS_FOR = {"yes": r"yeah|yea|yep|yup|correct|indeed|true$", "no": r"false$|nope|nah|not really|not at all"}
+NEGATION = re.compile(r"\b(?:no|not|never|neither|nor|nothing|none|nobody|without|cannot)\b|n't\b")
+_OTHER_WORDS_FOR = {
+    "yes": r"yeah|yea|yep|yup|correct|indeed|true$|i (?:think|believe) so",
+    "no": r"false$|nope|nah|not really|not at all|not that i (?:can |could )?\w+|i do(?:n't| not) (?:think|believe) so",
+}
 _EMPTY_WORD = re.compile(rf"yes|no|not|he|she|it|they|there|i|that|so|think|the|answer|s|t|{_AUXILIARY}n?")
 _YES_AND_NO = re.compile(r"(?:yes\W+(?:or |and )?no|no\W+(?:or |and )?yes)(?! \w)")
 _ONES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
@@ -19,7 +22,8 @@ _NUMBERS = {word: str(number) for number, word in enumerate(_ONES)}
 _NUMBERS |= {"once": "1", "twice": "2", "single": "1", "none": "0"}
 _FILLER = re.compile("a|an|the|some|his|her|their|of|in|on|at|to|it|is|be|maybe|perhaps|possibly|either|or|and")
 _LARGER_NUMBER = re.compile("|".join([*_TENS, r"hundred|thousand|dozen|\d,\d"]))
-_VAGUE = {"he", "she", "they", "are", "something", "someone", "somewhere", "thing", "stuff"}
+_PEOPLE = {"guy": "man", "men": "man", "male": "man", "lady": "woman", "women": "woman", "female": "woman"}
+_PEOPLE |= dict.fromkeys(["boy", "girl", "kid", "children"], "child")
 LONG_ANSWER_WORDS = 18
 MOST_CLAUSES = 8
 
@@ -52,8 +56,8 @@ def clauses(answer: str) -> list[str]:
 
 def is_part_of(answer: str, reference: str) -> bool:
     """Whether an answer of a word or two is in the reference, as "red" is in "her shirt is red"."""
-    words = _content_words(answer)
-    return len(answer.split()) <= 2 and bool(words) and words <= _content_words(reference)
+    words = _content_words(NEGATION.sub(" no ", answer))
+    return len(answer.split()) <= 2 and bool(words) and words <= _content_words(NEGATION.sub(" no ", reference))
 
 
 def stance(text: str) -> bool | None:
@@ -67,14 +71,9 @@ def is_bare(text: str) -> bool:
     return stance(text) is not None and all(map(_EMPTY_WORD.fullmatch, words))
 
 
-def says_nothing(question: str, answer: str, references: Sequence[str]) -> bool:
-    """Whether the answer has no word, is both yes and no, or only repeats the question: "he is holding something"."""
-    if not any(map(str.isalnum, answer)) or is_exact_match(answer, question) or _YES_AND_NO.match(answer):
-        return True
-    if not re.match(r"(?:what|which|who|where|when|why|how)\b", question) or " or " in question:
-        return False  # such a question holds its own answer
-    known = _content_words(question) | _VAGUE
-    return _content_words(answer) <= known and not any(_content_words(each) <= known for each in references)
+def says_nothing(question: str, answer: str) -> bool:
+    """Whether the answer has no word, is both yes and no, or is the question."""
+    return not any(map(str.isalnum, answer)) or is_exact_match(answer, question) or bool(_YES_AND_NO.match(answer))
 
 
 def _with_yes_or_no(text: str) -> str:
@@ -92,9 +91,20 @@ def as_statement(question: str) -> str | None:
     return f"{subject} {auxiliary} {rest}" if subject else f"{auxiliary} {rest}"
 
 
+def with_subject(question: str, text: str) -> str:
+    """After "is the door open?", "it is open" gives "the door is open"."""
+    asked = re.match(rf"{_AUXILIARY} ((?:the|his|her|their) \w+) ", question)
+    return re.sub(r"^(?:it|he|she|they)(?= )", asked[1], text) if asked else text
+
+
+def gives_a_number(question: str, answer: str) -> bool:
+    """Whether a number is asked for, and the answer has one."""
+    return bool(re.search(r"\bhow many\b|\b(?:which|what) number\b", question) and _numbers_in(answer))
+
+
 def gives_another_number(question: str, answer: str, references: Sequence[str]) -> bool:
     """Whether a number is asked for, and the answer has just one, which no reference has."""
-    if not re.search(r"\bhow many\b|\b(?:which|what) number\b", question):
+    if not gives_a_number(question, answer):
         return False
     if any(map(_LARGER_NUMBER.search, [answer, *references])):
         return False
@@ -125,7 +135,7 @@ def supported_share(answer: str, references: Sequence[str]) -> float:
 def _listed_in(sentence: str) -> list[Words]:
     """The possibilities in "red or blue", and in "it is red, blue and green"."""
     sentence = re.sub(r"^(?:yes|no),? (?!or\b)", "", sentence)
-    affirmed = _NEGATION.split(sentence)[0]  # "he doesn't talk or laugh" offers nothing
+    affirmed = NEGATION.split(sentence)[0]  # "he doesn't talk or laugh" offers nothing
     parts = [part.strip() for part in re.split(r",|/|\bor\b|\band\b", affirmed) if _content_words(part)]
     if len(parts) > 1 and re.search(r"\bor\b|/", affirmed):
         return [_content_words(part) for part in parts]
@@ -147,3 +157,11 @@ def _parallel_sentences(sentences: list[str]) -> list[Words]:
 def _content_words(text: str) -> Words:
     words = re.findall(r"\w+", text)
     return {_NUMBERS.get(word, word).removesuffix("s") for word in words if not _FILLER.fullmatch(word)} - {""}
+
+
+def stem(word: str) -> str:
+    """Roughly, a word without its ending, so that "sitting" is "sits". Also, "twice" is "two", and "guy" is "man"."""
+    word = (_NUMBERS | _PEOPLE).get(word, word)
+    word = re.sub(r"(?<=[a-z][a-rt-z])s$", "", word)
+    word = re.sub(r"(?<=[a-z]{2})(?:ing|(?<!e)ed)$", "", word)
+    return re.sub(r"(?<=[a-z]{2})(?:i?e|[iy]|(?<=([a-z]))\1)$", "", word)
