@@ -16,6 +16,7 @@ Correct = facts * substance * order
 
 from collections.abc import Sequence
 from itertools import product
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -115,7 +116,7 @@ def _is_yes_or_no(answer: str, references: list[str]) -> bool:
 
 def _by_majority(votes: list[bool]) -> float:
     """1 if at least half of the references agree, and less with fewer."""
-    return min(1.0, 2 * float(np.mean(votes)))
+    return min(1.0, 2 * fmean(votes))
 
 
 def _stretched(value: float, low: float, high: float) -> float:
@@ -198,11 +199,11 @@ class LocalJudge:
     def _same_facts(self, case: Case) -> float:
         nearest = self._nearest(case)
         similarity = self._alike(case, nearest[0])
-        entailment = np.mean([self._follows(case.implies(reference, case.answer)) for reference in nearest])
+        entailment = fmean(self._follows(case.implies(reference, case.answer)) for reference in nearest)
         coverage = self._coverage(case)
         # An answer that is far shorter than a reference is never much like it, though it may be right.
         if wording.is_part_of(case.answer, nearest[0]):
-            similarity = max(similarity, float(entailment))
+            similarity = max(similarity, entailment)
         mean = (max(similarity, coverage) + max(entailment, coverage)) / 2
         return _stretched(mean, WRONG, RIGHT)
 
