@@ -93,7 +93,7 @@ def _wilson(estimate: Estimate) -> Interval:
     width = highest - lowest
     share = _share(estimate)
     variance = estimate.samples.var() / width**2 * estimate.videos / (estimate.videos - 1)
-    is_constant = variance < 1e-18 or not 0 < share < 1
+    is_constant = variance < 1e-8 or not 0 < share < 1  # BLEU is never quite 0
     tosses = estimate.videos if is_constant else share * (1 - share) / variance
     pull = critical_t(estimate.videos - 1, SIGNIFICANT) ** 2 / tosses
 
