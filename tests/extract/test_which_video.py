@@ -121,7 +121,7 @@ def test_no_command_reads_another_files_features(cli, look, suffix):
     assert f"not from {other}" in cli.refuses(*chat, other)
 
     cli("extract", other, "--out", "apart", *look)
-    cli(*evaluate, "dataset.features=apart", "dataset.allow_overlap=true")
+    assert "named-as-training-videos:1" in cli(*evaluate, "dataset.features=apart").out
 
 
 def test_tables_in_their_videos_folders_name_different_files(cli, look):

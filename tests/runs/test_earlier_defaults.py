@@ -90,3 +90,20 @@ def test_a_stored_run_reads_its_own_doubtful_table_as_it_did_and_no_other(cli):
     cli("evaluate", "--no-report")
     assert "answer_style" in cli.refuses("evaluate", "dataset.test=other.json")
     assert "answer_style" in cli.refuses("train", "--continue-from", "models/a")
+
+
+def test_what_is_new_about_a_stored_run_gets_todays_defaults(cli):
+    for name, edition in {"own": 7, "other": 8}.items():
+        dialogs = read(f"data/raw/test_set4DSTC{edition}-AVSD.json")["dialogs"][:1]
+        turns = [{"question": f"what is {place} ?", "answer": "red"} for place in ("first", "last")]
+        write(f"{name}.json", {"dialogs": [dialogs[0] | {"dialog": turns}]})
+    unpublished = "input.alignment=per_stream", "train.max_steps=1"
+    cli("train", "--model", "own", "--tag", "a", *EARLIER_DEFAULTS, *unpublished, "dataset.test=own.json")
+    as_format_3("a")
+    evaluate = "evaluate", "--run", "models/a", "--no-meteor", "--no-report"
+    assert "|n:1|" in cli(*evaluate).out
+    assert "|n:2|" in cli(*evaluate, "dataset.test=other.json").out
+    assert "|n:1|" in cli(*evaluate, "dataset.test=other.json", "dataset.test_turns=last").out
+    cli("train", "--continue-from", "models/a", "--tag", "b")
+    decode = Run("models/b").settings.decode
+    assert (decode.length_reward, decode.max_length) == (0, None)

@@ -58,7 +58,7 @@ def test_evaluate_refuses_videos_that_trained_a_run_or_chose_its_checkpoint(cli,
     assert "was trained on 2 of these" in cli.refuses(*EVALUATE, *run, "--split", "val", "dataset.val=seen.json")
     assert "was chosen on 3 of these" in cli.refuses(*EVALUATE, *run, f"dataset.test={VAL_FILE}")
     assert "|chosen-on-videos:3|" in signature(cli, *run, f"dataset.test={VAL_FILE}", ALLOWED)
-    assert "-on-videos" not in signature(cli, *run, "--split", "val")
+    assert "|chosen-on-videos:3|" in signature(cli, *run, "--split", "val")
 
 
 def test_a_checkpoint_that_nothing_chose_may_be_scored_on_the_validation_videos(cli, trained):
@@ -92,11 +92,16 @@ def test_a_renamed_copy_of_a_training_video_is_a_leak(cli):
     assert "training data: copy" in cli.refuses(*TRAIN, *data, "dataset.test=copy.json")
     cli(*TRAIN, *data, "dataset.test=b.json")
     assert "these videos: copy" in cli.refuses(*EVALUATE, "dataset.test=copy.json")
+    write_extracted(Path("apart/own/a.npz"), np.ones((2, 3), "f4"), Record(origin, "3-cc", 2))
+    namesake = f"dataset.test={shutil.copy('a.json', 'namesake.json')}", "dataset.features=apart"
+    assert "|named-as-training-videos:1|" in signature(cli, *namesake)
 
 
 def test_a_table_that_names_no_videos_is_not_tested_on_itself(cli):
     shutil.copy(write("rows.json", [{"question": "what ?", "answer": "red"}]), "other.json")
     data = "streams=null", "dataset={reader = table, train = rows.json, val = null}"
     assert "would train on the test split" in cli.refuses(*TRAIN, *data, "dataset.test=rows.json")
-    cli(*TRAIN, *data, "dataset.test=other.json")
+    assert "would be chosen on" in cli.refuses(*TRAIN, *data, "dataset.val=other.json", "dataset.test=other.json")
+    cli(*TRAIN, *data, "dataset.val=other.json")
+    assert "was chosen on other.json" in cli.refuses(*EVALUATE, "dataset.test=other.json")
     assert "was trained on rows.json" in cli.refuses(*EVALUATE, "dataset.test=rows.json")

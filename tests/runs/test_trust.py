@@ -57,6 +57,14 @@ def test_code_that_came_with_a_run_is_imported_only_with_trust(cli, trained, fol
     assert Path("imported").exists()
 
 
+def test_a_namesake_of_the_folder_elsewhere_does_not_vouch_for_it(cli, trained, tmp_path):
+    (tmp_path / "checkout/handed").mkdir(parents=True)
+    sys.path.insert(0, str(tmp_path / "checkout"))
+    Path(naming(trained, "handed/m", "handed.m.idea.first"), "idea.py").write_text(IDEA)
+    assert "--trust-code" in cli.refuses(*EVALUATE, "--run", "handed/m")
+    assert not Path("imported").exists()
+
+
 @pytest.mark.parametrize("selector", ["os.getcwd", "numpy.zeros", "builtins.print", "avdialog.score", "idea.os.getcwd"])
 def test_a_run_cannot_call_a_library_unasked(cli, trained, selector):
     Path("idea.py").write_text(IDEA)

@@ -193,7 +193,7 @@ def test_each_task_trains_evaluates_and_scores_its_own_file(workspace, cli, read
     copy = shutil.copy(WRITERS[reader]("train"), "copy-of-" + WRITERS[reader]("train"))
     overlapping = "check", "--no-measure", *settings, f"dataset.test={copy}"
     assert "also in the training data" in (cli.refuses(*overlapping) if "choice" in reader else cli(*overlapping).out)
-    cli("train", "--tag", "a", *settings, *["dataset.allow_overlap=true"] * ("choice" in reader))  # val is the test too
+    cli("train", "--tag", "a", *settings, "dataset.allow_overlap=true")  # val is the test too
     Path(WRITERS[reader]("train")).rename("moved")  # the run knows its floor and its closed set
     assert "of the majority baseline  " in cli("evaluate", "--blind").out
     summary = read("models/a/test/scores.json")

@@ -38,6 +38,14 @@ def test_a_type_of_yes_or_no_questions_counts_but_a_stray_yes_does_not():
     assert forms_of(open_questions + rows("no", type="presence")) == {"qno?": YES_OR_NO}
 
 
+def test_the_wording_tells_where_types_or_answers_do_not():
+    asked = {"What can you hear?": "rain", "What sound is it?": "wind", "Can you hear a dog?": "no"}
+    mixed = [{"video": "a", "question": question, "answer": answer} for question, answer in asked.items()]
+    assert forms_of(mixed) == {"Can you hear a dog?": YES_OR_NO}
+    withheld = [{"video": "a", "question": question} for question in asked]
+    assert forms_of(withheld) == {} and forms_of(withheld[2:]) == {"Can you hear a dog?": YES_OR_NO}
+
+
 def test_dialogs_and_files_of_references_count_too():
     dialogs = {"dialogs": [{"image_id": "a", "dialog": rows("yes", "no")}]}
     assert forms_of(dialogs, "avsd") == {"qyes?": YES_OR_NO, "qno?": YES_OR_NO}

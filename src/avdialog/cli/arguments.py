@@ -194,7 +194,9 @@ def chosen_run(args: Namespace) -> "Run":
 
 def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "ModelChoice":
     """The run or the pretrained model that the flags name, with its settings."""
-    from avdialog.config.load import load_settings, with_benchmark
+    from avdialog.config.hocon import flatten
+    from avdialog.config.load import load_settings, override_layer, with_benchmark
+    from avdialog.runs.versions import for_another_test_file
 
     if args.url and not args.pretrained:
         raise UserError("--url needs the served model's name, as --pretrained NAME.")
@@ -207,6 +209,9 @@ def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "Mode
     else:
         run = chosen_run(args)
         settings = run.settings
+        if not getattr(args, "benchmark", None):
+            given = flatten(override_layer(overrides).values)
+            overrides = [*for_another_test_file(settings, run.description["version"], given), *overrides]
     settings = with_benchmark(settings, getattr(args, "benchmark", None), overrides)
 
     from avdialog.inference.answerers.base import ModelChoice  # only now, as it takes seconds to import

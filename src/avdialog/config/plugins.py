@@ -23,8 +23,7 @@ def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -
     if "." not in found and ":" not in found:
         choices = "".join(f"{choice}, " for choice in built_in)
         raise UserError(f"{setting} = {name!r}: expected {choices}a dotted path such as my_module.my_idea.")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # as for `python train.py`, also for the `avdialog` command
+    import_from_current_folder()
     # Errors will name their place in this package. Not in torch or transformers, which most errors pass through.
     if name not in built_in and not found.startswith(("torch.", "transformers.")):
         PLUGIN_PACKAGES.add(re.split("[.:]", found)[0])
@@ -35,6 +34,12 @@ def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -
         if isinstance(error, ModuleNotFoundError) and found.startswith(str(error.name)):
             message += " Put its file in the current folder, or install it."
         raise UserError(message) from error
+
+
+def import_from_current_folder() -> None:
+    """Let the current folder's files be imported: as for `python train.py`, also for the `avdialog` command."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
 
 
 def with_options(setting: str, function: Any, options: Mapping[str, Any], positional: int, **offered: Any) -> Any:

@@ -243,6 +243,8 @@ class Features:
         For a video with nothing in it, `extract` writes an empty file of the `extracted` streams. Other programs may
         write none, but then not for all videos, nor for all streams of one.
         """
+        required = [files for files in self.files.values() if not files.stream.optional]
+        videos = [video for video in videos if all(files.has(video) for files in required)]
         optional = {name: files for name, files in self.files.items() if files.stream.optional and files.places}
         for name, files in optional.items():
             missing = [video for video in videos if not files.has(video)]

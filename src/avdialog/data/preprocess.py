@@ -46,8 +46,7 @@ class Source:
         """Refuse videos whose optional streams are absent for another reason than that they have none."""
         videos = [video for video, dialog in self.videos.items() if not dialog.features]
         readable = [video for video in videos if video not in self.task.corrupt_videos]
-        if not (self.task.file_split == "train" and self.dataset.max_unreadable):
-            self.features.check_extracted(readable, self.settings.extract)
+        self.features.check_extracted(readable, self.settings.extract)
 
     def read_videos(self) -> Iterator[tuple[str, VideoRows]]:
         """Each readable video's aligned rows. At the end, raise for all the others at once."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from avdialog.config.settings import DatasetSettings, Split
 from avdialog.data.features import Features
@@ -27,25 +28,31 @@ def identify(videos: Iterable[str], features: Features) -> Videos:
 
 
 def overlap(videos: Videos, others: Videos) -> list[str]:
-    """Those of the videos that have the name or the content of one of the others."""
+    """Those of the videos that have the content of one of the others, or where that is not known, its name."""
     contents = set(others.values()) - {None}
-    shared = [key for key, content in videos.items() if key in others or content in contents]
-    return [key or "0" for key in shared]  # a key has no leading zeros
+    shared = []
+    for key, content in videos.items():
+        goes_by_name = key in others and None in (content, others[key])
+        if content in contents or goes_by_name:
+            shared.append(key or "0")  # a key has no leading zeros
+    return shared
 
 
-def is_same_file(first: Task, second: Task) -> bool:
-    """Whether two splits are read from one file whole. A table may name no videos that would show it."""
-    if not (first.source and second.source) or first.file_split == second.file_split:
-        return False
-    return first.source.is_file() and first.source.resolve() == second.source.resolve()
+def is_same_file(task: Task, other: Task) -> bool:
+    """Whether two splits are read from one file whole, which no sharing of videos by design excuses."""
+    return task.file_split != other.file_split and _is_read_from(task, other.source)
+
+
+def was_picked(run: Run, checkpoint: str) -> bool:
+    """Whether the run's validation has decided which weights the checkpoint holds."""
+    mean_of = read_checkpoint_record(run.path(checkpoint)).get("mean_of", [])
+    return "best" in (checkpoint, *mean_of) or bool(run.settings.train.patience)
 
 
 def chosen_on(run: Run, checkpoint: str) -> Videos:
     """The videos by which a checkpoint was picked: in this run, or in those that it started from."""
-    mean_of = read_checkpoint_record(run.path(checkpoint)).get("mean_of", [])
-    was_picked = "best" in (checkpoint, *mean_of) or run.settings.train.patience
     own, inherited = run.validation_videos() or (_unrecorded(run, "val"), {})
-    return inherited | own if was_picked else inherited
+    return inherited | own if was_picked(run, checkpoint) else inherited
 
 
 def trained_on(run: Run) -> Videos:
@@ -69,36 +76,50 @@ def _unrecorded(run: Run, split: Split) -> Videos:
 
 
 def leak_caveats(run: Run, checkpoint: str, task: Task, videos: Videos) -> list[str]:
-    """Refuse to score a run on videos that it has seen. Where the user allows that, give the signature's caveats."""
-    seen = overlap(videos, trained_on(run))
-    chosen = overlap(videos, chosen_on(run, checkpoint)) if task.split == "test" else []
-    if task.shares_videos:
-        log.info("As this benchmark intends, %s was trained on %d of these videos.", run.folder, len(seen))
-        seen = chosen = []
-
-    caveats = []
-    problems = []
-    if seen:
-        caveats.append(f"trained-on-videos:{len(seen)}")
-        problems.append(f"{run.folder} was trained on {len(seen)} of these videos: {some_of(seen)}.")
-    elif task.split == "test" and _is_training_file(task, run.settings.dataset):
-        caveats.append("trained-on-this-file")
-        problems.append(f"{run.folder} was trained on {task.source}.")
-    if chosen:
-        caveats.append(f"chosen-on-videos:{len(chosen)}")
-        problems.append(
-            f"The checkpoint {checkpoint} of {run.folder} was chosen on {len(chosen)} of these videos: "
-            f"{some_of(chosen)}. Score them with --split val, or take one that nothing chose, as --checkpoint last."
-        )
-    if problems and not task.settings.allow_overlap and task.split != "train":
-        raise UserError(" ".join([*problems, ALLOW]))
-    for problem in problems:
+    """Refuse to score a run on what it has seen. Where the user allows that, give the signature's caveats."""
+    learned = trained_on(run)
+    leaks = _training_leaks(run, task, overlap(videos, learned))
+    chosen = _selection_leaks(run, checkpoint, task, overlap(videos, chosen_on(run, checkpoint)))
+    if task.split == "test":  # validation is there to choose, so its scores are only marked
+        leaks |= chosen
+    if leaks and not task.settings.allow_overlap and task.split != "train":
+        raise UserError(" ".join([*leaks.values(), ALLOW]))
+    for problem in leaks.values():
         log.warning("%s", problem)
+
+    caveats = list(leaks | chosen)
+    namesakes = videos.keys() & learned.keys()
+    if namesakes and not leaks and not task.shares_videos:  # other files, which may be the same videos encoded anew
+        caveats.append(f"named-as-training-videos:{len(namesakes)}")
     return caveats
 
 
-def _is_training_file(task: Task, trained_with: DatasetSettings) -> bool:
-    return bool(task.source and task.source.is_file() and task.source.resolve() == trained_with.train.resolve())
+def _training_leaks(run: Run, task: Task, seen: list[str]) -> dict[str, str]:
+    """What of the split the run was trained on, in words, by its caveat."""
+    if seen and not task.shares_videos:
+        problem = f"{run.folder} was trained on {len(seen)} of these videos: {some_of(seen)}."
+        return {f"trained-on-videos:{len(seen)}": problem}
+    if task.file_split != "train" and _is_read_from(task, run.settings.dataset.train):
+        return {"trained-on-this-file": f"{run.folder} was trained on {task.source}."}
+    return {}
+
+
+def _selection_leaks(run: Run, checkpoint: str, task: Task, chosen: list[str]) -> dict[str, str]:
+    """What of the split has chosen the checkpoint, in words, by its caveat."""
+    problem = f"The checkpoint {checkpoint} of {run.folder} was chosen on"
+    advice = "Score that with --split val, or take a checkpoint that nothing chose, as --checkpoint last."
+    if chosen and not task.shares_videos:
+        problem += f" {len(chosen)} of these videos: {some_of(chosen)}. {advice}"
+        return {f"chosen-on-videos:{len(chosen)}": problem}
+    # Every export's checkpoint is named `best`, so only its record of videos tells.
+    validated = None if run.is_export else run.settings.dataset.source("val")
+    if _is_read_from(task, validated) and was_picked(run, checkpoint):
+        return {"chosen-on-this-file": f"{problem} {task.source}. {advice}"}
+    return {}
+
+
+def _is_read_from(task: Task, file: Path | None) -> bool:
+    return bool(task.source and file and task.source.is_file() and task.source.resolve() == file.resolve())
 
 
 def check_held_out(run: Run, videos: list[str], dataset: DatasetSettings) -> None:

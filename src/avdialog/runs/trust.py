@@ -3,12 +3,10 @@
 import re
 import sys
 import sysconfig
-from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-from avdialog.config.plugins import plugin
+from avdialog.config.plugins import import_from_current_folder, plugin
 from avdialog.config.settings import Settings
 from avdialog.errors import UserError
 from avdialog.runs.run import Run
@@ -49,6 +47,7 @@ def _is_own_code(path: str, run_folder: Path) -> bool:
 
     A library's would let a run call anything, such as `os.system`, with options of its choice.
     """
+    import_from_current_folder()  # or a folder there would join a package only once that is imported
     package = re.split("[.:]", path)[0]
     if not all(_is_own_place(place, run_folder) for place in _places(package)):
         return False
@@ -60,20 +59,14 @@ def _is_own_code(path: str, run_folder: Path) -> bool:
 
 def _places(package: str) -> list[Path]:
     """The file or the folders that importing a top-level name would run. Looking for them runs nothing."""
-    if package == "__main__":  # the user's own script or notebook
-        return [Path(getattr(sys.modules[package], "__file__", None) or "__main__.py").resolve()]
-    spec = getattr(sys.modules.get(package), "__spec__", None) or _find(package)
+    if package in sys.modules and not sys.modules[package].__spec__:  # the user's own script or notebook
+        return [Path(getattr(sys.modules[package], "__file__", None) or f"{package}.py").resolve()]
+    spec = find_spec(package) if package.isidentifier() else None
     if spec is None:
         return []
     if not (spec.has_location or spec.submodule_search_locations):  # built into Python
         return [Path(sysconfig.get_path("stdlib")).resolve()]
     return [Path(place).resolve() for place in spec.submodule_search_locations or [spec.origin]]
-
-
-def _find(package: str) -> Any:
-    if not package.isidentifier():
-        return None
-    return find_spec(package) or PathFinder.find_spec(package, [str(Path.cwd())])
 
 
 def _is_own_place(place: Path, run_folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from avdialog.config.load import change_settings
@@ -37,7 +37,7 @@ def as_it_began(settings: Settings, began_with: Settings, version: int, given: C
         if has_new_default and name not in given:
             overrides.append(f"{name}={json.dumps(change.before)}")
     if overrides:
-        log.info("The run goes on with the defaults that it began with: %s.", ", ".join(overrides))
+        log.warning("The run goes on with the defaults that it began with: %s.", ", ".join(overrides))
         settings = change_settings(settings, overrides)
     return as_in_format(settings, version)
 
@@ -69,12 +69,25 @@ def for_other_questions(settings: Settings, trained_with: Settings, version: int
     return settings.model_copy(update={"dataset": dataset})
 
 
-def for_a_new_run(settings: Settings, version: int) -> Settings:
+def for_a_new_run(settings: Settings, version: int, is_bart: bool) -> Settings:
     """A stored run's settings for a run that goes on from it, without the old defaults that would spoil that one."""
-    overrides = ["dataset.guess=false"] if settings.dataset.guess else []
-    if version < 4 and settings.train.select_by == GENERATION_LOSS:
+    if version >= 4:
+        return settings
+    overrides = ["dataset.guess=false", "pretrained.ask_for_form=true"]
+    if settings.train.select_by == GENERATION_LOSS:
         overrides.append("train.select_by=null")
-    return change_settings(settings, overrides) if overrides else settings
+    is_published_recipe = is_bart and settings.input.alignment == "shortest"
+    if settings.decode.length_reward in (0.3, NO_REWARD) and not is_published_recipe:
+        overrides.append("decode.length_reward=0")
+    if settings.decode.max_length in (20, 24, 48) and not is_published_recipe:  # the presets' limits
+        overrides.append("decode.max_length=null")
+    return change_settings(settings, overrides)
+
+
+def for_another_test_file(settings: Settings, version: int, given: Mapping[str, Any]) -> list[str]:
+    """The overrides that keep an old run's default of last turns from a test file that the command names."""
+    is_another = given.get("dataset.test") not in (None, str(settings.dataset.test))
+    return ["dataset.test_turns=null"] if version < 4 and is_another and settings.dataset.test_turns == "last" else []
 
 
 def _as_in_format_3(settings: Settings) -> Settings:

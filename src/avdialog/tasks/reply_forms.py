@@ -1,6 +1,7 @@
 """Which form of reply a question wants, such as yes or no. A model that is not told answers in a sentence."""
 
-from collections import Counter
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 from avdialog.dialog.answer import Answer
@@ -9,6 +10,7 @@ from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.scored import Item
 from avdialog.scoring.yes_no import is_yes_or_no, truth_of
 from avdialog.tasks.base import Task
+from avdialog.tasks.question_types import QUESTION_TYPES
 
 YES_OR_NO = "Reply with yes or no."
 TRUE_OR_FALSE = "Reply with true or false."
@@ -17,23 +19,34 @@ TRUE_OR_FALSE = "Reply with true or false."
 def reply_forms(task: Task, dialogs: Sequence[Dialog]) -> dict[str, str]:
     """What to say after each of the dialogs' last questions that wants a form, by the question's text.
 
-    Yes or no is asked for where most answers of the split, or of the question's type, are just that. Elsewhere a bare
-    yes is one person's way to answer, and to ask for it would give the reference away.
+    Yes or no is asked for where most answers are just that: in the split, in the question's type, or among the
+    questions that are worded so. Elsewhere a bare yes is one person's way to answer, and to ask for it would give the
+    reference away.
     """
-    items = _with_references(task, [dialog for dialog in dialogs if not task.options(dialog)])
-    forms = {}
-    if task.usual_form:
-        forms = {dialog.turns[-1].question: task.usual_form for dialog in dialogs}
+    open_dialogs = [dialog for dialog in dialogs if not task.options(dialog)]
+    questions = [dialog.turns[-1].question for dialog in open_dialogs]
+    items = _with_references(task, open_dialogs)
+    if not items and all(map(_is_worded_as_yes_or_no, questions)):  # a test file that withholds its answers
+        return dict.fromkeys(questions, YES_OR_NO)
 
-    binary = [item for item in items if truth_of(item.references) is not None]
-    is_whole_split = is_yes_or_no([item.references for item in items])
-    all_of_kind = Counter(item.kind for item in items)
-    binary_of_kind = Counter(item.kind for item in binary)
-    for item in binary:
-        if is_whole_split or binary_of_kind[item.kind] > all_of_kind[item.kind] / 2:
-            says_true_or_false = any(is_exact_match(item.references[0], word) for word in ("true", "false"))
-            forms[item.question] = TRUE_OR_FALSE if says_true_or_false else YES_OR_NO
+    groups: dict[object, list[Item]] = defaultdict(list)
+    for item in items:
+        for name in ("the split", ("type", item.kind), ("wording", _is_worded_as_yes_or_no(item.question))):
+            groups[name].append(item)
+    forms = dict.fromkeys(questions, task.usual_form) if task.usual_form else {}
+    for group in groups.values():
+        if is_yes_or_no([item.references for item in group]):
+            forms |= {item.question: _form_of(item) for item in group if truth_of(item.references) is not None}
     return forms
+
+
+def _is_worded_as_yes_or_no(question: str) -> bool:
+    return bool(re.search(QUESTION_TYPES["yes or no"], question.lower())) and " or " not in question
+
+
+def _form_of(item: Item) -> str:
+    says_true_or_false = any(is_exact_match(item.references[0], word) for word in ("true", "false"))
+    return TRUE_OR_FALSE if says_true_or_false else YES_OR_NO
 
 
 def _with_references(task: Task, dialogs: Sequence[Dialog]) -> list[Item]:

@@ -26,6 +26,7 @@ def check_no_leaks(
     settings: Settings, training: list[Task], trained_on: Videos, validation: list[Scoring], chosen_on: Videos
 ) -> None:
     """No split that scores the run may have its training videos, and no test split those that choose its checkpoint."""
+    choosing = get_task(settings.dataset, "val")
     problems = []
     for task, videos in [*validation, *_test_splits(settings)]:
         seen = [] if task.shares_videos else overlap(videos, trained_on)
@@ -37,6 +38,8 @@ def check_no_leaks(
             problems.append(f"The run would train on {split}.")
         if chosen:
             problems.append(f"{len(chosen)} videos of {split} would also choose the checkpoint: {some_of(chosen)}.")
+        elif task.split == "test" and settings.train.criterion and is_same_file(task, choosing):
+            problems.append(f"The checkpoint would be chosen on {split}.")
     if problems and not any(dataset.allow_overlap for dataset in settings.datasets.values()):
         advice = "Give each split videos of its own; dataset.holdout=0.1 validates on a part of the training file."
         raise UserError("\n".join([*problems, f"{advice} {ALLOW}"]))

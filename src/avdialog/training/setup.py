@@ -19,7 +19,7 @@ from avdialog.files.formats import fingerprint
 from avdialog.files.hub import hub_revision
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.backbone import backbone_setup, setup_differences
+from avdialog.runs.backbone import backbone_setup, saved_setup, setup_differences
 from avdialog.runs.checkpoints import weights_fingerprint
 from avdialog.runs.create import create_run, update_description, write_training_data
 from avdialog.runs.loading import model_spec
@@ -54,7 +54,8 @@ def _order(settings: Settings) -> dict[str, list[str]]:
 
 def continued_settings(run: Run) -> Settings:
     """The settings of a new run that goes on from this one's last weights, with a new schedule and order."""
-    settings = for_a_new_run(run.settings, run.description["version"])
+    is_bart = saved_setup(run.folder / "backbone").get("model_type") == "bart"
+    settings = for_a_new_run(run.settings, run.description["version"], is_bart)
     check_trusted(run, settings, to_train=True)
     changes: dict[str, Any] = {
         "init_from": run.folder,
