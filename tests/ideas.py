@@ -137,3 +137,34 @@ class Pooling(torch.nn.Linear):
 
     def forward(self, rows):
         return super().forward(rows.mean(1, keepdim=True))
+
+
+class Restless(nn.Module):
+    """A connector with every kind of layer that runs otherwise in training, or from one pass to the next."""
+
+    def __init__(self, features, width):
+        super().__init__()
+        self.linear = nn.utils.parametrizations.spectral_norm(nn.Linear(features, width))
+        self.norm = nn.BatchNorm1d(width)
+        self.slope = nn.RReLU()
+        self.recurrent = nn.GRU(width, width, 2, batch_first=True, dropout=0.5)
+        self.mask = nn.Buffer(torch.tensor([0, -torch.inf]))
+
+    def forward(self, rows):
+        rows = self.norm(self.linear(rows).mT).mT
+        rows = nn.functional.dropout1d(self.slope(rows), 0.3, self.training)
+        return self.recurrent(rows)[0]
+
+
+class Drifting(nn.Linear):
+    """A connector that draws noise and moves its buffers even when it answers."""
+
+    def __init__(self, features, width):
+        super().__init__(features, width)
+        self.mean = nn.Buffer(torch.zeros(features))
+        self.calls = nn.Buffer(torch.zeros(()))
+
+    def forward(self, rows):
+        self.mean = 0.9 * self.mean + 0.1 * rows.detach().mean((0, 1))
+        self.calls += 1
+        return super().forward(rows - self.mean + torch.randn_like(rows) + self.calls.sin())

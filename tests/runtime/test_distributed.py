@@ -25,6 +25,7 @@ OBJECTIVES = {
     "grpo": ["train.objective=grpo", "rewards.overlap=ROUGE_L", "grpo.group_size=3", "train.max_steps=3"],
     "dpo": ["train.objective=dpo", "train.max_steps=3", "streams.vggish.projection=ideas.Pooling"],
 }
+OBJECTIVES["grpo"] += ["streams.i3d_rgb.projection=ideas.Restless"]
 
 
 def launch(launcher, *arguments):

@@ -68,13 +68,56 @@ def test_answers_after_one_prompt_have_the_probabilities_of_decoding_even_in_tra
     prompts = [random_example(spec, seed, answer=False) for seed in range(3)]
     answers = [[7, 8, 9, 2], [2], [7, 30, 2]]
     batch = model.layout.collate([model.layout.with_answers(prompt, answers) for prompt in prompts], training=True)
-    log_probs = trainer.objective.log_probs(model.train()(batch))
+    model.train()
+    passes = []
+    linear = next(part for part in model.layers[0].modules() if isinstance(part, torch.nn.Linear))
+    linear.register_forward_pre_hook(lambda *_: passes.append(1))
+    log_probs = trainer.objective.log_probs(trainer.objective.policy_outputs(batch))
+    passes.clear()
+    log_probs.sum().backward()
+    assert passes  # activation checkpointing is still on
     sums = log_probs.new_zeros(9).index_add(0, 3 * batch.label_examples + branch_of_labels(batch), log_probs)
 
     padded = torch.tensor([answer + [NO_TOKEN] * (4 - len(answer)) for answer in answers]).expand(3, -1, -1)
     with torch.no_grad():
         expected = log_likelihoods(model.eval().start(model.layout.collate(prompts)), padded)
     assert_close(sums, expected.flatten(), atol=1e-5, rtol=0)
+
+
+RESTLESS = "streams.i3d_rgb.projection=tests.ideas.Restless"
+DRIFTING = "streams.sam.projection=tests.ideas.Drifting"
+MOVED = [(GRPO, "grpo/divergence"), (DPO, "dpo/margin")]
+FAST = ["train.precision=float64", "optim={lr = 3e-3, backbone_lr = 3e-3, warmup = 0}"]
+
+
+@pytest.mark.parametrize("layers", [RESTLESS, DRIFTING, "mixer.random_graphs=true"])
+@pytest.mark.parametrize(("objective", "moved"), MOVED)
+def test_the_reference_is_the_policy_at_first_and_then_stays_as_it_was(layers, objective, moved):
+    trainer = trainer_of(*DROPOUT, *objective, *FAST, layers, "train.effective_batch=4", "train.batch_size=2")
+    batches = next(trainer.objective.steps(0, trainer.device))
+    at_first = trainer.objective.completed(batches)
+    assert abs(trainer.step(batches, 0)[moved]) < 1e-12
+    assert abs(trainer.step(batches, 1)[moved]) > 1e-8
+    for first, later in zip(at_first, trainer.objective.completed(batches), strict=True):
+        assert first.targets["reference"].equal(later.targets["reference"])
+
+
+def test_a_users_loss_goes_on_in_training_mode_while_the_connectors_statistics_stand_still():
+    trainer = trainer_of(*DPO, RESTLESS, "losses.normed=tests.ideas.Normed")
+    trainer.step(next(trainer.objective.steps(0, trainer.device)), 0)
+    assert trainer.model.losses["normed"].norm.running_mean.any()
+    assert not trainer.model.projections[0].module.norm.running_mean.any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("objective", "moved"), MOVED)
+def test_a_reference_with_buffers_and_adapters_resumes_exactly(cli, objective, moved):
+    settings = [*SHORT, *chat_backbone("llama"), "backbone.lora.rank=2", *objective, *FAST, RESTLESS, DRIFTING]
+    cli("train", "--tag", "whole", *settings)
+    stop_at(2, "--tag", "resumed", *settings)
+    cli("train", "--tag", "resumed", *settings)
+    assert same_weights(last("resumed"), last("whole")) and logged("resumed") == logged("whole")
+    assert abs(logged("whole")[0][moved]) < 1e-12 < abs(logged("whole")[-1][moved])
 
 
 def first_step_against_a_moved_reference(*overrides):

@@ -24,10 +24,13 @@ OPTIMIZER_PREFIX = "optimizer/"  # marks the tensors that only resuming needs
 
 def saved_tensors(model: Model) -> dict[str, Tensor]:
     """The tensors of a checkpoint: the persistent buffers, and every weight that cannot be downloaded again."""
-    persistent = model.state_dict().keys()
     weights = {name: weight for name, weight in model.named_parameters() if name not in model.pretrained_weights}
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-    return weights | buffers
+    return weights | saved_buffers(model)
+
+
+def saved_buffers(model: Model) -> dict[str, Tensor]:
+    persistent = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
 
 
 def write_checkpoint(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:

@@ -166,7 +166,8 @@ class TrainingState:
         on_host = {}
         for name, tensor in tensors.items():
             whole = full_tensor(tensor.detach())
-            if _has_diverged(whole, may_be_infinite=name in self._infinite_at_first):
+            original = name.removeprefix(OPTIMIZER_PREFIX + OBJECTIVE_PREFIX)  # an objective may keep a copy
+            if _has_diverged(whole, may_be_infinite=original in self._infinite_at_first):
                 raise NotFiniteError(f"{name} is not finite after step {self.step}")
             if self.is_main_process:
                 on_host[name] = whole.cpu()

@@ -72,7 +72,7 @@ class Dpo(PolicyObjective):
         return super().counts(batches) | {"pairs": pairs, "better_tokens": better_tokens}
 
     def losses(self, batch: Batch, totals: Counts) -> Losses:
-        outputs = self.model(batch)
+        outputs = self.policy_outputs(batch)
         log_probs = self.log_probs(outputs)
         signs = _signs(batch)
         by_example = outputs.per_example(signs * (log_probs - batch.targets["reference"]))

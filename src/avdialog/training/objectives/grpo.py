@@ -109,7 +109,7 @@ class Grpo(PolicyObjective):
         return replace(self.model.layout.with_answers(prompt, group), targets={**prompt.targets, **targets})
 
     def losses(self, batch: Batch, totals: Counts) -> Losses:
-        outputs = self.model(batch)
+        outputs = self.policy_outputs(batch)
         log_probs = self.log_probs(outputs)
         ratio = (log_probs - log_probs.detach()).exp()  # 1, with the gradient of the log-probability
         advantages = batch.targets["advantages"][batch.label_examples, branch_of_labels(batch)].to(ratio.dtype)

@@ -8,7 +8,9 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import set_seed
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from avdialog.config.settings import GENERATION_LOSS, Settings
 from avdialog.data.batch import Batch, Example
@@ -17,6 +19,7 @@ from avdialog.dialog.question import Question
 from avdialog.inference.generator import inference
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Losses, Outputs
+from avdialog.runs.weights import saved_buffers
 from avdialog.runtime.execution import choose_precision
 from avdialog.runtime.parallel import release_root
 from avdialog.training.objectives.base import Counts, Objective
@@ -27,8 +30,8 @@ log = logging.getLogger(__name__)
 class PolicyObjective(Objective, ABC):
     """It trains on log-probabilities of whole answers, against those of the reference model.
 
-    The reference is the model at the run's start. Only the weights that train are kept twice, so with LoRA it costs
-    one more set of adapters.
+    The reference is the model at the run's start. Only buffers and the weights that train are kept twice, so with LoRA
+    it costs about one more set of adapters. Both models run as they do when they answer, and so begin equal.
     """
 
     makes_examples = True
@@ -38,6 +41,7 @@ class PolicyObjective(Objective, ABC):
     def __init__(self, model: Model, settings: Settings, sampler: StepSampler) -> None:
         super().__init__(model, settings, sampler)
         self._groups: list[list[Example]] = []
+        self._seed = settings.seed  # of the step's passes
         _turn_off_dropout(model)
 
     @abstractmethod
@@ -52,7 +56,8 @@ class PolicyObjective(Objective, ABC):
                 self.settings.train.objective,
             )
         for step in range(start, len(self.sampler)):
-            torch.manual_seed(self.settings.seed + step)  # for a plugin or an ablation that draws random numbers
+            self._seed = (self.settings.seed + step) % 2**32
+            set_seed(self._seed)  # for a plugin or an ablation that draws random numbers
             self._groups = self.make_examples(self.sampler.draws(step))
             yield self.cut_again(step)
 
@@ -64,11 +69,21 @@ class PolicyObjective(Objective, ABC):
         if not self.needs_reference:
             return batches
         completed = []
-        with self._reference_weights(), self.without_gradients():
+        with self._reference_weights(), self._reference_buffers(), self.without_gradients():
             for batch in batches:
-                reference = self.log_probs(self.model(batch.to(self.model.device)))
+                reference = self.log_probs(self._seeded_pass(batch.to(self.model.device)))
                 completed.append(replace(batch, targets=batch.targets | {"reference": reference}))
         return completed
+
+    def policy_outputs(self, batch: Batch) -> Outputs:
+        """The pass that is trained on."""
+        _train_as_in_answering(self.model)
+        return self._seeded_pass(batch)
+
+    def _seeded_pass(self, batch: Batch) -> Outputs:
+        """A layer that is random even when it answers draws the same numbers for the policy and the reference."""
+        set_seed(self._seed)
+        return self.model(batch)
 
     def prompt(self, question: Question, draw: Draw) -> Example:
         """The question with no answer. Inputs are dropped as in training, but the first nodes are those of decoding."""
@@ -108,13 +123,25 @@ class PolicyObjective(Objective, ABC):
             release_root(self.model)
             self._exchange(weights)
 
+    @contextmanager
+    def _reference_buffers(self) -> Iterator[None]:
+        """Buffers are copied in and not exchanged, since a layer may change its own in any pass."""
+        current = {name: buffer.detach().clone() for name, buffer in saved_buffers(self.model).items()}
+        self.kept = current | self.kept  # the first are the reference's
+        _load_buffers(self.model, self.kept)
+        try:
+            yield
+        finally:
+            _load_buffers(self.model, current)
+
     @torch.no_grad()
     def _exchange(self, weights: dict[str, nn.Parameter]) -> None:
         """Put the kept weights into the model, and keep the model's. A second call undoes it."""
-        for name, kept in self.kept.items():
-            current = weights[name].clone()
-            weights[name].copy_(kept)
-            self.kept[name] = current
+        for name, weight in weights.items():
+            if name in self.kept:
+                current = weight.clone()
+                weight.copy_(self.kept[name])
+                self.kept[name] = current
 
 
 def branch_of_labels(batch: Batch) -> Tensor:
@@ -123,8 +150,25 @@ def branch_of_labels(batch: Batch) -> Tensor:
     return batch.branches.flatten()[batch.label_slots] - 1
 
 
+@torch.no_grad()
+def _load_buffers(model: Model, values: dict[str, Tensor]) -> None:
+    for name, buffer in saved_buffers(model).items():
+        buffer.copy_(values[name])
+
+
+def _train_as_in_answering(model: Model) -> None:
+    """Put all that the probabilities depend on in evaluation mode: no layer drops, and a batch norm stands still."""
+    model.eval()
+    model.training = True  # which the losses are told
+    model.losses.train()
+    for module in model.modules():
+        # Activation checkpointing needs the flag, and so does cuDNN's backward pass. Their parts do not get it.
+        if isinstance(module, GradientCheckpointingLayer | nn.RNNBase):
+            module.training = True
+
+
 def _turn_off_dropout(model: nn.Module) -> None:
-    """Set every rate to 0. Evaluation mode would do, but would turn activation checkpointing off too."""
+    """Set every rate to 0, for the modules that must stay in training mode."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0
