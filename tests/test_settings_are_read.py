@@ -84,6 +84,8 @@ def test_each_setting_is_read(ideas, cli, monkeypatch, nltk_data):
     write_text(Path("spans.csv"), "question,answer,from,to\nis it,yes,1,2\n")
     spans = "dataset={train = spans.csv, columns = {span_start = from, span_end = to}}"
     cli("preprocess", "--split", "train", spans, "streams=null")
+    write_text(Path("timed.csv"), "video,question,answer,from,to\nTR0001,is it,yes,1,2\n")
+    cli("train", "--tag", "g", *short, spans, "dataset={train = timed.csv, val = null}", "train.spans=true")
     cli("train", "--tag", "d", *short, "dataset.train=choices.csv", "dataset.val=null", "streams=null")
     with MockServer() as server:
         server.script["no?"] = [status(400)]

@@ -1,16 +1,30 @@
 """Time spans that are learned."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import avdialog
 from avdialog import load_settings
-from avdialog.data.span_targets import CELLS, ENDS, STARTS, candidate_ious
+from avdialog.data.span_targets import CELLS, ENDS, STARTS, candidate_ious, span_targets
 from avdialog.scoring.spans import span_statistics
 from avdialog.tasks import get_task
-from tests.helpers import QUICK, TRAIN_FILE, chat_backbone, last, logged, read, same_weights, write, write_csv
+from tests.helpers import (
+    QUICK,
+    TRAIN_FILE,
+    chat_backbone,
+    last,
+    logged,
+    read,
+    same_weights,
+    spec_of,
+    split_of,
+    write,
+    write_csv,
+)
 from tests.training.test_state import SHORT, stop_at
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -33,12 +47,49 @@ def write_table(**more):
 
 
 def test_the_targets_are_the_official_iou():
-    gold = [(1.0, 4.5), (6.0, 9.0)]
+    gold = [(1.1, 4.5), (6.0, 9.3), (8.0, 12.0)]
     ious = candidate_ious([*gold, (3, 3), (5, 2)], duration=10)
     for index in (0, 7, 50, 209):
         span = STARTS[index] / CELLS * 10, ENDS[index] / CELLS * 10
         assert ious[index] == pytest.approx(span_statistics([[span]], [gold])["IoU-1"].score(), abs=1e-6)
     assert not candidate_ious([], 10).any()
+
+
+@pytest.mark.parametrize(
+    ("span", "shift", "moved"),
+    [((5, 9.5), 3, (8, 12.5)), ((0, 8), 3, (0, 11)), ((8, 20), -4, (4, 20)), ((0, 20), 4, (0, 20)), ((1, 2), -4, (0, 0))],
+)
+def test_a_span_moves_with_its_video_and_holds_on_to_the_ends(span, shift, moved):
+    assert span_targets([span], 20, shift)["span_ious"] == pytest.approx(candidate_ious([moved], 20))
+
+
+def test_only_training_videos_with_timed_rows_are_shifted():
+    write_table()
+
+    def best_ends(*overrides, training=True):
+        dataset = split_of(spec_of(*SPANS, *overrides), "train")
+        examples = [dataset.example(0, np.random.default_rng(seed) if training else None) for seed in range(60)]
+        return {int(ENDS[example.targets["span_ious"].argmax()]) for example in examples}
+
+    assert best_ends() == set(range(1, 10))
+    assert best_ends(training=False) == best_ends("train.span_shift=0") == best_ends("streams=null") == {5}
+
+
+def test_the_head_sees_the_video_that_its_targets_are_of():
+    write_table()
+    spec = spec_of(*SPANS)
+    model = spec.build()
+    torch.nn.init.normal_(model.span_head.cell[-1].weight)
+    question, answer = split_of(spec, "train").question(0)
+
+    def cut_at(cell, shift):
+        streams = [(np.arange(CELLS) < cell)[:, None] * rows[0] for rows in question.media.streams()]
+        example = spec.layout.encode(spec.layout.tokenize(question, answer), [0], streams)
+        return spec.layout.collate([replace(example, targets=span_targets([(0, cell)], CELLS, shift))])
+
+    outputs = model(cut_at(8, 0))
+    assert model.span_head.loss(cut_at(8, 3), outputs).equal(model.span_head.loss(cut_at(11, 0), outputs))
+    assert not model.span_head(cut_at(8, 3), outputs).equal(model.span_head(cut_at(8, 0), outputs))
 
 
 @pytest.mark.slow

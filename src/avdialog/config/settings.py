@@ -444,6 +444,8 @@ class TrainSettings(Block):
     """Options for your own objective. `train.objective.OPTION = VALUE` sets one."""
     spans: Annotated[bool, Scope.MODEL] = False
     """Learn each answer's [time span](objectives.md#time-spans), instead of reading it from attention."""
+    span_shift: Annotated[float, Field(ge=0, le=0.5), Scope.LEARNING] = 0.2
+    """Train the head for spans on videos that are moved at random by up to this share of their length."""
     epochs: Annotated[PositiveInt, Scope.LEARNING] = 12
     """Passes over the training data."""
     max_steps: Annotated[PositiveInt | None, Scope.LEARNING] = None

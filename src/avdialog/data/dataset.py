@@ -11,7 +11,7 @@ import numpy as np
 from avdialog.data.batch import IGNORED, Example
 from avdialog.data.layout import Layout
 from avdialog.data.preprocess import Source
-from avdialog.data.span_targets import candidate_ious
+from avdialog.data.span_targets import CELLS, span_targets
 from avdialog.data.store import Store
 from avdialog.data.stream_media import make_timeline
 from avdialog.dialog.choices import shuffled
@@ -64,7 +64,7 @@ class DialogDataset:
             example = self.layout.example(question, answer and right_reply(question, answer), earlier_turns, rng)
         except UserError as error:
             raise UserError(f"{self.source}, video {question.dialog.video}, turn {turn + 1}: {error}.") from error
-        return replace(example, targets=self.targets(index))
+        return replace(example, targets=self.targets(index, rng))
 
     def question(self, index: int, rng: np.random.Generator | None = None) -> tuple[Question, str | None]:
         """An example's last question and its answer. With `rng`, options are shuffled as in training."""
@@ -79,13 +79,22 @@ class DialogDataset:
         dialog, turns = self.items[index]
         return self.store.dialogs[dialog].until(turns[-1])
 
-    def targets(self, index: int) -> dict[str, np.ndarray]:
-        """What the model's own losses need beside an example's labels."""
+    def targets(self, index: int, rng: np.random.Generator | None = None) -> dict[str, np.ndarray]:
+        """What the model's own losses need beside an example's labels. With `rng`, spans are shifted as in training."""
         if not self.learns_spans:
             return {}
         dialog = self.dialog(index)
         spans = self.task.spans(dialog)
-        return {"span_ious": candidate_ious(spans, self.duration(dialog.video) if spans else 0)}
+        shift = self._span_shift(dialog.video, rng) if rng else 0
+        return span_targets(spans, self.duration(dialog.video) if spans else 0, shift)
+
+    def _span_shift(self, video: str, rng: np.random.Generator) -> int:
+        """A random number of cells; 0 for a video with no timed rows, in which the head could not see a shift."""
+        settings = self.layout.settings
+        most = round(settings.train.span_shift * CELLS)
+        streams = zip(settings.streams.values(), self.store.extents[video], strict=True)
+        has_timed_rows = any(stream.timed and extent.kept_rows for stream, extent in streams)
+        return int(rng.integers(-most, most + 1)) if most and has_timed_rows else 0
 
     def duration(self, video: str) -> float:
         """The seconds of a video whose time spans are trained on."""

@@ -2,6 +2,9 @@
 
 The video is cut into equal cells, and every run of cells is a candidate. The head predicts each candidate's IoU with
 the true spans, and the best one is the answer's span. Regressing the two ends would average spans that lie apart.
+
+Hidden states tell videos apart, so the head could recall each training video's span from them. In training its cells
+and targets are therefore shifted at random, which the hidden states know nothing of. It must read the cells.
 """
 
 from collections.abc import Sequence
@@ -66,6 +69,8 @@ class SpanHead(nn.Module):
         cells = self.places.expand(len(batch), -1, -1)
         for stream, moments in self.moments.items():
             features = _in_cells(batch.streams[stream].to(means.dtype), batch.row_counts[stream], moments)
+            if "span_cells" in batch.targets:
+                features = features.take_along_dim(batch.targets["span_cells"][..., None], 1)
             features = features - features.mean(1, keepdim=True)  # what sets a moment apart from the rest of its video
             content = self.dropout(F.layer_norm(features, features.shape[-1:]))
             cells = cells + CONTENT_SCALE * self.contents[str(stream)](content)

@@ -88,7 +88,7 @@ class PolicyObjective(Objective, ABC):
     def prompt(self, question: Question, draw: Draw) -> Example:
         """The question with no answer. Inputs are dropped as in training, but the first nodes are those of decoding."""
         example = self.model.layout.example(question, rng=draw.rng)
-        return replace(example, noise=None, targets=draw.dataset.targets(draw.number))
+        return replace(example, noise=None, targets=draw.dataset.targets(draw.number, draw.rng))
 
     def log_probs(self, outputs: Outputs) -> Tensor:
         """The log-probability of each label, [T]."""
