@@ -57,7 +57,13 @@ def test_the_targets_are_the_official_iou():
 
 @pytest.mark.parametrize(
     ("span", "shift", "moved"),
-    [((5, 9.5), 3, (8, 12.5)), ((0, 8), 3, (0, 11)), ((8, 20), -4, (4, 20)), ((0, 20), 4, (0, 20)), ((1, 2), -4, (0, 0))],
+    [
+        ((5, 9.5), 3, (8, 12.5)),
+        ((0, 8), 3, (0, 11)),
+        ((8, 20), -4, (4, 20)),
+        ((0, 20), 4, (0, 20)),
+        ((1, 2), -4, (0, 0)),
+    ],
 )
 def test_a_span_moves_with_its_video_and_holds_on_to_the_ends(span, shift, moved):
     assert span_targets([span], 20, shift)["span_ious"] == pytest.approx(candidate_ious([moved], 20))
