@@ -1,5 +1,7 @@
 """A stored run keeps the defaults that it began with."""
 
+import gzip
+import json
 import os
 import signal
 from pathlib import Path
@@ -9,8 +11,11 @@ import pytest
 import avdialog
 from avdialog import Run
 from avdialog.cli.main import run
-from avdialog.runs.versions import NO_REWARD
-from tests.helpers import at_step, last, read, same_weights, write
+from avdialog.config.hocon import Layer
+from avdialog.config.load import resolve
+from avdialog.config.scopes import Scope, diff
+from avdialog.runs.versions import NO_REWARD, as_in_format, as_it_began
+from tests.helpers import ROOT, at_step, last, read, same_weights, write
 
 PRESET = """own {
   backbone { name = "backbone", pretrained = false }
@@ -107,3 +112,15 @@ def test_what_is_new_about_a_stored_run_gets_todays_defaults(cli):
     cli("train", "--continue-from", "models/a", "--tag", "b")
     decode = Run("models/b").settings.decode
     assert (decode.length_reward, decode.max_length) == (0, None)
+
+
+def test_each_released_preset_still_names_its_stored_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # away from the demo's presets
+    released = json.loads(gzip.decompress((ROOT / "tests/stored/presets-0.3.0.json.gz").read_bytes()))
+    assert len(released) > 30
+    for name, settings in released.items():  # as run.json has them
+        stored = as_in_format(resolve([Layer("run.json", settings)]), 3)
+        today = avdialog.load_settings(name)
+        assert diff(stored, as_it_began(today, stored, 3, given=()), Scope.ALL) == {}, name
+        if name in ("mixer", "bart", "mixer_base", "mixer_dstc10", "mixer_official", "mixer_nextqa", "mixer_knn"):
+            assert diff(stored, today, Scope.ALL) == {}, "the published recipe has changed"

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from avdialog.config.load import change_settings
-from avdialog.config.scopes import Scope, diff
-from avdialog.config.settings import GENERATION_LOSS, DatasetSettings, Settings
+from avdialog.config.scopes import Change, Scope, diff
+from avdialog.config.settings import GENERATION_LOSS, DatasetSettings, Settings, TrainSettings
 from avdialog.tasks import reader_of
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,15 @@ NEW_DEFAULTS: dict[str, Any] = {
     "train.select_by": None,
     "dataset.test_turns": None,
 }
+# What the preset `mixer_clips` had then, and has today.
+NEW_IN_MIXER_CLIPS = {
+    "streams.appearance.dropout": Change(0.3, 0.7),
+    "streams.sound.dropout": Change(0.2, 0.8),
+    "loss_weights.elbo_local": Change(100, 1),
+    "loss_weights.elbo_global": Change(100, 1),
+    "optim.backbone_lr": Change(1e-3, 2e-3),
+    "optim.lr": Change(2e-3, 3e-4),
+}
 NO_REWARD = 1e-30  # asks for the published search, and changes no score in it
 
 
@@ -33,8 +42,9 @@ def as_it_began(settings: Settings, began_with: Settings, version: int, given: C
     """
     overrides = []
     for name, change in diff(began_with, settings, Scope.ALL).items():
-        has_new_default = version < 4 and name in NEW_DEFAULTS and change.after == NEW_DEFAULTS[name]
-        if has_new_default and name not in given:
+        has_new_default = name in NEW_DEFAULTS and change.after == NEW_DEFAULTS[name]
+        is_our_change = has_new_default or change == NEW_IN_MIXER_CLIPS.get(name)
+        if version < 4 and is_our_change and name not in given:
             overrides.append(f"{name}={json.dumps(change.before)}")
     if overrides:
         log.warning("The run goes on with the defaults that it began with: %s.", ", ".join(overrides))
@@ -74,6 +84,7 @@ def for_a_new_run(settings: Settings, version: int, is_bart: bool) -> Settings:
     if version >= 4:
         return settings
     overrides = ["dataset.guess=false", "pretrained.ask_for_form=true"]
+    overrides.append(f"train.span_shift={TrainSettings().span_shift}")
     if settings.train.select_by == GENERATION_LOSS:
         overrides.append("train.select_by=null")
     is_published_recipe = is_bart and settings.input.alignment == "shortest"
@@ -96,8 +107,10 @@ def _as_in_format_3(settings: Settings) -> Settings:
         changes["decode"] = settings.decode.model_copy(update={"length_reward": NO_REWARD})
     if settings.video_stream:
         changes["pretrained"] = settings.pretrained.model_copy(update={"ask_for_form": False})
+    train: dict[str, Any] = {"span_shift": 0.0} if settings.train.spans else {}
     if settings.train.objective == "supervised" and settings.train.select_by == GENERATION_LOSS:  # as it is today
-        changes["train"] = settings.train.model_copy(update={"select_by": None})
+        train["select_by"] = None
+    changes["train"] = settings.train.model_copy(update=train)
     changes["dataset"] = _dataset_in_format_3(settings.dataset)
     changes["mixture"] = {name: _dataset_in_format_3(dataset) for name, dataset in settings.mixture.items()}
     return settings.model_copy(update=changes)
