@@ -190,7 +190,7 @@ def test_teststd_asks_only_the_last_turn_and_a_held_out_scene_is_in_no_history(w
 def test_each_task_trains_evaluates_and_scores_its_own_file(workspace, cli, reader):
     metric, choose = "BLEU" if reader == "simmc" else "Accuracy", ["decode.method=choose"] * (reader == "music_avqa")
     settings = *SHORT, *dataset(reader), *choose, f"train.select_by={metric}"
-    copy = shutil.copy(WRITERS[reader]("train"), "copy-of-" + WRITERS[reader]("train"))
+    copy = shutil.copy(WRITERS[reader]("train"), f"copy-of-{WRITERS[reader]('train')}")
     overlapping = "check", "--no-measure", *settings, f"dataset.test={copy}"
     assert "also in the training data" in (cli.refuses(*overlapping) if "choice" in reader else cli(*overlapping).out)
     cli("train", "--tag", "a", *settings, "dataset.allow_overlap=true")  # val is the test too

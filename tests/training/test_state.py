@@ -215,7 +215,7 @@ def test_a_stopped_run_of_format_2_goes_on_without_its_tables_options(cli):
     cli("train", "--tag", "old", *settings)
     assert same_weights(last("old"), last("whole"))
 
-    description["settings"]["dataset"]["val"] = "t.json"
+    description["settings"]["dataset"] |= {"val": "t.json", "allow_overlap": True}
     write("models/old/run.json", description)
     assert "choices:" not in cli("evaluate", "--run", "models/old", *VAL).out
     other = write("other.json", rows)

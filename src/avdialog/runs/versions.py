@@ -118,7 +118,8 @@ def _as_in_format_3(settings: Settings) -> Settings:
 
 def _dataset_in_format_3(dataset: DatasetSettings) -> DatasetSettings:
     changes: dict[str, Any] = {"guess": _has_table(dataset)}
-    if dataset.test is None and dataset.test_turns == "last":  # the default, which made no difference there
+    has_own_dialogs = dataset.test is not None and dataset.reader in ("avsd", "table")
+    if dataset.test_turns == "last" and not has_own_dialogs:  # the default, which made no difference there
         changes["test_turns"] = None
     return dataset.model_copy(update=changes)
 
