@@ -180,6 +180,14 @@ def test_a_server_that_drops_media_is_refused_unless_it_is_asked_without(cli, se
     assert sent == {"text", takes}
 
 
+def test_a_server_need_not_hear_to_be_asked_about_pictures(cli, server):
+    server.takes = {"image_url"}
+    Image.new("RGB", (8, 8)).save("loud.png")
+    table = "dataset.reader=table", f"dataset.test={write('test.json', ROWS[:2])}"
+    summary = scores(cli, "evaluate", "--pretrained", "m", "--url", server.url, "--videos", ".", "--blind", *table)
+    assert list(summary["blind"]["tests"]) == ["no picture"]
+
+
 def test_a_server_that_counts_no_tokens_is_marked(cli, server, command):
     server.counts_tokens = False
     assert "|media-not-confirmed|" in cli(*command).out
@@ -242,6 +250,7 @@ def test_the_circular_protocol_needs_every_rotation_right(cli, server, command):
     server.usual = knows_rain
     summary = scores(cli, *command, "decode.choices=circular", "--out", "out")
     assert summary["scores"]["Accuracy"] == 0.5 and summary["replies"] == {"total": 12, "unparsed": 0}
+    assert summary["floor"]["score"] == 0
     assert read("out/answers.json")["0"] == ["A", "C", "B"]
     again = scores(cli, "score", "out/answers.json", "--references", "test.json")
     assert (again["scores"], again["signature"]) == (summary["scores"], summary["signature"])

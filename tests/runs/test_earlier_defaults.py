@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -106,7 +107,7 @@ def test_what_is_new_about_a_stored_run_gets_todays_defaults(cli):
     cli("train", "--model", "own", "--tag", "a", *EARLIER_DEFAULTS, *unpublished, "dataset.test=own.json")
     as_format_3("a")
     evaluate = "evaluate", "--run", "models/a", "--no-meteor", "--no-report"
-    assert "|n:1|" in cli(*evaluate).out
+    assert re.search(r"\|n:1\|.*\|last-turns-only\|", cli(*evaluate).out)
     assert "|n:2|" in cli(*evaluate, "dataset.test=other.json").out
     assert "|n:1|" in cli(*evaluate, "dataset.test=other.json", "dataset.test_turns=last").out
     cli("train", "--continue-from", "models/a", "--tag", "b")

@@ -9,15 +9,13 @@ import pytest
 from avdialog.files.extracted import Record, write_extracted
 from tests.helpers import QUICK, TRAIN_FILE, read, write
 
-VAL_FILE = "validation.json"  # a copy, whose name is of no edition
+VAL_FILE = "data/raw/valid_set4DSTC7-AVSD.json"
 TRAIN = "train", "--tag", "a", *QUICK, "train.max_steps=1", "train.samples=0"
 EVALUATE = "evaluate", "--no-meteor", "--no-report", "--json"
 ALLOWED = "dataset.allow_overlap=true"
 
 
-@pytest.fixture(autouse=True)
-def validation(workspace):
-    shutil.copy("data/raw/valid_set4DSTC7-AVSD.json", VAL_FILE)
+pytestmark = pytest.mark.usefixtures("workspace")
 
 
 @pytest.fixture
@@ -48,6 +46,11 @@ def test_train_and_check_refuse_a_leak(cli, seen, command, overrides, cause):
 def test_an_overlap_that_is_asked_for_is_in_the_signature(cli, seen):
     cli(*TRAIN, "dataset.test=seen.json", ALLOWED)
     assert "|trained-on-videos:2|" in signature(cli)
+    for command in ("table", "compare"):
+        for style in ("latex", "csv"):
+            assert "(leak)" in cli(command, "models/a", "--format", style).out
+    cli("export", "--run", "models/a", "--out", "shared")
+    assert ALLOWED in cli.refuses(*EVALUATE, "--run", "shared")
 
 
 @pytest.mark.parametrize("folder", ["models/small", "shared"])
@@ -77,7 +80,7 @@ def test_a_run_that_recorded_no_validation_videos_has_them_read_from_its_split(c
 def test_what_a_parent_has_seen_counts_too(cli, trained, seen):
     write("other.json", {"dialogs": read(TRAIN_FILE)["dialogs"][5:]})
     child = *TRAIN, f"train.init_from={trained}", "dataset.train=other.json", "dataset.val=null"
-    assert "also in the training data" in cli.refuses(*child, "dataset.test=seen.json")
+    assert f"all that {trained} was trained on" in cli.refuses(*child, "dataset.test=seen.json")
     assert "choose the checkpoint" in cli.refuses(*child, f"dataset.test={VAL_FILE}")
     cli(*child)
     assert "was chosen on" in cli.refuses(*EVALUATE, "--run", "models/a", f"dataset.test={VAL_FILE}")

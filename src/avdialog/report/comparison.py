@@ -1,7 +1,7 @@
 """Comparing systems on one split, from their files of answers, their evaluations or their runs."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -239,22 +239,36 @@ def _notes(results: dict[str, Any], first: Scored, has_bare_file: bool) -> list[
     return [*notes, *filter(None, [whole_video]), *signature_notes([results])]
 
 
-def untested_notes(comparisons: Sequence[dict[str, Any]]) -> list[str]:
-    """Why differences have no p, if any have none."""
-    reasons = {each.get("untested") for results in comparisons for each in _differences(results)}
+def untested_notes(comparisons: Sequence[dict[str, Any]], metrics: Collection[str] | None = None) -> list[str]:
+    """Why differences in the metrics, or in any, have no p."""
+    reasons = {each.get("untested") for results in comparisons for each in _differences(results, metrics)}
     return [note for reason, note in WHY_UNTESTED.items() if reason in reasons]
 
 
-def _differences(results: dict[str, Any]) -> list[dict[str, Any]]:
-    return [each for system in results["systems"].values() for each in system.get("difference", {}).values()]
+def _differences(results: dict[str, Any], metrics: Collection[str] | None = None) -> list[dict[str, Any]]:
+    found = []
+    for system in results["systems"].values():
+        found += [each for name, each in system.get("difference", {}).items() if metrics is None or name in metrics]
+    return found
 
 
 def signature_notes(comparisons: Sequence[dict[str, Any]]) -> list[str]:
-    signatures = []
+    """Each signature once, with the names of its rows unless all of a column's have it."""
+    notes = []
     for results in comparisons:
-        for system in results["systems"].values():
-            signatures += system["signatures"]
-    return [f"Signature: {signature}" for signature in dict.fromkeys(signatures)]
+        rows: dict[str, list[str]] = {}
+        for name, system in results["systems"].items():
+            for signature in system["signatures"]:
+                rows.setdefault(signature, []).append(name)
+        for signature, names in rows.items():
+            whose = f" (of {', '.join(names)})" if len(names) < len(results["systems"]) else ""
+            notes.append(f"Signature: {signature}{whose}")
+    return list(dict.fromkeys(notes))
+
+
+def leak_mark(system: dict[str, Any]) -> str:
+    """What follows a system that was trained on what scores it. A table is pasted without its signatures."""
+    return " (leak)" if any("|trained-on-" in signature for signature in system["signatures"]) else ""
 
 
 def quoted_rows(results: dict[str, Any]) -> dict[tuple[str, str], dict[str, float]]:
@@ -277,7 +291,7 @@ def comparison_table(results: dict[str, Any], metrics: Sequence[str]) -> Table:
     rows = []
     for name, system in systems.items():
         label = f"{name} ({system['runs']} runs)" if system["runs"] > 1 else name
-        rows.append([label, *(_score_cell(system, metric) for metric in metrics)])
+        rows.append([label + leak_mark(system), *(_score_cell(system, metric) for metric in metrics)])
     first, *others = systems
     for name in others:
         differences = systems[name]["difference"]
@@ -308,7 +322,7 @@ def comparison_records(results: dict[str, Any], metrics: Sequence[str]) -> Table
     """A comparison for a spreadsheet: a row for each system, with one number in each cell."""
     rows = []
     for name, system in results["systems"].items():
-        row = [name, "measured", str(system["runs"])]
+        row = [name, "measured" + leak_mark(system), str(system["runs"])]
         for metric in metrics:
             row += _number_cells(system, metric)
         rows.append(row)

@@ -50,6 +50,7 @@ def _checkpoint_record(weights: Path) -> dict[str, Any]:
 def _description(run: Run) -> dict[str, Any]:
     settings = _without_training_plugins(run.settings)
     _shorten_paths(settings, run.settings)
+    settings["dataset"]["allow_overlap"] = False  # that is for each user to say
     origins = {}
     for name, origin in run.origins.items():
         origins[name] = origin and origin | {"model": _shortened(origin["model"])}

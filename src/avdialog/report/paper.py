@@ -8,6 +8,7 @@ from avdialog.errors import UserError, some_of, suggestion
 from avdialog.report.comparison import (
     Paths,
     comparison_records,
+    leak_mark,
     quoted_label,
     quoted_rows,
     signature_notes,
@@ -77,8 +78,10 @@ def table(
         if name not in are_seeds:
             raise UserError(f"No row is named {name}. The rows are: {', '.join(are_seeds)}.")
     comparisons = list(results.values())
-    notes = [f"{ERRORS[errors]} {DAGGER}", *untested_notes(comparisons), *signature_notes(comparisons)]
-    return PaperTable(results, _shown_metrics(results, main_metrics, metrics), are_seeds, notes, errors, latex_names)
+    shown = _shown_metrics(results, main_metrics, metrics)
+    untested = untested_notes(comparisons, {metric for theirs in shown.values() for metric in theirs})
+    notes = [f"{ERRORS[errors]} {DAGGER}", *untested, *signature_notes(comparisons)]
+    return PaperTable(results, shown, are_seeds, notes, errors, latex_names)
 
 
 def _check_measured(columns: Mapping[str, Column], metrics: Sequence[str]) -> None:
@@ -164,7 +167,7 @@ def _cell(result: dict[str, Any], metric: str, errors: str, with_count: bool) ->
         text += "†"
     if with_count:
         text += f" (n={result['runs']})"
-    return text
+    return text + leak_mark(result)
 
 
 def _records(paper: PaperTable) -> Table:

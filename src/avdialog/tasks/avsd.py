@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from avdialog.config.settings import DatasetSettings, Split
+from avdialog.config.settings import DatasetSettings, Settings, Split
 from avdialog.dialog.answer import Answer
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
@@ -94,6 +94,7 @@ class AvsdTask(DialogTask):
     def __init__(self, settings: DatasetSettings, split: Split) -> None:
         super().__init__(settings, split)
         self.wants_spans = split == "test" and settings.dstc == 10
+        self.skips_answered_turns = False  # known once the file is read
         if split == "test" and not settings.test:
             self.dstc = settings.dstc
             self.name = f"dstc{self.dstc}-1ref" if settings.one_reference else f"dstc{self.dstc}"
@@ -105,13 +106,16 @@ class AvsdTask(DialogTask):
         dialogs = list(read_dialog_file(source, self.file_split))
         if self.split != "test" or self._tests_all_turns(dialogs):
             return dialogs
+        self.skips_answered_turns = not self.references and _has_all_turns_to_test(dialogs)
         return map(last_turn_only, dialogs)
+
+    def caveats(self, settings: Settings) -> list[str]:
+        return ["last-turns-only"] if self.skips_answered_turns else []
 
     def _tests_all_turns(self, dialogs: list[Dialog]) -> bool:
         if not self.settings.may_test_all_turns or self.references:
             return False
-        withholds_answers = any(dialog.turns[-1].answer is None for dialog in dialogs)
-        return self.settings.test_turns == "all" or not (withholds_answers or ends_at_each_turn(dialogs))
+        return self.settings.test_turns == "all" or _has_all_turns_to_test(dialogs)
 
     def exists(self) -> bool:
         return Task.exists(self)
@@ -166,7 +170,8 @@ class AvsdTask(DialogTask):
             if path.name.startswith(f"{stem}_"):
                 return path
         edition = re.compile(rf"dstc{self.settings.dstc}\D", re.IGNORECASE)
-        is_users_own = self.settings.test and not source.is_dir() and not edition.search(source.name)
+        is_its_test_file = edition.search(source.name) and not source.name.startswith(("train", "valid"))
+        is_users_own = self.settings.test and not source.is_dir() and not is_its_test_file
         if is_users_own:
             return None
         return next((path for path in candidates if edition.search(path.name)), None)
@@ -180,6 +185,11 @@ class AvsdTask(DialogTask):
 
 def last_turn_only(dialog: Dialog) -> Dialog:
     return replace(dialog, first_asked=len(dialog.turns) - 1)
+
+
+def _has_all_turns_to_test(dialogs: Sequence[Dialog]) -> bool:
+    withholds_answers = any(dialog.turns[-1].answer is None for dialog in dialogs)
+    return not (withholds_answers or ends_at_each_turn(dialogs))
 
 
 def ends_at_each_turn(dialogs: Sequence[Dialog]) -> bool:

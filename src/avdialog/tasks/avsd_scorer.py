@@ -147,7 +147,10 @@ class AvsdScorer(Scorer):
         counts = Counter(map(self._key, records))
         repeated = dict.fromkeys(record.name for record in records if counts[self._key(record)] > 1)
         if repeated:
-            raise UserError(f"{path}: {len(repeated)} videos are repeated ({some_of(repeated)}).")
+            problem = f"{path}: {len(repeated)} videos are repeated ({some_of(repeated)})."
+            if path != self.path and not self.by_turn:
+                problem += " If it answers every turn, score it against the own_references.json of `evaluate`."
+            raise UserError(problem)
 
     def _pair(self, answers: list[LastTurn], path: Path) -> tuple[list[LastTurn], list[str]]:
         """The answers in the order of the references, and a caveat if DSTC10's rules let some be missing."""

@@ -183,10 +183,10 @@ class QuestionScorer(Scorer):
         scored.extras["by_type"] = scored.by_type(self.task.groups)
 
         majority = self.references.commonest or majority_answers(asked)
-        majority = {
-            type_key(kind): answer for kind, answer in majority.items()
-        } | majority  # splits may spell otherwise
-        guesses = [_item(question, _majority_answer(question, majority)) for question in asked]
+        in_any_spelling = {type_key(kind): answer for kind, answer in majority.items()} | majority
+        guesses = [_item(question, _majority_answer(question, in_any_spelling)) for question in asked]
+        if "choices:circular" in scored.caveats:  # one letter is never right in all rotations
+            guesses = [_item(question, Answer("")) for question in asked]
         scored.majority = self._main_metric(guesses)[scored.main_metric]
         scored.majority_from = "training" if self.references.commonest else "references"
         self.task.annotate(scored)

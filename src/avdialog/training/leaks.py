@@ -42,6 +42,10 @@ def check_no_leaks(
             problems.append(f"The checkpoint would be chosen on {split}.")
     if problems and not any(dataset.allow_overlap for dataset in settings.datasets.values()):
         advice = "Give each split videos of its own; dataset.holdout=0.1 validates on a part of the training file."
+        sources = [str(task.source) for task in training]
+        if settings.train.init_from:
+            sources.append(f"all that {settings.train.init_from} was trained on")
+        problems.append(f"The training data is {' and '.join(sources)}.")
         raise UserError("\n".join([*problems, f"{advice} {ALLOW}"]))
     for problem in problems:
         log.warning("%s", problem)

@@ -72,6 +72,8 @@ class FileReader(Reader):
         if source.split == "val":
             dialogs = dialogs[: source.dataset.max_val_examples]
         clips = self._find(list(dict.fromkeys(dialog.video for dialog in dialogs)), source)
+        if all(is_picture(clip.path.name) for clip in clips.values()):  # so no server need hear, and no test is deaf
+            self.hearing = "none"
         if self.settings.pretrained.ask_for_form:
             source.task.forms = reply_forms(source.task, dialogs)
         questions = []
