@@ -10,7 +10,17 @@ from typing import Any
 from avdialog.errors import UserError
 from avdialog.files.text import read_json
 
-VERSIONS = {"store": 1, "run": 4, "checkpoint": 1, "scores": 1, "features": 1, "details": 1, "sheets": 1}
+VERSIONS = {
+    "run": 4,
+    "checkpoint": 1,
+    # What an evaluation writes.
+    "scores": 1,
+    "details": 1,
+    "sheets": 1,
+    # What a model reads.
+    "store": 1,
+    "features": 1,
+}
 
 
 class NewerFormatError(UserError):
