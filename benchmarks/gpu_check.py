@@ -139,7 +139,7 @@ def learns_and_answers(device: str, *overrides: str) -> str:
     faster = "optim.lr=1e-2", "optim.backbone_lr=1e-2", "train.max_steps=12", "train.precision=auto"
     settings = tiny(device, *faster, "train.effective_batch=2", "dataset.holdout=1", *overrides)
     first, *_, last = losses(settings, "run")
-    summary = avdialog.evaluate("models/run", split="val", meteor=False).summary
+    _, summary = avdialog.evaluate("models/run", split="val", meteor=False)
     return expect(last < first and summary, f"the loss falls from {first:.2f} to {last:.2f}, and it answers")
 
 
@@ -161,7 +161,7 @@ def video_backbone(device: str) -> str:
         videos = find_videos([Path("data/videos")])
         extract_to_files(Extraction(settings.extractors, torch.device(device)), videos, settings.dataset.features)
         first, *_, last = losses(settings, "run")
-        summary = avdialog.evaluate("models/run", split="val", meteor=False).summary
+        _, summary = avdialog.evaluate("models/run", split="val", meteor=False)
     return expect(last < first and summary, f"the loss falls from {first:.2f} to {last:.2f}, and it answers")
 
 

@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from avdialog.cli.arguments import (
     add_benchmark,
@@ -27,6 +27,9 @@ from avdialog.cli.arguments import (
     user_path,
 )
 from avdialog.errors import UserError
+
+if TYPE_CHECKING:
+    from avdialog.runs.evaluations import EvaluationRecord
 
 
 def evaluate_arguments(parser: ArgumentParser) -> None:
@@ -66,7 +69,7 @@ def evaluate_command(args: Namespace) -> None:
 
     from avdialog.evaluation.evaluate import evaluate_model
 
-    folder, summary = evaluate_model(
+    folder, record = evaluate_model(
         choice,
         args.split,
         args.out,
@@ -76,8 +79,10 @@ def evaluate_command(args: Namespace) -> None:
         report=not args.no_report,
         metrics=chosen_judge(args),
     )
-    if summary:
-        print_summary(summary, args.json)
+    if record and args.json:
+        print(json.dumps(record.as_json(), indent=1))
+    elif record:
+        print_evaluation(record)
     if (folder / "answers.json").exists():
         print(f"The answers {'' if args.no_report else 'and report.html '}are in {folder}.", file=sys.stderr)
 
@@ -96,7 +101,7 @@ def report_command(args: Namespace) -> None:
     from avdialog.report.html import write_report
     from avdialog.runs.evaluations import Evaluation
 
-    print(write_report(Evaluation.open(args.evaluation), args.videos))
+    print(write_report(Evaluation(args.evaluation), args.videos))
 
 
 def score_arguments(parser: ArgumentParser) -> None:
@@ -118,6 +123,8 @@ def score_command(args: Namespace) -> None:
       avdialog score models/mixer/dstc7/answers.json --references data/raw/test_set4DSTC7-AVSD_multiref.json --no-meteor
     """
     from avdialog.files.atomic import write_lines
+    from avdialog.report.results import score_notes, score_table
+    from avdialog.report.tables import render
     from avdialog.tasks import open_scorer, read_answers
 
     _refuse_to_overwrite(args.per_question, [args.answers, args.references])
@@ -126,7 +133,12 @@ def score_command(args: Namespace) -> None:
     scored = scorer.score(answers, args.answers, not args.no_meteor, chosen_metrics(args))
     if args.per_question:
         write_lines(args.per_question, scored.per_question())
-    print_summary(scored.summary(args.seed), args.json, args.format)
+    summary = scored.summarise(args.seed)
+    if args.json:
+        print(json.dumps(summary.as_json(), indent=1))
+    else:
+        print(render(score_table(summary), args.format))
+        print_notes([*score_notes(summary), f"Signature: {summary.signature}"], args.format)
 
 
 def _refuse_to_overwrite(output: Path | None, inputs: list[Path | None]) -> None:
@@ -190,18 +202,17 @@ def compare_command(args: Namespace) -> None:
         print(f"The page of differences is {args.html}.", file=sys.stderr)
 
 
-def print_summary(summary: dict[str, Any], as_json: bool, style: str = "text") -> None:
-    from avdialog.report.results import blind_tables, reply_notes, score_table, whole_video_note
+def print_evaluation(record: "EvaluationRecord") -> None:
+    from avdialog.report.results import blind_tables, evaluation_notes, score_table
     from avdialog.report.tables import render
 
-    if as_json:
-        print(json.dumps(summary, indent=1))
-        return
-    print(render(score_table(summary), style))
-    notes = reply_notes(summary)
-    if summary.get("unfinished"):
-        notes.append(f"The run is unfinished: its training stopped after {summary['unfinished']}.")
-    losses = ", ".join(f"{name} {value:.4g}" for name, value in summary.get("losses", {}).items())
-    print_notes([*notes, whole_video_note(summary), losses, f"Signature: {summary['signature']}"], style)
-    for table in blind_tables(summary):
-        print(f"\n{render(table, style)}")
+    print(render(score_table(record)))
+    notes = evaluation_notes(record)
+    if record.unfinished:
+        notes.append(f"The run is unfinished: its training stopped after {record.unfinished}.")
+    if record.gen_loss is not None:
+        losses = {"gen_loss": record.gen_loss} | record.auxiliary_losses
+        notes.append(", ".join(f"{name} {value:.4g}" for name, value in losses.items()))
+    print_notes([*notes, f"Signature: {record.signature}"], "text")
+    for table in blind_tables(record):
+        print(f"\n{render(table)}")

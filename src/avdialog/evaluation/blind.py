@@ -14,14 +14,17 @@ from avdialog.scoring.scored import Scored
 
 
 class BlindTest(NamedTuple):
-    """The questions of a split, with something changed."""
+    """A way to change a split's questions."""
 
     name: str
     input: str | None  # the one input that it removes or replaces; None for several
-    questions: list[Question]
 
 
-def blind_tests(questions: Sequence[Question], settings: Settings) -> Iterator[BlindTest]:
+Blinded = Iterator[tuple[BlindTest, list[Question]]]
+
+
+def blind_tests(questions: Sequence[Question], settings: Settings) -> Blinded:
+    """Each test that applies, with its questions."""
     # Attention cannot say where a stream that is gone was needed. A learned span can be tested.
     questions = [replace(each, wants_span=each.wants_span and settings.train.spans) for each in questions]
     inputs = questions[0].media.inputs
@@ -35,21 +38,21 @@ def blind_tests(questions: Sequence[Question], settings: Settings) -> Iterator[B
     dialogs = [question.dialog for question in questions]
     if settings.input.caption != "none" and any(dialog.caption or dialog.summary for dialog in dialogs):
         changed = [replace(each, dialog=replace(each.dialog, caption="", summary="")) for each in questions]
-        yield BlindTest("no caption", "caption", changed)
+        yield BlindTest("no caption", "caption"), changed
     if settings.input.history != 0 and any(len(dialog.turns) > 1 for dialog in dialogs):
         changed = [replace(each, dialog=replace(each.dialog, turns=each.dialog.turns[-1:])) for each in questions]
-        yield BlindTest("no history", "history", changed)
+        yield BlindTest("no history", "history"), changed
 
 
-def _media_tests(questions: list[Question], seed: int, name: str, inputs: list[str]) -> Iterator[BlindTest]:
+def _media_tests(questions: list[Question], seed: int, name: str, inputs: list[str]) -> Blinded:
     """The questions without these inputs, and with another video's."""
     one_input = name if len(inputs) == 1 else None
     without = [replace(each, media=each.media.replaced(inputs, None)) for each in questions]
-    yield BlindTest(f"no {name}", one_input, without)
+    yield BlindTest(f"no {name}", one_input), without
     others = _other_videos(questions, seed)
     if len(others) > 1:
         swapped = [replace(each, media=each.media.replaced(inputs, others[each.dialog.video])) for each in questions]
-        yield BlindTest(f"another video's {name}", one_input, swapped)
+        yield BlindTest(f"another video's {name}", one_input), swapped
 
 
 def _other_videos(questions: Sequence[Question], seed: int) -> dict[str, Media]:
@@ -60,8 +63,10 @@ def _other_videos(questions: Sequence[Question], seed: int) -> dict[str, Media]:
     return {video: media[other] for video, other in zip(ring, following, strict=True)}
 
 
-def summarise(full: Scored, tests: dict[str, Scored], inputs: dict[str, str | None]) -> dict[str, Any]:
-    """Each test's drops, overall and for each kind of question. `inputs` has what each test changed."""
+def summarise(full: Scored, blinded: dict[BlindTest, Scored]) -> dict[str, Any]:
+    """Each test's drops, overall and for each kind of question."""
+    tests = {test.name: scored for test, scored in blinded.items()}
+    inputs = {test.name: test.input for test in blinded}
     everything = range(len(full.items))
     overall = {}
     for name, scored in tests.items():

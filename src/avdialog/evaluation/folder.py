@@ -1,7 +1,9 @@
 """An evaluation's folder: its name, and writing to it without losing what an earlier evaluation added."""
 
 import logging
+import re
 import shutil
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ from avdialog.config.scopes import ORDER_OF, Scope, diff
 from avdialog.config.settings import Settings
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import remove_temporary_files, write_json, write_lines
-from avdialog.files.formats import NewerFormatError
-from avdialog.inference.answerers.base import Identity
+from avdialog.files.formats import NewerFormatError, fingerprint
+from avdialog.files.text import read_json
+from avdialog.inference.answerers.base import Answerer
+from avdialog.migrate.evaluations import OWN_SCORES
 from avdialog.runs.evaluations import (
     ANSWERS,
     DETAILS,
@@ -22,6 +26,8 @@ from avdialog.runs.evaluations import (
     SCORES,
     Details,
     Evaluation,
+    EvaluationRecord,
+    way_from,
 )
 from avdialog.scoring.scored import METRIC_ORDER, Scored
 from avdialog.tasks import get_task
@@ -33,12 +39,39 @@ PARTIAL = ".unfinished-"  # begins the name of a folder of partial results
 FULL_INPUT = "all"  # the folder in it for the answers of no blind test
 
 
-def changed_settings(identity: Identity, settings: Settings, task: Task, official: bool) -> dict[str, Any]:
-    """What shapes the scores and is not the model's default. Evaluations that differ in it get folders of their own.
+def split_name(task: Task, changes: dict[str, Any]) -> str:
+    """Such as `dstc7`, or with another way of choosing an option than the model's usual one, `test-circular`."""
+    choices = changes.get("decode.choices")
+    return f"{task.name}-{choices}" if choices else task.name
+
+
+def default_folder(answerer: Answerer, task: Task, changes: dict[str, Any], checkpoint: str | None) -> Path:
+    """Such as `RUN/dstc7` or `RUN/val-last`. A hash of anything else that was changed ends it: `RUN/dstc7-3fa2c1`."""
+    identity = answerer.identity
+    changed = {name: value for name, value in changes.items() if name != "decode.choices"}
+    if identity.code:
+        changed["code"] = identity.code
+    if answerer.run:
+        parent = answerer.run.results
+    else:
+        name = re.sub(r"[^\w.+@ -]", "_", answerer.name)  # such as llava:7b
+        parent = answerer.settings.runs / f"pretrained-{name}{'-served' if identity.served else ''}"
+        changed["model"] = [identity.pretrained, identity.weights]  # several may end in one name
+
+    parts = [split_name(task, changes)]
+    if checkpoint:
+        parts.append(checkpoint)
+    if changed:
+        parts.append(fingerprint(changed, 6))
+    return parent / "-".join(parts)
+
+
+def changed_settings(defaults: Settings, settings: Settings, task: Task, official: bool) -> dict[str, Any]:
+    """What shapes the scores and is not the model's default.
 
     `official` says whether the references are known to be the organisers'.
     """
-    defaults = _with_its_benchmark(identity.defaults, settings)
+    defaults = _with_its_benchmark(defaults, settings)
     differences = diff(defaults, settings, Scope.ANSWERS | Scope.SCORES)
     # More metrics leave the others as they are.
     changes = {name: change.after for name, change in differences.items() if not name.startswith("metrics.")}
@@ -49,8 +82,6 @@ def changed_settings(identity: Identity, settings: Settings, task: Task, officia
         changes.pop(name, None)
     if "dataset.references" in changes and _are_usual_references(task, defaults, official):
         del changes["dataset.references"]
-    if "pretrained" in identity.facts:  # two models may share the last part of their names
-        changes["pretrained"] = identity.facts["pretrained"]
     return changes
 
 
@@ -85,8 +116,8 @@ def check_is_ours(folder: Path) -> None:
 
 def _holds_an_evaluation(folder: Path) -> bool:
     try:
-        earlier = Evaluation.open(folder)
-        if earlier.summary or earlier.details():
+        earlier = Evaluation(folder)
+        if earlier.has_scores or earlier.details():
             return True
     except NewerFormatError:
         raise
@@ -96,39 +127,77 @@ def _holds_an_evaluation(folder: Path) -> bool:
     return any(folder.glob(f"{PARTIAL}*")) or (report.is_file() and b'<table id="questions"' in report.read_bytes())
 
 
-def earlier_evaluation(folder: Path) -> Evaluation:
-    """What is in the folder now. Damaged scores count as none, as they are about to be replaced."""
+def keep_earlier_metrics(folder: Path, scored: Scored) -> None:
+    """Add the metrics that only the folder's evaluation has, if that is of the same answers and references."""
     try:
-        return Evaluation.open(folder)
-    except UserError:
-        return Evaluation(folder, None)
-
-
-def keep_earlier_metrics(earlier: Evaluation, scored: Scored) -> None:
-    """Add the metrics that an earlier evaluation of the same answers had, and name those that are lost."""
-    names = [name for name in earlier.fact("scores") or () if name not in scored.statistics]
-    if not names:
-        return
-    try:
-        before = earlier.recorded_or_scored_again()
+        earlier = Evaluation(folder)
+        if not earlier.has_scores or earlier.record.scores.keys() <= scored.statistics.keys():
+            return
+        before = earlier.scored()
     except UserError as error:
-        log.warning("The earlier %s cannot be kept: %s", some_of(names), error)
+        log.warning("The earlier metrics cannot be kept: %s", error)
         return
     if before.items == scored.items:
         scored.keep_metrics_of(before)
-    lost = [name for name in names if name not in scored.statistics and name not in METRIC_ORDER]
+    lost = [name for name in before.metrics if name not in scored.statistics and name not in METRIC_ORDER]
     if lost:
         log.warning("The answers have changed, so the earlier %s is gone. Name it again to measure it.", some_of(lost))
 
 
-def keep_earlier_blind_tests(earlier: Evaluation, summary: dict[str, Any]) -> None:
-    """Add to `summary` the blind tests of an earlier evaluation of the same model, questions and references."""
-    if not earlier.fact("blind"):
-        return
-    if earlier.fact("task") == summary["task"] and earlier.references == Evaluation(earlier.folder, summary).references:
-        summary["blind"] = earlier.fact("blind")
+def write_evaluation(
+    folder: Path, answers: Any, own_references: Any, details: Details, record: EvaluationRecord | None
+) -> None:
+    """Write all files. Earlier scores go first and the new ones come last, so they never stand beside other answers."""
+    remove_temporary_files(folder)
+    earlier = _details_of_same_answers(folder, details)
+    if earlier and record and not record.blind and (folder / SCORES).exists():
+        record.blind = Evaluation(folder).record.blind
+    if earlier and _metric_signatures(earlier).items() <= _metric_signatures(details).items():  # nothing is lost
+        (folder / REPORT).unlink(missing_ok=True)
     else:
-        log.warning("The earlier blind tests may be of other weights or data, and are dropped. --blind repeats them.")
+        _put_aside(folder)
+    details.write(folder / DETAILS)
+    write_json(folder / ANSWERS, answers)
+    write_lines(folder / QUESTIONS, details.per_question())
+    if own_references:
+        write_json(folder / OWN_REFERENCES, own_references)
+    if record:
+        record.write(folder / SCORES)
+
+
+def _details_of_same_answers(folder: Path, new: Details) -> Details | None:
+    """The details in the folder, if they are of an evaluation with the same id and the very same answers."""
+    try:
+        earlier = Details.read(folder / DETAILS)
+        answers = fingerprint(read_json(folder / ANSWERS))
+    except UserError:  # absent or damaged
+        return None
+    return earlier if earlier.id == new.id and earlier.answers == answers == new.answers else None
+
+
+def _metric_signatures(details: Details) -> dict[str, str]:
+    return details.scores.metric_signatures if details.scores else {}
+
+
+def _put_aside(folder: Path) -> None:
+    """Move the folder's evaluation, if it has one, to `earlier/N`."""
+    names = [name for name in (SCORES, OWN_SCORES, *FILES) if (folder / name).exists()]
+    if not names:
+        return
+    places = (folder / "earlier" / str(number) for number in count(1))
+    aside = next(place for place in places if not place.exists())
+    aside.mkdir(parents=True)
+    for name in dict.fromkeys(names):
+        (folder / name).rename(aside / name)
+    log.warning("%s held an evaluation with other weights, data, answers or metrics. It is now %s.", folder, aside)
+
+    try:
+        details = Details.read(aside / DETAILS)
+    except UserError:
+        return
+    details.run = details.run and way_from(aside, folder / details.run)
+    details.videos = {video: way_from(aside, folder / way) for video, way in details.videos.items()}
+    details.write(aside / DETAILS)
 
 
 def remove_partial_results(partial: Path, with_blind_tests: bool) -> None:
@@ -136,19 +205,3 @@ def remove_partial_results(partial: Path, with_blind_tests: bool) -> None:
     shutil.rmtree(partial / FULL_INPUT, ignore_errors=True)
     if with_blind_tests or not any(partial.glob("*")):
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def write_evaluation(evaluation: Evaluation, answers: Any, own_references: Any, details: Details) -> None:
-    """Replace all files. The scores go first and come last, so they never stand beside other answers."""
-    folder = evaluation.folder
-    remove_temporary_files(folder)
-    for name in FILES:
-        if name not in (ANSWERS, DETAILS):
-            (folder / name).unlink(missing_ok=True)
-    details.write(folder)
-    write_json(folder / ANSWERS, answers)
-    write_lines(folder / QUESTIONS, details.per_question())
-    if own_references:
-        write_json(folder / OWN_REFERENCES, own_references)
-    if evaluation.summary:
-        write_json(folder / SCORES, evaluation.summary)

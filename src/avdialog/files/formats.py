@@ -14,8 +14,8 @@ VERSIONS = {
     "run": 4,
     "checkpoint": 1,
     # What an evaluation writes.
-    "scores": 1,
-    "details": 1,
+    "scores": 2,
+    "details": 2,
     "sheets": 1,
     # What a model reads.
     "store": 1,

@@ -51,12 +51,12 @@ class Assistant:
         answerer.reader.load()
         answerer.load()
         self.answerer = answerer
-        self.name = answerer.identity.name
+        self.name = answerer.name
         self.settings = answerer.settings
 
     @property
     def reads_caption(self) -> bool:
-        run = self.answerer.identity.run
+        run = self.answerer.run
         return self.settings.input.reads_caption and (run is None or run.saw_captions)
 
     def open(self, video: str | Path, *, caption: str = "", summary: str = "") -> Conversation:

@@ -48,7 +48,8 @@ def served_judge(name: str, url: str, overrides: Sequence[str], cache: Path) -> 
     example = Item("", "", "question <", "answer", ["reference"], history=(("earlier", "round"),))
     prompt = fingerprint([messages_for(example), settings.request], 8)
     # Some servers answer to any name, so the address tells judges apart too.
-    file = cache / f"{fingerprint([name, url.rstrip('/'), prompt], 16)}.jsonl"
+    judge = fingerprint([name, url.rstrip("/"), prompt], 16)
+    file = cache / f"{judge}.jsonl"
 
     def measure(items: Sequence[Item]) -> dict[str, Statistic]:
         replies = _replies(client, [messages_for(item) for item in items], file)
@@ -60,7 +61,7 @@ def served_judge(name: str, url: str, overrides: Sequence[str], cache: Path) -> 
             "Judge_score": mean_of_some([verdict.score if verdict else None for verdict in verdicts]),
         }
 
-    return Metric(measure, f"{JUDGE}{name}:{prompt}")
+    return Metric(measure, f"{JUDGE}{name}:{judge[:8]}")
 
 
 def messages_for(item: Item) -> list[Json]:

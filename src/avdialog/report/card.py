@@ -128,14 +128,15 @@ def _scores(run: Run, checkpoint: str) -> str:
     """The scores of these very weights."""
     sections = []
     for evaluation in current_evaluations(run):
-        if evaluation.summary and evaluation.fact("checkpoint") == checkpoint:
+        record = evaluation.record
+        if record.checkpoint == checkpoint:
             sections.append(f"### {_text(evaluation.folder.name)}")
-            changed = evaluation.fact("changed_settings")
+            changed = record.changed_settings
             if changed:  # their values may be paths
                 names = ", ".join(map(_code, changed))
                 sections.append(f"Evaluated with other settings than the model's own: {names}.")
-            sections.append(render(score_table(evaluation.summary), "markdown"))
-            sections.append(f"Signature: {_code(evaluation.fact('signature'))}")
+            sections.append(render(score_table(record), "markdown"))
+            sections.append(f"Signature: {_code(record.signature)}")
     if not sections:
         return "Not evaluated."
     return "\n\n".join(["Scores × 100, with bootstrap intervals over videos.", *sections])

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.errors import UserError
 from avdialog.report.results import MAJORITY_BASELINES, whole_video_note
-from avdialog.report.seeds import is_one_seed
 from avdialog.report.tables import Table, bracketed, label_of, points, render, scale_of
 from avdialog.runs.evaluations import (
     ANSWERS,
@@ -17,10 +17,12 @@ from avdialog.runs.evaluations import (
     by_split,
     is_baseline,
     is_current,
+    is_one_seed,
+    with_meteor,
 )
 from avdialog.runs.find import each_once, name_with_checkpoint
 from avdialog.runs.run import Run, is_run
-from avdialog.scoring.comparison import FEW_VIDEOS, FEWEST_VIDEOS, ONE_SEED, check_same_references, compare_scores
+from avdialog.scoring.comparison import FEW_VIDEOS, FEWEST_VIDEOS, ONE_SEED, check_same_questions, compare_scores
 from avdialog.scoring.scored import Metric, Scored
 from avdialog.tasks import open_scorer, read_answers
 from avdialog.tasks.scorer import References, Scorer
@@ -51,6 +53,7 @@ class Comparison(NamedTuple):
     results: dict[str, Any]  # as `compare --json` prints them
     notes: list[str]  # how to read them, and their signatures
     scored: dict[str, list[Scored]]  # each system's table of questions, for each of its runs
+    evaluations: list[Evaluation]  # those that the tables were read from
 
     def render(self, style: str = "text", all_metrics: bool = False) -> str:
         """The table as `text`, `markdown`, `latex` or `csv`."""
@@ -84,7 +87,8 @@ def compare(
     ]
     results = compare_scores(scored, seed, published, one_seed)
     has_bare_file = any(list(theirs.values()) == [None] for theirs in sources.values())
-    return Comparison(results, _notes(results, next(iter(scored.values()))[0], has_bare_file), scored)
+    notes = _notes(results, next(iter(scored.values()))[0], has_bare_file)
+    return Comparison(results, notes, scored, list(chain(*evaluations.values())))
 
 
 def score_systems(
@@ -124,7 +128,7 @@ def _score_sources(
             scored[name].append(run)
             meteor = meteor and "METEOR" in run.statistics  # if one lacks it, it cannot be compared
     everyone = [run for runs in scored.values() for run in runs]
-    check_same_references(everyone)
+    check_same_questions(everyone)
     return scored
 
 
@@ -154,7 +158,7 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
 
 def _score(path: Path, evaluation: Evaluation | None, scorer: Scorer | None, meteor: bool) -> Scored:
     if evaluation:
-        return evaluation.scored(meteor, scorer)
+        return with_meteor(evaluation.scored(scorer), meteor)
     if not scorer:
         raise UserError(f"{path} is no run or evaluation, so it needs --references.")
     return scorer.score(read_answers(path), path, meteor)
@@ -165,7 +169,7 @@ def _without_repeats(system: str, paths: list[Path], evaluations: dict[Path, Eva
     kept: dict[Any, Path] = {}
     for path in paths:
         evaluation = evaluations.get(path)
-        key = evaluation.identity if evaluation else path
+        key = evaluation.measurement() if evaluation else path
         if key in kept:
             log.warning(
                 "%s counts once in %s, as %s has the same answers of the same weights.", kept[key], system, path
@@ -179,9 +183,9 @@ def _find_evaluations(paths: list[Path], asked: str | None) -> dict[Path, Evalua
     found = {}
     for path in paths:
         if (path / ANSWERS).is_file():
-            found[path] = Evaluation.open(path)
+            found[path] = Evaluation(path)
         elif path.name == ANSWERS and any(path.with_name(name).exists() for name in (DETAILS, REPORT)):
-            found[path] = Evaluation.open(path.parent)
+            found[path] = Evaluation(path.parent)
     for evaluation in found.values():
         if _is_out_of_date(evaluation):
             log.warning("%s is of weights that its run no longer has.", evaluation.folder)
@@ -191,17 +195,19 @@ def _find_evaluations(paths: list[Path], asked: str | None) -> dict[Path, Evalua
         return found
     shared = _shared_name(offered, asked)
     for folder, theirs in offered.items():
-        found[folder] = Evaluation.open(theirs[shared])
+        found[folder] = Evaluation(theirs[shared])
         if _is_out_of_date(found[folder]):
             raise UserError(f"{theirs[shared]} is of weights that {folder} no longer has. Evaluate it again.")
-        if is_run(folder) and name_with_checkpoint(found[folder], Run(folder)) != shared:
-            log.warning("%s is of the checkpoint %s.", theirs[shared], found[folder].fact("checkpoint"))
+        if is_run(folder) and found[folder].has_scores and name_with_checkpoint(found[folder], Run(folder)) != shared:
+            log.warning("%s is of the checkpoint %s.", theirs[shared], found[folder].record.checkpoint)
     return found
 
 
 def _is_out_of_date(evaluation: Evaluation) -> bool:
     run = evaluation.folder.parent
-    return bool(evaluation.fact("checkpoint")) and is_run(run) and not is_current(evaluation, Run(run))
+    if not (evaluation.has_scores and evaluation.record.checkpoint and is_run(run)):
+        return False
+    return not is_current(evaluation.record, Run(run))
 
 
 def _evaluations_by_name(folder: Path) -> dict[str, Path]:
@@ -235,8 +241,9 @@ def _notes(results: dict[str, Any], first: Scored, has_bare_file: bool) -> list[
     notes = [legend, *untested_notes([results])]
     if has_bare_file and any(each["p"] is not None for each in _differences(results)):
         notes.append(ONLY_THESE_ANSWERS)
-    whole_video = whole_video_note(systems[0] | first.extras)
-    return [*notes, *filter(None, [whole_video]), *signature_notes([results])]
+    if "IoU-1" in systems[0]["scores"]:
+        notes.append(whole_video_note(first.extras.get("whole_video"), first.extras.get("whole_video_quoted")))
+    return notes + signature_notes([results])
 
 
 def untested_notes(comparisons: Sequence[dict[str, Any]], metrics: Collection[str] | None = None) -> list[str]:
@@ -268,7 +275,7 @@ def signature_notes(comparisons: Sequence[dict[str, Any]]) -> list[str]:
 
 def leak_mark(system: dict[str, Any]) -> str:
     """What follows a system that was trained on what scores it. A table is pasted without its signatures."""
-    return " (leak)" if any("|trained-on-" in signature for signature in system["signatures"]) else ""
+    return " (leak)" if system["leaked"] else ""
 
 
 def quoted_rows(results: dict[str, Any]) -> dict[tuple[str, str], dict[str, float]]:

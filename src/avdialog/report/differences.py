@@ -11,7 +11,6 @@ from avdialog.report.comparison import MINOR_METRICS, Comparison, comparison_tab
 from avdialog.report.players import Players
 from avdialog.report.plots import TEMPLATES
 from avdialog.report.tables import Table, label_of, points
-from avdialog.runs.evaluations import Evaluation
 from avdialog.scoring.comparison import paired_indices
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.scored import Item, Scored
@@ -84,7 +83,6 @@ def write_differences(path: Path, comparison: Comparison, videos: Path | None = 
     deciding = [name for name in (ACCURACY, *JUDGES) if name in shared]
     metric = deciding[0] if deciding else comparison.scored[names[0]][0].main_metric
     pairs = _pairs(comparison, deciding, metric)
-    evaluations = [Evaluation(run.folder, None) for runs in comparison.scored.values() for run in runs if run.folder]
     page = TEMPLATES.get_template("differences.html.jinja").render(
         title=" against ".join(names),
         names=names,
@@ -95,7 +93,7 @@ def write_differences(path: Path, comparison: Comparison, videos: Path | None = 
         has_runs=any(len(runs) > 1 for runs in comparison.scored.values()),
         kinds=_by_kind(pairs, names),
         rows=sorted((pair for pair in pairs if pair.differs), key=lambda pair: pair.winner is None),
-        players=Players(path.parent, [pair.item.video for pair in pairs], evaluations, videos),
+        players=Players(path.parent, [pair.item.video for pair in pairs], comparison.evaluations, videos),
     )
     write_text(path, page)
 

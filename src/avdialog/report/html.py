@@ -11,10 +11,10 @@ from avdialog.files.videos import video_key
 from avdialog.report.confusions import confusion_matrices
 from avdialog.report.players import Player, Players
 from avdialog.report.plots import TEMPLATES, graph_image, training_curves
-from avdialog.report.results import blind_tables, reply_notes, score_table, whole_video_note
+from avdialog.report.results import blind_tables, evaluation_notes, score_table
 from avdialog.report.tables import label_of
-from avdialog.runs.evaluations import DETAILS, REPORT, Asked, Details, Evaluation
-from avdialog.runs.run import read_metrics
+from avdialog.runs.evaluations import REPORT, Details, Evaluation, Reply
+from avdialog.runs.run import is_run, read_metrics
 from avdialog.scoring.error_bars import interval
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.spans import Span
@@ -40,21 +40,18 @@ class Group(NamedTuple):
 
 def write_report(evaluation: Evaluation, videos: Path | None = None) -> Path:
     """`videos` is a folder of the video files, for those that the evaluation does not know or that have moved."""
-    details = evaluation.details()
-    if details is None:
-        raise UserError(f"{evaluation.folder} has no {DETAILS} to draw a report from. `avdialog evaluate` writes one.")
+    record = evaluation.record if evaluation.has_scores else None
+    scored = evaluation.scored() if record else None
+    details = evaluation.details() or _details_from_scores(evaluation, scored)
     players = Players(evaluation.folder, [each.video for each in details.asked], [evaluation], videos)
-    summary = evaluation.summary
-    scored = details.scores.restored() if details.scores else None
-    metrics = _training_metrics(evaluation, details)
+    metrics = read_metrics(evaluation.folder / details.run) if details.run else []
     page = TEMPLATES.get_template("report.html.jinja").render(
         title=details.title,
         unfinished=details.unfinished,
-        summary=summary,
-        scores=summary and score_table(summary),
-        whole_video=summary and whole_video_note(summary),
-        notes=reply_notes(summary or {}),
-        blind=blind_tables(summary or {}),
+        summary=record,
+        scores=record and score_table(record),
+        notes=evaluation_notes(record) if record else [],
+        blind=blind_tables(record) if record else [],
         metric=label_of(scored.main_metric) if scored else "",
         breakdowns=_breakdowns(scored) if scored else {},
         confusions=confusion_matrices(scored) if scored else [],
@@ -70,14 +67,27 @@ def write_report(evaluation: Evaluation, videos: Path | None = None) -> Path:
     return evaluation.folder / REPORT
 
 
-def _training_metrics(evaluation: Evaluation, details: Details) -> list[dict[str, Any]]:
-    """What the run logged. An evaluation inside its run finds it wherever the two have been moved."""
-    if details.run is None:
-        return []
-    return read_metrics(evaluation.folder / details.run)
+def _details_from_scores(evaluation: Evaluation, scored: Scored | None) -> Details:
+    """What can be told without `details.json`: all but the traces and the videos' files."""
+    if scored is None:
+        raise UserError(f"{evaluation.folder} is no evaluation's folder. `avdialog evaluate` writes one.")
+    record = evaluation.record
+    folder = evaluation.folder.resolve()
+    return Details(
+        id=record.id,
+        title=f"{record.pretrained or folder.parent.name} on {record.split}",
+        run=Path("..") if is_run(folder.parent) else None,
+        unfinished=record.unfinished,
+        answers="",
+        asked=[Reply(item.video, item.question, item.answer, next(iter(item.spans), None)) for item in scored.items],
+        scores=scored,
+        traces=[],
+        streams=record.streams,
+        videos={},
+    )
 
 
-def _rows(asked: Sequence[Asked], scored: Scored | None, players: Players) -> list[QuestionRow]:
+def _rows(asked: Sequence[Reply], scored: Scored | None, players: Players) -> list[QuestionRow]:
     items = [Item(each.video, "", each.question, each.answer, []) for each in asked]
     scores: list[float | None] = [None] * len(items)
     if scored:
@@ -89,7 +99,7 @@ def _rows(asked: Sequence[Asked], scored: Scored | None, players: Players) -> li
     return rows
 
 
-def _spans(items: Sequence[Item], asked: Sequence[Asked]) -> list[Span | None]:
+def _spans(items: Sequence[Item], asked: Sequence[Reply]) -> list[Span | None]:
     """Each item's time span. Items are in the order of the references, which need not be that of the questions."""
     waiting = defaultdict(list)  # a video may be asked the same several times
     for each in asked:

@@ -45,8 +45,8 @@ def _describe(run: Run, settings: dict[str, Any]) -> Described:
 
 
 def _main_score(evaluation: Evaluation) -> dict[str, float]:
-    metric = evaluation.main_metric
-    return {metric: evaluation.fact("scores")[metric]}
+    record = evaluation.record
+    return {record.main_metric: record.scores[record.main_metric]}
 
 
 def _differing_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:

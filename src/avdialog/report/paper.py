@@ -15,8 +15,8 @@ from avdialog.report.comparison import (
     untested_notes,
 )
 from avdialog.report.paper_rows import Column, find_columns, find_rows
-from avdialog.report.seeds import is_one_seed
 from avdialog.report.tables import Table, bracketed, label_of, points, render
+from avdialog.runs.evaluations import is_one_seed, with_meteor
 from avdialog.scoring.comparison import compare_scores
 from avdialog.scoring.error_bars import SIGNIFICANT
 
@@ -88,9 +88,9 @@ def _check_measured(columns: Mapping[str, Column], metrics: Sequence[str]) -> No
     """Refuse a judge's or the user's metric that only some evaluations of a column have."""
     for column in columns.values():
         evaluations = [evaluation for cell in column.values() for evaluation in cell.evaluations]
-        signed = {name for evaluation in evaluations for name in evaluation.fact("metric_signatures") or ()}
+        signed = {name for evaluation in evaluations for name in evaluation.record.metric_signatures}
         for name in signed:
-            lacking = [each.folder for each in evaluations if name not in each.fact("scores")]
+            lacking = [each.folder for each in evaluations if name not in each.record.scores]
             if lacking and {name, label_of(name)} & set(metrics):
                 raise UserError(f"{name} was not measured in {some_of(lacking)}. Evaluate that again with it.")
 
@@ -99,7 +99,7 @@ def _compare_column(column: Column, meteor: bool, published: bool) -> tuple[dict
     """A column's comparison, and its main metric."""
     scored = {}
     for system, cell in column.items():
-        scored[system] = [evaluation.scored(meteor) for evaluation in cell.evaluations]
+        scored[system] = [with_meteor(evaluation.scored(), meteor) for evaluation in cell.evaluations]
     first = next(iter(scored.values()))[0]
     one_seed = [system for system, cell in column.items() if is_one_seed(cell.evaluations)]
     return compare_scores(scored, published=published and bool(first.published), one_seed=one_seed), first.main_metric

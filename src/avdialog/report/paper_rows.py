@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from avdialog.errors import UserError, some_of
-from avdialog.report.seeds import group_by_seed, is_copy, name_of_group, why_not_alike, why_not_seeds
-from avdialog.runs.evaluations import SETTINGS_HASH, Evaluation, current_evaluations, evaluations_in
+from avdialog.report.seeds import group_by_seed, is_copy, name_of_group, why_not_seeds
+from avdialog.runs.evaluations import SCORES, Evaluation, EvaluationRecord, current_evaluations, evaluations_in
 from avdialog.runs.find import name_with_checkpoint, runs_and_baselines
 from avdialog.runs.run import Run
 
 log = logging.getLogger(__name__)
+
+SETTINGS_HASH = re.compile(r"-[0-9a-f]{6}$")  # ends the name of a folder whose evaluation changed some settings
 
 
 @dataclass
@@ -55,14 +57,14 @@ def find_rows(places: Sequence[Path], systems: Mapping[str, Sequence[Path]]) -> 
         # A copy joins its original's row, as it may hold evaluations that the original lacks.
         copies = [run for run in runs if run not in originals and any(is_copy(each, run) for each in group)]
         found.append((Row(name_of_group(group), group + copies), group[0].folder))
-    for folder in baselines:
-        found += [(row, row.baselines[0].folder) for row in _baseline_rows(folder)]
+    baseline_rows = _baseline_rows([evaluation for folder in baselines for evaluation in evaluations_in(folder)])
+    found += [(row, row.baselines[0].folder) for row in baseline_rows]
     for row, folder in sorted(found, key=lambda entry: _position(entry[1], places)):
         add(row, str(folder))
     for name, theirs in systems.items():
-        single = [path for path in theirs if Evaluation.open(path).fact("pretrained")]
+        single = [path for path in theirs if (path / SCORES).exists() and Evaluation(path).record.pretrained]
         runs, baselines = runs_and_baselines(path for path in theirs if path not in single)
-        evaluations = [Evaluation.open(path) for path in single]
+        evaluations = [Evaluation(path) for path in single]
         evaluations += [evaluation for folder in baselines for evaluation in evaluations_in(folder)]
         rows.append(Row(name, runs, evaluations))
     return rows
@@ -74,13 +76,15 @@ def _position(folder: Path, places: Sequence[Path]) -> int:
     return next(holding, len(places))
 
 
-def _baseline_rows(folder: Path) -> list[Row]:
-    """A row for each way in which the model was asked. A row has at most one evaluation of the same questions."""
+def _baseline_rows(evaluations: Sequence[Evaluation]) -> list[Row]:
+    """A row for each model and way of asking it. A row has at most one evaluation of each protocol."""
     rows: list[Row] = []
-    for evaluation in evaluations_in(folder):
-        name = _baseline_name(evaluation)
+    records = [evaluation.record for evaluation in evaluations]
+    for evaluation in evaluations:
+        record = evaluation.record
+        name = _baseline_name(record, records)
         for row in rows:
-            if row.name == name and all(other.references != evaluation.references for other in row.baselines):
+            if row.name == name and not any(record.protocol.matches(each.record.protocol) for each in row.baselines):
                 row.baselines.append(evaluation)
                 break
         else:
@@ -88,13 +92,17 @@ def _baseline_rows(folder: Path) -> list[Row]:
     return rows
 
 
-def _baseline_name(evaluation: Evaluation) -> str:
-    """The model's name, with the settings that were changed for it, other than where its data is."""
-    name = Path(evaluation.fact("pretrained")).name
-    changes = evaluation.fact("asked_with") or {}
-    shown = [f"{setting}={value}" for setting, value in changes.items()]
-    if evaluation.fact("served"):
-        shown.insert(0, "served")
+def _baseline_name(model: EvaluationRecord, everyone: Sequence[EvaluationRecord]) -> str:
+    """The model's name and the settings that were changed for it. No other model of the table has this name."""
+    name = Path(model.pretrained or "").name
+    namesakes = [each for each in everyone if Path(each.pretrained or "").name == name and each.served == model.served]
+    if any(each.pretrained != model.pretrained for each in namesakes):
+        name = model.pretrained or ""
+
+    shown = ["served"] if model.served else []
+    if any(each.pretrained == model.pretrained and each.weights != model.weights for each in namesakes):
+        shown.append(f"weights {(model.weights or 'unknown')[:7]}")
+    shown += [f"{setting}={value}" for setting, value in model.asked_with.items()]
     return f"{name} ({', '.join(shown)})" if shown else name
 
 
@@ -107,8 +115,8 @@ def find_columns(rows: Sequence[Row], asked: Sequence[str]) -> dict[str, Column]
         examples = theirs | examples
     for row in rows:
         for evaluation in row.baselines:
-            if all(evaluation.references != other.references for other in examples.values()):
-                name = _with_benchmark(evaluation.split, evaluation)
+            if not any(evaluation.record.protocol.matches(other.record.protocol) for other in examples.values()):
+                name = _with_benchmark(evaluation.record.split, evaluation)
                 examples[_with_benchmark(evaluation.folder.name, evaluation) if name in examples else name] = evaluation
 
     names = _asked_columns(examples, asked) if asked else _default_columns(examples, offered)
@@ -126,7 +134,8 @@ def find_columns(rows: Sequence[Row], asked: Sequence[str]) -> dict[str, Column]
     for row in rows:
         for name in names:
             entries = [(run, offered[run.folder][name]) for run in row.runs if name in offered[run.folder]]
-            baselines = [each for each in row.baselines if each.references == examples[name].references]
+            protocol = examples[name].record.protocol
+            baselines = [each for each in row.baselines if each.record.protocol.matches(protocol)]
             if entries or baselines:
                 columns[name][row.name] = _cell(row.name, entries, baselines)
         if all(row.name not in column for column in columns.values()):
@@ -138,7 +147,7 @@ def _with_changes(evaluations: Mapping[str, Evaluation]) -> str:
     """The evaluations' names, each with the settings that were changed for it."""
     described = []
     for name, evaluation in evaluations.items():
-        changed = evaluation.fact("changed_settings")
+        changed = evaluation.record.changed_settings
         described.append(f"{name} (with another {some_of(list(changed), 3)})" if changed else name)
     return ", ".join(described)
 
@@ -153,7 +162,7 @@ def _by_column(run: Run) -> dict[str, Evaluation]:
 
 
 def _with_benchmark(name: str, evaluation: Evaluation) -> str:
-    benchmark = evaluation.benchmark
+    benchmark = evaluation.record.protocol.benchmark
     if benchmark in ("plain", "choices") or name.startswith(benchmark):
         return name
     return f"{benchmark}-{name}"
@@ -189,17 +198,16 @@ def _cell(row: str, entries: list[tuple[Run, Evaluation]], baselines: list[Evalu
     """Each measurement once. If they are not seeds of one system, a warning says why."""
     distinct: dict[object, Evaluation] = {}
     for evaluation in [evaluation for _, evaluation in entries] + baselines:
-        if evaluation.identity in distinct:
-            log.warning(
-                "%s counts once in %s, as %s is a copy.", distinct[evaluation.identity].folder, row, evaluation.folder
-            )
-        distinct.setdefault(evaluation.identity, evaluation)
+        original = distinct.setdefault(evaluation.measurement(), evaluation)
+        if original is not evaluation:
+            log.warning("%s counts once in %s, as %s is a copy.", original.folder, row, evaluation.folder)
     evaluations = list(distinct.values())
 
     runs = {evaluation.folder: run for run, evaluation in entries}
     for first, second in combinations(evaluations, 2):
         if first.folder in runs and second.folder in runs:
-            reason = why_not_seeds(runs[first.folder], runs[second.folder]) or why_not_alike(first, second)
+            reason = why_not_seeds(runs[first.folder], runs[second.folder])
+            reason = reason or _why_not_alike(first.record, second.record)
         else:
             reason = "a pretrained model has no seeds"
         if reason:
@@ -212,3 +220,14 @@ def _cell(row: str, entries: list[tuple[Run, Evaluation]], baselines: list[Evalu
             )
             return Cell(evaluations, are_seeds=False)
     return Cell(evaluations, are_seeds=True)
+
+
+def _why_not_alike(first: EvaluationRecord, second: EvaluationRecord) -> str | None:
+    """How two runs were evaluated differently, or None if they were not."""
+    if first.changed_settings != second.changed_settings or first.code != second.code:
+        return "they were evaluated with other settings or code"
+    if first.data and second.data and first.data != second.data:
+        return "they were evaluated with other dialogs or features"
+    if first.checkpoint != second.checkpoint:
+        return "they were evaluated with other checkpoints"
+    return None

@@ -1,64 +1,71 @@
-"""One evaluation's scores as tables and notes, from the content of its `scores.json`."""
+"""One evaluation's scores as tables and notes."""
 
 from typing import Any
 
 from avdialog.report.tables import Table, bracketed, label_of, points
+from avdialog.runs.evaluations import EvaluationRecord
+from avdialog.scoring.summary import Summary
 
 # By where the majority baseline's answers were counted.
 MAJORITY_BASELINES = {"training": "majority baseline", "references": "majority baseline of these references"}
 
 
-def score_table(summary: dict[str, Any]) -> Table:
+def score_table(summary: Summary) -> Table:
     rows = []
-    for name, value in summary["scores"].items():
-        rows.append([label_of(name), points(value, metric=name), bracketed(summary["intervals"][name], metric=name)])
+    for name, value in summary.scores.items():
+        rows.append([label_of(name), points(value, metric=name), bracketed(summary.intervals[name], metric=name)])
 
-    main = summary.get("main_metric", "WUPS")  # in 0.1.0, only NExT-QA had what follows
-    majority = summary.get("floor")
+    main = summary.main_metric
+    majority = summary.floor
     if majority:
         label = f"{main} of the {MAJORITY_BASELINES[majority['from']]}"
         lead = majority["lead"]
         rows.append([label, points(majority["score"]), bracketed(majority["interval"])])
         rows.append(["lead over that baseline", points(lead["value"], "+"), bracketed(lead["interval"], "+")])
-    for name, error in summary.get("standard_error", {}).items():
+    for name, error in summary.standard_error.items():
         rows.append([f"{name}, standard error", f"{100 * error:.2f}", ""])
-    for kind, value in summary.get("by_type", {}).items():
+    for kind, value in summary.by_type.items():
         rows.append([f"{main}, type {kind}", points(value), ""])
     return Table(["metric", "score", "95% interval"], rows)
 
 
-def whole_video_note(summary: dict[str, Any]) -> str | None:
-    """What always guessing the whole video scores, if time spans were scored."""
-    if "IoU-1" not in summary["scores"]:
-        return None
-    scores = summary.get("whole_video") or summary.get("whole_video_quoted")
-    if not scores:
-        return "For the whole-video guess to compare with, give --durations."
-    quoted = "" if "whole_video" in summary else " (quoted; --durations measures it)"
-    return (
-        f"Guessing the whole video scores IoU-1 {points(scores['IoU-1'])} and IoU-2 {points(scores['IoU-2'])}{quoted}."
-    )
-
-
-def reply_notes(summary: dict[str, Any]) -> list[str]:
-    """How many replies or verdicts could not be parsed, and how many tokens a server counted."""
+def score_notes(summary: Summary) -> list[str]:
+    """How many replies or verdicts could not be parsed, and what guessing the whole video scores."""
     notes = []
-    replies = summary.get("replies")
-    if replies:
-        notes.append(
-            f"{replies['unparsed']:.0f} of {replies['total']:.0f} replies could not be parsed, and count as wrong."
-        )
-    for name, count in summary.get("without_value", {}).items():
+    if summary.replies:
+        unparsed, total = summary.replies["unparsed"], summary.replies["total"]
+        notes.append(f"{unparsed} of {total} replies could not be parsed, and count as wrong.")
+    for name, count in summary.without_value.items():
         notes.append(f"{count} answers got no value of {label_of(name)}, and are left out of it.")
-    tokens = summary.get("tokens")
-    if tokens:
-        notes.append(f"The server counted {tokens['prompt']:,} tokens of prompts and {tokens['reply']:,} of replies.")
+    if "IoU-1" in summary.scores:
+        notes.append(whole_video_note(summary.whole_video, summary.whole_video_quoted))
     return notes
 
 
-def blind_tables(summary: dict[str, Any]) -> list[Table]:
+def whole_video_note(measured: dict[str, float] | None, quoted: dict[str, float] | None) -> str:
+    """What always guessing the whole video scores."""
+    scores = measured or quoted
+    if not scores:
+        return "For the whole-video guess to compare with, give --durations."
+    source = "" if measured else " (quoted; --durations measures it)"
+    iou = f"IoU-1 {points(scores['IoU-1'])} and IoU-2 {points(scores['IoU-2'])}"
+    return f"Guessing the whole video scores {iou}{source}."
+
+
+def tokens_note(tokens: dict[str, int]) -> str:
+    return f"The server counted {tokens['prompt']:,} tokens of prompts and {tokens['reply']:,} of replies."
+
+
+def evaluation_notes(record: EvaluationRecord) -> list[str]:
+    notes = score_notes(record)
+    if record.tokens:
+        notes.append(tokens_note(record.tokens))
+    return notes
+
+
+def blind_tables(record: EvaluationRecord) -> list[Table]:
     """The blind tests, if there are any: overall, what each kind of question needs most, and each kind's Exact."""
-    blind = summary.get("blind")
+    blind = record.blind
     if not blind:
         return []
     metric = blind["metric"]
@@ -71,10 +78,10 @@ def blind_tables(summary: dict[str, Any]) -> list[Table]:
     for kind, results in blind["by_kind"].items():
         drop = results["drops"].get(results["shown_by"])
         needed = results["needs"] or "nothing for sure"
-        if needed in summary.get("streams", {}):
-            needed += f" ({summary['streams'][needed]})"
+        if needed in record.streams:
+            needed += f" ({record.streams[needed]})"
         needs.rows.append([kind, str(results["questions"]), needed, *_drop_cells(drop)])
-        if "Exact" in results:  # 0.1.0 did not record it
+        if results["Exact"]:
             exact[kind] = results["Exact"]
     if not exact:
         return [*overall, needs]

@@ -51,7 +51,7 @@ def runs_and_baselines(places: Iterable[Path]) -> tuple[list[Run], list[Path]]:
 def name_with_checkpoint(evaluation: Evaluation, run: Run) -> str:
     """The name of an evaluation's folder, with its checkpoint if that is an unusual one which --out has hidden."""
     name = evaluation.folder.name
-    checkpoint = evaluation.fact("checkpoint")
+    checkpoint = evaluation.record.checkpoint
     usual = [None, "best"]  # even if its file has since been deleted
     if "best" not in run.checkpoints:
         usual.append("last")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -27,15 +28,16 @@ def compare_scores(
     """Each system's scores, and its differences from the first. `one_seed` names those that were trained only once."""
     everyone = [scored for runs in systems.values() for scored in runs]
     first = everyone[0]
-    check_same_references(everyone)
-    if published and not first.published and any("not-comparable" in caveat for caveat in first.caveats):
+    check_same_questions(everyone)
+    if published and not (first.published or first.official):
         raise UserError(f"Published scores need the official references, and these are {first.signature}.")
 
-    protocols = {caveat for scored in everyone for caveat in scored.caveats if caveat.startswith("choices:")}
-    if "choices:circular" in protocols and not all("choices:circular" in scored.caveats for scored in everyone):
-        protocols.add("one reply")  # which protocol that is by, a bare file of answers does not say
-    if len(protocols) > 1:
-        log.warning("These systems chose among the options in different ways: %s.", ", ".join(sorted(protocols)))
+    choices = {scored.choices for scored in everyone}
+    if "circular" not in choices:  # a bare file of answers does not say which other way it was
+        choices.discard(None)
+    if len(choices) > 1:
+        ways = sorted(f"choices:{way}" if way else "one reply" for way in choices)
+        log.warning("These systems chose among the options in different ways: %s.", ", ".join(ways))
 
     metrics = _shared_metrics(everyone)
     found = {name: _estimates(runs, metrics, seed) for name, runs in systems.items()}
@@ -54,11 +56,16 @@ def compare_scores(
     }
 
 
-def check_same_references(everyone: Sequence[Scored]) -> None:
-    first = everyone[0]
-    for other in everyone:
+def check_same_questions(everyone: Sequence[Scored]) -> None:
+    for first, other in combinations(everyone, 2):
+        signatures = f"{first.signature} and {other.signature}"
         if other.references != first.references:
-            raise UserError(f"These were scored against different references: {first.signature} and {other.signature}.")
+            raise UserError(f"These were scored against different references: {signatures}.")
+        if not first.protocol.asks_the_same(other.protocol):
+            raise UserError(
+                f"These have the same references, but other questions, options or time spans: {signatures}. "
+                "To set them against each other all the same, give `compare` their --references."
+            )
 
 
 def paired_indices(everyone: Sequence[Scored]) -> list[tuple[int, ...]]:
@@ -101,6 +108,7 @@ def _result(runs: Sequence[Scored], found: dict[str, Estimate]) -> dict[str, Any
         "scores": {metric: estimate.score for metric, estimate in found.items()},
         "intervals": {metric: interval(estimate) for metric, estimate in found.items()},
         "signatures": sorted({scored.signature for scored in runs}),
+        "leaked": any(scored.leaked for scored in runs),
     }
     if len(runs) > 1:
         result["spread"] = {metric: float(np.std(estimate.runs, ddof=1)) for metric, estimate in found.items()}

@@ -3,18 +3,20 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from pydantic import PlainSerializer, PlainValidator
 
 from avdialog import __version__
-from avdialog.files.formats import stamp
 from avdialog.files.videos import video_key
 from avdialog.scoring.error_bars import difference, interval
+from avdialog.scoring.meteor import meteor_from_counts
+from avdialog.scoring.metrics import ORDERS, bleu_from_counts
 from avdialog.scoring.spans import Span
-from avdialog.scoring.statistics import RESAMPLES, Estimate, Statistic, estimates
+from avdialog.scoring.statistics import RESAMPLES, Estimate, Statistic, estimates, mean_from_sums
+from avdialog.scoring.summary import Protocol, Summary
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,10 @@ METRIC_ORDER = [
     *("IoU-1", "IoU-2", "WUPS", "BLEU", "Accuracy", "Exact"),
 ]
 JUDGE = "judge:"  # begins the signature of a judge's metrics, which is then part of the scores' signature
+
+# How a score follows from the sums of its statistics, where it is not their mean.
+FORMULAS: dict[str, Any] = {f"Bleu_{order}": partial(bleu_from_counts, order=order) for order in range(1, ORDERS + 1)}
+FORMULAS["METEOR"] = meteor_from_counts
 
 
 class Item(NamedTuple):
@@ -56,23 +62,41 @@ class Metric(NamedTuple):
     signature: str = ""  # all that decides its values beside the items, such as its options
 
 
+def _statistic(rows: list[list[float]], name: str = "") -> Statistic:
+    return Statistic(np.array(rows, dtype=float), FORMULAS.get(name, mean_from_sums))
+
+
+# In JSON, a statistic is its rows alone.
+Mean = Annotated[Statistic, PlainValidator(lambda rows: _statistic(rows)), PlainSerializer(lambda s: s.rows.tolist())]
+Statistics = Annotated[
+    dict[str, Statistic],
+    PlainValidator(lambda stored: {name: _statistic(rows, name) for name, rows in stored.items()}),
+    PlainSerializer(lambda statistics: {name: each.rows.tolist() for name, each in statistics.items()}),
+]
+
+
 @dataclass
 class Scored:
     """A table of questions: each one's answer and references, and what every metric found for it."""
 
     benchmark: str
     items: list[Item]
-    statistics: dict[str, Statistic]  # by the score's name
+    statistics: Statistics  # by the score's name
     references: str  # how many there are for each question, and their fingerprint
-    caveats: list[str] = field(default_factory=list)  # what the signature says about how to read the scores
-    extras: dict[str, dict[str, float]] = field(default_factory=dict)  # values to show beside the scores
+    caveats: list[str] = field(default_factory=list)  # for the signature to print; nothing else reads them
+    extras: dict[str, dict[str, float]] = field(default_factory=dict)  # by their names in a `Summary`
     official: bool = False  # whether the references are known to be the organisers'
     main_metric: str = "CIDEr"
     published: dict[str, dict[str, float]] = field(default_factory=dict)  # each system's scores on this benchmark
-    majority: Statistic | None = None  # the main metric of the majority baseline
+    majority: Mean | None = None  # the main metric of the majority baseline
     majority_from: str = ""  # where its answers were counted: "training" or "references"
     metric_signatures: dict[str, str] = field(default_factory=dict)  # by the score's name, for those that have one
-    folder: Path | None = None  # of the evaluation that it was read from, if any
+
+    # What an evaluation knows of its answers, and a bare file does not tell.
+    questions: str | None = None  # as in the `Protocol`
+    choices: str | None = None
+    leaked: bool = False  # whether the model was trained on these videos
+    release: str = __version__  # of the avdialog that answered
 
     def add(self, metric: Metric) -> None:
         """Measure the items with one more metric."""
@@ -113,13 +137,23 @@ class Scored:
         return {name: self.statistics[name].score() for name in self.metrics}
 
     @property
+    def protocol(self) -> Protocol:
+        return Protocol(
+            benchmark=self.benchmark,
+            count=len(self.items),
+            references=self.references,
+            questions=self.questions,
+            choices=self.choices,
+        )
+
+    @property
     def signature(self) -> str:
-        parts = [self.benchmark, f"n:{len(self.items)}", f"refs:{self.references}", *self.caveats]
+        parts = [str(self.protocol), *self.caveats]
         missing = self.without_value()
         for name, signature in self.metric_signatures.items():
             if signature.startswith(JUDGE):
                 parts.append(f"{signature}:unparsed:{missing[name]}" if name in missing else signature)
-        return "|".join([*dict.fromkeys(parts), f"avdialog:{__version__}"])
+        return "|".join([*dict.fromkeys(parts), f"avdialog:{self.release}"])
 
     def without_value(self) -> dict[str, int]:
         """For a judge's or the user's metrics, how many answers got no value, and so do not count."""
@@ -164,26 +198,25 @@ class Scored:
         videos = self.videos
         return estimates({metric: part}, [videos[index] for index in chosen], seed=0)[metric]
 
-    def summary(self, seed: int = 0) -> dict[str, Any]:
-        """The scores with their intervals and signature: the content of `scores.json`."""
+    def summarise(self, seed: int = 0) -> Summary:
+        """The scores with their intervals and signature."""
         found = estimates(self.statistics, self.videos, seed)
-        summary = {
-            **stamp("scores"),
-            "scores": self.scores,
-            "intervals": {name: interval(found[name]) for name in self.metrics},
-            "bootstrap": {"level": 0.95, "resamples": RESAMPLES, "seed": seed},
-            "signature": self.signature,
-            "benchmark": self.benchmark,
-            "main_metric": self.main_metric,
+        return Summary(
+            scores=self.scores,
+            intervals={name: interval(found[name]) for name in self.metrics},
+            bootstrap={"level": 0.95, "resamples": RESAMPLES, "seed": seed},
+            signature=self.signature,
+            protocol=self.protocol,
+            main_metric=self.main_metric,
+            metric_signatures=self.metric_signatures,
+            without_value=self.without_value(),
+            floor=self._against_majority(self.majority, found[self.main_metric], seed) if self.majority else {},
             **self.extras,
-        }
-        if self.metric_signatures:
-            summary["metric_signatures"] = self.metric_signatures
-        if self.without_value():
-            summary["without_value"] = self.without_value()
-        if self.majority is not None:
-            summary["floor"] = self._against_majority(self.majority, found[self.main_metric], seed)
-        return summary
+        )
+
+    def summary(self, seed: int = 0) -> dict[str, Any]:
+        """The same as JSON."""
+        return self.summarise(seed).as_json()
 
     def _against_majority(self, majority: Statistic, system: Estimate, seed: int) -> dict[str, Any]:
         """The majority baseline's score, and the system's lead over it on the same resamples."""

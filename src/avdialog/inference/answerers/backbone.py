@@ -35,7 +35,7 @@ class BackboneAnswerer(Answerer):
         self.reader.load()
         spec = ModelSpec(self.as_backbone, auto_dtype=self.settings.decode.precision)
         model = spec.build().to(best_device(self.settings.cpu))
-        answers = answers_to_decode_with(self.settings, self.identity.defaults.dataset)
+        answers = answers_to_decode_with(self.settings, self.defaults.dataset)
         self.generator = Generator(model, self.as_backbone, answers, model.backbone.generation_config)
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:

@@ -1,12 +1,11 @@
 """The interface of an answerer: all that `evaluate`, `chat` and `serve` see of a model."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from accelerate import Accelerator
 from transformers import AutoConfig
@@ -21,6 +20,7 @@ from avdialog.dialog.trace import Trace
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import from_pretrained, hub_revision
 from avdialog.inference.readers.base import QuestionSet, Reader
+from avdialog.runs.evaluations import Identity
 from avdialog.runs.run import Run
 
 
@@ -42,27 +42,13 @@ class ModelChoice:
         return from_pretrained(AutoConfig.from_pretrained, self.name)
 
 
-class Identity(NamedTuple):
-    """Which model gave the answers."""
-
-    name: str  # for titles
-    folder: Path  # where its evaluations go
-    weights: str  # a fingerprint of them
-    facts: dict[str, Any]  # what else `scores.json` says of the model
-    run: Run | None = None
-
-    @property
-    def defaults(self) -> Settings:
-        """The settings that an evaluation's changes are counted from."""
-        return self.run.settings if self.run else Settings()
-
-
 class Answerer(ABC):
     """A model, with the reader that gives its questions their media."""
 
     settings: Settings
     identity: Identity
     reader: Reader
+    run: Run | None = None  # None for a pretrained model
 
     @abstractmethod
     def __init__(self, choice: ModelChoice) -> None:
@@ -81,6 +67,16 @@ class Answerer(ABC):
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         """One answer for each question. `listener` is called with them, by index, as they are made."""
 
+    @property
+    def name(self) -> str:
+        """The model's name, for titles."""
+        return self.run.name if self.run else Path(self.identity.pretrained or "").name
+
+    @property
+    def defaults(self) -> Settings:
+        """The model's own settings, from which an evaluation's changes are counted."""
+        return self.run.settings if self.run else load_settings("pretrained")
+
     # A kind of model may offer more.
 
     def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
@@ -91,6 +87,10 @@ class Answerer(ABC):
     def caveats(self, asked: QuestionSet) -> list[str]:
         """What the signature of these questions' scores must say."""
         return []
+
+    def has_seen(self, asked: QuestionSet) -> bool:
+        """Whether the model is known to have been trained on some of these videos."""
+        return False
 
     def limits(self, media: Media) -> list[str]:
         """What a conversation should be told that the loaded model misses of a video, such as its sound's end."""
@@ -137,22 +137,11 @@ def _is_new_extractors_default(setting: str, change: Change) -> bool:
     return field is not None and change.after == field.default
 
 
-def baseline_identity(choice: ModelChoice, weights: str, kind: str = "") -> Identity:
-    """`kind`, such as `served`, keeps it apart from the same model run in the usual way."""
-    name = Path(choice.name).name
+def baseline_identity(choice: ModelChoice, weights: str) -> Identity:
     changes = diff(load_settings("pretrained"), choice.settings, Scope.ANSWERS)
     asked_with = {
         setting: change.after
         for setting, change in changes.items()
         if _shapes_the_prompt(setting) and not _is_new_extractors_default(setting, change)
     }
-    facts: dict[str, Any] = {
-        "pretrained": choice.name,
-        "frames": choice.settings.pretrained.frames,
-        "asked_with": asked_with,
-    }
-    folder_name = "pretrained-" + re.sub(r"[^\w.+@ -]", "_", name)  # such as llava:7b
-    if kind:
-        facts[kind] = True
-        folder_name += f"-{kind}"
-    return Identity(name, choice.settings.runs / folder_name, weights, facts)
+    return Identity(weights=weights, pretrained=choice.name, served=bool(choice.url), asked_with=asked_with)

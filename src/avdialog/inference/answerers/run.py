@@ -11,7 +11,7 @@ from avdialog.dialog.answer import Answer, Listener, TextListener
 from avdialog.dialog.question import Question
 from avdialog.dialog.trace import Trace
 from avdialog.errors import UserError, some_of
-from avdialog.inference.answerers.base import Answerer, Identity, ModelChoice
+from avdialog.inference.answerers.base import Answerer, ModelChoice
 from avdialog.inference.generator import Generator, inference
 from avdialog.inference.losses import measure_losses
 from avdialog.inference.readers.base import QuestionSet
@@ -20,8 +20,10 @@ from avdialog.inference.traces import trace_answer
 from avdialog.inference.training_answers import answers_to_decode_with
 from avdialog.runs.checkpoints import weights_fingerprint
 from avdialog.runs.checks import changed_code, check_overrides
-from avdialog.runs.leaks import leak_caveats
+from avdialog.runs.evaluations import Identity
+from avdialog.runs.leaks import leak_caveats, training_leaks
 from avdialog.runs.loading import load_model
+from avdialog.runs.run import Run
 from avdialog.runs.trust import check_trusted
 from avdialog.runs.versions import for_other_questions
 from avdialog.runtime.devices import best_device
@@ -33,6 +35,7 @@ class RunAnswerer(Answerer):
     """One of a run's checkpoints."""
 
     reader: StreamReader
+    run: Run
 
     def __init__(self, choice: ModelChoice) -> None:
         assert choice.run is not None
@@ -44,17 +47,20 @@ class RunAnswerer(Answerer):
 
         checkpoint = run.checkpoint(choice.checkpoint)
         self.checkpoint = checkpoint.stem
-        facts = {"checkpoint": self.checkpoint, "decode": self.settings.decode.model_dump()}
-        self.unfinished = run.unfinished()
-        if self.unfinished:
-            log.warning("%s is unfinished: its training stopped after %s.", run.folder, self.unfinished)
-            facts["unfinished"] = self.unfinished
+        unfinished = run.unfinished()
+        if unfinished:
+            log.warning("%s is unfinished: its training stopped after %s.", run.folder, unfinished)
         model_code = _code_that_shapes_answers(run.settings, self.settings)
-        self.changed_code = changed_code(run, model_code)
-        if self.changed_code:
-            facts["code"] = {setting: code_fingerprint(model_code[setting]) for setting in self.changed_code}
-            log.warning("The code of %s has changed since %s was trained.", some_of(self.changed_code), run.folder)
-        self.identity = Identity(run.name, run.results, weights_fingerprint(checkpoint), facts, run)
+        changed = changed_code(run, model_code)
+        if changed:
+            log.warning("The code of %s has changed since %s was trained.", some_of(changed), run.folder)
+        self.identity = Identity(
+            weights=weights_fingerprint(checkpoint),
+            checkpoint=self.checkpoint,
+            seed=run.settings.seed,
+            unfinished=unfinished,
+            code={setting: code_fingerprint(model_code[setting]) for setting in changed},
+        )
 
     @classmethod
     def accepts(cls, choice: ModelChoice) -> bool:
@@ -82,15 +88,19 @@ class RunAnswerer(Answerer):
     def caveats(self, asked: QuestionSet) -> list[str]:
         assert asked.dataset is not None
         caveats = []
-        if self.unfinished:
+        if self.identity.unfinished:
             caveats.append("unfinished")
-        if self.changed_code:
+        if self.identity.code:
             caveats.append("code-changed-since-training")
         caveats += self._missing_captions(asked)
         caveats += leak_caveats(self.run, self.checkpoint, asked.dataset.task, asked.videos)
         store = asked.dataset.store
         caveats += [f"no-{name}" for name, count in store.absent_counts().items() if count == len(store.extents)]
         return caveats
+
+    def has_seen(self, asked: QuestionSet) -> bool:
+        assert asked.dataset is not None
+        return bool(training_leaks(self.run, asked.dataset.task, asked.videos))
 
     def losses(self, asked: QuestionSet, accelerator: Accelerator) -> dict[str, float]:
         assert asked.dataset is not None

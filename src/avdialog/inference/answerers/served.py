@@ -39,7 +39,7 @@ class ServedAnswerer(Answerer):
             raise UserError("A served model decodes greedily, so decode.method and decode.beams cannot change.")
         self.client = ChatClient(choice.url, choice.name, self.settings.pretrained)
         # Some servers answer to any name, so the address tells models apart too. It may hold a secret, and is hashed.
-        self.identity = baseline_identity(choice, fingerprint([choice.name, choice.url.rstrip("/")], 16), "served")
+        self.identity = baseline_identity(choice, fingerprint([choice.name, choice.url.rstrip("/")], 16))
         self.reader = FileReader(self.settings, choice.videos, can_hear=True)
         self.counts_tokens = True
 
