@@ -80,7 +80,7 @@ def test_with_another_videos_stream_its_questions_fall_to_chance(demo):
     run = Run("models/mixer")
     test = split_of(model_spec(run), "test")
     asked, answerer = questions_of(test, run.settings), Generator(run.load(), run.settings)
-    for name, stream, questions in blind_tests(asked.questions, run.settings):
+    for (name, stream), questions in blind_tests(asked.questions, run.settings):
         if stream and name.startswith("another"):
             items = SplitScorer(test.task, asked.dialogs).score(answerer.answer(questions)).items
             theirs = {topic.question for topic in TOPICS.values() if topic.source == stream}

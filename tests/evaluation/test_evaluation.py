@@ -48,7 +48,7 @@ def test_answers_are_in_the_official_format_and_score_as_the_score_command_does(
 def test_validation_gives_losses_and_references_that_score_reads(cli):
     summary = json.loads(cli("evaluate", "--split", "val", "--out", "out", "--no-meteor", "--json").out)
     logged = json.loads(Path("models/small/metrics.jsonl").read_text().splitlines()[-1])
-    assert [summary[name] for name in ("gen_loss", "elbo_local")] == pytest.approx(
+    assert [summary["gen_loss"], summary["auxiliary_losses"]["elbo_local"]] == pytest.approx(
         [logged["val/gen_loss"], logged["val/elbo_local"]]
     )
     again = json.loads(
@@ -74,6 +74,7 @@ def test_without_references_there_are_answers_and_no_stale_scores(cli):
     assert sorted(path.name for path in Path("models/small/dstc7").iterdir()) == [
         "answers.json",
         "details.json",
+        "earlier",
         "questions.jsonl",
         "report.html",
     ]
@@ -140,7 +141,7 @@ def test_each_blind_test_spoils_only_what_it_names():
     run = Run("models/small")
     questions = questions_of(split_of(model_spec(run), "test"), run.settings).questions
     changed = {}
-    for name, _, spoiled in blind_tests(questions, run.settings):
+    for (name, _), spoiled in blind_tests(questions, run.settings):
         pairs = list(zip(questions, spoiled, strict=True))
         differs = [[not np.array_equal(a.media.streams()[n], b.media.streams()[n]) for a, b in pairs] for n in range(4)]
         assert all(all(each) or not any(each) for each in differs)

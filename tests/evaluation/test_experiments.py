@@ -112,7 +112,7 @@ def test_an_evaluations_folder_is_determined_by_what_shapes_its_scores(trained):
     def check(change, other):
         settings = change_settings(Run(trained).settings, [other, *filter(None, [change]), "decode.max_length=2"])
         if change != "dataset.dstc=8" or "references" not in other:
-            folder = evaluate(trained, settings, meteor=False).folder
+            folder = evaluate(trained, settings, meteor=False, report=False)[0]
             assert folders.setdefault(change, folder) == folder
 
     check()

@@ -281,5 +281,5 @@ def test_a_chat_sends_its_history(cli, server, videos):
 
 def test_a_baseline_is_named_by_the_settings_that_were_given():
     settings = load_settings("pretrained", ["extract.video={kind = tower, size = 256}"])
-    asked_with = baseline_identity(ModelChoice(settings, None, None, name="a"), "").facts["asked_with"]
+    asked_with = baseline_identity(ModelChoice(settings, None, None, name="a"), "").asked_with
     assert asked_with == {"extract.video.kind": "tower", "extract.video.size": 256}

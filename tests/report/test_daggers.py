@@ -7,20 +7,26 @@ from pathlib import Path
 import pytest
 
 import avdialog
-from avdialog.files.formats import stamp
+from avdialog.runs.evaluations import EvaluationRecord
 from tests.helpers import QUICK, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
-def evaluation(folder, right, videos=40, pretrained=True):
+def write_record(folder, scored, **facts):
+    unknown = dict.fromkeys(["id", "weights", "data", "truncated"])
+    usual = {"release": "0", "split": "test", "changed_settings": {}, "caveats": [], "leaked": False, "streams": {}}
+    EvaluationRecord(**dict(scored.summarise()), **unknown, **usual, **facts).write(Path(folder, "scores.json"))
+
+
+def evaluation(folder, right, videos=40, seed=None):
     """A made-up evaluation, whose first answers are right."""
     rows = [{"video": f"v{n}", "question": "what?", "options": ["rain", "wind"], "answer": "A"} for n in range(videos)]
     write("t.json", rows)
     Path(folder).mkdir(parents=True)
     answers = write(f"{folder}/answers.json", {n: "AB"[n >= right] for n in range(videos)})
-    facts = {"references": {"file": "t.json"}, "split": "test", "pretrained": folder if pretrained else None}
-    write(f"{folder}/scores.json", stamp("scores") | avdialog.score(answers, "t.json").summary() | facts)
+    model = {"pretrained": folder} if seed is None else {"seed": seed}
+    write_record(folder, avdialog.score(answers, "t.json"), references={"file": "t.json"}, **model)
     return folder
 
 
@@ -35,7 +41,7 @@ def test_pretrained_models_get_a_dagger_unless_the_videos_are_few(cli, videos, i
 @pytest.mark.parametrize("style", ["text", "markdown", "latex", "csv"])
 def test_a_single_trained_seed_gets_no_p_in_any_format(cli, style):
     poor = evaluation("poor", 0)
-    seeds = [evaluation(f"seed-{right}", right, pretrained=False) for right in (36, 37, 38)]
+    seeds = [evaluation(f"seed-{right}", right, seed=right) for right in (36, 37, 38)]
     one = cli("compare", poor, seeds[0], "--format", style)
     three = cli("compare", poor, "--system", "ours", *seeds, "--format", style)
     assert "single trained seed" in one.out + one.err and "single trained seed" not in three.out + three.err
@@ -55,7 +61,7 @@ def test_a_table_takes_two_evaluations_of_one_seed_for_one(cli):
     tiny = *QUICK, "train.max_steps=1", "train.samples=0", "dataset.max_val_examples=2"
     for tag, seed, right in (("a", 1, 36), ("b", 1, 37), ("c", 2, 37)):
         cli("train", "--tag", tag, *tiny, f"seed={seed}")
-        evaluation(f"models/{tag}/test", right, pretrained=False)
+        evaluation(f"models/{tag}/test", right, seed=seed)
     evaluation("models/poor/test", 0)
     one_seed = cli("table", "models/poor", "--system", "ours", "models/a", "models/b").out
     assert "†" not in one_seed and "single trained seed" in one_seed
