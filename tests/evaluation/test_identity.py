@@ -95,7 +95,8 @@ def test_the_same_evaluation_again_leaves_one_that_keeps_its_blind_tests(cli, se
     shutil.copytree("videos", "copy")  # the same content with other times
     shutil.rmtree("videos")
     Path("copy").rename("videos")
-    assert json.loads(cli(*command(server)).out) == first and accuracies() == [1]
+    again = json.loads(cli(*command(server)).out)
+    assert (again["id"], again["blind"]) == (first["id"], first["blind"]) and accuracies() == [1]
 
 
 def test_other_answers_of_the_same_model_get_none_of_the_earlier_blind_tests(cli, server):
