@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
 import pytest
+from safetensors import safe_open
 from torch.testing import assert_close
 
 import avdialog
@@ -18,9 +20,8 @@ from avdialog.files.formats import VERSIONS, read_stamped
 from avdialog.inference.generator import Generator
 from avdialog.inference.readers.streams import questions_of
 from avdialog.ratings.sheets import read_sheets
-from avdialog.runs.checkpoints import read_checkpoint_record
+from avdialog.runs.checkpoints import weights_fingerprint
 from avdialog.runs.evaluations import Evaluation
-from avdialog.runs.loading import model_spec
 from avdialog.tasks import get_task
 from tests.helpers import ROOT, logged, read, write
 
@@ -37,13 +38,15 @@ STORED = stored_with("settings.json")
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
     monkeypatch.syspath_prepend(tmp_path / "stored")  # for its plugins
+    yield
+    sys.modules.pop("kept_ideas", None)  # each release has its own
 
 
 def test_a_stored_run_answers_a_stored_store_as_it_did(stored):
     run = Run("models/finished")
     (folder,) = [p.parent for p in Path("processed").rglob("manifest.json") if read(p)["shaped_by"]["split"] == "val"]
     check_store(folder, {})
-    store, spec = Store(folder), model_spec(run)
+    store, spec = Store(folder), run.model_spec()
     dataset = DialogDataset(store, spec.layout, get_task(run.settings.dataset, "val"))
     questions, dialogs, *_ = questions_of(dataset, run.settings)
     answers = Generator(run.load(), run.settings).answer(questions)
@@ -79,8 +82,14 @@ def test_a_test_evaluation_that_names_no_references_finds_its_runs(trained):
         avdialog.table()
 
 
+def test_stored_weights_keep_their_ids():
+    checkpoints = sorted(ROOT.glob("tests/stored/0.[123].0/models/finished/last.safetensors"))
+    assert list(map(weights_fingerprint, checkpoints)) == ["cc8e1abdc0c3897c", "bd5ad930d0605b3a", "60680effa4eaa666"]
+
+
 def assert_resumes(cli, stopped_tag, finished_tag, overrides):
     assert "after step 2" in cli("train", "--tag", stopped_tag, *overrides).err
+    assert Run(f"models/{stopped_tag}").record.experiment == Run(f"models/{finished_tag}").record.experiment
     resumed, finished = (Run(f"models/{tag}").load("last").state_dict() for tag in (stopped_tag, finished_tag))
     moved = [name for name in finished if "k_proj.bias" not in name]  # whose gradient is rounding noise alone
     assert_close({name: resumed[name] for name in moved}, {name: finished[name] for name in moved}, atol=2e-4, rtol=0)
@@ -118,12 +127,24 @@ def test_stored_plugins_go_on_with_their_state_and_their_scores_need_no_code(sto
     assert table["systems"]["finished"]["scores"] == pytest.approx(read("models/finished/val/scores.json")["scores"])
 
 
+@pytest.mark.parametrize("stored", [ROOT / "tests/stored/0.3.0"], indirect=True)
+def test_a_stored_run_refuses_to_resume_with_changed_code(stored, cli):
+    plugins = Path("kept_ideas.py")
+    plugins.write_text(plugins.read_text().replace("self.count + 1", "self.count + 20"))
+    assert "The code of callbacks.mean has changed" in cli.refuses("train", "--tag", "stopped", *read("settings.json"))
+
+
 @pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/stored/*/video")), indirect=True)
 @pytest.mark.parametrize("folder", ["models/finished", "exported"])
 def test_a_stored_video_model_and_its_export_answer_as_they_did(stored, folder):
     _, now = avdialog.evaluate(folder, split="val", out="out", meteor=False)
     assert read("out/answers.json") == read("models/finished/val/answers.json")
     assert now["gen_loss"] == pytest.approx(read("models/finished/val/scores.json")["gen_loss"], rel=1e-5)
+
+
+def header_of(checkpoint):
+    with safe_open(checkpoint, "numpy") as file:
+        return json.loads(file.metadata()["record"])
 
 
 def test_each_of_todays_formats_is_stored():
@@ -133,7 +154,7 @@ def test_each_of_todays_formats_is_stored():
         for name in ("manifest", "run", "scores", "details", "key")
         for path in folder.rglob(f"{name}.json")
     ]
-    stamps += [read_checkpoint_record(path) for folder in STORED for path in folder.glob("models/*/*.safetensors")]
+    stamps += [header_of(path) for folder in STORED for path in folder.glob("models/*/*.safetensors")]
     stamps += [
         json.loads(zipfile.Path(path, "record.json").read_text()) for folder in STORED for path in folder.rglob("*.npz")
     ]
@@ -159,9 +180,3 @@ def test_a_newer_format_is_refused_by_name(stored, kind, monkeypatch):
     monkeypatch.setitem(VERSIONS, kind, 0)
     with pytest.raises(UserError, match=rf"is in {kind} format \d+, from a newer avdialog"):
         openers[kind]()
-
-
-def test_an_unset_batch_size_reads_as_released_and_stays_unset():
-    settings = avdialog.change_settings(avdialog.load_settings("mixer"), ["seed=1"])
-    assert settings.train.batch_size == 16 and settings.model_dump(mode="json")["train"]["batch_size"] is None
-    assert avdialog.change_settings(settings, ["batch_size=16"]).model_dump()["train"]["batch_size"] == 16

@@ -10,7 +10,6 @@ from avdialog import Run
 from avdialog.config.hocon import read_hocon
 from avdialog.files.atomic import read_lines
 from avdialog.models.mst_mixer import total_loss
-from avdialog.runs.loading import model_spec
 from tests import plain_mixer
 from tests.helpers import QUICK, ROOT, random_example, spec_of, summed_losses
 
@@ -34,7 +33,7 @@ def test_it_trains_every_weight_and_ignores_its_batch(cli, preset):
     assert third["gen_loss"] < first["gen_loss"]
     assert [name for name in first if name.startswith("elbo")] == ELBOS.get(preset, ["elbo_local", "elbo_global"])
 
-    spec = model_spec(Run("models/a"))
+    spec = Run("models/a").model_spec()
     model, examples = Run("models/a").load().double(), [random_example(spec, seed) for seed in range(3)]
     together = summed_losses(model, spec.layout.collate(examples))
     total_loss(together, {}).backward()

@@ -14,7 +14,6 @@ from avdialog import Dialog, Run, Turn, UserError
 from avdialog.data.vocabulary import TokenDialog
 from avdialog.files.atomic import read_lines
 from avdialog.inference.generator import inference
-from avdialog.runs.loading import model_spec
 from avdialog.runs.weights import read_tensors
 from tests.helpers import CHAT_TEMPLATE, QUICK, chat_backbone, read, spec_of, split_of, summed_losses
 
@@ -108,7 +107,7 @@ def test_lora_saves_only_what_it_trained(cli, family):
         "backbone.lora.rank=2",
     ]
     cli("train", "--tag", "a", *QUICK, *overrides, "train.max_steps=3")
-    saved, fresh = read_tensors(Path("models/a/best.safetensors")), model_spec(Run("models/a")).build().state_dict()
+    saved, fresh = read_tensors(Path("models/a/best.safetensors")), Run("models/a").model_spec().build().state_dict()
     assert all("lora_" in name or name.endswith("logits_bias") for name in saved if name.startswith("backbone."))
     for part in ("lora_B", "added_embeddings", "projections.0.weight", "tracker"):
         assert any(part in name and not torch.equal(tensor, fresh[name]) for name, tensor in saved.items())

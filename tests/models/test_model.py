@@ -125,7 +125,7 @@ def test_a_saved_run_reloads_to_the_same_logits_from_anywhere(tmp_path):
     for weight in model.parameters():
         weight.data += 0.01 * torch.randn_like(weight)
     run = create_run(tmp_path / "run", spec)
-    write_checkpoint(run.path("best"), saved_tensors(model), {})
+    write_checkpoint(run.path("best"), saved_tensors(model))
     (tmp_path / "work space/backbone").rename(tmp_path / "gone")
     loaded = Run(run.folder.rename(tmp_path / "moved")).load()
     assert torch.equal(loaded(batch).logits, model(batch).logits)

@@ -15,7 +15,7 @@ from avdialog.cli.main import run
 from avdialog.config.hocon import Layer
 from avdialog.config.load import resolve
 from avdialog.config.scopes import Scope, diff
-from avdialog.runs.versions import NO_REWARD, as_in_format, as_it_began
+from avdialog.migrate.runs import NO_REWARD, as_in_format, as_it_began
 from tests.helpers import ROOT, at_step, last, read, same_weights, write
 
 PRESET = """own {
@@ -37,10 +37,12 @@ def preset(workspace):
     Path("config/own.conf").write_text(PRESET)
 
 
-def as_format_3(tag):
-    path = Path("models", tag, "run.json")
-    write(path, read(path) | {"version": 3})
-    (path.parent / "seen_videos.json").unlink()
+def as_format(version, tag):
+    folder = Path("models", tag)
+    record = read(folder / "run.json")
+    kept = {key: record[key] for key in ("format", "settings", "versions", "git_commit", "origins", "saw_captions")}
+    write(folder / "run.json", kept | {"version": version})
+    (folder / "seen_videos.json").unlink()
 
 
 @pytest.mark.parametrize("more", [[], GRPO])
@@ -51,7 +53,7 @@ def test_the_command_that_began_a_stopped_run_resumes_it(cli, monkeypatch, more)
     assert run([*command, "--tag", "stopped", *EARLIER_DEFAULTS]) == 143
     assert "input.history was 3" in cli.refuses(*command, "--tag", "stopped")  # today's run was given those values
 
-    as_format_3("stopped")
+    as_format(3, "stopped")
     assert "input.history was 3" in cli.refuses(*command, "--tag", "stopped", "input.history=null")
     assert "after step 2" in cli(*command, "--tag", "stopped").err
     assert same_weights(last("stopped"), last("whole"))
@@ -62,7 +64,7 @@ def test_the_command_that_began_a_stopped_run_resumes_it(cli, monkeypatch, more)
 def test_a_stored_run_with_no_length_reward_keeps_the_published_search(cli):
     command = "train", "--model", "own", "--tag", "a", *EARLIER_DEFAULTS, "decode.length_reward=0"
     cli(*command)
-    as_format_3("a")
+    as_format(3, "a")
     assert Run("models/a").settings.decode.length_reward == NO_REWARD
     assert "is finished" in cli(*command).err
 
@@ -73,7 +75,7 @@ def test_rewards_and_preferences_keep_their_last_checkpoint(cli, objective, is_s
     quick = "train.max_steps=2", "train.validate_every=1", "decode.max_length=4", "train.effective_batch=4"
     cli("train", "--tag", "a", *quick, "wandb.mode=disabled", *(["train.select_by=gen_loss"] if is_stored else []))
     if is_stored:
-        as_format_3("a")
+        as_format(3, "a")
     cli("train", "--continue-from", "models/a", "--tag", "b", *objective)
     assert Run("models/b").checkpoints == ["last"]
     assert avdialog.evaluate("models/b", split="val", meteor=False, report=False).summary["checkpoint"] == "last"
@@ -91,7 +93,7 @@ def test_a_stored_run_reads_its_own_doubtful_table_as_it_did_and_no_other(cli):
     description = read("models/a/run.json")
     del description["settings"]["dataset"]["guess"]
     write("models/a/run.json", description)
-    as_format_3("a")
+    as_format(3, "a")
     assert "is finished" in cli(*command).err
     cli("evaluate", "--no-report")
     assert "answer_style" in cli.refuses("evaluate", "dataset.test=other.json")
@@ -105,7 +107,7 @@ def test_what_is_new_about_a_stored_run_gets_todays_defaults(cli):
         write(f"{name}.json", {"dialogs": [dialogs[0] | {"dialog": turns}]})
     unpublished = "input.alignment=per_stream", "train.max_steps=1"
     cli("train", "--model", "own", "--tag", "a", *EARLIER_DEFAULTS, *unpublished, "dataset.test=own.json")
-    as_format_3("a")
+    as_format(3, "a")
     evaluate = "evaluate", "--run", "models/a", "--no-meteor", "--no-report"
     assert re.search(r"\|n:1\|.*\|last-turns-only\|", cli(*evaluate).out)
     assert "|n:2|" in cli(*evaluate, "dataset.test=other.json").out
@@ -125,3 +127,24 @@ def test_each_released_preset_still_names_its_stored_run(tmp_path, monkeypatch):
         assert diff(stored, as_it_began(today, stored, 3, given=()), Scope.ALL) == {}, name
         if name in ("mixer", "bart", "mixer_base", "mixer_dstc10", "mixer_official", "mixer_nextqa", "mixer_knn"):
             assert diff(stored, today, Scope.ALL) == {}, "the published recipe has changed"
+
+
+def test_a_stopped_run_of_format_2_goes_on_without_its_tables_options(cli, monkeypatch):
+    rows = [{"question": f"what {n} ?", "type": "t", "options": ["red", "blue"], "answer": "B"} for n in range(9)]
+    command = "train", "--model", "own", f"dataset={{reader = table, train = {write('t.json', rows)}, val = null}}"
+    as_read_then = 'dataset.columns={options = "", id = "", type = ""}'
+    cli(*command, "--tag", "whole", as_read_then)
+    at_step(monkeypatch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    assert run([*command, "--tag", "old", as_read_then]) == 143
+    as_format(2, "old")
+    record = read("models/old/run.json")
+    record["settings"]["dataset"]["columns"] = {}
+    write("models/old/run.json", record)
+    cli(*command, "--tag", "old")
+    assert same_weights(last("old"), last("whole"))
+
+    record["settings"]["dataset"] |= {"val": "t.json", "allow_overlap": True}
+    write("models/old/run.json", record)
+    evaluate = "evaluate", "--run", "models/old", "--split", "val", "--no-meteor", "--no-report", "decode.max_length=4"
+    assert "choices:" not in cli(*evaluate).out
+    assert "choices:letter" in cli(*evaluate, f"dataset.val={write('other.json', rows)}").out

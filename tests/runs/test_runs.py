@@ -16,8 +16,6 @@ import pytest
 from avdialog import Run, UserError, score
 from avdialog.cli.main import run
 from avdialog.files.atomic import locked
-from avdialog.report.seeds import group_by_seed, name_of_group
-from avdialog.runs.run import runs_in
 from tests.helpers import QUICK, TRAIN_FILE, at_step, logged, read, write
 from tests.test_offline import Hub
 
@@ -62,15 +60,6 @@ def test_a_presets_name_stands_for_its_only_run(cli):
     second = cli("train", *SHORT, "seed=2").out.strip()
     refusal = cli.refuses("evaluate", "--run", "models/mixer")
     assert first in refusal and second in refusal
-
-
-def test_only_runs_that_differ_in_their_seed_are_one_system(cli):
-    for tag, own in {"a": [], "again": [], "b": ["seed=2"], "cut": ["seed=3", "train.batch_size=2"]}.items():
-        cli("train", "--tag", tag, *SHORT, "train.max_steps=1", "dataset.val=null", *own)
-    systems = {
-        name_of_group(group): group for group in group_by_seed([Run(folder) for folder in runs_in(Path("models"))])
-    }
-    assert [[each.folder.name for each in group] for group in systems.values()] == [["a", "b"], ["again"], ["cut"]]
 
 
 def test_a_run_from_the_hub_cannot_bring_held_out_videos(trained, cli, monkeypatch):

@@ -71,6 +71,29 @@ class Keeper(Callback):
         metrics["kept"] = repr([dict(self.lists), nested, *others])
 
 
+class Dice(Callback):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def on_step(self, state, metrics):
+        metrics["drawn"] = torch.rand((), generator=self.generator)
+
+    def state_dict(self):
+        return {"generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["generator"])
+
+
+class OnlySaves(Callback):
+    def state_dict(self):
+        return {"count": 1}
+
+
+class ModuleFirst(nn.Module, Callback):
+    pass
+
+
 class Unrestorable(Callback):
     def on_step(self, state, metrics):
         self.late = collections.defaultdict(lambda: 1)

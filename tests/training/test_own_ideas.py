@@ -12,8 +12,7 @@ from torch.testing import assert_close
 
 from avdialog import Run
 from avdialog.cli.main import run
-from avdialog.runs.checkpoints import read_progress
-from avdialog.runs.loading import model_spec
+from avdialog.runs.checkpoints import read_checkpoint_record
 from avdialog.runs.weights import saved_tensors
 from tests.helpers import (
     DROPOUT,
@@ -73,7 +72,7 @@ def test_a_module_is_weighted_logged_trained_and_saved(cli, family):
     elbos = 100 * (first.get("elbo_local", 0) + first.get("elbo_global", 0))
     assert first["loss"] == pytest.approx(first["gen_loss"] + elbos + 0.5 * first["probe"]) and first["probe"] > 0
     assert (first["clock"], second["clock"], second["val/clock"]) == (0, 1, 2)
-    trained, fresh = Run("models/a").load().losses["probe"], model_spec(Run("models/a")).build().losses["probe"]
+    trained, fresh = Run("models/a").load().losses["probe"], Run("models/a").model_spec().build().losses["probe"]
     assert trained.linear.weight.shape == (5, 48) and not torch.equal(trained.linear.weight, fresh.linear.weight)
     assert read("models/a/run.json")["settings"]["losses"]["probe"] == {"path": "ideas.Probe", "hidden": 5}
 
@@ -161,7 +160,7 @@ def test_the_schedule_and_the_gradients_norm(cli):
         "avsd_val=null",
     )
     cli("train", "--tag", "a", *QUICK, *plain, "optim.clip_norm=0.01", "train.max_steps=1")
-    fresh, (record,) = saved_tensors(model_spec(Run("models/a")).build()), logged("a")
+    fresh, (record,) = saved_tensors(Run("models/a").model_spec().build()), logged("a")
     moved = torch.cat([(tensor - fresh[name]).flatten() for name, tensor in last("a").items()])
     assert record["grad_norm"] > 1 and moved.norm().item() == pytest.approx(0.01, rel=0.01)
     cli("train", "--tag", "b", *QUICK, *plain, "optim.clip_norm=0.01", "optim.schedule=cosine", "train.max_steps=3")
@@ -172,7 +171,7 @@ def test_the_schedule_and_the_gradients_norm(cli):
 def test_freezing(cli, steps, moves):
     freezing = "train.freeze=[backbone.model.encoder]", f"train.freeze_steps={steps}"
     cli("train", "--tag", "a", *QUICK, *freezing, "train.max_steps=2", "avsd_val=null")
-    ours, fresh = Run("models/a").load().state_dict(), model_spec(Run("models/a")).build().state_dict()
+    ours, fresh = Run("models/a").load().state_dict(), Run("models/a").model_spec().build().state_dict()
     moved = {name for name in ours if not torch.equal(ours[name], fresh[name])}
     assert any(".encoder." in name for name in moved) == moves and "backbone.model.decoder.layers.0.fc1.weight" in moved
 
@@ -181,7 +180,7 @@ def test_early_stopping_keeps_the_best_and_finishes(cli):
     patient = "train.validate_every=1", "train.patience=2", "train.samples=0"
     settings = "train", "--tag", "a", *QUICK, *patient, *selected_by([1, 2, 1.5, 2, 3])  # a tie is no better
     assert "the best validation was after step 2" in cli(*settings).err
-    assert len(logged("a")) == 4 and read_progress(Run("models/a").path("best"))["step"] == 2
+    assert len(logged("a")) == 4 and read_checkpoint_record(Run("models/a").path("best")).progress.step == 2
     assert "is finished" in cli(*settings).err and Run("models/a").state == "finished"
 
 

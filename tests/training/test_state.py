@@ -1,6 +1,5 @@
 """Whatever shaped a run is saved, or is checked when the run is opened, resumed, continued or exported."""
 
-import importlib
 import random
 import shutil
 from pathlib import Path
@@ -9,7 +8,7 @@ import pytest
 
 from avdialog import Run
 from avdialog.cli.main import run
-from tests.helpers import DROPOUT, QUICK, chat_backbone, last, logged, pretrained_bart, read, same_weights, write
+from tests.helpers import DROPOUT, QUICK, chat_backbone, last, logged, pretrained_bart, read, same_weights
 from tests.training import stateful
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -100,14 +99,22 @@ def test_a_lora_run_opens_with_the_weights_that_it_validated(cli, plugin):
     assert saved_base == (set() if "gnn" in plugin else {"0"})
 
 
-def test_a_callbacks_containers_come_back_as_they_were(cli):
-    settings = [*SHORT, f"callbacks.own={PLUGINS}.Keeper"]
+def test_a_callbacks_state_comes_back_as_it_was(cli):
+    settings = [*SHORT, f"callbacks.own={PLUGINS}.Keeper", f"callbacks.dice={PLUGINS}.Dice"]
     cli("train", "--tag", "whole", *settings)
     stop_at(2, "--tag", "resumed", *settings)
     cli("train", "--tag", "resumed", *settings)
     kept = logged("resumed")[-1]["kept"]
-    assert kept == logged("whole")[-1]["kept"]
+    assert logged("resumed") == logged("whole")
+    assert len({record["drawn"] for record in logged("resumed")}) == 4
     assert "{1: {1: 11, 3: 11}, 0: {2: 11, 4: 11}}, [('_odd', 2), ('even', 2)], deque([3, 4], maxlen=2)" in kept
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("OnlySaves", "both state_dict and load_state_dict"), ("ModuleFirst", "Callback before")]
+)
+def test_a_callback_that_would_lose_its_state_is_refused(cli, name, cause):
+    assert cause in cli.refuses("train", *SHORT, f"callbacks.own={PLUGINS}.{name}")
 
 
 def test_what_a_resume_could_not_make_again_is_refused_at_the_first_step(cli):
@@ -129,23 +136,30 @@ def test_another_batch_size_is_refused_only_if_a_loss_depends_on_it(cli):
     assert Run("models/alone").settings.train.batch_size == 2
 
 
-def test_changed_code_is_named_on_resuming_and_in_the_signature(cli, monkeypatch):
+def test_a_run_resumes_only_with_the_code_that_it_began_with(cli, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
-    code = "BY = {}\ndef first(hidden, batch, attention, k):\n  return batch.starts[..., None].expand(-1, -1, k) + BY"
-    Path("changing.py").write_text(code.format(0))
-    module = importlib.import_module("changing")
-    settings = ["--tag", "a", *SHORT, "mixer.selector=changing.first"]
+    Path("changing.py").write_text(
+        "from offsets import BY\n"
+        "def first(hidden, batch, attention, k):\n"
+        "    return batch.starts[..., None].expand(-1, -1, k) + BY\n"
+    )
+    Path("offsets.py").write_text("BY = 0")
+    settings = ["--tag", "a", *SHORT, "mixer.selector=changing.first", f"callbacks.own={PLUGINS}.FreezeLater"]
     stop_at(1, *settings)
-    Path("changing.py").write_text(code.format("0  # a comment") + "\n\ndef other():\n    pass\n")
-    stop_at(2, *settings)
-    assert len(Run("models/a").description["code"]["mixer.selector"]) == 1
+    before = {path: path.read_bytes() for path in Path("models/a").glob("*.*")}
 
-    Path("changing.py").write_text(code.format("0 + 0"))
-    importlib.reload(module)
-    assert "The code of mixer.selector has changed" in cli("train", *settings).err
-    assert "code-changed" not in cli("evaluate", *VAL).out
-    Path("changing.py").write_text(code.format("0 * 0 + 0"))
-    assert "code-changed-since-training" in cli("evaluate", *VAL).out
+    Path("offsets.py").write_text("BY = 0 + 0")
+    message = cli.refuses("train", *settings)
+    assert "The code of mixer.selector has changed" in message and "--continue-from models/a" in message
+    assert before == {path: path.read_bytes() for path in Path("models/a").glob("*.*")}
+    cli("train", "--continue-from", "models/a", "--tag", "b", "train.max_steps=1")
+
+    Path("offsets.py").write_text("BY = 0  # a comment")
+    assert "callbacks in the order stop, own" in cli.refuses("train", *settings[:2], settings[-1], *settings[2:-1])
+    cli("train", *settings)
+    assert "code-changed" not in cli("evaluate", "--run", "models/a", *VAL).out
+    Path("offsets.py").write_text("BY = 0 * 0")
+    assert "code-changed-since-training" in cli("evaluate", "--run", "models/a", *VAL).out
 
 
 def test_adapters_go_only_on_the_weights_that_they_were_trained_on(cli):
@@ -201,22 +215,3 @@ def test_a_run_resumes_after_the_run_that_it_began_from_is_gone(cli, trained):
     shutil.rmtree(trained)
     cli("train", *settings)
     assert Run("models/a").state == "finished" and "TR0000" in Run("models/a").training_videos()
-
-
-def test_a_stopped_run_of_format_2_goes_on_without_its_tables_options(cli):
-    rows = [{"question": f"what {n} ?", "type": "t", "options": ["red", "blue"], "answer": "B"} for n in range(9)]
-    settings = [*SHORT, "streams=null", f"dataset={{reader = table, train = {write('t.json', rows)}}}"]
-    as_read_then = 'dataset.columns={options = "", id = "", type = ""}'
-    cli("train", "--tag", "whole", *settings, as_read_then)
-    stop_at(2, "--tag", "old", *settings, as_read_then)
-    description = read("models/old/run.json") | {"version": 2}
-    description["settings"]["dataset"]["columns"] = {}
-    write("models/old/run.json", description)
-    cli("train", "--tag", "old", *settings)
-    assert same_weights(last("old"), last("whole"))
-
-    description["settings"]["dataset"] |= {"val": "t.json", "allow_overlap": True}
-    write("models/old/run.json", description)
-    assert "choices:" not in cli("evaluate", "--run", "models/old", *VAL).out
-    other = write("other.json", rows)
-    assert "choices:letter" in cli("evaluate", "--run", "models/old", *VAL, f"dataset.val={other}").out

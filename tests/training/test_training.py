@@ -46,10 +46,8 @@ def test_a_run_learns_and_describes_itself(trained):
     validated = {record["step"]: record["val/gen_loss"] for record in records if "val/gen_loss" in record}
     assert list(validated) == [12, 24] and validated[24] < validated[12] < records[0]["gen_loss"]
     assert run.checkpoints == ["best", "epoch-1", "epoch-2", "last"]
-    assert read_checkpoint_record(run.path("best"))["progress"]["step"] == 24
-    assert (
-        set(run.description["versions"]) == {"avdialog", "torch", "transformers"} and len(run.training_answers()) == 96
-    )
+    assert read_checkpoint_record(run.path("best")).progress.step == 24
+    assert set(run.record.versions) == {"avdialog", "torch", "transformers"} and len(run.training_answers()) == 96
 
 
 def test_the_default_tag_follows_the_overrides(cli):
@@ -62,12 +60,11 @@ def test_the_default_tag_follows_the_overrides(cli):
     assert first.out == reordered.out != other.out and first.out.startswith("models/mixer-")
 
 
-def test_a_settings_released_name_gives_the_tag_that_it_gave_in_0_1_0(tmp_path, monkeypatch):
+def test_a_renamed_setting_gives_the_tag_that_it_gave_in_0_1_0(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # away from the demo's presets
-    old = ["optim.rate=0.5", "optim.backbone_rate=0.25", "optim.min_rate=0.125"]
     new = ["optim.lr=0.5", "optim.backbone_lr=0.25", "optim.min_lr=0.125"]
-    settings = load_settings("mixer", old)
-    assert default_tag("mixer", old, settings) == default_tag("mixer", new, settings) == "mixer-baf023"
+    settings = load_settings("mixer", new)
+    assert default_tag("mixer", new, settings) == "mixer-baf023"
 
 
 def test_a_finished_run_is_never_overwritten(trained, cli):
@@ -146,7 +143,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(cli, monkeypatch):
 
     at_step(monkeypatch, 5, lambda _: monkeypatch.setattr(weights, "save_file", fill))
     assert "No space left" in cli.refuses("train", "--tag", "a", *SHORT)
-    assert read_checkpoint_record(Path("models/a/last.safetensors"))["progress"]["step"] == 3
+    assert read_checkpoint_record(Path("models/a/last.safetensors")).progress.step == 3
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(cli, monkeypatch):

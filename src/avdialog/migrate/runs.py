@@ -1,7 +1,273 @@
-"""Older runs."""
+"""Older runs and checkpoints. Run formats 1, 2 and 3 are those of 0.1.0, 0.2.0 and 0.3.0."""
 
-from collections.abc import Callable
+import ast
+import inspect
+import json
+import logging
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-MIGRATIONS: dict[str, Callable[[dict[str, Any], Path], dict[str, Any]]] = {}
+from safetensors import SafetensorError, safe_open
+
+from avdialog.config.code import code_fingerprint
+from avdialog.config.experiment import experiment_id, saved_setup
+from avdialog.config.load import change_settings
+from avdialog.config.plugins import plugin
+from avdialog.config.scopes import Change, Scope, diff
+from avdialog.config.settings import ANSWER_ROOM, GENERATION_LOSS, DatasetSettings, Settings, TrainSettings
+from avdialog.errors import UserError
+from avdialog.files.formats import fingerprint
+from avdialog.tasks import reader_of
+
+log = logging.getLogger(__name__)
+
+# What 0.1.0 called these settings. Every release hashes those names into a default tag, so that tags stay.
+FIRST_NAMES = {"optim.lr": "optim.rate", "optim.backbone_lr": "optim.backbone_rate", "optim.min_lr": "optim.min_rate"}
+
+# The settings whose defaults, or values in a preset, were others before format 4, each with today's.
+NEW_DEFAULTS: dict[str, Any] = {
+    "input.alignment": "per_stream",
+    "input.history": None,
+    "input.max_length": None,
+    "decode.beams": 1,
+    "decode.max_length": None,
+    "decode.length_reward": 0,
+    "train.select_by": None,
+    "dataset.test_turns": None,
+}
+# What the preset `mixer_clips` had then, and has today.
+NEW_IN_MIXER_CLIPS = {
+    "streams.appearance.dropout": Change(0.3, 0.7),
+    "streams.sound.dropout": Change(0.2, 0.8),
+    "loss_weights.elbo_local": Change(100, 1),
+    "loss_weights.elbo_global": Change(100, 1),
+    "optim.backbone_lr": Change(1e-3, 2e-3),
+    "optim.lr": Change(2e-3, 3e-4),
+}
+NO_REWARD = 1e-30  # asks for the published search, and changes no score in it
+COLUMNS_OF_FORMAT_3 = ("options", "id", "type")  # of a table; they were not read before
+
+
+# Records
+
+
+def migrate_run(old: dict[str, Any], path: Path) -> dict[str, Any]:
+    settings = _stored_settings(old, path)
+    progress = _stored_progress(path.parent)
+    data = old.get("data", progress)  # before format 3, only checkpoints had it
+    backbone = old.get("backbone", {})
+    code = old.get("code", {})  # each plugin's fingerprints, as a run could resume with changed code
+    run = {
+        "settings": settings,
+        "versions": old.get("versions"),
+        "git_commit": old.get("git_commit"),
+        "began_in_format": old["version"],
+        "imported_from": old.get("imported_from"),
+        "exported": old.get("exported", False),
+        "unfinished": old.get("unfinished"),
+        "plan": data.get("plan"),
+        "validation": data.get("validation"),
+        "total_steps": old.get("total_steps"),
+        "origins": old.get("origins", {}),
+        "saw_captions": old.get("saw_captions", True),
+        "answer_room": ANSWER_ROOM,
+        "backbone_checksum": backbone.get("checksum"),
+        "backbone_revision": backbone.get("revision"),
+        "backbone_dtype": old.get("backbone_dtype", "float32"),
+        "parent": old.get("parent"),
+        "code": {setting: fingerprints[-1] for setting, fingerprints in code.items()},
+        "processes": progress.get("processes") if settings.code_that_sees_batches() else None,
+    }
+    run["experiment"] = experiment_id(settings, run, path.parent)
+    earlier_code = {setting: fingerprints[:-1] for setting, fingerprints in code.items() if fingerprints[:-1]}
+    left_out = old.get("training_plugins")  # an export's fingerprint of the settings that it lacks
+    if earlier_code or left_out:
+        run["experiment"] = fingerprint([run["experiment"], earlier_code, left_out])
+    return run
+
+
+def _stored_settings(old: dict[str, Any], path: Path) -> Settings:
+    values = old.get("settings")
+    if not isinstance(values, dict):
+        raise UserError(f"{path} has no settings.")
+    todays_names = {first.removeprefix("optim."): name.removeprefix("optim.") for name, first in FIRST_NAMES.items()}
+    optim = {todays_names.get(name, name): value for name, value in values.get("optim", {}).items()}
+    return as_in_format(Settings.model_validate(values | {"optim": optim}), old["version"])
+
+
+def _stored_progress(folder: Path) -> dict[str, Any]:
+    """What `last` says of its training, or else any other checkpoint."""
+    for path in [folder / "last.safetensors", *sorted(folder.glob("*.safetensors"))]:
+        with suppress(SafetensorError, OSError, KeyError, ValueError), safe_open(path, "numpy") as file:
+            return json.loads((file.metadata() or {})["record"])["progress"]
+    return {}
+
+
+def migrate_checkpoint(old: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Before 0.3.0 it had no checksum, and left out the weights that never train."""
+    progress = old.get("progress")
+    if progress:
+        callbacks = {}
+        for name, attributes in progress.get("callbacks", {}).items():
+            callbacks[name] = {key: _marked_as_containers(value) for key, value in attributes.items()}
+        progress = progress | {"callbacks": callbacks}
+    averaged = old.get("mean_of", [])
+    return {
+        "checksum": old.get("checksum") or fingerprint(old, 16),  # which evaluations have recorded
+        "complete": "checksum" in old and old.get("complete", True),
+        "progress": progress,
+        "mean_of": dict(zip(averaged, old.get("steps", [None] * len(averaged)), strict=True)),
+    }
+
+
+def _marked_as_containers(saved: Any) -> Any:
+    """0.2.0 saved a callback's dicts and lists bare, with no type."""
+    if isinstance(saved, list):
+        return {"__type__": None, "values": list(map(_marked_as_containers, saved))}
+    if isinstance(saved, dict) and "__type__" not in saved and "__tensor__" not in saved:
+        return {"__type__": None, "keys": list(saved), "values": list(map(_marked_as_containers, saved.values()))}
+    return saved
+
+
+MIGRATIONS: dict[str, Callable[[dict[str, Any], Path], dict[str, Any]]] = {
+    "run": migrate_run,
+    "checkpoint": migrate_checkpoint,
+}
+
+
+# A run's behaviour, as values of its settings
+
+
+def as_in_format(settings: Settings, version: int) -> Settings:
+    """The settings with the behaviour of runs in that format, wherever today's defaults differ from it."""
+    if version >= 4:
+        return settings
+    values = settings.model_dump()
+    values["dataset"] = _dataset_in_format(settings.dataset, version)
+    values["mixture"] = {name: _dataset_in_format(dataset, version) for name, dataset in settings.mixture.items()}
+    if settings.decode.length_reward == 0:  # the search was always the published one
+        values["decode"]["length_reward"] = NO_REWARD
+    if settings.video_stream:
+        values["pretrained"]["ask_for_form"] = False
+    if settings.train.spans:
+        values["train"]["span_shift"] = 0
+    if settings.train.objective == "supervised" and settings.train.select_by == GENERATION_LOSS:
+        values["train"]["select_by"] = None  # which means the same today
+    if version < 3 and settings.video_stream and settings.input.one_pass:
+        values["input"]["one_pass"] = "loose"  # even if the template spaces an answered turn otherwise
+    if version < 2:
+        values["input"]["exact_template"] = False
+        for stream in values["streams"].values():
+            stream.update(standardize=False, time_embedding=False)
+    return Settings.model_validate(values)
+
+
+def _dataset_in_format(dataset: DatasetSettings, version: int) -> dict[str, Any]:
+    values = dataset.model_dump()
+    has_table = "table" in (reader_of(dataset, "train"), reader_of(dataset, "val"), reader_of(dataset, "test"))
+    values["guess"] = has_table
+    has_own_dialogs = dataset.test is not None and dataset.reader in ("avsd", "table")
+    if dataset.test_turns == "last" and not has_own_dialogs:  # the default, which made no difference there
+        values["test_turns"] = None
+
+    not_looked_for: list[str] = []
+    if version < 3 and has_table:
+        not_looked_for += COLUMNS_OF_FORMAT_3
+    if version < 2 and dataset.reader == "table":
+        not_looked_for.append("video")
+    for name in not_looked_for:
+        if values["columns"][name] is None:
+            values["columns"][name] = ""
+    return values
+
+
+# Commands that name an older run. Each function is given the format that the run began in.
+
+
+def as_it_began(settings: Settings, began_with: Settings, version: int, given: Collection[str]) -> Settings:
+    """A command's settings for the run that it began: with that run's values where only a default has changed.
+
+    `given` names those that the command sets itself.
+    """
+    if version >= 4:
+        return settings
+    overrides = []
+    for name, change in diff(began_with, settings, Scope.ALL).items():
+        has_new_default = name in NEW_DEFAULTS and change.after == NEW_DEFAULTS[name]
+        is_our_change = has_new_default or change == NEW_IN_MIXER_CLIPS.get(name)
+        if is_our_change and name not in given:
+            overrides.append(f"{name}={json.dumps(change.before)}")
+    if overrides:
+        log.warning("The run began with other defaults, which it keeps: %s.", ", ".join(overrides))
+        settings = change_settings(settings, overrides)
+    return as_in_format(settings, version)
+
+
+def for_a_new_run(settings: Settings, version: int, folder: Path) -> Settings:
+    """The settings of the run in `folder`, without the old defaults that would spoil a run that goes on from it."""
+    if version >= 4:
+        return settings
+    overrides = ["dataset.guess=false", "pretrained.ask_for_form=true"]
+    overrides.append(f"train.span_shift={TrainSettings().span_shift}")
+    if settings.train.select_by == GENERATION_LOSS:
+        overrides.append("train.select_by=null")
+    is_bart = saved_setup(folder / "backbone").get("model_type") == "bart"
+    is_published_recipe = is_bart and settings.input.alignment == "shortest"
+    if settings.decode.length_reward in (0.3, NO_REWARD) and not is_published_recipe:
+        overrides.append("decode.length_reward=0")
+    if settings.decode.max_length in (20, 24, 48) and not is_published_recipe:  # the presets' limits
+        overrides.append("decode.max_length=null")
+    return change_settings(settings, overrides)
+
+
+def for_another_test_file(settings: Settings, version: int, given: Mapping[str, Any]) -> list[str]:
+    """The overrides that keep a run's old defaults from another file than its own, if a command names one."""
+    if version >= 4:
+        return []
+    dataset = settings.dataset
+    has_other_test = given.get("dataset.test") not in (None, str(dataset.test))
+    has_other_val = given.get("dataset.val") not in (None, str(dataset.val))
+    overrides = []
+    if has_other_test and dataset.test_turns == "last":
+        overrides.append("dataset.test_turns=null")
+    if has_other_test or has_other_val:
+        overrides.append("dataset.guess=false")
+    if version < 3 and (has_other_test or has_other_val or given.get("decode.choices")):
+        unread = [name for name in COLUMNS_OF_FORMAT_3 if getattr(dataset.columns, name) == ""]
+        overrides += [f"dataset.columns.{name}=null" for name in unread]
+    return overrides
+
+
+def code_fingerprint_in_format(path: str, version: int) -> str | None:
+    """A plugin's fingerprint as a run records it. In format 3, it is of the plugin and what that uses from its file."""
+    if version >= 4:
+        return code_fingerprint(path)
+    found = plugin(path, path)
+    name = getattr(found, "__qualname__", path.replace(":", ".").rpartition(".")[2]).partition(".")[0]
+    try:
+        statements = ast.parse(inspect.getsource(inspect.getmodule(found))).body  # type: ignore[arg-type]
+    except (OSError, TypeError, SyntaxError):
+        return None
+
+    used: set[str] = set()
+    waiting = {name}
+    code = []
+    while waiting:
+        name = min(waiting)
+        used.add(name)
+        for statement in statements:
+            if name in _defined_by(statement):
+                code.append(ast.unparse(statement))
+                waiting |= {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+        waiting -= used
+    return fingerprint(code, 8)
+
+
+def _defined_by(statement: ast.stmt) -> set[str]:
+    """The names that a statement at the top of a file defines."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+    return {node.id for node in names if isinstance(node.ctx, ast.Store)}

@@ -141,9 +141,6 @@ class ModelSpec:
         return noise * is_new[:, None]
 
 
-Blueprint = ModelSpec  # its name in 0.1.0 and 0.2.0, where `Run.load` takes one
-
-
 def backbone_dtype(settings: Settings, auto: str | None = None) -> str:
     """The type that the backbone's matrices are loaded and kept in."""
     backbone = settings.backbone

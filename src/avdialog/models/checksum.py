@@ -13,8 +13,9 @@ from avdialog.files.formats import fingerprint
 def checksum(tensors: Iterable[Tensor]) -> str:
     """A hash of every value of tensors on the CPU. Their names, their order and their files do not count."""
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        return fingerprint(sorted(threads.map(_crc, tensors)), 16)
+        return fingerprint(sorted(threads.map(crc, tensors)), 16)
 
 
-def _crc(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+def crc(tensor: Tensor) -> int:
+    values = tensor.detach().contiguous().reshape(-1)
+    return zlib.crc32(values.view(torch.uint8).numpy().data)

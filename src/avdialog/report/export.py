@@ -8,16 +8,14 @@ from typing import Any
 
 from avdialog.config.settings import DatasetSettings, Settings
 from avdialog.files.atomic import replacing, write_json, write_text
-from avdialog.files.formats import stamp
 from avdialog.files.text import read_json
+from avdialog.models.checksum import checksum
 from avdialog.report.card import model_card
-from avdialog.report.seeds import training_plugins
-from avdialog.runs.checkpoints import is_complete, read_checkpoint_record
-from avdialog.runs.checks import warn_of_changed_model_code
+from avdialog.runs.checkpoints import CheckpointRecord, RunRecord, read_checkpoint_record
 from avdialog.runs.create import SeenVideos, check_free
 from avdialog.runs.leaks import chosen_on
-from avdialog.runs.run import Run
-from avdialog.runs.weights import read_tensors, write_checkpoint
+from avdialog.runs.run import Run, warn_of_changed_model_code
+from avdialog.runs.weights import read_tensors, write_tensors
 
 LIBRARY_PATH_KEYS = ("name_or_path", "_file", "_path", "_dir")  # how `transformers` ends the names of paths
 
@@ -28,35 +26,38 @@ def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
     weights = run.checkpoint(checkpoint)
     warn_of_changed_model_code(run)
     with replacing(out) as folder:
-        write_json(folder / "run.json", _description(run))
+        _exported_record(run).write(folder / "run.json")
         _write_training_data(run, weights.stem, folder)
         shutil.copytree(run.folder / "backbone", folder / "backbone")
         for path in folder.glob("backbone/*config.json"):
             write_json(path, _library_config(read_json(path)))
-        tensors = {name: tensor for name, tensor in read_tensors(weights).items() if not name.startswith("losses.")}
-        write_checkpoint(folder / "best.safetensors", tensors, _checkpoint_record(weights))
+        _write_weights(weights, folder / "best.safetensors")
         write_text(folder / "README.md", model_card(out.resolve().name, Run(folder), run, weights.stem))
     return out
 
 
-def _checkpoint_record(weights: Path) -> dict[str, Any]:
-    record: dict[str, Any] = {"complete": is_complete(weights)}
-    checksum = read_checkpoint_record(weights).get("checksum")
-    if checksum:  # without its losses' weights it is still the same model, which a table must count once
-        record["checksum"] = checksum
-    return record
+def _write_weights(checkpoint: Path, out: Path) -> None:
+    header = read_checkpoint_record(checkpoint)
+    tensors = {name: tensor for name, tensor in read_tensors(checkpoint).items() if not name.startswith("losses.")}
+    # Without its losses' weights it is still the same model, which a table must count once.
+    weights = header.checksum if header.complete else checksum(tensors.values())
+    write_tensors(out, tensors, CheckpointRecord(checksum=weights, complete=header.complete, progress=None, mean_of={}))
 
 
-def _description(run: Run) -> dict[str, Any]:
+def _exported_record(run: Run) -> RunRecord:
+    """The run's record, with the same experiment, although some of its settings are left out."""
     settings = _without_training_plugins(run.settings)
     _shorten_paths(settings, run.settings)
     settings["dataset"]["allow_overlap"] = False  # that is for each user to say
     origins = {}
     for name, origin in run.origins.items():
         origins[name] = origin and origin | {"model": _shortened(origin["model"])}
-    changes = {"settings": settings, "origins": origins, "exported": True, "unfinished": run.unfinished()}
-    changes["training_plugins"] = training_plugins(run)
-    return run.description | stamp("run") | changes
+    record = run.record.model_copy()
+    record.settings = Settings.model_validate(settings)
+    record.origins = origins
+    record.exported = True
+    record.unfinished = run.unfinished()
+    return record
 
 
 def _without_training_plugins(settings: Settings) -> dict[str, Any]:

@@ -1,54 +1,36 @@
 """Whether runs are seeds of one system: only if all else that shaped them is the same."""
 
+import filecmp
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from avdialog.config.hocon import flatten
-from avdialog.config.scopes import Scope, diff
+from avdialog.config.experiment import SHAPING_ENTRIES, SHAPING_SETTINGS, orders_of, saved_setup
+from avdialog.config.scopes import diff
 from avdialog.errors import some_of
-from avdialog.files.formats import fingerprint
-from avdialog.runs.backbone import saved_setup, setup_differences
-from avdialog.runs.checkpoints import read_checkpoint_record
 from avdialog.runs.evaluations import Evaluation
 from avdialog.runs.run import Run, is_run
 
 log = logging.getLogger(__name__)
-
-# How the settings begin that an export leaves out.
-TRAINING_PLUGINS = (
-    "losses.",
-    "loss_weights.",
-    "callbacks.",
-    "rewards.",
-    "metrics.",
-    "optim.optimizer",
-    "train.objective",
-    "train.select_by",
-)
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[list[Run]]:
     """The runs, with those that differ in their seed alone in one group."""
     groups: list[list[Run]] = []
     for run in runs:
-        fitting = [group for group in groups if _are_all_seeds(group, run)]
+        fitting = [group for group in groups if not any(why_not_seeds(other, run) for other in group)]
         if fitting:
             fitting[0].append(run)
             continue
         for other, *_ in groups:
             # The settings do not show this difference, so it would be a surprise.
-            if _changed_settings(other, run) == ["seed"]:
+            if list(diff(other.settings, run.settings, SHAPING_SETTINGS)) == ["seed"]:
                 reason = why_not_seeds(other, run)
                 log.warning("%s and %s are not taken as seeds of one system: %s.", other.folder, run.folder, reason)
         groups.append([run])
     return groups
-
-
-def _are_all_seeds(group: Sequence[Run], run: Run) -> bool:
-    return all(why_not_seeds(other, run) is None for other in group)
 
 
 def name_of_group(group: Sequence[Run]) -> str:
@@ -60,50 +42,44 @@ def name_of_group(group: Sequence[Run]) -> str:
 
 def why_not_seeds(first: Run, second: Run) -> str | None:
     """How two runs differ in more than their seed, or None if they do not."""
-    changed = _changed_settings(first, second)
-    if "seed" not in changed:
+    if first.settings.seed == second.settings.seed:
         return "they have the same seed"
-    changed.remove("seed")
-    if changed:
-        return f"they differ in {some_of(changed, 3)}"
-    if "imported_from" in first.description or "imported_from" in second.description:
+    if first.record.experiment != second.record.experiment:
+        return _how_experiments_differ(first, second)
+    if first.record.imported_from or second.record.imported_from:
         return "the training of an imported run is not known"
-
-    ours = _records(first)
-    theirs = _records(second)
-    # What an earlier release did not record cannot be compared.
-    differing = [what for what in ours if None not in (ours[what], theirs[what]) and ours[what] != theirs[what]]
-    if differing:
-        return f"they differ in their {', '.join(differing)}"
-    differing = setup_differences(saved_setup(first.folder / "backbone"), saved_setup(second.folder / "backbone"))
-    if differing:
-        return f"their backbones differ in {some_of(differing, 3)}"
+    if first.unfinished() != second.unfinished():
+        return "they differ in their progress"
     return None
 
 
-def training_plugins(run: Run) -> str | None:
-    """A fingerprint of the settings that an export leaves out. An export has its run's."""
-    if run.is_export:
-        return run.description.get("training_plugins")
-    values = flatten(run.settings.model_dump(mode="json"))
-    values["train.select_by"] = run.settings.train.criterion
-    return fingerprint({name: values[name] for name in sorted(values) if name.startswith(TRAINING_PLUGINS)})
+def _how_experiments_differ(first: Run, second: Run) -> str:
+    settings = [name for name in diff(first.settings, second.settings, SHAPING_SETTINGS) if name != "seed"]
+    if settings:
+        return f"they differ in {some_of(settings, 3)}"
+    entries = [SHAPING_ENTRIES[name] for name in _differing(dict(first.record), dict(second.record), SHAPING_ENTRIES)]
+    if entries:
+        return f"they differ in their {', '.join(entries)}"
+    ours = saved_setup(first.folder / "backbone")
+    theirs = saved_setup(second.folder / "backbone")
+    setup = _differing(ours, theirs, ours | theirs)
+    if setup:
+        return f"their backbones differ in {some_of(setup, 3)}"
+    if orders_of(first.settings) != orders_of(second.settings):
+        return "they differ in the order of their plugins"
+    return "they differ in something that their folders no longer show, such as what an export leaves out"
+
+
+def _differing(first: dict[str, Any], second: dict[str, Any], names: Iterable[str]) -> list[str]:
+    return [name for name in names if first.get(name) != second.get(name)]
 
 
 def is_copy(first: Run, second: Run) -> bool:
-    """Whether two folders hold one run: the same description, and the same weights."""
-    if first.description != second.description:
+    """Whether two folders hold one run: the same record, and the same weights."""
+    have_weights = all({"best", "last"} & set(run.checkpoints) for run in (first, second))
+    if first.record != second.record or not have_weights:
         return False
-    weights = _weights_record(first)
-    return weights is not None and weights == _weights_record(second)
-
-
-def _weights_record(run: Run) -> dict[str, Any] | None:
-    """What the run's usual checkpoint says of itself, if that tells its weights from others."""
-    if not {"best", "last"} & set(run.checkpoints):
-        return None
-    record = read_checkpoint_record(run.checkpoint())
-    return record if "checksum" in record or "progress" in record else None
+    return filecmp.cmp(first.checkpoint(), second.checkpoint(), shallow=False)
 
 
 def is_one_seed(evaluations: Sequence[Evaluation]) -> bool:
@@ -132,28 +108,3 @@ def why_not_alike(first: Evaluation, second: Evaluation) -> str | None:
         if None not in (first.fact(fact), second.fact(fact)) and first.fact(fact) != second.fact(fact):
             return f"they were evaluated with other {what}"
     return None
-
-
-def _changed_settings(first: Run, second: Run) -> list[str]:
-    return list(diff(first.settings, second.settings, Scope.LEARNING | Scope.BATCHES))
-
-
-def _records(run: Run) -> dict[str, Any]:
-    """What shaped a run beside its settings."""
-    description = run.description
-    data = description.get("data") or run.progress()  # before 0.3.0, only checkpoints recorded it
-    processes = None
-    if run.settings.code_that_sees_batches():
-        processes = run.progress().get("processes")
-    return {
-        "training data or steps": data.get("plan"),
-        "validation data": data.get("validation"),
-        "features": description.get("origins"),
-        "backbone's weights": description.get("backbone", {}).get("checksum"),
-        "backbone's type": run.backbone_dtype,
-        "first weights": description.get("parent"),
-        "plugins' code": description.get("code"),
-        "settings of training that an export leaves out": training_plugins(run),
-        "number of processes": processes,
-        "progress": run.unfinished() or "finished",
-    }

@@ -1,16 +1,14 @@
-"""What must hold before a run is used: settings that it can follow, and code and data that suit it."""
+"""What must hold before a run is used: settings that it can follow, and features that suit it."""
 
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from avdialog.config.code import code_fingerprint
 from avdialog.config.scopes import Scope, diff
-from avdialog.config.settings import MODEL_CODE, Settings
+from avdialog.config.settings import Settings
 from avdialog.errors import UserError, some_of
 from avdialog.files.extracted import TRANSCRIPT, Origin, describe_origin
 from avdialog.runs.run import Run
-from avdialog.runs.trust import may_import
 
 log = logging.getLogger(__name__)
 
@@ -37,30 +35,6 @@ def check_overrides(run: Run, settings: Settings) -> None:
     unused = diff(run.settings, settings, Scope.LEARNING).keys() - changes.keys() - {"cpu_speedups"}
     if unused:
         log.warning("Only training reads these settings, so they change nothing here: %s.", some_of(sorted(unused)))
-
-
-def changed_code(run: Run, settings: Mapping[str, str]) -> list[str]:
-    """Those of the settings, given with their dotted paths, whose code is not what the run last trained with."""
-    recorded = run.description.get("code", {})
-    changed = []
-    for setting, path in settings.items():
-        versions = recorded.get(setting)
-        if versions and code_fingerprint(path) not in (None, versions[-1]):
-            changed.append(setting)
-    return changed
-
-
-def warn_of_changed_model_code(run: Run) -> None:
-    """Say if the code of the run's mixer, GNN, selector or connectors is not what its weights were trained with."""
-    for setting, path in run.settings.named_code().items():
-        if not setting.startswith(MODEL_CODE) or not may_import(run, path):  # a fingerprint imports the code
-            continue
-        try:
-            changed = changed_code(run, {setting: path})
-        except UserError:  # the code is not at hand, which only a model that runs it needs to refuse
-            continue
-        if changed:
-            log.warning("The code of %s has changed since %s was trained.", setting, run.folder)
 
 
 def check_origins(run: Run, found: Mapping[str, Origin | None], place: object) -> None:

@@ -1,15 +1,17 @@
 """Making a run's folder."""
 
 import subprocess
-from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from avdialog import __version__
+from avdialog.config.code import code_fingerprint
+from avdialog.config.experiment import experiment_id
 from avdialog.errors import UserError
 from avdialog.files.atomic import replacing, write_json
-from avdialog.files.formats import stamp
+from avdialog.files.formats import VERSIONS
+from avdialog.runs.checkpoints import RunRecord
 from avdialog.runs.run import Run, Videos
 
 if TYPE_CHECKING:
@@ -28,42 +30,47 @@ class SeenVideos(NamedTuple):
         write_json(folder / "seen_videos.json", self._asdict())
 
 
-def create_run(
-    folder: Path,
-    spec: "ModelSpec",
-    answers: Sequence[str] = (),
-    videos: SeenVideos | None = None,
-    answer_sets: dict[str, Any] | None = None,
-    **facts: Any,
-) -> Run:
-    """A run with no checkpoint yet. `facts` go into its run.json."""
+def new_record(spec: "ModelSpec") -> RunRecord:
+    """The record of a model, with nothing yet of its training."""
+    return RunRecord(
+        settings=spec.settings,
+        experiment="",
+        versions={"avdialog": __version__, "torch": version("torch"), "transformers": version("transformers")},
+        git_commit=_git_commit(),
+        began_in_format=VERSIONS["run"],
+        imported_from=None,
+        exported=False,
+        unfinished=None,
+        plan=None,
+        validation=None,
+        total_steps=None,
+        origins={},
+        saw_captions=True,
+        answer_room=spec.layout.answer_room,
+        backbone_checksum=None,
+        backbone_revision=None,
+        backbone_dtype=spec.dtype,
+        parent=None,
+        code={setting: code_fingerprint(path) for setting, path in spec.settings.named_code().items()},
+        processes=None,
+    )
+
+
+def write_with_experiment(folder: Path, record: RunRecord) -> None:
+    """Work out the run's experiment, and write run.json. The folder must have its copy of the backbone."""
+    record.experiment = experiment_id(record.settings, dict(record), folder)
+    record.write(folder / "run.json")
+
+
+def create_run(folder: Path, spec: "ModelSpec", imported_from: str | None = None) -> Run:
+    """A run with no checkpoint yet, for weights that were trained elsewhere."""
     check_free(folder)
-    description = {
-        **stamp("run"),
-        "settings": spec.settings.model_dump(mode="json"),
-        "versions": {"avdialog": __version__, "torch": version("torch"), "transformers": version("transformers")},
-        "git_commit": _git_commit(),
-        **facts,
-    }
+    record = new_record(spec)
+    record.imported_from = imported_from
     with replacing(folder) as temporary:
         spec.save(temporary / "backbone")
-        write_json(temporary / "run.json", description)
-        write_training_data(temporary, answers, videos, answer_sets)
+        write_with_experiment(temporary, record)
     return Run(folder)
-
-
-def update_description(run: Run, **facts: Any) -> None:
-    """Change some entries of a run's run.json."""
-    write_json(run.folder / "run.json", run.description | facts)
-
-
-def write_training_data(
-    folder: Path, answers: Sequence[str], videos: SeenVideos | None, answer_sets: dict[str, Any] | None
-) -> None:
-    write_json(folder / "training_answers.json", answers)
-    write_json(folder / "answer_sets.json", answer_sets)
-    if videos:
-        videos.write(folder)
 
 
 def check_free(folder: Path) -> None:

@@ -45,7 +45,7 @@ def is_same_file(task: Task, other: Task) -> bool:
 
 def was_picked(run: Run, checkpoint: str) -> bool:
     """Whether the run's validation has decided which weights the checkpoint holds."""
-    mean_of = read_checkpoint_record(run.path(checkpoint)).get("mean_of", [])
+    mean_of = read_checkpoint_record(run.path(checkpoint)).mean_of
     return "best" in (checkpoint, *mean_of) or bool(run.settings.train.patience)
 
 
@@ -64,7 +64,7 @@ def _unrecorded(run: Run, split: Split) -> Videos:
     """For a run that has no record of a split's videos: those in its file, if that is still there."""
     dataset = run.settings.dataset
     can_be_read = dataset.reader in TASKS and not dataset.transform  # with no code of the run's
-    if can_be_read and not run.is_export and "imported_from" not in run.description:
+    if can_be_read and not run.is_export and not run.record.imported_from:
         task = get_task(dataset, split)
         most = dataset.max_examples if split == "train" else dataset.max_val_examples
         with suppress(UserError):
@@ -128,7 +128,7 @@ def check_held_out(run: Run, videos: list[str], dataset: DatasetSettings) -> Non
     recorded = run.training_videos()
     unrecorded = recorded is None or not all(map(names_a_video, videos))
     other_share = dataset.holdout != trained_with.holdout and dataset.train.resolve() == trained_with.train.resolve()
-    may_have_seen = unrecorded and other_share and "imported_from" not in run.description
+    may_have_seen = unrecorded and other_share and not run.record.imported_from
     if may_have_seen or any(video_key(video) in (recorded or {}) for video in videos):
         raise UserError(
             f"{run.folder} was trained on videos that dataset.holdout = {dataset.holdout:g} holds out of "

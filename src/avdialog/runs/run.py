@@ -1,6 +1,6 @@
 """A run folder, which describes itself and can be moved.
 
-run.json                format, resolved settings, versions, the git commit, and fingerprints of all else that shaped it
+run.json                its `RunRecord`: the resolved settings, and fingerprints of all else that shaped it
 backbone/               the backbone's configuration and the tokenizer
 training_answers.json   for consensus decoding's n-gram weights
 answer_sets.json        by reader: the majority baseline's answers, and all answers if they are a closed set
@@ -11,30 +11,33 @@ metrics.jsonl           what each step logged
 finished                guards a run whose last checkpoint has been deleted to save space
 """
 
+import logging
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from avdialog.config.hocon import Layer
-from avdialog.config.load import resolve
-from avdialog.config.settings import DatasetSettings
+from avdialog.config.settings import MODEL_CODE, DatasetSettings, Settings
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import is_locked, read_lines
 from avdialog.files.extracted import Origin
-from avdialog.files.formats import read_stamped
 from avdialog.files.hub import download_folder
 from avdialog.files.text import read_json
 from avdialog.files.videos import video_key
-from avdialog.runs.checkpoints import read_progress
-from avdialog.runs.versions import as_in_format
+from avdialog.migrate.runs import code_fingerprint_in_format
+from avdialog.runs.checkpoints import Progress, RunRecord, read_checkpoint_record
+from avdialog.runs.trust import is_own_code, is_torch_optimizer
 
 if TYPE_CHECKING:
     from avdialog.models.build import ModelSpec
     from avdialog.models.mst_mixer import Model
 
+log = logging.getLogger(__name__)
+
 FINISHED = "finished"
 EXPORTED_FILES = ["*.json", "*.py", "best.safetensors", "backbone/*"]
+ONLY_IN_TRAINING = ("optim.", "train.", "callbacks.", "rewards.")  # how the settings begin that answering never imports
 
 Videos = dict[str, str | None]  # by each one's key, the fingerprint of its file, if that is known
 
@@ -53,13 +56,9 @@ class Run:
         if not is_run(self.folder):
             raise _not_a_run(self.folder)
 
-        path = self.folder / "run.json"
-        self.description = read_stamped(path, "run")
-        if not isinstance(self.description.get("settings"), dict):
-            raise UserError(f"{path} has no settings.")
-        settings = resolve([Layer(str(path), self.description["settings"])])
-        self.settings = as_in_format(settings, self.description["version"])
-        self.is_export = bool(self.description.get("exported"))
+        self.record = RunRecord.read(self.folder / "run.json")
+        self.settings = self.record.settings
+        self.is_export = self.record.exported
         self.trusted = False  # whether any code that it names may be imported, and not only the user's own
 
     @property
@@ -74,20 +73,36 @@ class Run:
         self.trusted = True
         return self
 
-    def load(
-        self, checkpoint: str | None = None, blueprint: "ModelSpec | None" = None, float64: bool = False
-    ) -> "Model":
+    # Its model. Only these methods need torch.
+
+    def load(self, checkpoint: str | None = None) -> "Model":
         """The model with a checkpoint's weights, on the CPU and in evaluation mode."""
-        from avdialog.runs.checks import warn_of_changed_model_code
         from avdialog.runs.loading import load_model
 
+        check_trusted(self, self.settings)
         warn_of_changed_model_code(self)
-        return load_model(self, checkpoint, blueprint, float64)
+        return load_model(self.record, self.checkpoint(checkpoint), self.model_spec())
 
-    @property
-    def backbone_dtype(self) -> str:
-        """The type that its backbone had in training."""
-        return self.description.get("backbone_dtype", "float32")
+    def model_spec(self, settings: Settings | None = None) -> "ModelSpec":
+        """The model without its weights, from the run's own copy of the configuration and tokenizer."""
+        from avdialog.models.build import ModelSpec
+
+        spec = ModelSpec(settings or self.settings, self.folder / "backbone", auto_dtype=self.record.backbone_dtype)
+        spec.layout.answer_room = self.record.answer_room
+        return spec
+
+    def average(self, names: list[str] | None = None) -> Path:
+        """Write the mean of some checkpoints, by default of the kept epochs, as the checkpoint `average`."""
+        from avdialog.runs.weights import write_average
+
+        names = names or [name for name in self.checkpoints if name.startswith("epoch-")]
+        if len(names) < 2:
+            raise UserError(
+                f"Averaging needs two or more checkpoints; {self.folder} has {', '.join(self.checkpoints)}. "
+                "Name them, or train with train.keep_epochs."
+            )
+        write_average(self.path("average"), [self.checkpoint(name) for name in names])
+        return self.path("average")
 
     # Checkpoints
 
@@ -107,29 +122,29 @@ class Run:
             raise UserError(f"{self.folder} has no checkpoint named {name}. It has: {', '.join(names) or 'none yet'}.")
         return self.path(name)
 
-    def progress(self) -> dict[str, Any]:
+    def progress(self) -> Progress | None:
         """How far training had got at the last checkpoint, or at any other if that one is gone."""
         names = self.checkpoints
         if not names:
-            return {}
-        return read_progress(self.path("last" if "last" in names else names[0]))
+            return None
+        return read_checkpoint_record(self.path("last" if "last" in names else names[0])).progress
 
     def unfinished(self) -> str | None:
         """How far training got, in words, if it has not ended."""
         if self.is_export or (self.folder / FINISHED).exists():
-            return self.description.get("unfinished")
+            return self.record.unfinished
         progress = self.progress()
-        if progress.get("finished", True):
+        if progress is None or progress.finished:
             return None
-        if progress.get("total_steps"):
-            return f"step {progress['step']} of {progress['total_steps']}"
-        return f"step {progress['step']}"
+        if progress.total_steps:
+            return f"step {progress.step} of {progress.total_steps}"
+        return f"step {progress.step}"
 
     @property
     def state(self) -> str:
         if self.is_export:
             return "exported"
-        if "imported_from" in self.description:
+        if self.record.imported_from:
             return "imported"
         if is_locked(self.folder):
             return "running"
@@ -142,11 +157,11 @@ class Run:
     @property
     def origins(self) -> dict[str, Origin | None]:
         """What made each stream's features."""
-        return self.description.get("origins", {})
+        return self.record.origins
 
     @property
     def saw_captions(self) -> bool:
-        return self.settings.input.caption != "none" and self.description.get("saw_captions", True)
+        return self.settings.input.caption != "none" and self.record.saw_captions
 
     def training_answers(self) -> list[str]:
         return self._recorded("training_answers.json") or []
@@ -162,7 +177,7 @@ class Run:
         if names is None:
             return None
         fingerprints = (self._recorded("seen_videos.json") or {}).get("training", {})
-        return {video_key(name): fingerprints.get(name) for name in names}  # 0.2.0 recorded pictures' paths
+        return {video_key(name): fingerprints.get(name) for name in names}
 
     def validation_videos(self) -> tuple[Videos, Videos] | None:
         """The videos that pick its best checkpoint, and those that picked its first weights, if it recorded them."""
@@ -172,6 +187,58 @@ class Run:
     def _recorded(self, name: str) -> Any:
         path = self.folder / name
         return read_json(path) if path.exists() else None
+
+
+# The code that a run names
+
+
+def check_trusted(run: Run, settings: Settings, to_train: bool = False) -> None:
+    """Refuse to import code that the run names, unless it is the user's own or has been allowed."""
+    theirs = run.settings.named_code().values()
+    foreign = []
+    for setting, path in settings.named_code().items():
+        is_imported = to_train or not setting.startswith(ONLY_IN_TRAINING)
+        if is_imported and path in theirs and not _may_import(run, path):
+            foreign.append(f"{setting} = {path}")
+    if foreign:
+        raise UserError(
+            f"{run.folder} names code to import that is not known to be your own: {', '.join(foreign)}. "
+            "If you trust it, give --trust-code."
+        )
+
+
+def _may_import(run: Run, path: str) -> bool:
+    if run.trusted:
+        return True
+    if run.is_export or run.results != run.folder:  # it was made to be handed over
+        return False
+    return is_torch_optimizer(path) or is_own_code(path, run.folder.resolve())
+
+
+def changed_code(run: Run, settings: Mapping[str, str]) -> list[str]:
+    """Those of the settings, given with their dotted paths, whose code is not what the run was trained with."""
+    changed = []
+    for setting, path in settings.items():
+        recorded = run.record.code.get(setting)
+        if recorded and code_fingerprint_in_format(path, run.record.began_in_format) not in (None, recorded):
+            changed.append(setting)
+    return changed
+
+
+def warn_of_changed_model_code(run: Run) -> None:
+    """Say if the code of the run's mixer, GNN, selector or connectors is not what its weights were trained with."""
+    for setting, path in run.settings.named_code().items():
+        if not setting.startswith(MODEL_CODE) or not _may_import(run, path):  # a fingerprint imports the code
+            continue
+        try:
+            changed = changed_code(run, {setting: path})
+        except UserError:  # the code is not at hand, which only a model that runs it needs to refuse
+            continue
+        if changed:
+            log.warning("The code of %s has changed since %s was trained.", setting, run.folder)
+
+
+# Folders
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -13,9 +13,9 @@ from avdialog.data.origins import Origins
 from avdialog.errors import UserError, some_of
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.checks import warn_of_changed_model_code
-from avdialog.runs.loading import has_backbone_of, load_model, model_spec
-from avdialog.runs.run import Run
+from avdialog.runs.checkpoints import read_checkpoint_record
+from avdialog.runs.loading import has_backbone_of
+from avdialog.runs.run import Run, warn_of_changed_model_code
 from avdialog.runs.weights import make_room_for_trained, read_tensors, saved_tensors
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def start_from(model: Model, spec: ModelSpec, origins: Origins, other: Run) -> N
     _check_backbone(model, spec, other)
     warn_of_changed_model_code(other)
     ours = model.layout
-    theirs = model_spec(other).layout
+    theirs = other.model_spec().layout
     sources = _their_tensors(other, settings.train.init_checkpoint)
     model.pretrained_weights -= sources.keys()  # the other run has changed those
     make_room_for_trained(model, sources)
@@ -80,13 +80,13 @@ def _check_backbone(model: Model, spec: ModelSpec, other: Run) -> None:
         raise _other_backbone(other)
     if not ours.lora.rank:
         return
-    recorded = other.description.get("backbone")
-    if recorded:
-        same = has_backbone_of(other, spec, model)
-    else:  # its backbone was random, or it is from before 0.3.0
+    recorded = other.record
+    if recorded.backbone_checksum:
+        same = has_backbone_of(recorded, spec, model)
+    else:  # only the name is known, as of a random backbone
         same = ours.pretrained == theirs.pretrained and Path(ours.name).name == Path(theirs.name).name
     if not same:
-        revision = f" at the hub's revision {recorded['revision']}" if recorded and recorded["revision"] else ""
+        revision = f" at the hub's revision {recorded.backbone_revision}" if recorded.backbone_revision else ""
         raise UserError(
             f"train.init_from: the weights of {ours.name} are not those that the adapters of {other.folder} "
             f"were trained on, which were {theirs.name}{revision}."
@@ -116,10 +116,12 @@ def _other_backbone(other: Run) -> UserError:
 
 
 def _their_tensors(other: Run, checkpoint: str | None) -> dict[str, Tensor]:
+    path = other.checkpoint(checkpoint)
     backbone = other.settings.backbone
-    if backbone.lora.rank and not backbone.pretrained:  # before 0.3.0, a random backbone came from the run's seed
-        return saved_tensors(load_model(other, checkpoint, float64=other.settings.train.precision == "float64"))
-    return read_tensors(other.checkpoint(checkpoint))
+    has_random_frozen_backbone = backbone.lora.rank and not backbone.pretrained
+    if has_random_frozen_backbone and not read_checkpoint_record(path).complete:
+        return saved_tensors(other.load(checkpoint)) | read_tensors(path)  # the file's may be in float64
+    return read_tensors(path)
 
 
 def _their_name(name: str, streams: Matches) -> str:

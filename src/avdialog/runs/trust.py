@@ -6,43 +6,15 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
+from avdialog.config.code import is_installed
 from avdialog.config.plugins import import_from_current_folder, plugin
-from avdialog.config.settings import Settings
-from avdialog.errors import UserError
-from avdialog.runs.run import Run
-
-ONLY_IN_TRAINING = ("optim.", "train.", "callbacks.", "rewards.")  # how the settings begin that answering never imports
 
 
-def check_trusted(run: Run, settings: Settings, to_train: bool = False) -> None:
-    """Refuse to import code that the run names, unless it is the user's own or has been allowed."""
-    theirs = run.settings.named_code().values()
-    foreign = []
-    for setting, path in settings.named_code().items():
-        is_imported = to_train or not setting.startswith(ONLY_IN_TRAINING)
-        if is_imported and path in theirs and not may_import(run, path):
-            foreign.append(f"{setting} = {path}")
-    if foreign:
-        raise UserError(
-            f"{run.folder} names code to import that is not known to be your own: {', '.join(foreign)}. "
-            "If you trust it, give --trust-code."
-        )
-
-
-def may_import(run: Run, path: str) -> bool:
-    """Whether the code at a dotted path, which the run names, may be imported."""
-    if run.trusted:
-        return True
-    if run.is_export or run.results != run.folder:  # it was made to be handed over
-        return False
-    return _is_optimizer(path) or _is_own_code(path, run.folder.resolve())
-
-
-def _is_optimizer(path: str) -> bool:
+def is_torch_optimizer(path: str) -> bool:
     return bool(re.fullmatch(r"torch\.optim[.:][A-Z]\w*", path))
 
 
-def _is_own_code(path: str, run_folder: Path) -> bool:
+def is_own_code(path: str, run_folder: Path) -> bool:
     """Whether the code is defined among the user's own files: those that are neither installed nor came with the run.
 
     A library's would let a run call anything, such as `os.system`, with options of its choice.
@@ -66,12 +38,10 @@ def _places(package: str) -> list[Path]:
         return []
     if not (spec.has_location or spec.submodule_search_locations):  # built into Python
         return [Path(sysconfig.get_path("stdlib")).resolve()]
-    return [Path(place).resolve() for place in spec.submodule_search_locations or [spec.origin]]
+    return [Path(place).resolve() for place in spec.submodule_search_locations or [str(spec.origin)]]
 
 
 def _is_own_place(place: Path, run_folder: Path) -> bool:
-    is_installed = place.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
-    is_installed = is_installed or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
     is_ours = place == Path(__file__).resolve().parents[1]
     came_with_run = place.is_relative_to(run_folder) or run_folder.is_relative_to(place)
-    return not (is_installed or is_ours or came_with_run)
+    return not (is_installed(place) or is_ours or came_with_run)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Set
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -12,12 +11,10 @@ from torch import Tensor
 
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing
-from avdialog.files.formats import stamp
 from avdialog.models.checksum import checksum
 from avdialog.models.frozen import widen
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.checkpoints import is_complete, open_checkpoint, read_progress
-from avdialog.runs.run import Run
+from avdialog.runs.checkpoints import CheckpointRecord, Progress, open_checkpoint, read_checkpoint_record
 
 OPTIMIZER_PREFIX = "optimizer/"  # marks the tensors that only resuming needs
 
@@ -33,13 +30,17 @@ def saved_buffers(model: Model) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
 
 
-def write_checkpoint(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
+def write_checkpoint(path: Path, tensors: dict[str, Tensor], progress: Progress | None = None) -> None:
+    weights = [tensor for name, tensor in tensors.items() if not name.startswith(OPTIMIZER_PREFIX)]
+    record = CheckpointRecord(checksum=checksum(weights), complete=True, progress=progress, mean_of={})
+    write_tensors(path, tensors, record)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], record: CheckpointRecord) -> None:
     contiguous = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-    weights = [tensor for name, tensor in contiguous.items() if not name.startswith(OPTIMIZER_PREFIX)]
-    record = stamp("checkpoint") | {"checksum": checksum(weights)} | record
     with replacing(path) as temporary:
         try:
-            save_file(contiguous, temporary, {"record": json.dumps(record)})
+            save_file(contiguous, temporary, {"record": json.dumps(record.as_json())})
         except SafetensorError as error:
             raise OSError(str(error)) from error
         temporary.chmod(path.parent.stat().st_mode & 0o666)  # the library makes its files private
@@ -76,24 +77,24 @@ def load_strictly(model: Model, tensors: dict[str, Tensor], origin: Path, may_la
             targets[name].copy_(tensors[name])
 
 
-def average(run: Run, names: list[str] | None = None) -> Path:
-    """Write the mean of some checkpoints, by default of the kept epochs, as the checkpoint `average`."""
-    names = names or [name for name in run.checkpoints if name.startswith("epoch-")]
-    if len(names) < 2:
-        raise UserError(
-            f"Averaging needs two or more checkpoints; {run.folder} has {', '.join(run.checkpoints)}. "
-            "Name them, or train with train.keep_epochs."
-        )
+def write_average(path: Path, checkpoints: list[Path]) -> None:
+    """Write the mean of some checkpoints as another."""
     total: dict[str, Tensor] = {}
-    for name in names:
-        tensors = read_tensors(run.checkpoint(name))
+    for checkpoint in checkpoints:
+        tensors = read_tensors(checkpoint)
         if total and tensors.keys() != total.keys():
+            pair = f"{checkpoints[0].stem} and {checkpoint.stem}"
             differing = some_of(sorted(tensors.keys() ^ total.keys()), 3)
-            raise UserError(f"{names[0]} and {name} cannot be averaged, as only one of them holds {differing}.")
-        total = {key: total.get(key, 0) + tensor.double() for key, tensor in tensors.items()}
-    mean = {key: (tensor / len(names)).to(tensors[key].dtype) for key, tensor in total.items()}
-    complete = all(is_complete(run.path(name)) for name in names)
-    # Further training replaces `best` and `last`, so their names alone would not say what this holds.
-    steps = [read_progress(run.path(name)).get("step") for name in names]
-    write_checkpoint(run.path("average"), mean, {"mean_of": names, "steps": steps, "complete": complete})
-    return run.path("average")
+            raise UserError(f"{pair} cannot be averaged, as only one of them holds {differing}.")
+        total = {name: total.get(name, 0) + tensor.double() for name, tensor in tensors.items()}
+    mean = {name: (tensor / len(checkpoints)).to(tensors[name].dtype) for name, tensor in total.items()}
+
+    headers = {checkpoint.stem: read_checkpoint_record(checkpoint) for checkpoint in checkpoints}
+    record = CheckpointRecord(
+        checksum=checksum(mean.values()),
+        complete=all(header.complete for header in headers.values()),
+        progress=None,
+        # Further training replaces `best` and `last`, so their names alone would not say what this holds.
+        mean_of={name: header.progress.step if header.progress else None for name, header in headers.items()},
+    )
+    write_tensors(path, mean, record)

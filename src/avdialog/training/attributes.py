@@ -1,4 +1,4 @@
-"""A callback's attributes as JSON and tensors for a checkpoint, and back again with the types that they had."""
+"""A callback's state as JSON and tensors for a checkpoint, and back again with the types that they had."""
 
 import copy
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -11,10 +11,6 @@ from avdialog.errors import UserError
 
 CONTAINERS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, list, tuple, set, frozenset)}
 FACTORIES = {kind.__name__: kind for kind in (int, float, str, bool, *CONTAINERS.values())}  # of a defaultdict
-
-
-def public_attributes(callback: object) -> dict[str, Any]:
-    return {name: value for name, value in vars(callback).items() if not name.startswith("_")}
 
 
 def to_json(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:
@@ -33,7 +29,10 @@ def to_json(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:
     elif isinstance(value, list | tuple | set | frozenset | deque):
         saved["values"] = [to_json(entry, f"{place}.{index}", tensors) for index, entry in enumerate(value)]
     else:
-        raise UserError(f"{place} is a {type(value).__name__}, which a checkpoint cannot hold. Start its name with _.")
+        raise UserError(
+            f"{place} is a {type(value).__name__}, which a checkpoint cannot hold. Start its name with _, and if it "
+            "must survive a resume, give the callback a state_dict and a load_state_dict."
+        )
     if isinstance(value, deque):
         saved["maxlen"] = value.maxlen
     if isinstance(value, defaultdict):
@@ -43,12 +42,12 @@ def to_json(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:
 
 def from_json(saved: Any, fresh: Any, place: str, tensors: dict[str, Tensor], device: torch.device) -> Any:
     """The value that `to_json` saved. `fresh` is what the callback's constructor makes in its place, if anything."""
-    if not isinstance(saved, dict | list):
+    if not isinstance(saved, dict):
         return saved
-    if isinstance(saved, dict) and "__tensor__" in saved:
+    if "__tensor__" in saved:
         return tensors[saved["__tensor__"]].to("cpu" if saved["on_cpu"] else device, copy=True)
-    if isinstance(saved, list) or "__type__" not in saved:
-        saved = _with_type(saved, fresh)
+    if saved["__type__"] is None:
+        saved = saved | {"__type__": _likely_type(saved, fresh).__name__}
 
     def restored(entry: Any, key: Any, like: Any) -> Any:
         return from_json(entry, _fresh_entry(like, key), f"{place}.{key}", tensors, device)
@@ -73,12 +72,11 @@ def from_json(saved: Any, fresh: Any, place: str, tensors: dict[str, Tensor], de
     return fresh._make(entries) if is_named_tuple else type(fresh)(entries)
 
 
-def _with_type(saved: Any, fresh: Any) -> dict[str, Any]:
-    """0.2.0 saved bare dicts and lists. They are taken to be of the type that the constructor makes."""
-    if isinstance(saved, dict):
-        kind = type(fresh) if isinstance(fresh, dict) else dict
-        return {"__type__": kind.__name__, "keys": list(saved), "values": list(saved.values())}
-    return {"__type__": type(fresh).__name__ if isinstance(fresh, tuple) else "list", "values": saved}
+def _likely_type(saved: dict[str, Any], fresh: Any) -> type:
+    """For a container whose type is not on record: that of the constructor's, if it can hold the entries."""
+    if "keys" in saved:
+        return type(fresh) if isinstance(fresh, dict) else dict
+    return type(fresh) if isinstance(fresh, tuple) else list
 
 
 def _empty(saved: dict[str, Any], fresh: Any, place: str) -> dict[Any, Any]:

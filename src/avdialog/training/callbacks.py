@@ -2,6 +2,9 @@
 
 import logging
 import math
+from typing import Any
+
+from torch import nn
 
 from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import PluginSettings, Settings
@@ -18,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Callback:
-    """Something that the training loop calls, in every process. Its attributes survive a resume."""
+    """Something that the training loop calls, in every process. Its `state_dict()` survives a resume."""
 
     def on_start(self, state: TrainingState) -> None:
         """Before the first step, and again whenever the run resumes."""
@@ -31,6 +34,14 @@ class Callback:
 
     def on_end(self, state: TrainingState) -> None:
         """When the loop ends, finished or not."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps: by default, the attributes whose names do not start with an underscore."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up what `state_dict` gave, when the run resumes and before `on_start`."""
+        vars(self).update(state)
 
 
 def own_callbacks(settings: Settings) -> dict[str, Callback]:
@@ -48,6 +59,10 @@ def _build(setting: str, named: PluginSettings) -> Callback:
     for method in dir(found):
         if method.startswith("on_") and not hasattr(Callback, method):
             raise UserError(f"{setting} has {method}, which is never called.{suggestion(method, vars(Callback))}")
+    if found.state_dict is nn.Module.state_dict:
+        raise UserError(f"{setting} must name Callback before nn.Module as its bases, or its attributes would be lost.")
+    if (found.state_dict is Callback.state_dict) != (found.load_state_dict is Callback.load_state_dict):
+        raise UserError(f"{setting} must have both state_dict and load_state_dict, or neither.")
     return with_options(setting, found, named.options, positional=0)()
 
 
@@ -92,7 +107,7 @@ class Checkpointer(Callback):
 
     def on_step(self, state: TrainingState, metrics: Metrics) -> None:
         if state.step == 1:
-            state.callback_attributes({})  # one that cannot be saved fails now, not hundreds of steps later
+            state.callback_states({})  # one that cannot be saved fails now, not hundreds of steps later
         if state.saves_now:
             state.save("last", with_optimizer=True)
 

@@ -1,6 +1,5 @@
 """Which weights train: those that `train.freeze` holds still, and what callbacks change about that."""
 
-import math
 from fnmatch import fnmatchcase
 
 import torch
@@ -9,14 +8,12 @@ from torch.distributed.tensor import DTensor
 
 from avdialog.config.settings import Settings, TrainSettings
 from avdialog.errors import UserError, some_of, suggestion
+from avdialog.models.checksum import crc
 from avdialog.models.frozen import widen
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.weights import saved_tensors
 from avdialog.runtime.execution import HALF_TYPES
 from avdialog.runtime.parallel import sum_on_host
-
-_INTEGER_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}  # by a value's bytes
-_MOST_AT_ONCE = 1 << 24
 
 
 def check_frozen_weights(settings: Settings) -> None:
@@ -72,10 +69,11 @@ def _matching(model: Model, pattern: str) -> set[Tensor]:
 class WeightChanges:
     """What has been done to a model's weights beside the steps, as by a callback. A checkpoint must hold that too."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, has_plugins: bool) -> None:
         self.model = model
         self._needed_gradient = {name: weight.requires_grad for name, weight in model.named_parameters()}
-        self._sums = {name: _bit_sums(model.get_parameter(name)) for name in model.pretrained_weights}
+        watched = model.pretrained_weights if has_plugins else ()  # nothing else changes a frozen weight
+        self._checksums = {name: _own_part_crc(model.get_parameter(name)) for name in watched}
         self._shapes = _shapes(model)
 
     def toggled(self) -> list[str]:
@@ -91,13 +89,10 @@ class WeightChanges:
 
     def changed_pretrained(self) -> set[str]:
         """The weights of a LoRA run's backbone that are no longer as downloaded. Every process must call this."""
-        names = sorted(self.model.pretrained_weights)
+        names = sorted(self.model.pretrained_weights & self._checksums.keys())
         if not names:
             return set()
-        differs = []
-        for name in names:
-            sums = _bit_sums(self.model.get_parameter(name))
-            differs.append(int(not sums.equal(self._sums[name])))
+        differs = [int(_own_part_crc(self.model.get_parameter(name)) != self._checksums[name]) for name in names]
         return {name for name, processes in zip(names, sum_on_host(*differs), strict=True) if processes}
 
     def check_shapes(self) -> None:
@@ -116,20 +111,7 @@ def _shapes(model: Model) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
-def _bit_sums(weight: Tensor) -> Tensor:
-    """The sums of a weight's bit patterns, by row and by column. No rounding hides a change, and a move shows too."""
-    values = weight.detach()
-    if isinstance(values, DTensor):
-        values = values.to_local()
-    if values.dtype == torch.uint8:  # NF4's come as one long column
-        values = values.view(-1, math.gcd(values.numel(), 4096))
-    matrix = torch.atleast_2d(values).flatten(1).contiguous()
-    bits = matrix.view(_INTEGER_TYPES[values.element_size()])
-    # In a sum that wraps around, halving or negating every value would cancel out.
-    rows = []
-    columns = bits.new_zeros(bits.shape[1], dtype=torch.int64)
-    at_once = 1 + _MOST_AT_ONCE // max(1, bits.shape[1])  # a sum first copies its values into 8 bytes each
-    for part in bits.split(at_once):
-        rows.append(part.sum(1, dtype=torch.int64))
-        columns += part.sum(0, dtype=torch.int64)
-    return torch.cat([*rows, columns])
+def _own_part_crc(weight: Tensor) -> int:
+    """A checksum of this process's part of a weight. Torch's version counter misses a change through `.data`."""
+    part = weight.to_local() if isinstance(weight, DTensor) else weight
+    return crc(part.detach().cpu())

@@ -6,7 +6,6 @@ import time
 from avdialog.errors import first_line
 from avdialog.files.atomic import append_lines, write_lines
 from avdialog.progress import progress_bar
-from avdialog.runs.loading import model_spec
 from avdialog.runs.run import read_metrics
 from avdialog.runtime.devices import peak_flops, peak_memory
 from avdialog.runtime.execution import HALF_TYPES
@@ -132,7 +131,7 @@ def _examples_per_second_at_peak(state: TrainingState) -> float | None:
     if not flops or trainer.objective.makes_examples:
         return None
     try:
-        per_example = flops_per_example(model_spec(state.run, trainer.settings), trainer.sampler)
+        per_example = flops_per_example(state.run.model_spec(trainer.settings), trainer.sampler)
     except RuntimeError as error:  # a plugin's shapes may depend on values
         log.info("MFU is not shown, as the model's arithmetic cannot be counted: %s", first_line(error))
         return None

@@ -12,7 +12,8 @@ from avdialog.data.sampler import StepSampler
 from avdialog.errors import Interrupted, UserError
 from avdialog.files.atomic import locked_by_first_process, remove_temporary_files
 from avdialog.models.build import ModelSpec
-from avdialog.runs.loading import load_model, model_spec
+from avdialog.runs.checkpoints import Progress
+from avdialog.runs.loading import load_model
 from avdialog.runs.run import Run
 from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.devices import start_accelerator
@@ -21,9 +22,16 @@ from avdialog.training.callbacks import Callback, Checkpointer, SampleAnswers, o
 from avdialog.training.data import TrainingSources
 from avdialog.training.logger import Logger
 from avdialog.training.prepare import deterministic
-from avdialog.training.resume import Earlier, check_same_batches, check_same_data, earlier_run, record_resume
+from avdialog.training.resume import (
+    Earlier,
+    check_same_batches,
+    check_same_data,
+    check_same_plugins,
+    earlier_run,
+    record_resume,
+)
 from avdialog.training.setup import check_losses, new_model, record_new_run
-from avdialog.training.state import Progress, TrainingState, read_back
+from avdialog.training.state import TrainingState, read_back
 from avdialog.training.step import Trainer
 from avdialog.training.validation import measure_validation, update_best
 
@@ -54,13 +62,16 @@ def train(settings: Settings, tag: str, given: Collection[str] = ()) -> Run:
 
 def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> TrainingState:
     """All that comes before the first step. Nothing is written to the run until all has been checked."""
+    if earlier:
+        check_same_plugins(earlier.run, settings)
     # Preprocessing comes before the processes join, so that no time limit applies to those that wait for it.
     sources = TrainingSources(settings, resuming=earlier is not None)
     callbacks = own_callbacks(settings)
-    spec = model_spec(earlier.run, settings) if earlier else ModelSpec(settings)
+    spec = earlier.run.model_spec(settings) if earlier else ModelSpec(settings)
     data = sources.open(spec.layout)
     if earlier:
-        model = load_model(earlier.run, "last", spec, float64=settings.train.precision == "float64")
+        in_float64 = settings.train.precision == "float64"
+        model = load_model(earlier.run.record, earlier.run.path("last"), spec, in_float64)
     else:
         model = new_model(spec, data)
     check_losses(model, data, settings)
@@ -72,6 +83,7 @@ def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> Trainin
         check_same_data(earlier, progress)
         check_same_batches(earlier, settings, accelerator.num_processes, model, data)
         progress = earlier.progress
+    progress.processes = accelerator.num_processes
     trainer = Trainer(model, settings, sampler, accelerator)
 
     accelerator.wait_for_everyone()
@@ -79,7 +91,7 @@ def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> Trainin
         remove_temporary_files(folder.parent, folder.name)
         remove_temporary_files(folder)
         if earlier:
-            record_resume(earlier.run, settings)
+            record_resume(earlier.run, settings, accelerator.num_processes)
         else:
             record_new_run(folder, spec, model, data, progress)
     accelerator.wait_for_everyone()

@@ -3,20 +3,18 @@
 import logging
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from avdialog.config.code import code_fingerprint
+from avdialog.config.experiment import orders_of
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings
 from avdialog.errors import UserError, some_of
+from avdialog.migrate.runs import as_it_began
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.checkpoints import read_progress
-from avdialog.runs.checks import changed_code
-from avdialog.runs.create import check_free, update_description
-from avdialog.runs.run import FINISHED, Run, is_run
-from avdialog.runs.versions import as_it_began
+from avdialog.runs.checkpoints import Progress, read_checkpoint_record
+from avdialog.runs.create import check_free, write_with_experiment
+from avdialog.runs.run import FINISHED, Run, changed_code, is_run
 from avdialog.training.data import TrainingData
-from avdialog.training.state import Progress
 from avdialog.training.step import losses_that_compare_examples
 
 log = logging.getLogger(__name__)
@@ -35,18 +33,34 @@ def earlier_run(folder: Path, settings: Settings, given: Collection[str]) -> tup
         check_free(folder)
         return settings, None
     run = Run(folder)
-    settings = as_it_began(settings, run.settings, run.description["version"], given)
-    changes = diff(run.settings, settings, Scope.STORE | Scope.LEARNING)
-    if changes or run.is_export or "imported_from" in run.description:
+    as_begun = as_it_began(settings, run.settings, run.record.began_in_format, given)
+    changes = diff(run.settings, as_begun, Scope.STORE | Scope.LEARNING)
+    if changes or run.is_export or run.record.imported_from:
         differences = some_of(f"{name} was {change.before}" for name, change in changes.items())
         cause = differences or "it was not trained here"
         raise UserError(f"{folder} is a run with other settings ({cause}). Give another --tag.")
     run.trusted = True  # the command names the same code
     if run.path("last").exists():
-        return settings, Earlier(run, Progress(**read_progress(run.path("last"))))
+        progress = read_checkpoint_record(run.path("last")).progress
+        if progress is None:
+            raise UserError(f"{run.path('last')} was not written by training, so it cannot be resumed.")
+        return as_begun, Earlier(run, progress)
     if (folder / FINISHED).exists():
         raise UserError(f"{folder} is finished, though last.safetensors is gone. Give another --tag.")
     return settings, None
+
+
+def check_same_plugins(run: Run, settings: Settings) -> None:
+    """Refuse to resume with other code, or in another order. No one command would give the weights that followed."""
+    changed = changed_code(run, settings.named_code())
+    if changed:
+        raise UserError(
+            f"The code of {some_of(changed)} has changed since {run.folder} stopped. Put that code back to resume it, "
+            f"or go on with the new code as a new run: `avdialog train --continue-from {run.folder}`."
+        )
+    for name, order in orders_of(run.settings).items():
+        if order != orders_of(settings)[name]:
+            raise UserError(f"{run.folder} began with its {name} in the order {', '.join(order)}. Give another --tag.")
 
 
 def check_same_data(earlier: Earlier, fresh: Progress) -> None:
@@ -85,20 +99,15 @@ def check_same_batches(earlier: Earlier, settings: Settings, processes: int, mod
     )
 
 
-def record_resume(run: Run, settings: Settings) -> None:
-    """Note in run.json what has changed since the run stopped: its batches, how it will be tested, and its code."""
-    facts: dict[str, Any] = {}
+def record_resume(run: Run, settings: Settings, processes: int) -> None:
+    """Note in run.json how the run goes on: in which batches, and how it will be tested."""
+    record = run.record.model_copy()
     if diff(run.settings, settings, Scope.BATCHES | Scope.ANSWERS | Scope.SCORES):
         # `cpu` was this machine's choice, and would hold for every later evaluation.
-        facts["settings"] = settings.model_dump(mode="json") | {"cpu": run.settings.cpu}
-    named = settings.named_code()
-    changed = changed_code(run, named)
-    if changed:
-        log.warning(
-            "The code of %s has changed since %s stopped, and it goes on with the new.", some_of(changed), run.folder
-        )
-        facts["code"] = dict(run.description["code"])
-        for setting in changed:
-            facts["code"][setting] = [*facts["code"][setting], code_fingerprint(named[setting])]
-    if facts:
-        update_description(run, **facts)
+        record.settings = settings.model_copy(update={"cpu": run.settings.cpu})
+    if record.processes:
+        record.processes = processes
+    if diff(run.settings, settings, Scope.BATCHES) or record.processes != run.record.processes:
+        write_with_experiment(run.folder, record)
+    else:
+        record.write(run.folder / "run.json")

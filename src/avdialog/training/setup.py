@@ -3,33 +3,30 @@
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from avdialog.config.aliases import RENAMED
-from avdialog.config.code import code_fingerprint
+from avdialog.config.experiment import shaping_config
 from avdialog.config.hocon import flatten
 from avdialog.config.load import override_layer
 from avdialog.config.settings import LOSS_WEIGHTS, Settings
 from avdialog.data.dataset import stream_rows
 from avdialog.errors import some_of
+from avdialog.files.atomic import replacing, write_json
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import hub_revision
+from avdialog.migrate.runs import FIRST_NAMES, for_a_new_run
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.backbone import backbone_setup, saved_setup, setup_differences
-from avdialog.runs.checkpoints import weights_fingerprint
-from avdialog.runs.create import create_run, update_description, write_training_data
-from avdialog.runs.loading import model_spec
-from avdialog.runs.run import Run, is_run
+from avdialog.runs.checkpoints import Progress, weights_fingerprint
+from avdialog.runs.create import new_record, write_with_experiment
+from avdialog.runs.run import Run, check_trusted, is_run
 from avdialog.runs.transfer import start_from
-from avdialog.runs.trust import check_trusted
-from avdialog.runs.versions import for_a_new_run
 from avdialog.training.data import TrainingData
 from avdialog.training.objectives import Objective, objective_class
-from avdialog.training.state import Progress
 from avdialog.training.step import check_loss_weights
 
 log = logging.getLogger(__name__)
@@ -37,8 +34,8 @@ log = logging.getLogger(__name__)
 
 def default_tag(preset: str, overrides: Sequence[str], settings: Settings) -> str:
     """The preset's name and a hash of the overrides, so that the same command resumes and another is another run."""
-    released = {name: alias for alias, name in RENAMED.items()}  # a renamed setting keeps its runs' tags
-    changes = {released.get(key, key): value for key, value in flatten(override_layer(overrides).values).items()}
+    given = flatten(override_layer(overrides).values)
+    changes = {FIRST_NAMES.get(name, name): value for name, value in given.items()}
     if not changes:
         return preset
     tag = f"{preset}-{fingerprint(changes, 6)}"
@@ -54,8 +51,7 @@ def _order(settings: Settings) -> dict[str, list[str]]:
 
 def continued_settings(run: Run) -> Settings:
     """The settings of a new run that goes on from this one's last weights, with a new schedule and order."""
-    is_bart = saved_setup(run.folder / "backbone").get("model_type") == "bart"
-    settings = for_a_new_run(run.settings, run.description["version"], is_bart)
+    settings = for_a_new_run(run.settings, run.record.began_in_format, run.folder)
     check_trusted(run, settings, to_train=True)
     changes: dict[str, Any] = {
         "init_from": run.folder,
@@ -89,7 +85,9 @@ def new_model(spec: ModelSpec, data: TrainingData) -> Model:
 def _warn_of_changed_backbone(spec: ModelSpec, parent: Run) -> None:
     """Say if the backbone's files have changed since the parent began. The same weights may then act otherwise."""
     backbone = spec.settings.backbone
-    differing = setup_differences(_setup_of(spec), _setup_of(model_spec(parent)))
+    ours = _setup_of(spec)
+    theirs = _setup_of(parent.model_spec())
+    differing = [name for name in ours if name in theirs and ours[name] != theirs[name]]
     unasked = [name for name in differing if name.partition(".")[0] not in backbone.config]
     if unasked:
         message = "%s is not set up as it was for %s: they differ in %s."
@@ -98,7 +96,7 @@ def _warn_of_changed_backbone(spec: ModelSpec, parent: Run) -> None:
 
 def _setup_of(spec: ModelSpec) -> dict[str, Any]:
     config = json.loads(spec.config.to_json_string(use_diff=False))
-    return backbone_setup(config, spec.vocabulary.tokenizer.chat_template)
+    return shaping_config(config) | {"the chat template": spec.vocabulary.tokenizer.chat_template}
 
 
 @torch.no_grad()
@@ -116,24 +114,24 @@ def check_losses(model: Model, data: TrainingData, settings: Settings) -> None:
 def record_new_run(folder: Path, spec: ModelSpec, model: Model, data: TrainingData, progress: Progress) -> None:
     """Make the run's folder. If an earlier try got no further than that, its record is replaced."""
     settings = spec.settings
-    facts = {
-        "saw_captions": data.has_captions,
-        "origins": data.origins,
-        "backbone_dtype": spec.dtype,
-        "answer_room": spec.layout.answer_room,
-        "total_steps": progress.total_steps,
-        "data": {"plan": progress.plan, "validation": progress.validation},
-        "code": {setting: [code_fingerprint(path)] for setting, path in settings.named_code().items()},
-    }
+    record = new_record(spec)
+    record.plan = progress.plan
+    record.validation = progress.validation
+    record.total_steps = progress.total_steps
+    record.origins = data.origins
+    record.saw_captions = data.has_captions
     if model.backbone_checksum:
-        facts["backbone"] = {"checksum": model.backbone_checksum, "revision": hub_revision(settings.backbone.name)}
+        record.backbone_checksum = model.backbone_checksum
+        record.backbone_revision = hub_revision(settings.backbone.name)
     if settings.train.init_from:
         parent = Run(settings.train.init_from)
-        facts["parent"] = weights_fingerprint(parent.checkpoint(settings.train.init_checkpoint))
+        record.parent = weights_fingerprint(parent.checkpoint(settings.train.init_checkpoint))
+    if settings.code_that_sees_batches():
+        record.processes = progress.processes
 
-    if is_run(folder):
-        spec.save(folder / "backbone")
-        write_training_data(folder, data.answers(), data.videos, data.answer_sets())
-        update_description(Run(folder), settings=settings.model_dump(mode="json"), **facts)
-    else:
-        create_run(folder, spec, data.answers(), data.videos, data.answer_sets(), **facts)
+    with nullcontext(folder) if is_run(folder) else replacing(folder) as target:
+        spec.save(target / "backbone")
+        write_json(target / "training_answers.json", data.answers())
+        write_json(target / "answer_sets.json", data.answer_sets())
+        data.videos.write(target)
+        write_with_experiment(target, record)

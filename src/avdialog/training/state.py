@@ -1,7 +1,6 @@
 """The state of a run in progress: what callbacks are given, and what a checkpoint saves and restores."""
 
 import math
-from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -12,37 +11,17 @@ from avdialog.data.dataset import DialogDataset
 from avdialog.errors import UserError
 from avdialog.inference.generator import Generator
 from avdialog.models.mst_mixer import Model
+from avdialog.runs.checkpoints import Progress
 from avdialog.runs.run import Run
 from avdialog.runs.weights import OPTIMIZER_PREFIX, read_tensors, saved_tensors, write_checkpoint
 from avdialog.runtime.execution import HALF_TYPES
 from avdialog.runtime.parallel import full_tensor
-from avdialog.training.attributes import from_json, public_attributes, to_json
+from avdialog.training.attributes import from_json, to_json
 from avdialog.training.freezing import WeightChanges
 from avdialog.training.step import Metrics, Trainer
 
 CALLBACK_PREFIX = "callback/"  # marks the callbacks' tensors among the optimiser's
 OBJECTIVE_PREFIX = "objective/"  # and the objective's
-
-
-@dataclass
-class Progress:
-    """How far a run is. With the weights and the optimiser's state, it is all that resuming needs."""
-
-    plan: str  # a fingerprint of the training examples and the number of steps
-    step: int = 0
-    finished: bool = False
-    unvalidated: dict[str, Any] | None = None  # the metrics of a step that is due for validation, until it is done
-    best_value: float | None = None
-    best_step: int | None = None
-    scaler: dict[str, Any] = field(default_factory=dict)
-    validation: str | None = None  # a fingerprint of the examples that `best_value` was measured on
-    total_steps: int | None = None
-    batch_size: int | None = None  # the one that was found to fit
-    processes: int | None = None
-    numbers: dict[str, bool] = field(default_factory=dict)  # an optimiser's states that are numbers, and if whole
-    stopping: bool = False  # whether a callback has ended the run early
-    callbacks: dict[str, Any] = field(default_factory=dict)  # their attributes, except tensors
-    toggled: list[str] | None = None  # the weights that callbacks have frozen or unfrozen
 
 
 class NotFiniteError(UserError):
@@ -65,17 +44,17 @@ class TrainingState:
         self.trainer = trainer
         self.validation = validation
         self.progress = progress
-        self.callbacks = callbacks  # those whose attributes are saved
+        self.callbacks = callbacks  # those whose state is saved
         self.stop_signal = 0  # of Ctrl-C or SIGTERM, once any process has had one
-        self.weight_changes = WeightChanges(trainer.model)
+        self.weight_changes = WeightChanges(trainer.model, has_plugins=bool(trainer.settings.named_code()))
         # Such a buffer, like a mask of minus infinity, is no sign that training has diverged.
         self._infinite_at_first = {name for name, buffer in trainer.model.named_buffers() if buffer.isinf().any()}
-        self._fresh_attributes = {name: public_attributes(callback) for name, callback in callbacks.items()}
+        self._fresh_states = {name: callback.state_dict() for name, callback in callbacks.items()}
         # Copies of what the constructors made, since the callbacks go on to change it.
         tensors: dict[str, Tensor] = {}
-        saved = self.callback_attributes(tensors)
+        saved = self.callback_states(tensors)
         empty = dict.fromkeys(tensors, torch.empty(0))
-        self._fresh_attributes = {name: self._restored(name, saved[name], empty) for name in callbacks}
+        self._fresh_states = {name: self._restored(name, saved[name], empty) for name in callbacks}
 
     @property
     def step(self) -> int:
@@ -117,10 +96,9 @@ class TrainingState:
         trainer = self.trainer
         progress = self.progress
         callback_tensors: dict[str, Tensor] = {}
-        progress.callbacks = self.callback_attributes(callback_tensors)
+        progress.callbacks = self.callback_states(callback_tensors)
         progress.scaler = trainer.scaler.state_dict()
         progress.batch_size = trainer.sampler.batch_size if trainer.fits_batch else None
-        progress.processes = trainer.accelerator.num_processes
         progress.toggled = self.weight_changes.toggled()
 
         self.weight_changes.check_shapes()
@@ -137,14 +115,14 @@ class TrainingState:
                 whole = full_tensor(tensor.detach())
                 on_host[OPTIMIZER_PREFIX + CALLBACK_PREFIX + name] = whole.to("cpu", copy=True)
         if self.is_main_process:
-            write_checkpoint(self.run.path(checkpoint), on_host, {"progress": asdict(progress)})
+            write_checkpoint(self.run.path(checkpoint), on_host, progress)
 
-    def callback_attributes(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        """Each callback's attributes as JSON, with their tensors put into `tensors`."""
+    def callback_states(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """Each callback's state as JSON, with its tensors put into `tensors`."""
         saved: dict[str, Any] = {}
         for name, callback in self.callbacks.items():
-            attributes = public_attributes(callback).items()
-            saved[name] = {key: to_json(value, f"callbacks.{name}.{key}", tensors) for key, value in attributes}
+            entries = callback.state_dict().items()
+            saved[name] = {key: to_json(value, f"callbacks.{name}.{key}", tensors) for key, value in entries}
             # What could not be restored fails now, and not when the run is resumed.
             self._restored(name, saved[name], dict.fromkeys(tensors, torch.empty(0)))
         return saved
@@ -190,7 +168,7 @@ class TrainingState:
                 kind, name = key.split("/", 1)
                 self._restore_optimizer_state(self.model.get_parameter(name), kind, tensor)
         for name, callback in self.callbacks.items():
-            vars(callback).update(self._restored(name, self.progress.callbacks.get(name, {}), callback_tensors))
+            callback.load_state_dict(self._restored(name, self.progress.callbacks[name], callback_tensors))
         if self.progress.scaler:
             trainer.scaler.load_state_dict(self.progress.scaler)
         if trainer.fits_batch and self.progress.batch_size:
@@ -202,12 +180,12 @@ class TrainingState:
             self.weight_changes.restore(self.progress.toggled)
 
     def _restored(self, callback: str, saved: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
-        fresh = self._fresh_attributes[callback]
-        attributes = {}
+        fresh = self._fresh_states[callback]
+        state = {}
         for key, value in saved.items():
             place = f"callbacks.{callback}.{key}"
-            attributes[key] = from_json(value, fresh.get(key), place, tensors, self.trainer.device)
-        return attributes
+            state[key] = from_json(value, fresh.get(key), place, tensors, self.trainer.device)
+        return state
 
     def _restore_optimizer_state(self, weight: Tensor, kind: str, saved: Tensor) -> None:
         optimizer = self.trainer.optimizer

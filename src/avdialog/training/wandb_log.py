@@ -74,6 +74,6 @@ def _init(run: Run, project: str, mode: Any) -> Any:
         name=run.folder.name,
         group=run.folder.name,  # a resumed run is a new wandb run in the same group
         dir=run.folder.resolve(),
-        config=run.description["settings"],
+        config=run.settings.model_dump(mode="json"),
         settings=options,
     )

@@ -265,4 +265,4 @@ class VideoModel(CausalModel):
     @classmethod
     def encode_video(cls, model: Any, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens [times, side, side, width] of frames [frames, 3, size, size], and any [n, width] that follow."""
-        return cls.watch(model, pixels)  # type: ignore[attr-defined]  # its name in families written for 0.2.0
+        raise NotImplementedError
