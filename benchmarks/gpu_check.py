@@ -176,7 +176,7 @@ def out_of_memory(device: str) -> str:
 
     with patch.object(Model, "forward", greedy):
         run = avdialog.train(settings, "run")
-    size = run.progress()["batch_size"]
+    size = run.progress().batch_size
     return expect(size == 2 and run.state == "finished", f"it went on in batches of {size}")
 
 

@@ -8,7 +8,6 @@ import torch
 
 from avdialog import Run
 from avdialog.data.sampler import StepSampler
-from avdialog.runs.loading import model_spec
 from benchmarks import gpu_check, speed
 from tests.helpers import QUICK, chat_backbone, logged, split_of
 
@@ -55,7 +54,7 @@ def test_compiling_makes_a_few_whole_graphs_and_the_same_losses(workspace, cli, 
         [r["loss"] for r in logged("false")], abs=1e-2
     )
 
-    spec = model_spec(Run("models/true"))
+    spec = Run("models/true").model_spec()
     sampler = StepSampler([split_of(spec, "train")], spec.settings)
     shapes = {(batch.ids.shape, batch.labels.shape) for step in range(len(sampler)) for batch in sampler[step]}
     # For each shape: each class of layer, tracking at first and later, and write-back. The mixer: last or not.

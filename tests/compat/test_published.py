@@ -16,7 +16,6 @@ from torch.testing import assert_close
 from avdialog import Run, UserError, change_settings
 from avdialog.compat.checkpoint import import_checkpoint
 from avdialog.compat.turn_pickles import read_turn
-from avdialog.runs.loading import model_spec
 from data import dataset as their_names
 from tests.helpers import RunsCode, logged, read, split_of, write
 
@@ -48,7 +47,7 @@ def files(checks):
 @torch.no_grad()
 def test_layout_losses_and_trace_equal_the_authors(checks, imported, files):
     model, expected = imported.load(), read(checks / "expected.json")["val"]
-    dataset = split_of(model_spec(imported, change_settings(imported.settings, files)))
+    dataset = split_of(imported.model_spec(change_settings(imported.settings, files)))
     examples = [dataset.example(index) for index in range(len(dataset))]
     for example, turn in zip(examples, expected, strict=True):
         assert (example.ids, example.labels) == (turn["layout_ids"], turn["labels"])

@@ -19,7 +19,6 @@ from avdialog.evaluation.scoring import SplitScorer
 from avdialog.files.atomic import read_lines
 from avdialog.inference.generator import Generator
 from avdialog.inference.readers.streams import questions_of
-from avdialog.runs.loading import model_spec
 from avdialog.tasks.question_types import question_type
 from tests.benchmark_files import dataset
 from tests.helpers import ROOT, blocks, chat_backbone, read, split_of, t5_backbone
@@ -78,7 +77,7 @@ def test_blind_tests_name_the_source_of_each_kind_of_question(demo):
 
 def test_with_another_videos_stream_its_questions_fall_to_chance(demo):
     run = Run("models/mixer")
-    test = split_of(model_spec(run), "test")
+    test = split_of(run.model_spec(), "test")
     asked, answerer = questions_of(test, run.settings), Generator(run.load(), run.settings)
     for (name, stream), questions in blind_tests(asked.questions, run.settings):
         if stream and name.startswith("another"):

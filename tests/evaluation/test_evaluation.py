@@ -13,7 +13,6 @@ from avdialog.dialog.media import Timeline
 from avdialog.evaluation.blind import blind_tests
 from avdialog.inference.readers.streams import questions_of
 from avdialog.inference.spans import attended_span
-from avdialog.runs.loading import model_spec
 from tests.helpers import read, split_of, write
 from tests.ideas import shifted
 
@@ -139,7 +138,7 @@ def test_a_plain_evaluation_keeps_the_blind_tests_of_the_same_answers(cli):
 
 def test_each_blind_test_spoils_only_what_it_names():
     run = Run("models/small")
-    questions = questions_of(split_of(model_spec(run), "test"), run.settings).questions
+    questions = questions_of(split_of(run.model_spec(), "test"), run.settings).questions
     changed = {}
     for (name, _), spoiled in blind_tests(questions, run.settings):
         pairs = list(zip(questions, spoiled, strict=True))

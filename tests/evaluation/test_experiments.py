@@ -165,7 +165,7 @@ def test_a_stopped_run_says_so_and_resumes_only_on_its_validation_data(cli, monk
 def test_values_that_overflow_are_refused_by_video(trained, cli, value, message):
     weights = read_tensors(trained / "best.safetensors")
     weights["projections.2.weight"] *= 1e30 if value < 1e12 else 1
-    write_checkpoint(trained / "best.safetensors", weights, {})
+    write_checkpoint(trained / "best.safetensors", weights)
     for video in ("VA0000", "VA0001", "VA0002"):
         np.save(f"data/features/sam/{video}.npy", np.full((8, 16), value * (video == "VA0001")))
     assert message in cli.refuses("evaluate", "--split", "val") and not Path("models/small/val/scores.json").exists()

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from avdialog.runs.checkpoints import read_checkpoint_record
-from avdialog.runs.weights import read_tensors, write_checkpoint
 from tests.helpers import read, write
 from tests.report.test_what_tables_say import TINY, VAL, evaluated
 
@@ -43,17 +41,6 @@ def test_exports_are_seeds_only_if_their_runs_are(cli):
         cli("export", "--run", f"models/m-{seed}", "--out", f"shared/m-{seed}")
         cli("evaluate", "--run", f"shared/m-{seed}", *VAL)
     assert row_names(cli("table", "shared")) == ["m (2 seeds)", "m-3"]
-
-
-def test_runs_with_a_loss_of_their_own_are_seeds_only_on_as_many_processes(cli, ideas):
-    for seed in (1, 2):
-        evaluated(cli, f"m-{seed}", f"seed={seed}", "losses.probe=ideas.Probe")
-    assert row_names(cli("table")) == ["m (2 seeds)"]
-    last = Path("models/m-2/last.safetensors")
-    record = read_checkpoint_record(last)
-    record["progress"]["processes"] = 2
-    write_checkpoint(last, read_tensors(last), record)
-    assert "they differ in their number of processes" in cli("table").err
 
 
 def test_a_run_and_its_export_count_once(cli, ideas):

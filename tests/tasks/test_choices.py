@@ -314,11 +314,11 @@ def test_other_options_are_other_training_data(cli):
     settings = "--tag", "a", *SHORT, "dataset={reader = table, train = t.json}"
     choice_table("t.json", ["TR0000"])
     cli("train", *settings)
-    first = avdialog.Run("models/a").description["data"]
+    first = avdialog.Run("models/a").record.plan
     shutil.rmtree("models")
     choice_table("t.json", ["TR0000"], ("pink", "blue", "green"))
     cli("train", *settings)
-    assert avdialog.Run("models/a").description["data"]["plan"] != first["plan"]
+    assert avdialog.Run("models/a").record.plan != first
 
 
 def test_a_benchmark_names_the_folder_and_the_column(cli, trained):

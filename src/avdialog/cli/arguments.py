@@ -196,7 +196,7 @@ def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "Mode
     """The run or the pretrained model that the flags name, with its settings."""
     from avdialog.config.hocon import flatten
     from avdialog.config.load import load_settings, override_layer, with_benchmark
-    from avdialog.runs.versions import for_another_test_file
+    from avdialog.migrate.runs import for_another_test_file
 
     if args.url and not args.pretrained:
         raise UserError("--url needs the served model's name, as --pretrained NAME.")
@@ -211,7 +211,7 @@ def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "Mode
         settings = run.settings
         if not getattr(args, "benchmark", None):
             given = flatten(override_layer(overrides).values)
-            overrides = [*for_another_test_file(settings, run.description["version"], given), *overrides]
+            overrides = [*for_another_test_file(settings, run.record.began_in_format, given), *overrides]
     settings = with_benchmark(settings, getattr(args, "benchmark", None), overrides)
 
     from avdialog.inference.answerers.base import ModelChoice  # only now, as it takes seconds to import

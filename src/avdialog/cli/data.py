@@ -123,7 +123,7 @@ def _extractors(args: Namespace) -> tuple["Settings", Mapping[str, "ExtractorSet
     from avdialog.config.load import change_settings
     from avdialog.inference.readers.streams import extractors_of
     from avdialog.runs.checks import check_overrides
-    from avdialog.runs.trust import check_trusted
+    from avdialog.runs.run import check_trusted
 
     run = chosen_run(args)
     settings = change_settings(run.settings, args.overrides)

@@ -111,6 +111,5 @@ def average_command(args: Namespace) -> None:
       avdialog average --run models/mixer best last
     """
     from avdialog.runs.find import named_run
-    from avdialog.runs.weights import average
 
-    print(average(named_run(args.run), args.checkpoints))
+    print(named_run(args.run).average(args.checkpoints))

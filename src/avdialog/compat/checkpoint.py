@@ -61,7 +61,7 @@ def import_checkpoint(checkpoint: Path, model_config: Path, out: Path) -> Run:
     load_strictly(model, ours, checkpoint)
     with replacing(out) as temporary:
         run = create_run(temporary, spec, imported_from=checkpoint.name)
-        write_checkpoint(run.path("best"), saved_tensors(model), {})
+        write_checkpoint(run.path("best"), saved_tensors(model))
     return Run(out)
 
 

@@ -1,6 +1,7 @@
 """From a question's messages to a model's input. Each family of backbone says where the text and the streams go."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -223,11 +224,5 @@ def _most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
         known_to_fit = tried
         tried = min(total, 2 * tried)
 
-    too_many = tried
-    while too_many - known_to_fit > 1:
-        middle = (known_to_fit + too_many) // 2
-        if fits(middle):
-            known_to_fit = middle
-        else:
-            too_many = middle
-    return known_to_fit
+    unknown = range(known_to_fit + 1, tried)
+    return known_to_fit + bisect_left(unknown, True, key=lambda rounds: not fits(rounds))

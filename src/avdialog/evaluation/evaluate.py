@@ -125,9 +125,11 @@ class Job:
     def _id(self, matched: Scored | None) -> str:
         """Equal for evaluations of the same weights, data, protocol and decoding."""
         identity = self.answerer.identity
+        run = self.answerer.run
+        model = [identity.weights, identity.code, run and run.record.experiment]
         settings = values_in(self.settings, Scope.ANSWERS)
         references = matched and (matched.benchmark, matched.items)
-        return fingerprint([identity.weights, identity.code, self.asked.fingerprint, references, settings, __version__])
+        return fingerprint([model, self.asked.fingerprint, references, settings, __version__])
 
     def run(self, out: Path, accelerator: Accelerator, blind: bool, meteor: bool) -> EvaluationRecord | None:
         """Answer, score and write."""

@@ -12,7 +12,7 @@ from avdialog.files.text import read_json
 
 VERSIONS = {
     "run": 4,
-    "checkpoint": 1,
+    "checkpoint": 2,
     # What an evaluation writes.
     "scores": 2,
     "details": 2,

@@ -6,7 +6,7 @@ from avdialog.config.settings import DatasetSettings
 from avdialog.files.extracted import describe_origin
 from avdialog.report.results import score_table
 from avdialog.report.tables import Table, as_markdown, render
-from avdialog.runs.checkpoints import read_checkpoint_record, read_progress
+from avdialog.runs.checkpoints import read_checkpoint_record
 from avdialog.runs.evaluations import current_evaluations
 from avdialog.runs.run import Run
 from avdialog.tasks import reader_of
@@ -54,7 +54,7 @@ def model_card(name: str, exported: Run, original: Run, checkpoint: str) -> str:
         tags=", ".join(tags),
         name=_text(name),
         backbone=_backbone(exported),
-        version=exported.description["versions"]["avdialog"],
+        version=exported.record.versions["avdialog"],
         state=f"Its training is unfinished: it stopped after {unfinished}." if unfinished else "",
         streams=_streams(exported),
         data=render(data, "markdown"),
@@ -79,7 +79,7 @@ def _code(text: str) -> str:
 
 def _backbone(run: Run) -> str:
     name = _code(run.settings.backbone.name)
-    if run.settings.train.init_from or "imported_from" in run.description:  # its first weights were another's
+    if run.settings.train.init_from or run.record.imported_from:  # its first weights were another's
         return f"with the architecture of {name}"
     if not run.settings.backbone.pretrained:
         return f"with the architecture of {name} but none of its weights, begun from random ones"
@@ -104,11 +104,11 @@ def _data_row(dataset: DatasetSettings) -> list[str]:
 def _recipe(run: Run, checkpoint: str) -> str:
     """What the exported settings no longer tell of the training."""
     sentences = []
-    step = read_progress(run.path(checkpoint)).get("step")
-    if step:
-        sentences.append(f"These are the weights after step {step}.")
-    averaged = read_checkpoint_record(run.path(checkpoint)).get("steps")
-    if averaged and all(averaged):
+    header = read_checkpoint_record(run.path(checkpoint))
+    if header.progress:
+        sentences.append(f"These are the weights after step {header.progress.step}.")
+    averaged = [step for step in header.mean_of.values() if step]
+    if averaged and len(averaged) == len(header.mean_of):
         sentences.append(f"These are the mean of the weights after steps {', '.join(map(str, sorted(averaged)))}.")
     parent = run.settings.train.init_from
     if parent:
@@ -168,7 +168,7 @@ def _notes(run: Run) -> list[str]:
         listed = render(Table(["setting", "column"], rows), "markdown")
         notes.append(f"Unless you set others, it reads a table by these columns:\n\n{listed}")
     if settings.backbone.lora.rank and settings.backbone.pretrained:
-        revision = run.description.get("backbone", {}).get("revision")
+        revision = run.record.backbone_revision
         at = f", at the revision {_code(revision)}" if revision else ""
         notes.append(f"It holds LoRA adapters only, and needs its backbone{at}: `backbone.name=…` says where that is.")
     return notes

@@ -37,7 +37,7 @@ def _describe(run: Run, settings: dict[str, Any]) -> Described:
         "run": str(run.folder),
         "state": run.state,
         "step": records[-1]["step"] if records else None,
-        "steps": run.description.get("total_steps"),
+        "steps": run.record.total_steps,
         "best": best,
         "scores": {name_with_checkpoint(each, run): _main_score(each) for each in current_evaluations(run)},
         "settings": settings,

@@ -4,14 +4,12 @@ import filecmp
 import logging
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from avdialog.config.experiment import SHAPING_ENTRIES, SHAPING_SETTINGS, orders_of, saved_setup
 from avdialog.config.scopes import diff
 from avdialog.errors import some_of
-from avdialog.runs.evaluations import Evaluation
-from avdialog.runs.run import Run, is_run
+from avdialog.runs.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -80,31 +78,3 @@ def is_copy(first: Run, second: Run) -> bool:
     if first.record != second.record or not have_weights:
         return False
     return filecmp.cmp(first.checkpoint(), second.checkpoint(), shallow=False)
-
-
-def is_one_seed(evaluations: Sequence[Evaluation]) -> bool:
-    """Whether all are of weights that were trained with the same seed, and so cannot show the luck of training."""
-    seeds = {_seed_of(evaluation) for evaluation in evaluations}
-    return len(seeds) == 1 and None not in seeds
-
-
-def _seed_of(evaluation: Evaluation) -> int | Path | None:
-    """None for a pretrained model. Where its run is not at hand, the evaluation's folder stands in."""
-    if evaluation.fact("pretrained"):
-        return None
-    if is_run(evaluation.folder.parent):
-        return Run(evaluation.folder.parent).settings.seed
-    details = evaluation.details()
-    if details and details.run and is_run(evaluation.folder / details.run):
-        return Run(evaluation.folder / details.run).settings.seed
-    is_trained = evaluation.summary or (details and details.run)
-    return evaluation.folder if is_trained else None
-
-
-def why_not_alike(first: Evaluation, second: Evaluation) -> str | None:
-    """How two runs were evaluated differently, or None if they were not."""
-    facts = {"changed_settings": "settings", "data": "dialogs or features", "checkpoint": "checkpoints"}
-    for fact, what in facts.items():
-        if None not in (first.fact(fact), second.fact(fact)) and first.fact(fact) != second.fact(fact):
-            return f"they were evaluated with other {what}"
-    return None

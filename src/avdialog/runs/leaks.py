@@ -78,7 +78,7 @@ def _unrecorded(run: Run, split: Split) -> Videos:
 def leak_caveats(run: Run, checkpoint: str, task: Task, videos: Videos) -> list[str]:
     """Refuse to score a run on what it has seen. Where the user allows that, give the signature's caveats."""
     learned = trained_on(run)
-    leaks = _training_leaks(run, task, overlap(videos, learned))
+    leaks = training_leaks(run, task, videos)
     chosen = _selection_leaks(run, checkpoint, task, overlap(videos, chosen_on(run, checkpoint)))
     if task.split == "test":  # validation is there to choose, so its scores are only marked
         leaks |= chosen
@@ -94,8 +94,9 @@ def leak_caveats(run: Run, checkpoint: str, task: Task, videos: Videos) -> list[
     return caveats
 
 
-def _training_leaks(run: Run, task: Task, seen: list[str]) -> dict[str, str]:
+def training_leaks(run: Run, task: Task, videos: Videos) -> dict[str, str]:
     """What of the split the run was trained on, in words, by its caveat."""
+    seen = overlap(videos, trained_on(run))
     if seen and not task.shares_videos:
         problem = f"{run.folder} was trained on {len(seen)} of these videos: {some_of(seen)}."
         return {f"trained-on-videos:{len(seen)}": problem}

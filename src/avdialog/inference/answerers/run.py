@@ -19,13 +19,11 @@ from avdialog.inference.readers.streams import StreamReader, timed_questions
 from avdialog.inference.traces import trace_answer
 from avdialog.inference.training_answers import answers_to_decode_with
 from avdialog.runs.checkpoints import weights_fingerprint
-from avdialog.runs.checks import changed_code, check_overrides
+from avdialog.runs.checks import check_overrides
 from avdialog.runs.evaluations import Identity
 from avdialog.runs.leaks import leak_caveats, training_leaks
 from avdialog.runs.loading import load_model
-from avdialog.runs.run import Run
-from avdialog.runs.trust import check_trusted
-from avdialog.runs.versions import for_other_questions
+from avdialog.runs.run import Run, changed_code, check_trusted
 from avdialog.runtime.devices import best_device
 
 log = logging.getLogger(__name__)
@@ -40,7 +38,7 @@ class RunAnswerer(Answerer):
     def __init__(self, choice: ModelChoice) -> None:
         assert choice.run is not None
         self.run = run = choice.run
-        self.settings = for_other_questions(choice.settings, run.settings, run.description["version"])
+        self.settings = choice.settings
         check_trusted(run, self.settings)
         check_overrides(run, self.settings)
         self.reader = StreamReader(run, self.settings, choice.features)
@@ -73,7 +71,7 @@ class RunAnswerer(Answerer):
         else:
             recorded = self.run.training_answers()
         answers = answers_to_decode_with(settings, self.run.settings.dataset, recorded)
-        model = load_model(self.run, self.checkpoint, self.reader.spec)
+        model = load_model(self.run.record, self.run.path(self.checkpoint), self.reader.spec)
         if weights_fingerprint(self.run.path(self.checkpoint)) != self.identity.weights:
             raise UserError(f"{self.run.folder} has just saved a new checkpoint {self.checkpoint}. Try again.")
         self.generator = Generator(model.to(best_device(settings.cpu)), settings, answers)

@@ -27,7 +27,6 @@ from avdialog.inference.readers.gaps import check_is_heard, what_is_not_heard, w
 from avdialog.models.build import ModelSpec
 from avdialog.runs.checks import check_origins
 from avdialog.runs.leaks import check_held_out, identify
-from avdialog.runs.loading import model_spec
 from avdialog.runs.run import Run
 from avdialog.runtime.devices import best_device
 from avdialog.scoring.spans import read_durations
@@ -48,7 +47,7 @@ class StreamReader(Reader):
 
     @cached_property
     def spec(self) -> ModelSpec:
-        return model_spec(self.run, self.settings)
+        return self.run.model_spec(self.settings)
 
     @cached_property
     def extraction(self) -> Extraction:
