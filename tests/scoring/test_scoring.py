@@ -208,7 +208,7 @@ def test_either_layout_any_order_with_or_without_history():
     [
         (as_dialogs({"B": "x"}), 8, "2 questions have no answer"),
         (as_dialogs(ANSWERS | {"D": "x"}), 10, "1 answers are for unknown videos"),
-        (as_dialogs(ANSWERS)["dialogs"] * 2, 7, "3 videos are repeated"),
+        (as_dialogs(ANSWERS)["dialogs"] * 2, 7, "3 questions are repeated"),
         (as_dialogs(ANSWERS, 0), 10, "3 answers have another number of turns"),
         (as_dialogs(ANSWERS | {"C": "__UNDISCLOSED__"}), 8, "1 of 3 answers are still"),
         (as_dialogs(TRUTH), 8, "several answers"),

@@ -23,7 +23,7 @@ SHORT = [*QUICK, "train.max_steps=2"]
 def questions(file, **settings):
     """Each question's id, options and answer."""
     task = get_task(DatasetSettings(reader="table", test=Path(file), **settings), "test")
-    return [(dialog.turns[-1].id, task.options(dialog), dialog.turns[-1].answer) for dialog in task.dialogs()]
+    return [(dialog.last.id, dialog.last.options, dialog.last.answer) for dialog in task.dialogs()]
 
 
 def lettered(options, form="{}. {}"):

@@ -12,6 +12,7 @@ from avdialog import Dialog, Turn, UserError, score
 from avdialog.config.settings import DatasetSettings
 from avdialog.tasks import get_task
 from tests.helpers import QUICK, read
+from tests.tasks.dialogs import without_rows
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -45,7 +46,7 @@ def task_of(path, split="train", **columns):
 
 def references(path):
     task = task_of(path, "test")
-    return [task.own_answers(dialog) for dialog in task.dialogs()]
+    return [dialog.last.references for dialog in task.dialogs()]
 
 
 def chat(*texts):
@@ -56,7 +57,7 @@ def chat(*texts):
 def test_nan_is_a_blank_in_every_column(way):
     full = {"video": "a", "question": "q", "answer": "r", "about": "c", "before": [["p", "o"]], "talk": "x"}
     rows = [full, {"video": "b", "question": "q"}, {"video": "c", "answer": "r"}]
-    assert task_of(save(rows, way), caption="about", history="before", dialog="talk").dialogs() == [
+    assert without_rows(task_of(save(rows, way), caption="about", history="before", dialog="talk")) == [
         Dialog("a", (Turn("p", "o"), Turn("q", "r")), "c", first_asked=1),
         Dialog("b", (Turn("q", ""),)),
         Dialog("c", (Turn("", "r"),)),
@@ -119,7 +120,7 @@ def test_a_run_is_scored_against_all_references_by_the_plain_rules(cli):
 
 def test_markers_are_removed_from_every_column():
     row = {"question": "<video>\nq", "answer": "<video>a", "about": "c <image>", "before": [["<audio><video>p", "o"]]}
-    assert task_of(save([row]), caption="about", history="before").dialogs() == [
+    assert without_rows(task_of(save([row]), caption="about", history="before")) == [
         Dialog("row1", (Turn("p", "o"), Turn("q", "a")), "c", first_asked=1)
     ]
 
@@ -135,7 +136,7 @@ def test_markers_are_removed_from_every_column():
 )
 def test_a_row_may_have_a_picture_instead_of_a_video(way, media):
     path = save([each | {"messages": chat("<image>q", "r")} for each in media], way)
-    assert task_of(path, dialog="video").dialogs() == [Dialog(name, (Turn("q", "r"),)) for name in "ab"]
+    assert without_rows(task_of(path, dialog="video")) == [Dialog(name, (Turn("q", "r"),)) for name in "ab"]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,7 @@ def test_a_row_may_have_a_picture_instead_of_a_video(way, media):
 )
 def test_a_picture_among_typed_parts(part):
     messages = chat([part, {"type": "text", "text": "q"}], "r")
-    assert task_of(save([{"messages": messages}])).dialogs() == [Dialog("b", (Turn("q", "r"),))]
+    assert without_rows(task_of(save([{"messages": messages}]))) == [Dialog("b", (Turn("q", "r"),))]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +179,7 @@ def test_several_stretches_of_one_video_get_a_warning(way, start, end, caplog):
 def test_joined_chats_keep_each_round_once(split, repeated):
     texts = ["q1", "a1", "q2", "a2", "q3", "a3", "q4", "a4"]
     rows = [{"videos": ["a.mp4"], "messages": chat(*part)} for part in (texts[:4], texts[4 - repeated :])]
-    (dialog,) = task_of(save(rows), split, dialog="video").dialogs()
+    (dialog,) = without_rows(task_of(save(rows), split, dialog="video"))
     assert dialog.turns == tuple(Turn(f"q{n}", f"a{n}") for n in range(1, 5))
 
 

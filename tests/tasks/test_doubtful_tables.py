@@ -21,7 +21,7 @@ def read(rows, split="test", **settings):
     """Each row's question, options and answer."""
     dataset = DatasetSettings(reader="table", **{split: Path(write("t.json", rows))}, **settings)
     task = get_task(dataset, split)
-    return [(each.turns[-1].question, task.options(each), each.turns[-1].answer) for each in task.dialogs()]
+    return [(each.last.question, each.last.options, each.last.answer) for each in task.dialogs()]
 
 
 @pytest.mark.parametrize(

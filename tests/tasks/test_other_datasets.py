@@ -11,13 +11,13 @@ import nltk
 import numpy as np
 import pytest
 
-from avdialog import Dialog, Turn, UserError, load_settings, score
+from avdialog import Dialog, Turn, UserError, score
 from avdialog.cli.main import run
 from avdialog.data.sampler import StepSampler
 from avdialog.files.tables import read_table
 from avdialog.scoring.wups import Wups
-from avdialog.tasks import get_task
 from tests.helpers import QUICK, at_step, last, logged, read, same_weights, spec_of, split_of, write, write_csv
+from tests.tasks.dialogs import dialogs_of
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -30,10 +30,6 @@ DIALOGS = [
     Dialog("00607", (Turn("hi", "hello"), Turn("what, now ?", "None")), "a café", first_asked=1),
     Dialog("b", (Turn("why ?", "2"),)),
 ]
-
-
-def dialogs_of(source, *overrides, split="train"):
-    return get_task(load_settings("mixer", [*overrides, f"dataset.{split}={source}"]).dataset, split).dialogs()
 
 
 @pytest.mark.parametrize("source", ["t.jsonl", "t.csv", "semicolons.csv", "t.parquet", "saved", "hub_layout"])

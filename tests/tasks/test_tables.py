@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from avdialog import Dialog, Turn, UserError
 from tests.helpers import QUICK, read, write, write_csv
-from tests.tasks.test_other_datasets import dialogs_of
+from tests.tasks.dialogs import dialogs_of
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -325,7 +325,7 @@ def test_preferences_are_read_from_chat_layouts(row, columns):
     dataset = f"dataset={{reader = table, train = pairs.json, columns = {{rejected = bad, messages = {columns}}}}}"
     task = get_task(load_settings("mixer", [dataset]).dataset, "train")
     (dialog,) = task.dialogs()
-    assert (dialog.turns[-1][:2], task.rejected(dialog)) == (("hi", "a"), "b")
+    assert (dialog.last[:2], dialog.last.rejected) == (("hi", "a"), "b")
 
 
 def test_what_could_not_train_is_refused(cli):

@@ -143,12 +143,12 @@ def test_spans_are_read_from_dialogs_and_from_one_column():
     content["dialogs"][0]["dialog"][1]["reason"] = [{"timestamp": [1, 2.5]}, {"timestamp": [4, 5]}]
     write(TRAIN_FILE, content)
     task = get_task(load_settings("mixer").dataset, "train")
-    assert task.spans(task.dialogs()[0].until(1)) == [(1, 2.5), (4, 5)]
+    assert task.dialogs()[0].turns[1].spans == ((1, 2.5), (4, 5))
 
     cells = [[1, 2.5], [[1, 2], [3, 4]], ""]
     write_csv("a.csv", [{"question": "when ?", "answer": "now", "when": cell} for cell in cells])
     task = get_task(load_settings("mixer", ["dataset={train = a.csv, columns.span = when}"]).dataset, "train")
-    assert [task.spans(dialog) for dialog in task.dialogs()] == [[(1, 2.5)], [(1, 2), (3, 4)], []]
+    assert [list(dialog.last.spans) for dialog in task.dialogs()] == [[(1, 2.5)], [(1, 2), (3, 4)], []]
 
 
 def test_what_could_not_train_is_refused(cli):
@@ -168,4 +168,4 @@ def test_what_could_not_train_is_refused(cli):
 def test_a_time_may_have_an_exponent():
     write_table(start="5E-01", end="1.5e1")
     task = get_task(load_settings("mixer", SPANS).dataset, "train")
-    assert task.spans(task.dialogs()[0]) == [(0.5, 15)]
+    assert task.dialogs()[0].last.spans == ((0.5, 15),)

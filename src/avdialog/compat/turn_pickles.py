@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from avdialog.config.settings import Split
 from avdialog.data.batch import IGNORED
 from avdialog.data.vocabulary import Vocabulary
 from avdialog.dialog.turns import Dialog, Turn
@@ -95,24 +94,21 @@ class TurnPicklesTask(AvsdTask):
 
     def read(self, source: Path) -> Iterable[Dialog]:
         if source.is_dir():
-            return _read_pickles(source, self.file_split)
+            return self._read_pickles(source)
         return super().read(source)
 
-
-def _read_pickles(source: Path, split: Split) -> Iterator[Dialog]:
-    """The folder's dialogs. Consecutive turns are joined into one dialog, except in a test split."""
-    vocabulary = Vocabulary(load_tokenizer(TOKENIZER))
-    current = None
-    for path in turn_files(source):
-        dialog = _as_dialog(path, vocabulary)
-        if current and split != "test" and _continues(current, dialog):
-            current = replace(current, turns=(*current.turns, dialog.turns[-1]))
-            continue
-        if current:
-            yield current
-        current = dialog
-    if current:
-        yield current
+    def _read_pickles(self, folder: Path) -> list[Dialog]:
+        """The folder's dialogs. Consecutive turns are joined into one dialog, except in a test split."""
+        vocabulary = Vocabulary(load_tokenizer(TOKENIZER))
+        dialogs: list[Dialog] = []
+        for path in turn_files(folder):
+            dialog = _as_dialog(path, vocabulary)
+            if dialogs and self.split != "test" and _continues(dialogs[-1], dialog):
+                dialogs[-1] = replace(dialogs[-1], turns=(*dialogs[-1].turns, dialog.last))
+            else:
+                dialogs.append(dialog)
+                self.features[dialog.video] = partial(_streams, path)
+        return dialogs
 
 
 def _continues(earlier: Dialog, later: Dialog) -> bool:
@@ -147,9 +143,7 @@ def _as_dialog(path: Path, vocabulary: Vocabulary) -> Dialog:
     for question, answer in zip(texts[::2], texts[1::2], strict=True):
         turns.append(Turn(question, None if answer == UNDISCLOSED else answer))
     caption, summary = _caption_and_summary(caption_ids, vocabulary)
-    return Dialog(
-        str(turn["vid"]), tuple(turns), caption, summary, first_asked=len(turns) - 1, features=partial(_streams, path)
-    )
+    return Dialog(str(turn["vid"]), tuple(turns), caption, summary, first_asked=len(turns) - 1)
 
 
 def _caption_and_summary(ids: list[int], vocabulary: Vocabulary) -> tuple[str, str]:

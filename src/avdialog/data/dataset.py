@@ -46,6 +46,8 @@ class DialogDataset:
         self.settings = task.settings
         self.split = task.split
         self.source = task.source
+        if self.learns_spans:
+            self.require("spans")
         for dialog, tokens in zip(store.dialogs, store.tokens, strict=True):
             layout.vocabulary.remember(dialog, tokens)
 
@@ -87,7 +89,7 @@ class DialogDataset:
         if not self.learns_spans:
             return {}
         dialog = self.dialog(index)
-        spans = self.task.spans(dialog)
+        spans = dialog.last.spans
         shift = self._span_shift(dialog.video, rng) if rng else 0
         return span_targets(spans, self.duration(dialog.video) if spans else 0, shift)
 
@@ -122,7 +124,12 @@ class DialogDataset:
 
     @property
     def has_spans(self) -> bool:
-        return any(map(self.task.spans, self.dialogs()))
+        return any(dialog.last.spans for dialog in self.dialogs())
+
+    def require(self, field: str) -> None:
+        """Refuse to train on the turns' `spans` or `rejected` if the file has some that were not read."""
+        if field in self.task.unread:
+            raise UserError(self.task.unread[field])
 
     @cached_property
     def _durations(self) -> dict[str, float]:
@@ -146,7 +153,7 @@ class DialogDataset:
         return [self.store.dialogs[dialog].turns[turn].answer or "" for dialog, turn in self.turns]
 
     def lettered_options(self) -> list[tuple[str, ...]]:
-        """The options that the model reads, which no store holds."""
+        """The options that the model reads."""
         questions = (self._question_and_answer(dialog, turn)[0] for dialog, turn in self.turns)
         return [question.options for question in questions if question.is_lettered]
 
@@ -155,7 +162,7 @@ class DialogDataset:
         question = self.task.question(dialog, self.store.media(dialog.video), self.layout.settings.decode.choices)
         if self.split == "test":  # a test file may hold its answers, which no model may see
             return question, None
-        return question, dialog.turns[-1].answer
+        return question, dialog.last.answer
 
     def _fits(self, dialog: int, turn: int, limit: int) -> bool:
         question, answer = self._question_and_answer(dialog, turn)
@@ -215,8 +222,8 @@ class DialogDataset:
 
     def _introduction(self, dialog: int, turn: int) -> tuple[bool, bool]:
         """Whether a question has options, and a form of reply. Either changes how a prompt begins."""
-        asked = self.store.dialogs[dialog].until(turn)
-        return bool(self.task.options(asked)), asked.turns[-1].question in self.task.forms
+        asked = self.store.dialogs[dialog].turns[turn]
+        return bool(asked.options), asked.question in self.task.forms
 
     def _measure(self) -> tuple[np.ndarray, int]:
         """Each example's length, and how many are cut. Laying them all out now stops early if one cannot be."""

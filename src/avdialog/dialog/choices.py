@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from avdialog.dialog.answer import Answer
-from avdialog.dialog.question import Options, Question
+from avdialog.dialog.question import Question
+from avdialog.dialog.turns import Options, Turn
 from avdialog.errors import UserError
-from avdialog.scoring.replies import LETTERS, chosen_option, parse_rotations, rotated
+from avdialog.scoring.replies import LETTERS, chosen_option, rotated
 
 ASK_FOR_A_LETTER = "Reply with the letter of the right option."
 
@@ -31,19 +32,22 @@ def letter_of(answer: str, options: Options) -> str:
 def shuffled(question: Question, rng: np.random.Generator) -> Question:
     """The question with its options, and those of its history, in a random order."""
 
-    def shuffle(options: Options) -> Options:
-        return tuple(options[index] for index in rng.permutation(len(options)))
+    def shuffle(turn: Turn) -> Turn:
+        order = rng.permutation(len(turn.options))
+        return turn._replace(options=tuple(turn.options[index] for index in order))
 
-    return replace(
-        question, options=shuffle(question.options), earlier_options=tuple(map(shuffle, question.earlier_options))
-    )
+    asked = shuffle(question.dialog.last)
+    history = [shuffle(turn) for turn in question.dialog.turns[:-1]]
+    return replace(question, dialog=replace(question.dialog, turns=(*history, asked)))
 
 
 def rotations(question: Question) -> list[Question]:
     """What the model is asked: the question, or by the circular protocol, each rotation of its options."""
     if not question.options or question.choices != "circular":
         return [question]
-    return [replace(question, options=rotated(question.options, by)) for by in range(len(question.options))]
+    dialog = question.dialog
+    turns = [dialog.last._replace(options=rotated(question.options, by)) for by in range(len(question.options))]
+    return [replace(question, dialog=dialog.with_last(turn)) for turn in turns]
 
 
 def answer_from(question: Question, replies: Sequence[Answer]) -> Answer:
@@ -53,7 +57,8 @@ def answer_from(question: Question, replies: Sequence[Answer]) -> Answer:
     tokens: Counter[str] = Counter()
     for reply in replies:
         tokens.update(reply.tokens)
-    return parse_replies([reply.text for reply in replies], question.options).changed(
+    return replace(
+        parse_replies([reply.text for reply in replies], question.options),
         span=replies[0].span,
         truncated=any(reply.truncated for reply in replies),
         input_cut=any(reply.input_cut for reply in replies),
@@ -63,14 +68,6 @@ def answer_from(question: Question, replies: Sequence[Answer]) -> Answer:
     )
 
 
-def parse_replies(replies: list[str], options: Options) -> Answer:
+def parse_replies(replies: Sequence[str], options: Options) -> Answer:
     option = chosen_option(replies, options)
-    return Answer("" if option is None else options[option], option=option, replies=replies)
-
-
-def count_unparsed(answers: Sequence[Answer], options: Sequence[Options]) -> dict[str, float]:
-    """How many replies there are in the answers to questions with these options, and how many choose nothing."""
-    parsed = []
-    for answer, its_options in zip(answers, options, strict=True):
-        parsed += parse_rotations(answer.replies or [], its_options)
-    return {"total": len(parsed), "unparsed": parsed.count(None)}
+    return Answer("" if option is None else options[option], option=option, replies=tuple(replies))

@@ -62,7 +62,7 @@ def _with_form(question: Question, text: str) -> str:
 
 def _earlier_round(question: Question, index: int) -> tuple[str, str]:
     turn = question.dialog.turns[index]
-    options = question.earlier_options[index] if question.earlier_options else ()
+    options = turn.options if question.is_lettered else ()
     if not options:
         return _with_form(question, turn.question), turn.answer or ""
     return with_options(turn.question, options), letter_of(turn.answer, options) if turn.answer else ""

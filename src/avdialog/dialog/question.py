@@ -1,31 +1,31 @@
 """A question, with all that a model may read to answer it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from avdialog.config.settings import Choices
 from avdialog.dialog.media import Media
-from avdialog.dialog.turns import Dialog
-
-Options = tuple[str, ...]
+from avdialog.dialog.turns import Dialog, Options
 
 
 @dataclass(frozen=True)
 class Question:
-    """The last turn of `dialog`. It never holds its answer, as `make_question` hides that."""
+    """The last turn of `dialog`. It never holds its answer, or anything else that scores it: see `make_question`."""
 
     dialog: Dialog
     media: Media
-    options: Options = ()  # the answers to choose among, if it is multiple choice
-    choices: Choices = "likelihood"  # how one of them is chosen
-    earlier_options: tuple[Options, ...] = ()  # those of each earlier turn, if options are read
+    choices: Choices = "likelihood"  # how one of its options is chosen
     forms: Mapping[str, str] = field(default_factory=dict)  # what to say after a turn's question, by its text
     wants_span: bool = False  # whether the answer should say which seconds it rests on
 
     @property
     def text(self) -> str:
-        return self.dialog.turns[-1].question
+        return self.dialog.last.question
+
+    @property
+    def options(self) -> Options:
+        return self.dialog.last.options
 
     @property
     def is_lettered(self) -> bool:
@@ -40,8 +40,9 @@ class Question:
 
 def make_question(dialog: Dialog, media: Media, **fields: Any) -> Question:
     """The question of a dialog's last turn. Training, evaluating and chatting all get their questions here."""
-    last_turn = len(dialog.turns) - 1
-    return Question(dialog.asking(last_turn), media, **fields)
+    *history, asked = (turn.shown() for turn in dialog.turns)
+    hidden = replace(dialog, turns=(*history, asked._replace(answer=None)), first_asked=len(history))
+    return Question(hidden, media, **fields)
 
 
 def by_video(questions: Sequence[Question], indices: Iterable[int]) -> list[int]:

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from pydantic import TypeAdapter
 
 from avdialog.dialog.answer import Answer, Listener
 from avdialog.dialog.choices import answer_from, rotations
@@ -17,8 +19,9 @@ from avdialog.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
-
 AnswerFunction = Callable[[Sequence[Question], Listener], list[Answer]]
+
+_KEPT = TypeAdapter(Answer)  # reads an answer back from JSON
 
 
 def answer_all(
@@ -44,7 +47,7 @@ def _replies(
     if partial:
         for path in partial.glob("*.jsonl"):
             kept += read_lines(path)
-    answers = {index: Answer.from_json(fields) for index, fields in gather_object(kept)}
+    answers = {index: _KEPT.validate_python(fields) for index, fields in gather_object(kept)}
     if answers:
         log.info("Going on from %d answers that an interrupted evaluation left.", len(answers))
     remaining = [index for index in range(len(questions)) if index not in answers]
@@ -53,7 +56,7 @@ def _replies(
     with progress_bar(title, "question", at_once=True, total=len(mine)) as bar:  # a first batch may take minutes
 
         def keep(made: dict[int, Answer]) -> None:
-            lines = [[mine[index], each.to_json()] for index, each in made.items() if not each.failure]
+            lines = [[mine[index], asdict(each)] for index, each in made.items() if not each.failure]
             if partial and lines:
                 partial.mkdir(parents=True, exist_ok=True)
                 append_lines(partial / f"{rank}.jsonl", lines)

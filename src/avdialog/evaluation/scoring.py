@@ -6,13 +6,13 @@ from typing import Any
 
 from avdialog.config.settings import PluginSettings
 from avdialog.dialog.answer import Answer
-from avdialog.dialog.choices import count_unparsed
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
-from avdialog.scoring.scored import Metric, Scored
-from avdialog.scoring.spans import span_statistics
+from avdialog.scoring.scored import Scored
 from avdialog.tasks.base import Task
 from avdialog.tasks.own_metrics import own_metrics
+from avdialog.tasks.questions import count_replies
+from avdialog.tasks.scorer import NO_ANSWER, Scorer
 
 
 class SplitScorer:
@@ -23,7 +23,7 @@ class SplitScorer:
         self.path = task.source or Path()
         self.own_metrics = own_metrics(metrics, type(task).metrics)
         has_file = task.references is not None
-        self.indices = [index for index, dialog in enumerate(dialogs) if has_file or dialog.turns[-1].answer]
+        self.indices = [index for index, dialog in enumerate(dialogs) if has_file or dialog.last.answer]
         self.dialogs = [dialogs[index] for index in self.indices]  # those that have references
         self.scorer = task.scorer(self.dialogs) if self.dialogs else None
         self.references = self.scorer.references if self.scorer else None
@@ -33,36 +33,30 @@ class SplitScorer:
         """The scores of answers to all of the split's questions."""
         if self.scorer is None:
             raise UserError(f"There are no references for {self.path}. Name them with --references.")
-        scorable = [answers[index] for index in self.indices]
-        scored = self.scorer.score(
-            self.task.format_answers(self.dialogs, scorable), self.path, meteor, self.own_metrics
-        )
-        if any(answer.replies for answer in scorable):  # a benchmark's own format may have no place for them
-            scored.extras["replies"] = count_unparsed(scorable, [self.task.options(each) for each in self.dialogs])
-        if "IoU-1" not in scored.statistics and not self.task.references:  # nor for a chosen option's time span
-            self._add_spans(scored, scorable)
+        scored = self._paired(self.scorer, [answers[index] for index in self.indices])
         if self.unscored:
             scored.caveats.append(f"without-reference:{self.unscored}")
-        return scored
-
-    def _add_spans(self, scored: Scored, answers: Sequence[Answer]) -> None:
-        predicted = [[answer.span] if answer.span else [] for answer in answers]
-        if not any(predicted):
-            return
-        gold = [self.task.spans(dialog) for dialog in self.dialogs]
-        if any(gold):
-            scored.add(Metric(lambda items: span_statistics(predicted, gold)))
+        return self.scorer.measure(scored, meteor, self.own_metrics)
 
     def dry_run(self) -> Scored | None:
         """Find out now, not after an hour of answering, whether the references fit and the metrics can run."""
         if self.scorer is None:
             return None
-        empty = self.task.format_answers(self.dialogs, [Answer("")] * len(self.dialogs))
-        matched = self.scorer.match(empty, self.path)
+        paired = self._paired(self.scorer, [NO_ANSWER] * len(self.dialogs))
         for metric in self.scorer.metrics(meteor=False):
-            metric.measure(matched.items[:1])
-        return matched
+            metric.measure(paired.items[:1])
+        return paired
 
     def own_references(self) -> Any:
         """The dialogs' own answers as a file of references, if they are scored against and no file has them."""
-        return self.task.own_references(self.dialogs) if self.scorer else None
+        return self.scorer.own_references() if self.scorer else None
+
+    def _paired(self, scorer: Scorer, answers: Sequence[Answer]) -> Scored:
+        given = scorer.items_of(self.dialogs, answers)
+        if not scorer.references.own_task:
+            return scorer.pair(given, self.path)
+        # A user's task may change an answer as it writes or reads it, and what it reads is what it scores.
+        written = self.task.format_answers(self.dialogs, answers)
+        scored = scorer.pair(scorer.parse(written, self.path), self.path)
+        scored.extras |= count_replies(given)
+        return scored

@@ -35,4 +35,4 @@ def answers_to_decode_with(
     if task is None:
         return ()
     log.info("decode.method = %s takes the training answers from %s.", settings.decode.method, task.source)
-    return [dialog.turns[-1].answer or "" for dialog in asked_dialogs(task.dialogs(), task)]
+    return [dialog.last.answer or "" for dialog in asked_dialogs(task.dialogs(), task)]

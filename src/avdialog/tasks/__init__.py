@@ -73,7 +73,7 @@ def _count_majority(task: type[Task], references: References) -> dict[str, Any]:
     scorer = task.open_scorer(training) if task.has_majority_baseline else None
     if not isinstance(scorer, QuestionScorer):
         raise UserError(f"--floor-from: the benchmark of {references.file} has no majority baseline.")
-    return majority_answers(scorer.questions.values())
+    return majority_answers(scorer.dialogs.values())
 
 
 def _recognise(references: References, answers: Any) -> str:

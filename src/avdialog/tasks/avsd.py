@@ -3,9 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +14,12 @@ from avdialog.errors import UserError
 from avdialog.files.tables import is_table
 from avdialog.files.text import as_text, read_json
 from avdialog.files.videos import video_key
-from avdialog.scoring.spans import Span, read_durations
-from avdialog.tasks.avsd_editions import EDITIONS, PLAIN
-from avdialog.tasks.avsd_format import UNDISCLOSED, dialog_entries, format_dialogs, parse_spans
+from avdialog.scoring.spans import read_durations
+from avdialog.tasks.avsd_editions import EDITIONS
+from avdialog.tasks.avsd_format import UNDISCLOSED, dialog_entries, format_dialogs, named_items, parse_spans
 from avdialog.tasks.avsd_scorer import AvsdScorer
 from avdialog.tasks.base import NAME_A_SPLIT, Task
-from avdialog.tasks.scorer import References, Scorer
+from avdialog.tasks.scorer import NO_ANSWER, References, Scorer
 
 log = logging.getLogger(__name__)
 
@@ -57,35 +55,19 @@ class DialogTask(Task):
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         return format_dialogs(dialogs, answers)
 
-    def own_references(self, dialogs: Sequence[Dialog]) -> Any:
-        if self.references:
-            return None
-        content = format_dialogs(dialogs, [Answer("")] * len(dialogs))
-        for entry, dialog in zip(content["dialogs"], dialogs, strict=True):
-            answers = self.own_answers(dialog)
-            entry["dialog"][-1]["answer"] = answers if len(answers) > 1 else answers[0]
-            with suppress(UserError):  # only training on spans needs them to be readable
-                reasons = [{"timestamp": list(span), "sentence": ""} for span in self.spans(dialog)]
-                entry["dialog"][-1] |= {"reason": reasons} if reasons else {}
-            if len(answers) > 1:
-                content["edition"] = PLAIN.name  # or several references would be taken for DSTC's
-        return content
-
     def scorer(self, dialogs: Sequence[Dialog]) -> Scorer:
-        if not self.references:
-            content = self.own_references(dialogs)
-            has_spans = any("reason" in entry["dialog"][-1] for entry in content["dialogs"])
-            durations = self.settings.durations if has_spans else None
-            if durations and not {video_key(each.video) for each in dialogs} <= read_durations(durations).keys():
-                durations = None  # they only give the whole video's score to compare with
-            own = References(file=None, reader="avsd", durations=durations)
-            return AvsdScorer(own, content, self.source or Path())
-        references = References(file=self.references, reader="avsd", dstc=self.dstc, durations=self.durations_table())
-        return DialogTask.open_scorer(references)
+        if self.references:
+            durations = self.durations_table()
+            return AvsdScorer.open(References(file=self.references, reader="avsd", dstc=self.dstc, durations=durations))
+        durations = self.settings.durations if any(dialog.last.spans for dialog in dialogs) else None
+        if durations and not {video_key(dialog.video) for dialog in dialogs} <= read_durations(durations).keys():
+            durations = None  # they only give the whole video's score to compare with
+        own = References(file=None, reader="avsd", durations=durations)
+        return AvsdScorer(own, named_items(dialogs, [NO_ANSWER] * len(dialogs)), self.source or Path())
 
     @classmethod
     def open_scorer(cls, references: References) -> Scorer:
-        return AvsdScorer(references, read_json(references.path), references.path)
+        return AvsdScorer.open(references)
 
 
 class AvsdTask(DialogTask):
@@ -103,11 +85,45 @@ class AvsdTask(DialogTask):
     def read(self, source: Path) -> Iterable[Dialog]:
         if self.dstc and is_table(self.settings.train) and not source.exists():
             raise UserError(f"There is no test split. {NAME_A_SPLIT['test']}")
-        dialogs = list(read_dialog_file(source, self.file_split))
+        dialogs = list(self._read_file(source))
         if self.split != "test" or self._tests_all_turns(dialogs):
             return dialogs
         self.skips_answered_turns = not self.references and _has_all_turns_to_test(dialogs)
         return map(last_turn_only, dialogs)
+
+    def _read_file(self, source: Path) -> Iterator[Dialog]:
+        split = self.file_split
+        if not source.exists():
+            raise UserError(f"The {split} dialogs {source} do not exist. {NAME_A_SPLIT[split]} {WHERE_TO_GET}")
+        blank = 0
+        for place, video, fields, entries in dialog_entries(read_json(source), source):
+            turns = [self._turn(entry, f"{place}, turn {number}") for number, entry in enumerate(entries, 1)]
+            spoken = tuple(turn for turn in turns if turn.question or turn.answer != "")
+            blank += len(turns) - len(spoken)
+            if any(turn.answer is None for turn in spoken[:-1]):
+                raise UserError(f"{place}: only the last answer can be {UNDISCLOSED}.")
+            if split == "test" and not (spoken and spoken[-1].question):
+                raise UserError(f"{place} does not end with a question.")
+            caption = _text(fields, "caption", place)
+            summary = _text(fields, "summary", place)
+            if spoken:
+                yield Dialog(video, spoken, caption, summary)
+        if blank:
+            log.info("%s: left out %d turns that have neither question nor answer.", source, blank)
+
+    def _turn(self, entry: dict[str, Any], place: str) -> Turn:
+        if entry and "question" not in entry:
+            raise UserError(f'{place} has no "question"; its keys are {", ".join(entry)}.')
+        if isinstance(entry.get("answer"), list):
+            raise UserError(f"{place} has a list of answers: this is a file of references, not of dialogs.")
+        question = _text(entry, "question", place)
+        answer = _text(entry, "answer", place)
+        try:
+            spans = parse_spans(entry.get("reason") or [], place)
+        except UserError as error:  # only training on spans needs them to be readable
+            self.unread.setdefault("spans", str(error))
+            spans = ()
+        return Turn(question, None if answer == UNDISCLOSED else answer, spans=spans)
 
     def caveats(self, settings: Settings) -> list[str]:
         return ["last-turns-only"] if self.skips_answered_turns else []
@@ -119,23 +135,6 @@ class AvsdTask(DialogTask):
 
     def exists(self) -> bool:
         return Task.exists(self)
-
-    def spans(self, dialog: Dialog) -> list[Span]:
-        turn = dialog.turns[-1]
-        reasons, place = self._reasons.get((dialog.video, turn.question, turn.answer), ([], ""))
-        return parse_spans(reasons, place)
-
-    @cached_property
-    def _reasons(self) -> dict[tuple[str, str, str | None], tuple[Any, str]]:
-        """Each turn's `reason` and its place, by video, question and answer. A stored turn has no room for them."""
-        reasons = {}
-        assert self.source is not None
-        for place, video, _, entries in dialog_entries(read_json(self.source), self.source):
-            for number, entry in enumerate(entries, 1):
-                if entry.get("reason"):
-                    question, answer, _ = _turn(entry, place)
-                    reasons[video, question, answer] = entry["reason"], f"{place}, turn {number}"
-        return reasons
 
     def editions(self) -> list[Task]:
         tasks: list[Task] = [self]
@@ -188,7 +187,7 @@ def last_turn_only(dialog: Dialog) -> Dialog:
 
 
 def _has_all_turns_to_test(dialogs: Sequence[Dialog]) -> bool:
-    withholds_answers = any(dialog.turns[-1].answer is None for dialog in dialogs)
+    withholds_answers = any(dialog.last.answer is None for dialog in dialogs)
     return not (withholds_answers or ends_at_each_turn(dialogs))
 
 
@@ -197,36 +196,6 @@ def ends_at_each_turn(dialogs: Sequence[Dialog]) -> bool:
     asked = [(dialog.video, *(turn.question for turn in dialog.turns)) for dialog in dialogs]
     known = set(asked)
     return all(questions[:-1] in known for questions in asked if len(questions) > 2)
-
-
-def read_dialog_file(source: Path, split: Split) -> Iterator[Dialog]:
-    if not source.exists():
-        raise UserError(f"The {split} dialogs {source} do not exist. {NAME_A_SPLIT[split]} {WHERE_TO_GET}")
-    blank = 0
-    for place, video, fields, entries in dialog_entries(read_json(source), source):
-        turns = [_turn(entry, f"{place}, turn {number}") for number, entry in enumerate(entries, 1)]
-        spoken = tuple(turn for turn in turns if turn.question or turn.answer != "")
-        blank += len(turns) - len(spoken)
-        if any(turn.answer is None for turn in spoken[:-1]):
-            raise UserError(f"{place}: only the last answer can be {UNDISCLOSED}.")
-        if split == "test" and not (spoken and spoken[-1].question):
-            raise UserError(f"{place} does not end with a question.")
-        caption = _text(fields, "caption", place)
-        summary = _text(fields, "summary", place)
-        if spoken:
-            yield Dialog(video, spoken, caption, summary)
-    if blank:
-        log.info("%s: left out %d turns that have neither question nor answer.", source, blank)
-
-
-def _turn(entry: dict[str, Any], place: str) -> Turn:
-    if entry and "question" not in entry:
-        raise UserError(f'{place} has no "question"; its keys are {", ".join(entry)}.')
-    if isinstance(entry.get("answer"), list):
-        raise UserError(f"{place} has a list of answers: this is a file of references, not of dialogs.")
-    question = _text(entry, "question", place)
-    answer = _text(entry, "answer", place)
-    return Turn(question, None if answer == UNDISCLOSED else answer)
 
 
 def _text(fields: dict[str, Any], key: str, place: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.text import as_text
 from avdialog.files.videos import video_key, video_name
+from avdialog.scoring.scored import Item
 from avdialog.scoring.spans import MAX_SECONDS, Span
+from avdialog.tasks.scorer import item_of
 
 UNDISCLOSED = "__UNDISCLOSED__"
 
@@ -70,73 +72,113 @@ def _list_of_dialogs(content: Any) -> Any:
     return None
 
 
+def _names(dialogs: Sequence[Dialog]) -> Iterator[str]:
+    """Each dialog's video. Outside DSTC, one may have several dialogs of one length: the later ones get #1, #2, …"""
+    seen: Counter[tuple[str, int]] = Counter()
+    for dialog in dialogs:
+        key = (video_key(dialog.video), len(dialog.turns))
+        yield f"{dialog.video}#{seen[key]}" if seen[key] else dialog.video
+        seen[key] += 1
+
+
+def video_of(name: str) -> str:
+    return re.sub(r"#\d+$", "", name)
+
+
+def layout_key(item: Item, by_turn: bool) -> str:
+    """What names a question in these layouts: its video's name, and where that is not enough, its turn."""
+    return f"{video_key(item.video)} turn {item.turn}" if by_turn else video_key(item.video)
+
+
+def repeats_videos(items: Sequence[Item]) -> bool:
+    return len({video_key(item.video) for item in items}) < len(items)
+
+
+def named_items(dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> list[Item]:
+    """The dialogs' last turns with these answers. As in a file, `video` is a dialog's name, and `turn` its length."""
+    items = []
+    for name, dialog, answer in zip(_names(dialogs), dialogs, answers, strict=True):
+        item = item_of(dialog, answer)
+        history = tuple(filter(any, item.history))  # a blank turn is none
+        items.append(item._replace(video=name, turn=len(history) + 1, history=history))
+    return items
+
+
 def format_dialogs(dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> dict[str, Any]:
     """The dialogs with these last answers, in the layout of a submission."""
     entries = []
-    seen: Counter[tuple[str, int]] = Counter()
-    for dialog, answer in zip(dialogs, answers, strict=True):
+    for name, dialog, answer in zip(_names(dialogs), dialogs, answers, strict=True):
         turns: list[dict[str, Any]] = [{"question": turn.question, "answer": turn.answer} for turn in dialog.turns]
         turns[-1]["answer"] = answer.text
         if answer.span:
-            turns[-1]["reason"] = [{"timestamp": list(answer.span), "sentence": ""}]
-        # Outside DSTC, one video may have several dialogs of one length. The later ones get #1, #2 and so on.
-        key = (video_key(dialog.video), len(turns))
-        name = f"{dialog.video}#{seen[key]}" if seen[key] else dialog.video
-        seen[key] += 1
+            turns[-1]["reason"] = _reasons([answer.span])
         entries.append({"image_id": name, "dialog": turns})
     return {"dialogs": entries}
 
 
-class LastTurn(NamedTuple):
-    """A dialog's last turn: one system's answer to it, or its references."""
-
-    name: str  # the video's, with `#1`, `#2` and so on for further dialogs about it
-    turns: int | None  # the dialog's length, if the file gives it
-    question: str
-    texts: list[str]
-    spans: list[Span]
-    history: tuple[tuple[str, str], ...] = ()  # the earlier questions with their answers
-    coco_id: str | None = None
-    kind: str = ""  # the type of question, where a table has given one
-    id: str = ""  # and its id there
-
-    @property
-    def video(self) -> str:
-        return re.sub(r"#\d+$", "", self.name)
+def format_references(items: Iterable[Item]) -> dict[str, Any]:
+    """The content of a file from which `parse_references` reads these items."""
+    entries = []
+    for item in items:
+        turns: list[dict[str, Any]] = [{"question": question, "answer": answer} for question, answer in item.history]
+        answer = item.references if len(item.references) > 1 else item.references[0]
+        facts = {"reason": _reasons(item.reference_spans), QUESTION_ID: item.key, QUESTION_TYPE: item.kind}
+        known = {name: value for name, value in facts.items() if value}
+        turns.append({"question": item.question, "answer": answer, **known})
+        entries.append({"image_id": item.video, "dialog": turns})
+    return {"dialogs": entries}
 
 
-def parse_records(content: Any, path: Path, references: Sequence[LastTurn] = ()) -> list[LastTurn]:
-    """The records of a file in the dialog layout or in COCO's. COCO's results name the images of `references`."""
-    if isinstance(content, dict) and "annotations" in content:
-        records = _coco_annotations(content, path)
-    elif _is_coco_results(content):
-        records = _coco_results(content, path, references)
+def _reasons(spans: Sequence[Span]) -> list[dict[str, Any]]:
+    return [{"timestamp": list(span), "sentence": ""} for span in spans]
+
+
+def parse_references(content: Any, path: Path) -> list[Item]:
+    """Each dialog's last turn with its references, from the dialog layout or COCO's."""
+    items = list(coco_images(content, path).values())
+    items = items or [_last_turn(entry) for entry in dialog_entries(content, path)]
+    _check_disclosed(items, path)
+    return items
+
+
+def parse_answers(content: Any, path: Path, questions: Sequence[Item], images: Mapping[str, Item]) -> list[Item]:
+    """A system's answers. COCO's results name the video of one of the `questions`, or the id of one of the `images`."""
+    if _is_coco_results(content):
+        by_video = {video_key(question.video): question for question in questions}
+        items = _coco_results(content, path, by_video | dict(images))
     else:
-        records = [_last_turn(entry) for entry in dialog_entries(content, path)]
-    hidden = 0
-    for record in records:
-        hidden += sum(UNDISCLOSED in text for text in record.texts)
+        items = parse_references(content, path)  # the layouts are the same
+    several = sum(len(item.references) > 1 for item in items)
+    if several:
+        raise UserError(f"{path}: {several} questions have several answers. Is it a file of references?")
+    return [item._replace(answer=item.references[0], spans=item.reference_spans) for item in items]
+
+
+def _check_disclosed(items: Sequence[Item], path: Path) -> None:
+    hidden = sum(UNDISCLOSED in text for item in items for text in item.references)
     if hidden:
-        raise UserError(f"{path}: {hidden} of {len(records)} answers are still {UNDISCLOSED}. Is it a test file?")
-    return records
+        raise UserError(f"{path}: {hidden} of {len(items)} answers are still {UNDISCLOSED}. Is it a test file?")
 
 
-def _last_turn(entry: Entry) -> LastTurn:
+def _last_turn(entry: Entry) -> Item:
     place = entry.place
-    turns = _without_blank_turns(entry.turns)
-    last = turns[-1]
+    *earlier, last = _without_blank_turns(entry.turns)
     if "answer" not in last:
         raise UserError(f'{place}: the last turn has no "answer".')
     answers = last["answer"] if isinstance(last["answer"], list) else [last["answer"]]
     if not answers:
         raise UserError(f"{place}: the list of answers is empty.")
-    texts = [as_text(answer, f"{place}: the answer") for answer in answers]
-    question = as_text(last.get("question"), f"{place}: the question")
-    spans = parse_spans(last.get("reason") or [], place)
-    question_id = as_text(last.get(QUESTION_ID), f"{place}: {QUESTION_ID}")
-    kind = as_text(last.get(QUESTION_TYPE), f"{place}: {QUESTION_TYPE}")
-    history = tuple((str(turn.get("question") or ""), str(turn.get("answer") or "")) for turn in turns[:-1])
-    return LastTurn(entry.video, len(turns), question, texts, spans, history, kind=kind, id=question_id)
+    return Item(
+        video=entry.video,
+        key=as_text(last.get(QUESTION_ID), f"{place}: {QUESTION_ID}"),
+        question=as_text(last.get("question"), f"{place}: the question"),
+        answer="",
+        references=[as_text(answer, f"{place}: the answer") for answer in answers],
+        kind=as_text(last.get(QUESTION_TYPE), f"{place}: {QUESTION_TYPE}"),
+        turn=len(earlier) + 1,
+        reference_spans=parse_spans(last.get("reason") or [], place),
+        history=tuple((str(turn.get("question") or ""), str(turn.get("answer") or "")) for turn in earlier),
+    )
 
 
 def _without_blank_turns(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -149,7 +191,7 @@ def _without_blank_turns(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return kept
 
 
-def parse_spans(reasons: Any, place: str) -> list[Span]:
+def parse_spans(reasons: Any, place: str) -> tuple[Span, ...]:
     spans = []
     try:
         for reason in reasons:
@@ -162,7 +204,7 @@ def parse_spans(reasons: Any, place: str) -> list[Span]:
     in_range = all(abs(start) <= MAX_SECONDS and abs(end) <= MAX_SECONDS for start, end in spans)
     if len(spans) > MAX_SPANS or not in_range:
         raise UserError(f"{place}: an answer may have {MAX_SPANS} time spans, each within {MAX_SECONDS} seconds.")
-    return spans
+    return tuple(spans)
 
 
 def _is_coco_results(content: Any) -> bool:
@@ -171,44 +213,41 @@ def _is_coco_results(content: Any) -> bool:
     return all(isinstance(entry, dict) and "dialog" not in entry for entry in content)
 
 
-def _coco_results(content: list[Any], path: Path, references: Sequence[LastTurn]) -> list[LastTurn]:
-    """Answers as `[{"image_id": …, "caption": …}]`, where an image is a reference's COCO id or else its video."""
-    known = {video_key(reference.name): reference for reference in references}
-    for reference in references:
-        if reference.coco_id:
-            known[reference.coco_id] = reference
-    records = []
+def _coco_results(content: list[Any], path: Path, known: Mapping[str, Item]) -> list[Item]:
+    """Answers as `[{"image_id": …, "caption": …}]`."""
+    items = []
     for image, caption in _coco_entries(content, "the results", path, "image_id", "caption"):
         found = known.get(image) or known.get(video_key(video_name(image)))
-        if found:
-            records.append(LastTurn(found.name, found.turns, question="", texts=[caption], spans=[]))
-        else:
-            records.append(LastTurn(image, turns=None, question="", texts=[caption], spans=[]))
-    return records
+        name, turn = (found.video, found.turn) if found else (image, None)
+        items.append(Item(name, key="", question="", answer="", references=[caption], turn=turn))
+    _check_disclosed(items, path)
+    return items
 
 
-def _coco_annotations(content: dict[str, Any], path: Path) -> list[LastTurn]:
-    """References as `{"images": […], "annotations": […]}`, where an image stands for a question."""
+def coco_images(content: Any, path: Path) -> dict[str, Item]:
+    """The questions of `{"images": […], "annotations": […]}`, by their images' ids. Other layouts have none."""
+    if not (isinstance(content, dict) and "annotations" in content):
+        return {}
     annotations = _coco_entries(content["annotations"], '"annotations"', path, "image_id", "caption")
     images = content.get("images")
     if not images:
         annotated = dict.fromkeys(image for image, _ in annotations)
         images = [{"id": image} for image in annotated]
 
-    records: dict[str, LastTurn] = {}
+    items: dict[str, Item] = {}
     for (image,), entry in zip(_coco_entries(images, '"images"', path, "id"), images, strict=True):
-        if image in records:
+        if image in items:
             raise UserError(f"{path}: two images have the id {image}.")
-        name, turns = _video_and_length(entry, path)
-        records[image] = LastTurn(name or image, turns, question="", texts=[], spans=[], coco_id=image)
+        name, turn = _video_and_length(entry, path)
+        items[image] = Item(name or image, key="", question="", answer="", references=[], turn=turn)
     for image, caption in annotations:
-        if image not in records:
+        if image not in items:
             raise UserError(f'{path}: an annotation has the image_id {image}, which is not among the "images".')
-        records[image].texts.append(caption)
-    unannotated = [record.name for record in records.values() if not record.texts]
+        items[image].references.append(caption)
+    unannotated = [item.video for item in items.values() if not item.references]
     if unannotated:
         raise UserError(f"{path}: {len(unannotated)} images have no annotation, the first being {unannotated[0]}.")
-    return list(records.values())
+    return items
 
 
 def _video_and_length(image: dict[str, Any], path: Path) -> tuple[str, int | None]:

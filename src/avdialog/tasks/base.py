@@ -3,7 +3,7 @@
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,14 +12,14 @@ from avdialog.config.plugins import plugin
 from avdialog.config.settings import Choices, DatasetSettings, Settings, Split
 from avdialog.dialog.answer import Answer
 from avdialog.dialog.media import Media
-from avdialog.dialog.question import Options, Question, make_question
+from avdialog.dialog.question import Question, make_question
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
-from avdialog.scoring.spans import Span
-from avdialog.tasks.question_types import question_type
 from avdialog.tasks.scorer import References, Scorer
 
 log = logging.getLogger(__name__)
+
+FeatureLoader = Callable[[], Mapping[str, Any]]  # gives one video's arrays by stream, when they are needed
 
 NAME_A_SPLIT = {
     "train": "Name one with dataset.train.",
@@ -29,10 +29,9 @@ NAME_A_SPLIT = {
 
 
 class Task(ABC):
-    """One split of a benchmark: where its dialogs are, and how its answers are written and scored."""
+    """One split of a benchmark. A subclass says how its dialogs are read, and its answers written and scored."""
 
     metrics: tuple[str, ...]  # those that can pick the best checkpoint
-    unread_rejected = ""  # a column that looks as if it held rejected answers, and that no setting names
     wants_spans = False  # whether an answer comes with a time span
     has_majority_baseline = False
     usual_choices: Choices = "likelihood"  # unless `decode.choices` is set
@@ -48,6 +47,8 @@ class Task(ABC):
         self.file_split: Split = "train" if split == "val" and settings.holdout else split
         self.source = settings.source(split)
         self.forms: dict[str, str] = {}  # its `reply_forms`, for a model that is told them
+        self.unread: dict[str, str] = {}  # why the turns lack their `spans` or `rejected`, for a run that needs those
+        self.features: dict[str, FeatureLoader] = {}  # by video, if the split's own files hold them
         self.name: str = split  # of an evaluation's folder
         if settings.name:
             self.name = settings.name if split == "test" else f"{settings.name}-{split}"
@@ -74,54 +75,14 @@ class Task(ABC):
         """The split's file of references, if it has one beside its dialogs."""
         return self.settings.references if self.split == "test" else None
 
-    def own_references(self, dialogs: Sequence[Dialog]) -> Any:
-        """The dialogs' own last answers as a file of references, where no file holds them in that form."""
-        return None
-
-    def options(self, dialog: Dialog) -> tuple[str, ...]:
-        """The answers to choose among, if the last question is multiple choice."""
-        return ()
-
-    def own_answers(self, dialog: Dialog) -> list[str]:
-        """The references that the split itself has for a dialog's last question. Supervised training uses the first."""
-        return [dialog.turns[-1].answer or ""]
-
-    def kind(self, dialog: Dialog) -> str:
-        """The type of the last question."""
-        return question_type(dialog.turns[-1].question)
-
-    def rejected(self, dialog: Dialog) -> str:
-        """A worse answer to the last question, if the split has one."""
-        return ""
-
-    def spans(self, dialog: Dialog) -> list[Span]:
-        """The seconds that the split's own last answer rests on, if it says."""
-        return []
-
     def question(self, dialog: Dialog, media: Media, choices: Choices | None, wants_span: bool = False) -> Question:
-        """The dialog's last turn as a question, with its options if it has any."""
-        options = self.options(dialog)
+        """The dialog's last turn as this benchmark asks it."""
         choices = choices or self.usual_choices
-        earlier: tuple[Options, ...] = ()
-        if options and choices != "likelihood":
-            earlier = tuple(self.options(dialog.until(turn)) for turn in range(len(dialog.turns) - 1))
-        return make_question(
-            dialog,
-            media,
-            options=options,
-            choices=choices,
-            earlier_options=earlier,
-            forms=self.forms,
-            wants_span=wants_span,
-        )
+        return make_question(dialog, media, choices=choices, forms=self.forms, wants_span=wants_span)
 
     def majority_answers(self, dialogs: Sequence[Dialog]) -> dict[str, Any]:
         """The commonest answer to each kind of question, if the benchmark has a majority baseline."""
         return {}
-
-    def videos_of(self, dialog: Dialog) -> list[str]:
-        """The videos that a dialog's turns are about."""
-        return [dialog.video]
 
     def video_file(self, video: str) -> str:
         """The video's file as the split names it, if its dialogs hold only the name."""
@@ -162,8 +123,12 @@ class Task(ABC):
         return dialogs
 
     def _transformed(self, dialogs: list[Dialog], path: str) -> list[Dialog]:
-        transformed = map(plugin("dataset.transform", path), dialogs)
-        kept = [_checked(dialog, path) for dialog in transformed if dialog is not None]
+        transform = plugin("dataset.transform", path)
+        kept = []
+        for dialog in dialogs:
+            changed = transform(dialog)
+            if changed is not None:
+                kept.append(_with_facts_of(dialog, _checked(changed, path)))
         if len(kept) < len(dialogs):
             log.info(
                 "%s dropped %d of the %d dialogs of %s.", path, len(dialogs) - len(kept), len(dialogs), self.source
@@ -176,6 +141,39 @@ def _checked(dialog: object, maker: str) -> Dialog:
     if not isinstance(dialog, Dialog):
         raise UserError(f"{maker} must give avdialog.Dialog objects, not {type(dialog).__name__}.")
     return replace(dialog, video=str(dialog.video), turns=tuple(Turn(*turn) for turn in dialog.turns))
+
+
+def _with_facts_of(original: Dialog, changed: Dialog) -> Dialog:
+    """A transformed dialog, in which a turn that was made anew from its texts has the original turn's other fields."""
+    if all(turn.is_plain for turn in original.turns):
+        return changed
+    origins = [_origin(changed, index, original) for index in range(len(changed.turns))]
+    lost = [turn for turn in original.turns if turn not in origins]
+    turns = []
+    for turn, origin in zip(changed.turns, origins, strict=True):
+        if turn.is_plain and origin:
+            turn = origin._replace(question=turn.question, answer=turn.answer, id=turn.id or origin.id)
+        elif turn.is_plain and any(_has_targets(each) for each in lost):
+            raise UserError(
+                f"dataset.transform: the turn {turn.question!r} of {changed.video} cannot be traced to one that was "
+                "read, so options, references or spans would be lost. Keep its id, or make it with turn._replace(…)."
+            )
+        turns.append(turn)
+    return replace(changed, turns=tuple(turns))
+
+
+def _origin(changed: Dialog, index: int, original: Dialog) -> Turn | None:
+    """The turn that a transformed one was made from: that with its id, or else its question, or else its place."""
+    turn = changed.turns[index]
+    same_id = [each for each in original.turns if turn.id and each.id == turn.id]
+    same = same_id or [each for each in original.turns if each.question == turn.question]
+    if len(same) == 1:
+        return same[0]
+    return original.turns[index] if len(original.turns) == len(changed.turns) else None
+
+
+def _has_targets(turn: Turn) -> bool:
+    return bool(turn.options or turn.other_answers or turn.spans or turn.rejected)
 
 
 def names_a_video(video: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from avdialog.dialog.answer import Answer
 from avdialog.dialog.turns import Dialog, Turn
-from avdialog.errors import UserError, some_of
+from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
 from avdialog.files.tables import read_table
 from avdialog.files.text import as_text, read_json
@@ -16,7 +16,7 @@ from avdialog.scoring.statistics import Statistic, mean_of
 from avdialog.scoring.wups import Wups
 from avdialog.tasks.base import Task
 from avdialog.tasks.nextqa_choice import OPTIONS, kind_groups, question_kind
-from avdialog.tasks.scorer import EXACT, References, Scorer
+from avdialog.tasks.scorer import EXACT, References, Scorer, answer_to, item_of
 
 EXACT_TYPES = ("DB", "DC")  # yes or no, and counts
 PUBLISHED = {"MST-MIXER (2024), test split": {"WUPS": 0.2950}}
@@ -38,20 +38,18 @@ class NextQaTask(Task):
         return isinstance(first, dict) and "prediction" not in first and "answer" not in first
 
     def read(self, source: Path) -> Iterator[Dialog]:
-        for row in read_questions(source):
-            yield Dialog(row["video"], (Turn(row["question"], row["answer"], row["qid"]),))
+        return _read_table(source)
 
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         by_video: dict[str, dict[str, str]] = {}
-        keys = _unique((dialog.video, dialog.turns[-1].id) for dialog in dialogs)
-        for (video, qid), answer in zip(keys, answers, strict=True):
-            by_video.setdefault(video, {})[qid] = answer.text
+        for dialog, answer in zip(_with_unique_ids(dialogs), answers, strict=True):
+            by_video.setdefault(dialog.video, {})[dialog.last.id] = answer.text
         return by_video
 
     def scorer(self, dialogs: Sequence[Dialog]) -> Scorer:
         extra = self.settings.extra_references if self.split == "test" else None
         scorer = NextQaScorer(References(file=self.references or self.source, reader="nextqa", extra_references=extra))
-        scorer.references.partial = not self.references and len(dialogs) < len(scorer.rows)
+        scorer.references.partial = not self.references and len(dialogs) < len(scorer.questions)
         return scorer
 
     @classmethod
@@ -59,68 +57,66 @@ class NextQaTask(Task):
         return NextQaScorer(references)
 
 
-def read_questions(path: Path, *more_columns: str) -> list[dict[str, str]]:
-    """The table's rows. In a multiple-choice file, the answer becomes the text of the right option."""
-    rows = read_table(path, ["video", "question", "answer", "qid", *more_columns], OPTIONS)
+def _read_table(path: Path, *required: str) -> Iterator[Dialog]:
+    """The table's questions. In a multiple-choice file, the answer becomes the text of the right option."""
+    rows = read_table(path, ["video", "question", "answer", "qid", *required], ["type", *OPTIONS])
     for number, row in enumerate(rows, 1):
         place = f"{path}, question {number}"
         if not row["video"] or not row["qid"]:
             raise UserError(f"{place} has no video or no qid.")
-        if OPTIONS[0] in row and row["answer"].isdecimal():
-            if f"a{row['answer']}" not in row:
-                raise UserError(f"{place}: the answer {row['answer']} is the number of no option.")
-            row["answer"] = row[f"a{row['answer']}"]
-        row["question"] = as_text(row["question"], place)
-        row["answer"] = as_text(row["answer"], place)
-    return rows
+        answer = row["answer"]
+        if OPTIONS[0] in row and answer.isdecimal():
+            if f"a{answer}" not in row:
+                raise UserError(f"{place}: the answer {answer} is the number of no option.")
+            answer = row[f"a{answer}"]
+        kind = question_kind(row.get("type", ""))
+        turn = Turn(as_text(row["question"], place), as_text(answer, place), row["qid"], kind=kind)
+        yield Dialog(row["video"], (turn,))
 
 
-def _unique(keys: Iterable[Key]) -> Iterator[Key]:
-    """The keys, with `#2`, `#3` and so on after a qid that comes again, as three do in the training file."""
+def _with_unique_ids(dialogs: Iterable[Dialog]) -> Iterator[Dialog]:
+    """The questions, with `#2`, `#3` and so on after a qid that comes again, as three do in the training file."""
     seen: Counter[Key] = Counter()
-    for video, qid in keys:
-        seen[video, qid] += 1
-        count = seen[video, qid]
-        yield video, (qid if count == 1 else f"{qid}#{count}")
+    for dialog in dialogs:
+        turn = dialog.last
+        seen[dialog.video, turn.id] += 1
+        count = seen[dialog.video, turn.id]
+        yield dialog if count == 1 else dialog.with_last(turn._replace(id=f"{turn.id}#{count}"))
 
 
 class NextQaScorer(Scorer):
     """A split's own answers, and for the test split a second set of references."""
 
     def __init__(self, references: References) -> None:
-        self.references = references
-        self.path = references.path
-        rows = read_questions(self.path, "type")
-        if not rows:
-            raise UserError(f"{self.path} holds no questions.")
-        self.rows = dict(zip(_unique((row["video"], row["qid"]) for row in rows), rows, strict=True))
-
-        extra = references.extra_references
-        self.extra = _by_question(read_json(extra), extra) if extra else {}
-        if self.extra and not self.extra.keys() & self.rows.keys():
-            raise UserError(f"{extra} has none of the questions of {self.path}. It belongs to the test split.")
+        path = references.path
+        questions = [item_of(dialog) for dialog in _with_unique_ids(_read_table(path, "type"))]
+        if not questions:
+            raise UserError(f"{path} holds no questions.")
+        extra_path = references.extra_references
+        extra = _by_question(read_json(extra_path), extra_path) if extra_path else {}
+        self.most = 2 if extra else 1  # references of one question
+        extended = [item for item in questions if (item.video, item.key) in extra]
+        if extra and not extended:
+            raise UserError(f"{extra_path} has none of the questions of {path}. It belongs to the test split.")
+        for item in extended:
+            item.references.append(extra[item.video, item.key])
+        super().__init__(references, questions, path)
         self.wups = Wups()
 
-    def match(self, answers: Any, path: Path) -> Scored:
-        given = _by_question(answers, path)
-        unknown = given.keys() - self.rows.keys()
-        missing = self.rows.keys() - given.keys()
-        if unknown or not given or (missing and not self.references.partial):
-            raise UserError(
-                f"{path} does not match {self.path}: {len(missing)} questions have no answer, and {len(unknown)} "
-                f"answers are for unknown questions ({some_of(map('/'.join, sorted(unknown | missing)), 3)})."
-            )
+    def key(self, item: Item) -> str:
+        return f"{item.video}/{item.key}"
 
-        items = []
-        for key, row in self.rows.items():
-            if key not in given:
-                continue
-            references = [row["answer"], self.extra[key]] if key in self.extra else [row["answer"]]
-            items.append(Item(*key, row["question"], given[key], references, question_kind(row["type"])))
-        count = 2 if self.extra else 1
+    def items_of(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> list[Item]:
+        return super().items_of(list(_with_unique_ids(dialogs)), answers)
+
+    def parse(self, content: Any, path: Path) -> list[Item]:
+        return [answer_to(qid, Answer(text), video) for (video, qid), text in _by_question(content, path).items()]
+
+    def describe(self, items: list[Item], given: list[Item], path: Path) -> Scored:
         signed = fingerprint(sorted((item.video, item.key, item.references) for item in items), 8)
-        published = PUBLISHED if self.extra and not missing else {}  # the test split's protocol
-        return Scored("nextqa", items, {}, f"{count}:{signed}", main_metric="WUPS", published=published)
+        is_test_protocol = self.most == 2 and len(items) == len(self.questions)
+        published = PUBLISHED if is_test_protocol else {}
+        return Scored("nextqa", items, {}, f"{self.most}:{signed}", main_metric="WUPS", published=published)
 
     def metrics(self, meteor: bool) -> list[Metric]:
         return [Metric(self._wups), EXACT]

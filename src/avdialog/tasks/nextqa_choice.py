@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from avdialog.dialog.answer import Answer
-from avdialog.dialog.turns import Dialog
+from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.tables import read_table
 from avdialog.files.text import as_text
@@ -26,7 +26,7 @@ class NextQaChoiceTask(QuestionTask):
     where_to_get = "The GitHub repository doc-doc/NExT-QA has the CSV files, and links to the features."
 
     @classmethod
-    def read_references(cls, path: Path) -> Iterator[Reference]:
+    def read_questions(cls, path: Path) -> Iterator[Dialog]:
         for number, row in enumerate(read_table(path, ["video", "question", "answer", "qid", "type", *OPTIONS]), 1):
             place = f"{path}, question {number}"
             blank = [column for column in ("video", "qid", "question", *OPTIONS) if not row[column]]
@@ -37,21 +37,21 @@ class NextQaChoiceTask(QuestionTask):
                 raise UserError(f"{place}: the answer must be an option's number, from 0 to 4, not {right!r}.")
             video = as_id(row["video"], place)
             options = tuple(as_text(row[column], place) for column in OPTIONS)
-            yield Reference(
-                id=f"{video}_{as_id(row['qid'], place)}",
-                video=video,
+            turn = Turn(
                 question=as_text(row["question"], place),
                 answer=options[int(right)],
-                kind=question_kind(row["type"]),
+                id=f"{video}_{as_id(row['qid'], place)}",
                 options=options,
                 option=int(right),
+                kind=question_kind(row["type"]),
             )
+            yield Dialog(video, (turn,))
 
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         formatted: dict[str, Any] = {}
         for dialog, answer in zip(dialogs, answers, strict=True):
-            replies = {"replies": answer.replies} if answer.replies else {}
-            formatted[dialog.turns[-1].id] = {"prediction": answer.option, **replies}
+            replies = {"replies": list(answer.replies)} if answer.replies else {}
+            formatted[dialog.last.id] = {"prediction": answer.option, **replies}
         return formatted
 
     @classmethod
@@ -82,7 +82,7 @@ def _read_prediction(entry: Any, options: tuple[str, ...], place: str) -> Answer
     number = as_id(entry["prediction"], place) if has_prediction else ""
     if f"a{number}" not in OPTIONS:
         raise UserError(f'{place}: expected {{"prediction": N}} with N from 0 to 4.')
-    replies = read_replies(entry["replies"], options, place) if "replies" in entry else None
+    replies = read_replies(entry["replies"], options, place) if "replies" in entry else ()
     return Answer(options[int(number)], option=int(number), replies=replies)
 
 

@@ -2,30 +2,28 @@
 
 import re
 import unicodedata
-from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from avdialog.dialog.answer import Answer
-from avdialog.dialog.choices import count_unparsed
 from avdialog.dialog.turns import Dialog, Turn
-from avdialog.errors import UserError, some_of
+from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
 from avdialog.files.text import as_text
+from avdialog.scoring.replies import parse_rotations
 from avdialog.scoring.scored import Item, Metric, Scored
 from avdialog.scoring.statistics import Statistic, mean_of
 from avdialog.tasks.base import Task
 from avdialog.tasks.question_types import one_spelling, type_key
-from avdialog.tasks.scorer import EXACT, References, Scorer
+from avdialog.tasks.scorer import EXACT, IOU, NO_ANSWER, References, Scorer, answer_to, item_of
 
 ANY_KIND = ""  # among the majority baseline's answers, the key of that for all questions
 
 
 class Reference(NamedTuple):
-    """A question with its right answer."""
+    """A question with its right answer: a dialog of one turn, as a subclass of `QuestionTask` gives and gets it."""
 
     id: str
     video: str
@@ -35,8 +33,19 @@ class Reference(NamedTuple):
     options: tuple[str, ...] = ()  # for multiple choice; the answer is one of them
     template: str = ""  # the majority baseline has one answer for each template, or else for each kind
     turn: int | None = None  # counted from 1, where questions come in dialogs
-    option: int | None = None  # the right option's number, for a benchmark that scores numbers and not texts
-    history: tuple[tuple[str, str], ...] = ()  # the earlier questions with their answers, for a judge
+
+
+def _as_dialog(reference: Reference) -> Dialog:
+    key, video, question, answer, kind, options, template, number = reference
+    turn = Turn(question, answer, str(key), tuple(options), kind=kind, template=template, number=number)
+    return Dialog(str(video), (turn,))
+
+
+def _as_reference(dialog: Dialog) -> Reference:
+    turn = dialog.last
+    return Reference(
+        turn.id, dialog.video, turn.question, turn.answer, turn.kind, turn.options, turn.template, turn.number
+    )
 
 
 class QuestionTask(Task):
@@ -48,9 +57,14 @@ class QuestionTask(Task):
     has_majority_baseline = True
 
     @classmethod
-    @abstractmethod
     def read_references(cls, path: Path) -> Iterable[Reference]:
         """Every question of a split's file."""
+        raise UserError(f"{cls.__name__} must define read_references.")
+
+    @classmethod
+    def read_questions(cls, path: Path) -> Iterable[Dialog]:
+        """The same as dialogs. A benchmark that says more than a `Reference` holds defines this instead."""
+        return map(_as_dialog, cls.read_references(path))
 
     @classmethod
     def value(cls, reference: Reference, answer: str) -> float:
@@ -78,23 +92,14 @@ class QuestionTask(Task):
     def annotate(cls, scored: Scored) -> None:
         """Add what else the benchmark reports."""
 
-    @cached_property
-    def by_id(self) -> dict[str, Reference]:
-        path = self.source or Path()
-        return by_id(self.read_references(path), path)
-
     def read(self, source: Path) -> Iterable[Dialog]:
-        for reference in self.by_id.values():
-            yield Dialog(reference.video, (Turn(reference.question, reference.answer, reference.id),))
-
-    def options(self, dialog: Dialog) -> tuple[str, ...]:
-        return self.by_id[dialog.turns[-1].id].options
+        return checked_questions(self.read_questions(source), source)
 
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
-        return {dialog.turns[-1].id: answer.text for dialog, answer in zip(dialogs, answers, strict=True)}
+        return {dialog.last.id: answer.text for dialog, answer in zip(dialogs, answers, strict=True)}
 
     def majority_answers(self, dialogs: Sequence[Dialog]) -> dict[str, Any]:
-        return majority_answers(self.by_id[dialog.turns[-1].id] for dialog in dialogs)
+        return majority_answers(dialogs)
 
     def scorer(self, dialogs: Sequence[Dialog]) -> "QuestionScorer":
         scorer = self.open_scorer(References(file=self.references or self.source, reader=self.settings.reader))
@@ -104,90 +109,87 @@ class QuestionTask(Task):
     @classmethod
     def open_scorer(cls, references: References) -> "QuestionScorer":
         references.own_task = not cls.__module__.startswith("avdialog.")
-        return QuestionScorer(cls, references, cls.read_references(references.path), references.path)
+        return QuestionScorer(cls, references, cls.read_questions(references.path), references.path)
 
 
-def by_id(references: Iterable[Reference], path: Path) -> dict[str, Reference]:
-    """A file's questions by their ids, checked."""
-    found: dict[str, Reference] = {}
-    for reference in references:
-        reference = reference._replace(id=str(reference.id), video=str(reference.video))
-        if reference.id in found:
-            raise UserError(f"{path} has two questions with the id {reference.id}.")
-        if reference.options and reference.answer not in (None, *reference.options):
-            raise UserError(f"{path}, question {reference.id}: the answer is none of its options.")
-        found[reference.id] = reference
-    if not found:
+def checked_questions(dialogs: Iterable[Dialog], path: Path) -> list[Dialog]:
+    """A file's questions, if they can be scored by their ids, with one spelling for each type."""
+    dialogs = list(dialogs)
+    if not dialogs:
         raise UserError(f"{path} holds no questions.")
-    if len({bool(reference.options) for reference in found.values()}) > 1:
+    if len({bool(dialog.last.options) for dialog in dialogs}) > 1:
         raise UserError(f"{path} mixes open questions with multiple choice. Give each kind a file of its own.")
-    kinds = one_spelling(reference.kind for reference in found.values())
-    return {each.id: each._replace(kind=kind) for each, kind in zip(found.values(), kinds, strict=True)}
+    ids = set()
+    for dialog in dialogs:
+        turn = dialog.last
+        if turn.id in ids:
+            raise UserError(f"{path} has two questions with the id {turn.id}.")
+        if turn.options and turn.answer not in (None, *turn.options):
+            raise UserError(f"{path}, question {turn.id}: the answer is none of its options.")
+        ids.add(turn.id)
+    kinds = one_spelling(dialog.last.kind for dialog in dialogs)
+    return [each.with_last(each.last._replace(kind=kind)) for each, kind in zip(dialogs, kinds, strict=True)]
 
 
-def majority_answers(references: Iterable[Reference]) -> dict[str, Any]:
+def majority_answers(dialogs: Iterable[Dialog]) -> dict[str, Any]:
     """The commonest answer for each template and over all. Of multiple choice, it is an option's number."""
     counts: dict[str, Counter[Any]] = defaultdict(Counter)
-    for reference in references:
-        answer = right_option(reference) if reference.options else reference.answer
-        for key in {reference.template or reference.kind, ANY_KIND}:
+    for dialog in dialogs:
+        turn = dialog.last
+        answer = right_option(turn) if turn.options else turn.answer
+        for key in {turn.template or turn.kind, ANY_KIND}:
             counts[key][answer] += 1
     return {key: counts[key].most_common(1)[0][0] for key in sorted(counts)}
 
 
-def right_option(reference: Reference) -> int:
-    return reference.options.index(reference.answer) if reference.option is None else reference.option
+def right_option(turn: Turn) -> int:
+    return turn.options.index(turn.answer) if turn.option is None else turn.option
 
 
 class QuestionScorer(Scorer):
-    """A split's file as references. The majority baseline counts its answers, unless given the training split's."""
+    """Questions that go by their ids. The majority baseline counts their answers, unless given the training split's."""
 
-    def __init__(
-        self, task: type[QuestionTask], references: References, questions: Iterable[Reference], path: Path
-    ) -> None:
-        """`path` names the file of the questions in messages."""
+    def __init__(self, task: type[QuestionTask], references: References, dialogs: Iterable[Dialog], path: Path) -> None:
         self.task = task
-        self.references = references
-        self.path = path
-        self.questions = {key: each for key, each in by_id(questions, self.path).items() if each.answer is not None}
-        if not self.questions:
-            raise UserError(f"{self.path} has no answers to score against. Is it a test file?")
+        self.benchmark = task.benchmark
+        self.allows_partial = task.allows_partial
+        self.dialogs = {each.last.id: each for each in checked_questions(dialogs, path) if each.last.answer is not None}
+        if not self.dialogs:
+            raise UserError(f"{path} has no answers to score against. Is it a test file?")
+        super().__init__(references, [item_of(dialog) for dialog in self.dialogs.values()], path)
 
-    def match(self, answers: Any, path: Path) -> Scored:
-        given = self.task.read_answers(answers, path, self.questions)
-        unknown = given.keys() - self.questions.keys()
-        missing = self.questions.keys() - given.keys()
-        may_be_partial = self.task.allows_partial or self.references.partial
-        if unknown or not given or (missing and not may_be_partial):
-            raise UserError(
-                f"{path} does not match {self.path}: {len(missing)} questions have no answer, and {len(unknown)} "
-                f"answers are for unknown questions ({some_of(sorted(unknown or missing), 3)})."
-            )
+    def parse(self, content: Any, path: Path) -> list[Item]:
+        references = {key: _as_reference(dialog) for key, dialog in self.dialogs.items()}
+        answers = self.task.read_answers(content, path, references)
+        return [answer_to(key, Answer(each) if isinstance(each, str) else each) for key, each in answers.items()]
 
-        asked = [question for question in self.questions.values() if question.id in given]
-        items = [_item(question, given[question.id]) for question in asked]
-        references = fingerprint(sorted((question.id, [_signed_answer(question)]) for question in asked), 8)
-        scored = Scored(self.task.benchmark, items, {}, f"1:{references}", main_metric=self.task.metrics[0])
-        _note_replies(scored, asked, [_as_answer(given[question.id]) for question in asked])
-        if missing:
-            scored.caveats.append(f"partial:{len(asked)}-of-{len(self.questions)}:not-comparable-with-papers")
+    def describe(self, items: list[Item], given: list[Item], path: Path) -> Scored:
+        signed = sorted((item.key, [_signed_answer(self.dialogs[item.key].last)]) for item in items)
+        # Replies that choose nothing are shown as they are.
+        items = [item._replace(answer=item.answer or " | ".join(item.replies)) for item in items]
+        scored = Scored(self.benchmark, items, {}, f"1:{fingerprint(signed, 8)}", main_metric=self.task.metrics[0])
+        scored.extras |= count_replies(items)
+        if _is_circular(items):
+            scored.caveats.append("choices:circular")
+        if len(items) < len(self.questions):
+            scored.caveats.append(f"partial:{len(items)}-of-{len(self.questions)}:not-comparable-with-papers")
         return scored
 
     def metrics(self, meteor: bool) -> list[Metric]:
-        return [Metric(self._main_metric), EXACT]
+        return [Metric(self._main_metric), EXACT, IOU]
 
     def add_extras(self, scored: Scored) -> None:
-        asked = [self.questions[item.key] for item in scored.items]
+        asked = [self.dialogs[item.key] for item in scored.items]
         if len(asked) == len(self.questions):
             scored.published = self.task.published(scored, self.path)
         scored.extras["by_type"] = scored.by_type(self.task.groups)
 
         majority = self.references.commonest or majority_answers(asked)
         in_any_spelling = {type_key(kind): answer for kind, answer in majority.items()} | majority
-        guesses = [_item(question, _majority_answer(question, in_any_spelling)) for question in asked]
+        guesses = [_majority_answer(dialog.last, in_any_spelling) for dialog in asked]
         if "choices:circular" in scored.caveats:  # one letter is never right in all rotations
-            guesses = [_item(question, Answer("")) for question in asked]
-        scored.majority = self._main_metric(guesses)[scored.main_metric]
+            guesses = [NO_ANSWER] * len(asked)
+        scored.majority = self._main_metric(list(map(item_of, asked, guesses)))[scored.main_metric]
         scored.majority_from = "training" if self.references.commonest else "references"
         self.task.annotate(scored)
 
@@ -195,62 +197,50 @@ class QuestionScorer(Scorer):
         return {self.task.metrics[0]: mean_of([self._value(item) for item in items])}
 
     def _value(self, item: Item) -> float:
-        question = self.questions[item.key]
-        if question.option is not None:
-            return float(item.option == question.option)
-        return self.task.value(question, item.answer)
+        dialog = self.dialogs[item.key]
+        if dialog.last.option is not None:
+            return float(item.option == dialog.last.option)
+        return self.task.value(_as_reference(dialog), item.answer)
 
 
-def _as_answer(given: str | Answer) -> Answer:
-    return Answer(given) if isinstance(given, str) else given
+def count_replies(items: Sequence[Item]) -> dict[str, dict[str, float]]:
+    """For `Scored.extras`: how many replies to lettered options there are, if any, and how many choose nothing."""
+    chosen = [option for item in items for option in parse_rotations(item.replies, item.options)]
+    return {"replies": {"total": len(chosen), "unparsed": chosen.count(None)}} if chosen else {}
 
 
-def _note_replies(scored: Scored, questions: Sequence[Reference], answers: Sequence[Answer]) -> None:
-    """Count the replies that choose no option, and say if there is one for each rotation."""
-    if any(answer.replies for answer in answers):
-        scored.extras["replies"] = count_unparsed(answers, [question.options for question in questions])
-    circular = sum(len(answer.replies or ()) > 1 for answer in answers)
-    if 0 < circular < len(answers):
+def _is_circular(items: Sequence[Item]) -> bool:
+    circular = sum(len(item.replies) > 1 for item in items)
+    if 0 < circular < len(items):
         raise UserError(
-            f"{circular} of {len(answers)} questions have a reply for each rotation. Either all must, or none."
+            f"{circular} of {len(items)} questions have a reply for each rotation. Either all must, or none."
         )
-    if circular:
-        scored.caveats.append("choices:circular")
+    return circular > 0
 
 
-def _item(question: Reference, given: str | Answer) -> Item:
-    answer = _as_answer(given)
-    references = [question.answer or ""]
-    text = answer.text or " | ".join(answer.replies or ())  # replies that choose nothing are shown as they are
-    item = Item(question.video, question.id, question.question, text, references, question.kind, question.turn)
-    return item._replace(
-        option=answer.option, history=question.history, options=question.options, replies=tuple(answer.replies or ())
-    )
-
-
-def _signed_answer(question: Reference) -> str:
+def _signed_answer(turn: Turn) -> str:
     """The right answer as the references' fingerprint has it: with a space for each earlier option of the same text."""
-    answer = question.answer or ""
-    earlier_options = question.options[: question.option or 0]
+    answer = turn.answer or ""
+    earlier_options = turn.options[: turn.option or 0]
     return answer + " " * earlier_options.count(answer)
 
 
-def _majority_answer(question: Reference, majority: dict[str, Any]) -> Answer:
-    kind = question.template or question.kind
+def _majority_answer(turn: Turn, majority: dict[str, Any]) -> Answer:
+    kind = turn.template or turn.kind
     answer = majority.get(kind, majority.get(type_key(kind), majority[ANY_KIND]))
     if isinstance(answer, str):
         return Answer(answer)
-    if answer < len(question.options):
-        return Answer(question.options[answer], option=answer)
-    return Answer("")
+    if answer < len(turn.options):
+        return Answer(turn.options[answer], option=answer)
+    return NO_ANSWER
 
 
-def read_replies(value: Any, options: Sequence[str], place: str) -> list[str]:
+def read_replies(value: Any, options: Sequence[str], place: str) -> tuple[str, ...]:
     """One reply to a question with options, or a list with one for each of their rotations."""
     replies = value if isinstance(value, list) else [value]
     if len(replies) not in (1, len(options)):
         raise UserError(f"{place} has {len(replies)} replies. Give one, or one for each of {len(options)} rotations.")
-    return [as_text(reply, place) for reply in replies]
+    return tuple(as_text(reply, place) for reply in replies)
 
 
 def entries(content: Any, place: str, *keys: str, name: str = "entry") -> Iterable[tuple[str, dict[str, Any]]]:

@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from avdialog.dialog.answer import Answer
 from avdialog.dialog.turns import Dialog
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.scored import Item
 from avdialog.scoring.yes_no import is_yes_or_no, truth_of
 from avdialog.tasks.base import Task
-from avdialog.tasks.question_types import QUESTION_TYPES
+from avdialog.tasks.question_types import QUESTION_TYPES, question_type
+from avdialog.tasks.scorer import NO_ANSWER, item_of
 
 YES_OR_NO = "Reply with yes or no."
 TRUE_OR_FALSE = "Reply with true or false."
@@ -23,15 +23,16 @@ def reply_forms(task: Task, dialogs: Sequence[Dialog]) -> dict[str, str]:
     questions that are worded so. Elsewhere a bare yes is one person's way to answer, and to ask for it would give the
     reference away.
     """
-    open_dialogs = [dialog for dialog in dialogs if not task.options(dialog)]
-    questions = [dialog.turns[-1].question for dialog in open_dialogs]
+    open_dialogs = [dialog for dialog in dialogs if not dialog.last.options]
+    questions = [dialog.last.question for dialog in open_dialogs]
     items = _with_references(task, open_dialogs)
     if not items and all(map(_is_worded_as_yes_or_no, questions)):  # a test file that withholds its answers
         return dict.fromkeys(questions, YES_OR_NO)
 
     groups: dict[object, list[Item]] = defaultdict(list)
     for item in items:
-        for name in ("the split", ("type", item.kind), ("wording", _is_worded_as_yes_or_no(item.question))):
+        kind = item.kind or question_type(item.question)
+        for name in ("the split", ("type", kind), ("wording", _is_worded_as_yes_or_no(item.question))):
             groups[name].append(item)
     forms = dict.fromkeys(questions, task.usual_form) if task.usual_form else {}
     for group in groups.values():
@@ -52,11 +53,6 @@ def _form_of(item: Item) -> str:
 def _with_references(task: Task, dialogs: Sequence[Dialog]) -> list[Item]:
     """The questions that have references: in a file of their own, or else in the dialogs."""
     if task.references and dialogs:
-        no_answers = task.format_answers(dialogs, [Answer("")] * len(dialogs))
-        return task.scorer(dialogs).match(no_answers, task.references).items
-    items = []
-    for dialog in dialogs:
-        question, answer, _ = dialog.turns[-1]
-        if answer:
-            items.append(Item(dialog.video, "", question, "", task.own_answers(dialog), task.kind(dialog)))
-    return items
+        scorer = task.scorer(dialogs)
+        return scorer.pair(scorer.items_of(dialogs, [NO_ANSWER] * len(dialogs)), task.references).items
+    return [item_of(dialog) for dialog in dialogs if dialog.last.answer]

@@ -6,6 +6,7 @@ is to write. Each turn is therefore a dialog of its own, with that scene as its 
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from avdialog.errors import UserError
 from avdialog.files.text import as_text, read_json
 from avdialog.scoring.scored import Scored
 from avdialog.scoring.sentence_bleu import sentence_bleu
-from avdialog.tasks.questions import QuestionTask, Reference, as_id, entries
+from avdialog.tasks.questions import QuestionTask, Reference, as_id, checked_questions, entries
 
 # On `devtest`. MST-MIXER's paper gives 44.7, but names neither its split nor its scorer.
 PUBLISHED = {"GPT-2 baseline (2021)": 0.192, "MTN (2021)": 0.217, "Kakao Enterprise (2021)": 0.285}
@@ -45,27 +46,17 @@ class SimmcTask(QuestionTask):
         return isinstance(content, dict) and "dialogue_data" in content
 
     @classmethod
-    def read_references(cls, path: Path) -> Iterator[Reference]:
-        for dialog, act in _turns(path):
-            question, answer, key = dialog.turns[-1]
+    def read_questions(cls, path: Path) -> Iterator[Dialog]:
+        for dialog in _turns(path):
             # The dialog's number stands in for the video, so that intervals resample dialogs.
-            dialog_id = key.rpartition("/")[0]
-            # One template gives the majority baseline one reply for all turns, since not every model reads the act.
-            history = tuple((turn.question, turn.answer or "") for turn in dialog.turns[:-1])
-            yield Reference(
-                key, dialog_id, question, answer, act, template="any", turn=len(dialog.turns), history=history
-            )
+            yield replace(dialog, video=dialog.last.id.rpartition("/")[0])
 
-    def read(self, source: Path) -> Iterator[Dialog]:
-        dialogs = [dialog for dialog, _ in _turns(source)]
-        self._scenes = {dialog.turns[-1].id: dialog.video for dialog in dialogs}
-        unanswered = [dialog for dialog in dialogs if dialog.turns[-1].answer is None]
+    def read(self, source: Path) -> list[Dialog]:
+        dialogs = checked_questions(_turns(source), source)
+        unanswered = [dialog for dialog in dialogs if dialog.last.answer is None]
         first_turns = [dialog for dialog in dialogs if len(dialog.turns) == 1]
         is_teststd = len(unanswered) == len(first_turns)  # there, every dialog ends in a turn with no reply
-        return iter(unanswered if is_teststd else dialogs)
-
-    def videos_of(self, dialog: Dialog) -> list[str]:
-        return [self._scenes.get(turn.id, dialog.video) for turn in dialog.turns]
+        return unanswered if is_teststd else dialogs
 
     def caveats(self, settings: Settings) -> list[str]:
         # The act stands in for the caption, unless a transcript takes that place.
@@ -75,7 +66,7 @@ class SimmcTask(QuestionTask):
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         predictions: dict[str, list[dict[str, Any]]] = {}
         for dialog, answer in zip(dialogs, answers, strict=True):
-            name, _, turn = dialog.turns[-1].id.rpartition("/")
+            name, _, turn = dialog.last.id.rpartition("/")
             predictions.setdefault(name, []).append({"turn_id": int(turn), "response": answer.text})
         return [{"dialog_id": int(name), "predictions": turns} for name, turns in predictions.items()]
 
@@ -110,8 +101,8 @@ class SimmcTask(QuestionTask):
         scored.extras["standard_error"] = {"BLEU": error}
 
 
-def _turns(path: Path) -> Iterator[tuple[Dialog, str]]:
-    """Each turn as a dialog that holds only what the rules allow, and the name of its act."""
+def _turns(path: Path) -> Iterator[Dialog]:
+    """Each turn as a dialog, which shows a model only what the rules allow."""
     content = read_json(path)
     if not SimmcTask.recognises(content):
         raise UserError(f'{path} has no "dialogue_data", so it is not a file of SIMMC 2.0.')
@@ -120,7 +111,7 @@ def _turns(path: Path) -> Iterator[tuple[Dialog, str]]:
         yield from _turns_of_dialog(entry, place)
 
 
-def _turns_of_dialog(entry: dict[str, Any], place: str) -> Iterator[tuple[Dialog, str]]:
+def _turns_of_dialog(entry: dict[str, Any], place: str) -> Iterator[Dialog]:
     dialog_id = _number(entry, "dialogue_idx", place)
     scenes = entry["scene_ids"]  # by the turn at which each begins
     if not isinstance(scenes, dict) or not scenes.get("0"):
@@ -135,7 +126,6 @@ def _turns_of_dialog(entry: dict[str, Any], place: str) -> Iterator[tuple[Dialog
             raise UserError(f"{here} has the turn_idx {turn['turn_idx']}; turns must count up from 0.")
         utterance = as_text(turn["transcript"], f"{here}: transcript").strip()
         reply = as_text(turn.get("system_transcript"), f"{here}: system_transcript").strip()
-        turns.append(Turn(utterance, reply or None, f"{dialog_id}/{index}"))
 
         act = turn.get("system_transcript_annotated") or {}
         if not isinstance(act, dict):
@@ -144,7 +134,10 @@ def _turns_of_dialog(entry: dict[str, Any], place: str) -> Iterator[tuple[Dialog
         scene = new_scene.removeprefix("m_") or scene  # its picture's name has no "m_"
         caption = as_text(_act_text(act), f"{here}: the act")
         act_name = as_text(act.get("act"), f"{here}: the act")
-        yield Dialog(scene, tuple(turns), caption=caption, first_asked=index), act_name
+        key = f"{dialog_id}/{index}"
+        # One template gives the majority baseline one reply for all turns, since not every model reads the act.
+        turns.append(Turn(utterance, reply or None, key, kind=act_name, template="any", number=index + 1, video=scene))
+        yield Dialog(scene, tuple(turns), caption=caption, first_asked=index)
 
 
 def _act_text(act: dict[str, Any]) -> str:

@@ -20,13 +20,13 @@ def asked_turns(dialogs: list[Dialog], task: Task, excluded: Set[str] = frozense
     blank = 0
     for index, dialog in enumerate(dialogs):
         # The videos of its history count too, as a model would read those answers.
-        keys = [video_key(video) for video in task.videos_of(dialog)]
+        keys = [video_key(turn.video or dialog.video) for turn in dialog.turns]
         if split == "train" and any(key in held_out or key in excluded for key in keys):
             continue
         if split == "val" and held_out and keys[-1] not in held_out:
             continue
         for turn in range(dialog.first_asked, len(dialog.turns)):
-            question, answer, _ = dialog.turns[turn]
+            question, answer, *_ = dialog.turns[turn]
             if split != "test" and answer is None:
                 raise UserError(
                     f"{task.source}: the answer of video {dialog.video}, turn {turn + 1}, is absent or {UNDISCLOSED}. "

@@ -2,14 +2,13 @@
 
 import logging
 import re
-from dataclasses import replace
+from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from avdialog.config.settings import DatasetSettings, Split
-from avdialog.dialog.question import Options
-from avdialog.dialog.turns import Dialog
-from avdialog.errors import UserError
-from avdialog.tasks.table_facts import Doubts, RowFacts
+from avdialog.dialog.turns import Dialog, Options, Turn
+from avdialog.errors import UserError, some_of
 from avdialog.tasks.table_inline import Inline, find_inline
 from avdialog.tasks.table_options import (
     NO_OPTIONS,
@@ -26,9 +25,29 @@ log = logging.getLogger(__name__)
 
 _NAMES_A_AND_B = re.compile(r"\bA\b.*\bB\b", re.ASCII | re.DOTALL)
 
-# Both are by the row's number, from 1.
-Dialogs = dict[int, Dialog]
-Facts = dict[int, RowFacts]
+Turns = dict[int, Turn]  # each row's last turn, by the row's number from 1
+
+
+class Doubts:
+    """The rows of a table that can be read in two ways."""
+
+    def __init__(self, source: Path, may_guess: bool) -> None:
+        self.source = source
+        self.may_guess = may_guess
+        self.rows: dict[str, list[int]] = defaultdict(list)  # by the doubt
+
+    def note(self, row: int, doubt: str) -> None:
+        self.rows[doubt].append(row)
+
+    def refuse(self, row: int, doubt: str, remedy: str) -> None:
+        """For a doubt that a score hangs on."""
+        if not self.may_guess:
+            raise UserError(f"{self.source}, row {row}: {doubt}. {remedy}")
+        self.note(row, doubt)
+
+    def warn(self) -> None:
+        for doubt, rows in self.rows.items():
+            log.warning("%s, %s: %s.", self.source, some_of([f"row {row}" for row in rows]), doubt)
 
 
 class ChoiceReader:
@@ -41,24 +60,26 @@ class ChoiceReader:
         self.doubts = doubts
         self.source = doubts.source
 
-    def read(self, dialogs: Dialogs, facts: Facts) -> tuple[Dialogs, Facts]:
-        """The rows, with any options among their facts and no longer in their questions."""
+    def read(self, dialogs: dict[int, Dialog]) -> Turns:
+        """Each row's last turn with its options, if any, which are then no longer in its question."""
+        turns = {number: dialog.last for number, dialog in dialogs.items()}
         if self.table.option_columns:
-            facts = self._with_options_if_any(facts)
+            turns = self._with_options_if_any(turns)
         if self.settings.columns.options != "" and not self.settings.guess:
-            dialogs, facts = self._with_inline_options(dialogs, facts)
-            self._check_letters_have_options(dialogs, facts)
-        return dialogs, facts
+            asking_more = {number for number, each in dialogs.items() if each.first_asked < len(each.turns) - 1}
+            turns = self._with_inline_options(turns, asking_more)
+            self._check_letters_have_options(turns)
+        return turns
 
-    def _with_options_if_any(self, facts: Facts) -> Facts:
+    def _with_options_if_any(self, turns: Turns) -> Turns:
         """Columns that were only found by their names are left out if they fit hardly any row."""
         columns = ", ".join(self.table.option_columns)
-        if self.settings.columns.options is None and not self._mostly_fits(facts):
-            self._check_no_answer_is_an_option(facts)
+        if self.settings.columns.options is None and not self._mostly_fits(turns):
+            self._check_no_answer_is_an_option(turns)
             log.warning("%s: %s is not read as options, as the answers are not among them.", self.source, columns)
-            return facts
+            return turns
         log.info("%s is read as multiple choice, with its options in %s.", self.source, columns)
-        with_options = {number: each._replace(options=self._options(number)) for number, each in facts.items()}
+        with_options = {number: each._replace(options=self._options(number)) for number, each in turns.items()}
         for number, each in with_options.items():
             if each.options and has_letters_out_of_order(self._option_cells(number), each.options):
                 self.doubts.refuse(number, "the options' letters do not go A, B, C", "Give the options in that order.")
@@ -71,22 +92,22 @@ class ChoiceReader:
         columns = ", ".join(self.table.option_columns)
         return read_options(self._option_cells(number), f"{self.source}, row {number}: {columns}")
 
-    def _check_no_answer_is_an_option(self, facts: Facts) -> None:
+    def _check_no_answer_is_an_option(self, turns: Turns) -> None:
         """Refuse columns that fit too few rows to be read as options, yet seem meant as those."""
-        for number, each in facts.items():
+        for number, each in turns.items():
             options = _as_options(self._option_cells(number))
-            if options and each.answers and points_at_an_option(each.answers[0], options):
+            if options and each.answer and points_at_an_option(each.answer, options):
                 self.doubts.refuse(
                     number,
-                    f"the answer {each.answers[0]!r} seems to mean an option, but most answers name none",
+                    f"the answer {each.answer!r} seems to mean an option, but most answers name none",
                     f"Give each as its option's letter, text or number. {NO_OPTIONS}",
                 )
 
-    def _check_letters_have_options(self, dialogs: Dialogs, facts: Facts) -> None:
+    def _check_letters_have_options(self, turns: Turns) -> None:
         """Refuse answers that are all letters, if their options seem to be there but were not read."""
-        if not all(each.answers and is_letter(each.answers[0]) and not each.options for each in facts.values()):
+        if not all(each.answer and is_letter(each.answer) and not each.options for each in turns.values()):
             return
-        questions = [dialog.turns[-1].question for dialog in dialogs.values()]
+        questions = [turn.question for turn in turns.values()]
         if all(_NAMES_A_AND_B.search(question) and not find_inline(question) for question in questions):
             raise UserError(
                 f"{self.source}: its answers are letters, and its questions seem to hold options, "
@@ -100,35 +121,35 @@ class ChoiceReader:
                     f"If so, set dataset.columns.options={column} (--column options={column}). {NO_OPTIONS}"
                 )
 
-    def _with_inline_options(self, dialogs: Dialogs, facts: Facts) -> tuple[Dialogs, Facts]:
-        """The rows, with the options that their questions hold moved to their facts."""
-        found = {number: inline for number in dialogs if (inline := find_inline(dialogs[number].turns[-1].question))}
-        if any(each.options for each in facts.values()):
+    def _with_inline_options(self, turns: Turns, asking_more: set[int]) -> Turns:
+        """The turns, with the options that their questions hold taken out. `asking_more` rows ask earlier turns too."""
+        found = {number: inline for number, turn in turns.items() if (inline := find_inline(turn.question))}
+        if any(turn.options for turn in turns.values()):
             # Left in, the copy would contradict options that are rotated or shuffled.
-            found = {row: each for row, each in found.items() if set(each.options) == set(facts[row].options)}
+            found = {row: each for row, each in found.items() if set(each.options) == set(turns[row].options)}
             for number, inline in found.items():
-                if inline.options != facts[number].options:
+                if inline.options != turns[number].options:
                     self.doubts.refuse(number, "the question has the options in another order", "Take them out of it.")
-        elif self._are_all_options(found, dialogs, facts):
+        elif self._are_all_options(found, turns, asking_more):
             log.info("%s is read as multiple choice, with its options inside the questions.", self.source)
-            facts = self._with_right_options({row: facts[row]._replace(options=found[row].options) for row in facts})
+            turns = self._with_right_options({row: turns[row]._replace(options=found[row].options) for row in turns})
         else:
             found = {}
-        return dialogs | {row: _asking(dialogs[row], inline.question) for row, inline in found.items()}, facts
+        return turns | {row: turns[row]._replace(question=inline.question) for row, inline in found.items()}
 
-    def _are_all_options(self, found: dict[int, Inline], dialogs: Dialogs, facts: Facts) -> bool:
+    def _are_all_options(self, found: dict[int, Inline], turns: Turns, asking_more: set[int]) -> bool:
         """Whether the lists in the questions are their options. If only some are, or any is unclear, refuse."""
         chosen_from = [
             number
             for number, inline in found.items()
-            if any(points_at_an_option(answer, inline.options) for answer in facts[number].answers)
+            if any(answer and points_at_an_option(answer, inline.options) for answer in turns[number].references)
         ]
-        is_unanswered = not any(each.answers for each in facts.values())
-        if not (chosen_from or (is_unanswered and len(found) == len(facts))):
+        is_unanswered = not any(turn.answer for turn in turns.values())
+        if not (chosen_from or (is_unanswered and len(found) == len(turns))):
             return False
 
         remedy = f"Give the options a column of their own. {NO_OPTIONS}"
-        others = [row for row, each in dialogs.items() if row not in found or each.first_asked < len(each.turns) - 1]
+        others = [row for row in turns if row not in found or row in asking_more]
         if others and self.split == "train" and not self.settings.holdout:
             return False  # nothing is scored, so each question is learned as it is written
         if others:
@@ -142,30 +163,30 @@ class ChoiceReader:
                 self.doubts.refuse(number, f"the options are inside the question, and {inline.doubt}", remedy)
         return True
 
-    def _mostly_fits(self, facts: Facts) -> bool:
+    def _mostly_fits(self, turns: Turns) -> bool:
         """Whether at least half of the rows with options can be read, and have their answer among them."""
         fits = []
-        for number, each in facts.items():
+        for number, each in turns.items():
             try:
                 options = self._options(number)
             except UserError:  # a bare letter as the answer shows that there should be options
-                fits.append(bool(each.answers) and is_letter(each.answers[0]))
+                fits.append(is_letter(each.answer or ""))
                 continue
             if options:
-                fits.append(not each.answers or could_name_an_option(each.answers[0], options))
+                fits.append(not each.answer or could_name_an_option(each.answer, options))
         return 2 * sum(fits) >= len(fits)
 
-    def _with_right_options(self, facts: Facts) -> Facts:
-        """The facts with each right option's text as the answer, whether the table gives that, a letter or a number."""
+    def _with_right_options(self, turns: Turns) -> Turns:
+        """The turns with each right option's text as the answer, whether the table gives that, a letter or a number."""
         answered = {}
-        for number, each in facts.items():
-            if each.options and len(each.answers) > 1:
+        for number, each in turns.items():
+            if each.options and each.other_answers:
                 raise UserError(f"{self.source}, row {number} has several right options, and a question can have one.")
-            if each.options and each.answers:
-                answered[number] = each.answers[0], each.options
-        resolved = dict(facts)
+            if each.options and each.answer:
+                answered[number] = each.answer, each.options
+        resolved = dict(turns)
         for number, option in right_options(answered, self.settings, self.source).items():
-            resolved[number] = facts[number]._replace(answers=[facts[number].options[option]], option=option)
+            resolved[number] = turns[number]._replace(answer=turns[number].options[option], option=option)
         return resolved
 
 
@@ -175,9 +196,3 @@ def _as_options(cells: list[Any]) -> Options:
         return read_options(cells, "")
     except UserError:
         return ()
-
-
-def _asking(dialog: Dialog, question: str) -> Dialog:
-    """The dialog with another last question."""
-    *history, turn = dialog.turns
-    return replace(dialog, turns=(*history, turn._replace(question=question)))

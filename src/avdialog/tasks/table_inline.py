@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from avdialog.dialog.question import Options
+from avdialog.dialog.turns import Options
 from avdialog.scoring.replies import LETTERS
 
 # What stands before an option: `A. `, `A.rain`, `A: `, `a) `, `(A)`, `[A]`, or the same with a number.

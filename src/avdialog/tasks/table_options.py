@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from avdialog.config.settings import DatasetSettings
-from avdialog.dialog.question import Options
+from avdialog.dialog.turns import Options
 from avdialog.errors import UserError
 from avdialog.files.columns import find_column
 from avdialog.files.text import as_text

@@ -26,8 +26,7 @@ from avdialog.tasks.question_types import one_spelling
 from avdialog.tasks.questions import as_id
 from avdialog.tasks.table_cells import answer_text, as_list, is_plain, parse_container, question_text, read_spans
 from avdialog.tasks.table_chat import Chat, last_reply, read_chat
-from avdialog.tasks.table_choices import ChoiceReader
-from avdialog.tasks.table_facts import Doubts, RowFacts
+from avdialog.tasks.table_choices import ChoiceReader, Doubts
 from avdialog.tasks.table_source import Row, Table
 
 log = logging.getLogger(__name__)
@@ -36,18 +35,11 @@ _LOOKS_LIKE_A_LIST = re.compile(r"""\[\s*(['"]|-?[\d.]+[, ])""")
 _CUT_LIST = re.compile(r"""\[\s*['"](?:[^\]]*$|.*['"],?\s+\.\.\.)""", re.DOTALL)  # `['a', 'b` or `['a' ... 'z']`
 
 
-Content = tuple[str, str, str | None]  # a row's video, question and answer
-
-
-def content_of(dialog: Dialog) -> Content:
-    return dialog.video, dialog.turns[-1].question, dialog.turns[-1].answer
-
-
 class RowReader:
-    """One pass over a table's rows, which makes its dialogs and keeps what a dialog has no place for."""
+    """One pass over a table's rows, which makes its dialogs."""
 
     def __init__(self, table: Table, source: Path, split: Split, settings: DatasetSettings, with_ids: bool) -> None:
-        """A turn gets its row's id if it has `facts` to be found by, or else only `with_ids`."""
+        """Without `with_ids`, a turn that is only a question and an answer has its `row` instead of an id."""
         self.settings = settings
         self.with_ids = with_ids
         self.table = table
@@ -55,27 +47,25 @@ class RowReader:
         self.source = source
         self.split = split
         self.video_files: dict[str, str] = {}  # by the video's key
-        self.facts: dict[str, RowFacts] = {}  # by the turn's id
-        self.ids_by_content: dict[Content, list[str]] = {}  # of the rows whose turns carry none
         self._stretches: dict[str, set[tuple[Any, ...]]] = defaultdict(set)  # by the video's key
         self._stretch_columns = dict.fromkeys(table.stretch_columns)
         self.doubts = Doubts(source, settings.guess)
 
     def read_all(self) -> list[Dialog]:
         rows = dict(enumerate(self.table.rows, 1))
-        read = {number: self._dialog(row, number) for number, row in rows.items()}
-        facts = {number: self._facts(rows[number], number, answers) for number, (_, answers) in read.items()}
-        kinds = one_spelling(each.kind for each in facts.values())
-        facts = {number: facts[number]._replace(kind=kind) for number, kind in zip(rows, kinds, strict=True)}
-        asked = {number: dialog for number, (dialog, _) in read.items()}
-        asked, facts = ChoiceReader(self.table, self.split, self.settings, self.doubts).read(asked, facts)
-        ids = self._ids(has_options=any(each.options for each in facts.values()))
+        asked = {number: self._dialog(row, number) for number, row in rows.items()}
+        turns = ChoiceReader(self.table, self.split, self.settings, self.doubts).read(asked)
+        kinds = one_spelling(turn.kind for turn in turns.values())
+        ids = self._ids(has_options=any(turn.options for turn in turns.values()))
 
         dialogs: dict[str | int, Dialog] = {}
         unanswered = []
-        for number, row in rows.items():
-            dialog = self._with_facts(asked[number], facts[number], ids[number - 1])
-            if dialog.turns[-1].answer is None:
+        for (number, row), kind, row_id in zip(rows.items(), kinds, ids, strict=True):
+            turn = turns[number]._replace(kind=kind)
+            has_id = self.with_ids or not turn.is_plain
+            turn = turn._replace(id=row_id) if has_id else turn._replace(row=number - 1)
+            dialog = asked[number].with_last(turn)
+            if turn.answer is None:
                 unanswered.append(f"row {number} ({dialog.video})")
             key = self._dialog_key(row, number, dialog.video)
             if key in dialogs:
@@ -111,16 +101,17 @@ class RowReader:
             log.warning("%s, so answers go by the rows' numbers, from 0.", problem)
         return numbers
 
-    def _facts(self, row: Row, number: int, answers: list[str]) -> RowFacts:
+    def _kind(self, row: Row, number: int) -> str:
         cell = _cell(row, self.columns.type)
         parts = cell if isinstance(cell, list) else [cell]
-        kind = "/".join(
-            as_text(part, self._place(number, self.columns.type)).strip() for part in parts if is_plain(part)
-        )
+        place = self._place(number, self.columns.type)
+        return "/".join(as_text(part, place).strip() for part in parts if is_plain(part))
+
+    def _rejected(self, row: Row, number: int) -> str:
         rejected = self._answers(_cell(row, self.columns.rejected), number, self.columns.rejected)
         if len(rejected) > 1:
             raise UserError(f"{self._place(number, self.columns.rejected)} has several answers. Give each a row.")
-        return RowFacts(answers, kind, rejected="".join(rejected), spans=self._spans(row, number))
+        return "".join(rejected)
 
     def _spans(self, row: Row, number: int) -> tuple[Span, ...]:
         place = self._place(number, self.columns.span or self.columns.span_start)
@@ -132,23 +123,13 @@ class RowReader:
             cell = cell.strip() if parsed is None else parsed
         return read_spans(cell if isinstance(cell, list) else [cell], place)
 
-    def _with_facts(self, dialog: Dialog, facts: RowFacts, row_id: str) -> Dialog:
-        if not (self.with_ids or facts.says_more_than_a_turn):
-            self.ids_by_content.setdefault(content_of(dialog), []).append(row_id)
-            return dialog
-        self.facts[row_id] = facts
-        *history, turn = dialog.turns
-        answer = facts.answers[0] if facts.answers else turn.answer
-        return replace(dialog, turns=(*history, Turn(turn.question, answer, row_id)))
-
-    def _dialog(self, row: Row, number: int) -> tuple[Dialog, list[str]]:
-        """The row's dialog, and all references of its last turn."""
+    def _dialog(self, row: Row, number: int) -> Dialog:
         place = self._place(number)
         chat = Chat()
         if self.columns.messages:
             chat = read_chat(as_list(row.get(self.columns.messages), place), place)
             turns = chat.turns
-            answers = [turns[-1].answer] if turns[-1].answer else []
+            answers = []
             is_prompt = turns[-1].answer is None
             if is_prompt:  # the answer may have a column of its own
                 answers = self._answers(_cell(row, self.columns.answer), number, self.columns.answer)
@@ -165,6 +146,12 @@ class RowReader:
             no_answer = None if self.split == "test" else ""
             turns.append(Turn(question, answers[0] if answers else no_answer))
             first_asked = len(rounds)
+        turns[-1] = turns[-1]._replace(
+            other_answers=tuple(answers[1:]),
+            spans=self._spans(row, number),
+            rejected=self._rejected(row, number),
+            kind=self._kind(row, number),
+        )
         caption = self._text(row, self.columns.caption, number)
 
         file = self._file(row, chat, number)
@@ -174,7 +161,7 @@ class RowReader:
             video = video_name(file)
             self._note_file(file, place)
             self._note_stretch(video, row, chat)
-        return Dialog(video, tuple(turns), caption or chat.system, first_asked=first_asked), answers
+        return Dialog(video, tuple(turns), caption or chat.system, first_asked=first_asked)
 
     def _text(self, row: Row, column: str | None, number: int) -> str:
         """The question or the caption."""

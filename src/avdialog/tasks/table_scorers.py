@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.files.columns import find_column
 from avdialog.files.text import as_text
-from avdialog.files.videos import video_key
-from avdialog.scoring.scored import Scored
-from avdialog.tasks.avsd_format import format_dialogs, parse_records
+from avdialog.scoring.replies import LETTERS
+from avdialog.scoring.scored import Item, Scored
+from avdialog.tasks.avsd_format import layout_key, named_items, parse_answers, repeats_videos
 from avdialog.tasks.avsd_scorer import AvsdScorer
-from avdialog.tasks.questions import QuestionScorer, QuestionTask, Reference, as_id, read_replies
-from avdialog.tasks.scorer import References
+from avdialog.tasks.questions import QuestionScorer, QuestionTask, as_id, read_replies, right_option
+from avdialog.tasks.scorer import NO_ANSWER, References, answer_to
 from avdialog.tasks.table_options import LIST_COLUMNS
 from avdialog.tasks.table_source import ID_COLUMNS, TYPE_COLUMNS, VIDEO_COLUMNS
 
@@ -28,54 +29,111 @@ _LIKE_A_REPLY = re.compile(r"pred|respon|output|generat|completion|(model|llm)_?
 _NO_REPLIES = ["question", "answer", *ID_COLUMNS, *TYPE_COLUMNS, *VIDEO_COLUMNS, *LIST_COLUMNS]
 
 
-class ChoiceTable(QuestionTask):
-    """The rules of a table with options. `TableTask` reads its questions."""
-
-    benchmark = "choices"
-
-    @classmethod
-    def read_answers(cls, content: Any, path: Path, references: dict[str, Reference]) -> dict[str, Answer]:
-        answers = {}
-        for key, value in content.items():
-            options = references[key].options
-            answers[key] = parse_replies(read_replies(value, options, f"{path}: question {key}"), options)
-        return answers
-
-
 class ChoiceScorer(QuestionScorer):
-    """A table with options. `dialogs` has all its questions, also those whose answer it lacks."""
+    """A table with options. `asked` has all its questions, also those whose answer it lacks."""
 
-    def __init__(
-        self, references: References, questions: Iterable[Reference], dialogs: Sequence[Dialog], path: Path
-    ) -> None:
-        super().__init__(ChoiceTable, references, questions, path)  # type: ignore[type-abstract]
-        self.dialogs = dialogs
+    def __init__(self, references: References, asked: Sequence[Dialog], path: Path) -> None:
+        self.asked = asked
+        self.advice = _advice(asked)
+        questions = [replace(dialog, turns=(dialog.last,)) for dialog in asked if dialog.last.answer]
+        super().__init__(QuestionTask, references, questions, path)
+        self.benchmark = "choices"
 
-    def match(self, answers: Any, path: Path) -> Scored:
-        scored = super().match(replies_by_id(answers, path, self.dialogs, self.path), path)
-        scored.caveats += _without_reference(self.dialogs)
+    def own_references(self) -> Any:
+        return None if self.references.file else [_as_row(dialog) for dialog in self.dialogs.values()]
+
+    def items_of(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> list[Item]:
+        chosen = []
+        for dialog, answer in zip(dialogs, answers, strict=True):
+            chosen.append(replace(parse_replies(replies_of(answer), dialog.last.options), span=answer.span))
+        return super().items_of(dialogs, chosen)
+
+    def parse(self, content: Any, path: Path) -> list[Item]:
+        if _in_dialog_layout(content):
+            pairs = [(item.key, item.answer) for item in _answers_in_dialogs(content, path, self.asked)]
+        else:
+            pairs = _replies_by_id(content, path)
+        answers = [self._chosen(key, reply, path) for key, reply in pairs]
+        return _without_unscored(answers, self.asked)
+
+    def describe(self, items: list[Item], given: list[Item], path: Path) -> Scored:
+        scored = super().describe(items, given, path)
+        scored.caveats += _without_reference(self.asked)
         return scored
+
+    def _chosen(self, key: str, reply: Any, path: Path) -> Item:
+        if key not in self.questions:
+            return answer_to(key, NO_ANSWER)
+        options = self.questions[key].options
+        return answer_to(key, parse_replies(read_replies(reply, options, f"{path}: question {key}"), options))
 
 
 class FreeTextScorer(AvsdScorer):
-    """A table without options. `content` has its answers as references in AVSD's layout."""
+    """A table without options. `asked` has all its questions, also those whose answer it lacks."""
 
-    def __init__(self, references: References, content: Any, dialogs: Sequence[Dialog]) -> None:
-        super().__init__(references, content, references.path)
-        self.dialogs = dialogs
+    def __init__(self, references: References, asked: Sequence[Dialog]) -> None:
+        self.asked = asked
+        self.advice = _advice(asked)
+        answered = [dialog for dialog in asked if dialog.last.answer]
+        super().__init__(references, named_items(answered, [NO_ANSWER] * len(answered)), references.path)
 
-    def match(self, answers: Any, path: Path) -> Scored:
-        answered = [dialog for dialog in self.dialogs if dialog.turns[-1].answer]
-        if len(answered) < len(self.dialogs) or not in_dialog_layout(answers):
-            replies = replies_by_id(answers, path, self.dialogs, self.path)
-            texts = [as_text(reply, f"{path}: the answer to question {key}") for key, reply in replies.items()]
-            answers = format_dialogs(answered, [Answer(text) for text in texts])
-        scored = super().match(answers, path)
-        scored.caveats += _without_reference(self.dialogs)
+    def key(self, item: Item) -> str:
+        return item.key or layout_key(item, by_turn=True)  # only a chat's last turn has its row's id
+
+    def why_unknown(self, answer: Item) -> str:
+        return super().why_unknown(answer) if answer.video else "answers are for unknown questions"
+
+    def parse(self, content: Any, path: Path) -> list[Item]:
+        if _in_dialog_layout(content):
+            return _without_unscored(_answers_in_dialogs(content, path, self.asked), self.asked)
+        answers = []
+        for key, reply in _replies_by_id(content, path):
+            answers.append(answer_to(key, Answer(as_text(reply, f"{path}: the answer to question {key}"))))
+        return _without_unscored(answers, self.asked)
+
+    def describe(self, items: list[Item], given: list[Item], path: Path) -> Scored:
+        scored = super().describe(items, given, path)
+        scored.caveats += _without_reference(self.asked)
         return scored
 
 
-def in_dialog_layout(answers: Any) -> bool:
+def replies_of(answer: Answer) -> tuple[str, ...]:
+    """What the model wrote to choose an option. A choice by likelihood is written as a reply."""
+    if answer.replies:
+        return answer.replies
+    if answer.option is None:
+        return (answer.text,)
+    return (f"{LETTERS[answer.option]}. {answer.text}",)
+
+
+def _as_row(dialog: Dialog) -> dict[str, Any]:
+    turn = dialog.last
+    return {
+        "question_id": turn.id,
+        "video": dialog.video,
+        "type": turn.kind,
+        "question": turn.question,
+        "options": [f"{letter}. {option}" for letter, option in zip(LETTERS, turn.options, strict=False)],
+        "answer": LETTERS[right_option(turn)],
+    }
+
+
+def _advice(asked: Sequence[Dialog]) -> str:
+    return f"The table's ids are {some_of([dialog.last.id for dialog in asked if dialog.last.id], 3)}."
+
+
+def _without_unscored(answers: list[Item], asked: Sequence[Dialog]) -> list[Item]:
+    """The answers, but for those to questions that have no reference."""
+    unscored = {dialog.last.id for dialog in asked if dialog.last.id and not dialog.last.answer}
+    return [answer for answer in answers if answer.key not in unscored]
+
+
+def _without_reference(asked: Sequence[Dialog]) -> list[str]:
+    count = sum(not dialog.last.answer for dialog in asked)
+    return [f"without-reference:{count}"] if count else []
+
+
+def _in_dialog_layout(answers: Any) -> bool:
     """Whether answers name their questions by video, as AVSD's layout and COCO's do."""
     first = answers[0] if isinstance(answers, list) and answers else answers
     if not isinstance(first, dict):
@@ -83,31 +141,23 @@ def in_dialog_layout(answers: Any) -> bool:
     return bool(first.keys() & {"dialogs", "dialog"}) or {"image_id", "caption"} <= first.keys()
 
 
-def replies_by_id(content: Any, path: Path, dialogs: Sequence[Dialog], table: Path) -> dict[str, Any]:
-    """The reply to each of the dialogs that has a reference, in their order."""
-    if in_dialog_layout(content):
-        pairs = _pairs_from_dialogs(content, path, dialogs)
-    elif isinstance(content, dict) and not find_column(list(content), "question_id", "answer", *REPLY_KEYS):
-        pairs = [(as_id(key, str(path)), reply) for key, reply in content.items()]
-    else:
-        pairs = _pairs_from_rows(content if isinstance(content, list) else [content], path)
+def _answers_in_dialogs(content: Any, path: Path, asked: Sequence[Dialog]) -> list[Item]:
+    """The answers in such a layout, each with the id of the question that we would write under its name."""
+    questions = named_items(asked, [NO_ANSWER] * len(asked))
+    by_turn = repeats_videos(questions)
+    ids = {layout_key(question, by_turn): question.key for question in questions}
+    answers = []
+    for answer in parse_answers(content, path, questions, images={}):
+        name = layout_key(answer, by_turn)
+        answers.append(answer._replace(key=ids.get(name, f"video {name}")))
+    return answers
 
-    given: dict[str, Any] = {}
-    for key, reply in pairs:
-        if key in given:
-            raise UserError(f"{path} answers the question {key} twice.")
-        given[key] = reply
-    ids = [dialog.turns[-1].id for dialog in dialogs]
-    wanted = [dialog.turns[-1].id for dialog in dialogs if dialog.turns[-1].answer]
-    unknown = sorted(given.keys() - set(ids))
-    missing = [key for key in wanted if key not in given]
-    if unknown or missing:
-        problems = {"questions have no answer": missing, "answers are for unknown questions": unknown}
-        found = [f"{len(keys)} {what} ({some_of(keys, 3)})" for what, keys in problems.items() if keys]
-        raise UserError(
-            f"{path} does not match {table}: {', and '.join(found)}. The table's ids are {some_of(ids, 3)}."
-        )
-    return {key: given[key] for key in wanted}
+
+def _replies_by_id(content: Any, path: Path) -> list[tuple[str, Any]]:
+    """From `{id: reply}`, or from rows."""
+    if isinstance(content, dict) and not find_column(list(content), "question_id", "answer", *REPLY_KEYS):
+        return [(as_id(key, str(path)), reply) for key, reply in content.items()]
+    return _pairs_from_rows(content if isinstance(content, list) else [content], path)
 
 
 def _pairs_from_rows(rows: list[Any], path: Path) -> list[tuple[str, Any]]:
@@ -150,18 +200,3 @@ def _texts(rows: list[Any], key: str) -> set[str]:
     """The different values of a key that have letters."""
     values = [row.get(key) for row in rows if isinstance(row, dict)]
     return {value for value in values if isinstance(value, str) and any(map(str.isalpha, value))}
-
-
-def _pairs_from_dialogs(content: Any, path: Path, dialogs: Sequence[Dialog]) -> list[tuple[str, Any]]:
-    """Each answer with the id of the dialog that we would write under that name, and with as many turns."""
-    as_written = parse_records(format_dialogs(dialogs, [Answer("?")] * len(dialogs)), path)
-    ids = {}
-    for record, dialog in zip(as_written, dialogs, strict=True):
-        ids[video_key(record.name), record.turns] = dialog.turns[-1].id
-    records = parse_records(content, path, as_written)
-    return [(ids.get((video_key(record.name), record.turns), record.name), record.texts[0]) for record in records]
-
-
-def _without_reference(dialogs: Sequence[Dialog]) -> list[str]:
-    count = sum(not dialog.turns[-1].answer for dialog in dialogs)
-    return [f"without-reference:{count}"] if count else []

@@ -125,11 +125,7 @@ class Dpo(PolicyObjective):
         return found
 
     def _check_has_pairs(self, dataset: DialogDataset) -> None:
-        column = dataset.task.unread_rejected
-        if column:
-            raise UserError(
-                f"{dataset.source} has a column {column}. To train on it, set dataset.columns.rejected={column}."
-            )
+        dataset.require("rejected")
         dialogs = dataset.dialogs()
         rejected = sum(bool(_rejected(dataset, index)) for index in range(len(dataset)))
         swapped = [self.streams[stream] for stream in self._videos_with[dataset]]
@@ -146,15 +142,15 @@ class Dpo(PolicyObjective):
 def _rejected(dataset: DialogDataset, index: int) -> str:
     """An example's rejected answer, if it has one. Among options it may be given by its text or its letter."""
     dialog = dataset.dialog(index)
-    given = dataset.task.rejected(dialog)
+    given = dialog.last.rejected
     if not given:
         return ""
-    options = dataset.task.options(dialog)
+    options = dialog.last.options
     rejected = parse_replies([given], options).text if options else given
-    place = f"{dataset.source}, video {dialog.video}: the rejected answer {given!r} to {dialog.turns[-1].question!r}"
+    place = f"{dataset.source}, video {dialog.video}: the rejected answer {given!r} to {dialog.last.question!r}"
     if not rejected:
         raise UserError(f"{place} is neither the text nor the letter of an option.")
-    if rejected == dialog.turns[-1].answer:
+    if rejected == dialog.last.answer:
         raise UserError(f"{place} is the right one.")
     return rejected
 

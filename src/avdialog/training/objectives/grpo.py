@@ -28,6 +28,8 @@ from avdialog.models.outputs import Losses
 from avdialog.runtime.devices import is_out_of_memory, release_memory
 from avdialog.runtime.parallel import gathered
 from avdialog.scoring.scored import Item
+from avdialog.tasks.question_types import question_type
+from avdialog.tasks.scorer import item_of
 from avdialog.training.objectives.base import Counts
 from avdialog.training.objectives.policy import PolicyObjective, branch_of_labels
 from avdialog.training.objectives.rewards import Rewards
@@ -148,26 +150,17 @@ class Grpo(PolicyObjective):
         if not question.options:
             return answers
         return [
-            parse_replies([answer.text], question.options).changed(span=answer.span, truncated=answer.truncated)
+            replace(parse_replies([answer.text], question.options), span=answer.span, truncated=answer.truncated)
             for answer in answers
         ]
 
 
 def _item(draw: Draw, question: Question, answer: Answer) -> Item:
     dialog = draw.dataset.dialog(draw.number)
-    task = draw.dataset.task
-    return Item(
-        video=dialog.video,
-        key=dialog.turns[-1].id or str(len(dialog.turns) - 1),
-        question=question.text,
-        answer=answer.text,
-        references=task.own_answers(dialog),
-        kind=task.kind(dialog),
+    item = item_of(dialog, answer)
+    return item._replace(
+        key=item.key or str(len(dialog.turns) - 1),
+        kind=item.kind or question_type(item.question),
         turn=len(dialog.turns),
-        history=tuple((turn.question, turn.answer or "") for turn in dialog.turns[:-1]),
-        spans=(answer.span,) if answer.span else (),
-        reference_spans=tuple(task.spans(dialog)) if answer.span else (),
-        options=question.options,
-        option=answer.option,
-        replies=tuple(answer.replies or ()),
+        options=question.options,  # they may be shuffled
     )

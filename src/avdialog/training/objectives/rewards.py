@@ -72,7 +72,7 @@ class Rewards:
     def _ngram_weights(self) -> NGramWeights:
         """From all training references. A step's own would be too few, and would differ from step to step."""
         return NGramWeights(
-            [_sentence(text) for text in dataset.task.own_answers(dialog)]
+            [_sentence(text) for text in dialog.last.references]
             for dataset in self.datasets
             for dialog in dataset.dialogs()
         )
@@ -83,13 +83,16 @@ class Rewards:
 
 def _check_can_place(settings: Settings, datasets: list[DialogDataset]) -> None:
     """Refuse the reward IoU where it would always be 0."""
+    for dataset in datasets:
+        dataset.require("spans")
     if not any(dataset.has_spans for dataset in datasets):
         raise UserError("The reward IoU needs training answers with time spans, and there are none.")
     if not (settings.train.spans or any(stream.timed for stream in settings.streams.values())):
         raise UserError("The reward IoU needs train.spans, or a timed stream to attend to.")
     for dataset in datasets:
-        for dialog in filter(dataset.task.spans, dataset.dialogs()):
-            dataset.duration(dialog.video)
+        for dialog in dataset.dialogs():
+            if dialog.last.spans:
+                dataset.duration(dialog.video)
 
 
 def _sentence(text: str, has_ended: bool = True) -> Sentence:
