@@ -74,6 +74,13 @@ def test_a_transform_may_add_or_reorder_turns_but_not_hide_where_one_came_from(p
         turns_of(ROWS, transform="mine.merge", **table)
 
 
+def test_a_transform_may_not_move_the_right_option(plugins):
+    plugins.flip = lambda each: each.with_last(each.last._replace(options=each.last.options[::-1]))
+    rows = [{"video": "a", "question": "Who?", "options": ["he", "she"], "answer": "B"}]
+    with pytest.raises(UserError, match="has moved the right option"):
+        turns_of(rows, reader="table", transform="mine.flip")
+
+
 def test_a_question_shows_nothing_that_scores_it():
     full = Turn(*Turn._fields)  # each field holds its name
     question = make_question(Dialog("a", (full, full)), media=None)

@@ -158,6 +158,11 @@ def _with_facts_of(original: Dialog, changed: Dialog) -> Dialog:
                 f"dataset.transform: the turn {turn.question!r} of {changed.video} cannot be traced to one that was "
                 "read, so options, references or spans would be lost. Keep its id, or make it with turn._replace(…)."
             )
+        if _right_option_has_moved(turn):
+            raise UserError(
+                f"dataset.transform has moved the right option of {turn.question!r}, which is scored by its number. "
+                "To shuffle options in training, set input.shuffle_options=true."
+            )
         turns.append(turn)
     return replace(changed, turns=tuple(turns))
 
@@ -170,6 +175,11 @@ def _origin(changed: Dialog, index: int, original: Dialog) -> Turn | None:
     if len(same) == 1:
         return same[0]
     return original.turns[index] if len(original.turns) == len(changed.turns) else None
+
+
+def _right_option_has_moved(turn: Turn) -> bool:
+    places = [number for number, option in enumerate(turn.options) if option == turn.answer]
+    return turn.option is not None and bool(places) and turn.option not in places
 
 
 def _has_targets(turn: Turn) -> bool:
