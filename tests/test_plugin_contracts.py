@@ -7,12 +7,6 @@ from tests import ideas
 from tests.helpers import QUICK, logged, read
 
 
-def test_an_answer_unpacks_into_its_text_and_span(trained):
-    answer = avdialog.load_run(trained, features="data/features").open("TE0000").ask("what colour is the shirt ?")
-    text, span = answer
-    assert (text, span) == (answer.text, answer.span)
-
-
 def test_a_loss_is_given_the_documented_shapes(cli, workspace):
     cli("train", *QUICK, "train.max_steps=1", "dataset.val=null", "losses.kept=tests.ideas.keep_loss_arguments")
     batch, outputs = ideas.KEPT["batch"], ideas.KEPT["outputs"]

@@ -1,5 +1,6 @@
 """What earlier releases stored still opens."""
 
+import html
 import json
 import shutil
 import sys
@@ -16,7 +17,7 @@ from avdialog.cli import main
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.store import Store, check_store
 from avdialog.files.extracted import read_record
-from avdialog.files.formats import VERSIONS, read_stamped
+from avdialog.files.formats import VERSIONS
 from avdialog.inference.generator import Generator
 from avdialog.inference.readers.streams import questions_of
 from avdialog.ratings.sheets import read_sheets
@@ -57,7 +58,7 @@ def test_a_stored_run_answers_a_stored_store_as_it_did(stored):
 
 
 def test_stored_features_give_the_stored_scores(stored):
-    before = read_stamped(Path("models/finished/val/scores.json"), "scores")
+    before = read("models/finished/val/scores.json")
     _, now = avdialog.evaluate(Run("models/finished"), split="val", out=Path("out"), meteor=False)
     assert {name: now["scores"][name] for name in before["scores"]} == pytest.approx(before["scores"])
     assert now["gen_loss"] == pytest.approx(before["gen_loss"])
@@ -69,11 +70,28 @@ def test_a_stored_evaluation_enters_a_table_as_it_is(stored):
     assert {name: column["systems"]["finished"]["scores"][name] for name in scores} == pytest.approx(scores)
 
 
+def test_a_stored_evaluation_has_a_report_and_keeps_its_signature(stored, cli):
+    before = read("models/finished/val/scores.json")
+    page = Path(cli("report", "models/finished/val").out.strip()).read_text()
+    answers = [dialog["dialog"][-1]["answer"] for dialog in read("models/finished/val/answers.json")["dialogs"]]
+    assert before["signature"] in page and all(html.escape(answer) in page for answer in answers)
+    assert before["signature"] in cli("table", "models/finished").out
+
+
+@pytest.mark.parametrize("stored", STORED[:3], indirect=True)
+def test_an_earlier_releases_evaluation_is_kept_when_its_run_is_evaluated_again(stored):
+    before = {path.name: path.read_bytes() for path in Path("models/finished/val").iterdir()}
+    avdialog.evaluate("models/finished", split="val", meteor=False, report=False)
+    kept = Path("models/finished/val/earlier/1")
+    assert all((kept / name).read_bytes() == content for name, content in before.items() if name != "details.json")
+    assert Evaluation(kept).scored().scores == pytest.approx(read(kept / "scores.json")["scores"])
+
+
 def test_a_test_evaluation_that_names_no_references_finds_its_runs(trained):
     folder, summary = avdialog.evaluate(trained, meteor=False, report=False)
     (folder / "details.json").unlink()
-    keys_of_first_release = "format", "version", "scores", "intervals", "signature", "checkpoint"
-    write(folder / "scores.json", {key: summary[key] for key in keys_of_first_release})
+    keys_of_first_release = "format", "scores", "intervals", "bootstrap", "signature", "checkpoint"
+    write(folder / "scores.json", {key: summary[key] for key in keys_of_first_release} | {"version": 1})
     assert avdialog.table().results["dstc7"]["systems"]["small"]["scores"] == summary["scores"]
 
     references = Path("data/raw/test_set4DSTC7-AVSD_multiref.json")
@@ -168,8 +186,8 @@ def test_a_newer_format_is_refused_by_name(stored, kind, monkeypatch):
         "store": lambda: Store(next(Path("processed").rglob("store-*"))),
         "run": lambda: Run("models/finished"),
         "checkpoint": lambda: Run("models/finished").load(),
-        "scores": lambda: read_stamped(Path("models/finished/val/scores.json"), "scores"),
-        "details": lambda: Evaluation.open(Path("models/finished/val")).details(),
+        "scores": lambda: Evaluation(Path("models/finished/val")),
+        "details": lambda: Evaluation(Path("models/finished/val")).details(),
         "sheets": lambda: read_sheets(Path("to-rate")),
         "features": lambda: read_record(Path("data/features/vggish/VA0000.npz")),
     }

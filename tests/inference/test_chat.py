@@ -54,8 +54,8 @@ def replayed(assistant, folder):
         *history, last = dialog["dialog"]
         chat = assistant.open(f"data/videos/{dialog['image_id']}.mp4", **described.get(dialog["image_id"], {}))
         chat.history += [avdialog.Turn(turn["question"], turn["answer"]) for turn in history]
-        text, span = chat.ask(last["question"])
-        ours.append((text, list(span) if "reason" in last else None))
+        answer = chat.ask(last["question"])
+        ours.append((answer.text, list(answer.span) if "reason" in last else None))
         theirs.append((last["answer"], last["reason"][0]["timestamp"] if "reason" in last else None))
     return ours, theirs
 

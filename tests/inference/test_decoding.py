@@ -162,7 +162,9 @@ def test_the_chosen_option_is_the_one_with_the_least_loss(workspace, family, per
     spec = spec_of(*overrides, f"decode.per_token={str(per_token).lower()}")
     model, questions = spec.build().double(), questions_of(split_of(spec), spec.settings).questions[:6]
     pool = ["it is the hall .", "it is the attic .", "it is", "red", "they move left .", "blue", "a cup", "yes , jo ."]
-    questions = [replace(question, options=tuple(pool[n : n + 2 + n % 3])) for n, question in enumerate(questions)]
+    for n, question in enumerate(questions):
+        turn = question.dialog.last._replace(options=tuple(pool[n : n + 2 + n % 3]))
+        questions[n] = replace(question, dialog=question.dialog.with_last(turn))
     answerer = Generator(model, spec.settings)
 
     def loss(question, option):

@@ -317,8 +317,9 @@ def _questions_id(task: Task, asked: list[Dialog], scored: Scored) -> str:
         asked = asked_dialogs(task.dialogs(), task)
     questions = []
     for dialog in asked:
-        wording = "".join(dialog.turns[-1].question.casefold().split())
-        questions.append((video_key(dialog.video), wording, task.options(dialog)))
+        turn = dialog.last
+        wording = "".join(turn.question.casefold().split())
+        questions.append((video_key(dialog.video), wording, turn.options))
     spans = [(video_key(item.video), item.reference_spans) for item in scored.items]
     return fingerprint([sorted(questions), sorted(spans)], 8)
 

@@ -6,6 +6,7 @@ import wave
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -69,7 +70,7 @@ class ChatClient:
         longer = self._ask_once(messages, max_tokens)
         if longer.rejected:  # the model's context has no more room
             return cut
-        return longer.changed(tokens=dict(Counter(cut.tokens) + Counter(longer.tokens)) or None)
+        return replace(longer, tokens=dict(Counter(cut.tokens) + Counter(longer.tokens)) or None)
 
     def _ask_once(self, messages: Sequence[Json], max_tokens: int) -> Answer:
         """One request, at temperature 0."""
@@ -88,7 +89,7 @@ class ChatClient:
             if error.status_code in (401, 403) and not self._key:
                 cause = f"no key was sent; name its variable with pretrained.key_variable ({cause})"
             failed = self._failed(cause)
-            return failed.changed(rejected=error.status_code in (400, 413, 422))
+            return replace(failed, rejected=error.status_code in (400, 413, 422))
         except (self._openai.OpenAIError, ValueError) as error:  # the latter for a reply that is no JSON
             return self._failed(str(error))
         choices = getattr(completion, "choices", None)

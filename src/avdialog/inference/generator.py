@@ -4,6 +4,7 @@ import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -126,7 +127,7 @@ class Generator:
             answers = self._search(questions, examples, on_text)
         for index, example in enumerate(examples):
             if example.cut:
-                answers[index] = answers[index].changed(input_cut=True)
+                answers[index] = replace(answers[index], input_cut=True)
         return self.with_spans(questions, answers)
 
     def _start(self, questions: list[Question], examples: list[Example]) -> Decoder:
@@ -216,7 +217,7 @@ class Generator:
             spans = self.model.span_head.spans(batch, self.model(batch), timelines)
         else:
             spans = self._attended_spans(examples, timelines)
-        return [answer.changed(span=span) for answer, span in zip(answers, spans, strict=True)]
+        return [replace(answer, span=span) for answer, span in zip(answers, spans, strict=True)]
 
     def _attended_spans(self, examples: list[Example], timelines: list[Timeline | None]) -> list[Span | None]:
         attention = self.prefixes.attention(examples) if self.prefixes else self.trace(examples)[1]

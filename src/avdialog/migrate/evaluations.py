@@ -78,7 +78,7 @@ def _references_of_first_release(folder: Path, run: Json, split: str, wanted: st
         if task.name == split and task.exists():
             with suppress(UserError):  # its files have changed since
                 scorer = task.scorer(asked_dialogs(task.dialogs(), task))
-                if scorer.match(read_json(answers), answers).references == wanted:
+                if scorer.pair(scorer.parse(read_json(answers), answers), answers).references == wanted:
                     return scorer.references.model_dump()
     return None
 

@@ -170,7 +170,7 @@ class QuestionScorer(Scorer):
         scored = Scored(self.benchmark, items, {}, f"1:{fingerprint(signed, 8)}", main_metric=self.task.metrics[0])
         scored.extras |= count_replies(items)
         if _is_circular(items):
-            scored.caveats.append("choices:circular")
+            scored.choices = "circular"
         if len(items) < len(self.questions):
             scored.caveats.append(f"partial:{len(items)}-of-{len(self.questions)}:not-comparable-with-papers")
         return scored
@@ -187,7 +187,7 @@ class QuestionScorer(Scorer):
         majority = self.references.commonest or majority_answers(asked)
         in_any_spelling = {type_key(kind): answer for kind, answer in majority.items()} | majority
         guesses = [_majority_answer(dialog.last, in_any_spelling) for dialog in asked]
-        if "choices:circular" in scored.caveats:  # one letter is never right in all rotations
+        if scored.choices == "circular":  # one letter is never right in all rotations
             guesses = [NO_ANSWER] * len(asked)
         scored.majority = self._main_metric(list(map(item_of, asked, guesses)))[scored.main_metric]
         scored.majority_from = "training" if self.references.commonest else "references"

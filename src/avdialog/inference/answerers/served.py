@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -114,5 +115,5 @@ class ServedAnswerer(Answerer):
 def _unless_cut_before_it(answer: Answer) -> Answer:
     """A reply that was cut off before its answer is none, and so no wrong one."""
     if is_cut_before_answer(answer):
-        return answer.changed(failure="the reply was cut off before its answer began; raise decode.max_length")
+        return replace(answer, failure="the reply was cut off before its answer began; raise decode.max_length")
     return answer
