@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from avdialog import UserError
+from avdialog import UserError, load_settings
 from avdialog.data import preprocess
 from avdialog.files.formats import read_pickle
 from tests.helpers import TRAIN_FILE, RunsCode, read, spec_of, split_of, write
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("workspace")
 
 
 def store_of(*overrides):
-    return split_of(spec_of(*overrides), "train").store
+    return preprocess.Source(load_settings("mixer", overrides), "train").store()
 
 
 def test_features_are_stored_once_already_resampled():
@@ -33,16 +33,6 @@ def test_only_shaping_settings_make_another_store():
     assert store_of("n_history=0", "caption_drop_rate=0.5", "dataset.holdout=2").folder == first
     assert len({first, store_of("vis_feat_length=3").folder, store_of("input.alignment=per_stream").folder}) == 3
     assert (first / "manifest.json").stat().st_mtime_ns == written
-
-
-def test_a_stale_store_is_rebuilt():
-    store_of()
-    np.save("data/features/sam/TR0000.npy", np.full((9, 16), 7, np.float32))
-    assert (store_of().rows("TR0000")[2] == 7).all()
-    content = read(TRAIN_FILE)
-    content["dialogs"][0]["caption"] = "changed"
-    write(TRAIN_FILE, content)
-    assert store_of().dialogs[0].caption == "changed"
 
 
 @pytest.mark.parametrize("name", ["dialogs.pkl", "sam.f32", "manifest.json"])

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ def test_each_architecture_gives_a_row_for_each_second_in_any_batch(cli, kind, m
     rows, record = extracted("long")
     width = 32 if kind == "differences" else 16
     assert rows.shape == (3, width) and len(np.unique(rows, axis=0)) == 3 and extracted("short")[0].shape == (1, width)
-    assert (record.times, record.seconds, record.origin["model"]) == ([0.5, 1.5, 2.5], 3, model)
+    assert (record.times, record.seconds, record.origin.model) == ([0.5, 1.5, 2.5], 3, model)
     Path("out").rename("batched")
     cli("extract", "in/long.mkv", *only(kind, model, "frames=4", "batch_size=1"))
     np.testing.assert_allclose(extracted("long")[0], rows, atol=1e-5)
@@ -98,7 +99,9 @@ def test_it_goes_on_past_a_broken_file_and_skips_what_is_done(cli):
     assert cli(*arguments).out == "out: 1 extracted, 2 done before, 0 failed.\nx is empty for 1 of them.\n"
     write_video("in/a.mp4", sound=tone(3, 48000)[None])
     assert "made again" in cli(*arguments).err and len(extracted("a")[0]) == 3
-    assert "seconds = 2.0). Give another --out" in cli.refuses(*arguments, "extract.x.seconds=2")
+    assert re.search(
+        r"seconds = 2.0, weights = \w+\). Give another --out", cli.refuses(*arguments, "extract.x.seconds=2")
+    )
     assert Path("out/x/c.npz").stat().st_mtime_ns == written
 
 

@@ -13,6 +13,7 @@ from avdialog.workspace import write_workspace
 
 if TYPE_CHECKING:
     from avdialog.config.settings import ExtractorSettings, Settings
+    from avdialog.runs.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -48,19 +49,24 @@ def extract_command(args: Namespace) -> None:
       avdialog extract new_clip.mp4 --out my_features --streams appearance,sound
     """
     places, args.overrides = _places_and_overrides(args.videos + args.overrides)
-    settings, extractors = _extractors(args)
+    run = chosen_run(args) if args.run else None
+    settings, extractors = _extractors(args, run)
     chosen = _chosen_extractors(args, extractors)
 
     from avdialog.extract.extraction import Extraction
     from avdialog.extract.folder import extract_to_files
     from avdialog.files.videos import find_videos
+    from avdialog.inference.readers.streams import check_extractors
     from avdialog.runtime.devices import best_device
 
     shard, shard_count = args.shard
     all_videos = sorted(find_videos(places).items())
     videos = dict(all_videos[shard::shard_count])
     out = args.out or settings.dataset.features
-    outcome = extract_to_files(Extraction(chosen, best_device(settings.cpu)), videos, out, args.workers)
+    extraction = Extraction(chosen, best_device(settings.cpu))
+    if run:
+        check_extractors(run, extraction)
+    outcome = extract_to_files(extraction, videos, out, args.workers)
 
     print(f"{out}: {outcome.extracted} extracted, {outcome.skipped} done before, {len(outcome.failures)} failed.")
     for name, count in outcome.empty.items():
@@ -114,9 +120,9 @@ def _report_failures(failures: Mapping[str, str], video_count: int, settings: "S
         raise UserError("\n  ".join([f"{len(unexpected)} of {video_count} videos failed:", *unexpected]))
 
 
-def _extractors(args: Namespace) -> tuple["Settings", Mapping[str, "ExtractorSettings"]]:
+def _extractors(args: Namespace, run: "Run | None") -> tuple["Settings", Mapping[str, "ExtractorSettings"]]:
     """The settings and extractors of the preset, or those that made a run's training features."""
-    if not args.run:
+    if not run:
         settings = preset_settings(args)
         return settings, settings.extractors
 
@@ -125,7 +131,6 @@ def _extractors(args: Namespace) -> tuple["Settings", Mapping[str, "ExtractorSet
     from avdialog.runs.checks import check_overrides
     from avdialog.runs.trust import check_trusted
 
-    run = chosen_run(args)
     settings = change_settings(run.settings, args.overrides)
     check_trusted(run, settings)
     check_overrides(run, settings)
@@ -158,7 +163,7 @@ def preprocess_arguments(parser: ArgumentParser) -> None:
 
 
 def preprocess_command(args: Namespace) -> None:
-    """Tokenise the dialogs, and store each video's features once.
+    """Store the dialogs, and each video's features once, as training reads them.
 
     example, in the demo's folder:
       avdialog preprocess --model mixer --split train

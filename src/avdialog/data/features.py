@@ -4,7 +4,9 @@ import glob
 import itertools
 import logging
 import re
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,19 +24,23 @@ from avdialog.data.arrays import (
     read_array,
     resample,
 )
-from avdialog.data.origins import OriginCheck, Origins, check_tower
+from avdialog.data.origins import OriginCheck, Origins, check_towers
 from avdialog.dialog.media import Timeline
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
+from avdialog.files.contents import file_state
 from avdialog.files.extracted import (
     TRANSCRIPT,
-    Record,
+    FeaturesRecord,
     Stream,
     check_made_from,
+    check_one_version,
+    find_on_disk,
     read_record,
     recorded_video,
 )
-from avdialog.files.videos import are_different_files, is_file_name, is_on_disk, name_clash, video_key, video_name
+from avdialog.files.formats import fingerprint
+from avdialog.files.videos import are_different_files, is_file_name, name_clash, video_key, video_name
 from avdialog.tasks.base import names_a_video
 
 log = logging.getLogger(__name__)
@@ -155,17 +161,23 @@ class Features:
                 self.files[name] = StreamFiles(name, stream, dataset.features, for_test)
         check_no_shared_features([self])
 
-    def signature(self, dialog: Dialog) -> list[tuple[str, int, int] | None]:
-        """The names, sizes and times of a video's files: if these are the same, a store is up to date."""
-        signatures = []
-        for files in self.files.values():
-            location = None if dialog.features else files.find(dialog.video)
-            signatures.append(_file_signature(location.path) if location else None)
-        file = self.video_files.get(dialog.video, dialog.video)
-        if self.files and is_file_name(file):  # reading checks that the features are this file's
-            signatures.append((file, 0, 0))
-            signatures.append(_file_signature(Path(file)) if is_on_disk(file) else None)
-        return signatures
+    def state(self, dialog: Dialog) -> list[object]:
+        """What changes whenever reading the video's features might give something else."""
+        if not self.files:
+            return []
+        if dialog.features:  # they may come from any file, so only their content tells
+            return [(name, _array_checksum(np.asarray(array))) for name, array in dialog.features().items()]
+        locations = [files.find(dialog.video) for files in self.files.values()]
+        state: list[object] = [location and (str(location), file_state(location.path)) for location in locations]
+        file = self.file_of(dialog.video)
+        if is_file_name(file):  # reading checks that the features are this file's
+            found = find_on_disk(file, near=self.recorded_files([dialog.video]).get(dialog.video))
+            state += [file, found and file_state(found)]
+        return state
+
+    def file_of(self, video: str) -> str:
+        """The video's file as the dialogs name it, or else its bare name."""
+        return self.video_files.get(video, video)
 
     def read(self, dialog: Dialog, problems: "Problems", any_width: bool = False) -> list[Stream]:
         """Each stream's features of the dialog's video. A stream that is absent or has a problem has no rows."""
@@ -174,6 +186,7 @@ class Features:
             carried = dialog.features()
 
         streams = []
+        records = {}
         for name, settings in self.streams.items():
             absent = Stream(np.empty((0, settings.width), np.float32))
             if name not in self.files:
@@ -185,34 +198,42 @@ class Features:
                 problems.broken.append(str(error))
                 streams.append(absent)
                 continue
-            if location and stream.record:  # no share of such files is tolerated, so it is not among the problems
-                check_made_from(location.path, stream.record, self.video_files.get(dialog.video, dialog.video))
+            if location and stream.record:
+                records[location.path] = stream.record
             if not len(stream.rows) and not settings.optional:
                 problems.missing.setdefault(name, []).append(dialog.video)
             streams.append(stream)
+
+        # No share of such files is tolerated, so they are not among the problems.
+        for path, record in records.items():
+            check_made_from(path, record, self.file_of(dialog.video))
+        check_one_version(records)
         return streams
+
+    def records(self, video: str) -> Iterator[tuple[Path, FeaturesRecord]]:
+        """The video's files of features that `extract` wrote, each with its record."""
+        for files in self.files.values():
+            location = files.find(video)
+            record = None
+            with suppress(UserError):  # a damaged file is reported when its rows are read
+                record = read_record(location.path) if location else None
+            if location and record:
+                yield location.path, record
 
     def recorded_files(self, videos: Iterable[str]) -> dict[str, Path]:
         """The files that the videos' features were extracted from, where those are recorded. They may be gone."""
-        found = {}
-        for video, path, record in self._records(videos):
-            file = recorded_video(path, record)
-            if file:
-                found[video] = file
-        return found
+        files = {video: recorded_video(path, record) for video, path, record in self._first_records(videos)}
+        return {video: file for video, file in files.items() if file}
 
-    def fingerprints(self, videos: Iterable[str]) -> dict[str, str]:
-        """The fingerprints of the files that the videos' features were extracted from, where those are recorded."""
-        return {video: record.source for video, _, record in self._records(videos)}
+    def video_ids(self, videos: Iterable[str]) -> dict[str, str]:
+        """The ids of those files."""
+        return {video: record.source for video, _, record in self._first_records(videos)}
 
-    def _records(self, videos: Iterable[str]) -> Iterator[tuple[str, Path, Record]]:
-        """Each video that `extract` has read, with one of its files of features and the record in that."""
+    def _first_records(self, videos: Iterable[str]) -> Iterator[tuple[str, Path, FeaturesRecord]]:
         for video in videos:
-            locations = (files.find(video) for files in self.files.values())
-            location = next(filter(None, locations), None)
-            record = read_record(location.path) if location else None
-            if location and record:
-                yield video, location.path, record
+            for path, record in self.records(video):
+                yield video, path, record
+                break
 
     def _read_stream(
         self, name: str, video: str, carried: Mapping[str, np.ndarray] | None, any_width: bool
@@ -329,12 +350,8 @@ class Problems:
         return len(self.broken) + sum(len(videos) for videos in self.missing.values())
 
 
-def _file_signature(path: Path) -> tuple[str, int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:  # a dangling link; reading reports it
-        return None
-    return f"{path.parent.name}/{path.name}", status.st_size, status.st_mtime_ns
+def _array_checksum(array: np.ndarray) -> tuple[object, ...]:
+    return array.shape, array.dtype.name, zlib.crc32(np.ascontiguousarray(array))
 
 
 class VideoRows(NamedTuple):
@@ -344,6 +361,7 @@ class VideoRows(NamedTuple):
     original_lengths: list[int]  # the numbers of rows before resampling
     timeline: Timeline | None  # as far as `extract` recorded it
     origins: Origins  # of the streams that the video has
+    id: str  # of the features' content before resampling, so that it is the same for any model
 
 
 def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
@@ -361,16 +379,21 @@ def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
             origins[name] = stream.record.origin
         elif len(stream.rows):
             origins[name] = None
-    for name in settings.native_streams:
-        if name in origins:
-            check_tower(name, origins[name], settings)
+    check_towers(origins, settings)
 
     rows = list(kept.values())
     timeline = _recorded_timeline([stream.record for stream in streams], rows)
-    return VideoRows(rows, [len(stream.rows) for stream in streams], timeline, origins)
+    return VideoRows(rows, [len(stream.rows) for stream in streams], timeline, origins, _features_id(by_name))
 
 
-def _recorded_timeline(records: list[Record | None], kept_rows: list[np.ndarray]) -> Timeline | None:
+def _features_id(streams: Mapping[str, Stream]) -> str:
+    content = {}
+    for name, (rows, record) in streams.items():
+        content[name] = [_array_checksum(rows), record and (record.seconds, record.times)]
+    return fingerprint(content)
+
+
+def _recorded_timeline(records: list[FeaturesRecord | None], kept_rows: list[np.ndarray]) -> Timeline | None:
     durations = [record.seconds for record in records if record]
     if not durations or not durations[0]:
         return None
@@ -383,11 +406,9 @@ def _recorded_timeline(records: list[Record | None], kept_rows: list[np.ndarray]
     return Timeline(durations[0], row_times)
 
 
-def with_transcripts(
-    dialogs: list[Dialog], features: Path, video_files: Mapping[str, str] = {}
-) -> tuple[list[Dialog], Origins]:
+def with_transcripts(dialogs: list[Dialog], features: Features) -> tuple[list[Dialog], Origins]:
     """The dialogs with each video's transcript in place of its caption, and what made the transcripts."""
-    folder = features / TRANSCRIPT
+    folder = features.root / TRANSCRIPT
     entries: dict[str, list[_Entry]] = {}
     for path in sorted(folder.glob("[!.]*.json")):
         entries.setdefault(video_key(path.stem), []).append(_Entry(folder, path.stem, Location(path)))
@@ -403,9 +424,9 @@ def with_transcripts(
     origin_check = OriginCheck()
     for video in videos:
         path = _closest_spelling(video, entries[video_key(video)])[0].location.path
-        record = read_record(path)
-        assert record is not None  # a JSON file is a record, or is refused
-        check_made_from(path, record, video_files.get(video, video))
+        record = FeaturesRecord.read(path)
+        check_made_from(path, record, features.file_of(video))
+        check_one_version({path: record} | dict(features.records(video)))
         origin_check.add(f"the video {video}", {TRANSCRIPT: record.origin})
         transcripts[video] = record.text or ""
     transcribed = [replace(dialog, caption=transcripts[dialog.video], summary="") for dialog in dialogs]

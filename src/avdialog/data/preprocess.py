@@ -1,17 +1,16 @@
 """Making a split's store, or finding it made and still true."""
 
-import hashlib
 import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import Settings, Split
 from avdialog.data.features import Features, Problems, VideoRows, check_no_shared_features, keep_rows, with_transcripts
-from avdialog.data.origins import OriginCheck, Origins, tower_origins
-from avdialog.data.store import Store, as_built_in_types, check_store, write_store
-from avdialog.data.vocabulary import Vocabulary
+from avdialog.data.origins import OriginCheck, Origins, check_towers
+from avdialog.data.store import MANIFEST, Manifest, Store, check_store, data_id, write_store
 from avdialog.errors import UserError
 from avdialog.files.atomic import locked, remove_temporary_files, replacing
 from avdialog.files.formats import NewerFormatError, fingerprint
@@ -21,11 +20,9 @@ from avdialog.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
-FIRST_COLUMNS = ("question", "answer", "history", "caption", "video", "messages")  # those of store format 1
-
 
 class Source:
-    """A split's dialogs and feature files, before any tokenising."""
+    """A split's dialogs and feature files."""
 
     def __init__(self, settings: Settings, split: Split | Task) -> None:
         """Read a split of `settings.dataset`, or any task."""
@@ -36,11 +33,11 @@ class Source:
         self.path = self.task.source or Path()
         self.dialogs = self.task.dialogs()
         video_files = {dialog.video: self.task.video_file(dialog.video) for dialog in self.dialogs}
+        self.features = Features(settings.streams, self.dataset, for_test=self.split == "test", video_files=video_files)
         self.transcribed_by: Origins = {}
         if self.dataset.transcripts:
-            self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, self.dataset.features, video_files)
+            self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, self.features)
         self.videos = {dialog.video: dialog for dialog in self.dialogs}
-        self.features = Features(settings.streams, self.dataset, for_test=self.split == "test", video_files=video_files)
 
     def check_extracted(self) -> None:
         """Refuse videos whose optional streams are absent for another reason than that they have none."""
@@ -61,7 +58,7 @@ class Source:
                 continue
             kept = keep_rows(streams, self.settings)
             origins.add(f"the video {video}", kept.origins)
-            yield video, kept
+            yield video, kept._replace(origins=origins.origins)  # with weights, if any video so far has them
         if unreadable:
             report = f"The features of {self.path} are not all usable.\n"
             report += self.features.describe(problems, len(self.videos), self.settings.extract)
@@ -75,78 +72,60 @@ class Source:
                 f"{absent[0]}. To go without it, set streams.{absent[0]}=null."
             )
 
-    def fingerprint(self) -> str:
-        """A hash that changes when the dialogs or one of their feature files do."""
-        digest = hashlib.sha256()
-        for dialog in self.dialogs:
-            digest.update(repr(as_built_in_types(dialog)).encode())
-        for dialog in self.videos.values():
-            digest.update(repr(self.features.signature(dialog)).encode())
-        if any(dialog.features for dialog in self.dialogs):  # then the features are in the dialogs' own files
-            files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
-            for path in files:
-                digest.update(repr(_size_and_time(path)).encode())
-        return digest.hexdigest()
-
-    def store(self, vocabulary: Vocabulary) -> Store:
+    def store(self) -> Store:
         """The split's store, written now unless it is there and up to date."""
-        shape = self._shape(vocabulary)
-        widths = {name: stream.width for name, stream in self.settings.streams.items()}
-        description: dict[str, object] = {"shaped_by": shape, "inputs": self.fingerprint(), "widths": widths}
+        shape = self._shape()
+        states = [self.features.state(dialog) for dialog in self.videos.values()]
+        inputs = data_id(self.dialogs, states)
         folder = self.settings.processed / f"store-{fingerprint(shape)}"
-        if not _is_current(folder, description, announce=True):
+        if not _is_current(folder, inputs, announce=True):
             with locked(folder, wait=True):
-                if not _is_current(folder, description, announce=False):  # another process may have made it
-                    self._write(folder, vocabulary, description)
+                if not _is_current(folder, inputs, announce=False):  # another process may have made it
+                    self._write(folder, shape, inputs)
 
         store = Store(folder)
+        check_towers(store.origins, self.settings)  # it may have been written for another backbone
         for name, masked in store.absent_counts().items():
             if masked and name in self.features.files:
                 level = logging.WARNING if masked == len(store.extents) else logging.INFO
                 log.log(level, "%s: %s is masked for %d of %d videos.", self.path, name, masked, len(store.extents))
         return store
 
-    def _shape(self, vocabulary: Vocabulary) -> dict[str, object]:
+    def _shape(self) -> dict[str, Any]:
         """All that decides a store's content, apart from what its files hold. Its hash names the store."""
         settings = self.settings
         dataset = values_in(self.dataset, Scope.STORE)
-        # A column that is newer than the format counts only once it is set, so that stores keep their names.
-        dataset["columns"] = {
-            setting: column
-            for setting, column in dataset["columns"].items()
-            if column is not None or setting in FIRST_COLUMNS
-        }
         if self.split == "test" and self.dataset.may_test_all_turns:
             dataset["test_turns"] = self.dataset.test_turns
+        streams = []
+        for name, stream in settings.streams.items():
+            values = values_in(stream, Scope.STORE)
+            del values["token"]  # that is the model's
+            streams.append([name, values])
         return {
             "source": str(self.path),
             "split": self.task.file_split,
-            "tokenizer": vocabulary.fingerprint,
             "dataset": dataset,
-            "streams": [[name, values_in(stream, Scope.STORE)] for name, stream in settings.streams.items()],
-            "input": values_in(settings.input, Scope.STORE) | tower_origins(settings),
+            "streams": streams,
+            "input": values_in(settings.input, Scope.STORE),
+            "kept_whole": settings.native_streams,
         }
 
-    def _write(self, folder: Path, vocabulary: Vocabulary, description: dict[str, object]) -> None:
+    def _write(self, folder: Path, shape: dict[str, Any], inputs: str) -> None:
+        widths = {name: stream.width for name, stream in self.settings.streams.items()}
         remove_temporary_files(folder.parent, folder.name)
         with replacing(folder) as temporary:
-            tokens = map(vocabulary.encode_dialog, self.dialogs)
-            write_store(temporary, self.dialogs, tokens, self.read_videos(), description)
+            write_store(temporary, self.dialogs, self.read_videos(), widths, shape, inputs)
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _size_and_time(path: Path) -> tuple[int, int] | None:
-    if not path.exists():
-        return None
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
-
-
-def _is_current(folder: Path, description: dict[str, object], announce: bool) -> bool:
+def _is_current(folder: Path, inputs: str, announce: bool) -> bool:
     if not folder.exists():
         return False
     try:
-        check_store(folder, description)
+        if Manifest.read(folder / MANIFEST).inputs != inputs:
+            raise UserError("its inputs have changed.")
+        check_store(folder)
     except NewerFormatError:
         raise
     except UserError as error:
@@ -178,7 +157,6 @@ def present_splits(settings: Settings, only: Split | None = None) -> list[Task]:
 def preprocess(settings: Settings, split: Split | None = None) -> Iterator[tuple[Source, Store]]:
     sources = [Source(settings, task) for task in present_splits(settings, split)]
     check_no_shared_features(source.features for source in sources)
-    vocabulary = Vocabulary.load(settings)
     for source in sources:
         source.check_extracted()
-        yield source, source.store(vocabulary)
+        yield source, source.store()

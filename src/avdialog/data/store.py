@@ -1,6 +1,6 @@
-"""The processed store of one dialog file: its dialogs tokenised, and each video's rows once.
+"""The processed store of one dialog file: its dialogs, and each video's rows once. It depends on no model.
 
-store-<hash>/manifest.json   format, what shaped the store, a fingerprint of its inputs, origins and checksums
+store-<hash>/manifest.json   a `Manifest`
 store-<hash>/dialogs.pkl     built-in types only
 store-<hash>/<stream>.f32    little-endian float32 rows, one video after another
 store-<hash>/checked.json    the files' sizes and times when their checksums last held; optional
@@ -19,15 +19,31 @@ import numpy as np
 from avdialog.data.features import VideoRows
 from avdialog.data.origins import Origins
 from avdialog.data.stream_media import StreamMedia
-from avdialog.data.vocabulary import TokenDialog
 from avdialog.dialog.media import Timeline
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.atomic import write_json
-from avdialog.files.formats import read_pickle, read_stamped, stamp
+from avdialog.files.contents import file_state
+from avdialog.files.formats import fingerprint, read_pickle
 from avdialog.files.text import read_json
+from avdialog.records import Record
 
+MANIFEST = "manifest.json"
+DIALOGS = "dialogs.pkl"
 CHECKED = "checked.json"
+
+
+class Manifest(Record):
+    """What a store holds, and what it was made from."""
+
+    format = "store"
+
+    shaped_by: dict[str, Any]  # the settings that decide its content. Their hash names its folder.
+    inputs: str  # a hash of the dialogs and of their files' states: while that holds, the store is up to date
+    widths: dict[str, int]  # by stream
+    origins: Origins
+    features: str  # the id of all its videos' features, as they were before resampling
+    checksums: dict[str, int]  # of its own files
 
 
 class Extent(NamedTuple):
@@ -43,17 +59,16 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = read_stamped(folder / "manifest.json", "store")
-        content = read_pickle(folder / "dialogs.pkl")
+        self.manifest = Manifest.read(folder / MANIFEST)
+        self.widths = self.manifest.widths
+        self.origins = self.manifest.origins
+        content = read_pickle(folder / DIALOGS)
         self.dialogs = [
             Dialog(video, tuple(Turn(*turn) for turn in turns), caption, summary, first_asked)
             for video, turns, caption, summary, first_asked in content["dialogs"]
         ]
-        self.tokens = [TokenDialog(*ids) for ids in content["tokens"]]
-        self.widths: dict[str, int] = self.manifest["widths"]
         self.extents = {video: [Extent(*each) for each in streams] for video, streams in content["extents"].items()}
         self.timelines = {video: Timeline(*recorded) for video, recorded in content["timelines"].items()}
-        self.origins: Origins = self.manifest["origins"]
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Store, (self.folder,)  # a worker process maps the arrays again instead of copying them
@@ -86,73 +101,77 @@ class Store:
 
 
 def as_built_in_types(dialog: Dialog) -> tuple[object, ...]:
-    """A dialog as it is pickled. This must never change, as a stopped run checks the pickle's checksum."""
+    """A dialog as it is pickled and hashed."""
     return dialog.video, [tuple(turn) for turn in dialog.turns], dialog.caption, dialog.summary, dialog.first_asked
+
+
+def data_id(dialogs: Iterable[Dialog], *beside: object) -> str:
+    """The id of what a model is shown or scored against: the dialogs, and the content of all that is `beside` them."""
+    return fingerprint([[as_built_in_types(dialog) for dialog in dialogs], *beside])
 
 
 def write_store(
     folder: Path,
     dialogs: list[Dialog],
-    tokens: Iterable[TokenDialog],
     videos: Iterable[tuple[str, VideoRows]],
-    description: dict[str, Any],
+    widths: dict[str, int],
+    shaped_by: dict[str, Any],
+    inputs: str,
 ) -> None:
-    """Write a store, with one video's rows in memory at a time. `description` goes into its manifest."""
+    """Write a store, with one video's rows in memory at a time."""
     folder.mkdir()
     extents: dict[str, list[tuple[int, int, int]]] = {}
     timelines = {}
+    features_ids = {}
     origins = Origins()
     with ExitStack() as stack:
-        files = [stack.enter_context((folder / f"{name}.f32").open("wb")) for name in description["widths"]]
-        for video, (streams, original_lengths, timeline, video_origins) in videos:
+        files = [stack.enter_context((folder / f"{name}.f32").open("wb")) for name in widths]
+        for video, kept in videos:
+            features_ids[video] = kept.id
+            origins |= kept.origins
+            if kept.timeline:
+                timelines[video] = tuple(kept.timeline)
             extents[video] = []
-            origins |= video_origins
-            if timeline:
-                timelines[video] = tuple(timeline)
-            for file, rows, original_length in zip(files, streams, original_lengths, strict=True):
+            for file, rows, original_length in zip(files, kept.rows, kept.original_lengths, strict=True):
                 first_row = file.tell() // (4 * rows.shape[1])  # a float32 has 4 bytes
                 extents[video].append((first_row, len(rows), original_length))
                 file.write(rows.astype("<f4", copy=False).tobytes())
-    content = {
-        "dialogs": [as_built_in_types(dialog) for dialog in dialogs],
-        "tokens": [(ids.questions, ids.answers, ids.caption, ids.summary) for ids in tokens],
-        "extents": extents,
-        "timelines": timelines,
-    }
-    with (folder / "dialogs.pkl").open("wb") as file:
+    content = {"dialogs": [as_built_in_types(dialog) for dialog in dialogs], "extents": extents, "timelines": timelines}
+    with (folder / DIALOGS).open("wb") as file:
         pickle.dump(content, file, protocol=5)
-    checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
-    write_json(folder / "manifest.json", {**stamp("store"), **description, "origins": origins, "checksums": checksums})
-    write_json(folder / CHECKED, _state_of_files(folder, checksums))
+
+    manifest = Manifest(
+        shaped_by=shaped_by,
+        inputs=inputs,
+        widths=widths,
+        origins=origins,
+        features=fingerprint(features_ids),
+        checksums={path.name: _file_checksum(path) for path in sorted(folder.iterdir())},
+    )
+    manifest.write(folder / MANIFEST)
+    write_json(folder / CHECKED, _states_of(folder, manifest.checksums))
 
 
-def check_store(folder: Path, expected: dict[str, Any]) -> None:
-    """Raise unless the store is whole and its manifest has the expected entries. Unchanged files are not read again."""
-    manifest = read_stamped(folder / "manifest.json", "store")
-    if any(manifest.get(key) != value for key, value in expected.items()):
-        raise UserError("its inputs have changed.")
-    names = ["dialogs.pkl", *(f"{stream}.f32" for stream in manifest["widths"])]
-    for name in names:
-        if not (folder / name).is_file():
-            raise UserError(f"{name} is damaged.")
-    state = _state_of_files(folder, names)
+def check_store(folder: Path) -> None:
+    """Raise unless the store is whole. Unchanged files are not read again."""
+    manifest = Manifest.read(folder / MANIFEST)
+    names = [DIALOGS, *(f"{stream}.f32" for stream in manifest.widths)]
+    states = _states_of(folder, names)
     with suppress(UserError):
-        if read_json(folder / CHECKED) == state:
+        if read_json(folder / CHECKED) == states:
             return
     for name in names:
-        if _checksum(folder / name) != manifest.get("checksums", {}).get(name):
+        if states[name] is None or _file_checksum(folder / name) != manifest.checksums.get(name):
             raise UserError(f"{name} is damaged.")
     with suppress(OSError, UserError):  # a store that is read-only is checked at every start
-        write_json(folder / CHECKED, state)
+        write_json(folder / CHECKED, states)
 
 
-def _state_of_files(folder: Path, names: Iterable[str]) -> dict[str, list[int]]:
-    """What any write to the files or the manifest changes, and any copy of them."""
-    statuses = {name: (folder / name).stat() for name in ["manifest.json", *names]}
-    return {name: [status.st_size, status.st_mtime_ns, status.st_ctime_ns] for name, status in statuses.items()}
+def _states_of(folder: Path, names: Iterable[str]) -> dict[str, list[int] | None]:
+    return {name: file_state(folder / name) for name in [MANIFEST, *names]}
 
 
-def _checksum(path: Path) -> int:
+def _file_checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         for block in iter(lambda: file.read(1 << 20), b""):

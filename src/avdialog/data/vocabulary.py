@@ -1,15 +1,13 @@
 """Text to token ids and back, with the state tokens added."""
 
 import copy
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.config.settings import Settings
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
-from avdialog.files.formats import fingerprint
 from avdialog.files.hub import load_tokenizer
 
 PLACEHOLDER = "<place_holder>"
@@ -39,7 +37,7 @@ class Vocabulary:
         self._plain.no_truncation()
         self._plain.no_padding()
         self._plain.encode_special_tokens = True  # text that spells </s> stays text
-        self._stored: dict[str, list[int]] = {}  # the ids of the texts that a store holds
+        self._known: dict[str, list[int]] = {}  # the ids of the datasets' texts
 
     @classmethod
     def load(cls, settings: Settings, folder: Path | None = None) -> "Vocabulary":
@@ -63,17 +61,20 @@ class Vocabulary:
         return self.tokenizer.convert_tokens_to_ids(token)
 
     def encode(self, text: str) -> list[int]:
-        if text in self._stored:
-            return list(self._stored[text])
+        if text in self._known:
+            return list(self._known[text])
         return self._plain.encode(text, add_special_tokens=False).ids
 
-    def remember(self, dialog: Dialog, tokens: TokenDialog) -> None:
-        """Take a stored dialog's ids, so that its texts are not tokenised again in every epoch."""
-        self._stored[dialog.caption] = tokens.caption
-        self._stored[dialog.summary] = tokens.summary
-        for turn, question, answer in zip(dialog.turns, tokens.questions, tokens.answers, strict=True):
-            self._stored[turn.question] = question
-            self._stored[turn.answer or ""] = answer or []
+    def remember(self, dialogs: Iterable[Dialog]) -> None:
+        """Tokenise the dialogs' texts at once, on all cores, so that no epoch need do it again."""
+        texts = set()
+        for dialog in dialogs:
+            texts.update([dialog.caption, dialog.summary])
+            for turn in dialog.turns:
+                texts.update([turn.question, turn.answer or ""])
+        new = list(texts - self._known.keys())
+        for text, encoding in zip(new, self._plain.encode_batch_fast(new, add_special_tokens=False), strict=True):
+            self._known[text] = encoding.ids
 
     def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
         """The ids, and where in the text each one ends."""
@@ -91,13 +92,6 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         """The text as spelled, untidied: the scores depend on the data's spacing."""
         return self._plain.decode(list(ids), skip_special_tokens=True)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash that is equal for tokenizers that give ordinary text the same ids, also after saving and loading."""
-        added = set(self.added_ids)
-        words = sorted(entry for entry in self.tokenizer.get_vocab().items() if entry[1] not in added)
-        return fingerprint([words, self.encode("Isn't it  5:30 , é ?\n")])
 
 
 def _refuse_words_as_state_tokens(tokenizer: Any, settings: Settings) -> None:

@@ -3,22 +3,31 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 from transformers import MODEL_MAPPING, AutoConfig
 
 from avdialog.config.settings import ExtractorSettings
 from avdialog.errors import UserError
 from avdialog.extract.video import VideoFile
-from avdialog.files.hub import from_pretrained, load_weights
+from avdialog.files.contents import content_id
+from avdialog.files.formats import fingerprint
+from avdialog.files.hub import ADAPTER_CONFIG, from_pretrained, load_weights
+from avdialog.files.text import read_json
 from avdialog.models.frozen import store_in
 from avdialog.runtime.execution import choose_precision
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+# Of each list, the library reads the first that a model has.
+WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
 class ExtractedFeatures(NamedTuple):
@@ -37,12 +46,16 @@ class Extractor(ABC):
     """
 
     shaped_by: tuple[str, ...] = ()  # the settings beside `kind` and `model` that change its output
+    more_files: tuple[str, ...] = ()  # those of its model that do, beside weights, configuration and preprocessor
 
     def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
         self.settings = settings
         self.device = device
         self.precision = choose_precision(settings.precision, device)
         self.batch_size = settings.batch_size  # in inputs
+
+    def weights_id(self) -> str | None:
+        return model_files_id(self.settings.model, self.more_files)
 
     def frame_times(self, video: VideoFile) -> np.ndarray | None:
         """The seconds [inputs, frames] whose pictures make each input, if it looks."""
@@ -109,6 +122,42 @@ class Extractor(ABC):
             f"{self.settings.model} is a {config.model_type} model, "
             f"which an extractor of kind {self.settings.kind} cannot use."
         )
+
+
+def model_files_id(model: str, more_files: Iterable[str] = ()) -> str | None:
+    """The id of the files that shape what a model gives, wherever they lie. None if its weights are not at hand.
+
+    Other files do not count, so a hub model keeps its id in a folder, and at a revision that changes only its card.
+    """
+    folder = _model_folder(model)
+    weights = _first_matches(folder, WEIGHT_FILES) if folder else []
+    if not (folder and weights):
+        return None
+    files = weights + _first_matches(folder, PROCESSOR_FILES)
+    for pattern in ("config.json", "adapter_*", *more_files):
+        files += folder.glob(pattern)
+    ids: dict[str, str | None] = {path.name: content_id(path) for path in files}
+    if ADAPTER_CONFIG in ids and "config.json" not in ids:  # an adapter alone names the model that it is put on
+        ids["base"] = model_files_id(read_json(folder / ADAPTER_CONFIG)["base_model_name_or_path"], more_files)
+    return fingerprint(ids, 16)
+
+
+def _model_folder(model: str) -> Path | None:
+    """The folder of this name, or that of a hub model in the cache."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    config = try_to_load_from_cache(model, "config.json")
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _first_matches(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    """The files of the first pattern that has any."""
+    for pattern in patterns:
+        files = list(folder.glob(pattern))
+        if files:
+            return files
+    return []
 
 
 def takes(function: Any, parameter: str) -> bool:

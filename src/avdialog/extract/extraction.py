@@ -18,11 +18,8 @@ from avdialog.extract.reading import Input, inputs_of, running_ahead
 from avdialog.extract.sound import Sound, Speech
 from avdialog.extract.towers import AudioTower, Tower
 from avdialog.extract.video import VideoFile
-from avdialog.files.extracted import (
-    Origin,
-    Record,
-)
-from avdialog.files.videos import fingerprint_of
+from avdialog.files.extracted import FeaturesRecord, Origin
+from avdialog.files.videos import video_id
 from avdialog.runtime.execution import computing
 
 MOST_UNFINISHED = 64  # videos that wait for a batch to fill, as a rare sound's may not
@@ -38,13 +35,7 @@ KINDS: dict[str, type[Extractor]] = {
     "audio_tower": AudioTower,
 }
 
-
-def origin_of(settings: ExtractorSettings) -> Origin:
-    """The settings that shape an extractor's output."""
-    return settings.model_dump(include={"kind", "model", *KINDS[settings.kind].shaped_by})
-
-
-Made = dict[str, tuple[np.ndarray, Record]]  # a video's features and their record, by stream
+Made = dict[str, tuple[np.ndarray, FeaturesRecord]]  # a video's features and their record, by stream
 
 
 @dataclass
@@ -54,6 +45,7 @@ class _Video:
     source: Path | VideoFile
     names: Sequence[str]  # of the extractors
     file: VideoFile | None = None
+    id: str = ""
     outputs: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     waiting: int = 0  # its inputs that wait for a batch to fill
     error: UserError | None = None
@@ -69,14 +61,23 @@ class Extraction:
         self.kinds = kinds
         self.device = device
         self._loaded: dict[str, Extractor] = {}
+        self._origins: dict[str, Origin] = {}
 
     def load(self, name: str) -> Extractor:
         if name not in self._loaded:
             settings = self.settings[name]
-            self._loaded[name] = self.kinds[settings.kind](settings, self.device)
+            extractor = self.kinds[settings.kind](settings, self.device)
+            shaping = settings.model_dump(include={"kind", "model", *extractor.shaped_by})
+            self._origins[name] = Origin(**shaping, weights=extractor.weights_id())  # now, as the files may change
+            self._loaded[name] = extractor
         return self._loaded[name]
 
-    def extract(self, name: str, video: VideoFile) -> tuple[np.ndarray, Record]:
+    def origin(self, name: str) -> Origin:
+        """What makes a stream. Its model is loaded, as only then are all its files at hand."""
+        self.load(name)
+        return self._origins[name]
+
+    def extract(self, name: str, video: VideoFile) -> tuple[np.ndarray, FeaturesRecord]:
         """One stream's features of a video, and their record."""
         return self.extract_streams([name], video)[name]
 
@@ -110,6 +111,7 @@ class Extraction:
 
     def _inputs(self, video: _Video) -> Iterator[Input]:
         video.file = video.source if isinstance(video.source, VideoFile) else VideoFile(video.source)
+        video.id = video_id(video.file.path)  # before it is read, so that a change meanwhile is noticed later
         listens = any(self.settings[name].kind in ("sound", "speech", "audio_tower") for name in video.names)
         if listens and isinstance(video.source, Path):  # a conversation has opened its file, and gives a warning
             video.file.check_sound()
@@ -156,9 +158,10 @@ class Extraction:
                 return UserError(
                     f"extract.{name} overflows on {video.file.path}. Set extract.{name}.precision=float32."
                 )
-            record = Record(
-                origin=origin_of(extractor.settings),
-                source=fingerprint_of(video.file.path),
+            record = FeaturesRecord(
+                origin=self.origin(name),
+                source=video.id,
+                file=None,
                 seconds=round(video.file.seconds, 3),
                 times=None if features.times is None else features.times.round(3).tolist(),
                 text=features.text,

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from avdialog.errors import UserError, some_of
-from avdialog.extract.extraction import Extraction, Made, origin_of
+from avdialog.extract.extraction import Extraction, Made
 from avdialog.extract.video import import_av
 from avdialog.files.atomic import remove_temporary_files
 from avdialog.files.extracted import (
     TRANSCRIPT,
     Origin,
     describe_origin,
+    is_same_origin,
     path_for_record,
     read_record,
     recorded_video,
     write_extracted,
 )
-from avdialog.files.videos import RENAME_ADVICE, fingerprint_of, video_key
+from avdialog.files.videos import RENAME_ADVICE, is_same_video, video_id, video_key
 from avdialog.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class _Job(NamedTuple):
 
     name: str
     path: Path
-    fingerprint: str
+    source: str  # the video's id
     targets: dict[str, Path]  # the files to write, by stream
 
 
@@ -50,23 +51,23 @@ def extract_to_files(
     """Extract what is not there yet. A video that cannot be read is noted, and the others go on."""
     import_av()  # if it is missing, say so once and not for each file
     failures = {}
-    fingerprints = {}
-    for name, path in videos.items():
+    sources = {}
+    for name, path in progress_bar("Looking over", "video", videos.items()):
         try:
-            fingerprints[name] = fingerprint_of(path)
+            sources[name] = video_id(path)
         except UserError as error:
             failures[name] = str(error)
-    _check_names_are_free(videos, fingerprints, out)
+    _check_names_are_free(videos, sources, out)
 
+    origins = {stream: extraction.origin(stream) for stream in extraction.settings}
     jobs = []
-    for name, fingerprint in fingerprints.items():
-        targets = _missing_files(extraction, name, fingerprint, out)
+    for name, source in sources.items():
+        targets = _missing_files(origins, name, source, out)
         if targets:
-            jobs.append(_Job(name, videos[name], fingerprint, targets))
+            jobs.append(_Job(name, videos[name], source, targets))
     for stream in extraction.settings:
         file_names = [job.targets[stream].name for job in jobs if stream in job.targets]
         if file_names:
-            extraction.load(stream)  # a wrong model stops the command before any work
             remove_temporary_files(out / stream, *file_names)
 
     extracted = 0
@@ -77,54 +78,54 @@ def extract_to_files(
                 failures[job.name] = str(made)
                 continue
             # The name may have been taken meanwhile: by another command, or by `A` where that is the same file as `a`.
-            clash = _find_clash(job.path, job.fingerprint, job.targets.values())
+            clash = _find_clash(job.path, job.source, job.targets.values())
             if clash:
                 failures[job.name] = f"{clash} has the name of another video. {RENAME_ADVICE}"
                 continue
             _write(job, made)
             empty.update(stream for stream, (rows, record) in made.items() if not len(rows) and not record.text)
             extracted += 1
-    return Outcome(extracted, len(fingerprints) - len(jobs), empty, failures)
+    return Outcome(extracted, len(sources) - len(jobs), empty, failures)
 
 
 def _write(job: _Job, made: Made) -> None:
     for stream, (rows, record) in made.items():
         target = job.targets[stream]
-        write_extracted(target, rows, record._replace(file=path_for_record(job.path, target)))
+        write_extracted(target, rows, record.model_copy(update={"file": path_for_record(job.path, target)}))
 
 
-def _missing_files(extraction: Extraction, video: str, fingerprint: str, out: Path) -> dict[str, Path]:
+def _missing_files(origins: Mapping[str, Origin], video: str, source: str, out: Path) -> dict[str, Path]:
     """The files of a video that are absent or out of date, by stream."""
     targets = {}
-    for stream, settings in extraction.settings.items():
+    for stream, origin in origins.items():
         suffix = "json" if stream == TRANSCRIPT else "npz"
         target = out / stream / f"{video}.{suffix}"
-        if not _is_done(target, origin_of(settings), fingerprint):
+        if not _is_done(target, origin, source):
             targets[stream] = target
     return targets
 
 
-def _is_done(target: Path, origin: Origin, fingerprint: str) -> bool:
+def _is_done(target: Path, origin: Origin, source: str) -> bool:
     if not target.exists() or not target.stat().st_size:
         return False
     record = read_record(target)
-    if record is None or record.origin != origin:
+    if record is None or not is_same_origin(record.origin, origin):
         found = "no record of its origin" if record is None else describe_origin(record.origin)
         raise UserError(f"{target} holds {found}, not {describe_origin(origin)}. Give another --out, or delete it.")
-    if record.source != fingerprint:
+    if not is_same_video(record.source, source):
         log.warning("%s has changed since %s was made, which is made again.", recorded_video(target, record), target)
         return False
     return True
 
 
-def _check_names_are_free(videos: Mapping[str, Path], fingerprints: Mapping[str, str], out: Path) -> None:
+def _check_names_are_free(videos: Mapping[str, Path], sources: Mapping[str, str], out: Path) -> None:
     """Refuse videos whose names are taken, in any stream of `out`, by the features of other files."""
     stored = defaultdict(list)
     for path in [*out.glob("*/*.npz"), *out.glob(f"{TRANSCRIPT}/*.json")]:
         stored[video_key(path.stem)].append(path)
     clashes = []
-    for name, fingerprint in fingerprints.items():
-        clash = _find_clash(videos[name], fingerprint, stored[video_key(name)])
+    for name, source in sources.items():
+        clash = _find_clash(videos[name], source, stored[video_key(name)])
         if clash:
             clashes.append(clash)
     if clashes:
@@ -134,14 +135,14 @@ def _check_names_are_free(videos: Mapping[str, Path], fingerprints: Mapping[str,
         )
 
 
-def _find_clash(video: Path, fingerprint: str, features_files: Iterable[Path]) -> str | None:
+def _find_clash(video: Path, source: str, features_files: Iterable[Path]) -> str | None:
     """Words for the first of the files that was made from another video. A copy or an edit in place is no other."""
     for features_file in features_files:
         try:
             record = read_record(features_file)
         except UserError:  # absent or damaged, and so no video's
             continue
-        if record is None or record.source == fingerprint:
+        if record is None or is_same_video(record.source, source):
             continue
         made_from = recorded_video(features_file, record)
         if made_from != video.resolve():

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.extract.encoders import ExtractedFeatures, Extractor, on_host, pooled, takes
+from avdialog.extract.encoders import PROCESSOR_FILES, ExtractedFeatures, Extractor, on_host, pooled, takes
 from avdialog.extract.video import VideoFile
 from avdialog.files.hub import from_pretrained
 from avdialog.files.text import read_json
@@ -129,7 +129,7 @@ class Normaliser:
 
 
 def _processor_settings(model: str, **options: Any) -> dict[str, Any]:
-    for name in ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"):
+    for name in PROCESSOR_FILES:
         path = cached_file(model, name, _raise_exceptions_for_missing_entries=False, **options)
         if path:
             content = read_json(Path(path))

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from avdialog.config.settings import ExtractorSettings
 from avdialog.extract.encoders import ExtractedFeatures, Extractor, on_host, pooled
 from avdialog.extract.video import VideoFile, is_silent
+from avdialog.files.formats import fingerprint
 from avdialog.files.hub import from_pretrained, load_tokenizer
 
 SHORTEST_SECONDS = 0.25  # an encoder's convolutions need some input; less is padded with silence
@@ -42,6 +43,7 @@ class Sound(Extractor):
     """
 
     shaped_by = ("seconds",)
+    more_files = ("processor_config.json",)
 
     def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
         super().__init__(settings, device)
@@ -103,6 +105,8 @@ class Sound(Extractor):
 class Speech(Extractor):
     """Whisper's transcript."""
 
+    more_files = ("processor_config.json", "generation_config.json", "tokenizer.json", "vocab.json")
+
     def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
         super().__init__(settings, device)
         config = from_pretrained(AutoConfig.from_pretrained, settings.model)
@@ -119,6 +123,10 @@ class Speech(Extractor):
         is_distilled = config.decoder_layers < config.encoder_layers
         if is_distilled and settings.model != settings.speech_detector:
             self.detector = Speech(settings.model_copy(update={"model": settings.speech_detector}), device)
+
+    def weights_id(self) -> str | None:
+        own = super().weights_id()
+        return own if self.detector is self else fingerprint([own, self.detector.weights_id()], 16)
 
     @property
     def sound_rate(self) -> int:

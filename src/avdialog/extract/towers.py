@@ -94,6 +94,8 @@ class BaselineTower(Tower):
 class AudioTower(_PartOfBackbone):
     """The audio tower, on the whole sound track. One that is longer than its processor's window comes in several."""
 
+    more_files = ("processor_config.json",)
+
     def __init__(self, settings: ExtractorSettings, device: torch.device) -> None:
         super().__init__(settings, device)
         self.load_part("encode_audio", hears=True)

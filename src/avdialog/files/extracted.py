@@ -4,25 +4,25 @@
 transcript/<video>.json   the record alone
 """
 
+import itertools
 import json
 import os
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from pydantic import FiniteFloat, TypeAdapter
+from pydantic import BaseModel, ConfigDict, FiniteFloat, model_serializer
 
+from avdialog.config.settings import ExtractorKind
 from avdialog.errors import UserError
-from avdialog.files.atomic import replacing, write_json
-from avdialog.files.formats import check_stamp, stamp
-from avdialog.files.text import read_json
-from avdialog.files.videos import RENAME_ADVICE, fingerprint_of, is_file_name, is_on_disk, is_picture
+from avdialog.files.atomic import replacing
+from avdialog.files.videos import RENAME_ADVICE, is_file_name, is_on_disk, is_picture, is_same_video, video_id
+from avdialog.records import Record
 
 RECORD_MEMBER = "record.json"
 TRANSCRIPT = "transcript"  # its name among the extractors, and its folder
-
-Origin = dict[str, Any]  # the settings of an extractor that shape what it gives
 
 _PUBLISHED_STREAMS = {
     "i3d_rgb": "appearance, by I3D",
@@ -41,60 +41,86 @@ _KINDS = {
 }
 
 
-class Record(NamedTuple):
+class Origin(BaseModel):
+    """The extractor that made some features. Of its settings it has those that shape what its kind gives."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: ExtractorKind
+    model: str
+    seconds: float | None = None
+    size: int | None = None
+    frames: int | None = None
+    pool: int | None = None
+    points: int | None = None
+    weights: str | None = None  # the id of the model's files, if it is known
+
+    @model_serializer
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value is not None}
+
+    def at(self, model: str) -> Self:
+        """The same origin, with its model in another place."""
+        return self.model_copy(update={"model": model})
+
+    def without_place(self) -> dict[str, Any]:
+        """All but the model's name, which its weights make needless."""
+        return {name: value for name, value in self if name != "model"}
+
+
+def is_same_origin(first: Origin | None, second: Origin | None) -> bool:
+    """Whether two origins give the same features. Models are told by their weights, or if unknown, by their names."""
+    if first is None or second is None:
+        return first is second
+    if first.weights and second.weights:
+        return first.without_place() == second.without_place()
+    return dict(first, weights=None) == dict(second, weights=None)
+
+
+class FeaturesRecord(Record):
     """What made a file of features, and from what."""
 
+    format = "features"
+
     origin: Origin
-    source: str  # a fingerprint of the video file
+    source: str  # the video's id
+    file: str | None  # where the video was, relative to the folder of this record
     seconds: FiniteFloat
-    times: list[FiniteFloat] | None = None  # the second that each row stands for; None for rows with no order in time
-    text: str | None = None  # a transcript's
-    file: str | None = None  # where the video file was, relative to the folder of this record; 0.2.0 did not say
-
-
-_RECORD = TypeAdapter(Record)
+    times: list[FiniteFloat] | None  # the second that each row stands for; None for rows with no order in time
+    text: str | None  # a transcript's
 
 
 class Stream(NamedTuple):
     """One video's features in one stream."""
 
     rows: np.ndarray
-    record: Record | None = None  # None for features from elsewhere
+    record: FeaturesRecord | None = None  # None for features from elsewhere
 
 
-def write_extracted(path: Path, rows: np.ndarray, record: Record) -> None:
-    content = stamp("features") | record._asdict()
+def write_extracted(path: Path, rows: np.ndarray, record: FeaturesRecord) -> None:
     if path.suffix == ".json":
-        write_json(path, content)
+        record.write(path)
         return
     with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
-        archive.writestr(RECORD_MEMBER, json.dumps(content))
+        archive.writestr(RECORD_MEMBER, json.dumps(record.as_json()))
         with archive.open("rows.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array(member, rows)
 
 
-def read_record(path: Path) -> Record | None:
+def read_record(path: Path) -> FeaturesRecord | None:
     """The record of a file that `extract` wrote; None for one that another program made."""
-    try:
-        content = _record_content(path)
-        if content is None:
-            return None
-        check_stamp(content, "features", path)
-        content.setdefault("file", None)
-        return _RECORD.validate_python([content[field] for field in Record._fields])
-    except (zipfile.BadZipFile, ValueError, KeyError) as error:
-        raise UserError(f"{path} is damaged: its record lacks an entry, or has one of the wrong type.") from error
-
-
-def _record_content(path: Path) -> Any:
     if path.suffix.lower() == ".json":
-        return read_json(path) or {}  # a file that holds `null` is no record either
+        return FeaturesRecord.read(path)
     if path.suffix.lower() != ".npz" or not zipfile.is_zipfile(path):
         return None
-    with zipfile.ZipFile(path) as archive:
-        if RECORD_MEMBER not in archive.namelist():
-            return None
-        return json.loads(archive.read(RECORD_MEMBER))
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if RECORD_MEMBER not in archive.namelist():
+                return None
+            content = json.loads(archive.read(RECORD_MEMBER))
+    except (zipfile.BadZipFile, ValueError) as error:
+        raise UserError(f"{path} is damaged: its record cannot be read.") from error
+    return FeaturesRecord.parse(content, path)
 
 
 def path_for_record(video: Path, features_file: Path) -> str:
@@ -106,21 +132,21 @@ def path_for_record(video: Path, features_file: Path) -> str:
     return os.path.relpath(video, folder)
 
 
-def recorded_video(features_file: Path, record: Record) -> Path | None:
+def recorded_video(features_file: Path, record: FeaturesRecord) -> Path | None:
     """Where the video was that the features were made from, if the record says."""
     if record.file is None:
         return None
     return (features_file.parent / record.file).resolve()
 
 
-def check_made_from(features_file: Path, record: Record, file: str) -> None:
+def check_made_from(features_file: Path, record: FeaturesRecord, file: str) -> None:
     """Refuse features that were not made from `file`, as far as that can be told. A bare name passes."""
     if not is_file_name(file):
         return
     made_from = recorded_video(features_file, record)
-    found = _find_on_disk(file, near=made_from)
+    found = find_on_disk(file, near=made_from)
     if found:
-        is_other = fingerprint_of(found) != record.source
+        is_other = not is_same_video(video_id(found), record.source)
     else:
         is_other = made_from is not None and is_picture(file) != is_picture(made_from.name)
     if not is_other:
@@ -133,7 +159,17 @@ def check_made_from(features_file: Path, record: Record, file: str) -> None:
     )
 
 
-def _find_on_disk(file: str, near: Path | None) -> Path | None:
+def check_one_version(records: Mapping[Path, FeaturesRecord]) -> None:
+    """Refuse one video's files of features unless all were made from the same content."""
+    for first, second in itertools.combinations(records, 2):
+        if not is_same_video(records[first].source, records[second].source):
+            raise UserError(
+                f"{first} and {second} were made from different files, or from two versions of one. "
+                "Run `avdialog extract` on the video again, for all streams."
+            )
+
+
+def find_on_disk(file: str, near: Path | None) -> Path | None:
     """The file, from the current folder or from one above `near`: a table's paths often start at a folder of videos."""
     folders = [Path()]
     if near:
@@ -148,11 +184,11 @@ def describe_stream(name: str, origin: Origin | None) -> str:
     """What a stream tells a model, for a reader who does not know its name."""
     if origin is None:
         return _PUBLISHED_STREAMS.get(name, "features from elsewhere")
-    return f"{_KINDS.get(origin.get('kind', ''), 'features')}, by {Path(origin['model']).name}"
+    return f"{_KINDS.get(origin.kind, 'features')}, by {Path(origin.model).name}"
 
 
 def describe_origin(origin: Origin | None) -> str:
     if origin is None:
         return "features that avdialog did not extract (such as the organisers' I3D)"
-    details = ", ".join(f"{key} = {value}" for key, value in origin.items() if key != "model")
-    return f"features from {origin['model']} ({details})"
+    details = ", ".join(f"{key} = {value}" for key, value in origin.as_json().items() if key != "model")
+    return f"features from {origin.model} ({details})"

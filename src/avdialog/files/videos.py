@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from avdialog.errors import UserError, some_of
+from avdialog.files.contents import content_id
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ PICTURE_SUFFIXES = (
 )
 RENAME_ADVICE = "Give each file a name of its own, such as train_0.mp4 and val_0.mp4."
 
-_FINGERPRINT_BYTES = 1 << 16
+_END_BYTES = 1 << 16
 
 
 def is_picture(file: str) -> bool:
@@ -68,7 +69,7 @@ def are_different_files(first: str, second: str, same_root: bool = False) -> boo
     if first == second or not is_file_name(first) or not is_file_name(second):
         return False
     if is_on_disk(first) and is_on_disk(second):
-        return fingerprint_of(Path(first)) != fingerprint_of(Path(second))
+        return content_id(Path(first)) != content_id(Path(second))
     first_parts = _parts_of(first)
     second_parts = _parts_of(second)
     if same_root:
@@ -157,14 +158,31 @@ def _files_in(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield from _files_in(path, visited)
 
 
-def fingerprint_of(path: Path) -> str:
-    """A cheap fingerprint of a file, the same for a copy: its size and a checksum of both ends."""
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            head = file.read(_FINGERPRINT_BYTES)
-            file.seek(max(0, size - _FINGERPRINT_BYTES))
-            tail = file.read()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    return f"{size}-{zlib.crc32(head + tail):08x}"
+def video_id(path: Path) -> str:
+    """The id of a file's content, as `size-ends-whole`: its size, a checksum of both ends, and a hash of all of it.
+
+    A record may have only the first two parts, so compare ids with `is_same_video` or `among_videos`.
+    """
+    whole = content_id(path)
+    with path.open("rb") as file:
+        head = file.read(_END_BYTES)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _END_BYTES))
+        tail = file.read()
+    return f"{size}-{zlib.crc32(head + tail):08x}-{whole}"
+
+
+def is_same_video(first: str, second: str) -> bool:
+    """Whether two ids are of one content, as far as both tell."""
+    return bool(among_videos([first], [second]))
+
+
+def among_videos(ids: Iterable[str], others: Iterable[str]) -> set[str]:
+    """Those of the ids that are of the same content as one of the others."""
+    known = set(others)
+    known_ends = {_size_and_ends(other) for other in known}
+    return {each for each in ids if each in known or each in known_ends or _size_and_ends(each) in known}
+
+
+def _size_and_ends(video: str) -> str:
+    return "-".join(video.split("-")[:2])

@@ -12,9 +12,10 @@ from avdialog.data.layout import Layout
 from avdialog.data.origins import OriginCheck, Origins
 from avdialog.data.preprocess import Source, training_tasks
 from avdialog.data.sampler import StepSampler, effective_batch
-from avdialog.data.store import Store
-from avdialog.data.vocabulary import Vocabulary
+from avdialog.data.store import Store, data_id
 from avdialog.errors import UserError, some_of
+from avdialog.extract.encoders import model_files_id
+from avdialog.extract.extraction import KINDS
 from avdialog.files.formats import fingerprint
 from avdialog.inference.generator import MOST_CANDIDATES
 from avdialog.runs.create import SeenVideos
@@ -64,31 +65,36 @@ class TrainingData(NamedTuple):
         return sets
 
     def plan(self, sampler: StepSampler) -> str:
-        """A fingerprint of the training examples and the number of steps."""
-        checksums = [_checksums(dataset) for dataset in self.training]
-        return fingerprint([checksums, len(sampler), sampler.effective_batch])
+        """The id of the training data, and of the steps that it is cut into."""
+        ids = [_dataset_id(dataset) for dataset in self.training]
+        return fingerprint([ids, len(sampler), sampler.effective_batch])
 
-    def validation_fingerprint(self) -> str:
-        return fingerprint({name: _checksums(dataset) for name, dataset in self.validation.items()})
-
-
-def _checksums(dataset: DialogDataset) -> dict[str, Any]:
-    checksums = dataset.store.manifest["checksums"]
-    options = dataset.lettered_options()
-    if options:
-        checksums = checksums | {"options": fingerprint(options)}
-    if dataset.learns_spans or dataset.layout.settings.train.objective != "supervised":
-        checksums = checksums | {"targets": _targets_fingerprint(dataset)}
-    return checksums
+    def validation_id(self) -> str:
+        return fingerprint({name: _dataset_id(dataset) for name, dataset in self.validation.items()})
 
 
-def _targets_fingerprint(dataset: DialogDataset) -> str:
-    """Of what training may read beside the store: further references, rejected answers, spans and durations."""
+def _dataset_id(dataset: DialogDataset) -> str:
     task = dataset.task
-    targets: list[Any] = [(task.own_answers(dialog), task.rejected(dialog)) for dialog in dataset.dialogs()]
+    targets = [(task.options(d), task.own_answers(d), task.rejected(d), task.spans(d)) for d in dataset.dialogs()]
+    durations = []
     if dataset.learns_spans or rewards_need_spans(dataset.layout.settings):
-        targets += [(task.spans(dialog), dataset.timeline(dialog.video)) for dialog in dataset.dialogs()]
-    return fingerprint(targets)
+        timelines = map(dataset.timeline, dataset.videos)
+        durations = [timeline and timeline.duration for timeline in timelines]
+    return data_id(dataset.store.dialogs, targets, dataset.store.manifest.features, durations)
+
+
+def _check_tower_weights(origins: Origins, settings: Settings) -> None:
+    """Refuse tokens that the backbone's towers made when they had other weights than the run would begin with."""
+    for name in settings.native_streams:
+        origin = origins.get(name)
+        tower = settings.extractors[name]
+        if not (origin and origin.weights) or tower.model != settings.backbone.name:
+            continue
+        if model_files_id(tower.model, KINDS[tower.kind].more_files) not in (None, origin.weights):
+            raise UserError(
+                f"The stream {name} was extracted when {tower.model} had other weights or another configuration. "
+                "Extract it again, into another folder or after deleting it."
+            )
 
 
 def _check_spans(data: TrainingData, settings: Settings) -> None:
@@ -123,7 +129,7 @@ class TrainingSources:
         self._check_selection()
         check_frozen_weights(settings)
 
-    def open(self, layout: Layout, store: Callable[[Source, Vocabulary], Store] = Source.store) -> TrainingData:
+    def open(self, layout: Layout, store: Callable[[Source], Store] = Source.store) -> TrainingData:
         """Lay out the examples, from stores that are preprocessed first if need be."""
         if not self.resuming:  # a stopped run goes on as it began
             for source in [*self.training, *self.validation.values()]:
@@ -133,12 +139,14 @@ class TrainingSources:
 
         def examples_of(source: Source) -> DialogDataset:
             one_pass = source.split != "train" or not self.objective.makes_examples
-            dataset = DialogDataset(store(source, layout.vocabulary), layout, source.task, held_out, one_pass)
+            dataset = DialogDataset(store(source), layout, source.task, held_out, one_pass)
             origins.add(str(source.path), dataset.store.origins | source.transcribed_by)
             return dataset
 
         training = [examples_of(source) for source in self.training]
         validation = {name: examples_of(source) for name, source in self.validation.items()}
+        if not self.resuming:
+            _check_tower_weights(origins.origins, self.settings)
         data = TrainingData(training, validation, origins.origins, self._seen_videos(training, validation, held_out))
         longest_answer = max(len(layout.answer_ids(answer)) for answer in set(data.answers()))
         layout.answer_room = max(LEAST_ANSWER_ROOM, 2 * longest_answer)

@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.preprocess import Source
+from avdialog.data.store import data_id
 from avdialog.dialog.media import Media
 from avdialog.dialog.question import Question
 from avdialog.dialog.turns import Dialog
+from avdialog.files.contents import content_id
 from avdialog.runs.run import Videos
+from avdialog.tasks.base import Task
 
 
 class QuestionSet(NamedTuple):
@@ -19,8 +22,17 @@ class QuestionSet(NamedTuple):
     dialogs: list[Dialog]  # for each, its dialog up to the split's own answer
     files: dict[str, Path]  # of those videos whose file is known
     dataset: DialogDataset | None = None  # if they come from a store
-    fingerprint: str = ""  # of the dialogs and of the content of their media
+    fingerprint: str = ""  # the id of its data: all that a model is shown or scored against
     videos: Videos = {}  # to look for among those that a run has seen  # noqa: RUF012
+
+
+def questions_id(task: Task, dialogs: list[Dialog], media: object) -> str:
+    """The id of a split's data. `media` stands for the content of its videos or features."""
+    options = [task.options(dialog.until(turn)) for dialog in dialogs for turn in range(len(dialog.turns))]
+    own = [(task.own_answers(dialog), task.kind(dialog), task.spans(dialog)) for dialog in dialogs]
+    files = [task.references, task.settings.extra_references] if task.split == "test" else []
+    references = [content_id(path) for path in files if path and path.is_file()]
+    return data_id(dialogs, options, own, references, media)
 
 
 class Opened(NamedTuple):

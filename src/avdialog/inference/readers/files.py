@@ -17,9 +17,8 @@ from avdialog.extract.extraction import KINDS, Extraction
 from avdialog.extract.towers import BaselineTower
 from avdialog.extract.video import VideoFile
 from avdialog.files.extracted import TRANSCRIPT
-from avdialog.files.formats import fingerprint
-from avdialog.files.videos import check_is_file, find_videos, fingerprint_of, is_picture, video_key
-from avdialog.inference.readers.base import Opened, QuestionSet, Reader
+from avdialog.files.videos import check_is_file, find_videos, is_picture, video_id, video_key
+from avdialog.inference.readers.base import Opened, QuestionSet, Reader, questions_id
 from avdialog.inference.readers.gaps import check_is_heard, what_is_not_heard, what_is_not_seen
 from avdialog.runtime.devices import best_device
 from avdialog.tasks.reply_forms import reply_forms
@@ -32,10 +31,10 @@ KEPT_VIDEOS = 8  # all of a split's would not fit in memory
 
 
 class Clip(NamedTuple):
-    """A video file. With its fingerprint, so that a new file at the same path is no hit in a cache."""
+    """A video file. With its id, so that a new file at the same path is no hit in a cache."""
 
     path: Path
-    fingerprint: str
+    id: str
 
 
 class FileReader(Reader):
@@ -79,15 +78,22 @@ class FileReader(Reader):
         questions = []
         for dialog in dialogs:
             questions.append(source.task.question(dialog, self._media(clips[dialog.video]), self.choices))
-        content = [
-            (question.dialog, question.options, clips[question.dialog.video].fingerprint) for question in questions
-        ]
         files = {video: clip.path for video, clip in clips.items()}
-        return QuestionSet(questions, dialogs, files, fingerprint=fingerprint(content))
+        content = questions_id(source.task, dialogs, self._id_of(clips))
+        return QuestionSet(questions, dialogs, files, fingerprint=content)
+
+    def _id_of(self, clips: dict[str, Clip]) -> list[object]:
+        """The videos' content, and any other model than the one that answers which turns them into its input."""
+        names = [TRANSCRIPT] if self.hearing == "transcript" else []
+        tower = self.settings.video_stream
+        if tower and self.settings.extract[tower].model:
+            names.append(tower)
+        extractors = [self.extraction.origin(name).without_place() for name in names]
+        return [{video: clip.id for video, clip in clips.items()}, extractors]
 
     def open(self, video: Path, dialog: Dialog) -> Opened:
         file = VideoFile(video, or_sound=True)  # one that cannot be read is refused now, not at the first question
-        clip = Clip(video, fingerprint_of(video))
+        clip = Clip(video, video_id(video))
         if not file.has_pictures:
             check_is_heard(file, self.hearing, self.transcript(clip))
         warnings = what_is_not_seen(file, dialog.video) + what_is_not_heard(file, dialog.video, self.hearing)
@@ -110,7 +116,7 @@ class FileReader(Reader):
             check_is_file(source.task.video_file(video), path)
             if self.hearing != "none" and not is_picture(path.name):
                 VideoFile(path).check_sound()
-            clips[video] = Clip(path, fingerprint_of(path))
+            clips[video] = Clip(path, video_id(path))
         return clips
 
     def _seconds(self, clip: Clip) -> float:

@@ -19,10 +19,9 @@ from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.extract.extraction import Extraction
 from avdialog.extract.video import VideoFile
-from avdialog.files.extracted import TRANSCRIPT, Stream, describe_origin
-from avdialog.files.formats import fingerprint
+from avdialog.files.extracted import TRANSCRIPT, Stream, describe_origin, is_same_origin
 from avdialog.files.videos import is_on_disk, video_key
-from avdialog.inference.readers.base import Opened, QuestionSet, Reader
+from avdialog.inference.readers.base import Opened, QuestionSet, Reader, questions_id
 from avdialog.inference.readers.gaps import check_is_heard, what_is_not_heard, what_is_not_seen
 from avdialog.models.build import ModelSpec
 from avdialog.runs.checks import check_origins
@@ -53,13 +52,15 @@ class StreamReader(Reader):
     @cached_property
     def extraction(self) -> Extraction:
         extractors = {} if self.features else extractors_of(self.run, self.settings)
-        return Extraction(extractors, best_device(self.settings.cpu))
+        extraction = Extraction(extractors, best_device(self.settings.cpu))
+        check_extractors(self.run, extraction)
+        return extraction
 
     @cached_property
     def sound_streams(self) -> list[str]:
         """The streams that hold the sound, or that may, as features from elsewhere do not say what they are."""
         origins = {name: self.run.origins.get(name) for name in self.settings.streams}
-        return [name for name, origin in origins.items() if origin is None or origin.get("kind") in SOUND_KINDS]
+        return [name for name, origin in origins.items() if origin is None or origin.kind in SOUND_KINDS]
 
     @property
     def hearing(self) -> Hearing:
@@ -78,8 +79,12 @@ class StreamReader(Reader):
             check_held_out(self.run, dataset.videos, source.dataset)
         asked = questions_of(dataset, self.settings)
         asked.files.update(source.features.recorded_files(dataset.videos))
-        options = [question.options for question in asked.questions]
-        content = fingerprint([dataset.store.manifest["checksums"], options])
+        durations = {}  # those that a model is told, and that the features do not record
+        for question in asked.questions:
+            timeline = question.media.timeline()
+            if timeline and question.dialog.video not in dataset.store.timelines:
+                durations[question.dialog.video] = timeline.duration
+        content = questions_id(source.task, asked.dialogs, [dataset.store.manifest.features, durations])
         return asked._replace(fingerprint=content, videos=identify(dataset.videos, source.features))
 
     def open(self, video: Path, dialog: Dialog) -> Opened:
@@ -161,7 +166,7 @@ class StreamReader(Reader):
         features.check_extracted(list(features.video_files), self.settings.extract)
         if not self.settings.dataset.transcripts:
             return streams, None
-        (transcribed,), origins = with_transcripts([dialog], features.root, features.video_files)
+        (transcribed,), origins = with_transcripts([dialog], features)
         check_origins(self.run, origins, features.root)
         return streams, transcribed.caption
 
@@ -214,6 +219,17 @@ def extractors_of(run: Run, settings: Settings) -> dict[str, ExtractorSettings]:
     return {name: _extractor(run, settings, name) for name in names}
 
 
+def check_extractors(run: Run, extraction: Extraction) -> None:
+    """Refuse models whose files are not those that made the run's training features."""
+    for name in extraction.settings:
+        trained_on = run.origins.get(name)
+        if trained_on and trained_on.weights and not is_same_origin(trained_on, extraction.origin(name)):
+            raise UserError(
+                f"{run.folder} was trained on {describe_origin(trained_on)}, but that model has other weights or "
+                f"another configuration now. extract.{name}.model can name a folder that has the earlier ones."
+            )
+
+
 def _extractor(run: Run, settings: Settings, name: str) -> ExtractorSettings:
     origin = run.origins.get(name)
     named = settings.extractors.get(name)
@@ -224,17 +240,18 @@ def _extractor(run: Run, settings: Settings, name: str) -> ExtractorSettings:
             f"{run.folder} was trained on {describe_origin(None)} as its stream {name}, so it cannot "
             f"read a video file. Give it a folder of such features with --features: DIR/{name}/VIDEO.npy."
         )
+    made_with = {key: value for key, value in origin.as_json().items() if key != "weights"}
     if named is None:
-        return ExtractorSettings(**origin)
+        return ExtractorSettings(**made_with)
 
     trained_with = run.settings.extractors.get(name)
-    overridden = {key: value for key, value in named if key in origin and value != getattr(trained_with, key, None)}
+    overridden = {key: value for key, value in named if key in made_with and value != getattr(trained_with, key, None)}
     for key, value in overridden.items():
-        if Path(str(value)).name != Path(str(origin[key])).name:
+        if Path(str(value)).name != Path(str(made_with[key])).name:
             raise UserError(
                 f"{run.folder} was trained on {describe_origin(origin)}. Of extract.{name}, only batch_size and "
                 "precision can change, and the folder that holds a model of that name."
             )
     return ExtractorSettings(
-        **origin | overridden, **named.model_dump(include={"batch_size", "precision", "speech_detector"})
+        **made_with | overridden, **named.model_dump(include={"batch_size", "precision", "speech_detector"})
     )
