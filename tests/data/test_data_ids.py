@@ -1,13 +1,16 @@
 """Each input of a store changes in turn: nothing stale is read, and the data's ids follow its content alone."""
 
+import json
 import os
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 from avdialog import UserError, load_settings
 from avdialog.data.preprocess import Source
@@ -105,7 +108,7 @@ CHANGES = {
     "answer": lambda: write_rows(answer="blue"),
     "option": lambda: write_rows(options=["red", "green"]),
     "span": lambda: write_rows(span=[1, 2]),
-    "transform": lambda: write_transform("turns=(given.turns[0]._replace(answer='blue'),)"),
+    "transform": lambda: write_transform("turns=(given.turns[0]._replace(question='which ?'),)"),
     "transcript": lambda: write_transcript("goodbye"),
     "duration in a table": lambda: write_durations(4),
     "recorded duration": lambda: write_look(seconds=4),
@@ -149,8 +152,9 @@ def test_backbones_share_a_store_and_an_evaluations_data():
 
 def test_features_that_a_reader_carries_are_told_by_their_content():
     for value in (1, 2):
-        write_transform(f"features=lambda: dict(plain=[[{value}, 0]])")
-        assert store().rows("a")[1].tolist() == [[value, 0]]
+        source = Source(load_settings("mixer", SETTINGS), "train")
+        source.task.features["a"] = partial(dict, plain=[[value, 0]])
+        assert source.store().rows("a")[1].tolist() == [[value, 0]]
 
 
 def write_second_stream(source):
@@ -198,30 +202,38 @@ def test_unknown_weights_match_any_but_join_no_two():
         store()
 
 
-@pytest.mark.parametrize("keeps_store", [True, False])
-@pytest.mark.parametrize(
-    "stopped",
-    sorted(ROOT.glob("tests/stored/0.[123].0/models/*stopped")),
-    ids=lambda path: f"{path.parts[-3]}-{path.name}",
-)
-def test_a_released_runs_id_is_known_for_its_data_and_no_other(stopped, keeps_store, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(stopped.parents[1], tmp_path / "stored"))
+STOPPED = sorted(ROOT.glob("tests/stored/0.[123].0/models/*stopped"))
+
+
+@pytest.fixture(params=STOPPED, ids=lambda path: f"{path.parts[-3]}-{path.name}")
+def stopped(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param.parents[1], tmp_path / "stored"))
     monkeypatch.syspath_prepend(Path.cwd())
+    return Run(f"models/{request.param.name}")
+
+
+def has_its_data(run):
+    data = TrainingSources(run.settings, resuming=True).open(ModelSpec(run.settings).layout)
+    sampler = StepSampler(data.training, run.settings)
+    (metadata,) = safe_open(run.path("last"), "np").metadata().values()
+    recorded = json.loads(metadata)["progress"]["plan"]
+    return data_ids_up_to_date(recorded, None, data, sampler) == (data.plan(sampler), None)
+
+
+@pytest.mark.parametrize("keeps_store", [True, False])
+def test_a_released_run_knows_its_data_and_no_other(stopped, keeps_store):
     if not keeps_store:
         shutil.rmtree("processed")
-    run = Run(f"models/{stopped.name}")
-    recorded = run.progress()["plan"]
-
-    def is_known():
-        data = TrainingSources(run.settings, resuming=True).open(ModelSpec(run.settings).layout)
-        sampler = StepSampler(data.training, run.settings)
-        return data_ids_up_to_date(recorded, None, data, sampler) == (data.plan(sampler), None)
-
-    assert is_known()
-    dialogs = run.settings.dataset.train
+    assert has_its_data(stopped)
+    dialogs = stopped.settings.dataset.train
     text = dialogs.read_text()
     dialogs.write_text(text.replace("what", "which"))
-    assert not is_known()
+    assert not has_its_data(stopped)
     dialogs.write_text(text)
     np.save("data/features/sam/TR0000.npy", np.load("data/features/sam/TR0000.npy") + 1)
-    assert not is_known()
+    assert not has_its_data(stopped)
+
+
+def test_its_old_store_vouches_for_equal_dialogs_that_pickle_otherwise(stopped, monkeypatch):
+    monkeypatch.setattr("avdialog.migrate.features.pickle", SimpleNamespace(dumps=lambda *_, **__: b"other bytes"))
+    assert has_its_data(stopped)

@@ -41,7 +41,7 @@ from avdialog.files.extracted import (
 )
 from avdialog.files.formats import fingerprint
 from avdialog.files.videos import are_different_files, is_file_name, name_clash, video_key, video_name
-from avdialog.tasks.base import names_a_video
+from avdialog.tasks.base import FeatureLoader, names_a_video
 
 log = logging.getLogger(__name__)
 
@@ -150,11 +150,13 @@ class Features:
         dataset: DatasetSettings,
         for_test: bool,
         video_files: Mapping[str, str] = {},
+        carried: Mapping[str, FeatureLoader] = {},
     ) -> None:
         """`video_files` has each video's file as the dialogs name it, so that no other's features are read for it."""
         self.streams = streams
         self.root = dataset.features
         self.video_files = video_files
+        self.carried = carried  # by video, the features that the dialogs' own files hold
         self.files: dict[str, StreamFiles] = {}
         for name, stream in streams.items():
             if dataset.has_stream(name):
@@ -165,8 +167,8 @@ class Features:
         """What changes whenever reading the video's features might give something else."""
         if not self.files:
             return []
-        if dialog.features:  # they may come from any file, so only their content tells
-            return [(name, _array_checksum(np.asarray(array))) for name, array in dialog.features().items()]
+        if dialog.video in self.carried:  # they may come from any file, so only their content tells
+            return [(name, _array_checksum(np.asarray(array))) for name, array in self.carried[dialog.video]().items()]
         locations = [files.find(dialog.video) for files in self.files.values()]
         state: list[object] = [location and (str(location), file_state(location.path)) for location in locations]
         file = self.file_of(dialog.video)
@@ -181,9 +183,9 @@ class Features:
 
     def read(self, dialog: Dialog, problems: "Problems", any_width: bool = False) -> list[Stream]:
         """Each stream's features of the dialog's video. A stream that is absent or has a problem has no rows."""
-        carried = None  # some readers' dialogs carry their own features
-        if dialog.features and self.files:
-            carried = dialog.features()
+        carried = None
+        if dialog.video in self.carried and self.files:
+            carried = self.carried[dialog.video]()
 
         streams = []
         records = {}
@@ -351,7 +353,7 @@ class Problems:
 
 
 def _array_checksum(array: np.ndarray) -> tuple[object, ...]:
-    return array.shape, array.dtype.name, zlib.crc32(np.ascontiguousarray(array))
+    return array.shape, array.dtype.name, zlib.crc32(np.ascontiguousarray(array).data)
 
 
 class VideoRows(NamedTuple):

@@ -33,7 +33,7 @@ class Source:
         self.path = self.task.source or Path()
         self.dialogs = self.task.dialogs()
         video_files = {dialog.video: self.task.video_file(dialog.video) for dialog in self.dialogs}
-        self.features = Features(settings.streams, self.dataset, for_test=self.split == "test", video_files=video_files)
+        self.features = Features(settings.streams, self.dataset, self.split == "test", video_files, self.task.features)
         self.transcribed_by: Origins = {}
         if self.dataset.transcripts:
             self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, self.features)
@@ -41,7 +41,7 @@ class Source:
 
     def check_extracted(self) -> None:
         """Refuse videos whose optional streams are absent for another reason than that they have none."""
-        videos = [video for video, dialog in self.videos.items() if not dialog.features]
+        videos = [video for video in self.videos if video not in self.task.features]
         readable = [video for video in videos if video not in self.task.corrupt_videos]
         self.features.check_extracted(readable, self.settings.extract)
 
@@ -66,7 +66,7 @@ class Source:
                 raise UserError(report)
             log.warning(report)
         absent = [name for name, files in self.features.files.items() if not files.places]
-        if absent and not any(dialog.features for dialog in self.dialogs):
+        if absent and not self.task.features:
             raise UserError(
                 f"{self.features.root / absent[0]} does not exist, so no video of {self.path} has the stream "
                 f"{absent[0]}. To go without it, set streams.{absent[0]}=null."

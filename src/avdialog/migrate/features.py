@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint, read_pickle
-from avdialog.files.text import read_json
+from avdialog.tasks.avsd import AvsdTask
 
 if TYPE_CHECKING:
     from avdialog.data.dataset import DialogDataset
@@ -34,52 +34,67 @@ def data_ids_up_to_date(
 
     Up to 0.3.0 they were made from the checksums of a store in format 1.
     """
-    training_checksums = [_checksums_in_format_1(dataset) for dataset in data.training]
-    if plan == fingerprint([training_checksums, len(sampler), sampler.effective_batch]):
-        plan = data.plan(sampler)
-    validation_checksums = {name: _checksums_in_format_1(dataset) for name, dataset in data.validation.items()}
-    if validation == fingerprint(validation_checksums):
-        validation = data.validation_id()
+    for with_ids in (True, False):  # before 0.3.0, a table's turns had none
+        training = [_checksums_in_format_1(dataset, with_ids) for dataset in data.training]
+        if plan == fingerprint([training, len(sampler), sampler.effective_batch]):
+            plan = data.plan(sampler)
+        validating = {name: _checksums_in_format_1(dataset, with_ids) for name, dataset in data.validation.items()}
+        if validation == fingerprint(validating):
+            validation = data.validation_id()
     return plan, validation
 
 
-def _checksums_in_format_1(dataset: "DialogDataset") -> dict[str, Any]:
+def _checksums_in_format_1(dataset: "DialogDataset", with_ids: bool) -> dict[str, Any]:
     """Those of the store's files, and from 0.3.0 on, of what training read beside the store."""
-    checksums: dict[str, Any] = dataset.store.manifest.checksums | {"dialogs.pkl": _old_pickle_checksum(dataset)}
+    checksums: dict[str, Any] = dict(dataset.store.manifest.checksums)
+    checksums["dialogs.pkl"] = _old_pickle_checksum(dataset, with_ids)
     settings = dataset.layout.settings
-    task = dataset.task
-    dialogs = dataset.dialogs()
-    options = [task.options(dialog) for dialog in dialogs if task.options(dialog)]
-    if options and (settings.decode.choices or task.usual_choices) != "likelihood":
+    turns = [dialog.last for dialog in dataset.dialogs()]
+    options = [turn.options for turn in turns if turn.options]
+    if options and (settings.decode.choices or dataset.task.usual_choices) != "likelihood":
         checksums["options"] = fingerprint(options)
     if dataset.learns_spans or settings.train.objective != "supervised":
-        targets: list[Any] = [(task.own_answers(dialog), task.rejected(dialog)) for dialog in dialogs]
+        targets: list[Any] = [(turn.references, turn.rejected) for turn in turns]
         if dataset.learns_spans or any(reward.path == "IoU" for reward in settings.rewards.values()):
-            targets += [(task.spans(dialog), dataset.timeline(dialog.video)) for dialog in dialogs]
+            targets += _spans_in_format_1(dataset)
         checksums["targets"] = fingerprint(targets)
     return checksums
 
 
-def _old_pickle_checksum(dataset: "DialogDataset") -> int:
+def _spans_in_format_1(dataset: "DialogDataset") -> list[Any]:
+    """Each turn's spans and timeline. In a file of dialogs, a video's equal rounds all had the last one's spans."""
+    by_text: dict[tuple[str, str, str | None], Any] = {}
+    if isinstance(dataset.task, AvsdTask):
+        for dialog in dataset.store.dialogs:
+            by_text |= {(dialog.video, turn.question, turn.answer): turn.spans for turn in dialog.turns if turn.spans}
+    targets = []
+    for dialog in dataset.dialogs():
+        turn = dialog.last
+        spans = by_text.get((dialog.video, turn.question, turn.answer), turn.spans)
+        targets.append((spans, dataset.timeline(dialog.video)))
+    return targets
+
+
+def _old_pickle_checksum(dataset: "DialogDataset", with_ids: bool) -> int:
     """The checksum of the dialogs.pkl that a store in format 1 had for this data.
 
     A pickle's bytes also tell which equal strings were one object, so the old file itself is taken if it is there.
     """
-    content = _old_pickle_content(dataset)
-    for path in sorted(dataset.store.folder.parent.glob("store-*/manifest.json")):
+    content = _old_pickle_content(dataset, with_ids)
+    for path in sorted(dataset.store.folder.parent.glob("store-*/dialogs.pkl")):
         with suppress(UserError):
-            manifest = read_json(path)
-            if manifest["version"] == 1 and read_pickle(path.with_name("dialogs.pkl")) == content:
-                return manifest["checksums"]["dialogs.pkl"]
+            if read_pickle(path) == content:
+                return zlib.crc32(path.read_bytes())
     return zlib.crc32(pickle.dumps(content, protocol=5))
 
 
-def _old_pickle_content(dataset: "DialogDataset") -> dict[str, Any]:
+def _old_pickle_content(dataset: "DialogDataset", with_ids: bool) -> dict[str, Any]:
     store = dataset.store
+    has_ids = with_ids or dataset.settings.reader != "table"
     dialogs = []
     tokens = []
     for dialog in store.dialogs:
-        turns = [(turn.question, turn.answer, turn.id) for turn in dialog.turns]
+        turns = [(turn.question, turn.answer, turn.id if has_ids else "") for turn in dialog.turns]
         dialogs.append((dialog.video, turns, dialog.caption, dialog.summary, dialog.first_asked))
         ids = dataset.layout.vocabulary.encode_dialog(dialog)
         tokens.append((ids.questions, ids.answers, ids.caption, ids.summary))

@@ -74,13 +74,11 @@ class TrainingData(NamedTuple):
 
 
 def _dataset_id(dataset: DialogDataset) -> str:
-    task = dataset.task
-    targets = [(task.options(d), task.own_answers(d), task.rejected(d), task.spans(d)) for d in dataset.dialogs()]
     durations = []
     if dataset.learns_spans or rewards_need_spans(dataset.layout.settings):
         timelines = map(dataset.timeline, dataset.videos)
         durations = [timeline and timeline.duration for timeline in timelines]
-    return data_id(dataset.store.dialogs, targets, dataset.store.manifest.features, durations)
+    return data_id(dataset.store.dialogs, dataset.store.manifest.features, durations)
 
 
 def _check_tower_weights(origins: Origins, settings: Settings) -> None:
@@ -100,7 +98,7 @@ def _check_tower_weights(origins: Origins, settings: Settings) -> None:
 def _check_spans(data: TrainingData, settings: Settings) -> None:
     where = "`reason` in dialogs, or dataset.columns.span in a table"
     turns = [(dataset, index) for dataset in data.training for index in range(len(dataset))]
-    given = sum(bool(dataset.task.spans(dataset.dialog(index))) for dataset, index in turns)
+    given = sum(bool(dataset.dialog(index).last.spans) for dataset, index in turns)
     usable = sum(bool(dataset.targets(index)["span_ious"].any()) for dataset, index in turns)
     if not given:
         raise UserError(f"train.spans needs training answers with time spans ({where}), and there are none.")

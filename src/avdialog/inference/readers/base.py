@@ -28,11 +28,9 @@ class QuestionSet(NamedTuple):
 
 def questions_id(task: Task, dialogs: list[Dialog], media: object) -> str:
     """The id of a split's data. `media` stands for the content of its videos or features."""
-    options = [task.options(dialog.until(turn)) for dialog in dialogs for turn in range(len(dialog.turns))]
-    own = [(task.own_answers(dialog), task.kind(dialog), task.spans(dialog)) for dialog in dialogs]
     files = [task.references, task.settings.extra_references] if task.split == "test" else []
     references = [content_id(path) for path in files if path and path.is_file()]
-    return data_id(dialogs, options, own, references, media)
+    return data_id(dialogs, references, media)
 
 
 class Opened(NamedTuple):
