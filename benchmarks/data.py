@@ -19,7 +19,6 @@ from avdialog.config.settings import AVSD_STREAMS
 from avdialog.data.dataset import open_split
 from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler
-from avdialog.data.vocabulary import Vocabulary
 from avdialog.models.build import ModelSpec
 from benchmarks.workload import dialogs, hardware, peak_megabytes, real_file, spread, with_range, write_workload
 
@@ -47,7 +46,7 @@ def store_and_load(folder: Path) -> None:
 
     def preprocess() -> None:
         shutil.rmtree(settings.processed, ignore_errors=True)
-        Source(settings, "train").store(spec.vocabulary)
+        Source(settings, "train").store()
 
     show("preprocessing 100 dialogs, s", timed(preprocess))
     print(f"their store, MB: {sum(path.stat().st_size for path in settings.processed.rglob('*')) / 1e6:.1f}")
@@ -69,8 +68,8 @@ def commands() -> None:
 
 def _preprocess_alone(overrides: list[str]) -> tuple[float, float, float]:
     settings = load_settings("mixer_base", overrides)
-    vocabulary, at_start = Vocabulary.load(settings), peak_megabytes()
-    (seconds,) = timed(lambda: Source(settings, "train").store(vocabulary), repeats=1)
+    at_start = peak_megabytes()
+    (seconds,) = timed(lambda: Source(settings, "train").store(), repeats=1)
     return seconds, at_start, peak_megabytes()
 
 

@@ -77,6 +77,13 @@ def spec_of(*overrides, preset="mixer"):
     return ModelSpec(avdialog.load_settings(preset, overrides))
 
 
+def made_up_record(origin, source, seconds, times=None, text=None):
+    """A record of features, as if `extract` had made them."""
+    from avdialog.files.extracted import FeaturesRecord
+
+    return FeaturesRecord(origin=origin, source=source, file=None, seconds=seconds, times=times, text=text)
+
+
 def split_of(spec, split="val"):
     from avdialog.data.dataset import open_split
     from avdialog.data.preprocess import Source

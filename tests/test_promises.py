@@ -46,14 +46,14 @@ def stored(request, tmp_path, monkeypatch):
 def test_a_stored_run_answers_a_stored_store_as_it_did(stored):
     run = Run("models/finished")
     (folder,) = [p.parent for p in Path("processed").rglob("manifest.json") if read(p)["shaped_by"]["split"] == "val"]
-    check_store(folder, {})
+    check_store(folder)
     store, spec = Store(folder), run.model_spec()
     dataset = DialogDataset(store, spec.layout, get_task(run.settings.dataset, "val"))
     questions, dialogs, *_ = questions_of(dataset, run.settings)
     answers = Generator(run.load(), run.settings).answer(questions)
     assert dataset.task.format_answers(dialogs, answers) == read("models/finished/val/answers.json")
     assert len(set(answers)) > 2
-    assert store.origins == run.origins and run.origins["vggish"]["model"] == "made-up"
+    assert store.origins == run.origins and run.origins["vggish"].model == "made-up"
     assert store.timelines["VA0000"] == (4, [None, [0.5, 2.5, 3.5]])
 
 

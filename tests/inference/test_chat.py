@@ -11,9 +11,9 @@ from avdialog import Run, UserError
 from avdialog.cli.main import run
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.dialog.question import make_question
-from avdialog.files.extracted import Record, read_record, write_extracted
-from avdialog.files.videos import fingerprint_of
-from tests.helpers import QUICK, blocks, read, write
+from avdialog.files.extracted import read_record, write_extracted
+from avdialog.files.videos import video_id
+from tests.helpers import QUICK, blocks, made_up_record, read, write
 from tests.media import tiny_encoder, tiny_llava, write_video
 
 TEST_FILE = "data/raw/test_set4DSTC7-AVSD.json"
@@ -120,9 +120,11 @@ def test_a_run_on_the_organisers_features_takes_only_files_of_them(trained, cli)
     assert "cannot read a video file" in cli.refuses("chat", "--video", write_video("TE0000.mp4"))
     asking = "chat", "--video", "TE0000.mp4", "--features", "data/features", "--question", "what ?"
     assert "trained with captions" in cli(*asking).err and "captions" not in cli(*asking, "--caption", "a hall").err
-    source = fingerprint_of(Path("TE0000.mp4"))
+    source = video_id(Path("TE0000.mp4"))
     for path in Path("data/features/i3d_rgb_testset").iterdir():
-        write_extracted(path.with_suffix(".npz"), np.load(path), Record({"model": "mine"}, source, 9))
+        write_extracted(
+            path.with_suffix(".npz"), np.load(path), made_up_record({"kind": "frames", "model": "mine"}, source, 9)
+        )
         path.unlink()
     for message in (cli.refuses("evaluate"), cli.refuses(*asking)):
         assert "the organisers' I3D) as its stream i3d_rgb, but data/features has features from mine" in message
@@ -133,10 +135,10 @@ def test_transcripts_stand_in_for_captions(workspace, cli):
     assert "no transcript of 12 of 12 videos" in cli.refuses(*arguments)
     origin = {"kind": "speech", "model": "mine"}
     for path in Path("data/features/sam").iterdir():
-        record = Record(origin, "", 9, text=f"this is {path.stem}")
+        record = made_up_record(origin, "", 9, text=f"this is {path.stem}")
         write_extracted(Path(f"data/features/transcript/{path.stem}.json"), np.empty(0), record)
     cli(*arguments, "backbone.config.init_std=1.0")  # large weights, so that the caption shows in the answer
-    assert Run("models/a").origins["transcript"] == origin
+    assert Run("models/a").origins["transcript"].as_json() == origin
     assistant = avdialog.load_run("models/a", features="data/features")
     with_none, with_its_text, with_another = (
         assistant.open("TR0003", caption=caption).ask("what ?") for caption in ("", "this is TR0003", "this is TR0004")
@@ -144,7 +146,7 @@ def test_transcripts_stand_in_for_captions(workspace, cli):
     assert with_none == with_its_text != with_another
     assert "input.caption = sum skips" in cli.refuses(*arguments, "input.caption=sum")
 
-    other = Record(origin | {"model": "theirs"}, "", 9, text="")
+    other = made_up_record(origin | {"model": "theirs"}, "", 9, text="")
     write_extracted(Path("data/features/transcript/VA0000.json"), np.empty(0), other)
     assert "mixes two kinds" in cli.refuses("evaluate", "--split", "val")
     assert "has features from theirs" in cli.refuses("chat", "--video", "VA0000", "--features", "data/features")
@@ -152,7 +154,7 @@ def test_transcripts_stand_in_for_captions(workspace, cli):
 
 def test_damaged_and_newer_records_are_refused(tmp_path):
     with pytest.raises(UserError, match="from a newer avdialog"):
-        read_record(write(tmp_path / "a.json", {"format": "features", "version": 2}))
+        read_record(write(tmp_path / "a.json", {"format": "features", "version": 99}))
     with pytest.raises(UserError, match=r"a\.json is damaged"):
         read_record(write(tmp_path / "a.json", {"format": "features", "version": 1}))
 

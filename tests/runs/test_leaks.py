@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from avdialog.files.extracted import Record, write_extracted
-from tests.helpers import QUICK, TRAIN_FILE, read, write
+from avdialog.files.extracted import write_extracted
+from tests.helpers import QUICK, TRAIN_FILE, made_up_record, read, write
 
 VAL_FILE = "data/raw/valid_set4DSTC7-AVSD.json"
 TRAIN = "train", "--tag", "a", *QUICK, "train.max_steps=1", "train.samples=0"
@@ -89,13 +89,15 @@ def test_what_a_parent_has_seen_counts_too(cli, trained, seen):
 def test_a_renamed_copy_of_a_training_video_is_a_leak(cli):
     origin = {"kind": "sound", "model": "made-up"}
     for video, content in {"a": "1-aa", "b": "2-bb", "copy": "1-aa"}.items():
-        write_extracted(Path(f"data/features/own/{video}.npz"), np.ones((2, 3), "f4"), Record(origin, content, 2))
+        write_extracted(
+            Path(f"data/features/own/{video}.npz"), np.ones((2, 3), "f4"), made_up_record(origin, content, 2)
+        )
         write(f"{video}.json", [{"video": video, "question": "what ?", "answer": "red"}])
     data = "streams=null", "streams.own.width=3", "dataset={reader = table, train = a.json, val = null}"
     assert "training data: copy" in cli.refuses(*TRAIN, *data, "dataset.test=copy.json")
     cli(*TRAIN, *data, "dataset.test=b.json")
     assert "these videos: copy" in cli.refuses(*EVALUATE, "dataset.test=copy.json")
-    write_extracted(Path("apart/own/a.npz"), np.ones((2, 3), "f4"), Record(origin, "3-cc", 2))
+    write_extracted(Path("apart/own/a.npz"), np.ones((2, 3), "f4"), made_up_record(origin, "3-cc", 2))
     namesake = f"dataset.test={shutil.copy('a.json', 'namesake.json')}", "dataset.features=apart"
     assert "|named-as-training-videos:1|" in signature(cli, *namesake)
 

@@ -19,8 +19,8 @@ import avdialog
 from avdialog.cli.main import run
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.errors import Interrupted
-from avdialog.files.extracted import Record, write_extracted
-from tests.helpers import ROOT, at_step, write
+from avdialog.files.extracted import write_extracted
+from tests.helpers import ROOT, at_step, made_up_record, write
 from tests.media import tiny_encoder
 from tests.mock_server import MockServer, completion
 from tests.video_models import tiny_video_model
@@ -38,7 +38,9 @@ SETTINGS = [
 def write_workspace():
     for path in Path("data/features").glob("vggish*/*.npy"):  # as if `extract` had made this stream
         rows, origin = np.load(path)[:4], {"kind": "sound", "model": "made-up", "seconds": 1.0}
-        write_extracted(path.with_suffix(".npz"), rows, Record(origin, f"0-{path.stem}", 4.0, [0.5, 1.5, 2.5, 3.5]))
+        write_extracted(
+            path.with_suffix(".npz"), rows, made_up_record(origin, f"0-{path.stem}", 4.0, [0.5, 1.5, 2.5, 3.5])
+        )
         path.unlink()
     shutil.copy(ROOT / "tests/ideas.py", "kept_ideas.py")
     settings = avdialog.load_settings("mixer", SETTINGS)

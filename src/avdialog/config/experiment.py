@@ -16,9 +16,8 @@ SHAPING_SETTINGS = Scope.STORE | Scope.LEARNING | Scope.BATCHES
 
 # The entries of run.json that shape a run beside its settings, with what a message calls them.
 SHAPING_ENTRIES = {
-    "plan": "training data or steps",
+    "plan": "training data, features or steps",
     "validation": "validation data",
-    "origins": "features",
     "backbone_checksum": "backbone's weights",
     "backbone_dtype": "backbone's type",
     "parent": "first weights",

@@ -46,10 +46,14 @@ class DialogDataset:
         self.settings = task.settings
         self.split = task.split
         self.source = task.source
+<<<<<<< ours
         if self.learns_spans:
             self.require("spans")
         for dialog, tokens in zip(store.dialogs, store.tokens, strict=True):
             layout.vocabulary.remember(dialog, tokens)
+=======
+        layout.vocabulary.remember(store.dialogs)
+>>>>>>> theirs
 
         self.turns = self._select(list(asked_turns(store.dialogs, task, excluded)))
         if not self.turns:
@@ -246,7 +250,7 @@ class DialogDataset:
 
 def open_split(source: Source, layout: Layout) -> DialogDataset:
     """The split's examples, preprocessed first if need be."""
-    return DialogDataset(source.store(layout.vocabulary), layout, source.task)
+    return DialogDataset(source.store(), layout, source.task)
 
 
 def stream_rows(datasets: Sequence[DialogDataset], stream: int) -> np.ndarray:

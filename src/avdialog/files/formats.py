@@ -18,8 +18,8 @@ VERSIONS = {
     "details": 2,
     "sheets": 1,
     # What a model reads.
-    "store": 1,
-    "features": 1,
+    "store": 2,
+    "features": 2,
 }
 
 

@@ -51,7 +51,7 @@ def _exported_record(run: Run) -> RunRecord:
     settings["dataset"]["allow_overlap"] = False  # that is for each user to say
     origins = {}
     for name, origin in run.origins.items():
-        origins[name] = origin and origin | {"model": _shortened(origin["model"])}
+        origins[name] = origin and origin.at(_shortened(origin.model))
     record = run.record.model_copy()
     record.settings = Settings.model_validate(settings)
     record.origins = origins

@@ -7,7 +7,7 @@ from pathlib import Path
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings
 from avdialog.errors import UserError, some_of
-from avdialog.files.extracted import TRANSCRIPT, Origin, describe_origin
+from avdialog.files.extracted import TRANSCRIPT, Origin, describe_origin, is_same_origin
 from avdialog.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -43,9 +43,9 @@ def check_origins(run: Run, found: Mapping[str, Origin | None], place: object) -
         if name == TRANSCRIPT and name not in run.origins:
             continue  # a run that was trained on captions may be given any transcript in their place
         expected = run.origins.get(name)
-        if run.is_export and expected and origin and expected["model"] == Path(origin["model"]).name:
-            expected = expected | {"model": origin["model"]}  # an export keeps only the name of a model's folder
-        if origin != expected:
+        if run.is_export and expected and origin and expected.model == Path(origin.model).name:
+            expected = expected.at(origin.model)  # an export keeps only the name of a model's folder
+        if not is_same_origin(origin, expected):
             raise UserError(
                 f"{run.folder} was trained on {describe_origin(run.origins.get(name))} as its stream {name}, "
                 f"but {place} has {describe_origin(origin)}. Give it features that were made the same way."

@@ -8,7 +8,7 @@ from pathlib import Path
 from avdialog.config.settings import DatasetSettings, Split
 from avdialog.data.features import Features
 from avdialog.errors import UserError, some_of
-from avdialog.files.videos import video_key
+from avdialog.files.videos import among_videos, video_key
 from avdialog.runs.checkpoints import read_checkpoint_record
 from avdialog.runs.run import Run, Videos
 from avdialog.tasks import TASKS, get_task
@@ -23,13 +23,13 @@ ALLOW = "If that is meant, set dataset.allow_overlap=true, and the signature wil
 def identify(videos: Iterable[str], features: Features) -> Videos:
     """The videos by their keys, each with its file's fingerprint, by which a renamed copy is known."""
     named = list(filter(names_a_video, dict.fromkeys(videos)))
-    fingerprints = features.fingerprints(named)
+    fingerprints = features.video_ids(named)
     return {video_key(video): fingerprints.get(video) for video in named}
 
 
 def overlap(videos: Videos, others: Videos) -> list[str]:
     """Those of the videos that have the content of one of the others, or where that is not known, its name."""
-    contents = set(others.values()) - {None}
+    contents = among_videos(filter(None, videos.values()), filter(None, others.values()))
     shared = []
     for key, content in videos.items():
         goes_by_name = key in others and None in (content, others[key])

@@ -11,6 +11,7 @@ from avdialog.config.settings import Settings
 from avdialog.data.layout import Layout
 from avdialog.data.origins import Origins
 from avdialog.errors import UserError, some_of
+from avdialog.files.extracted import is_same_origin
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.checkpoints import read_checkpoint_record
@@ -166,7 +167,7 @@ def _stream_matches(settings: Settings, origins: Origins, other: Run) -> Matches
     their_names = list(other.settings.streams)
     matches = {}
     for index, (name, stream) in enumerate(settings.streams.items()):
-        if name not in their_names or origins.get(name) != other.origins.get(name):
+        if name not in their_names or not is_same_origin(origins.get(name), other.origins.get(name)):
             continue
         if stream.model_dump(include=shaping) == other.settings.streams[name].model_dump(include=shaping):
             matches[index] = their_names.index(name)

@@ -14,7 +14,6 @@ from avdialog.data.dataset import DialogDataset
 from avdialog.data.preprocess import Source, present_splits
 from avdialog.data.sampler import StepSampler
 from avdialog.data.store import Extent, Store
-from avdialog.data.vocabulary import Vocabulary
 from avdialog.errors import UserError, some_of
 from avdialog.evaluation.scoring import SplitScorer
 from avdialog.extract.extraction import Extraction
@@ -42,9 +41,8 @@ class Finding(NamedTuple):
 class DryStore(Store):
     """A store that is never written. It has read every feature file, and gives zeros in place of their rows."""
 
-    def __init__(self, source: Source, vocabulary: Vocabulary) -> None:
+    def __init__(self, source: Source) -> None:
         self.dialogs = source.dialogs
-        self.tokens = [vocabulary.encode_dialog(dialog) for dialog in source.dialogs]
         self.widths = {name: stream.width for name, stream in source.settings.streams.items()}
         self.extents = {}
         self.origins = {}
@@ -71,10 +69,10 @@ class DryStores:
     def __init__(self) -> None:
         self.stores: dict[tuple[Path, str, str], DryStore] = {}
 
-    def open(self, source: Source, vocabulary: Vocabulary) -> DryStore:
+    def open(self, source: Source) -> DryStore:
         key = source.path, source.task.file_split, source.dataset.model_dump_json()
         if key not in self.stores:
-            self.stores[key] = DryStore(source, vocabulary)
+            self.stores[key] = DryStore(source)
         return self.stores[key]
 
     @property
@@ -108,7 +106,7 @@ def check(settings: Settings, download: bool = False, measure: bool = True) -> I
         with _noting(problems, "problem" if task.exists() else "note"):
             source = Source(settings, task)
             source.check_extracted()
-            dataset = DialogDataset(stores.open(source, spec.vocabulary), spec.layout, task)
+            dataset = DialogDataset(stores.open(source), spec.layout, task)
             datasets.append(dataset)
             if not SplitScorer(task, questions_of(dataset, settings).dialogs).dry_run():
                 text = f"{task.source} has no references beside it, so no scores; docs/data.md says where to get them."

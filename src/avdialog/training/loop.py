@@ -78,9 +78,9 @@ def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> Trainin
 
     accelerator = start_accelerator(settings.cpu)
     sampler = StepSampler(data.training, settings, accelerator.process_index, accelerator.num_processes)
-    progress = Progress(data.plan(sampler), validation=data.validation_fingerprint(), total_steps=len(sampler))
+    progress = Progress(data.plan(sampler), validation=data.validation_id(), total_steps=len(sampler))
     if earlier:
-        check_same_data(earlier, progress)
+        check_same_data(earlier, progress, data, sampler)
         check_same_batches(earlier, settings, accelerator.num_processes, model, data)
         progress = earlier.progress
     progress.processes = accelerator.num_processes

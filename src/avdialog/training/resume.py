@@ -8,7 +8,9 @@ from typing import NamedTuple
 from avdialog.config.experiment import orders_of
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings
+from avdialog.data.sampler import StepSampler
 from avdialog.errors import UserError, some_of
+from avdialog.migrate.features import data_ids_up_to_date
 from avdialog.migrate.runs import as_it_began
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.checkpoints import Progress, read_checkpoint_record
@@ -63,9 +65,11 @@ def check_same_plugins(run: Run, settings: Settings) -> None:
             raise UserError(f"{run.folder} began with its {name} in the order {', '.join(order)}. Give another --tag.")
 
 
-def check_same_data(earlier: Earlier, fresh: Progress) -> None:
+def check_same_data(earlier: Earlier, fresh: Progress, data: TrainingData, sampler: StepSampler) -> None:
     """Refuse to resume on other data, and fill in what an earlier release did not record."""
     run, progress = earlier
+    if progress.plan != fresh.plan:
+        progress.plan, progress.validation = data_ids_up_to_date(progress.plan, progress.validation, data, sampler)
     if progress.plan != fresh.plan:
         raise UserError(f"{run.folder} began with other training data or another effective batch. Give another --tag.")
     if progress.validation not in (None, fresh.validation):

@@ -17,6 +17,7 @@ from avdialog.dialog.answer import Answer, Listener, TextListener
 from avdialog.dialog.media import Media
 from avdialog.dialog.question import Question
 from avdialog.dialog.trace import Trace
+from avdialog.files.contents import content_id
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import from_pretrained, hub_revision
 from avdialog.inference.readers.base import QuestionSet, Reader
@@ -117,8 +118,8 @@ def pretrained_identity(choice: ModelChoice) -> Identity:
     """The identity of a local baseline. Its weights are told by the hub's revision, or by the files in its folder."""
     folder = Path(choice.name).expanduser()
     files = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
-    sizes_and_times = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    return baseline_identity(choice, hub_revision(choice.name) or fingerprint(sizes_and_times, 16))
+    contents = {path.name: content_id(path) for path in files}
+    return baseline_identity(choice, hub_revision(choice.name) or fingerprint(contents, 16))
 
 
 def _shapes_the_prompt(setting: str) -> bool:
