@@ -46,14 +46,9 @@ class DialogDataset:
         self.settings = task.settings
         self.split = task.split
         self.source = task.source
-<<<<<<< ours
         if self.learns_spans:
             self.require("spans")
-        for dialog, tokens in zip(store.dialogs, store.tokens, strict=True):
-            layout.vocabulary.remember(dialog, tokens)
-=======
         layout.vocabulary.remember(store.dialogs)
->>>>>>> theirs
 
         self.turns = self._select(list(asked_turns(store.dialogs, task, excluded)))
         if not self.turns:
@@ -155,11 +150,6 @@ class DialogDataset:
 
     def answers(self) -> list[str]:
         return [self.store.dialogs[dialog].turns[turn].answer or "" for dialog, turn in self.turns]
-
-    def lettered_options(self) -> list[tuple[str, ...]]:
-        """The options that the model reads."""
-        questions = (self._question_and_answer(dialog, turn)[0] for dialog, turn in self.turns)
-        return [question.options for question in questions if question.is_lettered]
 
     def _question_and_answer(self, dialog_index: int, turn: int) -> tuple[Question, str | None]:
         dialog = self.store.dialogs[dialog_index].until(turn)
