@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from avdialog.config.aliases import ALIASES
 from avdialog.config.load import inner_block
-from avdialog.config.settings import Block, Settings
+from avdialog.config.settings import STORED_ONLY, Block, Settings
 
 INTRODUCTION = """\
 # Settings
@@ -27,8 +27,9 @@ mine {
 ```
 
 - Every preset starts from the defaults below and AVSD's four streams. Paths are relative to the current folder.
-- `include "other.conf"` (local files only) and `${…}` work in files. In an override, `${…}` names an environment
-  variable.
+- `include "other.conf"` and `${…}` work in files. What is included must be a local file, and exist. In an override,
+  `${…}` names an environment variable.
+- A dataset in a mixture, and a `--benchmark` that names its own `train` or `test`, get none of AVSD's files by default.
 - The published program's flat names work in files and overrides. Those with no meaning here are named in a notice;
   any other unknown key is an error. `bart_size` also sets `mixer.every` and `mixer.mlp_layers` for that size.
 - `evaluate` starts from the settings that the run was trained with.
@@ -60,6 +61,8 @@ def section(block: type[Block], prefix: str) -> Iterator[str]:
     yield "| setting | default | published name | meaning |\n|---|---|---|---|"
     inner = []
     for name, field in block.model_fields.items():
+        if prefix + name in STORED_ONLY:
+            continue
         child, named = inner_block(field.annotation)
         if child and not named:
             inner.append((child, f"{prefix}{name}."))

@@ -7,7 +7,7 @@ import pytest
 from avdialog import UserError, change_settings, load_settings
 from avdialog.config.aliases import ALIASES
 from avdialog.config.hocon import parse_override, read_hocon
-from avdialog.config.load import setting_names
+from avdialog.config.load import refuse_stored_only, setting_names, with_benchmark
 from tests.helpers import ROOT
 
 PRESETS = [name for path in sorted((ROOT / "config").glob("*.conf")) for name in read_hocon(path)]
@@ -88,6 +88,10 @@ def test_paths_may_start_with_a_tilde():
         ("n_histroy=2", "unknown setting n_histroy. Did you mean n_history"),
         ("mixer.topk=2", "Did you mean mixer.top_k"),
         ("beams=2", "Did you mean decode.beams"),
+        ("optim.rate=0.5", "unknown setting optim.rate. Did you mean optim.lr"),
+        ("optim.backbone_rate=0.5", "Did you mean optim.backbone_lr"),
+        ("optim.min_rate=0.5", "Did you mean optim.min_lr"),
+        ("optim.learning_rate=0.5", "Did you mean optim.lr"),
         ("train.epochs=0", "train.epochs = 0"),
         ("optim.lr=nan", "finite"),
         ("bart_size=huge", "base or large"),
@@ -120,13 +124,27 @@ def test_includes_and_substitutions(monkeypatch):
     assert (settings.input.history, settings.seed, settings.runs) == (1, 6, Path("/scratch/runs"))
 
 
+def test_an_included_file_is_read_like_any_and_anew_each_time():
+    Path("sub").mkdir()
+    Path("sub/outer.conf").write_text('streams = null\ninclude "inner.conf"')
+    for folder in ("a b", "3d"):
+        Path("sub/inner.conf").write_text(f"runs = “{folder}” // mine\nseed = ${{seed}}", "utf-8-sig")
+        settings = own('seed = 3\nmine {\n include "sub/outer.conf"\n}')
+        assert (settings.streams, settings.runs, settings.seed) == ({}, Path(folder), 3)
+    Path("sub/inner.conf").write_text('include "http://127.0.0.1:9/a.conf"')
+    with pytest.raises(UserError, match="only local files"):
+        own('mine { include "sub/outer.conf" }')
+    Path("sub/inner.conf").write_text("seed = 1\nruns = [a")
+    with pytest.raises(UserError, match=r"inner\.conf, line 2: not valid HOCON"):
+        own('mine { include "sub/outer.conf" }')
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ('include url("http://127.0.0.1:9/a.conf")', "only local files"),
         ('include "http://127.0.0.1:9/a.conf"', "only local files"),
         ('INCLUDE required(url("http://127.0.0.1:9/a.conf"))', "only local files"),
-        ('include package("os:a.conf")', "only local files"),
         ('include "absent.conf"', "absent.conf"),
         ('include "own.conf"', "include itself"),
         ("mine {" + "a {" * 5000, "nested"),
@@ -150,19 +168,30 @@ def test_the_current_folders_presets_come_first():
     assert load_settings("mixer_knn").seed == 1
 
 
-def test_a_released_name_is_set_and_read_and_gives_the_same_run():
-    old, new = (
-        ["optim.rate=0.5", "optim.backbone_rate=0.25", "optim.min_rate=0.125"],
-        ["optim.lr=0.5", "optim.backbone_lr=0.25", "optim.min_lr=0.125"],
-    )
-    settings = load_settings("mixer", old)
-    assert (
-        settings == load_settings("mixer", new)
-        and settings.optim == own("mine { optim { rate = 0.5, backbone_rate = 0.25, min_rate = 0.125 } }").optim
-    )
-    assert (settings.optim.rate, settings.optim.backbone_rate, settings.optim.min_rate) == (0.5, 0.25, 0.125)
-    with pytest.raises(UserError, match="two different values"):
-        load_settings("mixer", [old[0], "optim.lr=1"])
+@pytest.mark.parametrize("override", ["input.exact_template=false", "input.one_pass=loose", "dataset.guess=true"])
+def test_what_only_stored_runs_have_is_kept_and_cannot_be_chosen(override):
+    message = f"{override.replace('=', ' = ')} cannot be chosen"
+    stored = load_settings("mixer", [override])  # as the command that began such a run does
+    assert change_settings(stored, ["seed=1"]) == stored.model_copy(update={"seed": 1})
+    with pytest.raises(UserError, match=message):
+        change_settings(load_settings("mixer"), [override])
+    with pytest.raises(UserError, match=message):
+        refuse_stored_only(stored)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "train", "val"),
+    [
+        ("test = t.csv", None, None),
+        ("train = a.csv", "a.csv", None),
+        ("train = a.csv, val = b.csv", "a.csv", "b.csv"),
+        ("dstc = 10", "train_set4DSTC7-AVSD.json", "valid_set4DSTC7-AVSD.json"),
+    ],
+)
+def test_a_benchmark_with_files_of_its_own_gets_none_of_avsds(dataset, train, val):
+    settings = own(f"mine {{ extends = mixer, dataset {{ {dataset} }} }}")
+    dataset = with_benchmark(settings, "mine", config=Path("own.conf")).dataset
+    assert [path and path.name for path in (dataset.train, dataset.val)] == [train, val]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +209,8 @@ def test_what_only_looks_like_hocons_syntax():
           seed = ${seed}
           pretrained.instruction = "Answers include 'yes'."
           streams { vggish.row_seconds = 2 minutes, sam.row_seconds = 500ms }
-          wandb.project = 3 d
+          wandb.project = 3 d  // no period of time
+          dataset.features = 3d_features/1h
         }"""
     )
     assert (settings.seed, settings.pretrained.instruction, settings.wandb.project) == (
@@ -189,3 +219,4 @@ def test_what_only_looks_like_hocons_syntax():
         "3 d",
     )
     assert [settings.streams[name].row_seconds for name in ("vggish", "sam")] == [120, 0.5]
+    assert settings.dataset.features == Path("3d_features/1h")

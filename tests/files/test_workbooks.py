@@ -1,6 +1,7 @@
 """A workbook is read as a spreadsheet program shows it, or refused."""
 
 import datetime
+import re
 import shutil
 import subprocess
 import zipfile
@@ -24,13 +25,10 @@ SHOWN = [
     (2.675, "0.00", "2.68"),
     (3, "0.0", "3.0"),
     (607, "00000", "00607"),
-    (7, '"clip_"000', "clip_007"),
-    (1234.5, '"$"#,##0.00', "$1,234.50"),
-    (-1234.5, "#,##0.00_);[Red](#,##0.00)", "(1,234.50)"),
-    (12, "#,##0.00\\ [$€-407]", "12.00 €"),
-    (2.5, '0.0 "seconds"', "2.5 seconds"),
-    (1.5, "# ?/?", "1 1/2"),
-    (12345, "0.00E+00", "1.23E+04"),
+    (0.125, "0.0%", "12.5%"),
+    (-7, "000", "-007"),
+    (1234.5, "#,##0.00", "1,234.50"),
+    (123456789012, "0", "123456789012"),
     (MARCH_5, "yyyy-mm-dd", "2023-03-05"),
     (MARCH_5, "DD.MM.YYYY", "05.03.2023"),
     (MARCH_5, "[$-409]mmmm d, yyyy;@", "March 5, 2023"),
@@ -38,14 +36,22 @@ SHOWN = [
     (MARCH_5 + 0.75, "yyyy-mm-dd hh:mm", "2023-03-05 18:00"),
     (0.4375, "h:mm", "10:30"),
     (0.9375, "h:mm AM/PM", "10:30 PM"),
-    (83.4 / 86400, "mm:ss.0", "01:23.4"),
-    (1.25, "[h]:mm:ss", "30:00:00"),
+    (0.01, "h:mm AM/PM", "12:14 AM"),
+    (24892 / 86400, "h:mm", "6:54"),  # and 52 seconds
+    (83.6 / 86400, "mm:ss", "01:24"),
+    (MARCH_5, r"dddd\ d\-m\-yy", "Sunday 5-3-23"),
+    (MARCH_5, 'yyyy"年"m"月"d"日"', "2023年3月5日"),
     (123456789012, "General", "123456789012"),
     (0.1 + 0.2, "General", "0.3"),
     (0.00001, "General", "0.00001"),
     (True, "General", "TRUE"),
     ("007", "0.00", "007"),
     ("two  spaces\nand a line", "General", "two  spaces\nand a line"),
+]
+OTHER_FORMATS = [
+    *("[$-407]d. mmmm yyyy", "[$-411]ggge.m.d", "[$-F800]dddd, mmmm dd, yyyy", "mmmmm"),
+    *("hh:mm:ss,000", "mm:ss.0", "[h]:mm:ss"),
+    *("[DBNum1]0", '"clip_"000', '"$"#,##0.00', "0.0;[Red](0.0)", "# ?/?", "0.00E+00"),
 ]
 
 
@@ -171,10 +177,10 @@ def test_dates_that_count_from_1904(tmp_path):
 
 
 @with_formats
-@pytest.mark.parametrize("number_format", ["[$-407]d. mmmm yyyy", "[$-411]ggge.m.d", "[DBNum1]0", "hh:mm:ss,000"])
+@pytest.mark.parametrize("number_format", OTHER_FORMATS)
 def test_a_format_that_cannot_be_shown_is_refused_only_where_it_is_read(save, number_format):
     cell = (MARCH_5, number_format)
-    with pytest.raises(UserError, match=r"sheet first: cell C2 has the format .* save the sheet as CSV"):
+    with pytest.raises(UserError, match=f"sheet first: cell C2 has the format {re.escape(number_format)}, .* as CSV"):
         rows_of(save([HEADER, ["a", "q", cell]]))
     assert rows_of(save([[*HEADER, "checked on"], ["a", "q", "yes", cell]])) == [["a", "q", "yes"]]
 

@@ -1,17 +1,14 @@
-"""Other names for settings: the published program's flat ones, and those of earlier releases."""
+"""The published MST-MIXER program's settings as ours: its flat names, its defaults, and where it keeps its pickles."""
 
-import copy
 import logging
+from pathlib import Path
 from typing import Any
 
 from avdialog.config.hocon import Layer, flatten, merge, nested
+from avdialog.config.settings import Settings
 from avdialog.errors import UserError
 
 log = logging.getLogger(__name__)
-
-
-# Names from earlier releases. They can also be read as attributes of the settings.
-RENAMED = {"optim.rate": "optim.lr", "optim.backbone_rate": "optim.backbone_lr", "optim.min_rate": "optim.min_lr"}
 
 # The keys of the published program's model configuration, a JSON file beside each of its checkpoints.
 MODEL_ALIASES = {
@@ -36,7 +33,6 @@ MODEL_ALIASES = {
 }
 
 ALIASES = {
-    **RENAMED,
     **MODEL_ALIASES,
     "avsd_processed": "processed",
     "avsd_train": "dataset.train",
@@ -114,45 +110,10 @@ def is_published(preset: Layer) -> bool:
     return not preset.values.keys().isdisjoint({"bart_size", *UNUSED})
 
 
-def expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
-    """The settings with each plugin's path and options under separate keys, so that overriding one keeps the other.
-
-    `losses.mine = a.b` becomes `losses.mine.path = a.b`.
-    `mixer.gnn { path = a.b, hops = 2 }` becomes `mixer.gnn = a.b` and `mixer.gnn_options.hops = 2`.
-    """
-    values = copy.deepcopy(values)
-    for section in ("losses", "callbacks", "metrics", "rewards"):
-        block = values.get(section)
-        if not isinstance(block, dict):
-            continue
-        for name, value in block.items():
-            if isinstance(value, str):
-                block[name] = {"path": value}
-    places = [(values.get("mixer"), key) for key in ("kind", "selector", "gnn")]
-    places += [(values.get("optim"), "optimizer"), (values.get("train"), "objective")]
-    if isinstance(values.get("streams"), dict):
-        places += [(stream, "projection") for stream in values["streams"].values()]
-    for block, key in places:
-        if not isinstance(block, dict) or not isinstance(block.get(key), dict):
-            continue
-        options = block.pop(key)
-        if "path" in options:
-            block[key] = options.pop("path")
-        block[f"{key}_options"] = merge(block.get(f"{key}_options", {}), options)
-    return values
-
-
 def translate(layer: Layer) -> Layer:
     """The same layer with every alias replaced by the setting's own name."""
     origin = layer.origin
-    given = expand_plugins(layer.values)
-    # Move `optim { rate }` to the top level as "optim.rate", where the other aliases are.
-    for alias in RENAMED:
-        section, name = alias.split(".")
-        if isinstance(given.get(section), dict) and name in given[section]:
-            given[section] = dict(given[section])
-            given[alias] = given[section].pop(name)
-
+    given = layer.values
     if given.get("task", "avsd") != "avsd":
         raise UserError(f"{origin}: task = {given['task']!r} is a preset here: use --model mixer_nextqa.")
     unused = [key for key in given if key in UNUSED]
@@ -182,3 +143,23 @@ def _translate_value(alias: str, value: Any, origin: str) -> Any:
             raise UserError(f"{origin}: bart_size must be base or large; backbone.name takes any other model.")
         return f"facebook/bart-{value}"
     return value
+
+
+def with_turn_pickles(settings: Settings) -> Settings:
+    """Where a split's dialog file is absent, read the published program's pickles of it instead."""
+    dataset = settings.dataset
+    if dataset.reader not in ("avsd", "turn_pickles"):
+        return settings
+    found: dict[str, Path] = {}
+    for split in ("train", "val", "test"):
+        source = dataset.source(split)
+        pickles = settings.processed / f"hist_with_{settings.input.history}_rounds" / split
+        if source and source.is_dir():
+            found[split] = source
+        elif source and not source.exists() and pickles.is_dir():
+            log.info("%s is absent, so the %s split is read from the pickles in %s.", source, split, pickles)
+            found[split] = pickles
+    if not found:
+        return settings
+    dataset = dataset.model_copy(update={"reader": "turn_pickles", **found})
+    return settings.model_copy(update={"dataset": dataset})

@@ -6,28 +6,24 @@ from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
-from pyhocon import ConfigFactory
+from pyhocon import ConfigParser, config_parser
 from pyhocon.config_tree import NoneValue
+from pyparsing import NoMatch
 
 from avdialog.errors import UserError
 from avdialog.files.text import read_text
 
 MAX_BYTES = 1 << 20
-MAX_DEPTH = 20
-MAX_INCLUDES = 100
 
-# The pieces of a file that `_expand` looks at. Strings and comments come first, so that nothing inside them matches.
-_PIECES = re.compile(
+# pyhocon takes curly quotes, and a `//` comment after a bare word, for part of the value.
+_QUOTES_AND_COMMENTS = re.compile(
     r'''(?P<string>"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*")
-      | (?P<comment>(?:\#|//).*)
-      | [“”](?P<curly>[^“”"\n]*)[“”]
-      | \binclude\s+(?:required\(\s*)?(?:file\(\s*)?["“](?P<include>[^"”\n]*)["”](?:[ \t]*\))*
-      | (?<=[=:,\[])[ \t]*(?P<amount>\d[\d.]*[ \t]*[A-Za-z]+)(?=[ \t]*(?:[,}\]\n\#]|//|$))
-      | (?P<open>[{\[]) | (?P<close>[}\]])''',
+      | (?:\#|//).*
+      | [“”](?P<curly>[^“”"\n]*)[“”]''',
     re.VERBOSE,
 )
-_OTHER_INCLUDE = re.compile(r"""\binclude\s*(?:["']|(?:url|package|classpath|required|file)\s*\()""", re.IGNORECASE)
 _JSON_SCALAR = re.compile(r"null|true|false|-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d+)?")
 
 
@@ -39,13 +35,19 @@ class Layer(NamedTuple):
 
 
 def read_hocon(path: Path) -> dict[str, Any]:
-    return _parse(read_text(path, MAX_BYTES), path)
+    text = _hocon_text(path)
+    reads_more = "${" in text or "include" in text.lower()  # the environment, or other files
+    parse = _parse if reads_more else _parse_cached
+    values = plain(parse(text, path))
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold named blocks, not a list.")
+    return values
 
 
 def is_substituted(name: str, path: Path) -> bool:
     """Whether the file uses its top-level entry `name` in a `${…}`."""
-    text = _expand(read_text(path, MAX_BYTES), path, included=[], depth=0)
-    return bool(re.search(rf"\$\{{\??{re.escape(name)}\b", text))
+    unresolved = _parse(_hocon_text(path), path, resolve=False)
+    return any(used.variable.split(".")[0] == name for used in ConfigParser._find_substitutions(unresolved))
 
 
 def parse_override(override: str) -> dict[str, Any]:
@@ -64,7 +66,7 @@ def _parse_value(text: str, key: str) -> Any:
     if not has_substitution and not text.startswith(("[", "{", '"', "“")):
         return text  # not parsed, so that a path may have characters that HOCON would want quoted
     try:
-        return _parse(f"value = {text}", Path(key))["value"]
+        return plain(_parse(_tidied(f"value = {text}"), Path(key)))["value"]
     except UserError as error:
         if has_substitution:
             raise UserError(f"{error} In an override, ${{…}} can name only an environment variable.") from error
@@ -73,63 +75,48 @@ def _parse_value(text: str, key: str) -> Any:
         raise
 
 
-def _parse(text: str, path: Path) -> dict[str, Any]:
-    text = _expand(text, path, included=[], depth=0)
-    without_strings = _PIECES.sub(lambda piece: '""' if piece["string"] else piece[0], text)
-    if _OTHER_INCLUDE.search(without_strings):
-        raise UserError(f'{path}: only local files can be included, as include "other.conf".')
-    # `${…}` may read the environment, so such a text is parsed anew each time.
-    parse = ConfigFactory.parse_string if "${" in text else _parse_cached
+def _hocon_text(path: Path) -> str:
+    return _tidied(read_text(path, MAX_BYTES))
+
+
+def _tidied(text: str) -> str:
+    """The text with straight quotes, and without comments."""
+
+    def replace(piece: re.Match[str]) -> str:
+        if piece["curly"] is not None:
+            return f'"{piece["curly"]}"'
+        return piece["string"] or ""
+
+    return _QUOTES_AND_COMMENTS.sub(replace, text)
+
+
+class _Includes:
+    """How pyhocon gets what a file includes. By itself it would fetch URLs, and skip a file that is missing."""
+
+    @staticmethod
+    def parse_file(name: str, **_: Any) -> Any:
+        return _parse(_hocon_text(Path(name)), Path(name), resolve=False)
+
+    @staticmethod
+    def parse_URL(url: str, **_: Any) -> Any:
+        raise UserError(f"{url} cannot be included: only local files can.")
+
+
+def _parse(text: str, path: Path, resolve: bool = True) -> Any:
     try:
-        tree = plain(parse(text))
+        # With its periods of time, pyhocon would read the folder `3d_features` as three days and `_features`.
+        with patch.multiple(config_parser, ConfigFactory=_Includes, get_period_expr=NoMatch):
+            return ConfigParser.parse(text, str(path.parent), resolve)
+    except UserError:
+        raise
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. Does a file include itself?") from None
     except Exception as error:  # pyhocon lets its parser's errors through, and some of Python's
         place = f", line {error.lineno}" if hasattr(error, "lineno") else ""
         raise UserError(f"{path}{place}: not valid HOCON ({getattr(error, 'msg', error)}).") from error
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold named blocks, not a list.")
-    return tree
 
 
-# pyhocon takes a second for the presets, which a sweep in Python loads many times.
-_parse_cached = lru_cache(64)(ConfigFactory.parse_string)
-
-
-def _expand(text: str, path: Path, included: list[Path], depth: int) -> str:
-    """The text without comments, with curly quotes made straight, and with included files pasted in."""
-
-    def replace(piece: re.Match[str]) -> str:
-        nonlocal depth
-        kind = piece.lastgroup
-        if kind == "open":
-            depth += 1
-        elif kind == "close":
-            depth -= 1
-        if depth > MAX_DEPTH:
-            raise UserError(f"{path} is nested more than {MAX_DEPTH} levels deep.")
-
-        if kind == "comment":
-            return ""
-        if kind in ("curly", "amount"):  # unquoted, pyhocon would take a name such as `3d` for three days
-            return f'"{piece[kind]}"'
-        if kind == "include":
-            return _included_text(piece["include"], path, included, depth)
-        return piece[0]
-
-    return _PIECES.sub(replace, text)
-
-
-def _included_text(name: str, path: Path, included: list[Path], depth: int) -> str:
-    """The text of a file that `path` includes. pyhocon's own `include` would fetch URLs and skip missing files."""
-    if "://" in name:
-        raise UserError(f"{path}: only local files can be included, not {name}.")
-    other = path.parent / Path(name).expanduser()
-    if not other.suffix and not other.is_file():
-        other = other.with_suffix(".conf")
-    included.append(other)
-    if len(included) > MAX_INCLUDES:
-        raise UserError(f"{path}: more than {MAX_INCLUDES} includes. Does a file include itself?")
-    body = _expand(read_text(other, MAX_BYTES), other, included, depth).strip()
-    return body[1:-1] if body.startswith("{") else body  # without the braces around a whole file
+_parse_cached = lru_cache(64)(_parse)  # the presets take a second, and a sweep in Python loads them many times
 
 
 def plain(value: Any) -> Any:

@@ -1,31 +1,23 @@
 """Loading settings: a preset, the presets that it extends and the overrides become one validated whole."""
 
-import logging
-from collections.abc import Iterator, Sequence
+import copy
+import re
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 
-from avdialog.config.aliases import (
-    ALIASES,
-    PUBLISHED_DEFAULTS,
-    RENAMED,
-    UNUSED,
-    expand_plugins,
-    is_published,
-    translate,
-)
+from avdialog.config.aliases import ALIASES, PUBLISHED_DEFAULTS, UNUSED, is_published, translate, with_turn_pickles
 from avdialog.config.hocon import Layer, flatten, is_substituted, merge, parse_override, read_hocon
-from avdialog.config.settings import AVSD_STREAMS, Block, DatasetSettings, Settings
+from avdialog.config.settings import AVSD_STREAMS, STORED_ONLY, Block, DatasetSettings, Settings
 from avdialog.errors import UserError, suggestion
 from avdialog.workspace import shipped_root
-
-log = logging.getLogger(__name__)
 
 Presets = dict[str, list[Layer]]  # by name; several files of one folder may define the same name
 
 DEFAULT_STREAMS = Layer("the defaults", {"streams": AVSD_STREAMS})  # published presets never list them
+NO_FILES = {"train": None, "val": None}  # for a dataset that must not fall back on AVSD's
 
 
 def load_settings(model: str, overrides: Sequence[str] = (), config: str | Path | None = None) -> Settings:
@@ -35,7 +27,16 @@ def load_settings(model: str, overrides: Sequence[str] = (), config: str | Path 
 
 def change_settings(settings: Settings, overrides: Sequence[str]) -> Settings:
     """A copy of the settings, changed by `key=value` overrides."""
-    return _with_overrides([Layer("the run", settings.model_dump(mode="json"))], overrides)
+    changed = _with_overrides([Layer("the run", settings.model_dump(mode="json"))], overrides)
+    refuse_stored_only(changed, inherited=settings.stored_only_values())
+    return changed
+
+
+def refuse_stored_only(settings: Settings, inherited: Collection[str] = ()) -> None:
+    """Refuse to choose what only stored runs may have. Loading allows it, so that their commands still resume them."""
+    chosen = sorted(settings.stored_only_values().difference(inherited))
+    if chosen:
+        raise UserError(f"{chosen[0]} cannot be chosen. Leave it out: a run that was trained that way keeps it.")
 
 
 def with_benchmark(
@@ -45,22 +46,22 @@ def with_benchmark(
     if benchmark:
         # Where the features are, which there are, and the dataset's part of a mixture belong to the model's set-up.
         kept = {name: getattr(settings.dataset, name) for name in ("features", "streams", "transcripts", "weight")}
-        dataset = benchmark_dataset(benchmark, config).model_copy(update=kept | {"name": benchmark})
+        dataset = _benchmark_dataset(benchmark, config).model_copy(update=kept | {"name": benchmark})
         settings = settings.model_copy(update={"dataset": dataset})
     return change_settings(settings, overrides)
 
 
-def benchmark_dataset(benchmark: str, config: Path | None) -> DatasetSettings:
+def _benchmark_dataset(benchmark: str, config: Path | None) -> DatasetSettings:
     """The dataset of a preset, which `config` may hold."""
     is_in_file = config is not None and benchmark in _read_presets([config])
     layers = preset_layers(benchmark, config if is_in_file else None)
     if not any("dataset" in layer.values for layer in layers):
         raise UserError(f"The preset {benchmark} names no dataset, so it is no benchmark.")
-    dataset = resolve([DEFAULT_STREAMS, *layers]).dataset
-    named = dataset.model_fields_set
-    if named & {"train", "test"} and "val" not in named:  # or AVSD's dialogs would pick its best checkpoint
-        return dataset.model_copy(update={"val": None})
-    return dataset
+    settings = resolve([DEFAULT_STREAMS, Layer("the defaults", {"dataset": NO_FILES}), *layers])
+    refuse_stored_only(settings)
+    if settings.dataset.train or settings.dataset.test:
+        return settings.dataset
+    return resolve([DEFAULT_STREAMS, *layers]).dataset  # one of AVSD's editions
 
 
 def from_layers(layers: list[Layer], overrides: Sequence[str] = ()) -> Settings:
@@ -72,8 +73,36 @@ def override_layer(overrides: Sequence[str]) -> Layer:
     """All `key=value` overrides as one layer."""
     values: dict[str, Any] = {}
     for override in overrides:
-        values = merge(values, expand_plugins(parse_override(override)))
+        values = merge(values, _expand_plugins(parse_override(override)))
     return translate(Layer("The command line", values))
+
+
+def _expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
+    """The settings with each plugin's path and options under separate keys, so that overriding one keeps the other.
+
+    `losses.mine = a.b` becomes `losses.mine.path = a.b`.
+    `mixer.gnn { path = a.b, hops = 2 }` becomes `mixer.gnn = a.b` and `mixer.gnn_options.hops = 2`.
+    """
+    values = copy.deepcopy(values)
+    for section in ("losses", "callbacks", "metrics", "rewards"):
+        block = values.get(section)
+        if not isinstance(block, dict):
+            continue
+        for name, value in block.items():
+            if isinstance(value, str):
+                block[name] = {"path": value}
+    places = [(values.get("mixer"), key) for key in ("kind", "selector", "gnn")]
+    places += [(values.get("optim"), "optimizer"), (values.get("train"), "objective")]
+    if isinstance(values.get("streams"), dict):
+        places += [(stream, "projection") for stream in values["streams"].values()]
+    for block, key in places:
+        if not isinstance(block, dict) or not isinstance(block.get(key), dict):
+            continue
+        options = block.pop(key)
+        if "path" in options:
+            block[key] = options.pop("path")
+        block[f"{key}_options"] = merge(block.get(f"{key}_options", {}), options)
+    return values
 
 
 def _with_overrides(layers: list[Layer], overrides: Sequence[str]) -> Settings:
@@ -87,27 +116,7 @@ def _with_overrides(layers: list[Layer], overrides: Sequence[str]) -> Settings:
         if "streams" in values and not values["streams"]:
             clearing.append(Layer("The command line", values))
     settings = resolve([*layers, *clearing, override_layer(overrides)])
-    return _with_turn_pickles(settings)
-
-
-def _with_turn_pickles(settings: Settings) -> Settings:
-    """Where a split's dialog file is absent, read the published program's pickles of it instead."""
-    dataset = settings.dataset
-    if dataset.reader not in ("avsd", "turn_pickles"):
-        return settings
-    found: dict[str, Path] = {}
-    for split in ("train", "val", "test"):
-        source = dataset.source(split)
-        pickles = settings.processed / f"hist_with_{settings.input.history}_rounds" / split
-        if source and source.is_dir():
-            found[split] = source
-        elif source and not source.exists() and pickles.is_dir():
-            log.info("%s is absent, so the %s split is read from the pickles in %s.", source, split, pickles)
-            found[split] = pickles
-    if not found:
-        return settings
-    dataset = dataset.model_copy(update={"reader": "turn_pickles", **found})
-    return settings.model_copy(update={"dataset": dataset})
+    return with_turn_pickles(settings)
 
 
 def preset_layers(name: str, config_file: Path | None = None) -> list[Layer]:
@@ -202,7 +211,7 @@ def setting_names(block: type[Block] = Settings, prefix: str = "") -> Iterator[s
 
 def resolve(layers: list[Layer]) -> Settings:
     """Merge the layers, of which later ones win, and validate the result."""
-    layers = [translate(layer) for layer in layers]
+    layers = [translate(Layer(origin, _expand_plugins(values))) for origin, values in layers]
     # These defaults are dictionaries, which a layer adds to and does not replace.
     values: dict[str, Any] = {
         "loss_weights": Settings().loss_weights,
@@ -220,8 +229,7 @@ def resolve(layers: list[Layer]) -> Settings:
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        names = list(setting_names()) + [name for name in ALIASES if name not in RENAMED]
-        messages = [_explain(problem, layers, names) for problem in error.errors()]
+        messages = [_explain(problem, layers) for problem in error.errors()]
         raise UserError("\n".join(messages)) from None
 
 
@@ -238,9 +246,9 @@ def _complete_mixture(mixture: Any) -> None:
     if not isinstance(mixture, dict):
         return  # validation refuses it
     for name, block in mixture.items():
-        if not isinstance(block, dict) or "train" not in block:
+        if not isinstance(block, dict) or not block.get("train"):
             raise UserError(f"mixture.{name} needs a `train` setting.")
-        mixture[name] = {"val": None, **block}
+        mixture[name] = NO_FILES | block
 
 
 def _check_removals(known: Any, layer: Layer) -> None:
@@ -253,21 +261,27 @@ def _check_removals(known: Any, layer: Layer) -> None:
             raise UserError(f"{layer.origin}: there is no stream {name} to remove.{suggestion(name, known)}")
 
 
-def _explain(problem: Any, layers: list[Layer], names: list[str]) -> str:
+def _explain(problem: Any, layers: list[Layer]) -> str:
     """One of pydantic's errors, as a sentence that names the setting and where it was set."""
     key = ".".join(str(part) for part in problem["loc"])
     origin = _origin_of(key, layers)
     if problem["type"] == "extra_forbidden":
         key = _first_key(key, problem["input"])
-        same_ending = [name for name in names if name.endswith(f".{key}")]
-        hint = f" Did you mean {same_ending[0]}?" if same_ending else suggestion(key, names)
-        return f"{origin}: unknown setting {key}.{hint}"
+        return f"{origin}: unknown setting {key}.{_setting_meant(key)}"
     cause = problem["msg"].removeprefix("Value error, ")
     if not key:
         return f"{origin}: {cause}."
     if isinstance(problem["input"], dict):
         return f"{origin}: {key}: {cause}."
     return f"{origin}: {key} = {problem['input']!r}: {cause}."
+
+
+def _setting_meant(unknown: str) -> str:
+    """A sentence that names the setting which an unknown name may stand for, or nothing."""
+    names = [name for name in [*setting_names(), *ALIASES] if name not in STORED_ONLY]
+    wanted = re.sub("(learning_)?rate$", "lr", unknown) if unknown.startswith("optim.") else unknown
+    same_ending = [name for name in names if name.endswith(f".{wanted}")]
+    return f" Did you mean {same_ending[0]}?" if same_ending else suggestion(wanted, names)
 
 
 def _origin_of(key: str, layers: list[Layer]) -> str:

@@ -12,13 +12,11 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
-from avdialog.config.aliases import RENAMED
 from avdialog.config.scopes import Scope
 
 
@@ -54,6 +52,8 @@ TOWERS = ("tower", "audio_tower")  # the kinds of extractor that are parts of th
 TOWER_SHAPED_BY = ("frames", "size", "pool")  # the settings that a vision tower's tokens depend on
 LOSS_WEIGHTS: dict[str, float] = {GENERATION_LOSS: 1, "elbo_local": 100, "elbo_global": 100}
 MODEL_CODE = ("mixer.", "streams.")  # the settings that name code which is part of a model begin so
+# Only a stored run has another value for these than the default, so that it behaves as it was trained.
+STORED_ONLY = ("input.exact_template", "dataset.guess")
 LOGGED_NAMES = {"step", "epoch", "loss", "lr", "backbone_lr", "grad_norm", "samples"}
 
 _AS_PUBLISHED = {"standardize": False, "time_embedding": False}
@@ -181,8 +181,8 @@ class DatasetSettings(Block):
     """The benchmark's name, for its evaluations' folders and a table's columns."""
     reader: Annotated[str, Scope.DATA] = "avsd"
     """`avsd`, `nextqa`, `nextqa_choice`, `music_avqa`, `simmc`, `table`, or the dotted path of a function or task."""
-    train: Annotated[UserPath, Scope.MODEL] = Path("data/raw/train_set4DSTC7-AVSD.json")
-    """Training dialogs."""
+    train: Annotated[UserPath | None, Scope.MODEL] = Path("data/raw/train_set4DSTC7-AVSD.json")
+    """Training dialogs; null for a dataset that is only tested on."""
     val: Annotated[UserPath | None, Scope.MODEL] = Path("data/raw/valid_set4DSTC7-AVSD.json")
     """Validation dialogs; unused with `holdout`. With neither, nothing is validated."""
     test: Annotated[UserPath | None, Scope.ANSWERS] = None
@@ -229,7 +229,7 @@ class DatasetSettings(Block):
     answer_style: Annotated[Literal["auto", "text", "letter", "from_0", "from_1"], Scope.MODEL] = "auto"
     """How a table gives the right option: by its text, its letter, or its number."""
     guess: Annotated[bool, Scope.MODEL] = False
-    """Only warn of a table that can be read in two ways, and leave options inside its questions, as older runs do."""
+    """Only warn of a table that can be read in two ways, and leave options inside its questions."""
     video_pattern: Annotated[str, Field(pattern=r"\{video\}"), Scope.MODEL] = "{video}"
     """A video's name from what a table calls it, such as `{video}_video`."""
     subset: Annotated[str | None, Scope.DATA] = None
@@ -286,9 +286,9 @@ class InputSettings(Block):
     """The question's state token."""
     exact_template: Annotated[bool, Scope.MODEL] = True
     """Decoder-only models: turn a chat template's thinking off, and tokenise it as one text."""
-    one_pass: Annotated[bool | Literal["loose"], Scope.MODEL] = True
+    one_pass: Annotated[bool | Literal["loose"], Scope.MODEL] = True  # a stored run's `loose` allows other spacing
     """Decoder-only models with `history = null`: train on all of a dialog's answers at once, if the chat template
-    writes an answered turn just as it asks for it. `loose` allows other spacing, and keeps the asking form."""
+    writes an answered turn just as it asks for it."""
     pack_length: Annotated[NonNegativeInt, Scope.LEARNING] = 1024
     """Decoder-only models: pack training examples into rows of up to this length; 0 for no packing."""
 
@@ -424,21 +424,6 @@ class OptimSettings(Block):
     clip_norm: Annotated[NonNegativeFloat, Scope.LEARNING] = 0
     """Before that, scale the whole gradient down to this norm; 0 for no clipping."""
 
-    def __getattr__(self, name: str) -> Any:
-        """Read a setting by a name that it had in an earlier release."""
-        return object.__getattribute__(self, RENAMED.get(f"optim.{name}", name).removeprefix("optim."))
-
-
-class UnsetBatchSize(int):
-    """A batch size that nobody chose. It reads as 16, as in 0.1.0, is stored as null, and on a GPU means `auto`."""
-
-
-BatchSize = Annotated[
-    PositiveInt | Literal["auto"] | None,
-    AfterValidator(lambda size: size or UnsetBatchSize(DEFAULT_BATCH_SIZE)),
-    PlainSerializer(lambda size: None if isinstance(size, UnsetBatchSize) else size),
-]
-
 
 class TrainSettings(Block):
     """The training loop."""
@@ -458,7 +443,7 @@ class TrainSettings(Block):
     """End after so many optimiser steps, if that is sooner; the schedule shrinks to fit."""
     effective_batch: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Examples in an optimiser step, on any number of devices."""
-    batch_size: Annotated[BatchSize, Scope.BATCHES] = Field(None, validate_default=True)
+    batch_size: Annotated[PositiveInt | Literal["auto"] | None, Scope.BATCHES] = None
     """The most examples that a process runs at once, or `auto` for as many as fit. If unset: `auto`, or 16 on a CPU."""
     accumulation: Annotated[PositiveInt | None, Scope.BATCHES] = None
     """Batches that each process runs in a step; the other way to set the effective batch. `auto` counts as 16."""
@@ -594,8 +579,24 @@ class DecodeSettings(Block):
         return self
 
 
-class PretrainedSettings(Block):
-    """What a video-language model is given."""
+class ServerSettings(Block):
+    """How a model behind a server is asked, whether it answers or judges."""
+
+    request: Annotated[dict[str, Any], Scope.ANSWERS] = {}
+    """With `--url`: more fields for each request, such as `reasoning_effort`; null leaves one of ours out."""
+    key_variable: Annotated[Name | None, Scope.NOTHING] = None
+    """With `--url`: the environment variable that holds the server's key. If unset, `OPENAI_API_KEY` goes to OpenAI,
+    to `OPENAI_BASE_URL` and to this machine, and no key to any other server."""
+    requests: Annotated[int, Field(ge=1, le=256), Scope.NOTHING] = 8
+    """With `--url`: how many run side by side."""
+    timeout: Annotated[Seconds, Scope.NOTHING] = 120
+    """With `--url`: how long to wait for a reply."""
+    retries: Annotated[NonNegativeInt, Scope.NOTHING] = 5
+    """With `--url`: how often a request is tried again after a time-out, a rate limit or a server's error."""
+
+
+class PretrainedSettings(ServerSettings):
+    """What a video-language model is given, and how a served one is asked."""
 
     frames: Annotated[NonNegativeInt, Scope.ANSWERS] = 4
     """For `--pretrained`: frames, spread evenly over the video. With 0 the model is blind."""
@@ -608,17 +609,6 @@ class PretrainedSettings(Block):
     """Where a benchmark wants yes or no, or a few words, say so after the question; in training too."""
     frame_size: Annotated[PositiveInt, Scope.ANSWERS] = 768
     """With `--url`: frames with a longer side are scaled down to this."""
-    request: Annotated[dict[str, Any], Scope.ANSWERS] = {}
-    """With `--url`: more fields for each request, such as `reasoning_effort`; null leaves one of ours out."""
-    key_variable: Annotated[Name | None, Scope.NOTHING] = None
-    """With `--url`: the environment variable that holds the server's key. If unset, `OPENAI_API_KEY` goes to OpenAI,
-    to `OPENAI_BASE_URL` and to this machine, and no key to any other server."""
-    requests: Annotated[int, Field(ge=1, le=256), Scope.NOTHING] = 8
-    """With `--url`: how many run side by side."""
-    timeout: Annotated[Seconds, Scope.NOTHING] = 120
-    """With `--url`: how long to wait for a reply."""
-    retries: Annotated[NonNegativeInt, Scope.NOTHING] = 5
-    """With `--url`: how often a request is tried again after a time-out, a rate limit or a server's error."""
     skip_unanswered: Annotated[bool, Scope.NOTHING] = False
     """With `--url`: score without the questions that the server keeps failing on, and say so in the signature."""
 
@@ -720,6 +710,15 @@ class Settings(Block):
     def state_tokens(self) -> list[str]:
         text_tokens = [self.input.history_token, self.input.question_token]
         return self.stream_tokens + [token for token in text_tokens if token]
+
+    def stored_only_values(self) -> set[str]:
+        """Those of its values that a stored run may have, and that nobody may choose."""
+        values = {f"{name}.guess = true" for name, dataset in self.datasets.items() if dataset.guess}
+        if not self.input.exact_template:
+            values.add("input.exact_template = false")
+        if self.input.one_pass == "loose":
+            values.add("input.one_pass = loose")
+        return values
 
     def named_code(self) -> dict[str, str]:
         """The settings that name code to import, with their dotted paths."""

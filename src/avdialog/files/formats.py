@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from avdialog.errors import UserError
-from avdialog.files.text import read_json
+from avdialog.files.text import read_own_json
 
 VERSIONS = {
     "run": 4,
@@ -44,7 +44,7 @@ def check_stamp(record: Any, kind: str, path: Path) -> None:
 
 
 def read_stamped(path: Path, kind: str) -> dict[str, Any]:
-    record = read_json(path)
+    record = read_own_json(path)
     check_stamp(record, kind, path)
     return record
 

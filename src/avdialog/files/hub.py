@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from avdialog.errors import UserError, first_line, import_extra, some_of
-from avdialog.files.text import read_json
+from avdialog.files.text import read_own_json
 
 Loaded = TypeVar("Loaded")
 HUB_TIMEOUT_SECONDS = 10
@@ -83,7 +83,7 @@ def _is_adapter_alone(folder: Path) -> bool:
 
 def _base_of(adapter: Path) -> str:
     """The name of the model that an adapter was trained on."""
-    base = read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+    base = read_own_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
     if not base or Path(base).resolve() == adapter.resolve():
         raise UserError(f"{adapter} holds an adapter alone, and its {ADAPTER_CONFIG} names no model to put it on.")
     return base

@@ -1,4 +1,4 @@
-"""Reading text and JSON, however they were saved."""
+"""Reading text and JSON: a user's files however they were saved, and our own as UTF-8."""
 
 import gzip
 import json
@@ -64,6 +64,14 @@ def read_bytes(path: Path, max_bytes: int = MAX_FILE_BYTES) -> bytes:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def read_own_json(path: Path) -> Any:
+    """The value in a JSON file that avdialog or one of its libraries wrote."""
+    try:
+        return json.loads(read_bytes(path).decode("utf-8-sig"))
+    except (UnicodeDecodeError, json.JSONDecodeError) as error:
+        raise UserError(f"{path} is damaged: not valid JSON ({error}).") from error
+
+
 class _SpelledFloat(float):
     """A JSON number that remembers its spelling: `50E06` is a video's name."""
 
@@ -85,7 +93,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> Any:
-    """The file's JSON value; a list of them if it has one on each line."""
+    """The JSON value in a user's file; a list of them if it has one on each line."""
     text = read_text(path).rstrip()
     decoder = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=_SpelledFloat, strict=False)
     values = []

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from avdialog.config.settings import PretrainedSettings
+from avdialog.config.settings import ServerSettings
 from avdialog.dialog.answer import Answer, Listener
 from avdialog.errors import UserError, import_extra
 from avdialog.inference.server_keys import key_for, may_get_openai_key, openai_headers
@@ -34,7 +34,7 @@ Json = dict[str, Any]
 class ChatClient:
     """One model on one server. Its requests may run side by side, in threads."""
 
-    def __init__(self, url: str, model: str, settings: PretrainedSettings) -> None:
+    def __init__(self, url: str, model: str, settings: ServerSettings) -> None:
         if not url.startswith(("http://", "https://")) or not urlsplit(url).hostname:
             raise UserError("The URL must begin with http:// or https://, as http://localhost:8000/v1 does.")
         self._openai = import_extra("openai", "served", "A served model")
