@@ -168,6 +168,14 @@ def test_the_current_folders_presets_come_first():
     assert load_settings("mixer_knn").seed == 1
 
 
+def test_the_preset_that_a_stored_run_began_with_still_loads(caplog):
+    optim = load_settings("mixer", config=ROOT / "tests/stored/0.1.0/config/demo.conf").optim
+    assert (optim.lr, optim.backbone_lr) == (3e-3, 3e-3)
+    assert "rename optim.backbone_rate to optim.backbone_lr" in caplog.text
+    with pytest.raises(UserError, match=r"unknown setting optim\.rate"):
+        own("mine { optim { rate = 1, lr = 2 } }")
+
+
 @pytest.mark.parametrize("override", ["input.exact_template=false", "input.one_pass=loose", "dataset.guess=true"])
 def test_what_only_stored_runs_have_is_kept_and_cannot_be_chosen(override):
     message = f"{override.replace('=', ' = ')} cannot be chosen"

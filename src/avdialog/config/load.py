@@ -1,6 +1,7 @@
 """Loading settings: a preset, the presets that it extends and the overrides become one validated whole."""
 
 import copy
+import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from avdialog.config.hocon import Layer, flatten, is_substituted, merge, parse_o
 from avdialog.config.settings import AVSD_STREAMS, STORED_ONLY, Block, DatasetSettings, Settings
 from avdialog.errors import UserError, suggestion
 from avdialog.workspace import shipped_root
+
+log = logging.getLogger(__name__)
 
 Presets = dict[str, list[Layer]]  # by name; several files of one folder may define the same name
 
@@ -131,8 +134,22 @@ def preset_layers(name: str, config_file: Path | None = None) -> list[Layer]:
         if name not in in_file:
             raise UserError(f"{config_file} has no block named {name}. It has: {', '.join(in_file) or 'none'}.")
         sources.insert(0, in_file)
-    layers = list(_follow_extends(name, sources))[::-1]
+    layers = [_with_rates_as_lr(layer) for layer in _follow_extends(name, sources)][::-1]
     return [PUBLISHED_DEFAULTS, *layers] if is_published(layers[0]) else layers
+
+
+def _with_rates_as_lr(preset: Layer) -> Layer:
+    """The preset that a stopped run resumes with may be one that `avdialog demo` wrote with `rate` for `lr`."""
+    optim = preset.values.get("optim")
+    if not isinstance(optim, dict):
+        return preset
+    optim = dict(optim)
+    for name in ("rate", "backbone_rate", "min_rate"):
+        lr = name.replace("rate", "lr")
+        if name in optim and lr not in optim:
+            log.warning("%s: rename optim.%s to optim.%s.", preset.origin, name, lr)
+            optim[lr] = optim.pop(name)
+    return Layer(preset.origin, preset.values | {"optim": optim})
 
 
 def _follow_extends(name: str, sources: list[Presets]) -> Iterator[Layer]:
