@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from avdialog.errors import UserError
 from avdialog.files.atomic import write_json
 from avdialog.files.formats import check_stamp, stamp
-from avdialog.files.text import read_json
+from avdialog.files.text import read_own_json
 from avdialog.migrate import up_to_date
 
 
@@ -19,7 +19,7 @@ class Record(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.parse(read_json(path), path)
+        return cls.parse(read_own_json(path), path)
 
     @classmethod
     def parse(cls, content: Any, path: Path) -> Self:

@@ -125,7 +125,7 @@ def test_an_override_is_applied_or_refused_or_named(trained, cli):
     assert "cannot go with --split val" in cli.refuses("evaluate", "--split", "val", "--dstc", 8)
     assert "given twice" in cli.refuses("evaluate", "--references", "a", "--references", "b")
     assert "Give one of them" in cli.refuses("evaluate", "--dstc", 7, "dstc=8")
-    assert "change nothing here: optim.lr" in cli("evaluate", "--no-meteor", "optim.rate=1").err
+    assert "change nothing here: optim.lr" in cli("evaluate", "--no-meteor", "optim.lr=1").err
 
 
 def test_a_users_files_are_never_deleted_or_overwritten(trained, cli):

@@ -83,12 +83,14 @@ def test_rewards_and_preferences_keep_their_last_checkpoint(cli, objective, is_s
     assert "train.patience needs train.select_by" in refusal
 
 
-def test_a_stored_run_reads_its_own_doubtful_table_as_it_did_and_no_other(cli):
+def test_a_stored_run_reads_its_own_doubtful_table_as_it_did_and_no_other(cli, monkeypatch):
     for name in ("train", "test", "other"):
         write(f"{name}.json", [{"video": name, "question": "which ?", "options": ["a", "b", "c"], "answer": 1}])
     tables = "dataset={reader = table, train = train.json, val = null, test = test.json}"
     command = "train", "--model", "own", "--tag", "a", tables
     assert "answer_style" in cli.refuses(*command)
+    assert "cannot be chosen" in cli.refuses(*command, "dataset.guess=true")
+    monkeypatch.setattr("avdialog.training.loop.refuse_stored_only", lambda _: None)  # to make such a run
     cli(*command, "dataset.guess=true")
     description = read("models/a/run.json")
     del description["settings"]["dataset"]["guess"]

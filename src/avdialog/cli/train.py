@@ -20,8 +20,6 @@ def check_command(args: Namespace) -> None:
       avdialog check --model mixer
     """
     settings = preset_settings(args)
-    if args.benchmark:
-        _require_training_split(args)
 
     from avdialog.training.check import check
 
@@ -76,7 +74,6 @@ def train_command(args: Namespace) -> None:
         settings = preset_settings(args, **flags)
         name = args.model
     if args.benchmark:
-        _require_training_split(args)
         name += f"-{args.benchmark}"
 
     from avdialog.training.loop import train
@@ -85,16 +82,6 @@ def train_command(args: Namespace) -> None:
     tag = args.tag or default_tag(name, args.overrides, settings)
     given = flatten(override_layer(args.overrides).values)
     print(train(settings, tag, given).folder)
-
-
-def _require_training_split(args: Namespace) -> None:
-    """Refuse a benchmark that is only a test set, for which AVSD's training file would be read."""
-    from avdialog.config.load import benchmark_dataset, override_layer
-
-    named = benchmark_dataset(args.benchmark, args.config).model_fields_set
-    named = named | set(override_layer(args.overrides).values.get("dataset", {}))
-    if "test" in named and "train" not in named:
-        raise UserError(f"The benchmark {args.benchmark} has no training split. Name one with dataset.train.")
 
 
 def import_checkpoint_arguments(parser: ArgumentParser) -> None:

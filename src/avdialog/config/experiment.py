@@ -10,7 +10,7 @@ from avdialog.config.hocon import flatten
 from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import Settings
 from avdialog.files.formats import fingerprint
-from avdialog.files.text import read_json
+from avdialog.files.text import read_own_json
 
 SHAPING_SETTINGS = Scope.STORE | Scope.LEARNING | Scope.BATCHES
 
@@ -51,7 +51,7 @@ def saved_setup(backbone: Path) -> dict[str, Any]:
     """What shapes a model in a run's copy of its backbone, which no setting shows. Empty if that copy is gone."""
     if not (backbone / "config.json").exists():
         return {}
-    setup = shaping_config(read_json(backbone / "config.json"))
+    setup = shaping_config(read_own_json(backbone / "config.json"))
     for name, file in {"the tokenizer": "tokenizer.json", "the chat template": "chat_template.jinja"}.items():
         path = backbone / file
         setup[name] = hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None

@@ -25,7 +25,7 @@ from avdialog.errors import UserError
 from avdialog.files.atomic import write_json
 from avdialog.files.contents import file_state
 from avdialog.files.formats import fingerprint, read_pickle
-from avdialog.files.text import read_json
+from avdialog.files.text import read_own_json
 from avdialog.records import Record
 
 MANIFEST = "manifest.json"
@@ -158,7 +158,7 @@ def check_store(folder: Path) -> None:
     names = [DIALOGS, *(f"{stream}.f32" for stream in manifest.widths)]
     states = _states_of(folder, names)
     with suppress(UserError):
-        if read_json(folder / CHECKED) == states:
+        if read_own_json(folder / CHECKED) == states:
             return
     for name in names:
         if states[name] is None or _file_checksum(folder / name) != manifest.checksums.get(name):

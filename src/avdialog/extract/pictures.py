@@ -14,7 +14,7 @@ from avdialog.config.settings import ExtractorSettings
 from avdialog.extract.encoders import PROCESSOR_FILES, ExtractedFeatures, Extractor, on_host, pooled, takes
 from avdialog.extract.video import VideoFile
 from avdialog.files.hub import from_pretrained
-from avdialog.files.text import read_json
+from avdialog.files.text import read_own_json
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -132,7 +132,7 @@ def _processor_settings(model: str, **options: Any) -> dict[str, Any]:
     for name in PROCESSOR_FILES:
         path = cached_file(model, name, _raise_exceptions_for_missing_entries=False, **options)
         if path:
-            content = read_json(Path(path))
+            content = read_own_json(Path(path))
             return content.get("image_processor") or content.get("video_processor") or content
     raise OSError("it has no preprocessor_config.json")
 

@@ -18,7 +18,7 @@ def training_split(dataset: DatasetSettings, original: DatasetSettings) -> Task 
     `original` one, which that reader cannot read.
     """
     read_otherwise = (dataset.reader, dataset.columns) != (original.reader, original.columns)
-    if dataset.train == original.train and read_otherwise:
+    if dataset.train is None or (dataset.train == original.train and read_otherwise):
         return None
     return get_task(dataset, "train")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from avdialog.config.settings import DatasetSettings
 from avdialog.errors import UserError
-from avdialog.files.text import read_json
+from avdialog.files.text import read_json, read_own_json
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.statistics import mean_of
 from avdialog.tasks import TASKS, get_task
@@ -62,8 +62,8 @@ def _run_of_evaluation(folder: Path) -> Json:
     """The settings of the run that was evaluated, if it is at hand."""
     run = folder.parent
     if not (run / "run.json").is_file() and (folder / "details.json").is_file():
-        run = folder / (read_json(folder / "details.json").get("run") or "")
-    return read_json(run / "run.json")["settings"] if (run / "run.json").is_file() else {}
+        run = folder / (read_own_json(folder / "details.json").get("run") or "")
+    return read_own_json(run / "run.json")["settings"] if (run / "run.json").is_file() else {}
 
 
 def _references_of_first_release(folder: Path, run: Json, split: str, wanted: str) -> Json | None:
@@ -95,7 +95,7 @@ def scores_of_own_code(folder: Path, scored: Scored | None) -> Scored | None:
     """Add what 0.2.0 kept of the user's metrics. `scored` is None where the task itself is the user's."""
     if not (folder / OWN_SCORES).exists():
         return scored
-    own = read_json(folder / OWN_SCORES)
+    own = read_own_json(folder / OWN_SCORES)
     if scored is None:
         scored = Scored(own["benchmark"], [Item(*item) for item in own["items"]], {}, own["references"])
         scored.main_metric = own["main_metric"]

@@ -98,7 +98,7 @@ def _data_row(dataset: DatasetSettings) -> list[str]:
     validated_on = dataset.val.name if dataset.val else "nothing"
     if dataset.holdout:
         validated_on = f"{dataset.holdout:g} of its videos"
-    return [dataset.train.name, reader_of(dataset, "train"), validated_on]
+    return [dataset.train.name if dataset.train else "", reader_of(dataset, "train"), validated_on]
 
 
 def _recipe(run: Run, checkpoint: str) -> str:

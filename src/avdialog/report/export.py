@@ -8,7 +8,7 @@ from typing import Any
 
 from avdialog.config.settings import DatasetSettings, Settings
 from avdialog.files.atomic import replacing, write_json, write_text
-from avdialog.files.text import read_json
+from avdialog.files.text import read_own_json
 from avdialog.models.checksum import checksum
 from avdialog.report.card import model_card
 from avdialog.runs.checkpoints import CheckpointRecord, RunRecord, read_checkpoint_record
@@ -30,7 +30,7 @@ def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
         _write_training_data(run, weights.stem, folder)
         shutil.copytree(run.folder / "backbone", folder / "backbone")
         for path in folder.glob("backbone/*config.json"):
-            write_json(path, _library_config(read_json(path)))
+            write_json(path, _library_config(read_own_json(path)))
         _write_weights(weights, folder / "best.safetensors")
         write_text(folder / "README.md", model_card(out.resolve().name, Run(folder), run, weights.stem))
     return out

@@ -128,7 +128,8 @@ def check_held_out(run: Run, videos: list[str], dataset: DatasetSettings) -> Non
     trained_with = run.settings.dataset
     recorded = run.training_videos()
     unrecorded = recorded is None or not all(map(names_a_video, videos))
-    other_share = dataset.holdout != trained_with.holdout and dataset.train.resolve() == trained_with.train.resolve()
+    same_file = dataset.train and trained_with.train and dataset.train.resolve() == trained_with.train.resolve()
+    other_share = dataset.holdout != trained_with.holdout and same_file
     may_have_seen = unrecorded and other_share and not run.record.imported_from
     if may_have_seen or any(video_key(video) in (recorded or {}) for video in videos):
         raise UserError(

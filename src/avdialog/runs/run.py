@@ -23,7 +23,7 @@ from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import is_locked, read_lines
 from avdialog.files.extracted import Origin
 from avdialog.files.hub import download_folder
-from avdialog.files.text import read_json
+from avdialog.files.text import read_own_json
 from avdialog.files.videos import video_key
 from avdialog.migrate.runs import code_fingerprint_in_format
 from avdialog.runs.checkpoints import Progress, RunRecord, read_checkpoint_record
@@ -186,7 +186,7 @@ class Run:
 
     def _recorded(self, name: str) -> Any:
         path = self.folder / name
-        return read_json(path) if path.exists() else None
+        return read_own_json(path) if path.exists() else None
 
 
 # The code that a run names

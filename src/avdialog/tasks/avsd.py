@@ -83,7 +83,7 @@ class AvsdTask(DialogTask):
             self.settings_in_name = ("dataset.name", "dataset.dstc", "dataset.one_reference")
 
     def read(self, source: Path) -> Iterable[Dialog]:
-        if self.dstc and is_table(self.settings.train) and not source.exists():
+        if self.dstc and self.settings.train and is_table(self.settings.train) and not source.exists():
             raise UserError(f"There is no test split. {NAME_A_SPLIT['test']}")
         dialogs = list(self._read_file(source))
         if self.split != "test" or self._tests_all_turns(dialogs):

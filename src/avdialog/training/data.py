@@ -116,6 +116,9 @@ class TrainingSources:
     """The dialogs that a run trains and validates on. Reading them needs no model, so their faults are found first."""
 
     def __init__(self, settings: Settings, resuming: bool = False) -> None:
+        if settings.dataset.train is None:
+            name = settings.dataset.name or "The dataset"
+            raise UserError(f"{name} has no training split. Name one with dataset.train.")
         effective_batch(settings.train, int(os.environ.get("WORLD_SIZE", 1)))
         self.settings = settings
         self.resuming = resuming

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from avdialog.config.load import refuse_stored_only
 from avdialog.config.settings import Settings
 from avdialog.data.sampler import StepSampler
 from avdialog.errors import Interrupted, UserError
@@ -64,6 +65,8 @@ def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> Trainin
     """All that comes before the first step. Nothing is written to the run until all has been checked."""
     if earlier:
         check_same_plugins(earlier.run, settings)
+    elif not settings.train.init_from:
+        refuse_stored_only(settings)
     # Preprocessing comes before the processes join, so that no time limit applies to those that wait for it.
     sources = TrainingSources(settings, resuming=earlier is not None)
     callbacks = own_callbacks(settings)

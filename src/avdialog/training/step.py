@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from avdialog.config.settings import LOSS_WEIGHTS, Settings, TrainSettings, UnsetBatchSize
+from avdialog.config.settings import LOSS_WEIGHTS, Settings, TrainSettings
 from avdialog.data.arrays import row_indices
 from avdialog.data.batch import Batch, Example
 from avdialog.data.dataset import DialogDataset
@@ -45,7 +45,7 @@ _DROPOUT = 3  # its entry in a step's seed; the sampler's uses have 0 to 2
 def fits_batch(settings: TrainSettings, device: torch.device) -> bool:
     """Whether the settings leave the batch size to the device."""
     size = settings.batch_size
-    return size == "auto" or (isinstance(size, UnsetBatchSize) and device.type == "cuda")
+    return size == "auto" or (size is None and device.type == "cuda")
 
 
 def check_loss_weights(settings: Settings, losses: Collection[str]) -> None:
