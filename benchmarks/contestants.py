@@ -16,15 +16,14 @@ from avdialog import change_settings
 from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch
 from avdialog.data.dataset import open_split
-from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler, sample_step
+from avdialog.data.store import Source
 from avdialog.files.hub import load_weights
 from avdialog.inference.generator import Generator
-from avdialog.inference.readers.streams import questions_of
+from avdialog.inference.stream_loader import questions_of
 from avdialog.models.build import ModelSpec
-from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.devices import best_device, peak_memory, start_accelerator, synchronize
-from avdialog.runtime.execution import ATTENTION_BACKENDS, HALF_TYPES, choose_precision
+from avdialog.runtime.execution import ATTENTION_BACKENDS, HALF_TYPES, choose_precision, reusing_freed_memory
 from avdialog.training.step import Trainer
 from benchmarks.workload import peak_megabytes
 

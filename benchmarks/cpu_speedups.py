@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from avdialog import load_settings
-from avdialog.runtime import cpu
+from avdialog.runtime import execution
 from benchmarks.contestants import Ours
 from benchmarks.workload import hardware, spread, with_range, write_workload
 
@@ -20,8 +20,8 @@ KERNELS = {"dropout": [F.dropout, torch.native_dropout], "oneDNN": [F.linear]}
 
 def seconds(ours: Ours, step: int, speedup: str | None) -> float:
     """A step's time with only this speed-up on."""
-    kernels = {function: cpu._REPLACEMENTS[function] for function in KERNELS.get(speedup or "", ())}
-    with patch.object(cpu, "_REPLACEMENTS", kernels), cpu.reusing_freed_memory(speedup == "freed memory"):
+    kernels = {function: execution._REPLACEMENTS[function] for function in KERNELS.get(speedup or "", ())}
+    with patch.object(execution, "_REPLACEMENTS", kernels), execution.reusing_freed_memory(speedup == "freed memory"):
         batches, start = ours.sampler[step], time.perf_counter()
         ours.trainer.step(batches, step)
         return time.perf_counter() - start

@@ -20,9 +20,7 @@ import torch
 from PIL import Image
 
 from avdialog import load_settings
-from avdialog.extract.extraction import Extraction
-from avdialog.extract.folder import extract_to_files
-from avdialog.extract.reading import usable_cores
+from avdialog.extract.extraction import Extraction, extract_to_files, usable_cores
 from benchmarks.workload import hardware, peak_megabytes, spread, with_range
 
 WIDTH, HEIGHT, FRAME_RATE, SAMPLE_RATE = 854, 480, 30, 44100

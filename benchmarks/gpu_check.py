@@ -25,20 +25,19 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import avdialog
 from avdialog.config.settings import ExtractorSettings, Settings
 from avdialog.data.dataset import open_split
-from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler
+from avdialog.data.store import Source
 from avdialog.demo import clips
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.errors import Interrupted
-from avdialog.extract.extraction import Extraction
-from avdialog.extract.folder import extract_to_files
-from avdialog.extract.video import VideoFile
+from avdialog.extract.decode import VideoFile
+from avdialog.extract.extraction import Extraction, extract_to_files
 from avdialog.files.videos import find_videos
 from avdialog.inference.generator import Generator
-from avdialog.inference.readers.streams import questions_of
+from avdialog.inference.stream_loader import questions_of
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model, total_loss
-from avdialog.report.tables import Table, render
+from avdialog.report.render import Table, render
 from avdialog.runs.run import read_metrics
 from avdialog.runs.weights import read_tensors
 from avdialog.runtime.devices import start_accelerator

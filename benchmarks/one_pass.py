@@ -7,11 +7,11 @@ from pathlib import Path
 
 from avdialog import load_settings
 from avdialog.data.dataset import open_split
-from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler
+from avdialog.data.store import Source
 from avdialog.models.build import ModelSpec
-from avdialog.runtime.cpu import reusing_freed_memory
 from avdialog.runtime.devices import start_accelerator, synchronize
+from avdialog.runtime.execution import reusing_freed_memory
 from avdialog.training.step import Trainer
 from benchmarks.data import show
 from benchmarks.workload import hardware, write_workload

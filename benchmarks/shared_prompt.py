@@ -19,16 +19,15 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, TrainerCall
 from avdialog import load_settings
 from avdialog.config.settings import Settings
 from avdialog.data.sampler import StepSampler
-from avdialog.extract.extraction import Extraction
-from avdialog.extract.folder import extract_to_files
+from avdialog.extract.extraction import Extraction, extract_to_files
 from avdialog.files.hub import load_weights
 from avdialog.files.videos import find_videos
 from avdialog.inference.generator import Generator
-from avdialog.inference.readers.streams import questions_of
+from avdialog.inference.stream_loader import questions_of
 from avdialog.models.build import ModelSpec
 from avdialog.runtime.devices import best_device, start_accelerator, synchronize
 from avdialog.runtime.execution import choose_precision
-from avdialog.training.data import TrainingSources
+from avdialog.training.examples import TrainingSources
 from avdialog.training.step import Trainer
 from benchmarks.contestants import ANSWER_TOKENS, Contestant
 from benchmarks.speed import ROUNDS

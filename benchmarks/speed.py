@@ -16,7 +16,7 @@ from typing import Any
 from avdialog import change_settings, load_settings
 from avdialog.config.settings import Settings
 from avdialog.data.sampler import effective_batch
-from avdialog.report.tables import Table, render
+from avdialog.report.render import Table, render
 from benchmarks.workload import hardware, random_backbone, spread, with_range, write_workload
 
 ROUNDS = 3

@@ -21,10 +21,9 @@ from transformers import AutoModelForImageTextToText
 from avdialog import load_settings
 from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED
-from avdialog.extract.extraction import Extraction
-from avdialog.extract.folder import extract_to_files
+from avdialog.extract.decode import VideoFile
+from avdialog.extract.extraction import Extraction, extract_to_files
 from avdialog.extract.pictures import Normaliser
-from avdialog.extract.video import VideoFile
 from avdialog.files.hub import load_weights
 from avdialog.files.text import read_json
 from avdialog.files.videos import find_videos

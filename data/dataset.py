@@ -1,6 +1,6 @@
 """The published program's dataset class and helpers, for scripts that import them from here."""
 
-from avdialog.compat.dataset import (
+from avdialog.published.dataset_class import (
     ADDITIONAL_SPECIAL_TOKENS,
     AVSDDataset,
     build_input_from_segments,

@@ -79,14 +79,14 @@ def spec_of(*overrides, preset="mixer"):
 
 def made_up_record(origin, source, seconds, times=None, text=None):
     """A record of features, as if `extract` had made them."""
-    from avdialog.files.extracted import FeaturesRecord
+    from avdialog.data.extracted import FeaturesRecord
 
     return FeaturesRecord(origin=origin, source=source, file=None, seconds=seconds, times=times, text=text)
 
 
 def split_of(spec, split="val"):
     from avdialog.data.dataset import open_split
-    from avdialog.data.preprocess import Source
+    from avdialog.data.store import Source
 
     return open_split(Source(spec.settings, split), spec.layout)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import nltk
 
 from avdialog import UserError
-from avdialog.scoring import sentence_bleu
+from avdialog.scoring import overlap
 from avdialog.scoring.wups import NLTK_DATA, Wups
 
 CONDA_FOLDERS = ["corpora/wordnet", "corpora/omw-1.4", "corpora/stopwords", "taggers/averaged_perceptron_tagger"]
@@ -19,7 +19,7 @@ CONDA_FOLDERS += ["tokenizers/punkt"]
 
 def is_installed():
     try:
-        Wups(), sentence_bleu.tokenizers()
+        Wups(), overlap.tokenizers()
     except UserError:
         return False
     return True
@@ -28,7 +28,7 @@ def is_installed():
 def install(target):
     socket.setdefaulttimeout(30)
     target.mkdir(exist_ok=True)
-    if all(nltk.download(name, str(target), quiet=True) for name in [*NLTK_DATA, sentence_bleu.NLTK_DATA]):
+    if all(nltk.download(name, str(target), quiet=True) for name in [*NLTK_DATA, overlap.NLTK_DATA]):
         return
     conda = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
     if not conda:

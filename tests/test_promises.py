@@ -15,14 +15,14 @@ import avdialog
 from avdialog import Run, UserError
 from avdialog.cli import main
 from avdialog.data.dataset import DialogDataset
+from avdialog.data.extracted import read_record
 from avdialog.data.store import Store, check_store
-from avdialog.files.extracted import read_record
 from avdialog.files.formats import VERSIONS
 from avdialog.inference.generator import Generator
-from avdialog.inference.readers.streams import questions_of
-from avdialog.ratings.sheets import read_sheets
-from avdialog.runs.checkpoints import weights_fingerprint
+from avdialog.inference.stream_loader import questions_of
+from avdialog.ratings import read_sheets
 from avdialog.runs.evaluations import Evaluation
+from avdialog.runs.run_records import weights_fingerprint
 from avdialog.tasks import get_task
 from tests.helpers import ROOT, logged, read, write
 

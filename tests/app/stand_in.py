@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Answer
 from avdialog.errors import UserError
 
 ONLY_SPEECH = "This model hears only speech."

@@ -11,7 +11,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import avdialog
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Answer
 from tests.helpers import read, write
 from tests.inference.test_chat import filmed_once  # noqa: F401
 from tests.media import tone, write_sound, write_video

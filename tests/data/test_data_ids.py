@@ -13,14 +13,14 @@ import pytest
 from safetensors import safe_open
 
 from avdialog import UserError, load_settings
-from avdialog.data.preprocess import Source
+from avdialog.data.extracted import Origin, write_extracted
 from avdialog.data.sampler import StepSampler
-from avdialog.files.extracted import Origin, write_extracted
-from avdialog.inference.readers.streams import StreamReader
-from avdialog.migrate.features import data_ids_up_to_date
+from avdialog.data.store import Source
+from avdialog.inference.stream_loader import StreamLoader
+from avdialog.migrate import data_ids_up_to_date
 from avdialog.models.build import ModelSpec
 from avdialog.runs.run import Run
-from avdialog.training.data import TrainingSources
+from avdialog.training.examples import TrainingSources
 from tests.helpers import ROOT, made_up_record, read, write
 
 LOOK = Origin(kind="frames", model="encoder", weights="1")
@@ -93,7 +93,7 @@ def files(workspace, monkeypatch):
 def ids(*overrides):
     """Those of an evaluation's data and of a run's."""
     settings = load_settings("mixer", [*SETTINGS, *overrides])
-    reader = StreamReader(SimpleNamespace(origins={"look": LOOK}, is_export=False, folder="run"), settings)
+    reader = StreamLoader(SimpleNamespace(origins={"look": LOOK}, is_export=False, folder="run"), settings)
     reader.spec = ModelSpec(settings)
     data = TrainingSources(settings).open(reader.spec.layout)
     return reader.split(Source(settings, "test")).fingerprint, data.plan(StepSampler(data.training, settings))
@@ -235,5 +235,5 @@ def test_a_released_run_knows_its_data_and_no_other(stopped, keeps_store):
 
 
 def test_its_old_store_vouches_for_equal_dialogs_that_pickle_otherwise(stopped, monkeypatch):
-    monkeypatch.setattr("avdialog.migrate.features.pickle", SimpleNamespace(dumps=lambda *_, **__: b"other bytes"))
+    monkeypatch.setattr("avdialog.migrate.pickle", SimpleNamespace(dumps=lambda *_, **__: b"other bytes"))
     assert has_its_data(stopped)

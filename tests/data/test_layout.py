@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from avdialog import Dialog, Turn, UserError, load_settings
 from avdialog.data.batch import IGNORED, collate
 from avdialog.data.sampler import StepSampler, effective_batch, mixture_shares, sample_step
-from avdialog.data.stream_media import StreamMedia
+from avdialog.data.store import StreamMedia
 from avdialog.data.vocabulary import TokenDialog
 from avdialog.dialog.question import make_question
 from tests.helpers import random_example, spec_of, split_of

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from avdialog import UserError, load_settings
-from avdialog.data import preprocess
+from avdialog.data import store
 from avdialog.files.formats import read_pickle
 from tests.helpers import TRAIN_FILE, RunsCode, read, spec_of, split_of, write
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("workspace")
 
 
 def store_of(*overrides):
-    return preprocess.Source(load_settings("mixer", overrides), "train").store()
+    return store.Source(load_settings("mixer", overrides), "train").store()
 
 
 def test_features_are_stored_once_already_resampled():
@@ -68,14 +68,14 @@ def test_a_full_disk_leaves_no_store(cli, monkeypatch):
         (folder / "sam.f32").write_bytes(b"part")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(preprocess, "write_store", fill)
+    monkeypatch.setattr("avdialog.data.store.write_store", fill)
     assert "No space left" in cli.refuses("preprocess")
     assert not list(Path("processed/avsd").glob("*/"))
 
 
 def test_of_two_commands_at_once_one_writes_and_the_other_waits(monkeypatch):
-    spec, writes, write_store = spec_of(), [], preprocess.write_store
-    monkeypatch.setattr(preprocess, "write_store", lambda *arguments: writes.append(write_store(*arguments)))
+    spec, writes, write_store = spec_of(), [], store.write_store
+    monkeypatch.setattr("avdialog.data.store.write_store", lambda *arguments: writes.append(write_store(*arguments)))
     with ThreadPoolExecutor(3) as pool:
         sizes = list(pool.map(lambda _: len(split_of(spec, "train")), range(3)))
     assert sizes == [96] * 3 and len(writes) == 1

@@ -14,12 +14,12 @@ import pytest
 
 from avdialog import Run, score
 from avdialog.demo.corpus import TOPICS
-from avdialog.evaluation.blind import blind_tests
-from avdialog.evaluation.scoring import SplitScorer
+from avdialog.evaluation.answering import blind_tests
 from avdialog.files.atomic import read_lines
 from avdialog.inference.generator import Generator
-from avdialog.inference.readers.streams import questions_of
-from avdialog.tasks.question_types import question_type
+from avdialog.inference.stream_loader import questions_of
+from avdialog.tasks.pairing import question_type
+from avdialog.tasks.score import SplitScorer
 from tests.benchmark_files import dataset
 from tests.helpers import ROOT, blocks, chat_backbone, read, split_of, t5_backbone
 

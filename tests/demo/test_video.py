@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
+from avdialog.data.extracted import read_record
 from avdialog.demo.clips import NEW_CLIP, NEW_FACTS, TOPICS, write_clip
-from avdialog.files.extracted import read_record
 from tests.app.test_page import Tab
 from tests.helpers import BROWSER, browser_of, help_example
 from tests.media import write_video

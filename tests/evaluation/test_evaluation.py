@@ -8,11 +8,11 @@ import pytest
 from avdialog import Run, UserError, evaluate, load_run
 from avdialog.cli import main
 from avdialog.config.settings import StreamSettings
-from avdialog.data.stream_media import make_timeline
-from avdialog.dialog.media import Timeline
-from avdialog.evaluation.blind import blind_tests
-from avdialog.inference.readers.streams import questions_of
-from avdialog.inference.spans import attended_span
+from avdialog.data.store import make_timeline
+from avdialog.dialog.question import Timeline
+from avdialog.evaluation.answering import blind_tests
+from avdialog.inference.generator import attended_span
+from avdialog.inference.stream_loader import questions_of
 from tests.helpers import read, split_of, write
 from tests.ideas import shifted
 

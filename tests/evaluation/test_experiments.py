@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from avdialog import Run, UserError, change_settings, evaluate, load_settings
 from avdialog.cli.main import run
-from avdialog.dialog.answer import Answer
-from avdialog.evaluation.scoring import SplitScorer
+from avdialog.dialog.question import Answer
 from avdialog.runs.weights import read_tensors, write_checkpoint
 from avdialog.tasks import get_task
-from avdialog.training.data import TrainingSources
+from avdialog.tasks.score import SplitScorer
+from avdialog.training.examples import TrainingSources
 from tests.helpers import QUICK, TRAIN_FILE, at_step, read, spec_of, write, write_csv
 
 pytestmark = pytest.mark.usefixtures("workspace")

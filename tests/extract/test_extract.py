@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from avdialog.data.extracted import read_record
 from avdialog.extract import pictures
-from avdialog.files.extracted import read_record
 from tests.media import grey, tiny_encoder, tiny_whisper, tone, write_video
 
 pytestmark = pytest.mark.filterwarnings("ignore:At least one mel filter")

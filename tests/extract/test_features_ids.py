@@ -13,16 +13,15 @@ from safetensors.torch import load_file, save_file
 
 from avdialog import UserError, load_settings
 from avdialog.config.settings import ExtractorSettings
-from avdialog.data.preprocess import Source
+from avdialog.data.extracted import Origin, read_record, write_extracted
+from avdialog.data.store import Source
 from avdialog.extract.encoders import model_files_id
-from avdialog.extract.extraction import Extraction
-from avdialog.extract.folder import extract_to_files
-from avdialog.files import contents
-from avdialog.files.extracted import Origin, read_record, write_extracted
+from avdialog.extract.extraction import Extraction, extract_to_files
+from avdialog.files import formats
 from avdialog.files.videos import among_videos, video_id
-from avdialog.inference.readers.files import FileReader
-from avdialog.inference.readers.streams import check_extractors
-from avdialog.training.data import _check_tower_weights
+from avdialog.inference.loaders import FileLoader
+from avdialog.inference.stream_loader import check_extractors
+from avdialog.training.examples import _check_tower_weights
 from tests.helpers import read, write
 from tests.media import tiny_encoder, tiny_whisper
 
@@ -63,7 +62,7 @@ def extracted(video="in/a.bmp", **changes):
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(contents, "KNOWN_HASHES", tmp_path / "hashes")
+    monkeypatch.setattr(formats, "KNOWN_HASHES", tmp_path / "hashes")
     tiny_encoder("dinov2")
     draw()
 
@@ -182,17 +181,17 @@ def test_features_with_unknown_weights_and_a_short_id_are_kept_and_still_compare
 
 
 def test_a_remembered_hash_is_used_until_the_file_is_written(monkeypatch):
-    monkeypatch.setattr(contents, "LARGE_BYTES", 0)
+    monkeypatch.setattr(formats, "LARGE_BYTES", 0)
     path = draw()
-    first = contents.content_id(path)
-    assert not contents.KNOWN_HASHES.exists()  # it was written just now
-    monkeypatch.setattr(contents, "SETTLED_SECONDS", -1)
-    contents.content_id(path)
-    (known,) = contents.KNOWN_HASHES.iterdir()
+    first = formats.content_id(path)
+    assert not formats.KNOWN_HASHES.exists()  # it was written just now
+    monkeypatch.setattr(formats, "SETTLED_SECONDS", -1)
+    formats.content_id(path)
+    (known,) = formats.KNOWN_HASHES.iterdir()
     assert known.read_text() == first
     known.write_text("remembered")
-    assert contents.content_id(path) == "remembered"
-    assert contents.content_id(draw(255)) not in (first, "remembered")
+    assert formats.content_id(path) == "remembered"
+    assert formats.content_id(draw(255)) not in (first, "remembered")
 
 
 def test_a_baselines_data_follows_its_videos_and_references_but_not_their_place():
@@ -203,7 +202,7 @@ def test_a_baselines_data_follows_its_videos_and_references_but_not_their_place(
         answered = [turns[0] | {"answer": reference}]
         write("references.json", {"dialogs": [{"image_id": "a", "dialog": answered}]})
         settings = load_settings("mixer", ["dataset.test=test.json", "dataset.references=references.json"])
-        return FileReader(settings, Path(videos)).split(Source(settings, "test")).fingerprint
+        return FileLoader(settings, Path(videos)).split(Source(settings, "test")).fingerprint
 
     shutil.copytree("in", "copy", copy_function=shutil.copyfile)
     draw(255, "other/a.bmp")

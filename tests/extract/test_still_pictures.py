@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageCms, TiffImagePlugin
 
 from avdialog import UserError
-from avdialog.extract.video import VideoFile
+from avdialog.extract.decode import VideoFile
 
 RED = [200, 30, 30]
 BLUE = [30, 30, 200]

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from avdialog import UserError
+from avdialog.extract.decode import VideoFile
 from avdialog.extract.sound import in_windows
-from avdialog.extract.video import VideoFile
 from avdialog.files.videos import find_videos
 from tests.media import CODECS, grey, tiny_encoder, tone, trim, write_video
 from tests.mock_server import MockServer

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from avdialog import UserError
-from avdialog.files.extracted import read_record, write_extracted
+from avdialog.data.extracted import read_record, write_extracted
 from avdialog.files.videos import find_videos, video_key, video_name
 from tests.helpers import QUICK, read, write
 from tests.media import grey, tiny_encoder, write_video

@@ -10,7 +10,7 @@ import transformers as hf
 import avdialog
 from avdialog import Turn
 from avdialog.data.arrays import align
-from avdialog.extract.video import VideoFile
+from avdialog.extract.decode import VideoFile
 from tests.helpers import QUICK, read, write
 from tests.media import tiny_llava, write_video
 from tests.video_models import stock_inputs, tiny_video_model

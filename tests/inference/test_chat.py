@@ -9,9 +9,9 @@ import pytest
 import avdialog
 from avdialog import Run, UserError
 from avdialog.cli.main import run
+from avdialog.data.extracted import read_record, write_extracted
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.dialog.question import make_question
-from avdialog.files.extracted import read_record, write_extracted
 from avdialog.files.videos import video_id
 from tests.helpers import QUICK, blocks, made_up_record, read, write
 from tests.media import tiny_encoder, tiny_llava, write_video
@@ -169,7 +169,7 @@ def test_a_pretrained_model_is_scored_from_the_videos_as_it_chats(filmed, cli):
 
     chat = assistant.open("new_clip.mp4", caption="<image>")
     chat.ask("is <image> or <end> there?")
-    dialog, media, _ = assistant.answerer.reader.open(
+    dialog, media, _ = assistant.answerer.loader.open(
         Path("new_clip.mp4"), avdialog.Dialog("", chat.history, "<image>")
     )
     prompt = assistant.answerer.prompt(make_question(dialog, media), 4)

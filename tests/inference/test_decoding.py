@@ -13,8 +13,8 @@ from avdialog.config.load import change_settings
 from avdialog.config.settings import DecodeSettings
 from avdialog.inference.decoding import Consensus, beam_search, log_likelihoods, sample
 from avdialog.inference.generator import Generator
-from avdialog.inference.readers.streams import questions_of
-from avdialog.migrate.runs import NO_REWARD
+from avdialog.inference.stream_loader import questions_of
+from avdialog.migrate import NO_REWARD
 from tests.helpers import chat_backbone, random_example, spec_of, split_of, t5_backbone
 
 END, UNKNOWN, WORDS = 0, 1, (2, 3, 4)

@@ -8,7 +8,7 @@ from PIL import Image
 
 import avdialog
 from avdialog import UserError
-from avdialog.extract.video import VideoFile
+from avdialog.extract.decode import VideoFile
 from tests.hearing_models import tiny_hearing_model, use_tiny_tower
 from tests.helpers import read
 from tests.inference.test_chat import TINY, filmed, filmed_once  # noqa: F401

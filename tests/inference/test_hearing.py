@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import avdialog
 from avdialog.dialog.question import make_question
 from avdialog.dialog.turns import Dialog, Turn
-from avdialog.extract.video import VideoFile
+from avdialog.extract.decode import VideoFile
 from avdialog.inference.answerers import ModelChoice, open_answerer
 from tests.hearing_models import QWEN_PLACES, tiny_hearing_model, use_tiny_tower
 from tests.helpers import read, write
@@ -71,7 +71,7 @@ def load(model, *overrides):
 
 
 def question_about(answerer, video, without=(), text="What is it?"):
-    dialog, media, _ = answerer.reader.open(video, Dialog(video.stem, (Turn(text),)))
+    dialog, media, _ = answerer.loader.open(video, Dialog(video.stem, (Turn(text),)))
     return make_question(dialog, media.replaced(without, None))
 
 

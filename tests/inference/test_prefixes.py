@@ -9,10 +9,10 @@ from torch.testing import assert_close
 
 import avdialog
 from avdialog import Dialog, Turn
-from avdialog.data.stream_media import StreamMedia
+from avdialog.data.store import StreamMedia
 from avdialog.dialog.question import make_question
 from avdialog.inference.generator import Generator
-from avdialog.inference.readers.streams import questions_of
+from avdialog.inference.stream_loader import questions_of
 from tests.helpers import QUICK, chat_backbone, spec_of, split_of
 from tests.video_models import FAMILIES, tiny_video_model
 

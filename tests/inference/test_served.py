@@ -14,7 +14,7 @@ from PIL import Image
 import avdialog
 from avdialog import load_settings
 from avdialog.cli.main import run
-from avdialog.inference.answerers.base import ModelChoice, baseline_identity
+from avdialog.inference.answerers.answerer import ModelChoice, baseline_identity
 from tests.helpers import read, write
 from tests.media import tiny_whisper, tone, write_video
 from tests.mock_server import TRIAL, MockServer, completion, parts_of, question_of, stall, status

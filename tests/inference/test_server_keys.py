@@ -3,9 +3,8 @@ import pytest
 
 from avdialog import UserError
 from avdialog.config.settings import PretrainedSettings
-from avdialog.inference import server_keys
-from avdialog.inference.chat_protocol import ChatClient
-from avdialog.inference.server_keys import key_for
+from avdialog.inference import chat_protocol
+from avdialog.inference.chat_protocol import ChatClient, key_for
 from tests.mock_server import MockServer, status
 
 HELLO = [{"role": "user", "content": "hello?"}]
@@ -50,7 +49,7 @@ def test_a_variable_that_is_not_set_is_refused_and_not_quoted():
 
 
 def test_nothing_else_of_openais_environment_reaches_another_server(monkeypatch):
-    monkeypatch.setattr(server_keys, "_is_this_machine", lambda host: False)  # so that the mock counts as another's
+    monkeypatch.setattr(chat_protocol, "_is_this_machine", lambda host: False)  # so that the mock counts as another's
     for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY"):
         monkeypatch.setenv(name, "for-openai")
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: for-openai\nauthorization: Bearer for-openai")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import avdialog
-from avdialog.judges import evasion, order, wording
+from avdialog.judges import wording
 from avdialog.scoring.scored import Item
 from tests.helpers import lines_of, write, write_csv
 from tests.judges.cases import CASES
@@ -64,8 +64,8 @@ def test_yes_or_no_and_numbers_are_told_from_the_words():
     ],
 )
 def test_declining_is_told_from_guessing_and_from_denying(text, declines, claim):
-    assert evasion.declines("what is he holding?", text) == declines
-    assert evasion.claim(text) == claim
+    assert wording.declines("what is he holding?", text) == declines
+    assert wording.claim(text) == claim
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_declining_is_told_from_guessing_and_from_denying(text, declines, claim)
     ],
 )
 def test_news_is_what_a_text_adds_to_its_question(question, text, words):
-    assert evasion.news(question, text) == set(map(wording.stem, words))
+    assert wording.news(question, text) == set(map(wording.stem, words))
 
 
 @pytest.mark.parametrize(
@@ -96,20 +96,20 @@ def test_news_is_what_a_text_adds_to_its_question(question, text, words):
 )
 def test_events_come_in_the_order_of_time_however_they_are_phrased(phrasing):
     in_time = ["the dog barks", "she opens the door"]
-    told = order.events("what happens?", phrasing.format(*in_time))
+    told = wording.events("what happens?", phrasing.format(*in_time))
     assert [event.text for event in told] == in_time
-    other = order.events("what happens?", " then ".join(in_time))
-    assert order.agreement(told, other, np.eye(2)) == 1
-    assert order.agreement(told, other, 1 - np.eye(2)) == -1
+    other = wording.events("what happens?", " then ".join(in_time))
+    assert wording.agreement(told, other, np.eye(2)) == 1
+    assert wording.agreement(told, other, 1 - np.eye(2)) == -1
 
 
 def test_things_that_are_only_listed_have_no_order():
-    listed = order.events("what does he take?", "a cup and a plate")
-    assert not order.can_differ(listed, listed)
-    story = order.events("what does he do?", "he takes a cup and a plate, then leaves")
-    assert order.agreement(story, story, np.eye(3)[[1, 0, 2]]) == 1
-    assert not order.swaps_roles("a cup and a plate", "a plate and a cup")
-    assert order.swaps_roles("from the hall to the stairs", "she goes from the stairs to the hall")
+    listed = wording.events("what does he take?", "a cup and a plate")
+    assert not wording.can_differ(listed, listed)
+    story = wording.events("what does he do?", "he takes a cup and a plate, then leaves")
+    assert wording.agreement(story, story, np.eye(3)[[1, 0, 2]]) == 1
+    assert not wording.swaps_roles("a cup and a plate", "a plate and a cup")
+    assert wording.swaps_roles("from the hall to the stairs", "she goes from the stairs to the hall")
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from avdialog.judges.served import parse_verdict
+from avdialog.judges.served_judge import parse_verdict
 from tests.helpers import lines_of, read, write
 from tests.mock_server import MockServer, completion, parts_of, status
 

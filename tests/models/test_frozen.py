@@ -162,7 +162,7 @@ def test_check_counts_and_downloads_with_no_weights(cli, monkeypatch):
         return backbone
 
     monkeypatch.setattr(build.ModelSpec, "_backbone", noting)
-    monkeypatch.setattr("avdialog.training.estimate.free_memory", lambda device: 1000)
+    monkeypatch.setattr("avdialog.training.dry_run.free_memory", lambda device: 1000)
     settings = *pretrained_llama(), LORA, "train.batch_size=1", "streams=null", "mixer.kind=none", "input.history=0"
     sizes = []
     for small in ([], ["backbone.dtype=bfloat16"], ["backbone.quantize=nf4"]):

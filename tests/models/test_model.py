@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from avdialog import Run
 from avdialog.models.mst_mixer import elbo_global, elbo_local, total_loss
-from avdialog.runs.create import create_run
+from avdialog.runs.run import create_run
 from avdialog.runs.weights import saved_tensors, write_checkpoint
 from tests import plain_mixer
 from tests.helpers import random_example, spec_of, summed_losses

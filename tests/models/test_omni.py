@@ -13,10 +13,10 @@ from transformers.models.qwen2_5_omni.processing_qwen2_5_omni import Qwen2_5Omni
 
 import avdialog
 from avdialog import Dialog, Turn
-from avdialog.data.stream_media import StreamMedia
+from avdialog.data.store import StreamMedia
 from avdialog.dialog.question import make_question
+from avdialog.extract.decode import VideoFile
 from avdialog.extract.extraction import Extraction
-from avdialog.extract.video import VideoFile
 from tests import hearing_models as tiny
 from tests.extract.test_pipeline import moving_video
 from tests.helpers import QUICK, last, logged, read, same_weights, spec_of

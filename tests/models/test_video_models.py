@@ -13,11 +13,11 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import avdialog
 from avdialog import Dialog, Turn
-from avdialog.data.stream_media import StreamMedia
+from avdialog.data.store import StreamMedia
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.dialog.question import make_question
+from avdialog.extract.decode import VideoFile
 from avdialog.extract.extraction import Extraction
-from avdialog.extract.video import VideoFile
 from avdialog.inference.generator import Generator
 from avdialog.runs.weights import read_tensors
 from tests.helpers import QUICK, logged, read, spec_of, summed_losses

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from avdialog.ratings.correlation import pearson, ranks, read_rated
-from avdialog.ratings.sheets import krippendorff_alpha
+from avdialog.ratings import krippendorff_alpha, pearson, ranks, read_rated
 from avdialog.scoring.tokenizer import tokenize
 from tests.helpers import write, write_csv
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import avdialog
-from avdialog.report.confusions import confusion_matrices
+from avdialog.report.html import confusion_matrices
 from tests.helpers import QUICK, write, write_csv
 from tests.media import write_video
 from tests.report.test_report import HOSTILE, LONG_WORD, texts

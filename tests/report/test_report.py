@@ -13,8 +13,8 @@ from PIL import Image
 
 from avdialog import evaluate
 from avdialog.files.videos import video_key
+from avdialog.report.figures import training_curves
 from avdialog.report.html import _length
-from avdialog.report.plots import training_curves
 from avdialog.scoring.scored import Item
 from avdialog.scoring.spans import read_durations
 from tests.helpers import QUICK, read, write

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import avdialog
-from avdialog.report.tables import Table, render
+from avdialog.report.render import Table, render
 from tests.helpers import QUICK, TRAIN_FILE, pretrained_bart, read, write
 from tests.training import stateful
 from tests.training.test_state import PLUGINS, stop_at

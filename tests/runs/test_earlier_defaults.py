@@ -15,7 +15,7 @@ from avdialog.cli.main import run
 from avdialog.config.hocon import Layer
 from avdialog.config.load import resolve
 from avdialog.config.scopes import Scope, diff
-from avdialog.migrate.runs import NO_REWARD, as_in_format, as_it_began
+from avdialog.migrate import NO_REWARD, as_in_format, as_it_began
 from tests.helpers import ROOT, at_step, last, read, same_weights, write
 
 PRESET = """own {

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from avdialog.files.extracted import write_extracted
+from avdialog.data.extracted import write_extracted
 from tests.helpers import QUICK, TRAIN_FILE, made_up_record, read, write
 
 VAL_FILE = "data/raw/valid_set4DSTC7-AVSD.json"

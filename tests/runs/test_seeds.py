@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from avdialog import Run, UserError, change_settings
-from avdialog.config.code import code_fingerprint
-from avdialog.report.seeds import group_by_seed, is_copy, why_not_seeds
-from avdialog.runs.create import write_with_experiment
+from avdialog.config.plugins import code_fingerprint
+from avdialog.report.paper_rows import group_by_seed, is_copy, why_not_seeds
+from avdialog.runs.run import write_with_experiment
 from tests.helpers import ROOT, read, write
 
 STORED = ROOT / "tests/stored"

@@ -12,12 +12,11 @@ from torch.distributed.tensor import DTensor
 from avdialog import load_settings
 from avdialog.cli.main import run
 from avdialog.data.dataset import open_split
-from avdialog.data.preprocess import Source
 from avdialog.data.sampler import StepSampler
+from avdialog.data.store import Source
 from avdialog.inference.generator import Generator
 from avdialog.models.build import ModelSpec
-from avdialog.runtime.devices import start_accelerator
-from avdialog.runtime.parallel import full_tensor
+from avdialog.runtime.devices import full_tensor, start_accelerator
 from avdialog.training.step import Trainer
 
 RANK = int(os.environ.get("RANK", 0))

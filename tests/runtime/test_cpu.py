@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from avdialog.runtime import cpu, execution
+from avdialog.runtime import execution
 
 
 def test_fast_dropout_drops_the_right_share_and_can_be_replayed():
     x = torch.ones(1000, 1001, requires_grad=True)
     torch.manual_seed(0)
-    with cpu.fast_kernels():
+    with execution.fast_kernels():
         first, second = F.dropout(x, 0.1), F.dropout(x, 0.1)
         torch.manual_seed(0)
         assert torch.equal(F.dropout(x, 0.1), first) and F.dropout(x, 0.1, training=False) is x
@@ -32,8 +32,8 @@ def test_freed_memory_is_reused_until_the_outermost_use_ends():
         block = np.empty(size, np.uint8)  # never touched, so it costs nothing
         return bool(ctypes.c_size_t.from_address(block.ctypes.data - 8).value & 2)  # a flag in glibc's header
 
-    with cpu.reusing_freed_memory():
-        with cpu.reusing_freed_memory():  # as a validation does during training
+    with execution.reusing_freed_memory():
+        with execution.reusing_freed_memory():  # as a validation does during training
             pass
         assert not is_mapped_apart(1 << 28)
     assert is_mapped_apart(1 << 31)
@@ -41,7 +41,7 @@ def test_freed_memory_is_reused_until_the_outermost_use_ends():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_fast_products_equal_torchs(monkeypatch):
-    monkeypatch.setattr(cpu, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(execution, "prefers_onednn", lambda: True)
     x, weight, bias = (
         torch.nn.Parameter(torch.randn(shape) / 9) for shape in [(2, 7, 256), (2, 256, 256), (2, 1, 256)]
     )
@@ -50,7 +50,7 @@ def test_fast_products_equal_torchs(monkeypatch):
         result = F.linear(F.linear(x, weight[1]).sin(), weight[0], bias[0, 0])
         return result, torch.autograd.grad(result.sin().sum(), [x, weight, bias])
 
-    with cpu.fast_kernels():
+    with execution.fast_kernels():
         fast = results()
     assert_close(fast, results(), atol=1e-3, rtol=1e-4)
 

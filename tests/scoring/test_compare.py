@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from avdialog.report.tables import Table, render
+from avdialog.report.render import Table, render
 from avdialog.scoring.comparison import compare_scores
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.statistics import mean_of

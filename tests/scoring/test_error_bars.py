@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from avdialog.ratings.correlation import RatedAnswers, correlate
+from avdialog.ratings import RatedAnswers, correlate
 from avdialog.scoring.comparison import compare_scores
 from avdialog.scoring.error_bars import critical_t, difference, interval, percentiles
 from avdialog.scoring.scored import Item, Metric, Scored

@@ -15,11 +15,11 @@ from pycocoevalcap.tokenizer import ptbtokenizer
 
 from avdialog import UserError, score
 from avdialog.scoring import meteor
-from avdialog.scoring.metrics import NGramWeights, Sentence, agreement, cider, text_statistics
+from avdialog.scoring.overlap import NGramWeights, Sentence, agreement, cider, text_statistics
 from avdialog.scoring.spans import read_durations, span_statistics
 from avdialog.scoring.tokenizer import DELETED, tokenize
-from avdialog.tasks import open_scorer
-from avdialog.tasks.scorer import References
+from avdialog.tasks.pairing import References
+from avdialog.tasks.score import open_scorer
 from tests.helpers import ROOT, read, write
 
 REFERENCES = {

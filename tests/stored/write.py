@@ -17,9 +17,9 @@ import pytest
 
 import avdialog
 from avdialog.cli.main import run
+from avdialog.data.extracted import write_extracted
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.errors import Interrupted
-from avdialog.files.extracted import write_extracted
 from tests.helpers import ROOT, at_step, made_up_record, write
 from tests.media import tiny_encoder
 from tests.mock_server import MockServer, completion

@@ -9,9 +9,9 @@ import nltk
 import pytest
 
 from avdialog import UserError, load_settings, score
-from avdialog.scoring.sentence_bleu import sentence_bleu
+from avdialog.scoring.overlap import sentence_bleu
 from avdialog.tasks import get_task
-from avdialog.tasks.splits import asked_turns
+from avdialog.tasks.task import asked_turns
 from tests.benchmark_files import WRITERS, dataset, music_avqa, nextqa_choice, simmc
 from tests.helpers import QUICK, ROOT, logged, read, spec_of, split_of, write
 

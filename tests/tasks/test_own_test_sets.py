@@ -7,7 +7,7 @@ import pytest
 from avdialog import Run, load_settings
 from avdialog.config.load import with_benchmark
 from avdialog.tasks import get_task
-from avdialog.tasks.splits import asked_dialogs
+from avdialog.tasks.task import asked_dialogs
 from tests.helpers import QUICK, TRAIN_FILE, lines_of, read, write
 
 pytestmark = pytest.mark.usefixtures("workspace")

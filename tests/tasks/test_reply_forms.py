@@ -5,8 +5,7 @@ import pytest
 
 from avdialog.config.settings import DatasetSettings
 from avdialog.tasks import get_task
-from avdialog.tasks.reply_forms import TRUE_OR_FALSE, YES_OR_NO, reply_forms
-from avdialog.tasks.splits import asked_dialogs
+from avdialog.tasks.task import TRUE_OR_FALSE, YES_OR_NO, asked_dialogs, reply_forms
 from tests.helpers import spec_of, split_of, write
 from tests.media import write_video
 from tests.mock_server import MockServer, completion, parts_of

@@ -11,12 +11,11 @@ from accelerate import Accelerator
 
 from avdialog import Dialog, QuestionTask, Reference, Turn, UserError
 from avdialog.config.settings import DatasetSettings
-from avdialog.dialog.answer import Answer
-from avdialog.dialog.question import make_question
+from avdialog.dialog.question import Answer, make_question
 from avdialog.evaluation.answering import answer_all
-from avdialog.evaluation.scoring import SplitScorer
 from avdialog.tasks import get_task
-from avdialog.tasks.splits import asked_dialogs
+from avdialog.tasks.score import SplitScorer
+from avdialog.tasks.task import asked_dialogs
 from tests.helpers import write
 
 COLUMNS = {"dialog": "video", "span": "when", "rejected": "worse"}

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from avdialog import Run
 from avdialog.cli.main import run
-from avdialog.runs.checkpoints import read_checkpoint_record
+from avdialog.runs.run_records import read_checkpoint_record
 from avdialog.runs.weights import saved_tensors
 from tests.helpers import (
     DROPOUT,

@@ -13,9 +13,9 @@ from avdialog.inference.decoding import NO_TOKEN, log_likelihoods
 from avdialog.runtime.devices import start_accelerator
 from avdialog.scoring.scored import Item
 from avdialog.tasks import get_task
-from avdialog.training.data import TrainingSources
+from avdialog.training.examples import TrainingSources
+from avdialog.training.objectives.grpo import Rewards
 from avdialog.training.objectives.policy import branch_of_labels
-from avdialog.training.objectives.rewards import Rewards
 from avdialog.training.step import Trainer
 from tests.helpers import (
     DROPOUT,

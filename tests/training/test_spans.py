@@ -9,7 +9,7 @@ import torch
 
 import avdialog
 from avdialog import load_settings
-from avdialog.data.span_targets import CELLS, ENDS, STARTS, candidate_ious, span_targets
+from avdialog.data.batch import CELLS, ENDS, STARTS, candidate_ious, span_targets
 from avdialog.scoring.spans import span_statistics
 from avdialog.tasks import get_task
 from tests.helpers import (

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 from avdialog import Callback, Run
 from avdialog.config.settings import WandbSettings
-from avdialog.training.wandb_log import WandbLog
+from avdialog.training.logger import WandbLog
 from tests.helpers import QUICK, logged, pretrained_bart, read, write
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -21,7 +21,7 @@ from avdialog.data.sampler import StepSampler
 from avdialog.inference.decoding import beam_search
 from avdialog.models.mst_mixer import Model
 from avdialog.training.counting import flops_per_example
-from avdialog.training.optimizer import make_optimizer, make_schedule
+from avdialog.training.step import make_optimizer, make_schedule
 from benchmarks.operations import Operations, count_recipe, count_step
 from tests.helpers import (
     DROPOUT,

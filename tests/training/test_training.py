@@ -16,10 +16,10 @@ from avdialog import Run, UserError, load_settings
 from avdialog.data.sampler import StepSampler
 from avdialog.files.atomic import locked
 from avdialog.runs import weights
-from avdialog.runs.checkpoints import read_checkpoint_record
+from avdialog.runs.run_records import read_checkpoint_record
 from avdialog.runs.weights import read_tensors
 from avdialog.runtime import devices
-from avdialog.training.setup import default_tag
+from avdialog.training.start import default_tag
 from avdialog.training.step import Trainer
 from tests.helpers import (
     DROPOUT,

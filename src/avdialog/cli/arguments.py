@@ -10,11 +10,11 @@ from avdialog.errors import UserError
 
 if TYPE_CHECKING:
     from avdialog.config.settings import Settings
-    from avdialog.inference.answerers.base import ModelChoice
-    from avdialog.inference.assistant import Assistant
+    from avdialog.inference.answerers.answerer import ModelChoice
+    from avdialog.inference.conversation import Assistant
     from avdialog.runs.run import Run
     from avdialog.scoring.scored import Metric
-    from avdialog.tasks.scorer import References
+    from avdialog.tasks.pairing import References
 
 
 def user_path(text: str) -> Path:
@@ -107,7 +107,7 @@ def add_own_scoring(parser: ArgumentParser) -> None:
 
 
 def chosen_references(args: Namespace) -> "References":
-    from avdialog.tasks.scorer import References
+    from avdialog.tasks.pairing import References
 
     return References(
         file=args.references,
@@ -185,7 +185,7 @@ def add_trust(parser: ArgumentParser) -> None:
 
 def chosen_run(args: Namespace) -> "Run":
     from avdialog.config.load import override_layer
-    from avdialog.runs.find import named_run, only_run
+    from avdialog.runs.evaluations import named_run, only_run
 
     runs = user_path(str(override_layer(args.overrides).values.get("runs", "models")))
     run = named_run(args.run) if args.run else only_run(runs)
@@ -196,7 +196,7 @@ def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "Mode
     """The run or the pretrained model that the flags name, with its settings."""
     from avdialog.config.hocon import flatten
     from avdialog.config.load import load_settings, override_layer, with_benchmark
-    from avdialog.migrate.runs import for_another_test_file
+    from avdialog.migrate import for_another_test_file
 
     if args.url and not args.pretrained:
         raise UserError("--url needs the served model's name, as --pretrained NAME.")
@@ -214,7 +214,7 @@ def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "Mode
             overrides = [*for_another_test_file(settings, run.record.began_in_format, given), *overrides]
     settings = with_benchmark(settings, getattr(args, "benchmark", None), overrides)
 
-    from avdialog.inference.answerers.base import ModelChoice  # only now, as it takes seconds to import
+    from avdialog.inference.answerers.answerer import ModelChoice  # only now, as it takes seconds to import
 
     return ModelChoice(settings, run, args.checkpoint, name=args.pretrained or "", url=args.url, **options)
 
@@ -231,7 +231,7 @@ def chosen_assistant(args: Namespace) -> "Assistant":
     choice = chosen_model(args, overrides, features=args.features)
 
     from avdialog.inference.answerers import open_answerer
-    from avdialog.inference.assistant import Assistant
+    from avdialog.inference.conversation import Assistant
 
     return Assistant(open_answerer(choice))
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from unicodedata import east_asian_width
 
-from avdialog.app.logged import LoggedWarnings
 from avdialog.cli.arguments import add_assistant, chosen_assistant, user_path
 from avdialog.errors import UserError
+from avdialog.inference.conversation import LoggedWarnings
 
 log = logging.getLogger(__name__)
 

@@ -25,8 +25,8 @@ def runs_command(args: Namespace) -> None:
       avdialog runs
     """
     from avdialog.report.listing import describe_runs, runs_table
-    from avdialog.report.tables import render
-    from avdialog.runs.find import runs_and_baselines
+    from avdialog.report.render import render
+    from avdialog.runs.evaluations import runs_and_baselines
 
     described = describe_runs(*runs_and_baselines(args.runs or [Path("models")]))
     if args.json:
@@ -92,7 +92,7 @@ def export_command(args: Namespace) -> None:
       avdialog export --run models/mixer --out my-model
     """
     from avdialog.report.export import export
-    from avdialog.runs.find import named_run
+    from avdialog.runs.evaluations import named_run
 
     print(export(named_run(args.run), args.out, args.checkpoint))
 
@@ -110,6 +110,6 @@ def average_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog average --run models/mixer best last
     """
-    from avdialog.runs.find import named_run
+    from avdialog.runs.evaluations import named_run
 
     print(named_run(args.run).average(args.checkpoints))

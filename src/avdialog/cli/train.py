@@ -21,7 +21,7 @@ def check_command(args: Namespace) -> None:
     """
     settings = preset_settings(args)
 
-    from avdialog.training.check import check
+    from avdialog.training.dry_run import check
 
     problems = []
     for level, text in check(settings, args.download, not args.no_measure):
@@ -63,7 +63,7 @@ def train_command(args: Namespace) -> None:
                 "--continue-from takes its settings from the run, so it cannot go with --model or --config."
             )
         from avdialog.runs.run import Run
-        from avdialog.training.setup import continued_settings
+        from avdialog.training.start import continued_settings
 
         run = Run(args.continue_from)
         if args.trust_code:
@@ -77,7 +77,7 @@ def train_command(args: Namespace) -> None:
         name += f"-{args.benchmark}"
 
     from avdialog.training.loop import train
-    from avdialog.training.setup import default_tag
+    from avdialog.training.start import default_tag
 
     tag = args.tag or default_tag(name, args.overrides, settings)
     given = flatten(override_layer(args.overrides).values)
@@ -96,6 +96,6 @@ def import_checkpoint_command(args: Namespace) -> None:
     example, with the authors' two files at hand:
       avdialog import-checkpoint epoch_best.ckpt --model-config bart_config.json --out models/published
     """
-    from avdialog.compat.checkpoint import import_checkpoint
+    from avdialog.published.checkpoint import import_checkpoint
 
     print(import_checkpoint(args.checkpoint, args.model_config, args.out).folder)

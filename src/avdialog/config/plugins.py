@@ -1,17 +1,23 @@
-"""Plugins: settings that name a built-in part, or the user's own by its dotted path, with options of its own."""
+"""Plugins: importing the user's own parts, telling when their code has changed, and knowing whose it is."""
 
+import ast
 import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Mapping
+import sysconfig
+from collections.abc import Iterator, Mapping
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from avdialog.errors import PLUGIN_PACKAGES, UserError, suggestion
+from avdialog.files.formats import fingerprint
+
+# Plugins: settings that name a built-in part, or the user's own by its dotted path, with options of its own.
 
 
 def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -> Any:
@@ -87,3 +93,107 @@ def _converted(setting: str, parameter: inspect.Parameter, value: Any) -> Any:
         return value
     except ValidationError as error:
         raise UserError(f"{setting} = {value!r}: {error.errors()[0]['msg']}.") from None
+
+
+# A fingerprint of a plugin's code: of its file, and of the files beside it that it imports.
+
+LIBRARIES = ("avdialog.", "torch.", "transformers.")  # a run records their versions instead
+
+
+def code_fingerprint(path: str) -> str | None:
+    """A hash of the code behind a dotted path, without its comments and layout. Code with no file has none."""
+    if path.startswith(LIBRARIES):
+        return None
+    plugin(path, path)
+    module = path.partition(":")[0]
+    while module not in sys.modules:
+        module = module.rpartition(".")[0]
+    file = Path(getattr(sys.modules[module], "__file__", None) or "")
+    if file.suffix != ".py":
+        return None
+
+    as_module = file.parent if file.stem == "__init__" else file
+    root = as_module.parents[module.count(".")]  # the folder that it was imported from
+    sources = {}
+    waiting = [file]
+    while waiting:
+        file = waiting.pop()
+        tree = _parsed(file)
+        sources[file] = ast.unparse(tree)
+        if not is_installed(root):  # or every library would be beside it
+            waiting += [other for other in _imported_files(tree, file, root) if other not in sources]
+    return fingerprint(list(sources.values()))
+
+
+def is_installed(place: Path) -> bool:
+    """Whether a file or folder is part of Python, or of an installed package."""
+    in_python = place.resolve().is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+    return in_python or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+
+
+def _parsed(file: Path) -> ast.Module:
+    try:
+        return ast.parse(file.read_bytes())
+    except (OSError, SyntaxError) as error:
+        raise UserError(f"Cannot read the plugin's file {file}: {error}.") from error
+
+
+def _imported_files(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:
+    """The files under `root` that the file's import statements name, with their packages' own."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _files_along(root, alias.name)
+        elif isinstance(node, ast.ImportFrom):
+            start = file.parents[node.level - 1] if node.level else root
+            for alias in node.names:
+                yield from _files_along(start, f"{node.module or ''}.{alias.name}")
+
+
+def _files_along(place: Path, dotted: str) -> Iterator[Path]:
+    if f"{dotted}.".startswith(LIBRARIES):
+        return
+    for name in dotted.split("."):
+        place = place / name
+        candidates = [place / "__init__.py", place.parent / f"{name}.py"]
+        yield from filter(Path.is_file, candidates)
+
+
+# Which of the code that a run names may be imported unasked: only the user's own, whatever the run says of itself.
+
+
+def is_torch_optimizer(path: str) -> bool:
+    return bool(re.fullmatch(r"torch\.optim[.:][A-Z]\w*", path))
+
+
+def is_own_code(path: str, run_folder: Path) -> bool:
+    """Whether the code is defined among the user's own files: those that are neither installed nor came with the run.
+
+    A library's would let a run call anything, such as `os.system`, with options of its choice.
+    """
+    import_from_current_folder()  # or a folder there would join a package only once that is imported
+    package = re.split("[.:]", path)[0]
+    if not all(_is_own_place(place, run_folder) for place in _places(package)):
+        return False
+    found = plugin(path, path)  # if it is nowhere, this says so
+    defined_in = getattr(found, "__module__", None) or ""  # `ideas.os.system` is in no file of the user's
+    places = _places(defined_in.partition(".")[0])
+    return bool(places) and all(_is_own_place(place, run_folder) for place in places)
+
+
+def _places(package: str) -> list[Path]:
+    """The file or the folders that importing a top-level name would run. Looking for them runs nothing."""
+    if package in sys.modules and not sys.modules[package].__spec__:  # the user's own script or notebook
+        return [Path(getattr(sys.modules[package], "__file__", None) or f"{package}.py").resolve()]
+    spec = find_spec(package) if package.isidentifier() else None
+    if spec is None:
+        return []
+    if not (spec.has_location or spec.submodule_search_locations):  # built into Python
+        return [Path(sysconfig.get_path("stdlib")).resolve()]
+    return [Path(place).resolve() for place in spec.submodule_search_locations or [str(spec.origin)]]
+
+
+def _is_own_place(place: Path, run_folder: Path) -> bool:
+    is_ours = place == Path(__file__).resolve().parents[1]
+    came_with_run = place.is_relative_to(run_folder) or run_folder.is_relative_to(place)
+    return not (is_installed(place) or is_ours or came_with_run)

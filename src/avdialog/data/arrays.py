@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from avdialog.config.settings import StreamSettings
+from avdialog.data.extracted import RECORD_MEMBER
 from avdialog.errors import UserError, first_line, import_extra, some_of
-from avdialog.files.extracted import RECORD_MEMBER
 from avdialog.files.text import refuse_lfs_pointer
 
 MAX_ARRAY_BYTES = 2 << 30

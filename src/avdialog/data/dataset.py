@@ -8,23 +8,16 @@ from functools import cached_property
 
 import numpy as np
 
-from avdialog.data.batch import IGNORED, Example
+from avdialog.data.batch import CELLS, IGNORED, Example, span_targets
 from avdialog.data.layout import Layout
-from avdialog.data.preprocess import Source
-from avdialog.data.span_targets import CELLS, span_targets
-from avdialog.data.store import Store
-from avdialog.data.stream_media import make_timeline
-from avdialog.dialog.choices import shuffled
-from avdialog.dialog.media import Timeline
-from avdialog.dialog.messages import right_reply
-from avdialog.dialog.question import Question
+from avdialog.data.store import Source, Store, make_timeline
+from avdialog.dialog.messages import right_reply, shuffled
+from avdialog.dialog.question import Question, Timeline
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.videos import video_key
 from avdialog.scoring.spans import read_durations
-from avdialog.tasks.base import Task
-from avdialog.tasks.reply_forms import reply_forms
-from avdialog.tasks.splits import asked_turns
+from avdialog.tasks.task import Task, asked_turns, reply_forms
 
 log = logging.getLogger(__name__)
 

@@ -24,24 +24,25 @@ from avdialog.data.arrays import (
     read_array,
     resample,
 )
-from avdialog.data.origins import OriginCheck, Origins, check_towers
-from avdialog.dialog.media import Timeline
-from avdialog.dialog.turns import Dialog
-from avdialog.errors import UserError, some_of
-from avdialog.files.contents import file_state
-from avdialog.files.extracted import (
+from avdialog.data.extracted import (
     TRANSCRIPT,
     FeaturesRecord,
+    OriginCheck,
+    Origins,
     Stream,
     check_made_from,
     check_one_version,
+    check_towers,
     find_on_disk,
     read_record,
     recorded_video,
 )
-from avdialog.files.formats import fingerprint
+from avdialog.dialog.question import Timeline
+from avdialog.dialog.turns import Dialog
+from avdialog.errors import UserError, some_of
+from avdialog.files.formats import file_state, fingerprint
 from avdialog.files.videos import are_different_files, is_file_name, name_clash, video_key, video_name
-from avdialog.tasks.base import FeatureLoader, names_a_video
+from avdialog.tasks.task import FeatureLoader, names_a_video
 
 log = logging.getLogger(__name__)
 

@@ -1,22 +1,70 @@
-"""From a question's messages to a model's input. Each family of backbone says where the text and the streams go."""
+"""From a question's messages to a model's input: where the text and the streams' rows go."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
-from avdialog.config.settings import ANSWER_ROOM, DecodeSettings, Settings
+from avdialog.config.plugins import plugin, with_options
+from avdialog.config.settings import ANSWER_ROOM, DecodeSettings, Settings, StreamSettings
 from avdialog.data.batch import Batch, Example, collate
-from avdialog.data.connector_rows import BUILT_IN, PositionCounts
 from avdialog.data.vocabulary import PLACEHOLDER, TokenDialog, Vocabulary
 from avdialog.dialog.messages import messages
 from avdialog.dialog.question import Question
 from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
 from avdialog.files.videos import video_key
+
+# A user's connector: building it, and finding how many positions it makes of a stream's rows.
+
+BUILT_IN = ("linear", "mlp")  # these keep the number of rows
+
+
+def build_custom_connector(name: str, stream: StreamSettings, width: int) -> Any:
+    setting = f"streams.{name}.projection"
+    found = plugin(setting, stream.projection, dict.fromkeys(BUILT_IN))
+    module = with_options(setting, found, stream.projection_options, positional=2)(stream.width, width)
+    if not isinstance(module, torch.nn.Module):
+        raise UserError(f"{setting} = {stream.projection!r} must name a torch module.")
+    return module
+
+
+class PositionCounts:
+    """The positions that a user's connector gives for each number of rows. A layout must know before the model runs."""
+
+    def __init__(self, name: str, stream: StreamSettings, width: int) -> None:
+        self.name = name
+        self.stream = stream
+        self.width = width
+        self._known = {0: 0}
+
+    def __getitem__(self, rows: int) -> int:
+        if rows not in self._known:
+            self._known[rows] = self._try(rows)
+        return self._known[rows]
+
+    @cached_property
+    def _module(self) -> Any:
+        with torch.random.fork_rng(devices=[]):  # a copy of its own, whose weights do not matter
+            return build_custom_connector(self.name, self.stream, self.width).eval()
+
+    @torch.no_grad()
+    def _try(self, rows: int) -> int:
+        shape = tuple(self._module(torch.zeros(1, rows, self.stream.width)).shape)
+        if len(shape) != 3 or shape[0] != 1 or shape[1] == 0 or shape[2] != self.width:
+            raise UserError(
+                f"streams.{self.name}.projection must turn [videos, {rows}, {self.stream.width}] into "
+                f"[videos, one or more, {self.width}], and for one video gave {list(shape)}"
+            )
+        return shape[1]
+
+
+# From a question's messages to a model's input. Each family of backbone says where the text and the streams go.
 
 NO_LIMIT = 1 << 30
 USUAL_ROUNDS = 16  # a history of up to so many rounds is tried whole, as it nearly always fits

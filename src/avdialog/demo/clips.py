@@ -7,7 +7,7 @@ import numpy as np
 
 from avdialog.demo.corpus import HeldOutQuestion, Topic, video_id, write_dialogs, write_test, write_training
 from avdialog.errors import UserError
-from avdialog.extract.video import import_av
+from avdialog.extract.decode import import_av
 from avdialog.files.atomic import replacing
 from avdialog.progress import progress_bar
 

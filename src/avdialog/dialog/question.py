@@ -1,12 +1,76 @@
-"""A question, with all that a model may read to answer it."""
+"""What a model is given and what it gives back: a question with its media, and an answer with its trace."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from avdialog.config.settings import Choices
-from avdialog.dialog.media import Media
 from avdialog.dialog.turns import Dialog, Options
+from avdialog.scoring.spans import Span
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# What a model may read of a video.
+
+STILL_SECONDS = 0.1  # a still picture, or a video of one frame, lasts no longer
+
+
+class Timeline(NamedTuple):
+    """A video's length, and when its rows are."""
+
+    duration: float
+    row_times: list[list[float] | None]  # for each stream, the second that each kept row stands for
+
+    @property
+    def is_still(self) -> bool:
+        """Whether there is only one moment, and so no time span to give."""
+        return self.duration <= STILL_SECONDS
+
+
+class Media(ABC):
+    """A video's sight and sound. Each part is loaded when it is asked for, and is empty if the video lacks it."""
+
+    is_file = False  # whether the model is given the video itself, and not features that were made from it
+
+    @property
+    @abstractmethod
+    def inputs(self) -> list[str]:
+        """The names of the parts that a blind test can take away."""
+
+    @abstractmethod
+    def replaced(self, inputs: Collection[str], other: "Media | None") -> "Media":
+        """The media with these inputs taken from another video, or with None, left out."""
+
+    def streams(self) -> list[np.ndarray]:
+        """Each stream's rows [rows, width], in the order of the settings."""
+        return []
+
+    def seconds(self) -> float:
+        """The video's length for a prompt that states it, or 0 if that is not known."""
+        return 0
+
+    def timeline(self) -> Timeline | None:
+        """When the streams' rows are, if that is known."""
+        return None
+
+    def frames(self, count: int) -> list["Image"]:
+        """So many frames, spread evenly over the video."""
+        return []
+
+    def sound(self, rate: int) -> np.ndarray:
+        """The whole sound track as mono float32 samples, for a model that hears. Otherwise there are none."""
+        return np.empty(0, np.float32)
+
+    def transcript(self) -> str:
+        """What is said in the video."""
+        return ""
+
+
+# A question, with all that a model may read to answer it.
 
 
 @dataclass(frozen=True)
@@ -51,3 +115,73 @@ def by_video(questions: Sequence[Question], indices: Iterable[int]) -> list[int]
     for index in indices:
         groups.setdefault(questions[index].dialog.video, []).append(index)
     return [index for group in groups.values() for index in group]
+
+
+# A model's answer to a question.
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A model's answer."""
+
+    text: str
+    span: Span | None = None  # the seconds that the model attended to
+    truncated: bool = False  # whether it was cut off at `decode.max_length`
+    input_cut: bool = False  # whether the model had no room for some of the history or the caption
+
+    # In multiple choice, `text` is the chosen option's, and empty if none was chosen.
+    option: int | None = None  # its number, counted from 0
+    replies: tuple[str, ...] = ()  # what the model wrote, for each rotation of the options, if it read them
+
+    # From a server.
+    tokens: dict[str, int] | None = None  # how many it counted in the `prompt` and the `reply`
+    refused: bool = False  # whether the model declined to answer
+    rejected: bool = False  # whether the failure is this request's own, as when it is too long
+    failure: str = ""  # why no answer could be had, in which case this is none and is never scored
+
+    @property
+    def reply(self) -> str:
+        """What the model wrote."""
+        return self.replies[0] if self.replies else self.text
+
+
+TextListener = Callable[[str], None]  # is given an answer's text so far, which may still change
+Listener = Callable[[dict[int, Answer]], None]  # is given answers, by their questions' indices, as they are made
+
+
+# What a model looked at while it answered one question, as plain data for the report.
+
+
+class Position(NamedTuple):
+    """A row of a stream, or a token."""
+
+    text: str
+    is_node: bool  # whether the mixer tracked it in its last call
+    attention: float  # the answer's, as a share of the strongest
+
+
+class Track(NamedTuple):
+    """One modality of the input."""
+
+    modality: str
+    is_stream: bool
+    cells: list[Position]
+
+
+class Graph(NamedTuple):
+    """A learned graph over all nodes, by modality and then by position."""
+
+    weights: list[list[float]]
+    blocks: list[tuple[str, float, float]]  # each modality, and where its nodes start and end, from 0 to 1
+
+
+class Trace(NamedTuple):
+    """A question and its answer, with what was attended to and tracked, and the mixer's graphs by name."""
+
+    video: str
+    question: str
+    answer: str
+    span: Span | None
+    duration: float | None
+    tracks: list[Track]
+    graphs: dict[str, Graph]

@@ -1,23 +1,28 @@
-"""Answering all questions of a split, shared among processes, and so that an interruption loses nothing."""
+"""Answering all of a split's questions, as they are and in blind tests."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from pydantic import TypeAdapter
 
-from avdialog.dialog.answer import Answer, Listener
-from avdialog.dialog.choices import answer_from, rotations
-from avdialog.dialog.question import Question, by_video
+from avdialog.config.settings import Settings
+from avdialog.dialog.messages import answer_from, rotations
+from avdialog.dialog.question import Answer, Listener, Media, Question, by_video
 from avdialog.files.atomic import append_lines, read_lines
 from avdialog.progress import progress_bar
+from avdialog.scoring.error_bars import SIGNIFICANT, difference
+from avdialog.scoring.scored import Scored
 
 log = logging.getLogger(__name__)
+
+# Answering all questions of a split, shared among processes, and so that an interruption loses nothing.
 
 AnswerFunction = Callable[[Sequence[Question], Listener], list[Answer]]
 
@@ -65,3 +70,98 @@ def _replies(
         made = answer([questions[index] for index in mine], keep)
     answers |= dict(gather_object(list(zip(mine, made, strict=True))))
     return [answers[index] for index in range(len(questions))]
+
+
+# Blind tests, or modality ablations: what a model scores when an input is taken away, or is another video's.
+
+
+class BlindTest(NamedTuple):
+    """A way to change a split's questions."""
+
+    name: str
+    input: str | None  # the one input that it removes or replaces; None for several
+
+
+Blinded = Iterator[tuple[BlindTest, list[Question]]]
+
+
+def blind_tests(questions: Sequence[Question], settings: Settings) -> Blinded:
+    """Each test that applies, with its questions."""
+    # Attention cannot say where a stream that is gone was needed. A learned span can be tested.
+    questions = [replace(each, wants_span=each.wants_span and settings.train.spans) for each in questions]
+    inputs = questions[0].media.inputs
+    for name in inputs:
+        yield from _media_tests(questions, settings.seed, name, [name])
+    if len(inputs) > 1:
+        yield from _media_tests(
+            questions, settings.seed, "picture and sound" if questions[0].media.is_file else "streams", inputs
+        )
+
+    dialogs = [question.dialog for question in questions]
+    if settings.input.caption != "none" and any(dialog.caption or dialog.summary for dialog in dialogs):
+        changed = [replace(each, dialog=replace(each.dialog, caption="", summary="")) for each in questions]
+        yield BlindTest("no caption", "caption"), changed
+    if settings.input.history != 0 and any(len(dialog.turns) > 1 for dialog in dialogs):
+        changed = [replace(each, dialog=replace(each.dialog, turns=each.dialog.turns[-1:])) for each in questions]
+        yield BlindTest("no history", "history"), changed
+
+
+def _media_tests(questions: list[Question], seed: int, name: str, inputs: list[str]) -> Blinded:
+    """The questions without these inputs, and with another video's."""
+    one_input = name if len(inputs) == 1 else None
+    without = [replace(each, media=each.media.replaced(inputs, None)) for each in questions]
+    yield BlindTest(f"no {name}", one_input), without
+    others = _other_videos(questions, seed)
+    if len(others) > 1:
+        swapped = [replace(each, media=each.media.replaced(inputs, others[each.dialog.video])) for each in questions]
+        yield BlindTest(f"another video's {name}", one_input), swapped
+
+
+def _other_videos(questions: Sequence[Question], seed: int) -> dict[str, Media]:
+    """For each video, the media of the next one in a random ring, so that none gets its own."""
+    media = {question.dialog.video: question.media for question in questions}
+    ring = list(np.random.default_rng(seed).permutation(list(media)))
+    following = ring[1:] + ring[:1]
+    return {video: media[other] for video, other in zip(ring, following, strict=True)}
+
+
+def summarise(full: Scored, blinded: dict[BlindTest, Scored]) -> dict[str, Any]:
+    """Each test's drops, overall and for each kind of question."""
+    tests = {test.name: scored for test, scored in blinded.items()}
+    inputs = {test.name: test.input for test in blinded}
+    everything = range(len(full.items))
+    overall = {}
+    for name, scored in tests.items():
+        overall[name] = {metric: drop(full, scored, metric, everything) for metric in scored.metrics}
+
+    by_kind = {}
+    for kind, chosen in full.groups(lambda item: item.kind).items():
+        drops = {name: drop(full, scored, full.main_metric, chosen) for name, scored in tests.items()}
+        needs, shown_by = _needed_most(drops, inputs)
+        exact = {
+            name: scored.statistics["Exact"].score(chosen) for name, scored in {"full input": full, **tests}.items()
+        }
+        by_kind[kind] = {"questions": len(chosen), "needs": needs, "shown_by": shown_by, "drops": drops, "Exact": exact}
+    return {"metric": full.main_metric, "tests": overall, "by_kind": by_kind}
+
+
+def drop(full: Scored, blinded: Scored, metric: str, chosen: Sequence[int]) -> dict[str, Any]:
+    """How far `metric` falls on the chosen questions, with a paired interval."""
+    after = blinded.estimate(metric, chosen)
+    fall = difference(full.estimate(metric, chosen), after)
+    return {"score": after.score, "drop": fall.value, "interval": fall.interval, "p": fall.p}
+
+
+def _needed_most(drops: dict[str, dict[str, Any]], inputs: dict[str, str | None]) -> tuple[str | None, str | None]:
+    """The single input whose loss hurts most, if any surely does, and the test that shows it."""
+    sure = []
+    for name in set(filter(None, inputs.values())):
+        # Taking a stream away also unsettles the model, so an input counts by the smaller of its tests' drops.
+        its_tests = [test for test in reversed(drops) if inputs[test] == name]
+        mildest = min(its_tests, key=lambda test: drops[test]["drop"])
+        if drops[mildest]["drop"] > 0 and drops[mildest]["p"] < SIGNIFICANT:
+            sure.append((drops[mildest]["drop"], name, mildest))
+    if not sure:
+        return None, None
+    _, name, test = max(sure)
+    return name, test

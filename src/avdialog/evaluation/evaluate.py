@@ -12,13 +12,12 @@ from accelerate import Accelerator
 from avdialog import __version__
 from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import GENERATION_LOSS, Settings, Split
-from avdialog.data.preprocess import Source
-from avdialog.dialog.answer import Answer
-from avdialog.dialog.question import Question
+from avdialog.data.extracted import describe_stream
+from avdialog.data.store import Source
+from avdialog.dialog.question import Answer, Question
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
-from avdialog.evaluation.answering import answer_all
-from avdialog.evaluation.blind import BlindTest, blind_tests, summarise
+from avdialog.evaluation.answering import BlindTest, answer_all, blind_tests, summarise
 from avdialog.evaluation.folder import (
     FULL_INPUT,
     PARTIAL,
@@ -30,23 +29,20 @@ from avdialog.evaluation.folder import (
     split_name,
     write_evaluation,
 )
-from avdialog.evaluation.scoring import SplitScorer
 from avdialog.files.atomic import locked_by_first_process
-from avdialog.files.extracted import describe_stream
 from avdialog.files.formats import fingerprint
 from avdialog.files.videos import find_among, video_key
 from avdialog.inference.answerers import open_answerer
-from avdialog.inference.answerers.base import Answerer, ModelChoice
-from avdialog.inference.training_answers import training_split
+from avdialog.inference.answerers.answerer import Answerer, ModelChoice, training_split
 from avdialog.report.html import write_report
-from avdialog.report.results import tokens_note
+from avdialog.report.render import tokens_note
 from avdialog.runs.evaluations import Details, Evaluation, EvaluationRecord, Reply, way_from
 from avdialog.runs.run import Run
 from avdialog.runtime.devices import start_accelerator
 from avdialog.scoring.scored import Metric, Scored
 from avdialog.tasks import get_task
-from avdialog.tasks.base import Task
-from avdialog.tasks.splits import asked_dialogs
+from avdialog.tasks.score import SplitScorer
+from avdialog.tasks.task import Task, asked_dialogs
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +105,7 @@ class Job:
         self.settings = answerer.settings
         source = Source(self.settings, split)  # reads the split's dialogs
         self.task = source.task
-        self.asked = answerer.reader.split(source)
+        self.asked = answerer.loader.split(source)
         self.traced = _questions_to_trace(self.asked.questions, pictured)
         self.caveats = self.task.caveats(self.settings) + answerer.caveats(self.asked)
         self.scorer = self._scorer()

@@ -14,8 +14,8 @@ from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import remove_temporary_files, write_json, write_lines
 from avdialog.files.formats import NewerFormatError, fingerprint
 from avdialog.files.text import read_json
-from avdialog.inference.answerers.base import Answerer
-from avdialog.migrate.evaluations import OWN_SCORES
+from avdialog.inference.answerers.answerer import Answerer
+from avdialog.migrate import OWN_SCORES
 from avdialog.runs.evaluations import (
     ANSWERS,
     DETAILS,
@@ -31,7 +31,7 @@ from avdialog.runs.evaluations import (
 )
 from avdialog.scoring.scored import METRIC_ORDER, Scored
 from avdialog.tasks import get_task
-from avdialog.tasks.base import Task
+from avdialog.tasks.task import Task
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,8 @@ from transformers import MODEL_MAPPING, AutoConfig
 
 from avdialog.config.settings import ExtractorSettings
 from avdialog.errors import UserError
-from avdialog.extract.video import VideoFile
-from avdialog.files.contents import content_id
-from avdialog.files.formats import fingerprint
+from avdialog.extract.decode import VideoFile
+from avdialog.files.formats import content_id, fingerprint
 from avdialog.files.hub import ADAPTER_CONFIG, from_pretrained, load_weights
 from avdialog.files.text import read_json
 from avdialog.models.frozen import store_in

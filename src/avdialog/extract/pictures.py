@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from avdialog.config.settings import ExtractorSettings
+from avdialog.extract.decode import VideoFile
 from avdialog.extract.encoders import PROCESSOR_FILES, ExtractedFeatures, Extractor, on_host, pooled, takes
-from avdialog.extract.video import VideoFile
 from avdialog.files.hub import from_pretrained
 from avdialog.files.text import read_own_json
 

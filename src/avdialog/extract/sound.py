@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoFeatureExtractor, GenerationConfig, Whi
 from transformers.modeling_outputs import BaseModelOutput
 
 from avdialog.config.settings import ExtractorSettings
+from avdialog.extract.decode import VideoFile, is_silent
 from avdialog.extract.encoders import ExtractedFeatures, Extractor, on_host, pooled
-from avdialog.extract.video import VideoFile, is_silent
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import from_pretrained, load_tokenizer
 

@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoFeatureExtractor
 
 from avdialog.config.settings import TOWER_SHAPED_BY, ExtractorSettings
+from avdialog.extract.decode import VideoFile
 from avdialog.extract.encoders import ExtractedFeatures, Extractor
 from avdialog.extract.pictures import Normaliser, as_squares
 from avdialog.extract.sound import SHORTEST_SECONDS, in_windows
-from avdialog.extract.video import VideoFile
 from avdialog.files.hub import from_pretrained
 from avdialog.models.backbones.video import LANGUAGE_MODELS
 from avdialog.models.build import families

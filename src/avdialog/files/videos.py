@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from avdialog.errors import UserError, some_of
-from avdialog.files.contents import content_id
+from avdialog.files.formats import content_id
 
 log = logging.getLogger(__name__)
 

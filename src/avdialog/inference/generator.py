@@ -10,22 +10,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
 
 from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED, Example
-from avdialog.dialog.answer import Answer, Listener, TextListener
-from avdialog.dialog.media import Timeline
-from avdialog.dialog.question import Question, by_video
+from avdialog.data.dataset import DialogDataset
+from avdialog.dialog.question import Answer, Listener, Question, TextListener, Timeline, by_video
 from avdialog.errors import UserError, some_of
-from avdialog.inference.decoding import NO_TOKEN, Consensus, beam_search, log_likelihoods, sample
-from avdialog.inference.generation_rules import GenerationRules
+from avdialog.inference.decoding import NO_TOKEN, Consensus, GenerationRules, beam_search, log_likelihoods, sample
 from avdialog.inference.prefixes import PrefixCache
-from avdialog.inference.spans import attended_span
-from avdialog.models.decoder import Decoder
-from avdialog.models.mst_mixer import Model
+from avdialog.models.attention import Decoder
+from avdialog.models.mst_mixer import Model, mean_losses
 from avdialog.models.outputs import Outputs
-from avdialog.runtime.cpu import reusing_freed_memory
-from avdialog.runtime.execution import cast_once, computing
+from avdialog.progress import progress_bar
+from avdialog.runtime.execution import cast_once, computing, reusing_freed_memory
 from avdialog.scoring.spans import Span
 
 MOST_CANDIDATES = 2048  # in a closed set, and in a batch: each has a row of logits
@@ -255,3 +254,69 @@ def check_finite(failed_videos: Iterable[str]) -> None:
             f"The model's output is not finite for the videos {some_of(videos)}. "
             "Their features may be far larger than those that it was trained on."
         )
+
+
+# An answer's time span, from its attention to the streams' rows.
+
+CELLS = 200  # a time span is a whole number of these parts of the video
+
+
+def attended_span(attention: list[np.ndarray], timeline: Timeline, threshold: float) -> Span | None:
+    """The stretch whose attention most exceeds `threshold` times the mean. Even attention gives the whole video."""
+    density = _density(attention, timeline)
+    if not density.any():
+        return None
+    # The best stretch that ends at each cell starts where the running sum was lowest before it.
+    running = np.concatenate([[0], np.cumsum(density - threshold * density.mean())])
+    gains = running - np.minimum.accumulate(running)
+    if gains.max() <= 0:
+        return 0.0, round(timeline.duration, 3)
+    end = int(gains.argmax())
+    start = int(running[:end].argmin())
+    return round(start / CELLS * timeline.duration, 3), round(end / CELLS * timeline.duration, 3)
+
+
+def _density(attention: list[np.ndarray], timeline: Timeline) -> np.ndarray:
+    """The attention to each cell of the video: over all timed streams, that to the row which is nearest."""
+    instants = (np.arange(CELLS) + 0.5) / CELLS * timeline.duration
+    density = np.zeros(CELLS)
+    for weights, times in zip(attention, timeline.row_times, strict=True):
+        if times is None or len(weights) != len(times):  # a resampler's positions have no times
+            continue
+        moments, moment_of = np.unique(times, return_inverse=True)  # a frame may have many tokens
+        weights = np.bincount(moment_of, weights)
+        nearest = np.abs(instants[:, None] - moments).argmin(1)
+        covered = instants <= times[-1] + times[0]  # a video's sound may end before it does
+        density += weights[nearest] * len(weights) * covered
+    return density
+
+
+# A model's losses on a whole split, with the work shared among processes.
+
+
+def measure_losses(model: Model, dataset: DialogDataset, batch_size: int, accelerator: Accelerator) -> dict[str, float]:
+    """The cross-entropy for each label token of the split, and the other losses as means over its examples."""
+    torch.manual_seed(0)  # the ablation with random graphs then gives the same weights the same loss
+    rank = accelerator.process_index
+    processes = accelerator.num_processes
+    order = np.argsort(-dataset.lengths, kind="stable")
+    batches = []
+    for start in progress_bar("Validating", "batch", range(0, len(order), batch_size * processes)):
+        indices = order[start : start + batch_size * processes][rank::processes]
+        # A sharded model needs every process in every pass, even one with nothing left to do.
+        examples = [dataset.example(index) for index in (indices if len(indices) else order[-1:])]
+        batch = model.layout.collate(examples)
+        losses = model(batch.to(model.device)).losses
+        if len(indices):
+            batches.append((indices, len(batch.label_slots), losses))
+
+    on_host = []  # read only now, so that the device is never waited for between batches
+    for indices, tokens, losses in batches:
+        on_host.append((indices, tokens, {name: loss.tolist() for name, loss in losses.items()}))
+    all_indices, all_tokens, all_losses = zip(*gather_object(on_host), strict=True)
+    values = {name: np.concatenate([losses[name] for losses in all_losses]) for name in all_losses[0]}
+
+    is_finite = np.isfinite(list(values.values())).all(0)
+    check_finite(dataset.video_of(index) for index in np.concatenate(all_indices)[~is_finite])
+    sums = {name: float(value.sum()) for name, value in values.items()}
+    return mean_losses(sums, sum(all_tokens), len(order))

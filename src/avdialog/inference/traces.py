@@ -8,10 +8,7 @@ from torch import Tensor
 
 from avdialog.data.batch import Example
 from avdialog.data.layout import Layout
-from avdialog.dialog.answer import Answer
-from avdialog.dialog.media import Timeline
-from avdialog.dialog.question import Question
-from avdialog.dialog.trace import Cell, Graph, Trace, Track
+from avdialog.dialog.question import Answer, Graph, Position, Question, Timeline, Trace, Track
 from avdialog.inference.generator import Generator
 from avdialog.models.outputs import Nodes
 
@@ -36,7 +33,7 @@ def trace_answer(generator: Generator, question: Question, answer: Answer, timel
         cells = []
         for text, positions in pieces:
             is_node = bool(np.isin(positions, tracked).any())
-            cells.append(Cell(text, is_node, float(attention[positions].max() / strongest)))
+            cells.append(Position(text, is_node, float(attention[positions].max() / strongest)))
         tracks.append(Track(_title(name, cells), is_stream, cells))
 
     graphs = {}
@@ -72,7 +69,7 @@ def token_texts(layout: Layout, ids: list[int]) -> list[str]:
     return [signs.get(token, whole[start:end]) for token, (start, end) in zip(ids, bounds, strict=True)]
 
 
-def _title(modality: str, cells: list[Cell]) -> str:
+def _title(modality: str, cells: list[Position]) -> str:
     """A modality's name. That of the history also says whether it begins with a caption, or is only that."""
     texts = [cell.text for cell in cells]
     has_caption = not "".join(texts).lstrip(STATE_SIGN).startswith(END_SIGN)

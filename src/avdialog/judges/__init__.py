@@ -14,9 +14,9 @@ def judge(name: str = "", url: str = "", overrides: Sequence[str] = (), cache: s
     if bool(name) != bool(url):
         raise UserError("A served judge needs a name and a URL: --judge NAME --judge-url URL.")
     if url:
-        from avdialog.judges.served import served_judge
+        from avdialog.judges.served_judge import served_judge
 
         return served_judge(name, url, overrides, Path(cache))
-    from avdialog.judges.local import local_judge
+    from avdialog.judges.local_judge import local_judge
 
     return local_judge()

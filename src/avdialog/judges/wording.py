@@ -1,10 +1,16 @@
-"""What the local judge tells from the words alone: a bare yes or no, another number, and a list of possibilities."""
+"""What the local judge tells from the words alone."""
 
 import re
 from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
 
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.replies import parse_yes_no, without_reasoning
+
+# What the local judge tells from the words alone: a bare yes or no, another number, and a list of possibilities.
 
 _AUXILIARY = r"(?:is|are|was|were|am|do|does|did|can|could|has|have|had|will|would|should)"
 _SUBJECT = r"(?:he|she|it|they|there|you|i|we|this|that|anyone|anybody|someone|(?:the|a|an|his|her|their) \w+)"
@@ -165,3 +171,241 @@ def stem(word: str) -> str:
     word = re.sub(r"(?<=[a-z][a-rt-z])s$", "", word)
     word = re.sub(r"(?<=[a-z]{2})(?:ing|(?<!e)ed)$", "", word)
     return re.sub(r"(?<=[a-z]{2})(?:i?e|[iy]|(?<=([a-z]))\1)$", "", word)
+
+
+# What a text tells beyond its question, and whether it declines to tell: "i am not sure".
+
+_CANNOT = (
+    r"can ?not|can'?t|couldn'?t|could not|unable|(?:not|\w+n't) (?:be )?(?:able|possible|easy)|impossible|no way"
+    r"|hard|difficult|tough|no ?(?:one|body) can|rather not"
+)
+_FIND_OUT = (
+    r"(?:tell|say|know|determin|identif|answer|confirm|judg|guess|discern|recall|remember|specif|understand|help)\w*"
+    r"|sure|certain|(?:make|made|figure|work) (?:\w+ )?out"
+)
+_NOT = r"(?:\bnot|n't|\bdont|\bcannot)"
+_WAYS_TO_DECLINE = [
+    rf"(?<!\bhe )(?<!she )(?<!they )\b(?:{_CANNOT}) (?:(?!hear |see )\w+ ){{0,3}}(?:{_FIND_OUT})\b",
+    rf"(?:^|\bi )(?!he |she |they |the )[\w ]{{0,12}}{_NOT} (?:\w+ )?(?:know|remember|recall)\b",
+    rf"(?:^|\b(?:i|it|that|this)\b)[\w' ]{{0,8}}{_NOT} (?:\w+ ){{0,2}}(?:certain|clear|obvious|known|specified)\b",
+    rf"{_NOT} (?:\w+ ){{0,5}}(?:sure|information)\b",
+    rf"(?:{_NOT}|\b(?:{_CANNOT}) to) (?:\w+ )?(?:see|hear|show|catch|notice) (?:wh(?!ile|ite)\w+|how|if)\b",
+    r"\b(?:unclear|unsure|uncertain|unknown|dunno|no (?:idea|clue|telling|information|comment)|who knows|it depends)\b",
+    r"\b(?:may|might) or (?:may|might) not\b|\beither .{1,80} or .{0,20}(?:not|n't)$",
+    r"^(?:(?:maybe|perhaps|possibly)(?: not)?\W*)+$|^(?:\w+ )?(?:could|might|may)(?: be)?(?: either)?$",
+]
+_DECLINES = re.compile("|".join(_WAYS_TO_DECLINE))
+_GUESSES = re.compile(r"\b(?:but|though|however|maybe|perhaps|probably|possibly|likely|i think|looks like)\b,? (?!not)")
+_CLAUSE_END = re.compile(r"(?<=[,;.!?]) | (?=(?:but|although|though|however|maybe|probably) )")
+_ASKS_IF_KNOWN = re.compile(r"\b(?:can|could|do) you (?:tell|know|make out|understand)\b(?! if| whether)")
+
+_GRAMMAR = """a an the some any this that these those he she it they him her them his hers its their i me my you we
+there here is are was were am be been being do does did done doing have has had having can could will would may might
+should s t d m re ve ll don doesn didn isn aren wasn of in on at to for from with by into onto out up down off about as
+and or but so if because while then what which who where when why how whether just only also very really quite too else
+other another more all yes like around various several certain different particular specific maybe perhaps possibly
+probably either"""
+_PLACEHOLDER = r"(?:some|any)(?:thing|one|body|where|time|how)|things?|stuff|objects?|items?"
+_OF_ANY_VIDEO = """person people place room location area reason way point activity action sound noise kind type sort
+piece lot few number video clip scene frame audio background seem appear look see seen hear heard show shown visible
+audible happen make go get take use think whole entire throughout time"""
+_FILLER = re.compile("|".join([_PLACEHOLDER, *_GRAMMAR.split()]))
+_EMPTY_STEMS = set(map(stem, _OF_ANY_VIDEO.split()))
+_WORDS_FOR_PEOPLE = {"man", "woman", "child"}  # other words for "he" and "she", unless the question is who
+
+_ASKS_FOR_THING = re.compile(r"\b(?:what|which|who|where)\b(?!.*\b(?:do(?! you| they| we)|doing|happen\w*|going on)\b)")
+_SUBJECT_AND_VERB = re.compile(
+    r"^(?:he|she|they|it|the (?:man|woman|person|guy|lady|boy|girl))(?:(?: is| are| was|'s) \w+ing| \w+s| \w+ed)\b"
+)
+_SOMETHING = (  # with no more said of it than where it is
+    rf"(?:(?:up|out|down|an?|some|kind of|sort of) )*(?:{_PLACEHOLDER})"
+    r"(?:$| (?:is|are|on|in|into|to|from|at|with|out|off)\b)"
+)
+
+
+def claim(text: str) -> str:
+    """The text without its clauses that decline: "i am not sure, but it is red" gives "it is red"."""
+    kept = [clause for clause in _CLAUSE_END.split(text) if not _declines(clause)]
+    return " ".join(kept).removeprefix("but ").rstrip(",;. ")
+
+
+def declines(question: str, text: str) -> bool:
+    """Whether a text says that the answer is not known, and makes no guess. It may say why: "it is too dark"."""
+    if _ASKS_IF_KNOWN.search(question) and stance(text) is False:
+        return True
+    clauses = _CLAUSE_END.split(text)
+    if _declines(clauses[0]) and not _GUESSES.search(text):
+        return True
+    return any(map(_declines, clauses)) and not news(question, claim(text)) and stance(claim(text)) is None
+
+
+def _declines(clause: str) -> bool:
+    return bool(_DECLINES.search(clause.strip(",;.!? ")))
+
+
+def news(question: str, text: str) -> Words:
+    """The stems of the words that tell something, and are not the question's. Any negation counts as "no"."""
+    if _repeats_the_choice(question, text) or re.search(rf"\bdo(?:es|ing)? {_SOMETHING}", text):
+        return set()
+    words = _stems(text) - _given_by(question)
+    if not _ASKS_FOR_THING.search(question):
+        return words
+    # Where a thing is asked for, "he is holding" and "he puts something on the bed" do not tell it.
+    rest = _SUBJECT_AND_VERB.sub("", text).lstrip()
+    if re.match(_SOMETHING, rest):
+        return set()
+    return words & _stems(rest) or words
+
+
+def _repeats_the_choice(question: str, text: str) -> bool:
+    choice = re.search(r"\w+ or [^?]+", question)
+    return choice is not None and choice[0] in text
+
+
+def _given_by(question: str) -> Words:
+    """What an answer can say without knowing anything."""
+    start, _, option = question.partition(" or ")
+    if option:  # "is it a cat or a dog?" holds its own answer. The first option is taken to be as long as the second.
+        return _stems(" ".join(start.split()[: -len(option.split())]))
+    return _stems(question) if re.search(r"\bwho|gender", question) else _stems(question) | _WORDS_FOR_PEOPLE
+
+
+def shared_words(first: str, second: str) -> float:
+    """Of the words that tell something in either text, the share that both have."""
+    return len(_stems(first) & _stems(second)) / max(1, len(_stems(first) | _stems(second)))
+
+
+def _stems(text: str) -> Words:
+    words = re.findall(r"\w+", NEGATION.sub(" no ", text))
+    return {stem(word) for word in words if not _FILLER.fullmatch(word)} - _EMPTY_STEMS
+
+
+# The order in which a text says that things happen, from words such as "then", "after" and "first".
+
+_THAT = r"(?:which|(?:doing )?(?:that|this|so))\b"  # "after that" means "then"
+_THEN = re.compile(
+    rf"\b(?:then|afterwards?|after {_THAT}|later(?! than)|next(?! to)|subsequently|thereafter|followed by"
+    r"|proceeds to|goes on to|until)\b"
+)
+_EARLIER = re.compile(rf"\b(?:before {_THAT}|beforehand|earlier(?! than)|previously)\b")
+_BEFORE = r"before|prior to|earlier than|precedes"
+_AFTER = (
+    r"after|later than|preceded by|follows|(?<!is )(?<!are )following|^having|upon|as soon as"
+    r"|(?:once|^when)(?= he| she| they| the| it)"
+)
+_BEFORE_OR_AFTER = re.compile(rf"\b(?:comes? |happens? )?(?:(?P<before>{_BEFORE})|{_AFTER})\b")
+_NEXT_CLAUSE = re.compile(r",| (?=(?:he|she|they|someone|the \w+ (?:is|\w+s))\b)")
+_LISTED = re.compile(r"[,;.]|\band\b|\bbut\b")
+
+# Words that place their own clause.
+_FIRST = re.compile(
+    r"\b(?:first(?:ly)?|initially|(?:start|begin)\w* (?:\w+ )?(?:by|with)|(?:at |in )?the (?:start|beginning))\b"
+)
+_LAST = re.compile(
+    r"\b(?:last(?:ly)?|finally|eventually|second(?:ly)?$|(?:end|finish)\w* (?:by|with|up)|(?:at |in )?the end)\b"
+)
+_NO_EVENT = re.compile(r"(?:\W*\b(?:yes|no|he|she|they|it|is|at|in|right|just|only|soon|shortly|immediately)\b)*\W*")
+
+_ARTICLES = {"a", "an", "the", "his", "her", "their", "some"}
+_BOTH_WAYS = {"and", "or", "with", "while", "as", "near", "beside", "next", "by", "like", ","}
+
+MOST_EVENTS = 8
+SAME_EVENT = 0.4  # the similarity from which two clauses may tell of one event
+LONGEST_LINK = 4  # in words
+
+
+class Event(NamedTuple):
+    """A clause. Those of one stage are only listed, as in "a cup and a plate", and may come in any order."""
+
+    text: str
+    place: int  # -1 if it is said to be first, and 1 if last
+    step: int  # how many times "then", or the like, comes before it
+
+    @property
+    def stage(self) -> tuple[int, int]:
+        return self.place, self.step
+
+
+def events(question: str, text: str) -> list[Event]:
+    """A text's clauses from the earliest to the latest: "he reads after he sits" gives "he sits", "he reads"."""
+    if re.search(r"\b(?:order|sequence)\b", question) and not _BEFORE_OR_AFTER.search(text):
+        text = _LISTED.sub(" then ", text)
+    text = " then ".join(reversed(_EARLIER.split(text)))
+    steps = [step for part in _THEN.split(text) for step in _steps(question, part.strip(", "))]
+    found = []
+    for number, step in enumerate(steps):
+        place = 0
+        for clause in _LISTED.split(step):
+            place = _place(clause.strip()) or place
+            clause = _FIRST.sub("", _LAST.sub("", clause.strip()))
+            if not _NO_EVENT.fullmatch(clause):
+                found.append(Event(" ".join(clause.split()), place, number))
+    if len(found) == 1 and not found[0].place and question.startswith(("what", "which")):  # "what comes first?"
+        return [found[0]._replace(place=_place(question))]
+    return sorted(found[:MOST_EVENTS], key=lambda event: event.stage)
+
+
+def _place(clause: str) -> int:
+    return bool(_LAST.search(clause)) - bool(_FIRST.search(clause))
+
+
+def _steps(question: str, text: str, most: int = MOST_EVENTS) -> list[str]:
+    """The sides of each "before" and "after", in the order of time."""
+    link = _BEFORE_OR_AFTER.search(text)
+    if not link or not most:
+        return [text]
+    main = text[: link.start()]
+    other = text[link.end() :].strip()
+    if _NO_EVENT.fullmatch(main):  # the main clause comes second, or is the question's: "after he sits(, he reads)"
+        other, *rest = _NEXT_CLAUSE.split(other, maxsplit=1)
+        main = rest[0] if rest else _BEFORE_OR_AFTER.split(question)[0].rstrip("?")
+    others = _steps(question, other, most - 1)
+    return [main, *others] if link["before"] else [*others, main]
+
+
+def can_differ(answer: list[Event], reference: list[Event]) -> bool:
+    """Whether the two say enough about the order to disagree."""
+    if len(answer) == 1:
+        return bool(answer[0].place) and _has_stages(reference)
+    return min(len(answer), len(reference)) > 1 and (_has_stages(answer) or _has_stages(reference))
+
+
+def _has_stages(events: list[Event]) -> bool:
+    return len({event.stage for event in events}) > 1
+
+
+def agreement(answer: list[Event], reference: list[Event], similarities: np.ndarray) -> int:
+    """-1 if the two have any events the other way round, 1 if they have the same order, and 0 if that is not told.
+
+    Two clauses tell of one event if each is the other's most similar.
+    """
+    nearest = enumerate(similarities.argmax(axis=1))
+    same = [(i, j) for i, j in nearest if similarities[:, j].argmax() == i and similarities[i, j] > SAME_EVENT]
+    if len(answer) == 1 and same:
+        expected = reference[0] if answer[0].place < 0 else reference[-1]
+        return 1 if reference[same[0][1]].stage == expected.stage else -1
+    signs = []
+    for (ours, theirs), (our_later, their_other) in combinations(same, 2):
+        if _has_stages([answer[ours], answer[our_later]]) or _has_stages([reference[theirs], reference[their_other]]):
+            signs.append(1 if theirs < their_other else -1)
+    return min(signs, default=0)
+
+
+def swaps_roles(answer: str, reference: str) -> bool:
+    """Whether two words have changed places, as in "the dog chases the cat" and "the cat chases the dog"."""
+    ours = _links(answer)
+    theirs = _links(reference)
+    return any((right, link, left) in theirs - ours for left, link, right in ours - theirs)
+
+
+def _links(text: str) -> set[tuple[str, str, str]]:
+    """Each two words that are near one another, with the words between them, unless those read both ways."""
+    text = re.sub(r"(?:,| and|, and) then\b", " then", text)
+    words = [word for word in re.findall(r"\w+|,", text) if word not in _ARTICLES]
+    found = set()
+    for start, left in enumerate(words):
+        for end in range(start + 2, min(start + 2 + LONGEST_LINK, len(words))):
+            link = words[start + 1 : end]
+            if _BOTH_WAYS.isdisjoint(link) and link not in (["is"], ["are"]):
+                found.add((stem(left), " ".join(link), stem(words[end])))
+    return found

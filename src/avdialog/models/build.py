@@ -3,6 +3,9 @@
 import copy
 import importlib
 import pkgutil
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,11 +18,11 @@ from avdialog.config.settings import LoraSettings, Settings
 from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import PLACEHOLDER, Vocabulary
 from avdialog.errors import UserError, first_line, import_extra, suggestion
+from avdialog.files.formats import fingerprint
 from avdialog.files.hub import from_pretrained, load_tokenizer, load_weights
 from avdialog.models import backbones
 from avdialog.models.attention import IMPLEMENTATION
 from avdialog.models.backbones.video import VideoModel
-from avdialog.models.checksum import checksum
 from avdialog.models.frozen import quantize, store_in, widen
 from avdialog.models.mst_mixer import Model
 from avdialog.runtime.devices import best_device
@@ -182,3 +185,17 @@ def _add_lora(backbone: Any, settings: LoraSettings) -> None:
     except ValueError as error:
         raise UserError(f"backbone.lora.targets: {error}") from error
     widen(weight for weight in backbone.parameters() if weight.requires_grad)  # the library gives them the layer's type
+
+
+# A checksum of weights, to tell later whether they are still the same.
+
+
+def checksum(tensors: Iterable[Tensor]) -> str:
+    """A hash of every value of tensors on the CPU. Their names, their order and their files do not count."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        return fingerprint(sorted(threads.map(crc, tensors)), 16)
+
+
+def crc(tensor: Tensor) -> int:
+    values = tensor.detach().contiguous().reshape(-1)
+    return zlib.crc32(values.view(torch.uint8).numpy().data)

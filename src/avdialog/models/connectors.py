@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from avdialog.config.settings import StreamSettings
-from avdialog.data.connector_rows import build_custom_connector
+from avdialog.data.layout import build_custom_connector
 from avdialog.runtime.execution import at_least_float32
 
 TIME_FREQUENCIES = 4

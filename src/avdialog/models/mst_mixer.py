@@ -29,8 +29,8 @@ from avdialog.config.settings import GENERATION_LOSS, SPAN_LOSS, MixerSettings, 
 from avdialog.data.batch import Batch
 from avdialog.data.layout import Layout
 from avdialog.errors import UserError
+from avdialog.models.attention import Decoder
 from avdialog.models.connectors import TIME_FREQUENCIES, Connector, embedding_scale, time_waves, whitening
-from avdialog.models.decoder import Decoder
 from avdialog.models.gnn import GAT, GCN, SAGE, GroupedLinear
 from avdialog.models.outputs import Encoded, Losses, Mixed, Nodes, Outputs, take
 from avdialog.models.span_head import SpanHead

@@ -15,10 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avdialog.config.settings import Settings
-from avdialog.data.batch import Batch
+from avdialog.data.batch import CELLS, ENDS, STARTS, Batch
 from avdialog.data.layout import Layout
-from avdialog.data.span_targets import CELLS, ENDS, STARTS
-from avdialog.dialog.media import Timeline
+from avdialog.dialog.question import Timeline
 from avdialog.models.outputs import Outputs
 from avdialog.runtime.execution import at_least_float32
 from avdialog.scoring.spans import Span

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from avdialog.files.atomic import write_text
-from avdialog.report.comparison import MINOR_METRICS, Comparison, comparison_table
-from avdialog.report.players import Players
-from avdialog.report.plots import TEMPLATES
-from avdialog.report.tables import Table, label_of, points
+from avdialog.report.compare import MINOR_METRICS, Comparison, comparison_table
+from avdialog.report.figures import TEMPLATES, Players
+from avdialog.report.render import Table, label_of, points
 from avdialog.scoring.comparison import paired_indices
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.scored import Item, Scored
@@ -23,7 +22,7 @@ WRONG = 0.25  # and up to which it is wrong
 MARGIN = RIGHT - WRONG
 
 
-class Verdict(NamedTuple):
+class Marked(NamedTuple):
     """One run's answer to a question."""
 
     item: Item
@@ -42,7 +41,7 @@ class Verdict(NamedTuple):
 class Pair(NamedTuple):
     """One question, with each system's verdicts: one for each of its runs."""
 
-    sides: list[list[Verdict]]
+    sides: list[list[Marked]]
 
     @property
     def item(self) -> Item:
@@ -53,7 +52,7 @@ class Pair(NamedTuple):
         return self.item.kind or "other"
 
     @property
-    def shown(self) -> list[Verdict]:
+    def shown(self) -> list[Marked]:
         """Each system's middle run, which is right only if most of them are."""
         in_order = [sorted(side, key=lambda run: (run.credit or 0, run.score or 0)) for side in self.sides]
         return [side[(len(side) - 1) // 2] for side in in_order]
@@ -109,7 +108,7 @@ def _pairs(comparison: Comparison, deciding: Sequence[str], metric: str) -> list
     return pairs
 
 
-def _verdicts(run: Scored, deciding: Sequence[str], metric: str) -> list[Verdict]:
+def _verdicts(run: Scored, deciding: Sequence[str], metric: str) -> list[Marked]:
     """An answer's credit is the first that it has: its accuracy, 1 if it equals a reference, or a judge's."""
     sources = [run.values(name) for name in deciding]
     exact = [1.0 if _equals_a_reference(item) else None for item in run.items]
@@ -117,7 +116,7 @@ def _verdicts(run: Scored, deciding: Sequence[str], metric: str) -> list[Verdict
     verdicts = []
     for item, score, *values in zip(run.items, run.values(metric), *sources, strict=True):
         credit = next((value for value in values if value is not None), None)
-        verdicts.append(Verdict(item, credit, score))
+        verdicts.append(Marked(item, credit, score))
     return verdicts
 
 

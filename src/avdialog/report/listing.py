@@ -6,9 +6,8 @@ from typing import Any
 
 from avdialog.config.hocon import flatten
 from avdialog.config.settings import GENERATION_LOSS
-from avdialog.report.tables import Table, label_of, points
-from avdialog.runs.evaluations import Evaluation, by_split, current_evaluations
-from avdialog.runs.find import name_with_checkpoint
+from avdialog.report.render import Table, label_of, points
+from avdialog.runs.evaluations import Evaluation, by_split, current_evaluations, name_with_checkpoint
 from avdialog.runs.run import Run, read_metrics
 
 Described = dict[str, Any]  # one entry of `avdialog runs --json`

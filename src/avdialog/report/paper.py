@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.errors import UserError, some_of, suggestion
-from avdialog.report.comparison import (
+from avdialog.report.compare import (
     Paths,
     comparison_records,
     leak_mark,
@@ -15,7 +15,7 @@ from avdialog.report.comparison import (
     untested_notes,
 )
 from avdialog.report.paper_rows import Column, find_columns, find_rows
-from avdialog.report.tables import Table, bracketed, label_of, points, render
+from avdialog.report.render import Table, bracketed, label_of, points, render
 from avdialog.runs.evaluations import is_one_seed, with_meteor
 from avdialog.scoring.comparison import compare_scores
 from avdialog.scoring.error_bars import SIGNIFICANT

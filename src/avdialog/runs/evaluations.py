@@ -12,26 +12,28 @@ earlier/N/            the evaluations that stood here before, with other weights
 import json
 import logging
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel
 
-from avdialog.dialog.trace import Trace
-from avdialog.errors import UserError
+from avdialog.dialog.question import Trace
+from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import write_text
 from avdialog.files.formats import fingerprint
 from avdialog.files.text import read_json
-from avdialog.migrate.evaluations import scores_of_own_code
+from avdialog.migrate import scores_of_own_code
 from avdialog.records import Record
-from avdialog.runs.checkpoints import weights_fingerprint
-from avdialog.runs.run import Run, is_run
-from avdialog.scoring.scored import METRIC_ORDER, Item, Metric, Scored
+from avdialog.runs.run import Run, is_run, runs_in
+from avdialog.runs.run_records import weights_fingerprint
+from avdialog.scoring.scored import METRIC_ORDER, Item, Metric, Scored, Summary
 from avdialog.scoring.spans import Span
-from avdialog.scoring.summary import Summary
-from avdialog.tasks import TASKS, open_scorer
-from avdialog.tasks.avsd_editions import BY_NAME
-from avdialog.tasks.scorer import References, Scorer
+from avdialog.tasks import TASKS
+from avdialog.tasks.avsd_scores import BY_NAME
+from avdialog.tasks.pairing import References, Scorer
+from avdialog.tasks.score import open_scorer
 
 log = logging.getLogger(__name__)
 
@@ -242,3 +244,62 @@ def _seed_of(evaluation: Evaluation) -> int | Path | None:
     if evaluation.record.pretrained:
         return None
     return evaluation.folder if evaluation.record.seed is None else evaluation.record.seed
+
+
+# Finding the run that a command means.
+
+
+def named_run(folder: Path) -> Run:
+    """The run in the folder. A preset's name also stands for its only run, whose tag ends in a hash of overrides."""
+    tag = re.compile(re.escape(folder.name) + "-[0-9a-f]{6}")
+    hashed = [run for run in runs_in(folder.parent) if tag.fullmatch(run.name)]
+    if folder.exists() or len(hashed) != 1:
+        return Run(folder)
+    log.info("Using %s, the only run of %s.", hashed[0], folder.name)
+    return Run(hashed[0])
+
+
+def only_run(root: Path) -> Run:
+    folders = runs_in(root)
+    if not folders:
+        raise UserError(f"There is no run in {root}. Train one, name one with --run, or try `avdialog demo`.")
+    if len(folders) > 1:
+        raise UserError(f"There are several runs; choose one with --run: {some_of(folders, 30)}.")
+    return Run(folders[0])
+
+
+def runs_and_baselines(places: Iterable[Path]) -> tuple[list[Run], list[Path]]:
+    """The runs and the baselines' folders that the places are or hold. One that is named twice comes once."""
+    folders = []
+    for place in places:
+        baselines = [folder for folder in sorted(place.glob("pretrained-*")) if is_baseline(folder)]
+        inside = [] if is_run(place) else runs_in(place) + baselines
+        folders += inside or [place]
+    runs = []
+    baselines = []
+    for folder in each_once(folders):
+        if is_baseline(folder):
+            baselines.append(folder)
+        else:
+            runs.append(Run(folder))
+    return runs, baselines
+
+
+def name_with_checkpoint(evaluation: Evaluation, run: Run) -> str:
+    """The name of an evaluation's folder, with its checkpoint if that is an unusual one which --out has hidden."""
+    name = evaluation.folder.name
+    checkpoint = evaluation.record.checkpoint
+    usual = [None, "best"]  # even if its file has since been deleted
+    if "best" not in run.checkpoints:
+        usual.append("last")
+    if checkpoint in usual or f"-{checkpoint}-" in f"-{name}-":
+        return name
+    return f"{name}-{checkpoint}"
+
+
+def each_once(paths: Iterable[Path]) -> list[Path]:
+    """The paths, without those that lead to the same place as an earlier one."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        found.setdefault(path.resolve(), path)
+    return list(found.values())

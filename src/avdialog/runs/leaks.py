@@ -9,11 +9,10 @@ from avdialog.config.settings import DatasetSettings, Split
 from avdialog.data.features import Features
 from avdialog.errors import UserError, some_of
 from avdialog.files.videos import among_videos, video_key
-from avdialog.runs.checkpoints import read_checkpoint_record
 from avdialog.runs.run import Run, Videos
+from avdialog.runs.run_records import read_checkpoint_record
 from avdialog.tasks import TASKS, get_task
-from avdialog.tasks.base import Task, names_a_video
-from avdialog.tasks.splits import asked_dialogs
+from avdialog.tasks.task import Task, asked_dialogs, names_a_video
 
 log = logging.getLogger(__name__)
 

@@ -13,21 +13,27 @@ finished                guards a run whose last checkpoint has been deleted to s
 
 import logging
 import re
+import subprocess
 import sys
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from avdialog import __version__
+from avdialog.config.experiment import experiment_id
+from avdialog.config.plugins import code_fingerprint, is_own_code, is_torch_optimizer
+from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import MODEL_CODE, DatasetSettings, Settings
+from avdialog.data.extracted import TRANSCRIPT, Origin, describe_origin, is_same_origin
 from avdialog.errors import UserError, some_of
-from avdialog.files.atomic import is_locked, read_lines
-from avdialog.files.extracted import Origin
+from avdialog.files.atomic import is_locked, read_lines, replacing, write_json
+from avdialog.files.formats import VERSIONS
 from avdialog.files.hub import download_folder
 from avdialog.files.text import read_own_json
 from avdialog.files.videos import video_key
-from avdialog.migrate.runs import code_fingerprint_in_format
-from avdialog.runs.checkpoints import Progress, RunRecord, read_checkpoint_record
-from avdialog.runs.trust import is_own_code, is_torch_optimizer
+from avdialog.migrate import code_fingerprint_in_format
+from avdialog.runs.run_records import Progress, RunRecord, read_checkpoint_record
 
 if TYPE_CHECKING:
     from avdialog.models.build import ModelSpec
@@ -77,7 +83,7 @@ class Run:
 
     def load(self, checkpoint: str | None = None) -> "Model":
         """The model with a checkpoint's weights, on the CPU and in evaluation mode."""
-        from avdialog.runs.loading import load_model
+        from avdialog.runs.weights import load_model
 
         check_trusted(self, self.settings)
         warn_of_changed_model_code(self)
@@ -259,3 +265,119 @@ def _not_a_run(folder: Path) -> UserError:
     others = runs_in(folder.parent)
     beside = f" Beside it are {some_of(others)}." if others else ""
     return UserError(f"{folder} is not a run: {cause}.{beside}")
+
+
+# Making a run's folder.
+
+
+class SeenVideos(NamedTuple):
+    """The videos that shape a run's weights."""
+
+    training: Videos
+    validation: Videos  # those that pick its best checkpoint
+    inherited: Videos  # those that picked the checkpoint that it starts from
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "training_videos.json", sorted(self.training))
+        write_json(folder / "seen_videos.json", self._asdict())
+
+
+def new_record(spec: "ModelSpec") -> RunRecord:
+    """The record of a model, with nothing yet of its training."""
+    return RunRecord(
+        settings=spec.settings,
+        experiment="",
+        versions={"avdialog": __version__, "torch": version("torch"), "transformers": version("transformers")},
+        git_commit=_git_commit(),
+        began_in_format=VERSIONS["run"],
+        imported_from=None,
+        exported=False,
+        unfinished=None,
+        plan=None,
+        validation=None,
+        total_steps=None,
+        origins={},
+        saw_captions=True,
+        answer_room=spec.layout.answer_room,
+        backbone_checksum=None,
+        backbone_revision=None,
+        backbone_dtype=spec.dtype,
+        parent=None,
+        code={setting: code_fingerprint(path) for setting, path in spec.settings.named_code().items()},
+        processes=None,
+    )
+
+
+def write_with_experiment(folder: Path, record: RunRecord) -> None:
+    """Work out the run's experiment, and write run.json. The folder must have its copy of the backbone."""
+    record.experiment = experiment_id(record.settings, dict(record), folder)
+    record.write(folder / "run.json")
+
+
+def create_run(folder: Path, spec: "ModelSpec", imported_from: str | None = None) -> Run:
+    """A run with no checkpoint yet, for weights that were trained elsewhere."""
+    check_free(folder)
+    record = new_record(spec)
+    record.imported_from = imported_from
+    with replacing(folder) as temporary:
+        spec.save(temporary / "backbone")
+        write_with_experiment(temporary, record)
+    return Run(folder)
+
+
+def check_free(folder: Path) -> None:
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        raise UserError(f"{folder} already exists and is not empty. Choose another name.")
+
+
+def _git_commit() -> str | None:
+    checkout = Path(__file__).parents[3]
+    if not (checkout / ".git").exists():
+        return None
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+# What must hold before a run is used: settings that it can follow, and features that suit it.
+
+
+def check_overrides(run: Run, settings: Settings) -> None:
+    """Refuse changed settings that a trained model cannot follow, and name those that only training reads."""
+    changes = diff(run.settings, settings, Scope.ANSWERS | Scope.SCORES)
+    fixed = ["backbone.pretrained"]
+    if not run.settings.backbone.lora.rank:  # a LoRA run loads its backbone by name, and that may have moved
+        fixed.append("backbone.name")
+    for name in fixed:
+        if name in changes:
+            raise UserError(
+                f"{run.folder} has its own weights, from {name} = {changes[name].before}, so that cannot change."
+            )
+    if list(settings.streams) != list(run.settings.streams):
+        raise UserError(
+            f"{run.folder} was trained on the streams {', '.join(run.settings.streams) or '(none)'}. "
+            "To mask some, name the others in dataset.streams."
+        )
+    if "dataset.val" in changes and settings.dataset.val and settings.dataset.holdout:
+        raise UserError(f"{run.folder} validates on held-out videos. To use dataset.val, add dataset.holdout=0.")
+    # The CPU speed-ups change rounding, which only training amplifies, but answering uses them too.
+    unused = diff(run.settings, settings, Scope.LEARNING).keys() - changes.keys() - {"cpu_speedups"}
+    if unused:
+        log.warning("Only training reads these settings, so they change nothing here: %s.", some_of(sorted(unused)))
+
+
+def check_origins(run: Run, found: Mapping[str, Origin | None], place: object) -> None:
+    """Refuse features of another origin: at the same width, their answers would look right and mean nothing."""
+    for name, origin in found.items():
+        if name == TRANSCRIPT and name not in run.origins:
+            continue  # a run that was trained on captions may be given any transcript in their place
+        expected = run.origins.get(name)
+        if run.is_export and expected and origin and expected.model == Path(origin.model).name:
+            expected = expected.at(origin.model)  # an export keeps only the name of a model's folder
+        if not is_same_origin(origin, expected):
+            raise UserError(
+                f"{run.folder} was trained on {describe_origin(run.origins.get(name))} as its stream {name}, "
+                f"but {place} has {describe_origin(origin)}. Give it features that were made the same way."
+            )

@@ -8,16 +8,14 @@ import torch
 from torch import Tensor
 
 from avdialog.config.settings import Settings
+from avdialog.data.extracted import Origins, is_same_origin
 from avdialog.data.layout import Layout
-from avdialog.data.origins import Origins
 from avdialog.errors import UserError, some_of
-from avdialog.files.extracted import is_same_origin
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.checkpoints import read_checkpoint_record
-from avdialog.runs.loading import has_backbone_of
 from avdialog.runs.run import Run, warn_of_changed_model_code
-from avdialog.runs.weights import make_room_for_trained, read_tensors, saved_tensors
+from avdialog.runs.run_records import read_checkpoint_record
+from avdialog.runs.weights import has_backbone_of, make_room_for_trained, read_tensors, saved_tensors
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
-"""Writing a model's weights to a checkpoint, reading them back, and averaging them."""
+"""A model's weights: writing them to a checkpoint, averaging them, and loading them again."""
 
 import json
+import logging
 from collections.abc import Set
 from pathlib import Path
 
@@ -11,10 +12,15 @@ from torch import Tensor
 
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing
-from avdialog.models.checksum import checksum
+from avdialog.files.hub import hub_revision
+from avdialog.models.build import ModelSpec, checksum
 from avdialog.models.frozen import widen
 from avdialog.models.mst_mixer import Model
-from avdialog.runs.checkpoints import CheckpointRecord, Progress, open_checkpoint, read_checkpoint_record
+from avdialog.runs.run_records import CheckpointRecord, Progress, RunRecord, open_checkpoint, read_checkpoint_record
+
+log = logging.getLogger(__name__)
+
+# Writing a model's weights to a checkpoint, reading them back, and averaging them.
 
 OPTIMIZER_PREFIX = "optimizer/"  # marks the tensors that only resuming needs
 
@@ -98,3 +104,67 @@ def write_average(path: Path, checkpoints: list[Path]) -> None:
         mean_of={name: header.progress.step if header.progress else None for name, header in headers.items()},
     )
     write_tensors(path, mean, record)
+
+
+# A run's model, with the weights of one of its checkpoints.
+
+
+def load_model(run: RunRecord, checkpoint: Path, spec: ModelSpec, float64: bool = False) -> Model:
+    """The model that `spec` describes, with the weights of one of the run's checkpoints. It imports any plugins."""
+    model = _before_training(run, checkpoint.parent, spec)
+    if float64:
+        model.double()
+
+    header = read_checkpoint_record(checkpoint)
+    may_lack = set()
+    if not header.complete:
+        may_lack = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    tensors = read_tensors(checkpoint)
+    if run.settings.backbone.lora.rank:
+        make_room_for_trained(model, tensors)
+    load_strictly(model, tensors, checkpoint, may_lack)
+    model.step = header.progress.step if header.progress else 0
+    return model
+
+
+def _before_training(run: RunRecord, folder: Path, spec: ModelSpec) -> Model:
+    """The model that a checkpoint's weights are put into."""
+    backbone = run.settings.backbone
+    if backbone.pretrained and backbone.lora.rank:
+        return _on_its_backbone(run, folder, spec)
+    if spec.settings.backbone.quantize:
+        raise UserError(f"backbone.quantize is for LoRA runs and pretrained models, and {folder} is neither.")
+    return spec.build(pretrained=False)  # the checkpoint has every weight
+
+
+def has_backbone_of(run: RunRecord, spec: ModelSpec, model: Model, revision: str | None = None) -> bool:
+    """Whether a new model has the pretrained weights that the run recorded."""
+    found = model.backbone_checksum
+    if found and spec.dtype != run.backbone_dtype:  # another type has another checksum
+        found = spec.backbone_checksum(run.backbone_dtype, revision)
+    return found == run.backbone_checksum
+
+
+def _on_its_backbone(run: RunRecord, folder: Path, spec: ModelSpec) -> Model:
+    """A LoRA run's model, on the very weights that its adapters were trained on."""
+    name = spec.settings.backbone.name
+    model = spec.build(pretrained=True)
+    if not run.backbone_checksum:
+        log.info("%s does not record its backbone's weights, so a change to %s would go unnoticed.", folder, name)
+        return model
+    if has_backbone_of(run, spec, model):
+        return model
+
+    revision = run.backbone_revision
+    problem = f"The weights of {name} are not those that the adapters of {folder} were trained on."
+    if revision and name == run.settings.backbone.name and hub_revision(name) not in (None, revision):
+        log.info("%s has changed on the hub, so its revision %s is loaded.", name, revision)
+        del model  # two may not fit in memory
+        try:
+            model = spec.build(pretrained=True, revision=revision)
+        except UserError as error:
+            raise UserError(f"{problem} Those are its revision {revision}. {error}") from error
+        if has_backbone_of(run, spec, model, revision):
+            return model
+    hint = f" Those were the hub's revision {revision}." if revision else ""
+    raise UserError(f"{problem}{hint} Put them back, or say where they are with backbone.name.")

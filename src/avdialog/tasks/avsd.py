@@ -8,18 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from avdialog.config.settings import DatasetSettings, Settings, Split
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.tables import is_table
 from avdialog.files.text import as_text, read_json
 from avdialog.files.videos import video_key
 from avdialog.scoring.spans import read_durations
-from avdialog.tasks.avsd_editions import EDITIONS
 from avdialog.tasks.avsd_format import UNDISCLOSED, dialog_entries, format_dialogs, named_items, parse_spans
-from avdialog.tasks.avsd_scorer import AvsdScorer
-from avdialog.tasks.base import NAME_A_SPLIT, Task
-from avdialog.tasks.scorer import NO_ANSWER, References, Scorer
+from avdialog.tasks.avsd_scores import EDITIONS, AvsdScorer
+from avdialog.tasks.pairing import NO_ANSWER, References, Scorer
+from avdialog.tasks.task import NAME_A_SPLIT, Task
 
 log = logging.getLogger(__name__)
 

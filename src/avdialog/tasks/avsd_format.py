@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.text import as_text
 from avdialog.files.videos import video_key, video_name
 from avdialog.scoring.scored import Item
 from avdialog.scoring.spans import MAX_SECONDS, Span
-from avdialog.tasks.scorer import item_of
+from avdialog.tasks.pairing import item_of
 
 UNDISCLOSED = "__UNDISCLOSED__"
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Answer
 from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
 from avdialog.files.text import as_text, read_json

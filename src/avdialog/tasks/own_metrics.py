@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from avdialog.config.code import code_fingerprint
-from avdialog.config.plugins import plugin, with_options
+from avdialog.config.plugins import code_fingerprint, plugin, with_options
 from avdialog.config.settings import PluginSettings
 from avdialog.errors import UserError
 from avdialog.scoring.scored import METRIC_ORDER, Item, Metric

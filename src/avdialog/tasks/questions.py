@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
@@ -15,9 +15,8 @@ from avdialog.files.text import as_text
 from avdialog.scoring.replies import parse_rotations
 from avdialog.scoring.scored import Item, Metric, Scored
 from avdialog.scoring.statistics import Statistic, mean_of
-from avdialog.tasks.base import Task
-from avdialog.tasks.question_types import one_spelling, type_key
-from avdialog.tasks.scorer import EXACT, IOU, NO_ANSWER, References, Scorer, answer_to, item_of
+from avdialog.tasks.pairing import EXACT, IOU, NO_ANSWER, References, Scorer, answer_to, item_of, one_spelling, type_key
+from avdialog.tasks.task import Task
 
 ANY_KIND = ""  # among the majority baseline's answers, the key of that for all questions
 

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from avdialog.config.settings import Settings
-from avdialog.dialog.answer import Answer
+from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.text import as_text, read_json
+from avdialog.scoring.overlap import sentence_bleu
 from avdialog.scoring.scored import Scored
-from avdialog.scoring.sentence_bleu import sentence_bleu
 from avdialog.tasks.questions import QuestionTask, Reference, as_id, checked_questions, entries
 
 # On `devtest`. MST-MIXER's paper gives 44.7, but names neither its split nor its scorer.

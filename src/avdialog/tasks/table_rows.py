@@ -21,13 +21,22 @@ from avdialog.files.videos import (
     video_name,
 )
 from avdialog.scoring.spans import Span
-from avdialog.tasks.base import names_a_video
-from avdialog.tasks.question_types import one_spelling
+from avdialog.tasks.pairing import one_spelling
 from avdialog.tasks.questions import as_id
-from avdialog.tasks.table_cells import answer_text, as_list, is_plain, parse_container, question_text, read_spans
-from avdialog.tasks.table_chat import Chat, last_reply, read_chat
+from avdialog.tasks.table_cells import (
+    Chat,
+    answer_text,
+    as_list,
+    is_plain,
+    last_reply,
+    parse_container,
+    question_text,
+    read_chat,
+    read_spans,
+)
 from avdialog.tasks.table_choices import ChoiceReader, Doubts
-from avdialog.tasks.table_source import Row, Table
+from avdialog.tasks.table_source import Row, SourceTable
+from avdialog.tasks.task import names_a_video
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +47,9 @@ _CUT_LIST = re.compile(r"""\[\s*['"](?:[^\]]*$|.*['"],?\s+\.\.\.)""", re.DOTALL)
 class RowReader:
     """One pass over a table's rows, which makes its dialogs."""
 
-    def __init__(self, table: Table, source: Path, split: Split, settings: DatasetSettings, with_ids: bool) -> None:
+    def __init__(
+        self, table: SourceTable, source: Path, split: Split, settings: DatasetSettings, with_ids: bool
+    ) -> None:
         """Without `with_ids`, a turn that is only a question and an answer has its `row` instead of an id."""
         self.settings = settings
         self.with_ids = with_ids

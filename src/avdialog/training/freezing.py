@@ -8,12 +8,12 @@ from torch.distributed.tensor import DTensor
 
 from avdialog.config.settings import Settings, TrainSettings
 from avdialog.errors import UserError, some_of, suggestion
-from avdialog.models.checksum import crc
+from avdialog.models.build import crc
 from avdialog.models.frozen import widen
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.weights import saved_tensors
+from avdialog.runtime.devices import sum_on_host
 from avdialog.runtime.execution import HALF_TYPES
-from avdialog.runtime.parallel import sum_on_host
 
 
 def check_frozen_weights(settings: Settings) -> None:

@@ -1,19 +1,24 @@
 """Logging each step's metrics: to the progress bar, to `metrics.jsonl`, and to wandb."""
 
 import logging
+import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
+from avdialog.config.settings import WandbSettings
 from avdialog.errors import first_line
 from avdialog.files.atomic import append_lines, write_lines
 from avdialog.progress import progress_bar
-from avdialog.runs.run import read_metrics
+from avdialog.runs.run import Run, read_metrics
 from avdialog.runtime.devices import peak_flops, peak_memory
 from avdialog.runtime.execution import HALF_TYPES
 from avdialog.training.callbacks import Callback
 from avdialog.training.counting import flops_per_example
 from avdialog.training.state import NotFiniteError, TrainingState, read_back
 from avdialog.training.step import Metrics
-from avdialog.training.wandb_log import WandbLog
 
 log = logging.getLogger(__name__)
 
@@ -136,3 +141,72 @@ def _examples_per_second_at_peak(state: TrainingState) -> float | None:
         log.info("MFU is not shown, as the model's arithmetic cannot be counted: %s", first_line(error))
         return None
     return flops * trainer.accelerator.num_processes / per_example
+
+
+# Logging to Weights & Biases, for as long as that works.
+
+
+class WandbLog:
+    """A wandb run. It does nothing until it is started, or after a failure."""
+
+    def __init__(self, metrics_file: Path) -> None:
+        self.metrics_file = metrics_file
+        self.run: Any = None
+
+    def start(self, run: Run, settings: WandbSettings) -> None:
+        if settings.mode == "disabled":
+            return
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_SILENT", "true")
+        with self._tolerating_failure():
+            import wandb
+
+            mode = settings.mode
+            # At a terminal, `init` would ask for a key that it lacks, and wait for ever.
+            if mode == "online" and not wandb.login(prompt=False, verify=False):
+                log.warning(
+                    "wandb has no key (set WANDB_API_KEY, or run `wandb login`) or is itself set not to connect, "
+                    "so it logs offline."
+                )
+                mode = "offline"
+            self.run = _init(run, settings.project, mode)
+
+    def log(self, record: dict[str, Any]) -> None:
+        if not self.run:
+            return
+        with self._tolerating_failure():
+            import wandb
+
+            samples = record.get("samples")
+            if samples:
+                table = wandb.Table(list(samples[0]), [list(sample.values()) for sample in samples])
+                record = record | {"samples": table}
+            self.run.log(record, step=record["step"])
+
+    def finish(self) -> None:
+        if self.run:
+            with self._tolerating_failure():
+                self.run.finish()
+
+    @contextmanager
+    def _tolerating_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever it is, it is not worth a training run
+            log.warning("wandb failed (%s). Training goes on; metrics are in %s.", error, self.metrics_file)
+            self.run = None
+
+
+def _init(run: Run, project: str, mode: Any) -> Any:
+    import wandb
+
+    options = wandb.Settings(console="off", init_timeout=30, x_disable_stats=mode == "offline")
+    return wandb.init(
+        mode=mode,
+        project=project,
+        name=run.folder.name,
+        group=run.folder.name,  # a resumed run is a new wandb run in the same group
+        dir=run.folder.resolve(),
+        config=run.settings.model_dump(mode="json"),
+        settings=options,
+    )

@@ -13,28 +13,34 @@ from avdialog.data.sampler import StepSampler
 from avdialog.errors import Interrupted, UserError
 from avdialog.files.atomic import locked_by_first_process, remove_temporary_files
 from avdialog.models.build import ModelSpec
-from avdialog.runs.checkpoints import Progress
-from avdialog.runs.loading import load_model
 from avdialog.runs.run import Run
-from avdialog.runtime.cpu import reusing_freed_memory
-from avdialog.runtime.devices import start_accelerator
-from avdialog.runtime.parallel import sum_on_host
-from avdialog.training.callbacks import Callback, Checkpointer, SampleAnswers, own_callbacks
-from avdialog.training.data import TrainingSources
+from avdialog.runs.run_records import Progress
+from avdialog.runs.weights import load_model
+from avdialog.runtime.devices import start_accelerator, sum_on_host
+from avdialog.runtime.execution import reusing_freed_memory
+from avdialog.training.callbacks import (
+    Callback,
+    Checkpointer,
+    SampleAnswers,
+    measure_validation,
+    own_callbacks,
+    update_best,
+)
+from avdialog.training.examples import TrainingSources
 from avdialog.training.logger import Logger
-from avdialog.training.prepare import deterministic
-from avdialog.training.resume import (
+from avdialog.training.start import (
     Earlier,
+    check_losses,
     check_same_batches,
     check_same_data,
     check_same_plugins,
     earlier_run,
+    new_model,
+    record_new_run,
     record_resume,
 )
-from avdialog.training.setup import check_losses, new_model, record_new_run
 from avdialog.training.state import TrainingState, read_back
-from avdialog.training.step import Trainer
-from avdialog.training.validation import measure_validation, update_best
+from avdialog.training.step import Trainer, deterministic
 
 log = logging.getLogger(__name__)
 

@@ -2,16 +2,20 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import nn
+from transformers import get_scheduler
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from avdialog.config.settings import LOSS_WEIGHTS, Settings, TrainSettings
+from avdialog.config.plugins import plugin, with_options
+from avdialog.config.settings import LOSS_WEIGHTS, OptimSettings, Settings, TrainSettings
 from avdialog.data.arrays import row_indices
 from avdialog.data.batch import Batch, Example
 from avdialog.data.dataset import DialogDataset
@@ -20,20 +24,21 @@ from avdialog.errors import UserError, suggestion
 from avdialog.inference.generator import inference
 from avdialog.models.mst_mixer import Model, add_losses, total_loss
 from avdialog.models.outputs import Losses
-from avdialog.runtime.devices import is_out_of_memory, release_memory
-from avdialog.runtime.execution import cast_once, choose_precision, compute_dtype, computing
-from avdialog.runtime.parallel import (
+from avdialog.runtime.devices import (
+    copy_from_first_process,
     full_tensor,
     gathered,
+    is_out_of_memory,
+    release_memory,
     release_root,
+    shard,
     sum_gradients,
     sum_on_host,
     sum_over_processes,
 )
+from avdialog.runtime.execution import cast_once, choose_precision, compile_methods, compute_dtype, computing
 from avdialog.training.freezing import freeze, widen_unfrozen
 from avdialog.training.objectives import Counts, make_objective
-from avdialog.training.optimizer import make_optimizer, make_schedule, parameter_groups
-from avdialog.training.prepare import is_sharded, prepare_model
 
 log = logging.getLogger(__name__)
 
@@ -238,3 +243,135 @@ class Trainer:
                 stack.enter_context(inference(self.model, self.precision, self.cpu_speedups))
             yield self.model.eval()
         release_root(self.model)
+
+
+# The optimiser, and the schedule of its learning rates.
+
+
+def make_optimizer(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
+    """The optimiser of the weights that need a gradient now."""
+    optimizer_class = plugin("optim.optimizer", settings.optimizer, {"adamw": torch.optim.AdamW})
+    offered: dict[str, Any] = {"lr": settings.lr or 1e-3}  # each group has its own, but some classes refuse 0
+    defaults = OptimSettings()
+    if optimizer_class is torch.optim.AdamW:
+        offered |= {"betas": settings.betas, "eps": settings.eps, "fused": True}
+    elif settings.betas != defaults.betas or settings.eps != defaults.eps:
+        raise UserError("optim.betas and optim.eps are AdamW's. For another optimiser, set optim.optimizer.OPTION.")
+    for name in ("lr", "weight_decay"):
+        if name in settings.optimizer_options:
+            raise UserError(f"Set optim.{name}, not optim.optimizer.{name}.")
+
+    make = with_options("optim.optimizer", optimizer_class, settings.optimizer_options, 1, **offered)
+    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    return make(parameter_groups(trained, settings))
+
+
+def parameter_groups(weights: Iterable[tuple[str, nn.Parameter]], settings: OptimSettings) -> list[dict[str, Any]]:
+    """A learning rate each for pretrained and new weights, and no decay on norms and biases."""
+    groups: dict[tuple[float, float], dict[str, Any]] = {}
+    for name, weight in weights:
+        is_pretrained = name.startswith("backbone.") and "lora_" not in name
+        is_norm_or_bias = weight.ndim < 2 or name.endswith("bias")
+        lr = settings.backbone_lr if is_pretrained else settings.lr
+        decay = 0 if is_norm_or_bias else settings.weight_decay
+        group = groups.setdefault((lr, decay), {"params": [], "lr": lr, "peak_lr": lr, "weight_decay": decay})
+        group["params"].append(weight)
+    return list(groups.values())
+
+
+def make_schedule(
+    optimizer: torch.optim.Optimizer, settings: OptimSettings, steps: int
+) -> Callable[[float, int], float]:
+    """The function from a peak learning rate and the number of finished steps to the next step's rate."""
+    warmup = int(settings.warmup * steps)
+    try:
+        scheduler: Any = get_scheduler(settings.schedule, optimizer, warmup, steps, settings.schedule_options)
+    except TypeError as error:
+        raise UserError(f"optim.schedule_options: {error}.") from error
+    factor = scheduler.lr_lambdas[0]
+
+    def learning_rate(peak: float, step: int) -> float:
+        if step + 1 < warmup:
+            return peak * factor(step + 1)  # one ahead, so that no step is wasted at a rate of 0
+        if step < warmup:
+            return peak
+        lowest = min(settings.min_lr, peak)
+        return lowest + (peak - lowest) * factor(step)
+
+    return learning_rate
+
+
+# What is applied to a model from outside, for training: activation checkpointing, compiling and sharding.
+
+Context = Callable[[], AbstractContextManager[None]]
+
+
+def prepare_model(
+    model: Model, settings: TrainSettings, accelerator: Accelerator, precision: str, computing: Context
+) -> None:
+    """Put the model on its devices, as the settings ask. `computing` is the context of its forward passes."""
+    if settings.checkpoint_activations:
+        _checkpoint_activations(model, None if settings.compile else computing)
+    if settings.compile:
+        _compile(model, settings.cuda_graphs)
+    if is_sharded(settings, accelerator):
+        _shard(model, accelerator, precision)
+    else:
+        model.to(accelerator.device)
+        weights = model.named_parameters()
+        copy_from_first_process(weight for name, weight in weights if name not in model.pretrained_weights)
+
+
+def is_sharded(settings: TrainSettings, accelerator: Accelerator) -> bool:
+    return settings.parallel == "fsdp" and accelerator.num_processes > 1
+
+
+def _backbone_layers(model: Model) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _checkpoint_activations(model: Model, computing: Context | None) -> None:
+    options: dict[str, Any] = {"use_reentrant": False}
+    if computing:  # the backward pass must compute a layer again with the same kernels
+        options["context_fn"] = lambda: (nullcontext(), computing())
+    model.backbone.activation_checkpointing_enable(options)
+    model.backbone.disable_input_require_grads()
+    for module in model.backbone.modules():  # T5's would then ask for a gradient that nothing needs
+        if type(module).__name__ == "T5Attention":
+            module.gradient_checkpointing = False
+
+
+def _compile(model: Model, cuda_graphs: bool) -> None:
+    methods: list[tuple[nn.Module, str]] = []
+    if model.tracker:
+        methods += [(model.tracker, name) for name in ("track", "mix", "write_back")]
+    methods += [(layer, "forward") for layer in _backbone_layers(model)]
+    compile_methods(methods, cuda_graphs)
+
+
+def _shard(model: Model, accelerator: Accelerator, precision: str) -> None:
+    # Tracking calls the projections of the layer before the mixer by themselves, so those stay gathered.
+    # So does the first layer, which in T5 holds the position bias of all.
+    gathered = {model.layers[0]}
+    gathered |= {model.layers[index - 1] for index in model.mixed_layers if index > 0}
+    shard(model, [layer for layer in _backbone_layers(model) if layer not in gathered], accelerator, precision)
+
+
+@contextmanager
+def deterministic(wanted: bool) -> Iterator[None]:
+    """Use only kernels that repeat to the last bit, if that is wanted, and then leave torch as it was."""
+    if not wanted:
+        yield
+        return
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    variable = "CUBLAS_WORKSPACE_CONFIG"
+    was_set = variable in os.environ
+    os.environ.setdefault(variable, ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        if not was_set:
+            del os.environ[variable]

@@ -1,13 +1,12 @@
 """The kinds of model that answer questions. A new kind is a file here and an entry in `ANSWERERS`."""
 
 from avdialog.errors import UserError
+from avdialog.inference.answerers.answerer import Answerer, ModelChoice
 from avdialog.inference.answerers.backbone import BackboneAnswerer
-from avdialog.inference.answerers.base import Answerer, ModelChoice
-from avdialog.inference.answerers.hearing import HearingAnswerer
+from avdialog.inference.answerers.hearing import HearingAnswerer, QwenOmniAnswerer
 from avdialog.inference.answerers.library import LibraryAnswerer
-from avdialog.inference.answerers.qwen_omni import QwenOmniAnswerer
-from avdialog.inference.answerers.run import RunAnswerer
 from avdialog.inference.answerers.served import ServedAnswerer
+from avdialog.inference.answerers.trained import RunAnswerer
 
 # The first that accepts a model answers with it. From the third on, they read its configuration from the hub.
 ANSWERERS: list[type[Answerer]] = [

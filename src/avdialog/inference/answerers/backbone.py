@@ -6,12 +6,10 @@ from typing import Any
 from avdialog.config.hocon import Layer
 from avdialog.config.load import resolve
 from avdialog.config.settings import Settings
-from avdialog.dialog.answer import Answer, Listener, TextListener
-from avdialog.dialog.question import Question
-from avdialog.inference.answerers.base import Answerer, ModelChoice, pretrained_identity
+from avdialog.dialog.question import Answer, Listener, Question, TextListener
+from avdialog.inference.answerers.answerer import Answerer, ModelChoice, answers_to_decode_with, pretrained_identity
 from avdialog.inference.generator import Generator
-from avdialog.inference.readers.files import FileReader
-from avdialog.inference.training_answers import answers_to_decode_with
+from avdialog.inference.loaders import FileLoader
 from avdialog.models.backbones.video import VideoModel
 from avdialog.models.build import ModelSpec, families
 from avdialog.runtime.devices import best_device
@@ -24,7 +22,7 @@ class BackboneAnswerer(Answerer):
         self.settings = choice.settings
         self.identity = pretrained_identity(choice)
         self.as_backbone = _as_backbone(choice)
-        self.reader = FileReader(self.as_backbone, choice.videos, has_likelihood=True)
+        self.loader = FileLoader(self.as_backbone, choice.videos, has_likelihood=True)
 
     @classmethod
     def accepts(cls, choice: ModelChoice) -> bool:
@@ -32,7 +30,7 @@ class BackboneAnswerer(Answerer):
         return family is not None and issubclass(family, VideoModel)
 
     def load(self) -> None:
-        self.reader.load()
+        self.loader.load()
         spec = ModelSpec(self.as_backbone, auto_dtype=self.settings.decode.precision)
         model = spec.build().to(best_device(self.settings.cpu))
         answers = answers_to_decode_with(self.settings, self.defaults.dataset)

@@ -16,15 +16,13 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature, TextStreamer
 
 from avdialog.data.layout import NO_LIMIT, share_of_prompt
-from avdialog.dialog.answer import Answer, Listener, TextListener
-from avdialog.dialog.media import Media
 from avdialog.dialog.messages import Message, Part, messages
-from avdialog.dialog.question import Question
+from avdialog.dialog.question import Answer, Listener, Media, Question, TextListener
 from avdialog.errors import UserError
 from avdialog.extract.encoders import takes
 from avdialog.files.hub import from_pretrained, load_weights
-from avdialog.inference.answerers.base import Answerer, ModelChoice, pretrained_identity
-from avdialog.inference.readers.files import FileReader
+from avdialog.inference.answerers.answerer import Answerer, ModelChoice, pretrained_identity
+from avdialog.inference.loaders import FileLoader
 from avdialog.models.build import backbone_dtype
 from avdialog.models.frozen import quantize
 from avdialog.runtime.devices import best_device
@@ -47,7 +45,7 @@ class LibraryAnswerer(Answerer):
             raise UserError(f"A pretrained model answers by beam search, not decode.method = {method}.")
         self.identity = pretrained_identity(choice)
         self.dtype = backbone_dtype(self.settings, auto=self.settings.decode.precision)  # it computes in that too
-        self.reader: FileReader = FileReader(self.settings, choice.videos, self.can_hear)
+        self.loader: FileLoader = FileLoader(self.settings, choice.videos, self.can_hear)
         self._encoded: tuple[int, Any] | None = None  # the latest frames' checksum, and their encoding
 
     @classmethod

@@ -6,13 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from avdialog.dialog.answer import Answer, Listener
-from avdialog.dialog.media import Media
 from avdialog.dialog.messages import messages
-from avdialog.dialog.question import Question
+from avdialog.dialog.question import Answer, Listener, Media, Question
 from avdialog.errors import UserError, import_extra
 from avdialog.files.formats import fingerprint
-from avdialog.inference.answerers.base import Answerer, ModelChoice, baseline_identity
+from avdialog.inference.answerers.answerer import Answerer, ModelChoice, baseline_identity
 from avdialog.inference.chat_protocol import (
     SAMPLE_RATE,
     ChatClient,
@@ -22,7 +20,7 @@ from avdialog.inference.chat_protocol import (
     sound_part,
     text_part,
 )
-from avdialog.inference.readers.files import FileReader
+from avdialog.inference.loaders import FileLoader
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +30,7 @@ NOT_CONFIRMED = "The server counts no tokens, so it cannot be told whether it dr
 class ServedAnswerer(Answerer):
     """It is sent frames, and the sound itself, its transcript or nothing."""
 
-    reader: FileReader
+    loader: FileLoader
 
     def __init__(self, choice: ModelChoice) -> None:
         self.settings = choice.settings
@@ -41,7 +39,7 @@ class ServedAnswerer(Answerer):
         self.client = ChatClient(choice.url, choice.name, self.settings.pretrained)
         # Some servers answer to any name, so the address tells models apart too. It may hold a secret, and is hashed.
         self.identity = baseline_identity(choice, fingerprint([choice.name, choice.url.rstrip("/")], 16))
-        self.reader = FileReader(self.settings, choice.videos, can_hear=True)
+        self.loader = FileLoader(self.settings, choice.videos, can_hear=True)
         self.counts_tokens = True
 
     @classmethod
@@ -58,7 +56,7 @@ class ServedAnswerer(Answerer):
             grey = import_extra("PIL.Image", "served", "A served model").new("RGB", (224, 224), "grey")
             advice = "Does the model read pictures? To ask it without them, set pretrained.frames=0."
             self._check_arrives("pictures", picture_part(grey, 224), plain, advice)
-        if self.reader.hearing == "audio":
+        if self.loader.hearing == "audio":
             tone = 0.1 * np.sin(2 * np.pi * 440 * np.arange(2 * SAMPLE_RATE) / SAMPLE_RATE)
             advice = "If the model cannot hear, set pretrained.sound=transcript or pretrained.sound=none."
             self._check_arrives("the sound", sound_part(tone), plain, advice)

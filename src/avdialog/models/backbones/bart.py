@@ -16,12 +16,12 @@ from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
 from avdialog.models.attention import (
     IMPLEMENTATION,
+    Decoder,
     additive_mask,
     attention_probabilities,
     branching_mask,
     split_heads,
 )
-from avdialog.models.decoder import Decoder
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Encoded
 from avdialog.runtime.execution import at_least_float32, compute_dtype

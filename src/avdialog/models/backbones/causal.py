@@ -21,8 +21,7 @@ from avdialog.data.batch import IGNORED, Batch, Example
 from avdialog.data.layout import Layout, share_of_prompt
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
 from avdialog.errors import UserError
-from avdialog.models.attention import additive_mask, attention_probabilities, branching_mask
-from avdialog.models.decoder import Decoder
+from avdialog.models.attention import Decoder, additive_mask, attention_probabilities, branching_mask
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Encoded
 

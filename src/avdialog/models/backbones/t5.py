@@ -10,9 +10,8 @@ from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch
 from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import Vocabulary
-from avdialog.models.attention import additive_mask, attention_probabilities, split_heads
+from avdialog.models.attention import Decoder, additive_mask, attention_probabilities, split_heads
 from avdialog.models.backbones.bart import BartDecoder, BartLayout, BartModel
-from avdialog.models.decoder import Decoder
 from avdialog.models.frozen import LargeOutputLinear
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Encoded

@@ -7,9 +7,9 @@ from avdialog.config.settings import Settings
 from avdialog.data.sampler import StepSampler
 from avdialog.errors import UserError
 from avdialog.models.mst_mixer import Model
-from avdialog.training.objectives.base import Counts, Objective
 from avdialog.training.objectives.dpo import Dpo
 from avdialog.training.objectives.grpo import Grpo
+from avdialog.training.objectives.supervised import Counts, Objective
 
 __all__ = ["Counts", "Objective", "make_objective", "objective_class", "warn_of_unread_settings"]
 

@@ -18,13 +18,12 @@ from avdialog.data.arrays import resample
 from avdialog.data.batch import Batch, Example
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.sampler import Draw, StepSampler
-from avdialog.dialog.choices import parse_replies
-from avdialog.dialog.messages import right_reply
+from avdialog.dialog.messages import parse_replies, right_reply
 from avdialog.errors import UserError
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Losses
-from avdialog.training.objectives.base import Counts
 from avdialog.training.objectives.policy import PolicyObjective, branch_of_labels
+from avdialog.training.objectives.supervised import Counts
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,9 @@ from avdialog.inference.generator import inference
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Losses, Outputs
 from avdialog.runs.weights import saved_buffers
+from avdialog.runtime.devices import release_root
 from avdialog.runtime.execution import choose_precision
-from avdialog.runtime.parallel import release_root
-from avdialog.training.objectives.base import Counts, Objective
+from avdialog.training.objectives.supervised import Counts, Objective
 
 
 class PolicyObjective(Objective, ABC):

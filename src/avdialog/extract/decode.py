@@ -1,0 +1,323 @@
+"""A video file's pictures and sound as a player shows them, read a little at a time. A still picture is one frame."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from avdialog.errors import UserError, import_extra
+from avdialog.extract.player import (
+    GAP_SECONDS,
+    Downmix,
+    close_jumps,
+    displayed,
+    edit_list_ends,
+    packets,
+    scan_segments,
+    seconds_of,
+)
+from avdialog.files.text import refuse_lfs_pointer
+from avdialog.files.videos import is_picture
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+log = logging.getLogger(__name__)
+
+MAX_SECONDS = 24 * 3600
+DEFAULT_FRAME_RATE = 25  # FFmpeg's, for a file that states none
+SILENCE = 1e-3  # the peak amplitude up to which sound is silent: a muted track may hold a codec's faint noise
+
+# No playlists, which would make the decoder open other files and addresses.
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif"
+_SOUND_FORMATS = "wav,w64,aiff,caf,au,flac,wv,ape,tta,mp3,aac,ac3,eac3,amr"
+_SKIPPABLE = ("h264",)  # the codecs whose decoders can skip a frame without touching any other
+
+
+def import_av() -> ModuleType:
+    return import_extra("av", "video", "Reading and writing videos")
+
+
+class VideoFile:
+    """A video, a still picture, or with `or_sound`, sound alone. A file that cannot be read is refused when opened."""
+
+    def __init__(self, path: Path, or_sound: bool = False) -> None:
+        self.path = path
+        self._reader = _StillReader(path) if is_picture(path.name) else _VideoReader(path)
+        self.seconds = self._reader.seconds
+        self.has_pictures = self._reader.has_pictures
+        if not (self.has_pictures or or_sound):
+            raise UserError(f"{path} has no pictures, only sound.")
+
+    def row_times(self, step: float) -> np.ndarray:
+        """The middles of equal stretches of about `step` seconds, which cover the video."""
+        return self.even_times(max(1, round(self.seconds / step)))
+
+    def even_times(self, count: int) -> np.ndarray:
+        """The middles of `count` equal stretches, which cover the video."""
+        return (np.arange(count) + 0.5) / count * self.seconds
+
+    def pictures(self, times: Iterable[float], skip_to: float = 0) -> Iterator["Image"]:
+        """What a player shows at each of `times`, which are in order. `skip_to` seeks first: quick, but inexact."""
+        return self._reader.pictures(times, skip_to)
+
+    def sound(self, rate: int) -> Iterator[np.ndarray]:
+        """Mono samples from the start, in short pieces, with silence in any gap. No pieces if there is no sound."""
+        return self._reader.sound(rate)
+
+    def check_sound(self) -> None:
+        """Refuse a video whose sound cannot be decoded, where nobody would be there to learn that it is no silence."""
+        if isinstance(self._reader, _VideoReader) and self._reader.has_only_unreadable_sound():
+            raise UserError(
+                f"{self.path}: its sound cannot be decoded. Convert the file, or to take it as silent, remove the "
+                "track, as `ffmpeg -i IN -an -c copy OUT` does."
+            )
+
+    def has_sound(self) -> bool:
+        """Whether anything can be heard. A muted video often keeps a track, of silence."""
+        return not all(map(is_silent, self.sound(rate=16000)))
+
+
+def is_silent(samples: np.ndarray) -> bool:
+    return bool(np.abs(samples).max(initial=0) <= SILENCE)
+
+
+class _StillReader:
+    """A still picture, read by Pillow, as a video of one frame with no sound."""
+
+    seconds = 1 / DEFAULT_FRAME_RATE
+    has_pictures = True
+
+    def __init__(self, path: Path) -> None:
+        from avdialog.extract.player import read_picture
+
+        self._picture = read_picture(path)
+
+    def pictures(self, times: Iterable[float], skip_to: float) -> Iterator["Image"]:
+        for _ in times:
+            yield self._picture
+
+    def sound(self, rate: int) -> Iterator[np.ndarray]:
+        return iter([])
+
+
+class _TimedFrame(NamedTuple):
+    time: float
+    frame: Any
+
+
+class _VideoReader:
+    """A video or a sound file, read by FFmpeg. Each pass over it opens the file anew."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._av = import_av()
+        with self._open() as container:
+            video_stream = self._video_stream(container)
+            self._start = (container.start_time or 0) / self._av.time_base
+            frame_rate = video_stream and (video_stream.guessed_rate or video_stream.average_rate)
+            self._frame_seconds = 1 / float(frame_rate or DEFAULT_FRAME_RATE)
+
+            segments = scan_segments(container, self._start, self._frame_seconds)
+            played_streams = {stream.index for stream in (video_stream, *container.streams.audio) if stream}
+            played = [segment for segment in segments if segment.stream in played_streams]
+            close_jumps(played)
+            self._shifts = {(segment.stream, segment.first_packet): segment.shift for segment in played}
+            self._is_joined = any(segment.shift for segment in played)
+            # Only in these are a packet's timestamps surely those of the frame that it holds.
+            self._frame_starts = None
+            is_skippable = video_stream and video_stream.codec_context.name in _SKIPPABLE
+            if container.format.name.startswith(("mov", "matroska")) and is_skippable:
+                starts = [segment.starts for segment in played if segment.stream == video_stream.index]
+                self._frame_starts = np.sort(np.concatenate([[], *starts]))
+
+            self._edit_list_ends = edit_list_ends(container, played, self._start)
+            self._stream_ends = {segment.stream: segment.end for segment in played} | self._edit_list_ends
+            self.seconds = max(self._stream_ends.values(), default=0)
+            if self.seconds <= 0:
+                raise UserError(f"{path} has no pictures and no sound.")
+            self.has_pictures = video_stream is not None and video_stream.index in self._stream_ends
+            self._check_length(container, last_end=max(segment.end for segment in segments))
+
+    def pictures(self, times: Iterable[float], skip_to: float) -> Iterator["Image"]:
+        with self._open() as container:
+            stream = container.streams.best("video")
+            stream.thread_type = "AUTO"
+            if skip_to and not self._is_joined:  # after a join, one timestamp may occur in several places
+                with suppress(self._av.FFmpegError):  # a file with no index is read from its start
+                    container.seek(int((self._start + skip_to) / stream.time_base), stream=stream)
+
+            times = list(times)
+            frames = self._timed_frames(container, stream, self._starts_of_shown(times))
+            shown = next(frames, None)
+            if shown is None:
+                raise UserError(f"{self.path} has no picture that can be decoded.")
+            upcoming = next(frames, None)
+            picture = None  # of `shown`, converted only when it is asked for
+            reformatter = self._av.video.reformatter.VideoReformatter()
+            for time in times:
+                while upcoming and upcoming.time <= time:
+                    shown = upcoming
+                    upcoming = next(frames, None)
+                    picture = None
+                if picture is None:
+                    picture = displayed(shown.frame, float(stream.sample_aspect_ratio or 1), reformatter)
+                yield picture
+
+    def _starts_of_shown(self, times: list[float]) -> set[float] | None:
+        """When the frames start that are shown at these times, or None if that is not known before decoding."""
+        if self._frame_starts is None:
+            return None
+        shown = np.searchsorted(self._frame_starts, times, side="right") - 1
+        # The one before each too: it may be its first field, or have to stand in for it.
+        needed = np.concatenate([shown, shown - 1]).clip(0)
+        return set(self._frame_starts[needed].tolist())
+
+    def sound(self, rate: int) -> Iterator[np.ndarray]:
+        track = self._sound_track
+        if track is None:
+            return
+        most_samples = round(self._edit_list_ends.get(track, MAX_SECONDS) * rate)
+        position = 0  # in samples
+        with self._open() as container:
+            frames = self._decode(container, container.streams[track])
+            # A resampler takes one format, and a recording may change its format midway.
+            for (channels, *_), same_format in itertools.groupby(frames, _sound_format):
+                downmix = Downmix(channels, rate)
+                for frame in itertools.chain(same_format, [None]):  # None flushes the resampler
+                    for silence in self._silence_before(frame, position, rate):
+                        position += len(silence)
+                        yield silence
+                    for piece in downmix(frame):
+                        if position < most_samples:
+                            yield piece[: most_samples - position]
+                        position += len(piece)
+
+    def _silence_before(self, frame: Any, position: int, rate: int) -> Iterator[np.ndarray]:
+        """Pieces of silence that fill the gap between the sample at `position` and the frame's start."""
+        if frame is None or frame.time is None:
+            return
+        frame_start = min(frame.time - self._start, self.seconds) * rate
+        piece_samples = GAP_SECONDS * rate
+        for _ in range(int((frame_start - position) / piece_samples)):
+            yield np.zeros(round(piece_samples), np.float32)
+
+    def has_only_unreadable_sound(self) -> bool:
+        tracks = self._sound_tracks()
+        return bool(tracks) and not any(map(self._can_decode, tracks))
+
+    def _sound_tracks(self) -> list[int]:
+        """The indices of the sound tracks, the best first."""
+        with self._open() as container:
+            best = container.streams.best("audio")
+            best_first = sorted(container.streams.audio, key=lambda stream: stream is not best)
+            return [stream.index for stream in best_first if stream.index in self._stream_ends]
+
+    @cached_property
+    def _sound_track(self) -> int | None:
+        """The index of the best sound track that can be decoded."""
+        tracks = self._sound_tracks()
+        for track in tracks:
+            if self._can_decode(track):
+                if track != tracks[0]:
+                    log.warning("%s: its sound track cannot be decoded, so another is used.", self.path)
+                return track
+        if tracks:
+            log.warning("%s: its sound track cannot be decoded, so it is read with no sound.", self.path)
+        return None
+
+    def _can_decode(self, track: int) -> bool:
+        """Whether most of the track's first packets can be decoded. One is no proof, as noise sometimes decodes."""
+        tried = 0
+        decoded = 0
+        with self._open() as container:
+            for packet in itertools.islice(container.demux(container.streams[track]), 100):
+                tried += 1
+                with suppress(self._av.FFmpegError):
+                    packet.decode()
+                    decoded += 1
+        return decoded > tried / 2
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with self.path.open("rb") as file:
+                if not file.peek():
+                    raise UserError(f"{self.path} is empty.")
+                refuse_lfs_pointer(self.path)
+                options = {"format_whitelist": f"{_FORMATS},{_SOUND_FORMATS}"}
+                with self._av.open(file, container_options=options, metadata_errors="ignore") as container:
+                    yield container
+        except self._av.FFmpegError as error:
+            problem = "is damaged, or is not a video or sound in a format that avdialog reads"
+            raise UserError(f"{self.path} {problem}: {error.strerror}.") from error
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error
+
+    def _video_stream(self, container: Any) -> Any:
+        """None if the file has only sound."""
+        stream = container.streams.best("video")
+        if stream is None or stream.disposition & self._av.stream.Disposition.attached_pic:  # a song's cover
+            return None
+        if stream.codec_context is None:
+            raise UserError(f"{self.path} has pictures in a codec that FFmpeg cannot decode.")
+        return stream
+
+    def _check_length(self, container: Any, last_end: float) -> None:
+        """Refuse a file whose packets end well before its stated length, or that is too long."""
+        stated = 0
+        is_estimated = container.format.name in _SOUND_FORMATS.split(",")  # such as an mp3's, from its first bit rate
+        if container.duration and not (self._is_joined or is_estimated):
+            stated = container.duration / self._av.time_base
+        if last_end + max(self._start, 0) < 0.9 * stated - 1:
+            raise UserError(f"{self.path} is cut short: it states {stated:.1f} s and holds {self.seconds:.1f} s.")
+        if self.seconds > MAX_SECONDS:
+            raise UserError(f"{self.path} lasts {self.seconds / 3600:.0f} hours; the limit is {MAX_SECONDS // 3600}.")
+
+    def _decode(self, container: Any, stream: Any, needed: set[float] | None = None) -> Iterator[Any]:
+        """The stream's frames, timed across any joins. It goes past damaged sound, and a few damaged pictures.
+
+        With the starts of the frames that are `needed`, any other is skipped if no frame is predicted from it.
+        """
+        damaged = 0
+        shift = 0
+        for number, packet in enumerate(packets(container, stream)):
+            if (stream.index, number) in self._shifts:  # a segment begins here
+                shift = round(self._shifts[stream.index, number] / stream.time_base)
+            if packet.pts is not None:
+                packet.pts += shift
+            if packet.dts is not None:
+                packet.dts += shift
+            if needed is not None:
+                is_needed = packet.pts is None or seconds_of(packet.pts, packet.time_base) - self._start in needed
+                stream.codec_context.skip_frame = "DEFAULT" if is_needed else "NONREF"
+            try:
+                frames = packet.decode()
+            except self._av.FFmpegError:
+                damaged += 1
+                if stream.type == "video" and damaged > max(5, number / 10):
+                    raise
+                if damaged == 1:
+                    log.warning("%s: some of its %s is damaged, and is left out.", self.path, stream.type)
+                continue
+            yield from frames
+
+    def _timed_frames(self, container: Any, stream: Any, needed: set[float] | None) -> Iterator[_TimedFrame]:
+        time = -self._frame_seconds
+        for frame in self._decode(container, stream, needed):
+            timestamp = frame.best_effort_timestamp  # not `pts`, which in AVI is in decoding order
+            if timestamp is None:
+                time += self._frame_seconds
+            else:
+                time = seconds_of(timestamp, stream.time_base) - self._start
+            yield _TimedFrame(time, frame)
+
+
+def _sound_format(frame: Any) -> tuple[int, str, str, int]:
+    return frame.layout.nb_channels, frame.layout.name, frame.format.name, frame.rate

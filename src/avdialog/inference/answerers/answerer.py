@@ -1,0 +1,179 @@
+"""The interface of an answerer: all that `evaluate`, `chat` and `serve` see of a model."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from transformers import AutoConfig
+
+from avdialog.config.load import load_settings
+from avdialog.config.scopes import Change, Scope, diff
+from avdialog.config.settings import DatasetSettings, ExtractorSettings, Settings
+from avdialog.dialog.question import Answer, Listener, Media, Question, TextListener, Trace
+from avdialog.files.formats import content_id, fingerprint
+from avdialog.files.hub import from_pretrained, hub_revision
+from avdialog.inference.loaders import MediaLoader, QuestionSet
+from avdialog.runs.evaluations import Identity
+from avdialog.runs.run import Run
+from avdialog.tasks import get_task
+from avdialog.tasks.task import Task, asked_dialogs
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """The model that a command names: a run, or else a pretrained model by its name."""
+
+    settings: Settings
+    run: Run | None = None
+    checkpoint: str | None = None
+    features: Path | None = None  # where a run finds a video's features in a conversation, instead of extracting them
+    name: str = ""
+    url: str = ""  # of the server that has the model of that name
+    videos: Path | None = None  # where a pretrained model finds a split's videos
+
+    @cached_property
+    def config(self) -> Any:
+        """A pretrained model's configuration."""
+        return from_pretrained(AutoConfig.from_pretrained, self.name)
+
+
+class Answerer(ABC):
+    """A model, with the loader that gives its questions their media."""
+
+    settings: Settings
+    identity: Identity
+    loader: MediaLoader
+    run: Run | None = None  # None for a pretrained model
+
+    @abstractmethod
+    def __init__(self, choice: ModelChoice) -> None:
+        """Check what can be checked without the weights."""
+
+    @classmethod
+    @abstractmethod
+    def accepts(cls, choice: ModelChoice) -> bool:
+        """Whether the model is of this kind."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Load the model, onto this process's device. It is called once, before any answer."""
+
+    @abstractmethod
+    def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
+        """One answer for each question. `listener` is called with them, by index, as they are made."""
+
+    @property
+    def name(self) -> str:
+        """The model's name, for titles."""
+        return self.run.name if self.run else Path(self.identity.pretrained or "").name
+
+    @property
+    def defaults(self) -> Settings:
+        """The model's own settings, from which an evaluation's changes are counted."""
+        return self.run.settings if self.run else load_settings("pretrained")
+
+    # A kind of model may offer more.
+
+    def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
+        """One answer, whose text is given to `on_text` as it grows, if this kind of model can tell."""
+        (answer,) = self.answer([question])
+        return answer
+
+    def caveats(self, asked: QuestionSet) -> list[str]:
+        """What the signature of these questions' scores must say."""
+        return []
+
+    def has_seen(self, asked: QuestionSet) -> bool:
+        """Whether the model is known to have been trained on some of these videos."""
+        return False
+
+    def limits(self, media: Media) -> list[str]:
+        """What a conversation should be told that the loaded model misses of a video, such as its sound's end."""
+        return []
+
+    def caveats_of_answers(self, answers: Sequence[Answer]) -> list[str]:
+        """What the signature must also say, now that the model is loaded and has given these answers."""
+        return []
+
+    def losses(self, asked: QuestionSet, accelerator: Accelerator) -> dict[str, float]:
+        """The losses on the split's own answers."""
+        return {}
+
+    def with_spans(self, asked: QuestionSet, answers: list[Answer]) -> list[Answer]:
+        """The answers with time spans for the report, where the benchmark asked for none."""
+        return answers
+
+    def traces(self, asked: QuestionSet, answers: dict[int, Answer]) -> list[Trace]:
+        """What the model looked at for these answers, which are given by their questions' indices."""
+        return []
+
+
+def pretrained_identity(choice: ModelChoice) -> Identity:
+    """The identity of a local baseline. Its weights are told by the hub's revision, or by the files in its folder."""
+    folder = Path(choice.name).expanduser()
+    files = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
+    contents = {path.name: content_id(path) for path in files}
+    return baseline_identity(choice, hub_revision(choice.name) or fingerprint(contents, 16))
+
+
+def _shapes_the_prompt(setting: str) -> bool:
+    """False for the settings that only say which questions are asked, and where their files are."""
+    if not setting.startswith("dataset."):
+        return setting != "decode.choices"  # a table has a column for each protocol
+    what_is_read = ("transform", "transcripts", "columns.caption", "columns.history", "columns.dialog")
+    return setting.removeprefix("dataset.") in what_is_read
+
+
+def _is_new_extractors_default(setting: str, change: Change) -> bool:
+    """An extractor that the user adds differs in all its settings, though the user gave only a few."""
+    if not setting.startswith("extract.") or change.before is not None:
+        return False
+    field = ExtractorSettings.model_fields.get(setting.rpartition(".")[2])
+    return field is not None and change.after == field.default
+
+
+def baseline_identity(choice: ModelChoice, weights: str) -> Identity:
+    changes = diff(load_settings("pretrained"), choice.settings, Scope.ANSWERS)
+    asked_with = {
+        setting: change.after
+        for setting, change in changes.items()
+        if _shapes_the_prompt(setting) and not _is_new_extractors_default(setting, change)
+    }
+    return Identity(weights=weights, pretrained=choice.name, served=bool(choice.url), asked_with=asked_with)
+
+
+# The training split's answers, for the majority baseline and for the ways of decoding that need them.
+
+
+def training_split(dataset: DatasetSettings, original: DatasetSettings) -> Task | None:
+    """The dataset's training split, or None if it has none.
+
+    To test on another benchmark, users name its reader and its test file. The training file is then still the
+    `original` one, which that reader cannot read.
+    """
+    read_otherwise = (dataset.reader, dataset.columns) != (original.reader, original.columns)
+    if dataset.train is None or (dataset.train == original.train and read_otherwise):
+        return None
+    return get_task(dataset, "train")
+
+
+def answers_to_decode_with(
+    settings: Settings, original: DatasetSettings, recorded: Sequence[str] = ()
+) -> Sequence[str]:
+    """The training answers, if the way of decoding needs them: those that a run recorded, or else `dataset.train`'s."""
+    if not settings.decode.needs_training_answers:
+        return ()
+    if recorded:
+        return recorded
+    task = training_split(settings.dataset, original)
+    if task is None:
+        return ()
+    log.info("decode.method = %s takes the training answers from %s.", settings.decode.method, task.source)
+    return [dialog.last.answer or "" for dialog in asked_dialogs(task.dialogs(), task)]

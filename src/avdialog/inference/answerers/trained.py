@@ -1,0 +1,154 @@
+"""A trained run as an answerer."""
+
+import logging
+from collections.abc import Sequence
+
+from accelerate import Accelerator
+
+from avdialog.config.plugins import code_fingerprint
+from avdialog.config.settings import MODEL_CODE, Settings
+from avdialog.dialog.question import Answer, Listener, Question, TextListener, Trace
+from avdialog.errors import UserError, some_of
+from avdialog.inference.answerers.answerer import Answerer, ModelChoice, answers_to_decode_with
+from avdialog.inference.generator import Generator, inference, measure_losses
+from avdialog.inference.loaders import QuestionSet
+from avdialog.inference.stream_loader import StreamLoader, timed_questions
+from avdialog.inference.traces import trace_answer
+from avdialog.runs.evaluations import Identity
+from avdialog.runs.leaks import leak_caveats, training_leaks
+from avdialog.runs.run import Run, changed_code, check_overrides, check_trusted
+from avdialog.runs.run_records import weights_fingerprint
+from avdialog.runs.weights import load_model
+from avdialog.runtime.devices import best_device
+
+log = logging.getLogger(__name__)
+
+
+class RunAnswerer(Answerer):
+    """One of a run's checkpoints."""
+
+    loader: StreamLoader
+    run: Run
+
+    def __init__(self, choice: ModelChoice) -> None:
+        assert choice.run is not None
+        self.run = run = choice.run
+        self.settings = choice.settings
+        check_trusted(run, self.settings)
+        check_overrides(run, self.settings)
+        self.loader = StreamLoader(run, self.settings, choice.features)
+
+        checkpoint = run.checkpoint(choice.checkpoint)
+        self.checkpoint = checkpoint.stem
+        unfinished = run.unfinished()
+        if unfinished:
+            log.warning("%s is unfinished: its training stopped after %s.", run.folder, unfinished)
+        model_code = _code_that_shapes_answers(run.settings, self.settings)
+        changed = changed_code(run, model_code)
+        if changed:
+            log.warning("The code of %s has changed since %s was trained.", some_of(changed), run.folder)
+        self.identity = Identity(
+            weights=weights_fingerprint(checkpoint),
+            checkpoint=self.checkpoint,
+            seed=run.settings.seed,
+            unfinished=unfinished,
+            code={setting: code_fingerprint(model_code[setting]) for setting in changed},
+        )
+
+    @classmethod
+    def accepts(cls, choice: ModelChoice) -> bool:
+        return choice.run is not None
+
+    def load(self) -> None:
+        settings = self.settings
+        if settings.decode.method == "choose":  # among this dataset's answers, and no other's
+            recorded = self.run.answers_of(settings.dataset).get("closed_set") or []
+        else:
+            recorded = self.run.training_answers()
+        answers = answers_to_decode_with(settings, self.run.settings.dataset, recorded)
+        model = load_model(self.run.record, self.run.path(self.checkpoint), self.loader.spec)
+        if weights_fingerprint(self.run.path(self.checkpoint)) != self.identity.weights:
+            raise UserError(f"{self.run.folder} has just saved a new checkpoint {self.checkpoint}. Try again.")
+        self.generator = Generator(model.to(best_device(settings.cpu)), settings, answers)
+
+    def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
+        return self.generator.answer(questions, listener)
+
+    def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
+        (answer,) = self.generator.answer([question], on_text=on_text)
+        return answer
+
+    def caveats(self, asked: QuestionSet) -> list[str]:
+        assert asked.dataset is not None
+        caveats = []
+        if self.identity.unfinished:
+            caveats.append("unfinished")
+        if self.identity.code:
+            caveats.append("code-changed-since-training")
+        caveats += self._missing_captions(asked)
+        caveats += leak_caveats(self.run, self.checkpoint, asked.dataset.task, asked.videos)
+        store = asked.dataset.store
+        caveats += [f"no-{name}" for name, count in store.absent_counts().items() if count == len(store.extents)]
+        return caveats
+
+    def has_seen(self, asked: QuestionSet) -> bool:
+        assert asked.dataset is not None
+        return bool(training_leaks(self.run, asked.dataset.task, asked.videos))
+
+    def losses(self, asked: QuestionSet, accelerator: Accelerator) -> dict[str, float]:
+        assert asked.dataset is not None
+        model = self.generator.model
+        with inference(model, "float32", self.settings.cpu_speedups):
+            return measure_losses(model, asked.dataset, self.settings.train.fixed_batch_size, accelerator)
+
+    def with_spans(self, asked: QuestionSet, answers: list[Answer]) -> list[Answer]:
+        try:
+            timed = timed_questions(asked)
+        except UserError as error:  # no answer or score needed the table of durations
+            log.warning("The report has no time spans: %s", error)
+            return answers
+        indices = list(timed)
+        size = self.settings.decode.batch_size
+        spanned: dict[int, Answer] = {}
+        with inference(self.generator.model, self.settings.decode.precision, self.settings.cpu_speedups):
+            for start in range(0, len(indices), size):
+                batch = indices[start : start + size]
+                made = self.generator.with_spans([timed[i] for i in batch], [answers[i] for i in batch])
+                spanned.update(zip(batch, made, strict=True))
+        return [spanned.get(index, answer) for index, answer in enumerate(answers)]
+
+    def traces(self, asked: QuestionSet, answers: dict[int, Answer]) -> list[Trace]:
+        assert asked.dataset is not None
+        try:
+            videos = [asked.dialogs[index].video for index in answers]
+            timelines = {video: asked.dataset.timeline(video) for video in videos}
+        except UserError as error:  # no answer or score needed the table
+            log.warning("The report's examples have no seconds: %s", error)
+            timelines = {}
+        traces = []
+        with inference(self.generator.model, "float32", self.settings.cpu_speedups):
+            for index, answer in answers.items():
+                question = asked.questions[index]
+                traces.append(trace_answer(self.generator, question, answer, timelines.get(question.dialog.video)))
+        return traces
+
+    def _missing_captions(self, asked: QuestionSet) -> list[str]:
+        has_captions = any(dialog.caption or dialog.summary for dialog in asked.dialogs)
+        if not self.run.saw_captions or (has_captions and self.settings.input.caption != "none"):
+            return []
+        log.warning(
+            "%s was trained with captions and is tested without, which lowers its scores. "
+            "For DSTC10, train with input.caption=none, as the preset mixer_dstc10 does.",
+            self.run.folder,
+        )
+        return ["trained-with-captions-tested-without"]
+
+
+def _code_that_shapes_answers(trained_with: Settings, settings: Settings) -> dict[str, str]:
+    """The model's plugins, and the dataset's unless it is another benchmark's, whose code is other and not changed."""
+    code = {}
+    for setting, path in settings.named_code().items():
+        is_same_reader = setting.startswith("dataset.") and trained_with.named_code().get(setting) == path
+        if is_same_reader or setting.startswith(MODEL_CODE):
+            code[setting] = path
+    return code

@@ -1,0 +1,115 @@
+"""Conversations about a video, with a trained run or a pretrained model."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from avdialog.config.load import change_settings, load_settings
+from avdialog.dialog.question import Answer, TextListener, make_question
+from avdialog.dialog.turns import Dialog, Turn
+from avdialog.errors import UserError
+from avdialog.files.text import as_text
+from avdialog.files.videos import video_name
+from avdialog.inference.answerers import open_answerer
+from avdialog.inference.answerers.answerer import Answerer, ModelChoice
+from avdialog.inference.loaders import Opened
+from avdialog.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+
+class Conversation:
+    """Questions about one video, each asked with the earlier ones as its history."""
+
+    def __init__(self, answerer: Answerer, about: Opened) -> None:
+        self._answerer = answerer
+        self._about = about
+        self.history: list[Turn] = []
+        self.warnings = about.warnings  # what limits the answers, such as a video with no sound
+
+    def ask(self, question: str, on_text: TextListener | None = None) -> Answer:
+        """`on_text` is given the answer's text as it grows. A beam search may take words back."""
+        turn = Turn(as_text(question, "The question").strip())
+        if not turn.question:
+            raise UserError("The question is empty.")
+        history = [Turn(*earlier) for earlier in self.history]  # a program may have put plain tuples there
+        dialog = replace(self._about.dialog, turns=(*history, turn))
+        asked = make_question(dialog, self._about.media, wants_span=True)
+        answer = self._answerer.answer_aloud(asked, on_text) if on_text else self._answerer.answer([asked])[0]
+        if answer.failure:
+            raise UserError(f"No answer could be had: {answer.failure}.")
+        self.history.append(turn._replace(answer=answer.text))
+        return answer
+
+
+class Assistant:
+    """A loaded model, which opens conversations."""
+
+    def __init__(self, answerer: Answerer) -> None:
+        answerer.loader.load()
+        answerer.load()
+        self.answerer = answerer
+        self.name = answerer.name
+        self.settings = answerer.settings
+
+    @property
+    def reads_caption(self) -> bool:
+        run = self.answerer.run
+        return self.settings.input.reads_caption and (run is None or run.saw_captions)
+
+    def open(self, video: str | Path, *, caption: str = "", summary: str = "") -> Conversation:
+        """Begin a conversation about a video."""
+        reads = self.settings.input
+        warnings = []
+        if caption and not reads.reads_caption:
+            warnings.append(f"With input.caption = {reads.caption}, the caption is not read.")
+        if summary and not reads.reads_summary:
+            warnings.append(f"With input.caption = {reads.caption}, the summary is not read.")
+
+        path = Path(video).expanduser()
+        caption = as_text(caption, "The caption").strip()
+        summary = as_text(summary, "The summary").strip()
+        opened = self.answerer.loader.open(path, Dialog(video_name(path.name), (), caption, summary))
+        warnings += opened.warnings + self.answerer.limits(opened.media)
+        for warning in warnings:
+            log.warning("%s", warning)
+        return Conversation(self.answerer, opened._replace(warnings=warnings))
+
+
+def load_run(
+    folder: str | Path | Run,
+    overrides: Sequence[str] = (),
+    *,
+    checkpoint: str | None = None,
+    features: str | Path | None = None,
+    transcribe: bool = False,
+) -> Assistant:
+    """A run to converse with. It extracts from each video as for training, or reads the video's files in `features`."""
+    run = folder if isinstance(folder, Run) else Run(folder)
+    settings = change_settings(run.settings, overrides)
+    if transcribe:
+        settings = change_settings(settings, ["dataset.transcripts=true"])
+    features = Path(features).expanduser() if features else None
+    return Assistant(open_answerer(ModelChoice(settings, run, checkpoint, features)))
+
+
+def load_pretrained(name: str, overrides: Sequence[str] = (), *, url: str = "") -> Assistant:
+    """A pretrained video-language model to converse with: run here, or by the server at `url`."""
+    return Assistant(open_answerer(ModelChoice(load_settings("pretrained", overrides), name=name, url=url)))
+
+
+# Keeping the warnings that were logged, for the page and the terminal chat.
+
+
+class LoggedWarnings(logging.Handler):
+    """The different warnings that a logger and those under it give from now on."""
+
+    def __init__(self, logger: str) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+        logging.getLogger(logger).addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() not in self.messages:
+            self.messages.append(record.getMessage())

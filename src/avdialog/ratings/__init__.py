@@ -1,1 +1,0 @@
-"""People's ratings of answers: sheets to collect them on, and how well a metric agrees with them."""

@@ -1,0 +1,316 @@
+"""Looking over a set-up without training or writing anything."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+
+from avdialog.config.load import change_settings
+from avdialog.config.settings import Settings
+from avdialog.data.arrays import row_indices
+from avdialog.data.dataset import DialogDataset
+from avdialog.data.sampler import StepSampler
+from avdialog.data.store import Extent, Source, Store, present_splits
+from avdialog.errors import UserError, first_line, some_of
+from avdialog.extract.extraction import Extraction
+from avdialog.files.videos import video_key
+from avdialog.inference.stream_loader import questions_of
+from avdialog.models.build import ModelSpec
+from avdialog.runs.run import Run, Videos
+from avdialog.runtime.devices import free_memory, start_accelerator, synchronize
+from avdialog.runtime.execution import choose_precision, reusing_freed_memory
+from avdialog.scoring.meteor import why_unavailable
+from avdialog.tasks.score import SplitScorer
+from avdialog.training.callbacks import own_callbacks
+from avdialog.training.counting import UNCOMPILED, peak_bytes, without_weights
+from avdialog.training.examples import TrainingData, TrainingSources
+from avdialog.training.objectives import make_objective, objective_class
+from avdialog.training.start import check_losses
+from avdialog.training.step import Trainer, fits_batch
+
+# How much memory a run will take, by counting, and how much time, from a few steps with random weights.
+
+USABLE_SHARE = 0.9  # of the free memory; the rest is for workspaces and fragmentation
+
+
+class WeightCounts(NamedTuple):
+    """How many numbers a model has."""
+
+    total: int
+    trained: int
+    saved: int  # in a checkpoint
+
+
+class Memory(NamedTuple):
+    """The bytes of a step, as a straight line through one batch size's."""
+
+    size: int
+    peak: int
+    per_example: int
+
+    def of(self, size: int) -> int:
+        return self.peak + (size - self.size) * self.per_example
+
+    def largest_batch(self, available: float) -> int:
+        return max(0, self.size + int((available - self.peak) // self.per_example))
+
+
+class Forecast(NamedTuple):
+    """A sentence on memory or time."""
+
+    fits: bool
+    text: str
+
+
+def count_weights(spec: ModelSpec) -> WeightCounts:
+    weights = list(without_weights(spec.unquantised()).parameters())
+    total = sum(weight.numel() for weight in weights)
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    return WeightCounts(total, trained, trained if spec.settings.backbone.pretrained else total)
+
+
+def estimate_run(spec: ModelSpec, data: TrainingData) -> Iterator[Forecast]:
+    """A step's memory and the batch that fits, and then the run's time."""
+    settings = spec.settings
+    accelerator = start_accelerator(settings.cpu)
+    device = accelerator.device
+    sampler = StepSampler(data.training, settings)
+    size = sampler.largest_share if fits_batch(settings.train, device) else sampler.batch_size
+    try:
+        memory = _count_memory(spec, data, accelerator, size)
+    except RuntimeError as error:  # a plugin's shapes may depend on values
+        yield Forecast(False, f"Memory cannot be counted for this model: {first_line(error)}")
+        size = sampler.batch_size
+    else:
+        free = free_memory(device)
+        fitting = memory.largest_batch(USABLE_SHARE * free)
+        if fits_batch(settings.train, device):
+            size = max(1, min(size, fitting))
+        precision = choose_precision(settings.train.precision, device)
+        yield Forecast(
+            size <= fitting,
+            f"Memory: about {as_size(memory.of(size))} for a batch of {size}, of the longest examples and in "
+            f"{precision}. This {device.type} has {as_size(free)} free, which fits a batch of about {fitting:,}.",
+        )
+        if not fitting:
+            return
+        size = min(size, fitting)
+        if device.type == "cpu":  # a large model's time grows with the batch there, so a part of one tells it
+            size = min(size, max(4, 10**9 // memory.per_example))
+
+    if objective_class(settings).makes_examples:
+        yield Forecast(True, f"Time is not estimated for train.objective = {settings.train.objective}.")
+        return
+    model = spec.build(pretrained=False)
+    check_losses(model, data, settings)
+    trainer = Trainer(model, change_settings(settings, UNCOMPILED), sampler, accelerator)
+    seconds = _seconds_per_step(trainer, size)
+    yield Forecast(
+        True,
+        f"Time: about {_as_duration(seconds * len(sampler))} for {len(sampler):,} steps on one {device.type}, "
+        f"at {sampler.effective_batch / seconds:,.1f} examples a second in batches of {size}, "
+        "uncompiled and without validation.",
+    )
+
+
+def _count_memory(spec: ModelSpec, data: TrainingData, accelerator: Accelerator, size: int) -> Memory:
+    """A step's memory, from counts at this batch size and at another."""
+    dataset = max(data.training, key=lambda dataset: dataset.lengths.max())
+    other = 1 if size > 1 else 2
+    sampler = StepSampler(data.training, spec.settings)
+    peak, other_peak = peak_bytes(spec, sampler, accelerator, dataset, int(dataset.lengths.argmax()), [size, other])
+    return Memory(size, peak, per_example=max(1, (peak - other_peak) // (size - other)))
+
+
+def _seconds_per_step(trainer: Trainer, batch_size: int) -> float:
+    sampler = trainer.sampler
+    seconds = []
+    with reusing_freed_memory(trainer.cpu_speedups):
+        for step in range(3):
+            examples = sampler.examples(step)
+            chosen = [examples[index] for index in row_indices(len(examples), batch_size)]
+            batch = trainer.model.layout.collate(chosen, training=True).to(trainer.device)
+            passes = _seconds(trainer.device, partial(trainer.compute_gradients, [batch], step))
+            update = _seconds(trainer.device, partial(trainer.update, step))
+            seconds.append(passes * sampler.effective_batch / batch_size + update)
+    return min(seconds[1:])  # the first step builds kernels and the optimiser's state
+
+
+def _seconds(device: torch.device, work: Callable[[], object]) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def _as_duration(seconds: float) -> str:
+    if seconds >= 7200:
+        count, unit = seconds / 3600, "hours"
+    elif seconds >= 120:
+        count, unit = seconds / 60, "minutes"
+    else:
+        count, unit = seconds, "seconds"
+    return f"{count:,.0f} {unit}" if count >= 10 else f"{count:.1f} {unit}"
+
+
+def as_size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+# Looking over a set-up without training or writing anything: files, overlap, disk, memory and time.
+
+Level = Literal["ok", "note", "problem"]
+
+
+class Finding(NamedTuple):
+    """One line of the check's report."""
+
+    level: Level
+    text: str
+
+
+class DryStore(Store):
+    """A store that is never written. It has read every feature file, and gives zeros in place of their rows."""
+
+    def __init__(self, source: Source) -> None:
+        self.dialogs = source.dialogs
+        self.widths = {name: stream.width for name, stream in source.settings.streams.items()}
+        self.extents = {}
+        self.origins = {}
+        self.timelines = {}
+        for video, kept in source.read_videos():
+            lengths = zip(kept.rows, kept.original_lengths, strict=True)
+            self.extents[video] = [Extent(0, len(rows), original) for rows, original in lengths]
+            self.origins |= kept.origins
+            if kept.timeline:
+                self.timelines[video] = kept.timeline
+
+    def rows(self, video: str) -> list[np.ndarray]:
+        shapes = zip(self.extents[video], self.widths.values(), strict=True)
+        return [np.broadcast_to(np.float32(0), (extent.kept_rows, width)) for extent, width in shapes]
+
+    @property
+    def size(self) -> int:
+        return sum(rows.nbytes for video in self.extents for rows in self.rows(video))
+
+
+class DryStores:
+    """The dry stores that have been opened. A file that serves two splits is read once."""
+
+    def __init__(self) -> None:
+        self.stores: dict[tuple[Path, str, str], DryStore] = {}
+
+    def open(self, source: Source) -> DryStore:
+        key = source.path, source.task.file_split, source.dataset.model_dump_json()
+        if key not in self.stores:
+            self.stores[key] = DryStore(source)
+        return self.stores[key]
+
+    @property
+    def size(self) -> int:
+        return sum(store.size for store in self.stores.values())
+
+
+def check(settings: Settings, download: bool = False, measure: bool = True) -> Iterator[Finding]:
+    """Go through all that `train` would, on dry stores, and then through the test splits."""
+    stores = DryStores()
+    problems: list[Finding] = []
+    sources = None
+    with _noting(problems):
+        sources = TrainingSources(settings)
+    with _noting(problems):
+        spec = ModelSpec(settings)
+        if download:
+            _download(spec)
+        weights = count_weights(spec)
+        cached = "; all that it needs is cached" if download else ""
+        origin = "" if settings.backbone.pretrained else "'s architecture, from random weights"
+        yield Finding("ok", f"{settings.backbone.name}{origin}: {weights.trained:,} weights to train{cached}.")
+        if sources:
+            data = sources.open(spec.layout, stores.open)
+    if problems:
+        yield from problems
+        return
+
+    datasets = [*data.training, *data.validation.values()]
+    for task in present_splits(settings, "test"):
+        with _noting(problems, "problem" if task.exists() else "note"):
+            source = Source(settings, task)
+            source.check_extracted()
+            dataset = DialogDataset(stores.open(source), spec.layout, task)
+            datasets.append(dataset)
+            if not SplitScorer(task, questions_of(dataset, settings).dialogs).dry_run():
+                text = f"{task.source} has no references beside it, so no scores; docs/data.md says where to get them."
+                yield Finding("note", text)
+    for dataset in datasets:
+        yield from _describe(dataset, settings, data.videos.training)
+
+    yield _disk("stores", stores.size, settings.processed)
+    yield _disk("run", _run_bytes(weights, settings.train.keep_epochs), settings.runs)
+    with _noting(problems):
+        if settings.train.init_from:
+            Run(settings.train.init_from).checkpoint(settings.train.init_checkpoint)
+        own_callbacks(settings)
+        make_objective(without_weights(spec), settings, StepSampler(data.training, settings))
+        if measure:
+            for fits, text in estimate_run(spec, data):
+                yield Finding("ok" if fits else "note", text)
+    no_meteor = why_unavailable()
+    if no_meteor:
+        yield Finding("note", no_meteor)
+    yield from problems
+
+
+@contextmanager
+def _noting(findings: list[Finding], level: Level = "problem") -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        findings.append(Finding(level, str(error)))
+
+
+def _download(spec: ModelSpec) -> None:
+    if spec.settings.backbone.pretrained:
+        spec.download()
+    for name in spec.settings.extract:
+        Extraction(spec.settings.extractors, torch.device("meta")).load(name)
+
+
+def _describe(dataset: DialogDataset, settings: Settings, trained_on: Videos) -> Iterator[Finding]:
+    videos = dataset.videos
+    parts = [f"{dataset.split}, {dataset.source}: {len(dataset.turns):,} turns of {len(videos):,} videos"]
+    for index, (name, stream) in enumerate(settings.streams.items()):
+        lengths = [dataset.store.extents[video][index].original_rows for video in videos]
+        present = [length for length in lengths if length]
+        if present:
+            parts.append(f"{name} {min(present)} to {max(present)} rows of {stream.width} in {len(present)}")
+    yield Finding("ok", "; ".join(parts) + ".")
+
+    if dataset.cut_count:
+        text = f"{dataset.source}: {dataset.cut_count} of {len(dataset.turns)} turns will be cut to input.max_length."
+        yield Finding("note", text)
+    shared = [video for video in videos if video_key(video) in trained_on]
+    if shared and dataset.split != "train":  # by design or with the user's leave, as a leak has been refused
+        text = f"{len(shared)} videos of {dataset.source} are also in the training data: {some_of(shared)}."
+        yield Finding("note", text)
+
+
+def _run_bytes(weights: WeightCounts, kept_epochs: int) -> int:
+    """`last` holds the weights and two moments, and is written beside its older self; `best` and kept epochs once."""
+    last = weights.saved + 2 * weights.trained
+    return 4 * (2 * last + (1 + kept_epochs) * weights.saved)
+
+
+def _disk(what: str, needed: int, folder: Path) -> Finding:
+    folder_or_parents = [folder.resolve(), *folder.resolve().parents]
+    free = shutil.disk_usage(next(path for path in folder_or_parents if path.exists())).free
+    text = f"Disk for the {what}: {as_size(needed)} in {folder}, which has {as_size(free)} free."
+    return Finding("ok" if needed < free else "problem", text)
