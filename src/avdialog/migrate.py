@@ -154,7 +154,7 @@ def _marked_as_containers(saved: Any) -> Any:
     return saved
 
 
-# A run's behaviour, as values of its settings
+# An older run's behaviour, as values of its settings.
 
 
 def as_in_format(settings: Settings, version: int) -> Settings:

@@ -168,8 +168,7 @@ def correlation_table(results: dict[str, Any]) -> Table:
 
 # Blinded sheets on which people rate several systems' answers, and what the filled sheets say.
 #
-# sheets/rater-N.csv   the same questions for each rater, in an order of their own, with each question's answers
-# shuffled
+# sheets/rater-N.csv   the same questions for each rater, in an order of their own, with shuffled answers
 # instructions.txt     for the raters
 # key.json             which systems gave each answer; not for the raters
 # rated.csv            once they are read: each answer with its mean rating, for `avdialog correlate`

@@ -20,7 +20,7 @@ from avdialog.files.videos import is_picture
 from avdialog.inference.conversation import Assistant, Conversation, LoggedWarnings
 from avdialog.scoring.spans import Span
 
-# The server's side of the chat page: it opens uploaded videos, and answers questions about them.
+# The server's side, which opens uploaded videos, and answers questions about them.
 
 KEPT_VIDEOS = 8  # so many stay encoded, so that the next question about one is quick
 
@@ -128,7 +128,7 @@ def _without_folder(text: str, video: Path) -> str:
     return text.replace(f"{video.parent}{os.sep}", "")
 
 
-# The page in the browser: upload a video, and ask about it.
+# The page itself.
 
 HOST = "127.0.0.1"
 KEEP_UPLOADS_SECONDS = 6 * 3600

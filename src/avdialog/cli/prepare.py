@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# The commands that prepare a workspace and its data: `init`, `extract` and `preprocess`.
-
 
 def init_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=user_path, default=".", metavar="DIR", help="default: the current folder")
@@ -184,7 +182,7 @@ def preprocess_command(args: Namespace) -> None:
         print(f"{source.split}: {len(store.dialogs):,} dialogs of {source.path} are in {store.folder}")
 
 
-# The `demo` command.
+# The demo.
 
 COMMANDS = [
     "data/preprocess.py --model mixer",

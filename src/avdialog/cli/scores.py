@@ -31,8 +31,6 @@ from avdialog.errors import UserError
 if TYPE_CHECKING:
     from avdialog.runs.evaluations import EvaluationRecord
 
-# The commands that score: `evaluate`, `report`, `score` and `compare`.
-
 
 def evaluate_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
@@ -218,7 +216,7 @@ def print_evaluation(record: "EvaluationRecord") -> None:
         print(f"\n{render(table)}")
 
 
-# The commands about people's ratings: `correlate` and `sheets`.
+# People's ratings.
 
 
 def correlate_arguments(parser: ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from avdialog.errors import PLUGIN_PACKAGES, UserError, suggestion
 from avdialog.files.formats import fingerprint
 
-# Plugins: settings that name a built-in part, or the user's own by its dotted path, with options of its own.
+# Settings that name a built-in part, or the user's own by its dotted path, with options of its own.
 
 
 def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -> Any:

@@ -64,7 +64,7 @@ class PositionCounts:
         return shape[1]
 
 
-# From a question's messages to a model's input. Each family of backbone says where the text and the streams go.
+# Each family of backbone says where the text and the streams go.
 
 NO_LIMIT = 1 << 30
 USUAL_ROUNDS = 16  # a history of up to so many rounds is tried whole, as it nearly always fits

@@ -103,7 +103,7 @@ def _duration_from_row_rate(streams: Sequence[StreamSettings], lengths: Sequence
     return None
 
 
-# The processed store of one dialog file: its dialogs, and each video's rows once. It depends on no model.
+# The store's files.
 #
 # store-<hash>/manifest.json   a `Manifest`
 # store-<hash>/dialogs.pkl     built-in types only

@@ -14,8 +14,6 @@ from avdialog.scoring.spans import Span
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# What a model may read of a video.
-
 STILL_SECONDS = 0.1  # a still picture, or a video of one frame, lasts no longer
 
 
@@ -70,9 +68,6 @@ class Media(ABC):
         return ""
 
 
-# A question, with all that a model may read to answer it.
-
-
 @dataclass(frozen=True)
 class Question:
     """The last turn of `dialog`. It never holds its answer, or anything else that scores it: see `make_question`."""
@@ -115,9 +110,6 @@ def by_video(questions: Sequence[Question], indices: Iterable[int]) -> list[int]
     for index in indices:
         groups.setdefault(questions[index].dialog.video, []).append(index)
     return [index for group in groups.values() for index in group]
-
-
-# A model's answer to a question.
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from avdialog.scoring.scored import Scored
 
 log = logging.getLogger(__name__)
 
-# Answering all questions of a split, shared among processes, and so that an interruption loses nothing.
+# The work is shared among processes, and an interruption loses none of it.
 
 AnswerFunction = Callable[[Sequence[Question], Listener], list[Answer]]
 

@@ -65,7 +65,7 @@ def evaluate(
     run = run if isinstance(run, Run) else Run(run)
     choice = ModelChoice(settings or run.settings, run, checkpoint, videos=Path(videos) if videos else None)
     folder, record = evaluate_model(choice, split, Path(out) if out else None, blind, meteor, pictured, report, metrics)
-    return folder, record and record.as_json()
+    return folder, record.as_json() if record else None
 
 
 def evaluate_model(

@@ -95,7 +95,7 @@ class _StillReader:
     has_pictures = True
 
     def __init__(self, path: Path) -> None:
-        from avdialog.extract.player import read_picture
+        from avdialog.extract.still import read_picture
 
         self._picture = read_picture(path)
 

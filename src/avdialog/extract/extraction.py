@@ -308,7 +308,7 @@ def _failure(name: str, video: _Video, error: Exception) -> UserError:
     return UserError(f"extract.{name} failed on {video.file.path}: {error}")
 
 
-# Extracting many videos into a folder of features: what is missing, and nothing over another video's.
+# A folder of features gets what is missing, and nothing over another video's.
 
 
 class Outcome(NamedTuple):

@@ -15,8 +15,6 @@ from avdialog.errors import UserError
 from avdialog.files.atomic import write_text
 from avdialog.files.text import read_own_json
 
-# Stored formats: their version numbers, short fingerprints, and pickles that cannot run code.
-
 VERSIONS = {
     "run": 4,
     "checkpoint": 2,

@@ -67,7 +67,7 @@ def respell(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
     return respelled
 
 
-# Reading CSV files and spreadsheets.
+# Reading the files.
 
 CSV_SUFFIXES = {".csv", ".tsv"}
 SPREADSHEET_SUFFIXES = {".xlsx", ".xlsm", ".xls", ".ods"}

@@ -50,7 +50,7 @@ class GenerationRules:
         return self.penalties(so_far, flat).view_as(scores)
 
 
-# From next-token probabilities to answers: beam search, sampling, consensus, and choosing among given answers.
+# Beam search, sampling, consensus, and choosing among given answers.
 #
 # Shapes: E examples that are still being decoded, B hypotheses of each, S samples of each.
 

@@ -28,8 +28,6 @@ from avdialog.tasks.task import Task, asked_dialogs, reply_forms
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# The interface of a loader, which gives questions the media of their videos.
-
 
 class QuestionSet(NamedTuple):
     """The questions of a split."""

@@ -70,8 +70,7 @@ class PairModel:
 #
 # facts = the mean of similarity and entailment, each raised to coverage, and stretched to the range from 0 to 1
 #
-# A reference implies any vague answer, and is much like one with the same events in another order. Hence two more
-# terms:
+# A reference implies any vague answer, and is much like one with its events in another order. Hence two more terms:
 #
 # substance    1 if the answer has a word that a reference adds to the question, and otherwise by its coverage
 # order        0 if the answer has two events, or two roles, the other way round than the nearest references

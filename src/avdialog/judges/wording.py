@@ -10,7 +10,7 @@ import numpy as np
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.replies import parse_yes_no, without_reasoning
 
-# What the local judge tells from the words alone: a bare yes or no, another number, and a list of possibilities.
+# A bare yes or no, another number, and a list of possibilities.
 
 _AUXILIARY = r"(?:is|are|was|were|am|do|does|did|can|could|has|have|had|will|would|should)"
 _SUBJECT = r"(?:he|she|it|they|there|you|i|we|this|that|anyone|anybody|someone|(?:the|a|an|his|her|their) \w+)"

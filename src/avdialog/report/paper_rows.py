@@ -95,7 +95,7 @@ def is_copy(first: Run, second: Run) -> bool:
     return filecmp.cmp(first.checkpoint(), second.checkpoint(), shallow=False)
 
 
-# Which evaluations go into which row and column of a paper's table.
+# Rows and columns.
 
 SETTINGS_HASH = re.compile(r"-[0-9a-f]{6}$")  # ends the name of a folder whose evaluation changed some settings
 

@@ -11,8 +11,6 @@ from tabulate import tabulate
 from avdialog.runs.evaluations import EvaluationRecord
 from avdialog.scoring.scored import Summary
 
-# Tables as text, Markdown, LaTeX or CSV, and how numbers are written in them. Scores are shown × 100.
-
 LABELS = {
     "ROUGE_L": "ROUGE-L",
     "Judge_accuracy": "judged right",

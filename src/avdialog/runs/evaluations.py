@@ -161,7 +161,7 @@ class Evaluation:
         if details and details.answers != fingerprint(answers):
             log.warning("%s has been edited, so it is scored again.", self.folder / ANSWERS)
             return None
-        return details and details.scores
+        return details.scores if details else None
 
     def _scored_again(self, answers: Any) -> Scored:
         references = self.record.references if self.has_scores else None

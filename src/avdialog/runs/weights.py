@@ -20,8 +20,6 @@ from avdialog.runs.run_records import CheckpointRecord, Progress, RunRecord, ope
 
 log = logging.getLogger(__name__)
 
-# Writing a model's weights to a checkpoint, reading them back, and averaging them.
-
 OPTIMIZER_PREFIX = "optimizer/"  # marks the tensors that only resuming needs
 
 

@@ -20,8 +20,6 @@ from avdialog.scoring.statistics import RESAMPLES, Estimate, Statistic, estimate
 
 log = logging.getLogger(__name__)
 
-# Scores with their intervals, and the protocol that makes them comparable with others.
-
 
 class Protocol(BaseModel):
     """What scores must share to be compared. A table's column has one protocol."""
@@ -70,8 +68,6 @@ class Summary(BaseModel):
         """As in `scores.json`, which leaves out what does not apply."""
         return stamp("scores") | self.model_dump(mode="json", exclude_defaults=True)
 
-
-# A system's answers with their scores, whatever the benchmark.
 
 METRIC_ORDER = [
     *("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "METEOR", "ROUGE_L", "CIDEr"),

@@ -18,7 +18,7 @@ from avdialog.tasks.pairing import EXACT, References, Scorer, answer_to, item_of
 from avdialog.tasks.questions import QuestionTask, Reference, as_id, read_replies
 from avdialog.tasks.task import Task
 
-# NExT-QA's multiple choice (Xiao et al., CVPR 2021): a table with five options for each question.
+# Multiple choice: a table with five options for each question.
 
 OPTIONS = ["a0", "a1", "a2", "a3", "a4"]
 PUBLISHED_ON_CHOICES = {"1:9fb9c7eb": {"HGA (2021)": {"Accuracy": 0.4974}}}  # by the references: the validation split's
@@ -104,7 +104,7 @@ def kind_groups(kind: str) -> list[str]:
     return [kind[:1], kind]
 
 
-# NExT-QA's open-ended questions: a table with one on each row, scored by WUPS.
+# Open-ended questions: a table with one on each row, scored by WUPS.
 
 EXACT_TYPES = ("DB", "DC")  # yes or no, and counts
 PUBLISHED = {"MST-MIXER (2024), test split": {"WUPS": 0.2950}}

@@ -23,7 +23,7 @@ from avdialog.tasks.table import REPLY_KEYS
 from avdialog.tasks.table_source import ANSWER_COLUMNS, MESSAGE_COLUMNS
 from avdialog.tasks.task import Task
 
-# Scoring a file of answers against a file of references, whatever the benchmark.
+# A file of answers, against a file of references.
 
 
 def open_scorer(references: References, answers: Any = None) -> Scorer:
@@ -114,7 +114,7 @@ def score(
     return open_scorer(record, content).score(content, Path(answers), meteor, metrics)
 
 
-# Scoring a model's answers to a split.
+# A model's answers to a split.
 
 
 class SplitScorer:

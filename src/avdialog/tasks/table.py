@@ -208,7 +208,7 @@ def _texts(rows: list[Any], key: str) -> set[str]:
     return {value for value in values if isinstance(value, str) and any(map(str.isalpha, value))}
 
 
-# Any table as a task: each row is a question or a conversation about a video or a picture.
+# The task. Each row is a question or a conversation about a video or a picture.
 
 READING_SETTINGS = {"columns", "answer_style", "guess", "video_pattern", "subset", "splits"}  # of `dataset`
 

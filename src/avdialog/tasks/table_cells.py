@@ -14,7 +14,7 @@ from avdialog.errors import UserError
 from avdialog.files.text import as_text
 from avdialog.scoring.spans import MAX_SECONDS, Span
 
-# A table's cells as data frames write them: blanks, lists, and markers for the video.
+# Cells as data frames write them.
 
 # How pandas spells a blank where it does not leave the cell empty. "None" and "nan" can be answers, and stay text.
 BLANK_SPELLINGS = ("NaN", "<NA>")

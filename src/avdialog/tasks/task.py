@@ -24,8 +24,6 @@ from avdialog.tasks.pairing import NO_ANSWER, QUESTION_TYPES, References, Scorer
 
 log = logging.getLogger(__name__)
 
-# The interface of a task: one split of a benchmark.
-
 FeatureLoader = Callable[[], Mapping[str, Any]]  # gives one video's arrays by stream, when they are needed
 
 NAME_A_SPLIT = {

@@ -165,7 +165,7 @@ def as_size(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
-# Looking over a set-up without training or writing anything: files, overlap, disk, memory and time.
+# The check itself: files, overlap, disk, memory and time.
 
 Level = Literal["ok", "note", "problem"]
 
