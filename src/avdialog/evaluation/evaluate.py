@@ -10,12 +10,12 @@ from typing import Any, get_args
 from accelerate import Accelerator
 
 from avdialog import __version__
+from avdialog.config.plugins import code_fingerprint
 from avdialog.config.scopes import Scope, values_in
-from avdialog.config.settings import GENERATION_LOSS, Settings, Split
+from avdialog.config.settings import GENERATION_LOSS, MODEL_CODE, Settings, Split
 from avdialog.data.extracted import describe_stream
 from avdialog.data.store import Source
 from avdialog.dialog.question import Answer, Question
-from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.evaluation.answering import BlindTest, answer_all, blind_tests, summarise
 from avdialog.evaluation.folder import (
@@ -103,9 +103,9 @@ class Job:
         self.metrics = metrics  # beyond the benchmark's and the settings', such as a judge
         self.answerer = answerer = open_answerer(choice)
         self.settings = answerer.settings
-        source = Source(self.settings, split)  # reads the split's dialogs
-        self.task = source.task
-        self.asked = answerer.loader.split(source)
+        self.source = Source(self.settings, split)  # reads the split's dialogs
+        self.task = self.source.task
+        self.asked = answerer.loader.split(self.source)
         self.traced = _questions_to_trace(self.asked.questions, pictured)
         self.caveats = self.task.caveats(self.settings) + answerer.caveats(self.asked)
         self.scorer = self._scorer()
@@ -120,9 +120,9 @@ class Job:
 
     def _id(self, matched: Scored | None) -> str:
         """Equal for evaluations of the same weights, data, protocol and decoding."""
-        identity = self.answerer.identity
         run = self.answerer.run
-        model = [identity.weights, identity.code, run and run.record.experiment]
+        plugins = [path for setting, path in self.settings.named_code().items() if setting.startswith(MODEL_CODE)]
+        model = [self.answerer.identity.weights, run and run.record.experiment, list(map(code_fingerprint, plugins))]
         settings = values_in(self.settings, Scope.ANSWERS)
         references = matched and (matched.benchmark, matched.items)
         return fingerprint([model, self.asked.fingerprint, references, settings, __version__])
@@ -226,7 +226,7 @@ class Job:
         for metric in self.metrics:
             scored.add(metric)
         scored.caveats += self.caveats
-        scored.questions = _questions_id(self.task, self.asked.dialogs, scored)
+        scored.questions = _questions_id(self.source, scored)
         scored.choices = next((question.choices for question in self.asked.questions if question.options), None)
         scored.leaked = self.answerer.has_seen(self.asked)
         return scored
@@ -306,13 +306,15 @@ def _count_tokens(answers: list[Answer]) -> dict[str, int]:
     return dict(total)
 
 
-def _questions_id(task: Task, asked: list[Dialog], scored: Scored) -> str:
+def _questions_id(source: Source, scored: Scored) -> str:
     """A fingerprint of the benchmark's questions, options and time spans, in any order and however they are spaced."""
+    task = source.task
+    dialogs = source.dialogs
     if task.settings.transform:  # how a system rewords a question is its own affair
         task = get_task(task.settings.model_copy(update={"transform": None}), task.split)
-        asked = asked_dialogs(task.dialogs(), task)
+        dialogs = task.dialogs()
     questions = []
-    for dialog in asked:
+    for dialog in asked_dialogs(dialogs, task):
         turn = dialog.last
         wording = "".join(turn.question.casefold().split())
         questions.append((video_key(dialog.video), wording, turn.options))

@@ -1,1 +1,1 @@
-"""Answering questions: `readers` give them their media, and `answerers` reply."""
+"""Answering questions: loaders give them their media, and `answerers` reply."""

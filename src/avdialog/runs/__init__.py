@@ -1,1 +1,1 @@
-"""The run folder, its checkpoints and its evaluations. Only `weights`, `loading` and `transfer` need torch."""
+"""The run folder, its checkpoints and its evaluations. Only `weights` and `transfer` need torch."""
