@@ -84,7 +84,8 @@ def test_an_earlier_releases_evaluation_is_kept_when_its_run_is_evaluated_again(
     avdialog.evaluate("models/finished", split="val", meteor=False, report=False)
     kept = Path("models/finished/val/earlier/1")
     assert all((kept / name).read_bytes() == content for name, content in before.items() if name != "details.json")
-    assert Evaluation(kept).scored().scores == pytest.approx(read(kept / "scores.json")["scores"])
+    recorded, scores = read(kept / "scores.json")["scores"], Evaluation(kept).scored().scores
+    assert {name: scores[name] for name in recorded} == pytest.approx(recorded)
 
 
 def test_a_test_evaluation_that_names_no_references_finds_its_runs(trained):

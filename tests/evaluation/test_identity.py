@@ -145,7 +145,7 @@ def test_two_judges_of_one_name_are_not_taken_for_one(cli, server, other_server)
 def other_weights(run):
     weights = read_tensors(run / "best.safetensors")
     weights["projections.2.weight"] *= 2
-    write_checkpoint(run / "best.safetensors", weights, {})
+    write_checkpoint(run / "best.safetensors", weights)
 
 
 def other_features(run):

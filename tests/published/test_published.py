@@ -87,7 +87,8 @@ def test_turn_pickles_evaluate_to_the_authors_losses(testdata, checks, imported,
     per_token = np.average([turn["gen_loss"] for turn in turns], weights=[len(turn["labels"]) for turn in turns])
     assert scores["gen_loss"] == pytest.approx(per_token, abs=1e-4)
     for name in ("elbo_local", "elbo_global"):
-        assert scores[name] == pytest.approx(np.mean([turn[name] for turn in turns]), abs=1e-6)
+        mean = np.mean([turn[name] for turn in turns])
+        assert scores["auxiliary_losses"][name] == pytest.approx(mean, abs=1e-6)
 
 
 @pytest.mark.slow

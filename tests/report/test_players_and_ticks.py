@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 import avdialog
 from avdialog.report.differences import write_differences
 from avdialog.report.html import _spans
-from avdialog.runs.evaluations import Asked
+from avdialog.runs.evaluations import Reply
 from avdialog.scoring.scored import Item, Metric
 from avdialog.scoring.statistics import mean_of
 from tests.helpers import read, write, write_csv
@@ -156,7 +156,7 @@ def test_a_report_on_own_clips_has_the_spans_of_a_chat_and_its_answers_have_none
 
 
 def test_a_question_that_is_asked_twice_keeps_each_span():
-    asked = [Asked("a", "and?", text, (n, n + 1)) for n, text in enumerate(["no", "yes", "no", "B"])]
+    asked = [Reply("a", "and?", text, (n, n + 1)) for n, text in enumerate(["no", "yes", "no", "B"])]
     items = [Item("a.mp4", "", "and?", text, []) for text in ["yes", "no", "no", "B | C"]]
     assert _spans(items, asked) == [(1, 2), (0, 1), (2, 3), (3, 4)]
 

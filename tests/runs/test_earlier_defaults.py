@@ -78,7 +78,7 @@ def test_rewards_and_preferences_keep_their_last_checkpoint(cli, objective, is_s
         as_format(3, "a")
     cli("train", "--continue-from", "models/a", "--tag", "b", *objective)
     assert Run("models/b").checkpoints == ["last"]
-    assert avdialog.evaluate("models/b", split="val", meteor=False, report=False).summary["checkpoint"] == "last"
+    assert avdialog.evaluate("models/b", split="val", meteor=False, report=False)[1]["checkpoint"] == "last"
     refusal = cli.refuses("train", "--continue-from", "models/a", "--tag", "c", *objective, "train.patience=1")
     assert "train.patience needs train.select_by" in refusal
 

@@ -16,8 +16,9 @@ SHAPING_SETTINGS = Scope.STORE | Scope.LEARNING | Scope.BATCHES
 
 # The entries of run.json that shape a run beside its settings, with what a message calls them.
 SHAPING_ENTRIES = {
-    "plan": "training data, features or steps",
+    "plan": "training data or steps",
     "validation": "validation data",
+    "origins": "features",
     "backbone_checksum": "backbone's weights",
     "backbone_dtype": "backbone's type",
     "parent": "first weights",
@@ -33,6 +34,8 @@ def experiment_id(settings: Settings, entries: Mapping[str, Any], folder: Path) 
     """The id of the experiment of the run in `folder`, whose run.json has these entries."""
     values = _set_values(values_in(settings, SHAPING_SETTINGS))
     del values["seed"]
+    origins = {stream: _without_place(origin) for stream, origin in entries["origins"].items()}
+    entries = {**entries, "origins": origins}
     parts = {
         "settings": values,
         "orders": orders_of(settings),
@@ -40,6 +43,11 @@ def experiment_id(settings: Settings, entries: Mapping[str, Any], folder: Path) 
         "backbone": saved_setup(folder / "backbone"),
     }
     return fingerprint(json.loads(json.dumps(parts), parse_int=float))  # 1 and 1.0 are the same value
+
+
+def _without_place(origin: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Where an extractor's weights are known, its name or folder does not matter."""
+    return origin | {"model": None} if origin and origin.get("weights") else origin
 
 
 def orders_of(settings: Settings) -> dict[str, list[str]]:
