@@ -23,7 +23,7 @@ from avdialog.tasks.score import SplitScorer
 from tests.benchmark_files import dataset
 from tests.helpers import ROOT, blocks, chat_backbone, read, split_of, t5_backbone
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("demo")]
 
 
 def shell(script, folder="."):

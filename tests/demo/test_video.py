@@ -18,7 +18,7 @@ from tests.app.test_page import Tab
 from tests.helpers import BROWSER, browser_of, help_example
 from tests.media import write_video
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("video demo")]
 
 OTHER_FACTS = {"colour": "blue", "shape": "square", "movement": "left", "tone": "low"}
 

@@ -310,7 +310,7 @@ def new_record(spec: "ModelSpec") -> RunRecord:
 
 def write_with_experiment(folder: Path, record: RunRecord) -> None:
     """Work out the run's experiment, and write run.json. The folder must have its copy of the backbone."""
-    record.experiment = experiment_id(record.settings, dict(record), folder)
+    record.experiment = experiment_id(record.settings, record.model_dump(mode="json"), folder)
     record.write(folder / "run.json")
 
 
