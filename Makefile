@@ -15,7 +15,7 @@ test: .venv/.extras
 	OMP_NUM_THREADS=1 $(BIN) pytest -m "not slow" --numprocesses 2 --dist loadgroup
 
 test-slow: .venv/.extras .venv/.nltk .venv/torchvision
-	$(BIN) pytest -m slow $(addprefix --ignore=,$(NEED_TORCHVISION))
+	OMP_NUM_THREADS=1 $(BIN) pytest -m slow --numprocesses 2 --dist loadgroup $(addprefix --ignore=,$(NEED_TORCHVISION))
 	$(BIN) tests.with_torchvision -m slow $(NEED_TORCHVISION)
 
 lint: .venv/.extras
