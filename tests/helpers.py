@@ -91,6 +91,13 @@ def split_of(spec, split="val"):
     return open_split(Source(spec.settings, split), spec.layout)
 
 
+def scored_on(task, dialogs, answers):
+    from avdialog.tasks.score import pair_answers, scorer_of
+
+    scorer = scorer_of(task, dialogs)
+    return scorer.measure(pair_answers(task, scorer, dialogs, answers), meteor=False)
+
+
 def random_example(spec, seed, training=False, answer=True):
     """Any lengths, with absent streams, no caption and fewer candidates than nodes among them."""
     from avdialog.data.vocabulary import TokenDialog

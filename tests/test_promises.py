@@ -94,11 +94,38 @@ def test_a_test_evaluation_that_names_no_references_finds_its_runs(trained):
     keys_of_first_release = "format", "scores", "intervals", "bootstrap", "signature", "checkpoint"
     write(folder / "scores.json", {key: summary[key] for key in keys_of_first_release} | {"version": 1})
     assert avdialog.table().results["dstc7"]["systems"]["small"]["scores"] == summary["scores"]
+    shutil.copytree(folder, "as it was")
+    avdialog.evaluate(trained, meteor=False, report=False)
+    assert Evaluation(folder / "earlier/1").scored().scores == summary["scores"]
+    shutil.rmtree(folder)
+    shutil.move("as it was", folder)
 
     references = Path("data/raw/test_set4DSTC7-AVSD_multiref.json")
     references.write_text(references.read_text().replace("red", "crimson"))
     with pytest.raises(UserError, match="records no references"):
         avdialog.table()
+
+
+@pytest.mark.parametrize("stored", [ROOT / "tests/stored/0.2.0"], indirect=True)
+def test_an_evaluation_by_a_task_of_ones_own_from_the_second_release_needs_no_code(stored):
+    folder = Path("models/finished/val")
+    references = {"file": "quiz.txt", "own_task": True}  # as 0.2.0 recorded them, with no reader
+    write(folder / "scores.json", read(folder / "scores.json") | {"references": references})
+    kept = read(folder / "own_scores.json") | {"main_metric": "brevity", "floor": [0] * 8, "floor_from": "references"}
+    write(folder / "own_scores.json", kept)
+    (column,) = avdialog.table(["models/finished"]).results.values()
+    assert column["systems"]["finished"]["scores"]["brevity"] == read(folder / "scores.json")["scores"]["brevity"]
+
+
+@pytest.mark.parametrize("stored", STORED[:2], indirect=True)
+def test_an_evaluation_with_no_details_keeps_its_report_and_its_references(stored, cli):
+    folder = Path("models/finished/val")
+    (folder / "report.html").write_text("with its traces")
+    assert "report-redrawn.html" in cli("report", folder).out
+    assert (folder / "report.html").read_text() == "with its traces"
+    references = folder / "own_references.json"
+    references.write_text(references.read_text().replace('"answer": "', '"answer": "not '))
+    assert "own_references.json has changed since" in cli.refuses("table", "models/finished")
 
 
 def test_stored_weights_keep_their_ids():

@@ -1,7 +1,8 @@
-"""The error for a user's mistake, and helpers that word it."""
+"""The error for a user's mistake, helpers that word it, and a way to keep warnings."""
 
 import difflib
 import importlib
+import logging
 import shlex
 import sys
 import traceback
@@ -70,3 +71,16 @@ def place_in_plugin(error: BaseException | None) -> str:
         if package in PLUGIN_PACKAGES:
             innermost = f"\n  in {frame.f_code.co_filename}, line {line}"
     return innermost
+
+
+class LoggedWarnings(logging.Handler):
+    """The different warnings that a logger and those under it give from now on."""
+
+    def __init__(self, logger: str) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+        logging.getLogger(logger).addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() not in self.messages:
+            self.messages.append(record.getMessage())

@@ -1,4 +1,4 @@
-"""What earlier releases stored, brought up to date in memory. No other file knows of them."""
+"""What earlier releases stored, brought up to date in memory."""
 
 import ast
 import inspect
@@ -292,6 +292,7 @@ def _defined_by(statement: ast.stmt) -> set[str]:
 
 # Older evaluations.
 
+EARLIER = "earlier"  # the folder inside an evaluation's, to which a later one moves it
 OWN_SCORES = "own_scores.json"  # 0.2.0 kept there what the user's own task and metrics had found
 
 
@@ -307,12 +308,13 @@ def _scores(old: dict[str, Any], path: Path) -> dict[str, Any]:
         "choices": choices[0] if choices else None,
     }
     losses = old.get("losses") or {name: value for name, value in old.items() if isinstance(value, float)}
-    run = _run_of_evaluation(path.parent)
+    home = path.parents[2] if path.parent.parent.name == EARLIER else path.parent  # where it was written
+    run = _run_of_evaluation(path.parent, home)
     unrecorded: dict[str, Any] = {
         "main_metric": "CIDEr" if "CIDEr" in old["scores"] else next(iter(old["scores"])),
         "weights": None,
         "seed": None if old.get("pretrained") else run.get("seed"),
-        "split": re.sub(r"-[0-9a-f]{6}$", "", path.parent.name),
+        "split": re.sub(r"-[0-9a-f]{6}$", "", home.name),
         "changed_settings": {},
         "streams": {},
         "truncated": None,
@@ -334,9 +336,9 @@ def _scores(old: dict[str, Any], path: Path) -> dict[str, Any]:
     return new
 
 
-def _run_of_evaluation(folder: Path) -> dict[str, Any]:
+def _run_of_evaluation(folder: Path, home: Path) -> dict[str, Any]:
     """The settings of the run that was evaluated, if it is at hand."""
-    run = folder.parent
+    run = home.parent
     if not (run / "run.json").is_file() and (folder / "details.json").is_file():
         run = folder / (read_own_json(folder / "details.json").get("run") or "")
     return read_own_json(run / "run.json")["settings"] if (run / "run.json").is_file() else {}

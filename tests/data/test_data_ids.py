@@ -20,6 +20,7 @@ from avdialog.inference.stream_loader import StreamLoader
 from avdialog.migrate import data_ids_up_to_date
 from avdialog.models.build import ModelSpec
 from avdialog.runs.run import Run
+from avdialog.tasks import get_task
 from avdialog.training.examples import TrainingSources
 from tests.helpers import ROOT, made_up_record, read, write
 
@@ -96,7 +97,7 @@ def ids(*overrides):
     reader = StreamLoader(SimpleNamespace(origins={"look": LOOK}, is_export=False, folder="run"), settings)
     reader.spec = ModelSpec(settings)
     data = TrainingSources(settings).open(reader.spec.layout)
-    return reader.split(Source(settings, "test")).fingerprint, data.plan(StepSampler(data.training, settings))
+    return reader.split(get_task(settings.dataset, "test")).fingerprint, data.plan(StepSampler(data.training, settings))
 
 
 def store(*overrides):

@@ -19,9 +19,8 @@ from avdialog.files.atomic import read_lines
 from avdialog.inference.generator import Generator
 from avdialog.inference.stream_loader import questions_of
 from avdialog.tasks.pairing import question_type
-from avdialog.tasks.score import SplitScorer
 from tests.benchmark_files import dataset
-from tests.helpers import ROOT, blocks, chat_backbone, read, split_of, t5_backbone
+from tests.helpers import ROOT, blocks, chat_backbone, read, scored_on, split_of, t5_backbone
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("demo")]
 
@@ -81,7 +80,7 @@ def test_with_another_videos_stream_its_questions_fall_to_chance(demo):
     asked, answerer = questions_of(test, run.settings), Generator(run.load(), run.settings)
     for (name, stream), questions in blind_tests(asked.questions, run.settings):
         if stream and name.startswith("another"):
-            items = SplitScorer(test.task, asked.dialogs).score(answerer.answer(questions)).items
+            items = scored_on(test.task, asked.dialogs, answerer.answer(questions)).items
             theirs = {topic.question for topic in TOPICS.values() if topic.source == stream}
             for about_it, least, most in [(True, 0.05, 0.4), (False, 0.9, 1)]:  # chance is 0.2
                 right = [item.answer in item.references for item in items if (item.question in theirs) == about_it]

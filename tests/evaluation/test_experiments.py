@@ -18,9 +18,8 @@ from avdialog.cli.main import run
 from avdialog.dialog.question import Answer
 from avdialog.runs.weights import read_tensors, write_checkpoint
 from avdialog.tasks import get_task
-from avdialog.tasks.score import SplitScorer
 from avdialog.training.examples import TrainingSources
-from tests.helpers import QUICK, TRAIN_FILE, at_step, read, spec_of, write, write_csv
+from tests.helpers import QUICK, TRAIN_FILE, at_step, read, scored_on, spec_of, write, write_csv
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -85,7 +84,7 @@ def test_a_tables_intervals_resample_videos(trained):
     write_table("t.csv", ["TE0000", "TE0001"] * 10)
     dialogs = get_task(load_settings("mixer", ["dataset.test=t.csv"]).dataset, "test").dialogs()
     task = get_task(load_settings("mixer", ["dataset.test=t.csv"]).dataset, "test")
-    scored = SplitScorer(task, dialogs).score([Answer("a TE0000")] * 20)
+    scored = scored_on(task, dialogs, [Answer("a TE0000")] * 20)
     assert set(scored.videos) == {"TE0000", "TE0001"}
     assert scored.summary()["intervals"]["Exact"] == pytest.approx((0, 1), abs=1e-5)
 

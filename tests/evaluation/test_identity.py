@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 from PIL import Image
 
 import avdialog
+from avdialog.files.atomic import write_text
+from avdialog.inference.answerers.answerer import ModelChoice, pretrained_identity
 from avdialog.runs.weights import read_tensors, write_checkpoint
 from tests.helpers import read, write
 from tests.mock_server import MockServer, completion, status
@@ -93,9 +96,7 @@ def test_a_changed_input_reuses_no_answer_and_overwrites_nothing(cli, server, ot
 def test_the_same_evaluation_again_leaves_one_that_keeps_its_blind_tests(cli, server):
     first = json.loads(cli(*command(server, "--blind")).out)
     shutil.copytree("videos", "copy")  # the same content with other times
-    shutil.rmtree("videos")
-    Path("copy").rename("videos")
-    again = json.loads(cli(*command(server)).out)
+    again = json.loads(cli(*command(server, videos="copy")).out)
     assert (again["id"], again["blind"]) == (first["id"], first["blind"]) and accuracies() == [1]
 
 
@@ -165,3 +166,64 @@ def test_a_runs_folder_has_the_newest_evaluation_and_keeps_the_earlier_one(train
     again, second = avdialog.evaluate(trained, split="val", meteor=False, report=False)
     assert again == folder and second["id"] != first["id"]
     assert (read(folder / "scores.json"), read(folder / "earlier/1/scores.json")) == (second, first)
+
+
+def test_a_changed_task_of_ones_own_is_another_evaluation(cli, trained, monkeypatch):
+    Path("quiz.txt").write_text("TE0000|is it red ?|yes\nTE0001|is it red ?|no")
+    monkeypatch.syspath_prepend(Path.cwd())
+    evaluating = "evaluate", "--no-report", "--out", "out", "dataset.reader=graded.Graded", "dataset.test=quiz.txt"
+    for value, more in ((0.25, ["--blind"]), (0.125, [])):
+        code = f"from tests.ideas import Quiz\nclass Graded(Quiz):\n    value = staticmethod(lambda *_: {value})\n"
+        Path("graded.py").write_text(code)
+        monkeypatch.delitem(sys.modules, "graded", raising=False)
+        cli(*evaluating, *more)
+    first, second = read("out/earlier/1/scores.json"), read("out/scores.json")
+    assert (first["scores"]["Accuracy"], second["scores"]["Accuracy"]) == (0.25, 0.125)
+    assert "blind" in first and "blind" not in second
+    assert "code of your task" in cli.refuses("compare", "out", "out/earlier/1")
+
+
+def test_damaged_scores_are_put_aside_and_stop_nothing(cli, server):
+    drawing = [word for word in command(server, "--out", "out") if word != "--no-report"]
+    cli(*drawing)
+    Path("out/scores.json").write_text("{")
+    cli(*drawing)
+    assert read("out/scores.json")["scores"]["Accuracy"] == 1 and Path("out/earlier/1/scores.json").read_text() == "{"
+
+
+def test_runs_that_chose_in_two_ways_get_a_column_each(cli, trained):
+    rows = [row | {"video": f"TE000{n}"} for n, row in enumerate(ROWS)]
+    table = "dataset.reader=table", f"dataset.test={write('choices.json', rows)}"
+    shutil.copytree(trained, "models/other")
+    other_weights(Path("models/other"))
+    for run, choices in (("small", "letter"), ("other", "likelihood")):
+        asking = "--run", f"models/{run}", "--out", f"models/{run}/test", f"decode.choices={choices}"
+        cli("evaluate", "--no-report", *asking, *table)
+    columns = {name: list(column["systems"]) for name, column in avdialog.table().results.items()}
+    assert columns == {"test-letter": ["small"], "test-likelihood": ["other"]}
+
+
+def test_a_local_model_is_told_by_what_shapes_its_answers(tmp_path, monkeypatch):
+    def identity(name):
+        return pretrained_identity(ModelChoice(avdialog.load_settings("pretrained"), name=name))
+
+    monkeypatch.chdir(tmp_path)
+    shaping = "base/model.safetensors", "base/config.json", "base/tokenizer.json", "adapter/adapter_model.safetensors"
+    for file in shaping:
+        write_text(Path(file), "{}")
+    write("adapter/adapter_config.json", {"base_model_name_or_path": "base"})
+    seen = [identity("adapter")]
+    Path("adapter/README.md").write_text("notes")
+    assert identity("./adapter/") == seen[0]
+    for file in shaping:
+        Path(file).write_text("[]")
+        assert identity("adapter") not in seen
+        seen.append(identity("adapter"))
+
+
+def test_exports_of_different_checkpoints_are_different_experiments(cli, trained):
+    experiments = []
+    for checkpoint in ("best", "last", "epoch-2"):
+        cli("export", "--run", trained, "--checkpoint", checkpoint, "--out", checkpoint)
+        experiments.append(avdialog.Run(checkpoint).record.experiment)
+    assert len(set(experiments)) == 3 and experiments[0] == avdialog.Run(trained).record.experiment

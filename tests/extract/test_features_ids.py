@@ -21,6 +21,7 @@ from avdialog.files import formats
 from avdialog.files.videos import among_videos, video_id
 from avdialog.inference.loaders import FileLoader
 from avdialog.inference.stream_loader import check_extractors
+from avdialog.tasks import get_task
 from avdialog.training.examples import _check_tower_weights
 from tests.helpers import read, write
 from tests.media import tiny_encoder, tiny_whisper
@@ -202,7 +203,7 @@ def test_a_baselines_data_follows_its_videos_and_references_but_not_their_place(
         answered = [turns[0] | {"answer": reference}]
         write("references.json", {"dialogs": [{"image_id": "a", "dialog": answered}]})
         settings = load_settings("mixer", ["dataset.test=test.json", "dataset.references=references.json"])
-        return FileLoader(settings, Path(videos)).split(Source(settings, "test")).fingerprint
+        return FileLoader(settings, Path(videos)).split(get_task(settings.dataset, "test")).fingerprint
 
     shutil.copytree("in", "copy", copy_function=shutil.copyfile)
     draw(255, "other/a.bmp")

@@ -283,3 +283,5 @@ def test_a_baseline_is_named_by_the_settings_that_were_given():
     settings = load_settings("pretrained", ["extract.video={kind = tower, size = 256}"])
     asked_with = baseline_identity(ModelChoice(settings, None, None, name="a"), "").asked_with
     assert asked_with == {"extract.video.kind": "tower", "extract.video.size": 256}
+    settings = load_settings("pretrained", ["extract.transcript=null"])
+    assert baseline_identity(ModelChoice(settings, name="a"), "").asked_with == {"extract.transcript": None}

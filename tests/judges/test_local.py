@@ -179,3 +179,8 @@ def test_it_agrees_with_people(testdata, cli):
         cli("correlate", testdata / "data/ratings/avsd_ratings.csv", "--judge", "--no-meteor", "--json").out
     )
     assert results["Correct"]["pearson"]["r"] >= 0.81
+
+
+def test_a_direction_is_a_word_that_counts():
+    assert wording.supported_share("up or down", ["it moves up"]) == 0.5
+    assert wording.is_part_of("up", "it moves up") and not wording.is_part_of("sits down", "he sits up")

@@ -14,9 +14,8 @@ from avdialog.config.settings import DatasetSettings
 from avdialog.dialog.question import Answer, make_question
 from avdialog.evaluation.answering import answer_all
 from avdialog.tasks import get_task
-from avdialog.tasks.score import SplitScorer
 from avdialog.tasks.task import asked_dialogs
-from tests.helpers import write
+from tests.helpers import scored_on, write
 
 COLUMNS = {"dialog": "video", "span": "when", "rejected": "worse"}
 ROWS = [
@@ -98,7 +97,7 @@ def test_an_unreadable_reason_is_kept_for_a_run_that_needs_spans():
 def test_rows_without_ids_are_scored_under_their_numbers():
     rows = [{"video": "a", "question": "Who?", "answer": answer} for answer in ("he", "", "he")]
     task = get_task(DatasetSettings(reader="table", val=write("t.json", rows)), "val")
-    scored = SplitScorer(task, asked_dialogs(task.dialogs(), task)).score([Answer("he"), Answer("she")])
+    scored = scored_on(task, asked_dialogs(task.dialogs(), task), [Answer("he"), Answer("she")])
     assert [(line["id"], line["Exact"]) for line in scored.per_question()] == [("0", 1), ("2", 0)]
 
 
@@ -113,7 +112,7 @@ def test_a_users_task_is_scored_on_the_answers_that_it_writes(plugins):
 
     plugins.FirstWord = FirstWord
     task = get_task(DatasetSettings(reader="mine.FirstWord", val=write("t.json", [])), "val")
-    scored = SplitScorer(task, task.dialogs()).score([Answer("yes it is")])
+    scored = scored_on(task, task.dialogs(), [Answer("yes it is")])
     assert (scored.scores["Accuracy"], scored.items[0].turn) == (1, 3)
 
 

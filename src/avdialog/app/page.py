@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from avdialog.dialog.turns import Turn
-from avdialog.errors import UserError, import_extra
+from avdialog.errors import LoggedWarnings, UserError, import_extra
 from avdialog.extract.decode import VideoFile
 from avdialog.files.videos import is_picture
-from avdialog.inference.conversation import Assistant, Conversation, LoggedWarnings
+from avdialog.inference.conversation import Assistant, Conversation
 from avdialog.scoring.spans import Span
 
 # The server's side, which opens uploaded videos, and answers questions about them.

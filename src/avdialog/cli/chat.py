@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from unicodedata import east_asian_width
 
 from avdialog.cli.arguments import add_assistant, chosen_assistant, user_path
-from avdialog.errors import UserError
-from avdialog.inference.conversation import LoggedWarnings
+from avdialog.errors import LoggedWarnings, UserError
 
 log = logging.getLogger(__name__)
 

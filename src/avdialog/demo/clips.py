@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from avdialog.demo.corpus import HeldOutQuestion, Topic, video_id, write_dialogs, write_test, write_training
+from avdialog.demo.corpus import HeldOutQuestion, Topic, numbered_video, write_dialogs, write_test, write_training
 from avdialog.errors import UserError
 from avdialog.extract.decode import import_av
 from avdialog.files.atomic import replacing
@@ -60,7 +60,7 @@ def _draw(folder: Path, sizes: dict[str, int], rng: np.random.Generator) -> dict
     dialogs: dict[str, list[dict[str, Any]]] = {split: [] for split in sizes}
     videos = []
     for split, size in sizes.items():
-        videos += [(split, video_id(split, number)) for number in range(size)]
+        videos += [(split, numbered_video(split, number)) for number in range(size)]
     for split, name in progress_bar("Drawing", "clip", videos):
         facts = {key: str(rng.choice(topic.values)) for key, topic in TOPICS.items()}
         write_clip(folder / f"{name}.mp4", facts, rng)

@@ -66,7 +66,7 @@ def write_test(raw: Path, dstc: int, questions: list[HeldOutQuestion]) -> None:
     write_json(raw / f"test_set4DSTC{dstc}-AVSD_multiref.json", {"images": images, "annotations": annotations})
 
 
-def video_id(split: str, number: int) -> str:
+def numbered_video(split: str, number: int) -> str:
     """Such as TR0007, VA0007 or TE0007."""
     return f"{split[:2].upper()}{number:04}"
 
@@ -113,7 +113,7 @@ def write_corpus(folder: Path, train: int = 1200, val: int = 40, test: int = 280
     patterns = _random_patterns(rng)
     videos = {}
     for split, size in {"train": train, "val": val, "test": test}.items():
-        videos[split] = [_random_video(video_id(split, number), rng) for number in range(size)]
+        videos[split] = [_random_video(numbered_video(split, number), rng) for number in range(size)]
     for split in videos:
         for stream in WIDTHS:
             features = folder / "data/features" / (f"{stream}_testset" if split == "test" else stream)

@@ -14,7 +14,6 @@ from avdialog.config.plugins import code_fingerprint
 from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import GENERATION_LOSS, MODEL_CODE, Settings, Split
 from avdialog.data.extracted import describe_stream
-from avdialog.data.store import Source
 from avdialog.dialog.question import Answer, Question
 from avdialog.errors import UserError
 from avdialog.evaluation.answering import BlindTest, answer_all, blind_tests, summarise
@@ -31,7 +30,7 @@ from avdialog.evaluation.folder import (
 )
 from avdialog.files.atomic import locked_by_first_process
 from avdialog.files.formats import fingerprint
-from avdialog.files.videos import find_among, video_key
+from avdialog.files.videos import find_among
 from avdialog.inference.answerers import open_answerer
 from avdialog.inference.answerers.answerer import Answerer, ModelChoice, training_split
 from avdialog.report.html import write_report
@@ -41,10 +40,14 @@ from avdialog.runs.run import Run
 from avdialog.runtime.devices import start_accelerator
 from avdialog.scoring.scored import Metric, Scored
 from avdialog.tasks import get_task
-from avdialog.tasks.score import SplitScorer
+from avdialog.tasks.own_metrics import own_metrics
+from avdialog.tasks.pairing import Scorer
+from avdialog.tasks.score import pair_answers, questions_fingerprint, scorer_of, try_scoring
 from avdialog.tasks.task import Task, asked_dialogs
 
 log = logging.getLogger(__name__)
+
+SHAPING_CODE = (*MODEL_CODE, "dataset.")  # how the settings begin whose plugins shape answers or their scores
 
 
 def evaluate(
@@ -82,11 +85,11 @@ def evaluate_model(
     if split not in get_args(Split):
         raise UserError(f"There is no split named {split!r}. There are: {', '.join(get_args(Split))}.")
     job = Job(choice, split, pictured, metrics)
-    if blind and not job.scorer.references:
+    if blind and not job.scorer:
         raise UserError(f"Blind tests need references, and there are none for {job.task.source}. Use --references.")
-    if metrics and not job.scorer.references:
+    if metrics and not job.scorer:
         raise UserError(f"A judge needs references, and there are none for {job.task.source}. Use --references.")
-    out = out or default_folder(job.answerer, job.task, job.changes, choice.checkpoint)
+    out = out or default_folder(job.answerer, job.task, job.changes, choice.checkpoint, job.id)
     check_is_ours(out)
     accelerator = start_accelerator(job.settings.cpu)
     with locked_by_first_process(out):
@@ -100,31 +103,31 @@ class Job:
     """One model on one split. Making it checks all that can be checked before the model is loaded."""
 
     def __init__(self, choice: ModelChoice, split: Split, pictured: Sequence[str], metrics: Sequence[Metric]) -> None:
-        self.metrics = metrics  # beyond the benchmark's and the settings', such as a judge
         self.answerer = answerer = open_answerer(choice)
         self.settings = answerer.settings
-        self.source = Source(self.settings, split)  # reads the split's dialogs
-        self.task = self.source.task
-        self.asked = answerer.loader.split(self.source)
+        self.task = get_task(self.settings.dataset, split)
+        self.own_metrics = own_metrics(self.settings.metrics, type(self.task).metrics)
+        self.metrics = metrics  # such as a judge, which blind tests do without
+        self.asked = answerer.loader.split(self.task)
         self.traced = _questions_to_trace(self.asked.questions, pictured)
         self.caveats = self.task.caveats(self.settings) + answerer.caveats(self.asked)
         self.scorer = self._scorer()
-        matched = self.scorer.dry_run()
+        paired = try_scoring(self.task, self.scorer, self.asked.dialogs) if self.scorer else None
 
-        self.changes = changed_settings(answerer.defaults, self.settings, self.task, bool(matched and matched.official))
+        self.changes = changed_settings(answerer.defaults, self.settings, self.task, bool(paired and paired.official))
         if choice.videos and choice.run:  # for the report alone
             self.asked.files.update(find_among(choice.videos, [dialog.video for dialog in self.asked.dialogs]))
         elif choice.videos:
             self.changes["--videos"] = way_from(Path.cwd(), choice.videos).as_posix()
-        self.id = self._id(matched)
+        self.id = self._id(paired)
 
-    def _id(self, matched: Scored | None) -> str:
+    def _id(self, paired: Scored | None) -> str:
         """Equal for evaluations of the same weights, data, protocol and decoding."""
         run = self.answerer.run
-        plugins = [path for setting, path in self.settings.named_code().items() if setting.startswith(MODEL_CODE)]
+        plugins = [path for setting, path in self.settings.named_code().items() if setting.startswith(SHAPING_CODE)]
         model = [self.answerer.identity.weights, run and run.record.experiment, list(map(code_fingerprint, plugins))]
         settings = values_in(self.settings, Scope.ANSWERS)
-        references = matched and (matched.benchmark, matched.items)
+        references = paired and (paired.benchmark, paired.items)
         return fingerprint([model, self.asked.fingerprint, references, settings, __version__])
 
     def run(self, out: Path, accelerator: Accelerator, blind: bool, meteor: bool) -> EvaluationRecord | None:
@@ -185,9 +188,9 @@ class Job:
         kept = {test: list(compress(theirs, is_answered)) for test, theirs in tests.items()}
         return list(compress(answers, is_answered)), kept
 
-    def _scorer(self) -> SplitScorer:
-        scorer = SplitScorer(self.task, self.asked.dialogs, self.settings.metrics)
-        if scorer.references and self.task.has_majority_baseline:
+    def _scorer(self) -> Scorer | None:
+        scorer = scorer_of(self.task, self.asked.dialogs)
+        if scorer and self.task.has_majority_baseline:
             scorer.references.commonest = _majority_answers(self.answerer, self.task)
         return scorer
 
@@ -203,13 +206,18 @@ class Job:
         """Score the answers, and write the evaluation's files. If scoring fails, the earlier files stay."""
         self._warn_of_cut_answers(answers)
         self.caveats += _cut_caveats(answers) + self.answerer.caveats_of_answers(answers)
-        scored = record = None
-        if self.scorer.references:
-            scored = self._score(answers, meteor)
+        scored = record = references = None
+        if self.scorer:
+            scored = self._score(self.scorer, answers, meteor)
+            for metric in self.metrics:
+                scored.add(metric)
+            self._note_how_asked(scored)
             keep_earlier_metrics(out, scored)
             record = self._record(scored, answers, losses, tokens)
             if tests:
-                record.blind = summarise(scored, {test: self.scorer.score(theirs) for test, theirs in tests.items()})
+                blinded = {test: self._score(self.scorer, theirs, meteor=False) for test, theirs in tests.items()}
+                record.blind = summarise(scored, blinded)
+            references = self.scorer.own_references()
         else:
             message = "No references were found for %s, so there are no scores. Name them with --references."
             log.info(message, self.task.source)
@@ -218,18 +226,19 @@ class Job:
 
         formatted = self.task.format_answers(self.asked.dialogs, answers)
         details = self._details(out, answers, formatted, scored)
-        write_evaluation(out, formatted, self.scorer.own_references(), details, record)
+        write_evaluation(out, formatted, references, details, record)
         return record
 
-    def _score(self, answers: list[Answer], meteor: bool) -> Scored:
-        scored = self.scorer.score(answers, meteor)
-        for metric in self.metrics:
-            scored.add(metric)
+    def _score(self, scorer: Scorer, answers: list[Answer], meteor: bool) -> Scored:
+        paired = pair_answers(self.task, scorer, self.asked.dialogs, answers)
+        return scorer.measure(paired, meteor, self.own_metrics)
+
+    def _note_how_asked(self, scored: Scored) -> None:
+        """Add what a bare file of the answers would not tell."""
         scored.caveats += self.caveats
-        scored.questions = _questions_id(self.source, scored)
+        scored.questions = questions_fingerprint(self.task, scored)
         scored.choices = next((question.choices for question in self.asked.questions if question.options), None)
         scored.leaked = self.answerer.has_seen(self.asked)
-        return scored
 
     def _record(
         self, scored: Scored, answers: list[Answer], losses: dict[str, float], tokens: dict[str, int]
@@ -242,7 +251,7 @@ class Job:
             split=split_name(self.task, self.changes),
             data=self.asked.fingerprint,
             changed_settings=self.changes,
-            references=self.scorer.references,
+            references=self.scorer.references if self.scorer else None,
             caveats=self.caveats,
             leaked=scored.leaked,
             streams=self._streams(),
@@ -304,22 +313,6 @@ def _count_tokens(answers: list[Answer]) -> dict[str, int]:
     for answer in answers:
         total.update(answer.tokens)
     return dict(total)
-
-
-def _questions_id(source: Source, scored: Scored) -> str:
-    """A fingerprint of the benchmark's questions, options and time spans, in any order and however they are spaced."""
-    task = source.task
-    dialogs = source.dialogs
-    if task.settings.transform:  # how a system rewords a question is its own affair
-        task = get_task(task.settings.model_copy(update={"transform": None}), task.split)
-        dialogs = task.dialogs()
-    questions = []
-    for dialog in asked_dialogs(dialogs, task):
-        turn = dialog.last
-        wording = "".join(turn.question.casefold().split())
-        questions.append((video_key(dialog.video), wording, turn.options))
-    spans = [(video_key(item.video), item.reference_spans) for item in scored.items]
-    return fingerprint([sorted(questions), sorted(spans)], 8)
 
 
 def _majority_answers(answerer: Answerer, task: Task) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,11 @@ from avdialog.config.load import with_benchmark
 from avdialog.config.scopes import ORDER_OF, Scope, diff
 from avdialog.config.settings import Settings
 from avdialog.errors import UserError, some_of
-from avdialog.files.atomic import remove_temporary_files, write_json, write_lines
+from avdialog.files.atomic import remove_temporary_files, replacing, write_json, write_lines
 from avdialog.files.formats import NewerFormatError, fingerprint
 from avdialog.files.text import read_json
 from avdialog.inference.answerers.answerer import Answerer
-from avdialog.migrate import OWN_SCORES
+from avdialog.migrate import EARLIER, OWN_SCORES
 from avdialog.runs.evaluations import (
     ANSWERS,
     DETAILS,
@@ -45,7 +46,7 @@ def split_name(task: Task, changes: dict[str, Any]) -> str:
     return f"{task.name}-{choices}" if choices else task.name
 
 
-def default_folder(answerer: Answerer, task: Task, changes: dict[str, Any], checkpoint: str | None) -> Path:
+def default_folder(answerer: Answerer, task: Task, changes: dict[str, Any], checkpoint: str | None, id: str) -> Path:
     """Such as `RUN/dstc7` or `RUN/val-last`. A hash of anything else that was changed ends it: `RUN/dstc7-3fa2c1`."""
     identity = answerer.identity
     changed = {name: value for name, value in changes.items() if name != "decode.choices"}
@@ -57,6 +58,10 @@ def default_folder(answerer: Answerer, task: Task, changes: dict[str, Any], chec
         name = re.sub(r"[^\w.+@ -]", "_", answerer.name)  # such as llava:7b
         parent = answerer.settings.runs / f"pretrained-{name}{'-served' if identity.served else ''}"
         changed["model"] = [identity.pretrained, identity.weights]  # several may end in one name
+        for folder in parent.glob("*/"):
+            with suppress(UserError):
+                if EvaluationRecord.read(folder / SCORES).id == id:  # its videos have only moved
+                    return folder
 
     parts = [split_name(task, changes)]
     if checkpoint:
@@ -149,10 +154,10 @@ def write_evaluation(
 ) -> None:
     """Write all files. Earlier scores go first and the new ones come last, so they never stand beside other answers."""
     remove_temporary_files(folder)
-    earlier = _details_of_same_answers(folder, details)
-    if earlier and record and not record.blind and (folder / SCORES).exists():
-        record.blind = Evaluation(folder).record.blind
-    if earlier and _metric_signatures(earlier).items() <= _metric_signatures(details).items():  # nothing is lost
+    earlier = _same_evaluation(folder, details)
+    if record and not record.blind and earlier and earlier.has_scores:
+        record.blind = earlier.record.blind
+    if earlier and not _loses_a_metric(earlier, record):
         (folder / REPORT).unlink(missing_ok=True)
     else:
         _put_aside(folder)
@@ -165,39 +170,43 @@ def write_evaluation(
         record.write(folder / SCORES)
 
 
-def _details_of_same_answers(folder: Path, new: Details) -> Details | None:
-    """The details in the folder, if they are of an evaluation with the same id and the very same answers."""
+def _same_evaluation(folder: Path, new: Details) -> Evaluation | None:
+    """The folder's evaluation, if it has the same id and the very same answers."""
     try:
-        earlier = Details.read(folder / DETAILS)
+        earlier = Evaluation(folder)
+        details = Details.read(folder / DETAILS)
         answers = fingerprint(read_json(folder / ANSWERS))
     except UserError:  # absent or damaged
         return None
-    return earlier if earlier.id == new.id and earlier.answers == answers == new.answers else None
+    return earlier if details.id == new.id and details.answers == answers == new.answers else None
 
 
-def _metric_signatures(details: Details) -> dict[str, str]:
-    return details.scores.metric_signatures if details.scores else {}
+def _loses_a_metric(earlier: Evaluation, new: EvaluationRecord | None) -> bool:
+    """Whether a judge's or the user's metric is now measured in another way."""
+    if not (new and earlier.has_scores):
+        return False
+    return not earlier.record.metric_signatures.items() <= new.metric_signatures.items()
 
 
 def _put_aside(folder: Path) -> None:
     """Move the folder's evaluation, if it has one, to `earlier/N`."""
-    names = [name for name in (SCORES, OWN_SCORES, *FILES) if (folder / name).exists()]
-    if not names:
+    files = [folder / name for name in dict.fromkeys([SCORES, OWN_SCORES, *FILES]) if (folder / name).exists()]
+    if not files:
         return
-    places = (folder / "earlier" / str(number) for number in count(1))
+    places = (folder / EARLIER / str(number) for number in count(1))
     aside = next(place for place in places if not place.exists())
-    aside.mkdir(parents=True)
-    for name in dict.fromkeys(names):
-        (folder / name).rename(aside / name)
+    with replacing(aside) as copy:
+        copy.mkdir()
+        for file in files:
+            shutil.copy2(file, copy)
+        with suppress(UserError):  # absent or damaged
+            details = Details.read(folder / DETAILS)
+            details.run = details.run and way_from(aside, folder / details.run)
+            details.videos = {video: way_from(aside, folder / way) for video, way in details.videos.items()}
+            details.write(copy / DETAILS)
+    for file in files:
+        file.unlink()
     log.warning("%s held an evaluation with other weights, data, answers or metrics. It is now %s.", folder, aside)
-
-    try:
-        details = Details.read(aside / DETAILS)
-    except UserError:
-        return
-    details.run = details.run and way_from(aside, folder / details.run)
-    details.videos = {video: way_from(aside, folder / way) for video, way in details.videos.items()}
-    details.write(aside / DETAILS)
 
 
 def remove_partial_results(partial: Path, with_blind_tests: bool) -> None:

@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 # Making all extractors' inputs from one decoding of each video, in threads that run ahead of the device.
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 Input = tuple[str, Any]  # an extractor's name, and one of its inputs
 
 MOST_WORKERS = 16
@@ -95,7 +95,7 @@ def _sound_inputs(video: VideoFile, extractors: Mapping[str, Extractor], rate: i
 
 
 @contextmanager
-def running_ahead(sources: Iterable[Iterator[Item]], workers: int | None = None) -> Iterator[Iterator[Iterator[Item]]]:
+def running_ahead(sources: Iterable[Iterator[T]], workers: int | None = None) -> Iterator[Iterator[Iterator[T]]]:
     """The same iterators in the same order, of which the next few are run by threads. Each must be read to its end.
 
     Threads, as FFmpeg and Pillow work outside Python's lock, and processes would have to copy every frame.
@@ -103,8 +103,8 @@ def running_ahead(sources: Iterable[Iterator[Item]], workers: int | None = None)
     workers = workers or min(usable_cores(), MOST_WORKERS)
     stopped = threading.Event()
 
-    def started(threads: ThreadPoolExecutor) -> Iterator[Iterator[Item]]:
-        ahead: deque[Iterator[Item]] = deque()
+    def started(threads: ThreadPoolExecutor) -> Iterator[Iterator[T]]:
+        ahead: deque[Iterator[T]] = deque()
         for source in sources:
             ahead.append(_in_thread(source, threads, stopped))
             if len(ahead) > 2 * workers:  # so that no thread waits for one slow video
@@ -119,7 +119,7 @@ def running_ahead(sources: Iterable[Iterator[Item]], workers: int | None = None)
         threads.shutdown(cancel_futures=True)
 
 
-def _in_thread(source: Iterator[Item], threads: ThreadPoolExecutor, stopped: threading.Event) -> Iterator[Item]:
+def _in_thread(source: Iterator[T], threads: ThreadPoolExecutor, stopped: threading.Event) -> Iterator[T]:
     waiting: queue.Queue[Any] = queue.Queue(MOST_WAITING)
     end = object()
 
@@ -135,7 +135,7 @@ def _in_thread(source: Iterator[Item], threads: ThreadPoolExecutor, stopped: thr
         finally:
             put(end)
 
-    def drain() -> Iterator[Item]:
+    def drain() -> Iterator[T]:
         while (item := waiting.get()) is not end:
             yield item
         filling.result()  # raises what the source did
@@ -248,7 +248,7 @@ class Extraction:
             video.file.check_sound()
         try:
             yield from inputs_of(video.file, {name: self.load(name) for name in video.names})
-        except (ValueError, RuntimeError) as error:
+        except (TError, RuntimeError) as error:
             raise UserError(f"Extracting failed on {video.file.path}: {error}") from error
 
     def _add_to_batches(self, video: _Video, inputs: Iterator[Input], batches: dict[str, list[Any]]) -> None:
@@ -270,7 +270,7 @@ class Extraction:
         try:
             with torch.inference_mode(), computing(self.device, extractor.precision, cpu_speedups=False):
                 outputs = extractor.encode([each for _, each in batch])
-        except (ValueError, RuntimeError) as error:  # such as a size or a number of frames that the model refuses
+        except (TError, RuntimeError) as error:  # such as a size or a number of frames that the model refuses
             for video in videos:
                 video.error = _failure(name, video, error)
             return

@@ -97,19 +97,3 @@ def load_run(
 def load_pretrained(name: str, overrides: Sequence[str] = (), *, url: str = "") -> Assistant:
     """A pretrained video-language model to converse with: run here, or by the server at `url`."""
     return Assistant(open_answerer(ModelChoice(load_settings("pretrained", overrides), name=name, url=url)))
-
-
-# Keeping the warnings that were logged, for the page and the terminal chat.
-
-
-class LoggedWarnings(logging.Handler):
-    """The different warnings that a logger and those under it give from now on."""
-
-    def __init__(self, logger: str) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: list[str] = []
-        logging.getLogger(logger).addHandler(self)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage() not in self.messages:
-            self.messages.append(record.getMessage())

@@ -40,7 +40,7 @@ class QuestionSet(NamedTuple):
     videos: Videos = {}  # to look for among those that a run has seen  # noqa: RUF012
 
 
-def questions_id(task: Task, dialogs: list[Dialog], media: object) -> str:
+def split_data_id(task: Task, dialogs: list[Dialog], media: object) -> str:
     """The id of a split's data. `media` stands for the content of its videos or features."""
     files = [task.references, task.settings.extra_references] if task.split == "test" else []
     references = [content_id(path) for path in files if path and path.is_file()]
@@ -62,7 +62,7 @@ class MediaLoader(ABC):
         """Prepare now what would otherwise be prepared on first use, so that a fault shows at once."""
 
     @abstractmethod
-    def split(self, source: Source) -> QuestionSet:
+    def split(self, task: Task) -> QuestionSet:
         """A split's questions."""
 
     @abstractmethod
@@ -112,7 +112,7 @@ class Clip(NamedTuple):
 
 
 class FileLoader(MediaLoader):
-    """A pretrained model's reader. A split's videos are in the folder `videos`."""
+    """A pretrained model's loader. A split's videos are in the folder `videos`."""
 
     def __init__(
         self, settings: Settings, videos: Path | None, can_hear: bool = False, has_likelihood: bool = False
@@ -140,20 +140,21 @@ class FileLoader(MediaLoader):
         if self.settings.video_stream:
             self.extraction.load(self.settings.video_stream)
 
-    def split(self, source: Source) -> QuestionSet:
-        dialogs = asked_dialogs(source.dialogs, source.task)
+    def split(self, task: Task) -> QuestionSet:
+        source = Source(self.settings, task)
+        dialogs = asked_dialogs(source.dialogs, task)
         if source.split == "val":
             dialogs = dialogs[: source.dataset.max_val_examples]
         clips = self._find(list(dict.fromkeys(dialog.video for dialog in dialogs)), source)
         if all(is_picture(clip.path.name) for clip in clips.values()):  # so no server need hear, and no test is deaf
             self.hearing = "none"
         if self.settings.pretrained.ask_for_form:
-            source.task.forms = reply_forms(source.task, dialogs)
+            task.forms = reply_forms(task, dialogs)
         questions = []
         for dialog in dialogs:
-            questions.append(source.task.question(dialog, self._media(clips[dialog.video]), self.choices))
+            questions.append(task.question(dialog, self._media(clips[dialog.video]), self.choices))
         files = {video: clip.path for video, clip in clips.items()}
-        content = questions_id(source.task, dialogs, self._id_of(clips))
+        content = split_data_id(task, dialogs, self._id_of(clips))
         return QuestionSet(questions, dialogs, files, fingerprint=content)
 
     def _id_of(self, clips: dict[str, Clip]) -> list[object]:
@@ -244,7 +245,7 @@ def _hearing(settings: Settings, can_hear: bool) -> Hearing:
 class FileMedia(Media):
     """A video's picture and sound. In a blind test, one of them is absent or comes from another file."""
 
-    reader: FileLoader
+    loader: FileLoader
     picture: Clip | None
     sound_track: Clip | None
 
@@ -252,28 +253,28 @@ class FileMedia(Media):
 
     @property
     def inputs(self) -> list[str]:
-        is_given = {"picture": self.reader.settings.pretrained.frames > 0, "sound": self.reader.hearing != "none"}
+        is_given = {"picture": self.loader.settings.pretrained.frames > 0, "sound": self.loader.hearing != "none"}
         return [name for name in is_given if is_given[name]]
 
     def replaced(self, inputs: Collection[str], other: Media | None) -> "FileMedia":
-        source = other if isinstance(other, FileMedia) else FileMedia(self.reader, None, None)
+        source = other if isinstance(other, FileMedia) else FileMedia(self.loader, None, None)
         picture = source.picture if "picture" in inputs else self.picture
         sound_track = source.sound_track if "sound" in inputs else self.sound_track
-        return FileMedia(self.reader, picture, sound_track)
+        return FileMedia(self.loader, picture, sound_track)
 
     def streams(self) -> list[np.ndarray]:
         if self.picture is None:
-            return [np.empty((0, stream.width), np.float32) for stream in self.reader.settings.streams.values()]
-        return [self.reader.tokens(self.picture)]
+            return [np.empty((0, stream.width), np.float32) for stream in self.loader.settings.streams.values()]
+        return [self.loader.tokens(self.picture)]
 
     def seconds(self) -> float:
-        return self.reader.seconds(self.picture) if self.picture else 0
+        return self.loader.seconds(self.picture) if self.picture else 0
 
     def frames(self, count: int) -> list["Image"]:
-        return self.reader.frames(self.picture, count) if self.picture else []
+        return self.loader.frames(self.picture, count) if self.picture else []
 
     def sound(self, rate: int) -> np.ndarray:
-        return self.reader.sound(self.sound_track, rate) if self.sound_track else super().sound(rate)
+        return self.loader.sound(self.sound_track, rate) if self.sound_track else super().sound(rate)
 
     def transcript(self) -> str:
-        return self.reader.transcript(self.sound_track) if self.sound_track else ""
+        return self.loader.transcript(self.sound_track) if self.sound_track else ""

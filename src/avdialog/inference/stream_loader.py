@@ -25,7 +25,7 @@ from avdialog.inference.loaders import (
     Opened,
     QuestionSet,
     check_is_heard,
-    questions_id,
+    split_data_id,
     what_is_not_heard,
     what_is_not_seen,
 )
@@ -35,6 +35,7 @@ from avdialog.runs.run import Run, check_origins
 from avdialog.runtime.devices import best_device
 from avdialog.scoring.spans import read_durations
 from avdialog.tasks import get_task
+from avdialog.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ SOUND_KINDS = ("sound", "audio_tower")  # the extractors whose rows are of the s
 
 
 class StreamLoader(MediaLoader):
-    """A run's reader. In a conversation it extracts the streams as for training, or reads the folder `features`."""
+    """A run's loader. In a conversation it extracts the streams as for training, or reads the folder `features`."""
 
     def __init__(self, run: Run, settings: Settings, features: Path | None = None) -> None:
         self.run = run
@@ -75,7 +76,8 @@ class StreamLoader(MediaLoader):
     def load(self) -> None:
         _ = self.extraction
 
-    def split(self, source: Source) -> QuestionSet:
+    def split(self, task: Task) -> QuestionSet:
+        source = Source(self.settings, task)
         source.check_extracted()
         dataset = open_split(source, self.spec.layout)
         check_origins(self.run, dataset.store.origins | source.transcribed_by, self.settings.dataset.features)
@@ -88,7 +90,7 @@ class StreamLoader(MediaLoader):
             timeline = question.media.timeline()
             if timeline and question.dialog.video not in dataset.store.timelines:
                 durations[question.dialog.video] = timeline.duration
-        content = questions_id(source.task, asked.dialogs, [dataset.store.manifest.features, durations])
+        content = split_data_id(source.task, asked.dialogs, [dataset.store.manifest.features, durations])
         return asked._replace(fingerprint=content, videos=identify(dataset.videos, source.features))
 
     def open(self, video: Path, dialog: Dialog) -> Opened:

@@ -209,7 +209,7 @@ _PLACEHOLDER = r"(?:some|any)(?:thing|one|body|where|time|how)|things?|stuff|obj
 _OF_ANY_VIDEO = """person people place room location area reason way point activity action sound noise kind type sort
 piece lot few number video clip scene frame audio background seem appear look see seen hear heard show shown visible
 audible happen make go get take use think whole entire throughout time"""
-_FILLER = re.compile("|".join([_PLACEHOLDER, *_GRAMMAR.split()]))
+_GRAMMAR_WORD = re.compile("|".join([_PLACEHOLDER, *_GRAMMAR.split()]))
 _EMPTY_STEMS = set(map(stem, _OF_ANY_VIDEO.split()))
 _WORDS_FOR_PEOPLE = {"man", "woman", "child"}  # other words for "he" and "she", unless the question is who
 
@@ -277,7 +277,7 @@ def shared_words(first: str, second: str) -> float:
 
 def _stems(text: str) -> Words:
     words = re.findall(r"\w+", NEGATION.sub(" no ", text))
-    return {stem(word) for word in words if not _FILLER.fullmatch(word)} - _EMPTY_STEMS
+    return {stem(word) for word in words if not _GRAMMAR_WORD.fullmatch(word)} - _EMPTY_STEMS
 
 
 # The order in which a text says that things happen, from words such as "then", "after" and "first".

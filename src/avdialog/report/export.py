@@ -9,6 +9,7 @@ from typing import Any
 from avdialog.config.settings import DatasetSettings, Settings
 from avdialog.data.extracted import describe_origin
 from avdialog.files.atomic import replacing, write_json, write_text
+from avdialog.files.formats import fingerprint
 from avdialog.files.text import read_own_json
 from avdialog.models.build import checksum
 from avdialog.report.render import Table, as_markdown, render, score_table
@@ -28,7 +29,7 @@ def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
     weights = run.checkpoint(checkpoint)
     warn_of_changed_model_code(run)
     with replacing(out) as folder:
-        _exported_record(run).write(folder / "run.json")
+        _exported_record(run, weights).write(folder / "run.json")
         _write_training_data(run, weights.stem, folder)
         shutil.copytree(run.folder / "backbone", folder / "backbone")
         for path in folder.glob("backbone/*config.json"):
@@ -46,7 +47,7 @@ def _write_weights(checkpoint: Path, out: Path) -> None:
     write_tensors(out, tensors, CheckpointRecord(checksum=weights, complete=header.complete, progress=None, mean_of={}))
 
 
-def _exported_record(run: Run) -> RunRecord:
+def _exported_record(run: Run, weights: Path) -> RunRecord:
     """The run's record, with the same experiment, although some of its settings are left out."""
     settings = _without_training_plugins(run.settings)
     _shorten_paths(settings, run.settings)
@@ -58,6 +59,10 @@ def _exported_record(run: Run) -> RunRecord:
     record.settings = Settings.model_validate(settings)
     record.origins = origins
     record.exported = True
+    if weights.stem not in ("best", "last") or (weights.stem == "last" and "best" in run.checkpoints):
+        # Every export's checkpoint is named `best`, so nothing else would keep it from being another's seed.
+        averaged = sorted(read_checkpoint_record(weights).mean_of)
+        record.experiment = fingerprint([record.experiment, weights.stem, averaged])
     record.unfinished = run.unfinished()
     return record
 

@@ -10,7 +10,7 @@ from avdialog.files.atomic import write_text
 from avdialog.files.videos import video_key
 from avdialog.report.figures import TEMPLATES, Player, Players, graph_image, training_curves
 from avdialog.report.render import blind_tables, evaluation_notes, label_of, score_table
-from avdialog.runs.evaluations import REPORT, Details, Evaluation, Reply
+from avdialog.runs.evaluations import DETAILS, REDRAWN, REPORT, Details, Evaluation, Reply
 from avdialog.runs.run import is_run, read_metrics
 from avdialog.scoring.error_bars import interval
 from avdialog.scoring.exact import is_exact_match
@@ -62,14 +62,17 @@ def write_report(evaluation: Evaluation, videos: Path | None = None) -> Path:
         rows=_rows(details.asked, scored, players),
         players=players,
     )
-    write_text(evaluation.folder / REPORT, page)
-    return evaluation.folder / REPORT
+    path = evaluation.folder / REPORT
+    if path.exists() and not (evaluation.folder / DETAILS).exists():
+        path = evaluation.folder / REDRAWN
+    write_text(path, page)
+    return path
 
 
 def _details_from_scores(evaluation: Evaluation, scored: Scored | None) -> Details:
     """What can be told without `details.json`: all but the traces and the videos' files."""
     if scored is None:
-        raise UserError(f"{evaluation.folder} is no evaluation's folder. `avdialog evaluate` writes one.")
+        raise UserError(f"{evaluation.folder} has no scores or details for a report. `avdialog evaluate` writes them.")
     record = evaluation.record
     folder = evaluation.folder.resolve()
     return Details(

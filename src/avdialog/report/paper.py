@@ -69,11 +69,7 @@ def table(
     main_metrics = {}
     for name, column in columns.items():
         results[name], main_metrics[name] = _compare_column(column, "METEOR" in metrics, published)
-    are_seeds = {}
-    for row in rows:
-        cells = [column[row.name] for column in columns.values() if row.name in column]
-        if cells:
-            are_seeds[row.name] = all(cell.are_seeds for cell in cells)
+    are_seeds = {row.name: row.are_seeds for row in rows if any(row.name in column for column in columns.values())}
     for name in latex_names:
         if name not in are_seeds:
             raise UserError(f"No row is named {name}. The rows are: {', '.join(are_seeds)}.")
@@ -87,7 +83,7 @@ def table(
 def _check_measured(columns: Mapping[str, Column], metrics: Sequence[str]) -> None:
     """Refuse a judge's or the user's metric that only some evaluations of a column have."""
     for column in columns.values():
-        evaluations = [evaluation for cell in column.values() for evaluation in cell.evaluations]
+        evaluations = [evaluation for cell in column.values() for evaluation in cell]
         signed = {name for evaluation in evaluations for name in evaluation.record.metric_signatures}
         for name in signed:
             lacking = [each.folder for each in evaluations if name not in each.record.scores]
@@ -99,9 +95,9 @@ def _compare_column(column: Column, meteor: bool, published: bool) -> tuple[dict
     """A column's comparison, and its main metric."""
     scored = {}
     for system, cell in column.items():
-        scored[system] = [with_meteor(evaluation.scored(), meteor) for evaluation in cell.evaluations]
+        scored[system] = [with_meteor(evaluation.scored(), meteor) for evaluation in cell]
     first = next(iter(scored.values()))[0]
-    one_seed = [system for system, cell in column.items() if is_one_seed(cell.evaluations)]
+    one_seed = [system for system, cell in column.items() if is_one_seed(cell)]
     return compare_scores(scored, published=published and bool(first.published), one_seed=one_seed), first.main_metric
 
 

@@ -4,11 +4,12 @@ import filecmp
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from avdialog.config.experiment import SHAPING_ENTRIES, SHAPING_SETTINGS, orders_of, saved_setup
 from avdialog.config.scopes import diff
@@ -80,7 +81,7 @@ def _how_experiments_differ(first: Run, second: Run) -> str:
         return f"their backbones differ in {some_of(setup, 3)}"
     if orders_of(first.settings) != orders_of(second.settings):
         return "they differ in the order of their plugins"
-    return "they differ in something that their folders no longer show, such as what an export leaves out"
+    return "they differ in what an export leaves out, or which checkpoint it is of"
 
 
 def _differing(first: dict[str, Any], second: dict[str, Any], names: Iterable[str]) -> list[str]:
@@ -107,16 +108,10 @@ class Row:
     name: str
     runs: list[Run] = field(default_factory=list)
     baselines: list[Evaluation] = field(default_factory=list)
+    are_seeds: bool = True  # False once a column averages anything else
 
 
-class Cell(NamedTuple):
-    """The evaluations that a row's score in a column is the mean of."""
-
-    evaluations: list[Evaluation]
-    are_seeds: bool
-
-
-Column = dict[str, Cell]  # by the row's name
+Column = dict[str, list[Evaluation]]  # by each row's name, the evaluations that its score is the mean of
 
 
 def find_rows(places: Sequence[Path], systems: Mapping[str, Sequence[Path]]) -> list[Row]:
@@ -190,7 +185,7 @@ def _baseline_name(model: EvaluationRecord, everyone: Sequence[EvaluationRecord]
 def find_columns(rows: Sequence[Row], asked: Sequence[str]) -> dict[str, Column]:
     """The columns that are asked for, or else all but those with changed settings that only some runs have."""
     runs = {run.folder: run for row in rows for run in row.runs}
-    offered = {folder: _by_column(run) for folder, run in runs.items()}
+    offered = _apart_by_choices({folder: _by_column(run) for folder, run in runs.items()})
     examples: dict[str, Evaluation] = {}  # one evaluation of each column
     for theirs in offered.values():
         examples = theirs | examples
@@ -218,7 +213,7 @@ def find_columns(rows: Sequence[Row], asked: Sequence[str]) -> dict[str, Column]
             protocol = examples[name].record.protocol
             baselines = [each for each in row.baselines if each.record.protocol.matches(protocol)]
             if entries or baselines:
-                columns[name][row.name] = _cell(row.name, entries, baselines)
+                columns[name][row.name] = _cell(row, entries, baselines)
         if all(row.name not in column for column in columns.values()):
             log.warning("%s is left out, as it has no evaluation on %s.", row.name, " or ".join(names))
     return columns
@@ -240,6 +235,20 @@ def _by_column(run: Run) -> dict[str, Evaluation]:
         name = name_with_checkpoint(evaluation, run)
         found[_with_benchmark(name, evaluation)] = evaluation
     return found
+
+
+def _apart_by_choices(offered: dict[Path, dict[str, Evaluation]]) -> dict[Path, dict[str, Evaluation]]:
+    """Split a column whose runs chose an option in several ways, as into `test-letter` and `test-likelihood`."""
+    ways = defaultdict(set)
+    for theirs in offered.values():
+        for name, evaluation in theirs.items():
+            ways[name].add(evaluation.record.protocol.choices)
+    apart: dict[Path, dict[str, Evaluation]] = {folder: {} for folder in offered}
+    for folder, theirs in offered.items():
+        for name, evaluation in theirs.items():
+            choices = evaluation.record.protocol.choices
+            apart[folder][f"{name}-{choices}" if choices and len(ways[name]) > 1 else name] = evaluation
+    return apart
 
 
 def _with_benchmark(name: str, evaluation: Evaluation) -> str:
@@ -275,13 +284,13 @@ def _numbers_by_value(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(4), name)
 
 
-def _cell(row: str, entries: list[tuple[Run, Evaluation]], baselines: list[Evaluation]) -> Cell:
+def _cell(row: Row, entries: list[tuple[Run, Evaluation]], baselines: list[Evaluation]) -> list[Evaluation]:
     """Each measurement once. If they are not seeds of one system, a warning says why."""
     distinct: dict[object, Evaluation] = {}
     for evaluation in [evaluation for _, evaluation in entries] + baselines:
         original = distinct.setdefault(evaluation.measurement(), evaluation)
         if original is not evaluation:
-            log.warning("%s counts once in %s, as %s is a copy.", original.folder, row, evaluation.folder)
+            log.warning("%s counts once in %s, as %s is a copy.", original.folder, row.name, evaluation.folder)
     evaluations = list(distinct.values())
 
     runs = {evaluation.folder: run for run, evaluation in entries}
@@ -294,13 +303,14 @@ def _cell(row: str, entries: list[tuple[Run, Evaluation]], baselines: list[Evalu
         if reason:
             log.warning(
                 "%s averages %s and %s, which are not seeds of one system: %s.",
-                row,
+                row.name,
                 first.folder,
                 second.folder,
                 reason,
             )
-            return Cell(evaluations, are_seeds=False)
-    return Cell(evaluations, are_seeds=True)
+            row.are_seeds = False
+            break
+    return evaluations
 
 
 def _why_not_alike(first: EvaluationRecord, second: EvaluationRecord) -> str | None:
@@ -309,6 +319,6 @@ def _why_not_alike(first: EvaluationRecord, second: EvaluationRecord) -> str | N
         return "they were evaluated with other settings or code"
     if first.data and second.data and first.data != second.data:
         return "they were evaluated with other dialogs or features"
-    if first.checkpoint != second.checkpoint:
+    if (first.checkpoint, first.mean_of) != (second.checkpoint, second.mean_of):
         return "they were evaluated with other checkpoints"
     return None

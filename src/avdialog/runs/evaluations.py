@@ -43,7 +43,8 @@ SCORES = "scores.json"
 DETAILS = "details.json"
 QUESTIONS = "questions.jsonl"
 REPORT = "report.html"
-FILES = (ANSWERS, OWN_REFERENCES, SCORES, DETAILS, QUESTIONS, REPORT)
+REDRAWN = "report-redrawn.html"  # where report.html shows traces that no other file has
+FILES = (ANSWERS, OWN_REFERENCES, SCORES, DETAILS, QUESTIONS, REPORT, REDRAWN)
 
 
 class Identity(BaseModel):
@@ -52,6 +53,7 @@ class Identity(BaseModel):
     weights: str | None  # their id. This and any other id is None where it was not recorded
 
     checkpoint: str | None = None
+    mean_of: list[str] = []  # the checkpoints that it is the average of
     seed: int | None = None  # that it was trained with
     unfinished: str | None = None  # how far its training had got, if it had not ended
     code: dict[str, str | None] = {}  # by their settings, the plugins that are no longer what it was trained with
@@ -168,9 +170,11 @@ class Evaluation:
         if references is None:
             raise UserError(f"{self.folder} records no references. Name them with --references, or evaluate again.")
         scored = None
-        if references.reader in (None, *TASKS):  # no table imports the user's code
+        if references.reader in (None, *TASKS) and not references.own_task:  # no table imports the user's code
             references = references.model_copy(update={"file": references.file or self.folder / OWN_REFERENCES})
             scored = open_scorer(references, answers).score(answers, self.folder / ANSWERS, meteor=False)
+            if scored.references != self.record.protocol.references:
+                raise UserError(f"{references.file} has changed since {self.folder} was scored. Evaluate again.")
         scored = scores_of_own_code(self.folder, scored)
         if scored is None:
             raise UserError(f"{self.folder} was scored by a task of your own. Name it with --task and --references.")

@@ -23,7 +23,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from avdialog.errors import UserError
-from avdialog.runtime.execution import HALF_TYPES, runs_in
+from avdialog.runtime.execution import HALF_TYPES, computes_in
 
 log = logging.getLogger(__name__)
 
@@ -220,7 +220,7 @@ def _computing_in_float32(layer: nn.Module, precision: str) -> list[nn.Module]:
     parts = []
     for module in layer.modules():
         weight = module._parameters.get("weight")
-        if weight is not None and weight.dtype == torch.float32 and not runs_in(module, precision):
+        if weight is not None and weight.dtype == torch.float32 and not computes_in(module, precision):
             parts.append(module)
     return parts
 

@@ -99,7 +99,7 @@ def _weights_to_cast(model: nn.Module, precision: str) -> dict[tuple[nn.Module, 
     return weights
 
 
-def runs_in(module: nn.Module, precision: str) -> bool:
+def computes_in(module: nn.Module, precision: str) -> bool:
     """Whether the module is a linear layer that may be given its weights in this half precision."""
     by_default = HALF_TYPES if isinstance(module, nn.Linear) else ()
     return precision in getattr(module, "half_precisions", by_default)
@@ -107,7 +107,7 @@ def runs_in(module: nn.Module, precision: str) -> bool:
 
 def _linear_layers(module: nn.Module, precision: str) -> Iterator[nn.Module]:
     """The linear layers, but not those inside a plugin, which may read or change its weights in ways of its own."""
-    if runs_in(module, precision):
+    if computes_in(module, precision):
         yield module
     elif type(module).__module__.startswith(("avdialog.", "torch.", "transformers.", "peft.")):
         for child in module.children():

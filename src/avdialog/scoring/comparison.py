@@ -59,12 +59,14 @@ def compare_scores(
 def check_same_questions(everyone: Sequence[Scored]) -> None:
     for first, other in combinations(everyone, 2):
         signatures = f"{first.signature} and {other.signature}"
+        if other.references == first.references and other.benchmark != first.benchmark:
+            raise UserError(f"These were scored by different rules: {signatures}.")
         if other.references != first.references:
             raise UserError(f"These were scored against different references: {signatures}.")
         if not first.protocol.asks_the_same(other.protocol):
             raise UserError(
-                f"These have the same references, but other questions, options or time spans: {signatures}. "
-                "To set them against each other all the same, give `compare` their --references."
+                f"These have the same references, but other questions, options, time spans or code of your task: "
+                f"{signatures}. To set them against each other all the same, give `compare` their --references."
             )
 
 

@@ -1,27 +1,28 @@
 """Scoring answers, whatever the benchmark: a file of them, or a model's to a split."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from avdialog.config.plugins import plugin
-from avdialog.config.settings import PluginSettings
+from avdialog.config.plugins import code_fingerprint, plugin
 from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
+from avdialog.files.formats import fingerprint
 from avdialog.files.tables import find_column, is_table, read_table, suffixes
 from avdialog.files.text import read_json
+from avdialog.files.videos import video_key
 from avdialog.scoring.scored import Metric, Scored
 from avdialog.tasks import TASKS
 from avdialog.tasks.music_avqa import MusicAvqaTask
 from avdialog.tasks.nextqa import OPTIONS, NextQaTask
-from avdialog.tasks.own_metrics import own_metrics
 from avdialog.tasks.pairing import NO_ANSWER, References, Scorer
 from avdialog.tasks.questions import QuestionScorer, QuestionTask, count_replies, majority_answers
 from avdialog.tasks.simmc import SimmcTask
 from avdialog.tasks.table import REPLY_KEYS
 from avdialog.tasks.table_source import ANSWER_COLUMNS, MESSAGE_COLUMNS
-from avdialog.tasks.task import Task
+from avdialog.tasks.task import Task, asked_dialogs
 
 # A file of answers, against a file of references.
 
@@ -117,48 +118,48 @@ def score(
 # A model's answers to a split.
 
 
-class SplitScorer:
-    """Scores answers to a split's questions: by its references, or else by the answers that its dialogs have."""
+def scorer_of(task: Task, dialogs: Sequence[Dialog]) -> Scorer | None:
+    """The scorer of answers to these dialogs' last turns; None if none has a reference."""
+    scorable = [dialog for dialog in dialogs if _has_reference(task, dialog)]
+    return task.scorer(scorable) if scorable else None
 
-    def __init__(self, task: Task, dialogs: Sequence[Dialog], metrics: Mapping[str, PluginSettings] = {}) -> None:
-        self.task = task
-        self.path = task.source or Path()
-        self.own_metrics = own_metrics(metrics, type(task).metrics)
-        has_file = task.references is not None
-        self.indices = [index for index, dialog in enumerate(dialogs) if has_file or dialog.last.answer]
-        self.dialogs = [dialogs[index] for index in self.indices]  # those that have references
-        self.scorer = task.scorer(self.dialogs) if self.dialogs else None
-        self.references = self.scorer.references if self.scorer else None
-        self.unscored = len(dialogs) - len(self.dialogs)
 
-    def score(self, answers: Sequence[Answer], meteor: bool = False) -> Scored:
-        """The scores of answers to all of the split's questions."""
-        if self.scorer is None:
-            raise UserError(f"There are no references for {self.path}. Name them with --references.")
-        scored = self._paired(self.scorer, [answers[index] for index in self.indices])
-        if self.unscored:
-            scored.caveats.append(f"without-reference:{self.unscored}")
-        return self.scorer.measure(scored, meteor, self.own_metrics)
-
-    def dry_run(self) -> Scored | None:
-        """Find out now, not after an hour of answering, whether the references fit and the metrics can run."""
-        if self.scorer is None:
-            return None
-        paired = self._paired(self.scorer, [NO_ANSWER] * len(self.dialogs))
-        for metric in self.scorer.metrics(meteor=False):
-            metric.measure(paired.items[:1])
-        return paired
-
-    def own_references(self) -> Any:
-        """The dialogs' own answers as a file of references, if they are scored against and no file has them."""
-        return self.scorer.own_references() if self.scorer else None
-
-    def _paired(self, scorer: Scorer, answers: Sequence[Answer]) -> Scored:
-        given = scorer.items_of(self.dialogs, answers)
-        if not scorer.references.own_task:
-            return scorer.pair(given, self.path)
-        # A user's task may change an answer as it writes or reads it, and what it reads is what it scores.
-        written = self.task.format_answers(self.dialogs, answers)
-        scored = scorer.pair(scorer.parse(written, self.path), self.path)
+def pair_answers(task: Task, scorer: Scorer, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Scored:
+    """Each question that has a reference, with the model's answer. `scorer.measure` then scores them."""
+    is_scorable = [_has_reference(task, dialog) for dialog in dialogs]
+    dialogs = list(compress(dialogs, is_scorable))
+    answers = list(compress(answers, is_scorable))
+    path = task.source or Path()
+    given = scorer.items_of(dialogs, answers)
+    if scorer.references.own_task:  # it may change an answer as it writes or reads it, and scores what it reads
+        scored = scorer.pair(scorer.parse(task.format_answers(dialogs, answers), path), path)
         scored.extras |= count_replies(given)
-        return scored
+    else:
+        scored = scorer.pair(given, path)
+    if not all(is_scorable):
+        scored.caveats.append(f"without-reference:{is_scorable.count(False)}")
+    return scored
+
+
+def try_scoring(task: Task, scorer: Scorer, dialogs: Sequence[Dialog]) -> Scored:
+    """Find out now, not after an hour of answering, whether the references fit and the metrics can run."""
+    paired = pair_answers(task, scorer, dialogs, [NO_ANSWER] * len(dialogs))
+    for metric in scorer.metrics(meteor=False):
+        metric.measure(paired.items[:1])
+    return paired
+
+
+def _has_reference(task: Task, dialog: Dialog) -> bool:
+    return bool(task.references or dialog.last.answer)
+
+
+def questions_fingerprint(task: Task, paired: Scored) -> str:
+    """For a `Protocol`: of the split's questions, options and time spans, in any order and however they are spaced."""
+    questions = []
+    for dialog in asked_dialogs(task.untransformed, task):  # how a system rewords a question is its own affair
+        wording = "".join(dialog.last.question.casefold().split())
+        questions.append((video_key(dialog.video), wording, dialog.last.options))
+    spans = [(video_key(item.video), item.reference_spans) for item in paired.items]
+    is_own_task = isinstance(task, QuestionTask) and task.settings.reader not in TASKS
+    rules = code_fingerprint(task.settings.reader) if is_own_task else None  # it decides which answers are right
+    return fingerprint([sorted(questions), sorted(spans), rules], 8)

@@ -35,7 +35,7 @@ from avdialog.tasks.table_cells import (
     read_spans,
 )
 from avdialog.tasks.table_choices import ChoiceReader, Doubts
-from avdialog.tasks.table_source import Row, SourceTable
+from avdialog.tasks.table_source import Cells, SourceTable
 from avdialog.tasks.task import names_a_video
 
 log = logging.getLogger(__name__)
@@ -112,19 +112,19 @@ class RowReader:
             log.warning("%s, so answers go by the rows' numbers, from 0.", problem)
         return numbers
 
-    def _kind(self, row: Row, number: int) -> str:
+    def _kind(self, row: Cells, number: int) -> str:
         cell = _cell(row, self.columns.type)
         parts = cell if isinstance(cell, list) else [cell]
         place = self._place(number, self.columns.type)
         return "/".join(as_text(part, place).strip() for part in parts if is_plain(part))
 
-    def _rejected(self, row: Row, number: int) -> str:
+    def _rejected(self, row: Cells, number: int) -> str:
         rejected = self._answers(_cell(row, self.columns.rejected), number, self.columns.rejected)
         if len(rejected) > 1:
             raise UserError(f"{self._place(number, self.columns.rejected)} has several answers. Give each a row.")
         return "".join(rejected)
 
-    def _spans(self, row: Row, number: int) -> tuple[Span, ...]:
+    def _spans(self, row: Cells, number: int) -> tuple[Span, ...]:
         place = self._place(number, self.columns.span or self.columns.span_start)
         if self.columns.span_start:
             return read_spans([_cell(row, self.columns.span_start), _cell(row, self.columns.span_end)], place)
@@ -134,7 +134,7 @@ class RowReader:
             cell = cell.strip() if parsed is None else parsed
         return read_spans(cell if isinstance(cell, list) else [cell], place)
 
-    def _dialog(self, row: Row, number: int) -> Dialog:
+    def _dialog(self, row: Cells, number: int) -> Dialog:
         place = self._place(number)
         chat = Chat()
         if self.columns.messages:
@@ -174,7 +174,7 @@ class RowReader:
             self._note_stretch(video, row, chat)
         return Dialog(video, tuple(turns), caption or chat.system, first_asked=first_asked)
 
-    def _text(self, row: Row, column: str | None, number: int) -> str:
+    def _text(self, row: Cells, column: str | None, number: int) -> str:
         """The question or the caption."""
         text = question_text(_cell(row, column), self._place(number, column))
         self._check_is_text(text, column, number)
@@ -205,7 +205,7 @@ class RowReader:
         answers = [answer_text(value, self._place(number, column)) for value in values]
         return [answer for answer in answers if answer]
 
-    def _file(self, row: Row, chat: Chat, number: int) -> str:
+    def _file(self, row: Cells, chat: Chat, number: int) -> str:
         """The row's video as it is written, or else its picture. Empty if the table has neither."""
         if self.columns.video == "":
             return ""
@@ -244,7 +244,7 @@ class RowReader:
         if are_different_files(first, file, same_root=True):
             raise UserError(f"{place}: {name_clash(file, first)}")
 
-    def _note_stretch(self, video: str, row: Row, chat: Chat) -> None:
+    def _note_stretch(self, video: str, row: Cells, chat: Chat) -> None:
         self._stretch_columns |= dict.fromkeys(chat.stretch)
         times = [row.get(column) for column in self.table.stretch_columns] + list(chat.stretch.values())
         self._stretches[video_key(video)].add(tuple(_comparable_time(time) for time in times))
@@ -262,7 +262,7 @@ class RowReader:
                 some_of(self.video_files.get(key, key or "0") for key in keys),
             )
 
-    def _dialog_key(self, row: Row, number: int, video: str) -> str | int:
+    def _dialog_key(self, row: Cells, number: int, video: str) -> str | int:
         """What the rows of one dialog have in common. A row's number is a key that no other has."""
         column = self.columns.dialog
         if column is None:
@@ -290,7 +290,7 @@ class RowReader:
         return replace(earlier, turns=earlier.turns + new_turns, caption=earlier.caption or later.caption)
 
 
-def _cell(row: Row, column: str | None) -> Any:
+def _cell(row: Cells, column: str | None) -> Any:
     return row.get(column) if column else None
 
 

@@ -213,13 +213,13 @@ _USUAL_COLUMNS += [*QUESTION_COLUMNS, *ANSWER_COLUMNS, *LIST_COLUMNS]
 # These are no sign of a header, as a row may well hold "A" and "B".
 _SHORT_COLUMNS = [*ID_COLUMNS, *TYPE_COLUMNS, *(name for series in COLUMN_SERIES for name in series)]
 
-Row = dict[str, Any]
+Cells = dict[str, Any]
 
 
 class SourceTable(NamedTuple):
     """A table's rows, and the columns to read as they are spelled there."""
 
-    rows: list[Row]
+    rows: list[Cells]
     columns: ColumnSettings
     picture_column: str | None  # for rows that have a picture instead of a video
     option_columns: list[str]  # one that lists a question's options, or one for each
@@ -271,9 +271,9 @@ def _find_options(source: Path, header: list[str], named: ColumnSettings, found:
     return [find_column(header, name) or name for name in names]
 
 
-def _header_of(rows: list[Row]) -> list[str]:
+def _header_of(rows: list[Cells]) -> list[str]:
     """The columns of any row, as rows of JSON need not all have the same."""
-    header: Row = {}
+    header: Cells = {}
     for row in rows:
         header.update(row)
     return list(header)
@@ -323,7 +323,7 @@ def _find_columns(
     return named.model_copy(update={setting: column for setting, column in found.items() if column})
 
 
-def _read_text_table(source: Path, wanted: list[str]) -> list[Row]:
+def _read_text_table(source: Path, wanted: list[str]) -> list[Cells]:
     rows: list[Any] = read_table(source, [], wanted, as_written=True)
     for row in rows:
         for column, cell in row.items():
@@ -332,7 +332,7 @@ def _read_text_table(source: Path, wanted: list[str]) -> list[Row]:
     return rows
 
 
-def _read_json_table(source: Path) -> list[Row]:
+def _read_json_table(source: Path) -> list[Cells]:
     content = read_json(source)
     if isinstance(content, dict) and _is_whole_frame(content):
         raise UserError(f'{source} must hold a list of rows. From pandas, write it with to_json(orient="records").')
@@ -351,7 +351,7 @@ def _is_whole_frame(content: dict[str, Any]) -> bool:
     return by_column_or_index or content.keys() <= {"columns", "index", "schema", "data"}
 
 
-def _load_dataset(source: Path, split: Split, settings: DatasetSettings, wanted: list[str]) -> list[Row]:
+def _load_dataset(source: Path, split: Split, settings: DatasetSettings, wanted: list[str]) -> list[Cells]:
     """The rows of a Parquet file or a Hugging Face dataset, with None in the columns that are not wanted."""
     refuse_lfs_pointer(source)
     datasets = import_extra("datasets", "datasets", f"Reading {source}")

@@ -54,6 +54,7 @@ class Task(ABC):
         self.forms: dict[str, str] = {}  # its `reply_forms`, for a model that is told them
         self.unread: dict[str, str] = {}  # why the turns lack their `spans` or `rejected`, for a run that needs those
         self.features: dict[str, FeatureLoader] = {}  # by video, if the split's own files hold them
+        self.untransformed: list[Dialog] = []  # its dialogs as they were last read
         self.name: str = split  # of an evaluation's folder
         if settings.name:
             self.name = settings.name if split == "test" else f"{settings.name}-{split}"
@@ -121,6 +122,7 @@ class Task(ABC):
                 "To try avdialog with no data, run `avdialog demo`."
             )
         dialogs = [_checked(dialog, self.settings.reader) for dialog in self.read(self.source)]
+        self.untransformed = dialogs
         if self.settings.transform:
             dialogs = self._transformed(dialogs, self.settings.transform)
         if not dialogs:

@@ -17,7 +17,8 @@ from avdialog.files.atomic import write_text
 from avdialog.inference.generator import measure_losses
 from avdialog.inference.stream_loader import questions_of
 from avdialog.runs.run import FINISHED
-from avdialog.tasks.score import SplitScorer
+from avdialog.tasks.own_metrics import own_metrics
+from avdialog.tasks.score import pair_answers, scorer_of
 from avdialog.training.state import TrainingState
 from avdialog.training.step import Metrics
 
@@ -162,10 +163,14 @@ def _losses(state: TrainingState, dataset: DialogDataset) -> dict[str, float]:
 def _scores(state: TrainingState, dataset: DialogDataset) -> dict[str, float]:
     trainer = state.trainer
     asked = questions_of(dataset, trainer.settings)
-    scorer = SplitScorer(dataset.task, asked.dialogs, trainer.settings.metrics)
+    task = dataset.task
+    metrics = own_metrics(trainer.settings.metrics, type(task).metrics)
+    scorer = scorer_of(task, asked.dialogs)
+    assert scorer is not None  # a validation split has its answers
     with trainer.evaluating(decoding=True):
         answers = answer_all(state.generator(dataset).answer, asked.questions, trainer.accelerator)
-    return scorer.score(answers).scores
+    paired = pair_answers(task, scorer, asked.dialogs, answers)
+    return scorer.measure(paired, meteor=False, own_metrics=metrics).scores
 
 
 def update_best(state: TrainingState, metrics: Metrics) -> None:

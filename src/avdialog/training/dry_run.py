@@ -27,7 +27,7 @@ from avdialog.runs.run import Run, Videos
 from avdialog.runtime.devices import free_memory, start_accelerator, synchronize
 from avdialog.runtime.execution import choose_precision, reusing_freed_memory
 from avdialog.scoring.meteor import why_unavailable
-from avdialog.tasks.score import SplitScorer
+from avdialog.tasks.score import scorer_of, try_scoring
 from avdialog.training.callbacks import own_callbacks
 from avdialog.training.counting import UNCOMPILED, peak_bytes, without_weights
 from avdialog.training.examples import TrainingData, TrainingSources
@@ -247,7 +247,11 @@ def check(settings: Settings, download: bool = False, measure: bool = True) -> I
             source.check_extracted()
             dataset = DialogDataset(stores.open(source), spec.layout, task)
             datasets.append(dataset)
-            if not SplitScorer(task, questions_of(dataset, settings).dialogs).dry_run():
+            dialogs = questions_of(dataset, settings).dialogs
+            scorer = scorer_of(task, dialogs)
+            if scorer:
+                try_scoring(task, scorer, dialogs)
+            else:
                 text = f"{task.source} has no references beside it, so no scores; docs/data.md says where to get them."
                 yield Finding("note", text)
     for dataset in datasets:

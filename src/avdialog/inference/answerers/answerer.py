@@ -15,7 +15,7 @@ from avdialog.config.load import load_settings
 from avdialog.config.scopes import Change, Scope, diff
 from avdialog.config.settings import DatasetSettings, ExtractorSettings, Settings
 from avdialog.dialog.question import Answer, Listener, Media, Question, TextListener, Trace
-from avdialog.files.formats import content_id, fingerprint
+from avdialog.extract.encoders import model_files_id
 from avdialog.files.hub import from_pretrained, hub_revision
 from avdialog.inference.loaders import MediaLoader, QuestionSet
 from avdialog.runs.evaluations import Identity
@@ -24,6 +24,9 @@ from avdialog.tasks import get_task
 from avdialog.tasks.task import Task, asked_dialogs
 
 log = logging.getLogger(__name__)
+
+# Beside its weights and its configuration, these shape a model's answers.
+TEXT_FILES = ("*token*", "vocab*", "merges.txt", "chat_template*", "*processor_config.json", "generation_config.json")
 
 
 @dataclass(frozen=True)
@@ -117,10 +120,8 @@ class Answerer(ABC):
 
 def pretrained_identity(choice: ModelChoice) -> Identity:
     """The identity of a local baseline. Its weights are told by the hub's revision, or by the files in its folder."""
-    folder = Path(choice.name).expanduser()
-    files = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
-    contents = {path.name: content_id(path) for path in files}
-    return baseline_identity(choice, hub_revision(choice.name) or fingerprint(contents, 16))
+    weights = hub_revision(choice.name) or model_files_id(choice.name, TEXT_FILES)
+    return baseline_identity(choice, weights)
 
 
 def _shapes_the_prompt(setting: str) -> bool:
@@ -139,14 +140,20 @@ def _is_new_extractors_default(setting: str, change: Change) -> bool:
     return field is not None and change.after == field.default
 
 
-def baseline_identity(choice: ModelChoice, weights: str) -> Identity:
-    changes = diff(load_settings("pretrained"), choice.settings, Scope.ANSWERS)
+def baseline_identity(choice: ModelChoice, weights: str | None) -> Identity:
+    defaults = load_settings("pretrained")
+    changes = diff(defaults, choice.settings, Scope.ANSWERS)
     asked_with = {
         setting: change.after
         for setting, change in changes.items()
         if _shapes_the_prompt(setting) and not _is_new_extractors_default(setting, change)
     }
-    return Identity(weights=weights, pretrained=choice.name, served=bool(choice.url), asked_with=asked_with)
+    for extractor in defaults.extract.keys() - choice.settings.extract.keys():
+        block = f"extract.{extractor}"
+        asked_with = {setting: value for setting, value in asked_with.items() if not setting.startswith(f"{block}.")}
+        asked_with[block] = None
+    name = choice.name if choice.url else Path(choice.name).as_posix()  # ./model/ is model
+    return Identity(weights=weights, pretrained=name, served=bool(choice.url), asked_with=asked_with)
 
 
 # The training split's answers, for the majority baseline and for the ways of decoding that need them.

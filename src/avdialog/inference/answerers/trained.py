@@ -17,7 +17,7 @@ from avdialog.inference.traces import trace_answer
 from avdialog.runs.evaluations import Identity
 from avdialog.runs.leaks import leak_caveats, training_leaks
 from avdialog.runs.run import Run, changed_code, check_overrides, check_trusted
-from avdialog.runs.run_records import weights_fingerprint
+from avdialog.runs.run_records import read_checkpoint_record, weights_fingerprint
 from avdialog.runs.weights import load_model
 from avdialog.runtime.devices import best_device
 
@@ -50,6 +50,7 @@ class RunAnswerer(Answerer):
         self.identity = Identity(
             weights=weights_fingerprint(checkpoint),
             checkpoint=self.checkpoint,
+            mean_of=sorted(read_checkpoint_record(checkpoint).mean_of),
             seed=run.settings.seed,
             unfinished=unfinished,
             code={setting: code_fingerprint(model_code[setting]) for setting in changed},
