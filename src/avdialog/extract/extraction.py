@@ -248,7 +248,7 @@ class Extraction:
             video.file.check_sound()
         try:
             yield from inputs_of(video.file, {name: self.load(name) for name in video.names})
-        except (TError, RuntimeError) as error:
+        except (ValueError, RuntimeError) as error:
             raise UserError(f"Extracting failed on {video.file.path}: {error}") from error
 
     def _add_to_batches(self, video: _Video, inputs: Iterator[Input], batches: dict[str, list[Any]]) -> None:
@@ -270,7 +270,7 @@ class Extraction:
         try:
             with torch.inference_mode(), computing(self.device, extractor.precision, cpu_speedups=False):
                 outputs = extractor.encode([each for _, each in batch])
-        except (TError, RuntimeError) as error:  # such as a size or a number of frames that the model refuses
+        except (ValueError, RuntimeError) as error:  # such as a size or a number of frames that the model refuses
             for video in videos:
                 video.error = _failure(name, video, error)
             return
