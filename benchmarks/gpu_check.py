@@ -5,6 +5,7 @@ Each check runs in a process of its own, on synthetic data and random weights, a
 
 import argparse
 import json
+import operator
 import os
 import signal
 import subprocess
@@ -97,7 +98,7 @@ def against_the_cpu(device: str) -> str:
         results.append((gradient, Generator(model, settings).answer(questions)))
     (gradient, answers), (other_gradient, other_answers) = results
     error = (gradient - other_gradient).norm() / gradient.norm()
-    differing = sum(map(tuple.__ne__, answers, other_answers))
+    differing = sum(map(operator.ne, answers, other_answers))
     # Rounding can flip a near tie in the choice of nodes, so this is looser than float32 alone would need.
     return expect(
         error < 1e-2 and differing <= 1, f"gradient off by {error:.1g} of its norm; {differing} answers differ"

@@ -123,7 +123,7 @@ def test_other_families_learn_the_demo(demo, cli, family):
 
 
 def test_multiple_choice_that_needs_the_streams_is_learned(demo, cli):
-    cli("train", "--tag", "choice", *dataset("nextqa_choice"), "wandb.mode=disabled")
+    cli("train", "--tag", "choice", *dataset("nextqa_choice"), "dataset.val=null", "wandb.mode=disabled")
     assert json.loads(cli("evaluate", "--run", "models/choice", "--json").out)["scores"]["Accuracy"] >= 0.95
     blind = json.loads(cli("evaluate", "--run", "models/choice", "--json", "dataset.streams=[]").out)
     assert blind["scores"]["Accuracy"] < 0.35

@@ -264,5 +264,5 @@ def _test_splits(settings: Settings) -> Iterator[Scoring]:
         try:
             videos = [dialog.video for dialog in task.dialogs()]
             yield Scoring(task, identify(videos, Features(settings.streams, task.settings, for_test=True)))
-        except UserError as error:
+        except Exception as error:  # a user's reader may fail in any way, as on AVSD's default file
             log.info("The test split is not looked over for leaks now: %s", error)
