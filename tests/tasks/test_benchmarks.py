@@ -225,7 +225,7 @@ def test_a_mixture_with_avsd_is_tested_on_each_and_makes_the_papers_table(traine
     cli("evaluate", "--run", trained, "--no-meteor")
     cli("evaluate", "--run", trained, "--out", "out", *dataset("music_avqa"), "decode.method=choose")
     assert set(read("out/answers.json").values()) <= {row["anser"] for row in read("music_train.json")}
-    cli("train", "--tag", "shop", *SHORT, *dataset("simmc"), "input.caption=none")
+    cli("train", "--tag", "shop", *SHORT, *dataset("simmc"), "input.caption=none", "dataset.allow_overlap=true")
     assert "|without-act|" in cli("evaluate", "--run", "models/shop").out
 
     arguments = "table", "models/mix-1", "models/mix-2", "--system", "one each", trained, "models/shop", "--format"
