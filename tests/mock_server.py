@@ -62,6 +62,7 @@ class MockServer(ThreadingHTTPServer):
         self.counts_tokens = True
         self.requests = []  # all but the trials
         self.keys = set()
+        self.retry_after_ms = 1
         self.stopping = threading.Event()
 
     def __enter__(self):
@@ -100,7 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(code)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
-        self.send_header("Retry-After-Ms", "1")
+        self.send_header("Retry-After-Ms", str(server.retry_after_ms))
         self.end_headers()
         self.wfile.write(content)
 

@@ -134,6 +134,19 @@ def test_ctrl_c_keeps_the_requests_that_were_running(cli, server, command, reque
     assert set(server.asked.values()) == {1}
 
 
+def test_ctrl_c_ends_the_wait_for_a_retry(server, command, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
+    def limited(*arguments):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return status(429)(*arguments)
+
+    server.retry_after_ms = 30_000
+    server.script = {"q0?": [limited]}
+    assert run([*command, "pretrained.requests=1"]) == 130 and server.asked == {"q0?": 1}
+
+
 def test_a_refusal_and_an_empty_reply_are_counted(cli, server, command):
     server.script = {"q0?": [completion(None, refusal="I cannot help.")], "q1?": [completion("")]}
     printed = cli(*command)

@@ -4,11 +4,13 @@ import base64
 import io
 import ipaddress
 import os
+import threading
 import wave
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -52,6 +54,17 @@ class ChatClient:
             self._withheld["Authorization"] = f"Bearer {self._client.api_key}"
         self.model = model
         self.settings = settings
+        self._stopping = threading.Event()
+        # The library retries, but offers no way to end its wait before a retry.
+        self._client._sleep_for_retry = partial(self._until_stopping, self._client._sleep_for_retry)
+
+    def _until_stopping(self, sleep: Callable[..., None], **arguments: Any) -> None:
+        sleeper = threading.Thread(target=sleep, kwargs=arguments, daemon=True)
+        sleeper.start()
+        while sleeper.is_alive() and not self._stopping.is_set():
+            sleeper.join(0.05)
+        if self._stopping.is_set():
+            raise self._openai.OpenAIError("it was stopped before a retry")
 
     def ask(self, messages: Sequence[Json], max_tokens: int | None) -> Answer:
         """The model's reply, with all the room that it needs unless `max_tokens` is given.
@@ -103,6 +116,7 @@ class ChatClient:
     ) -> list[Answer]:
         """Ask side by side. The conversations are made only as they are needed, as all may not fit in memory."""
         requests = _Requests(listener)
+        self._stopping.clear()
         with ThreadPoolExecutor(self.settings.requests) as threads:
             try:
                 for index, messages in enumerate(conversations):
@@ -110,8 +124,10 @@ class ChatClient:
                     requests.check_server()
                     requests.running[threads.submit(self.ask, messages, max_tokens)] = index
                 requests.wait_until_fewer_than(1)
-            finally:
-                requests.wait_until_fewer_than(1)  # after Ctrl-C or an error too, as those are paid for
+            except BaseException:  # Ctrl-C too
+                self._stopping.set()
+                requests.wait_until_fewer_than(1)  # those that have been sent are paid for
+                raise
         return [requests.answers[index] for index in range(len(requests.answers))]
 
     def _failed(self, cause: str) -> Answer:
