@@ -270,7 +270,7 @@ def test_beams_are_refused_where_they_would_mix_up_the_pieces_of_sound(model, vi
 def test_only_a_model_that_both_sees_and_has_an_audio_encoder_hears(tmp_path):
     def hearing(config):
         config.save_pretrained(tmp_path)
-        return open_answerer(ModelChoice(avdialog.load_settings("pretrained"), name=str(tmp_path))).reader.hearing
+        return open_answerer(ModelChoice(avdialog.load_settings("pretrained"), name=str(tmp_path))).loader.hearing
 
     assert hearing(hf.Gemma4Config(vision_config={}, audio_config={})) == "audio"
     assert hearing(hf.Qwen2_5OmniThinkerConfig()) == "audio"
