@@ -19,7 +19,7 @@ import numpy as np
 from avdialog.config.settings import ServerSettings
 from avdialog.dialog.question import Answer, Listener
 from avdialog.errors import UserError, import_extra
-from avdialog.scoring.replies import without_reasoning
+from avdialog.scoring.replies import final_answer
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -173,7 +173,7 @@ class _Requests:
 
 def is_cut_before_answer(reply: Answer) -> bool:
     """Whether the reply was cut off while the model was still reasoning."""
-    return reply.truncated and not without_reasoning(reply.text)
+    return reply.truncated and not final_answer(reply.text)
 
 
 def _as_answer(choice: Any, usage: Any) -> Answer:

@@ -14,7 +14,7 @@ from avdialog.files.atomic import append_lines, read_lines
 from avdialog.files.formats import fingerprint
 from avdialog.inference.chat_protocol import ChatClient, Json
 from avdialog.progress import progress_bar
-from avdialog.scoring.replies import without_reasoning
+from avdialog.scoring.replies import final_answer
 from avdialog.scoring.scored import JUDGE, Item, Metric
 from avdialog.scoring.statistics import Statistic, mean_of_some
 
@@ -81,7 +81,7 @@ def messages_for(item: Item) -> list[Json]:
 
 def parse_verdict(reply: str, candidate: str) -> Verdict | None:
     """The reply's one verdict. One that the candidate spells itself counts only if the reply is nothing else."""
-    text = without_reasoning(reply)
+    text = final_answer(reply)
     verdicts = _verdicts_in(text)
     is_verdict_alone = re.fullmatch(r"(```\w*)?\s*\{[^{}]*\}\s*(```)?", text)
     if len(verdicts) != 1 or (verdicts <= _verdicts_in(candidate) and not is_verdict_alone):

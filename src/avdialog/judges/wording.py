@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from avdialog.scoring.exact import is_exact_match
-from avdialog.scoring.replies import parse_yes_no, without_reasoning
+from avdialog.scoring.replies import final_answer, parse_yes_no
 
 # A bare yes or no, another number, and a list of possibilities.
 
@@ -38,7 +38,7 @@ Words = set[str]  # those of one possibility, without fillers
 
 def tidy(text: str) -> str:
     """Lower case, with ordinary spacing and no final full stop. AVSD's texts are tokenised: `he 's in .`"""
-    text = " ".join(without_reasoning(text).lower().replace("’", "'").replace("*", "").split())
+    text = " ".join(final_answer(text).lower().replace("’", "'").replace("*", "").split())
     text = re.sub(r" ?' ?(s|t|d|m|re|ve|ll)\b", r"'\1", text).replace(" n't", "n't")
     text = re.sub(r"(?<![\w.,:/-])\d{1,2}(?![\w:/']|[.,]\d)", lambda digits: _in_words(int(digits[0])), text)
     return re.sub(r" ([.,?!;:])", r"\1", text).rstrip(". ")

@@ -75,7 +75,7 @@ def parse_choice(reply: str, options: Sequence[str]) -> int | None:
     as_listed = [f"{letter}. {option}" for letter, option in zip(letters, options, strict=True)]
     if reply in as_listed:
         return as_listed.index(reply)
-    by_text = _option_with_text(without_reasoning(reply), options)
+    by_text = _option_with_text(final_answer(reply), options)
     if by_text is not None:
         return by_text
 
@@ -106,7 +106,7 @@ def parse_yes_no(reply: str) -> bool | None:
     return found.pop() if len(found) == 1 else None
 
 
-def without_reasoning(reply: str) -> str:
+def final_answer(reply: str) -> str:
     """The reply after its <think> part, or what it marks as the answer. Reasoning that was cut off gives nothing."""
     text = reply.rpartition("</think>")[2].partition("<think>")[0]
     marked = re.findall(r"<answer>(.*?)(?:</answer>|$)", text, re.DOTALL)
@@ -117,7 +117,7 @@ def without_reasoning(reply: str) -> str:
 
 
 def _without_markup(reply: str) -> str:
-    text = without_reasoning(reply)
+    text = final_answer(reply)
     lines = re.sub(r"[*_`\"“”]", "", text).splitlines()
     # With single spaces and no blank lines, the patterns stay simple and quick.
     return "\n".join(" ".join(line.split()) for line in lines if line.strip()).strip("' ")
