@@ -231,6 +231,7 @@ def test_blind_tests_take_the_picture_and_the_sound_away(model, videos, cli):
     scores = read("out/scores.json")
     assert {"no picture", "no sound", "another video's sound", "no picture and sound"} <= set(scores["blind"]["tests"])
     assert "sound-cut" not in scores["signature"]
+    assert ("sound-beyond-stated-30s:1" in scores["signature"]) == model.name.startswith("gemma")
 
 
 @pytest.mark.parametrize("family", ["gemma3n"])
@@ -244,7 +245,8 @@ def test_sound_that_the_context_has_no_room_for_is_cut_aloud(model, videos, cli)
     assert "sound-cut-at-60s:1" in read("out/scores.json")["signature"]
 
     assistant = avdialog.load_pretrained(str(model), SETTINGS)
-    assert "room for 60 s of sound" in assistant.open(videos / "long.mkv").warnings[0]
+    (warning,) = assistant.open(videos / "long.mkv").warnings
+    assert "room for 60 s of sound" in warning and "made for 30 s of sound" in warning
     assert assistant.open(videos / "low.mkv").warnings == []
     given, _ = what_it_is_given(assistant.answerer, question_about(assistant.answerer, videos / "long.mkv"))
     assert len(given["input_features"]) == 2

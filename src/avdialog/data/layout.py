@@ -192,6 +192,10 @@ class Layout(ABC):
         """The most tokens that the model can write after a prompt."""
         return self.positions
 
+    def template_end(self) -> str:
+        """The text with which a chat template asks for an answer."""
+        return ""
+
     def caption_ids(self, captions: list[str]) -> list[int]:
         """The descriptions of a video, one straight after the other, as the published program has them."""
         return [token for caption in captions for token in self.vocabulary.encode(caption)]

@@ -89,9 +89,9 @@ class Vocabulary:
             self.encode(dialog.summary),
         )
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """The text as spelled, untidied: the scores depend on the data's spacing."""
-        return self._plain.decode(list(ids), skip_special_tokens=True)
+        return self._plain.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
 
 def _refuse_words_as_state_tokens(tokenizer: Any, settings: Settings) -> None:

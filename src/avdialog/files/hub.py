@@ -1,17 +1,34 @@
 """Loading by name from a folder, from the Hugging Face cache, or from the hub if it can be reached."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from avdialog.errors import UserError, first_line, import_extra, some_of
 from avdialog.files.text import read_own_json
 
+log = logging.getLogger(__name__)
+
 Loaded = TypeVar("Loaded")
 HUB_TIMEOUT_SECONDS = 10
 ADAPTER_CONFIG = "adapter_config.json"  # marks a folder that holds a PEFT adapter
+
+# What a tokenizer, a processor and `generate` read.
+SMALL_FILES = [
+    "chat_template*",
+    "additional_chat_templates/*",
+    "*processor_config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab*",
+    "merges.txt",
+]
 
 
 def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> Loaded:
@@ -22,6 +39,8 @@ def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> L
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"The model folder {name} does not exist.")
     try:
+        if not folder.is_dir():
+            _add_small_files(name, options.get("revision"))
         try:
             return load(name, local_files_only=True, **options)
         except Exception:  # what is not cached fails in many ways: a tokenizer's is a ValueError, for one
@@ -34,7 +53,57 @@ def from_pretrained(load: Callable[..., Loaded], name: str, **options: Any) -> L
     except UserError:
         raise
     except Exception as error:  # each file format's library has errors of its own
+        if _is_gated(error):
+            raise UserError(
+                f"{name} is a gated model. Accept its terms at https://huggingface.co/{name}, "
+                "and then log in with `hf auth login`, or set HF_TOKEN."
+            ) from error
         raise UserError(f"Cannot load the model {name}: {first_line(error)}") from error
+
+
+def _add_small_files(name: str, revision: str | None) -> None:
+    """Complete a cached model. Offline, the library takes a file that is not cached for one that the model lacks."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    if isinstance(config, str):
+        _complete_snapshot(name, Path(config).parent)
+
+
+@cache  # so that a hub that does not answer is waited for only once
+def _complete_snapshot(name: str, snapshot: Path) -> None:
+    from huggingface_hub import snapshot_download
+
+    if _missing_small_files(name, snapshot) == []:
+        return
+    try:
+        _check_reachable(name)
+        snapshot_download(name, revision=snapshot.name, allow_patterns=SMALL_FILES)
+    except Exception as error:
+        missing = _missing_small_files(name, snapshot) or []
+        if any("chat_template" in file for file in missing):  # the model would be given another prompt
+            raise
+        if not isinstance(error, UserError):  # with no network, what is cached must do
+            log.warning("The cached copy of %s may lack some of its files: %s", name, first_line(error))
+
+
+def _missing_small_files(name: str, snapshot: Path) -> list[str] | None:
+    """None if that is unknown, as only `snapshot_download` caches the list of a model's files."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+    from huggingface_hub.utils import filter_repo_objects
+
+    try:
+        listed = [file.path for file in get_cached_repo_tree(name, revision=snapshot.name)]
+    except CachedRepoTreeNotFoundError:
+        return None
+    return [file for file in filter_repo_objects(listed, allow_patterns=SMALL_FILES) if not (snapshot / file).exists()]
+
+
+def _is_gated(error: BaseException | None) -> bool:
+    from huggingface_hub.errors import GatedRepoError
+
+    return error is not None and (isinstance(error, GatedRepoError) or _is_gated(error.__cause__))
 
 
 def load_weights(model_class: Any, name: str, **options: Any) -> Any:

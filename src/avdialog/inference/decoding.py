@@ -17,13 +17,24 @@ from avdialog.scoring.tokenizer import tokenize
 # What a pretrained model's own generation settings ask of a search, so that ours finds what `generate` would.
 
 
+def end_turns_at(config: Any, tokenizer: Any) -> None:
+    """Add the tokenizer's end token to a `generation_config`, whose own may end only a whole document."""
+    ends = end_ids_of(config)
+    if tokenizer.eos_token_id not in (*ends, None):
+        config.eos_token_id = [*ends, tokenizer.eos_token_id]
+
+
+def end_ids_of(config: Any) -> list[int]:
+    ends = config.eos_token_id
+    return [ends] if isinstance(ends, int) else list(ends or [])
+
+
 class GenerationRules:
     """A model's end tokens, suppressed tokens and penalties on repeats, for one batch of prompts."""
 
     def __init__(self, config: Any, prompts: Sequence[list[int]], added_ids: list[int], beams: int) -> None:
         """`config` is the model's `generation_config`, and `added_ids` are our tokens, which the model never had."""
-        ends = config.eos_token_id
-        self.end_ids: list[int] = [ends] if isinstance(ends, int) else ends or []
+        self.end_ids = end_ids_of(config)
         self.added_ids = added_ids
         self.suppressed: list[int] = config.suppress_tokens or []
         self.is_greedy = beams == 1

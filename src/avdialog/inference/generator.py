@@ -1,5 +1,6 @@
 """Answering with one of our models: its text, its choice among options, and the time span that it rests on."""
 
+import copy
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,8 +19,17 @@ from avdialog.data.batch import IGNORED, Example
 from avdialog.data.dataset import DialogDataset
 from avdialog.dialog.question import Answer, Listener, Question, TextListener, Timeline, by_video
 from avdialog.errors import UserError, some_of
-from avdialog.inference.decoding import NO_TOKEN, Consensus, GenerationRules, beam_search, log_likelihoods, sample
+from avdialog.inference.decoding import (
+    NO_TOKEN,
+    Consensus,
+    GenerationRules,
+    beam_search,
+    end_ids_of,
+    log_likelihoods,
+    sample,
+)
 from avdialog.inference.prefixes import PrefixCache
+from avdialog.inference.reasoning import hidden_ids, opened_reasoning, with_room_to_finish
 from avdialog.models.attention import Decoder
 from avdialog.models.mst_mixer import Model, mean_losses
 from avdialog.models.outputs import Outputs
@@ -34,11 +44,17 @@ class Generator:
     """Decodes with a `Model`, in batches of questions of about one length."""
 
     def __init__(
-        self, model: Model, settings: Settings, training_answers: Sequence[str] = (), generation_config: Any = None
+        self,
+        model: Model,
+        settings: Settings,
+        training_answers: Sequence[str] = (),
+        generation_config: Any = None,
+        asks_again: bool = False,
     ) -> None:
         """`training_answers` are the closed set to choose from, or give consensus its n-gram weights.
 
-        `generation_config` is a pretrained model's own, for beam search to follow.
+        `generation_config` is a pretrained model's own, for beam search to follow. With `asks_again`, a reply that
+        is cut off while it reasons gets more room, which training could not wait for.
         """
         self.model = model
         self.settings = settings
@@ -46,6 +62,11 @@ class Generator:
         self.generation_config = generation_config
         self.layout = model.layout
         self.vocabulary = model.layout.vocabulary
+        self.asks_again = asks_again
+        self.hidden_ids = hidden_ids(self.vocabulary.tokenizer) | set(self.vocabulary.added_ids)
+        # A run has learned to answer straight after its prompt, and to end with its layout's end token.
+        self.opening = opened_reasoning(self.layout.template_end()) if generation_config else ""
+        self.end_ids = end_ids_of(generation_config) if generation_config else []
         unknown = self.vocabulary.tokenizer.unk_token_id
         self.banned = [] if unknown in (None, self.layout.end_id) else [unknown]
         self.consensus = Consensus(self.decode.metric, training_answers) if self.decode.method == "consensus" else None
@@ -69,6 +90,8 @@ class Generator:
                 indices = order[start : start + size]
                 made = self._answer_batch([questions[i] for i in indices], [examples[i] for i in indices], on_text)
                 batch = dict(zip(indices, made, strict=True))
+                if self.asks_again:
+                    batch = {i: self._finished(batch[i], questions[i], examples[i], on_text) for i in indices}
                 answers |= batch
                 if listener:
                     listener(batch)
@@ -129,6 +152,15 @@ class Generator:
                 answers[index] = replace(answers[index], input_cut=True)
         return self.with_spans(questions, answers)
 
+    def _finished(self, answer: Answer, question: Question, example: Example, on_text: TextListener | None) -> Answer:
+        def ask_again(room: int) -> Answer:
+            roomier = copy.copy(self)
+            roomier.decode = self.decode.model_copy(update={"max_length": room})
+            return roomier._answer_batch([question], [example], on_text)[0]
+
+        most = self.layout.room_for_answer(example)
+        return with_room_to_finish(answer, ask_again, self.settings.decode, self.decode.most_tokens, most)
+
     def _start(self, questions: list[Question], examples: list[Example]) -> Decoder:
         decoder: Decoder
         if self.prefixes:
@@ -152,7 +184,7 @@ class Generator:
             rules = GenerationRules(self.generation_config, prompts, self.vocabulary.added_ids, self.decode.beams)
         decoder = self._start(questions, examples)
         found = beam_search(decoder, self.decode, self.layout.end_id, self.banned, watch if on_text else None, rules)
-        return [Answer(self._text(ids), truncated=truncated) for ids, truncated in found]
+        return [self._as_answer(ids, truncated) for ids, truncated in found]
 
     def _sample(self, questions: list[Question], examples: list[Example], count: int) -> list[list[Answer]]:
         uniforms = []
@@ -163,7 +195,7 @@ class Generator:
         decoder = self._start(questions, examples)
         drawn = sample(decoder, torch.from_numpy(np.stack(uniforms)), self.decode, self.layout.end_id, self.banned)
         longest = self.decode.most_tokens - 1  # the end token counts too
-        return [[Answer(self._text(ids), truncated=len(ids) == longest) for ids in samples] for samples in drawn]
+        return [[self._as_answer(ids, len(ids) == longest) for ids in samples] for samples in drawn]
 
     def _agree(self, consensus: Consensus, questions: list[Question], examples: list[Example]) -> list[Answer]:
         """For each question, whichever of its samples and its beam's answer agrees best with the samples."""
@@ -226,8 +258,14 @@ class Generator:
             spans.append(attended_span(by_stream, timeline, self.decode.span_threshold) if timeline else None)
         return spans
 
+    def _as_answer(self, ids: list[int], truncated: bool) -> Answer:
+        """Sampling and the published search stop at one end token alone, and a pretrained model may have more."""
+        turn = list(itertools.takewhile(lambda token: token not in self.end_ids, ids))
+        return Answer(self._text(turn), truncated=truncated and turn == ids)
+
     def _text(self, ids: list[int]) -> str:
-        return self.vocabulary.decode(ids).strip()
+        shown = [token for token in ids if token not in self.hidden_ids]
+        return (self.opening + self.vocabulary.decode(shown, skip_special_tokens=False)).strip()
 
 
 def _place(question: Question) -> str:

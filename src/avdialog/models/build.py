@@ -44,11 +44,15 @@ def families() -> dict[str, type[Model]]:
 class ModelSpec:
     """A model without its weights: its configuration, vocabulary and layout, enough to prepare and check data."""
 
-    def __init__(self, settings: Settings, folder: Path | None = None, auto_dtype: str | None = None) -> None:
+    def __init__(
+        self, settings: Settings, folder: Path | None = None, auto_dtype: str | None = None, is_baseline: bool = False
+    ) -> None:
         """Read the configuration and tokenizer. `folder` is a run's copy of them.
 
         `auto_dtype` is what `backbone.dtype = auto` stands for, if not for the precision of a new run.
         """
+        if settings.decode.thinking and not is_baseline:
+            raise UserError("decode.thinking is for --pretrained. A run keeps the prompt that it is trained with.")
         self.settings = settings
         self.dtype = backbone_dtype(settings, auto_dtype)
         name = str(folder or settings.backbone.name)

@@ -8,6 +8,7 @@ from avdialog.config.load import resolve
 from avdialog.config.settings import Settings
 from avdialog.dialog.question import Answer, Listener, Question, TextListener
 from avdialog.inference.answerers.answerer import Answerer, ModelChoice, answers_to_decode_with, pretrained_identity
+from avdialog.inference.decoding import end_turns_at
 from avdialog.inference.generator import Generator
 from avdialog.inference.loaders import FileLoader
 from avdialog.models.backbones.video import VideoModel
@@ -31,10 +32,12 @@ class BackboneAnswerer(Answerer):
 
     def load(self) -> None:
         self.loader.load()
-        spec = ModelSpec(self.as_backbone, auto_dtype=self.settings.decode.precision)
+        spec = ModelSpec(self.as_backbone, auto_dtype=self.settings.decode.precision, is_baseline=True)
         model = spec.build().to(best_device(self.settings.cpu))
         answers = answers_to_decode_with(self.settings, self.defaults.dataset)
-        self.generator = Generator(model, self.as_backbone, answers, model.backbone.generation_config)
+        generation_config = model.backbone.generation_config
+        end_turns_at(generation_config, spec.vocabulary.tokenizer)
+        self.generator = Generator(model, self.as_backbone, answers, generation_config, asks_again=True)
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         """A batch at a time, in the split's order, as all videos' tokens would not fit in memory."""

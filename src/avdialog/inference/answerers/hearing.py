@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 # A model that `transformers` loads for text from pictures and sound, such as Gemma 3n or Gemma 4.
 
 PIECE_SECONDS = 30  # Gemma's feature extractors silently drop what comes later
+STATED_SECONDS = {"gemma3n": 30, "gemma4": 30, "gemma4_unified": 30}  # the longest sound that its makers allow
 SHORTEST_SECONDS = 0.1  # a shorter sound may make no token at all
 SHARE_OF_CONTEXT = 0.75  # the most that the sound may fill; the rest is for the frames and the text
 
@@ -47,17 +48,30 @@ class HearingAnswerer(LibraryAnswerer):
 
     def caveats(self, asked: QuestionSet) -> list[str]:
         videos = {question.dialog.video: question.media for question in asked.questions}
-        cut = [name for name, media in videos.items() if self._is_cut(media)]
-        if not cut:
-            return []
-        message = "The model has room for %d s of sound, and does not hear the rest of %d of the %d videos: %s."
-        log.warning(message, self.most_seconds, len(cut), len(videos), some_of(cut))
-        return [f"sound-cut-at-{self.most_seconds}s:{len(cut)}"]
+        caveats = []
+        for mark, seconds, message in self._sound_limits():
+            longer = [name for name, media in videos.items() if self._is_longer(media, seconds)]
+            if longer:
+                log.warning(
+                    "The model %s of %d of the %d videos: %s.", message, len(longer), len(videos), some_of(longer)
+                )
+                caveats.append(f"{mark}-{seconds}s:{len(longer)}")
+        return caveats
 
     def limits(self, media: Media) -> list[str]:
-        if not self._is_cut(media):
+        passed = [message for _, seconds, message in self._sound_limits() if self._is_longer(media, seconds)]
+        return [f"This model {'. It '.join(passed)}."] if passed else []
+
+    def _sound_limits(self) -> list[tuple[str, int, str]]:
+        """Each limit's mark in a signature, its seconds, and what becomes of a longer sound."""
+        if self.loader.hearing != "audio":
             return []
-        return [f"This model has room for {self.most_seconds} s of sound, and does not hear the rest."]
+        most = self.most_seconds
+        limits = [("sound-cut-at", most, f"has room for {most} s of sound, and does not hear the rest")]
+        stated = STATED_SECONDS.get(self.choice.config.model_type)
+        if stated and stated < most:
+            limits.append(("sound-beyond-stated", stated, f"is made for {stated} s of sound, and may mishear the rest"))
+        return limits
 
     @property
     def rate(self) -> int:
@@ -79,11 +93,11 @@ class HearingAnswerer(LibraryAnswerer):
         ids = self._process(prompt, audio=[silence])["input_ids"]
         return ids.shape[1]
 
-    def _is_cut(self, media: Media) -> bool:
-        """Whether the sound is longer than the model has room for. Only a long video's is decoded to find that out."""
-        if self.loader.hearing != "audio" or 0 < media.seconds() <= self.most_seconds:  # 0 with no pictures
+    def _is_longer(self, media: Media, seconds: int) -> bool:
+        """Whether the sound lasts longer. Only a long video's is decoded to find that out."""
+        if 0 < media.seconds() <= seconds:  # 0 with no pictures
             return False
-        return len(media.sound(self.rate)) > self.most_seconds * self.rate
+        return len(media.sound(self.rate)) > seconds * self.rate
 
     def _load_model(self) -> Any:
         return load_weights(AutoModelForMultimodalLM, self.choice.name, dtype=self.dtype)
@@ -120,8 +134,6 @@ class QwenOmniAnswerer(HearingAnswerer):
         """The thinker, which writes the text. The talker would only speak it."""
         config = getattr(self.choice.config, "thinker_config", self.choice.config)
         thinker = load_weights(AutoModelForMultimodalLM, self.choice.name, config=config, dtype=self.dtype)
-        # The published settings name no end token for the thinker alone, so it would never stop.
-        thinker.generation_config.eos_token_id = self.processor.tokenizer.eos_token_id
         thinker.generation_config.pad_token_id = self.processor.tokenizer.pad_token_id
         return thinker
 

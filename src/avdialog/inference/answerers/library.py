@@ -7,7 +7,8 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,7 +23,9 @@ from avdialog.errors import UserError
 from avdialog.extract.encoders import takes
 from avdialog.files.hub import from_pretrained, load_weights
 from avdialog.inference.answerers.answerer import Answerer, ModelChoice, pretrained_identity
+from avdialog.inference.decoding import end_ids_of, end_turns_at
 from avdialog.inference.loaders import FileLoader
+from avdialog.inference.reasoning import hidden_ids, opened_reasoning, with_room_to_finish
 from avdialog.models.build import backbone_dtype
 from avdialog.models.frozen import quantize
 from avdialog.runtime.devices import best_device
@@ -67,6 +70,7 @@ class LibraryAnswerer(Answerer):
         self._inside_markers = _inside_markers(self.processor.tokenizer)
         with _naming_missing_packages(self.choice.name):
             model = self._load_model()
+        end_turns_at(model.generation_config, self.processor.tokenizer)
         device = best_device(self.settings.cpu)
         if self.settings.backbone.quantize:  # the language model alone, as towers cast their input to a weight's type
             quantize(model.get_decoder(), model.get_output_embeddings(), device)
@@ -83,7 +87,7 @@ class LibraryAnswerer(Answerer):
     def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
         if self.settings.decode.beams > 1:  # the library cannot stream a beam search
             return self._generate(question)
-        return self._generate(question, streamer=_Streamer(self.processor.tokenizer, on_text))
+        return self._generate(question, on_text)
 
     def prompt(self, question: Question, frames: int, sounds: int = 0, excess: int = 0) -> str:
         """The conversation in the model's chat template, with places for so many frames and pieces of sound.
@@ -123,7 +127,11 @@ class LibraryAnswerer(Answerer):
             # A space inside a marker such as <image> keeps it text.
             text = self._inside_markers.sub(" ", message.plain_text)
             rendered.append({"role": message.role, "content": [*media, {"type": "text", "text": text}]})
-        return self.processor.apply_chat_template(rendered, add_generation_prompt=True, tokenize=False)
+        switches = {}
+        template = getattr(self.processor, "chat_template", self.processor.tokenizer.chat_template)
+        if "enable_thinking" in str(template):  # the processor warns of a variable that its template lacks
+            switches["enable_thinking"] = self.settings.decode.thinking
+        return self.processor.apply_chat_template(rendered, add_generation_prompt=True, tokenize=False, **switches)
 
     # A model that hears changes some of the next four methods.
 
@@ -160,34 +168,52 @@ class LibraryAnswerer(Answerer):
         )
 
     @cached_property
+    def context(self) -> int:
+        """The most tokens in a prompt and its reply."""
+        return getattr(self.choice.config.get_text_config(), "max_position_embeddings", None) or NO_LIMIT
+
+    @cached_property
     def max_length(self) -> int:
         """The most tokens in a prompt."""
-        context = getattr(self.choice.config.get_text_config(), "max_position_embeddings", None)
-        return self.settings.input.max_length or share_of_prompt(context or NO_LIMIT)
+        return self.settings.input.max_length or share_of_prompt(self.context)
+
+    @cached_property
+    def _hidden_ids(self) -> set[int]:
+        return hidden_ids(self.processor.tokenizer)
 
     @torch.no_grad()
-    def _generate(self, question: Question, **options: Any) -> Answer:
-        decode = self.settings.decode
+    def _generate(self, question: Question, on_text: TextListener | None = None) -> Answer:
         frames = [np.array(frame) for frame in question.media.frames(self.settings.pretrained.frames)]
         sounds = self._sounds(question.media)
-        inputs = self._inputs(self.prompt(question, len(frames), len(sounds)), question.media, frames, sounds)
+        prompt = self.prompt(question, len(frames), len(sounds))
+        inputs = self._inputs(prompt, question.media, frames, sounds)
         excess = inputs["input_ids"].shape[1] - self.max_length
         if excess > 0:
             prompt = self.prompt(question, len(frames), len(sounds), excess)
             inputs = self._inputs(prompt, question.media, frames, sounds)
+
+        decode = self.settings.decode
+        reply = partial(self._reply, inputs, opened_reasoning(prompt), on_text)
+        most = self.context - inputs["input_ids"].shape[1]
+        answer = with_room_to_finish(reply(decode.most_tokens), reply, decode, decode.most_tokens, most)
+        return replace(answer, input_cut=excess > 0)
+
+    def _reply(self, inputs: dict[str, Any], opening: str, on_text: TextListener | None, room: int) -> Answer:
+        """What the model writes in up to `room` tokens, after the `opening` that the prompt has written for it."""
+        streamer = _Streamer(self.processor.tokenizer, self._hidden_ids, opening, on_text) if on_text else None
         ids = self.model.generate(
             **inputs,
             do_sample=False,
-            num_beams=decode.beams,
-            min_new_tokens=decode.min_length,
-            max_new_tokens=decode.most_tokens,
-            **options,
+            num_beams=self.settings.decode.beams,
+            min_new_tokens=self.settings.decode.min_length,
+            max_new_tokens=room,
+            streamer=streamer,
         )
         prompt_length = 0 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
         new = ids[0, prompt_length:].tolist()
-        ended = new[-1] in np.atleast_1d(self.model.generation_config.eos_token_id)
-        text = self.processor.decode(new, skip_special_tokens=True).strip()
-        return Answer(text, truncated=len(new) >= decode.most_tokens and not ended, input_cut=excess > 0)
+        ended = new[-1] in end_ids_of(self.model.generation_config)
+        text = opening + self.processor.decode([token for token in new if token not in self._hidden_ids])
+        return Answer(text.strip(), truncated=len(new) >= room and not ended)
 
     def _with_frames_encoded(self, inputs: Any, frames: list[np.ndarray]) -> dict[str, Any]:
         """The inputs with the frames' encoding in place of their pixels. It costs most, so a video's is kept."""
@@ -203,10 +229,15 @@ class LibraryAnswerer(Answerer):
 class _Streamer(TextStreamer):
     """Gives a listener the whole text so far, whenever a word is complete."""
 
-    def __init__(self, tokenizer: Any, on_text: TextListener) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    def __init__(self, tokenizer: Any, hidden: set[int], opening: str, on_text: TextListener) -> None:
+        super().__init__(tokenizer, skip_prompt=True)
+        self.hidden = hidden
         self.on_text = on_text
-        self.text = ""
+        self.text = opening
+
+    def put(self, value: torch.Tensor) -> None:
+        shown = [token for token in value.flatten().tolist() if token not in self.hidden]
+        super().put(torch.tensor(shown, dtype=torch.long))
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.text += text

@@ -70,7 +70,7 @@ class RunAnswerer(Answerer):
         model = load_model(self.run.record, self.run.path(self.checkpoint), self.loader.spec)
         if weights_fingerprint(self.run.path(self.checkpoint)) != self.identity.weights:
             raise UserError(f"{self.run.folder} has just saved a new checkpoint {self.checkpoint}. Try again.")
-        self.generator = Generator(model.to(best_device(settings.cpu)), settings, answers)
+        self.generator = Generator(model.to(best_device(settings.cpu)), settings, answers, asks_again=True)
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         return self.generator.answer(questions, listener)

@@ -121,6 +121,9 @@ class ChatLayout(Layout):
     def room_for_answer(self, prompt: Example) -> int:
         return self.positions - len(prompt.ids) + 1  # the end token is predicted, and takes no position
 
+    def template_end(self) -> str:
+        return SLOT.split(self._render(1))[-1]
+
     def _prompt(self, rounds: int) -> list[list[int] | int]:
         """The template's ids, and each utterance's number, for a question after so many rounds."""
         if rounds not in self._prompts:
@@ -180,7 +183,7 @@ class ChatLayout(Layout):
             add_generation_prompt=utterances % 2 == 1,
             # Some templates print today's date, which would make a run's input change overnight.
             strftime_now=lambda _: "1 Jan 2025",
-            enable_thinking=not self.input.exact_template,  # Qwen3's answers would begin as reasoning
+            enable_thinking=self.settings.decode.thinking or not self.input.exact_template,
         )
 
     def _ids(self, text: str) -> list[int]:
