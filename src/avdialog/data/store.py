@@ -19,14 +19,14 @@ from avdialog.data.extracted import OriginCheck, Origins, check_towers
 from avdialog.data.features import Features, Problems, VideoRows, check_no_shared_features, keep_rows, with_transcripts
 from avdialog.dialog.question import Media, Timeline
 from avdialog.dialog.turns import Dialog, Turn
-from avdialog.errors import UserError
+from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import locked, remove_temporary_files, replacing, write_json
 from avdialog.files.formats import NewerFormatError, file_state, fingerprint, read_pickle
 from avdialog.files.text import read_own_json
 from avdialog.progress import progress_bar
 from avdialog.records import Record
 from avdialog.tasks import get_task
-from avdialog.tasks.task import Task
+from avdialog.tasks.task import WITHOUT_SOUND, Task
 
 log = logging.getLogger(__name__)
 
@@ -317,6 +317,11 @@ class Source:
 
     def store(self) -> Store:
         """The split's store, written now unless it is there and up to date."""
+        if self.task.sound_files:
+            raise UserError(
+                f"{self.path} has its sound in files of their own ({some_of(self.task.sound_files.values(), 3)}), "
+                f"which only a --pretrained model is given. Features are made from the videos alone. {WITHOUT_SOUND}"
+            )
         shape = self._shape()
         states = [self.features.state(dialog) for dialog in self.videos.values()]
         inputs = data_id(self.dialogs, states)

@@ -8,7 +8,7 @@ import logging
 import os
 import unicodedata
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -27,6 +27,7 @@ PICTURE_SUFFIXES = (
     *(".bmp", ".tif", ".tiff", ".ico", ".jp2", ".ppm", ".pgm"),
     *(".heic", ".heif"),  # listed to be refused: FFmpeg would read one tile of such a picture as a video
 )
+SOUND_SUFFIXES = (".wav", ".mp3", ".flac", ".m4a", ".aac", ".ogg", ".oga", ".opus", ".wma", ".aif", ".aiff", ".amr")
 RENAME_ADVICE = "Give each file a name of its own, such as train_0.mp4 and val_0.mp4."
 
 _END_BYTES = 1 << 16
@@ -34,6 +35,10 @@ _END_BYTES = 1 << 16
 
 def is_picture(file: str) -> bool:
     return file.lower().endswith(PICTURE_SUFFIXES)
+
+
+def is_sound(file: str) -> bool:
+    return file.lower().endswith(SOUND_SUFFIXES)
 
 
 def is_file_name(text: str) -> bool:
@@ -118,6 +123,23 @@ def find_among(folder: Path, videos: Iterable[str]) -> dict[str, Path]:
     found = {video: files[video_key(video)] for video in videos if video_key(video) in files}
     if not found:
         raise UserError(f"{folder} has none of these questions' videos.")
+    return found
+
+
+def find_sounds(folder: Path, named: dict[str, str]) -> dict[str, Path]:
+    """Each video's sound file: where its table says, or else the only one at any depth in the folder that ends so."""
+    by_name = defaultdict(list)
+    if not all(map(is_on_disk, named.values())):
+        for path in _files_in(folder, visited=set()):
+            by_name[path.name].append(path)
+    found = {}
+    for video, file in named.items():
+        paths = [Path(file)] if is_on_disk(file) else by_name[_as_path(file).name]
+        if len(paths) > 1:
+            paths = [path for path in paths if path.match(str(_as_path(file)))] or paths
+        if len(paths) != 1:
+            raise UserError(f"The sound of {video} is {file}, but {folder} has {len(paths)} files of that name.")
+        found[video] = paths[0]
     return found
 
 

@@ -1,8 +1,9 @@
 """Giving questions their media: what every loader does, and how a pretrained model's reads video files."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,13 +21,15 @@ from avdialog.extract.decode import VideoFile
 from avdialog.extract.extraction import KINDS, Extraction
 from avdialog.extract.towers import BaselineTower
 from avdialog.files.formats import content_id
-from avdialog.files.videos import check_is_file, find_videos, is_picture, video_id, video_key
+from avdialog.files.videos import check_is_file, find_sounds, find_videos, is_picture, video_id, video_key
 from avdialog.runs.run import Videos
 from avdialog.runtime.devices import best_device
 from avdialog.tasks.task import Task, asked_dialogs, reply_forms
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+log = logging.getLogger(__name__)
 
 
 class QuestionSet(NamedTuple):
@@ -146,15 +149,20 @@ class FileLoader(MediaLoader):
         if source.split == "val":
             dialogs = dialogs[: source.dataset.max_val_examples]
         clips = self._find(list(dict.fromkeys(dialog.video for dialog in dialogs)), source)
-        if all(is_picture(clip.path.name) for clip in clips.values()):  # so no server need hear, and no test is deaf
-            self.hearing = "none"
+        sounds = self._find_sounds(list(clips), task)
+        if not sounds and all(is_picture(clip.path.name) for clip in clips.values()):
+            self.hearing = "none"  # so no server need hear, and no test is deaf
         if self.settings.pretrained.ask_for_form:
             task.forms = reply_forms(task, dialogs)
         questions = []
         for dialog in dialogs:
-            questions.append(task.question(dialog, self._media(clips[dialog.video]), self.choices))
+            media = self._media(clips[dialog.video])
+            if dialog.video in sounds:
+                media = replace(media, sound_track=sounds[dialog.video])
+            questions.append(task.question(dialog, media, self.choices))
         files = {video: clip.path for video, clip in clips.items()}
-        content = split_data_id(task, dialogs, self._id_of(clips))
+        sound_clips = {f"the sound of {video}": clip for video, clip in sounds.items()}
+        content = split_data_id(task, dialogs, self._id_of(clips | sound_clips))
         return QuestionSet(questions, dialogs, files, fingerprint=content)
 
     def _id_of(self, clips: dict[str, Clip]) -> list[object]:
@@ -193,6 +201,18 @@ class FileLoader(MediaLoader):
                 VideoFile(path).check_sound()
             clips[video] = Clip(path, video_id(path))
         return clips
+
+    def _find_sounds(self, videos: list[str], task: Task) -> dict[str, Clip]:
+        """The sound of those videos that have it in a file of its own. It takes the place of any in the video."""
+        named = {video: task.sound_files[video_key(video)] for video in videos if video_key(video) in task.sound_files}
+        if named and self.hearing == "none":
+            log.warning("This model hears nothing, so it is not given the sound files %s.", some_of(named.values(), 3))
+            return {}
+        sounds = {}
+        for video, path in find_sounds(self.videos, named).items():
+            VideoFile(path, or_sound=True).check_sound()
+            sounds[video] = Clip(path, video_id(path))
+        return sounds
 
     def _seconds(self, clip: Clip) -> float:
         return round(VideoFile(clip.path).seconds, 3)  # as a record of features has it

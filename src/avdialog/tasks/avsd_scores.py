@@ -3,9 +3,11 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog
@@ -31,6 +33,7 @@ from avdialog.tasks.avsd_format import (
     video_of,
 )
 from avdialog.tasks.pairing import EXACT, IOU, References, Scorer, one_spelling, question_type
+from avdialog.tasks.table_cells import untagged
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +138,8 @@ def published_scores(edition: Edition, references: str) -> dict[str, dict[str, f
 
 # Scoring AVSD as the organisers do, but with answers paired by video instead of by position.
 
+Measure = Callable[[Sequence[Item]], dict[str, Statistic]]
+
 
 class AvsdScorer(Scorer):
     """Dialogs' last turns, with their edition's rules."""
@@ -143,10 +148,12 @@ class AvsdScorer(Scorer):
 
     def __init__(self, references: References, questions: Sequence[Item], path: Path, is_plain: bool = True) -> None:
         """`is_plain` says that several references for a question are no sign of DSTC's."""
+        self.as_written = questions
         self.videos = {video_key(item.video) for item in questions}
         self.fingerprint = fingerprint(
             sorted((video_key(each.video), sorted(each.references)) for each in questions), 8
         )
+        questions = [item._replace(references=list(map(untagged, item.references))) for item in questions]
         self.most = max(len(item.references) for item in questions)  # references of one question
         self.edition = _edition(questions, references.dstc, path, is_plain or self.most == 1)
         self.missing_is_empty = self.edition is EDITIONS[10]
@@ -171,7 +178,7 @@ class AvsdScorer(Scorer):
     def own_references(self) -> Any:
         if self.references.file:
             return None
-        content = format_references(self.questions.values())
+        content = format_references(self.as_written)
         return content | {"edition": PLAIN.name} if self.most > 1 else content
 
     def key(self, item: Item) -> str:
@@ -208,16 +215,21 @@ class AvsdScorer(Scorer):
         )
 
     def metrics(self, meteor: bool) -> list[Metric]:
-        metrics = [Metric(self.edition.overlap), EXACT, IOU]
+        metrics = [self._text_metric(self.edition.overlap), EXACT, IOU]
         if self.is_yes_or_no:
             metrics.append(Metric(replies.yes_no_statistics))
         if meteor:
-            metrics.append(Metric(self.edition.meteor))
+            metrics.append(self._text_metric(self.edition.meteor))
         return metrics
+
+    def _text_metric(self, measure: Measure) -> Metric:
+        return Metric(partial(_without_yes_or_no, measure) if self.is_yes_or_no else measure)
 
     def add_extras(self, scored: Scored) -> None:
         if any(item.kind for item in self.questions.values()):
             scored.extras["by_type"] = scored.by_type(lambda kind: [kind])
+            if self.is_yes_or_no:
+                scored.extras["breakdown"] = _each_type(scored)
         if self.is_yes_or_no:
             scored.extras["replies"] = replies.count_unparsed(scored.items)
             scored.majority = replies.majority_statistic(scored.items)
@@ -246,7 +258,7 @@ class AvsdScorer(Scorer):
             count = sum(replies.truth_of(item.references) is not None for item in self.questions.values())
             if count == total:  # one reference is all that such a question has
                 return []
-            return [f"accuracy-of-yes-or-no:{count}-of-{total}", "text-scores-not-comparable-with-papers"]
+            return [f"accuracy-of-yes-or-no:{count}-of-{total}", f"text-scores-of-the-other:{total - count}"]
         if self.most == 1:
             return ["one-reference:not-comparable-with-papers"]
         if self.fingerprint != self.edition.references:
@@ -280,6 +292,30 @@ class AvsdScorer(Scorer):
             other_history,
         )
         return ["last-turns-only"]
+
+
+def _without_yes_or_no(measure: Measure, items: Sequence[Item]) -> dict[str, Statistic]:
+    """A metric of text on the other questions alone, if there are any. A right "yes" says nothing of captions."""
+    others = [index for index, item in enumerate(items) if replies.truth_of(item.references) is None]
+    if not others:
+        return measure(items)
+    statistics = {}
+    for name, statistic in measure([items[index] for index in others]).items():
+        rows = np.zeros((len(items), statistic.rows.shape[1]))
+        rows[others] = statistic.rows
+        statistics[name] = statistic._replace(rows=rows)
+    return statistics
+
+
+def _each_type(scored: Scored) -> dict[str, float]:
+    """What AVHBench reports for each task of yes or no, beside its accuracy."""
+    is_yes_or_no = scored.statistics["Accuracy"].counted()
+    scores = {}
+    for kind, members in scored.groups(lambda item: item.kind).items():
+        if is_yes_or_no[members].any():
+            for name in ("Precision", "Recall", "F1", "Yes_share"):
+                scores[f"{name}, type {kind}"] = scored.statistics[name].score(members)
+    return scores
 
 
 def _edition(questions: Sequence[Item], asked: int | None, path: Path, is_plain: bool) -> Edition:

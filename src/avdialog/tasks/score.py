@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from avdialog.config.plugins import code_fingerprint, plugin
+from avdialog.config.settings import ColumnSettings
 from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
@@ -20,8 +21,9 @@ from avdialog.tasks.nextqa import OPTIONS, NextQaTask
 from avdialog.tasks.pairing import NO_ANSWER, References, Scorer
 from avdialog.tasks.questions import QuestionScorer, QuestionTask, count_replies, majority_answers
 from avdialog.tasks.simmc import SimmcTask
-from avdialog.tasks.table import REPLY_KEYS
-from avdialog.tasks.table_source import ANSWER_COLUMNS, MESSAGE_COLUMNS
+from avdialog.tasks.table_columns import ANSWER_COLUMNS, MESSAGE_COLUMNS
+from avdialog.tasks.table_nesting import nested_rows
+from avdialog.tasks.table_replies import REPLY_KEYS
 from avdialog.tasks.task import Task, asked_dialogs
 
 # A file of answers, against a file of references.
@@ -81,6 +83,7 @@ def _recognise_table(references: References, answers: Any) -> str:
 
 def _holds_rows(content: Any) -> bool:
     """Whether JSON is a table's rows, and not AVSD's dialogs or COCO's captions."""
+    content = nested_rows(content, ColumnSettings()) or content
     first = content[0] if isinstance(content, list) and content else content
     if not isinstance(first, dict) or "dialog" in first:
         return False

@@ -1,13 +1,12 @@
 """Any table as a task, and scoring answers against it."""
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from avdialog.config.settings import DatasetSettings, Split
+from avdialog.config.settings import DatasetSettings, Settings, Split
 from avdialog.dialog.messages import parse_replies
 from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog
@@ -15,38 +14,50 @@ from avdialog.errors import UserError, some_of
 from avdialog.files.tables import find_column
 from avdialog.files.text import as_text
 from avdialog.files.videos import video_key
-from avdialog.scoring.replies import LETTERS, is_yes_or_no
+from avdialog.scoring.replies import LETTERS, is_yes_or_no, parse_rotations
 from avdialog.scoring.scored import Item, Scored
 from avdialog.tasks.avsd import DialogTask, ends_at_each_turn, last_turn_only
 from avdialog.tasks.avsd_format import layout_key, named_items, parse_answers, repeats_videos
 from avdialog.tasks.avsd_scores import AvsdScorer
 from avdialog.tasks.pairing import NO_ANSWER, References, Scorer, answer_to
-from avdialog.tasks.questions import QuestionScorer, QuestionTask, as_id, majority_answers, read_replies, right_option
+from avdialog.tasks.questions import QuestionScorer, QuestionTask, majority_answers, read_replies, right_option
+from avdialog.tasks.table_columns import REJECTED
+from avdialog.tasks.table_replies import replies_by_id
 from avdialog.tasks.table_rows import RowReader
-from avdialog.tasks.table_source import ID_COLUMNS, LIST_COLUMNS, REJECTED, TYPE_COLUMNS, VIDEO_COLUMNS, open_table
+from avdialog.tasks.table_source import open_table
 from avdialog.tasks.task import asked_dialogs
 
 log = logging.getLogger(__name__)
 
 # Scoring answers against a table. They may go by the rows' ids, or be in AVSD's layout.
 
-REPLY_KEYS = ["reply", "prediction", "pred", "response", "output"]
-_LIKE_A_REPLY = re.compile(r"pred|respon|output|generat|completion|(model|llm)_?answer", re.IGNORECASE)
-_NO_REPLIES = ["question", "answer", *ID_COLUMNS, *TYPE_COLUMNS, *VIDEO_COLUMNS, *LIST_COLUMNS]
+
+class TableFacts(NamedTuple):
+    """What scoring needs to know of a table, beside its dialogs."""
+
+    settings: DatasetSettings
+    flawed: Sequence[Dialog] = ()  # the rows that are left out
+    durations: dict[str, str] = {}  # such as short or long, by the question's id  # noqa: RUF012
+    answers_are_texts: bool = False  # whether the right option is given by its text, which two options may share
+
+    @property
+    def caveats(self) -> list[str]:
+        return [f"flawed-rows-left-out:{len(self.flawed)}"] if self.flawed else []
 
 
 class ChoiceScorer(QuestionScorer):
     """A table with options. `asked` has all its questions, also those whose answer it lacks."""
 
-    def __init__(self, references: References, asked: Sequence[Dialog], path: Path) -> None:
+    def __init__(self, references: References, asked: Sequence[Dialog], path: Path, facts: TableFacts) -> None:
         self.asked = asked
+        self.facts = facts
         self.advice = _advice(asked)
         questions = [replace(dialog, turns=(dialog.last,)) for dialog in asked if dialog.last.answer]
         super().__init__(QuestionTask, references, questions, path)
         self.benchmark = "choices"
 
     def own_references(self) -> Any:
-        return None if self.references.file else [_as_row(dialog) for dialog in self.dialogs.values()]
+        return None if self.references.file else [_as_row(dialog, self.facts) for dialog in self.dialogs.values()]
 
     def items_of(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> list[Item]:
         chosen = []
@@ -55,17 +66,35 @@ class ChoiceScorer(QuestionScorer):
         return super().items_of(dialogs, chosen)
 
     def parse(self, content: Any, path: Path) -> list[Item]:
+        rows = [*self.asked, *self.facts.flawed]
         if _in_dialog_layout(content):
             pairs = [(item.key, item.answer) for item in _answers_in_dialogs(content, path, self.asked)]
         else:
-            pairs = _replies_by_id(content, path)
+            pairs = replies_by_id(content, path, rows, self.facts.settings)
         answers = [self._chosen(key, reply, path) for key, reply in pairs]
-        return _without_unscored(answers, self.asked)
+        return _without_unscored(answers, rows)
 
     def describe(self, items: list[Item], given: list[Item], path: Path) -> Scored:
         scored = super().describe(items, given, path)
-        scored.caveats += _without_reference(self.asked)
+        scored.caveats += _without_reference(self.asked) + self.facts.caveats
         return scored
+
+    def add_extras(self, scored: Scored) -> None:
+        super().add_extras(scored)
+        groups = scored.groups(lambda item: self.facts.durations.get(item.key, ""))
+        accuracy = scored.statistics["Accuracy"]
+        in_order = [duration for duration in dict.fromkeys(self.facts.durations.values()) if duration in groups]
+        if in_order:
+            scored.extras["breakdown"] = {
+                f"Accuracy, duration {each}": accuracy.score(groups[each]) for each in in_order
+            }
+
+    def _value(self, item: Item) -> float:
+        turn = self.dialogs[item.key].last
+        if not self.facts.answers_are_texts or turn.options.count(turn.answer) < 2:
+            return super()._value(item)
+        chosen = parse_rotations(item.replies, item.options) or [item.option]
+        return float(all(option is not None and turn.options[option] == turn.answer for option in chosen))
 
     def _chosen(self, key: str, reply: Any, path: Path) -> Item:
         if key not in self.questions:
@@ -77,8 +106,9 @@ class ChoiceScorer(QuestionScorer):
 class FreeTextScorer(AvsdScorer):
     """A table without options. `asked` has all its questions, also those whose answer it lacks."""
 
-    def __init__(self, references: References, asked: Sequence[Dialog]) -> None:
+    def __init__(self, references: References, asked: Sequence[Dialog], facts: TableFacts) -> None:
         self.asked = asked
+        self.facts = facts
         self.advice = _advice(asked)
         answered = [dialog for dialog in asked if dialog.last.answer]
         super().__init__(references, named_items(answered, [NO_ANSWER] * len(answered)), references.path)
@@ -92,14 +122,15 @@ class FreeTextScorer(AvsdScorer):
     def parse(self, content: Any, path: Path) -> list[Item]:
         if _in_dialog_layout(content):
             return _without_unscored(_answers_in_dialogs(content, path, self.asked), self.asked)
+        rows = [*self.asked, *self.facts.flawed]
         answers = []
-        for key, reply in _replies_by_id(content, path):
+        for key, reply in replies_by_id(content, path, rows, self.facts.settings):
             answers.append(answer_to(key, Answer(as_text(reply, f"{path}: the answer to question {key}"))))
-        return _without_unscored(answers, self.asked)
+        return _without_unscored(answers, rows)
 
     def describe(self, items: list[Item], given: list[Item], path: Path) -> Scored:
         scored = super().describe(items, given, path)
-        scored.caveats += _without_reference(self.asked)
+        scored.caveats += _without_reference(self.asked) + self.facts.caveats
         return scored
 
 
@@ -112,16 +143,18 @@ def replies_of(answer: Answer) -> tuple[str, ...]:
     return (f"{LETTERS[answer.option]}. {answer.text}",)
 
 
-def _as_row(dialog: Dialog) -> dict[str, Any]:
+def _as_row(dialog: Dialog, facts: TableFacts) -> dict[str, Any]:
     turn = dialog.last
-    return {
+    right = right_option(turn)
+    row = {
         "question_id": turn.id,
         "video": dialog.video,
         "type": turn.kind,
         "question": turn.question,
         "options": [f"{letter}. {option}" for letter, option in zip(LETTERS, turn.options, strict=False)],
-        "answer": LETTERS[right_option(turn)],
+        "answer": turn.options[right] if facts.answers_are_texts else LETTERS[right],
     }
+    return row | {"duration": facts.durations[turn.id]} if turn.id in facts.durations else row
 
 
 def _advice(asked: Sequence[Dialog]) -> str:
@@ -159,55 +192,6 @@ def _answers_in_dialogs(content: Any, path: Path, asked: Sequence[Dialog]) -> li
     return answers
 
 
-def _replies_by_id(content: Any, path: Path) -> list[tuple[str, Any]]:
-    """From `{id: reply}`, or from rows."""
-    if isinstance(content, dict) and not find_column(list(content), "question_id", "answer", *REPLY_KEYS):
-        return [(as_id(key, str(path)), reply) for key, reply in content.items()]
-    return _pairs_from_rows(content if isinstance(content, list) else [content], path)
-
-
-def _pairs_from_rows(rows: list[Any], path: Path) -> list[tuple[str, Any]]:
-    keys = list(dict.fromkeys(key for row in rows if isinstance(row, dict) for key in row))
-    id_key = find_column(keys, *ID_COLUMNS)
-    reply_key = _reply_key(rows, keys, path)
-    pairs = []
-    for number, row in enumerate(rows, 1):
-        if not (isinstance(row, dict) and id_key in row and reply_key in row):
-            raise UserError(
-                f'{path}, entry {number}: expected {{"{id_key or "question_id"}": …, "{reply_key}": …}}. '
-                "Answers may also be {id: reply}; a table without ids numbers its rows from 0."
-            )
-        pairs.append((as_id(row[id_key], f"{path}, entry {number}"), row[reply_key]))
-    return pairs
-
-
-def _reply_key(rows: list[Any], keys: list[str], path: Path) -> str:
-    """The key of the system's replies. Beside one of those, `answer` is the right answer, and must not be scored."""
-    like_replies = [key for key in keys if _LIKE_A_REPLY.search(key)]
-    named = find_column(keys, *REPLY_KEYS)
-    key = named or next(iter(like_replies), None) or find_column(keys, "answer") or "answer"
-    others = [other for other in keys if other != key and not find_column(_NO_REPLIES, other)]
-    if find_column([key], "reply"):
-        rivals = []
-    elif named:
-        rivals = [other for other in others if other in like_replies and _texts(rows, other) - _texts(rows, key)]
-    elif like_replies:
-        rivals = like_replies[1:]
-    else:  # a text that is the same in every row, such as the model's name, is no reply
-        rivals = [other for other in others if len(_texts(rows, other)) > 1]
-    if rivals and key in keys:
-        raise UserError(f"{path} may have its replies under {' or '.join([key, *rivals])}. Name that key `reply`.")
-    if others:
-        log.warning("%s: the replies are taken from %s, and not from %s.", path, key, some_of(others))
-    return key
-
-
-def _texts(rows: list[Any], key: str) -> set[str]:
-    """The different values of a key that have letters."""
-    values = [row.get(key) for row in rows if isinstance(row, dict)]
-    return {value for value in values if isinstance(value, str) and any(map(str.isalpha, value))}
-
-
 # The task. Each row is a question or a conversation about a video or a picture.
 
 READING_SETTINGS = {"columns", "answer_style", "guess", "video_pattern", "subset", "splits"}  # of `dataset`
@@ -228,6 +212,7 @@ class TableTask(DialogTask):
             self.source = None  # AVSD's files are no tables
         self.as_references = as_references
         self.has_options = False
+        self.facts = TableFacts(settings)
         self._video_files: dict[str, str] = {}
 
     def read(self, source: Path) -> Iterator[Dialog]:
@@ -245,6 +230,8 @@ class TableTask(DialogTask):
         if may_repeat_turns and ends_at_each_turn(dialogs):
             dialogs = list(map(last_turn_only, dialogs))
         self._video_files = reader.video_files
+        self.sound_files = {video: file for video, file in reader.sound_files.items() if file}
+        self.facts = TableFacts(self.settings, reader.flawed, reader.durations, reader.choices.style == "text")
         self.has_options = any(turn.options for dialog in dialogs for turn in dialog.turns)
         self.has_majority_baseline = self.has_options
         answers = [[dialog.last.answer] for dialog in dialogs if dialog.last.answer]
@@ -256,6 +243,9 @@ class TableTask(DialogTask):
 
     def video_file(self, video: str) -> str:
         return self._video_files.get(video_key(video), video)
+
+    def caveats(self, settings: Settings) -> list[str]:
+        return super().caveats(settings) + self.facts.caveats
 
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         if not self.has_options:
@@ -275,19 +265,21 @@ class TableTask(DialogTask):
         if self.references:
             references = References(file=self.references, reader="table", dataset=how_to_read(self.settings))
             return self.open_scorer(references)
-        own = References(file=None, reader="table", dataset={"answer_style": "letter"})
-        return ChoiceScorer(own, dialogs, self.source or Path())
+        style = "text" if self.facts.answers_are_texts else "letter"
+        own = References(file=None, reader="table", dataset={"answer_style": style})
+        return ChoiceScorer(own, dialogs, self.source or Path(), self.facts)
 
     @classmethod
     def open_scorer(cls, references: References) -> Scorer:
         settings = DatasetSettings(reader="table", test=references.path, **references.dataset or {})
-        task = cls(settings, "test", as_references=True)
+        columns = settings.columns.model_copy(update={"sound": ""})  # scoring listens to nothing
+        task = cls(settings.model_copy(update={"columns": columns}), "test", as_references=True)
         asked = asked_dialogs(task.dialogs(), task)
         if not any(dialog.last.answer for dialog in asked):
             raise UserError(f"{references.path} has no answers to score against. Is it a test file?")
         if task.has_options:
-            return ChoiceScorer(references, asked, references.path)
-        return FreeTextScorer(references, asked)
+            return ChoiceScorer(references, asked, references.path, task.facts)
+        return FreeTextScorer(references, asked, task.facts)
 
 
 def how_to_read(settings: DatasetSettings) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from avdialog.dialog.turns import Turn
 from avdialog.errors import UserError
 from avdialog.files.text import as_text
+from avdialog.scoring.replies import final_answer
 from avdialog.scoring.spans import MAX_SECONDS, Span
 
 # Cells as data frames write them.
@@ -55,6 +56,12 @@ def answer_text(value: Any, place: str) -> str:
         return "yes" if value else "no"
     text = as_text(value, place).strip()
     return re.sub(rf"^(?:{_MARKER}\s*)+|{_MARKER}$", "", text).strip()
+
+
+def untagged(answer: str) -> str:
+    """What a solution marks as its answer, as in `<think>…</think><answer>B</answer>`. Other text stays as it is."""
+    is_tagged = re.search(r"<answer>|</think>|\\boxed\{", answer, re.IGNORECASE)
+    return (final_answer(answer) or answer) if is_tagged else answer
 
 
 def as_list(value: Any, place: str) -> list[Any]:
@@ -145,6 +152,7 @@ class Chat:
     # From typed parts, such as {"type": "video", "video": "a.mp4", "video_start": 3}.
     videos: list[Any] = field(default_factory=list)
     pictures: list[Any] = field(default_factory=list)
+    sounds: list[Any] = field(default_factory=list)
     stretch: dict[str, Any] = field(default_factory=dict)
 
 
@@ -182,7 +190,7 @@ def last_reply(cell: Any, place: str) -> Any:
 
 
 def _read_parts(parts: list[Any], chat: Chat, place: str) -> str:
-    """The text of a message's typed parts. Their videos and pictures are added to `chat`."""
+    """The text of a message's typed parts. Their videos, pictures and sounds are added to `chat`."""
     texts = []
     for part in parts:
         if not isinstance(part, dict):
@@ -195,6 +203,8 @@ def _read_parts(parts: list[Any], chat: Chat, place: str) -> str:
             chat.stretch = {key: part[key] for key in ("video_start", "video_end") if part.get(key) is not None}
         elif kind in ("image", "image_url"):
             chat.pictures.append(_first_of(part, kind, "path", "url", "value"))
+        elif kind in ("audio", "audio_url", "input_audio"):
+            chat.sounds.append(_first_of(part, kind, "path", "url", "value"))
     return " ".join(texts)
 
 

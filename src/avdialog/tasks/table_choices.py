@@ -3,22 +3,26 @@
 import logging
 import re
 from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.config.settings import DatasetSettings, Split
 from avdialog.dialog.turns import Dialog, Options, Turn
 from avdialog.errors import UserError, some_of
+from avdialog.files.tables import find_column
 from avdialog.scoring.replies import LETTERS
+from avdialog.tasks.table_cells import is_plain, untagged
+from avdialog.tasks.table_columns import KEY_COLUMNS, LETTER_COLUMNS
 from avdialog.tasks.table_source import (
     NO_OPTIONS,
+    STYLES,
     SourceTable,
     could_name_an_option,
     has_letters_out_of_order,
     is_letter,
     points_at_an_option,
     read_options,
-    right_options,
 )
 
 log = logging.getLogger(__name__)
@@ -85,14 +89,19 @@ def _split(text: str, labels: list[re.Match[str]], names: str, on_lines: bool) -
 
 
 _NAMES_A_AND_B = re.compile(r"\bA\b.*\bB\b", re.ASCII | re.DOTALL)
+_LETTER = r"\(?[A-Za-z][.)]?"
+_LETTER_OR_NUMBER = rf"{_LETTER}|\d\d?(\.0)?"
 
 Turns = dict[int, Turn]  # each row's last turn, by the row's number from 1
+Answered = dict[int, tuple[str, Options]]  # each row's answer as it is written, and its options
 
 
 class Doubts:
-    """The rows of a table that can be read in two ways."""
+    """The rows of a table that can be read in two ways, and the flawed ones, which cannot be read at all."""
 
-    def __init__(self, source: Path, may_guess: bool) -> None:
+    def __init__(self, source: Path, may_guess: bool, row_count: int) -> None:
+        self.flaws: dict[int, str] = {}  # by the row
+        self.most_flaws = (row_count + 5) // 10  # more than a tenth is no slip: the table is being misread
         self.source = source
         self.may_guess = may_guess
         self.rows: dict[str, list[int]] = defaultdict(list)  # by the doubt
@@ -106,7 +115,17 @@ class Doubts:
             raise UserError(f"{self.source}, row {row}: {doubt}. {remedy}")
         self.note(row, doubt)
 
+    def leave_out(self, row: int, flaw: str) -> None:
+        """For a flawed row. `flaw` names it, and is the error if there are too many."""
+        self.flaws.setdefault(row, flaw)
+        if len(self.flaws) > self.most_flaws:
+            raise UserError(self.flaws[min(self.flaws)])
+
     def warn(self) -> None:
+        if self.flaws:
+            named = ", ".join(f"row {row}" for row in sorted(self.flaws))
+            first = self.flaws[min(self.flaws)].removesuffix(NO_OPTIONS).strip()
+            log.warning("Left out as flawed: %s. %s", named, first)
         for doubt, rows in self.rows.items():
             log.warning("%s, %s: %s.", self.source, some_of([f"row {row}" for row in rows]), doubt)
 
@@ -120,17 +139,37 @@ class ChoiceReader:
         self.settings = settings
         self.doubts = doubts
         self.source = doubts.source
+        self.style: str = settings.answer_style  # how the right options are given, which `read` finds out
 
     def read(self, dialogs: dict[int, Dialog]) -> Turns:
         """Each row's last turn with its options, if any, which are then no longer in its question."""
         turns = {number: dialog.last for number, dialog in dialogs.items()}
+        if not self.settings.guess:
+            turns = {row: each._replace(answer=each.answer and untagged(each.answer)) for row, each in turns.items()}
         if self.table.option_columns:
             turns = self._with_options_if_any(turns)
         if self.settings.columns.options != "" and not self.settings.guess:
             asking_more = {number for number, each in dialogs.items() if each.first_asked < len(each.turns) - 1}
             turns = self._with_inline_options(turns, asking_more)
             self._check_letters_have_options(turns)
-        return turns
+        return {number: turn if turn.options else dialogs[number].last for number, turn in turns.items()}
+
+    @cached_property
+    def keys(self) -> dict[int, str]:
+        """Each row's right option from a column beside that of its answer, unless the settings say what to read."""
+        settings = self.settings
+        if settings.guess or settings.answer_style != "auto" or settings.columns.answer != "answer":
+            return {}
+        read_columns = [name for _, name in self.table.columns]
+        for column in self.table.rows[0]:
+            if column in read_columns or not find_column([*KEY_COLUMNS, *LETTER_COLUMNS], column):
+                continue
+            cells = {number: row.get(column) for number, row in enumerate(self.table.rows, 1)}
+            keys = {number: untagged(str(cell)).strip() for number, cell in cells.items() if is_plain(cell)}
+            pattern = _LETTER_OR_NUMBER if find_column(KEY_COLUMNS, column) else _LETTER
+            if sum(bool(re.fullmatch(pattern, key)) for key in keys.values()) > len(cells) / 2:
+                return keys
+        return {}
 
     def _with_options_if_any(self, turns: Turns) -> Turns:
         """Columns that were only found by their names are left out if they fit hardly any row."""
@@ -140,10 +179,19 @@ class ChoiceReader:
             log.warning("%s: %s is not read as options, as the answers are not among them.", self.source, columns)
             return turns
         log.info("%s is read as multiple choice, with its options in %s.", self.source, columns)
-        with_options = {number: each._replace(options=self._options(number)) for number, each in turns.items()}
+        with_options = dict(turns)
+        for number, each in turns.items():
+            try:
+                with_options[number] = each._replace(options=self._options(number))
+            except UserError as error:
+                self.doubts.leave_out(number, str(error))
         for number, each in with_options.items():
             if each.options and has_letters_out_of_order(self._option_cells(number), each.options):
                 self.doubts.refuse(number, "the options' letters do not go A, B, C", "Give the options in that order.")
+        without = [number for number, each in with_options.items() if each.answer and not each.options]
+        if self.split == "test" and len(without) <= self.doubts.most_flaws:
+            for number in without:
+                self.doubts.leave_out(number, f"{self.source}, row {number} has no options.")
         return self._with_right_options(with_options)
 
     def _option_cells(self, number: int) -> list[Any]:
@@ -204,6 +252,7 @@ class ChoiceReader:
             number
             for number, inline in found.items()
             if any(answer and points_at_an_option(answer, inline.options) for answer in turns[number].references)
+            or number in self.keys
         ]
         is_unanswered = not any(turn.answer for turn in turns.values())
         if not (chosen_from or (is_unanswered and len(found) == len(turns))):
@@ -234,7 +283,7 @@ class ChoiceReader:
                 fits.append(is_letter(each.answer or ""))
                 continue
             if options:
-                fits.append(not each.answer or could_name_an_option(each.answer, options))
+                fits.append(not each.answer or number in self.keys or could_name_an_option(each.answer, options))
         return 2 * sum(fits) >= len(fits)
 
     def _with_right_options(self, turns: Turns) -> Turns:
@@ -243,12 +292,73 @@ class ChoiceReader:
         for number, each in turns.items():
             if each.options and each.other_answers:
                 raise UserError(f"{self.source}, row {number} has several right options, and a question can have one.")
-            if each.options and each.answer:
-                answered[number] = each.answer, each.options
+            answer = each.answer or self.keys.get(number)
+            if each.options and answer:
+                answered[number] = answer, each.options
+        if self.keys:
+            answered = self._with_keys(answered)
         resolved = dict(turns)
-        for number, option in right_options(answered, self.settings, self.source).items():
+        for number, option in self._right_options(answered).items():
             resolved[number] = turns[number]._replace(answer=turns[number].options[option], option=option)
         return resolved
+
+    def _with_keys(self, answered: Answered) -> Answered:
+        """The answers if each is an option's very text or letter, and else the keys beside them."""
+        for number, (answer, options) in answered.items():
+            key = self.keys.get(number, "")
+            named = [STYLES["text"](answer, options), STYLES["letter"](key, options)]
+            if len({options[option] for option in named if option is not None}) < 2:
+                continue
+            if self.split == "test":
+                flaw = (
+                    f"{self.source}, row {number}: the answer {answer!r} is not option {key}, which stands beside it."
+                )
+                self.doubts.leave_out(
+                    number, f"{flaw} Say which to trust with dataset.answer_style=text, or dataset.columns.answer."
+                )
+            else:
+                self.doubts.note(number, "the answer and the letter beside it are different options")
+        for style in ("text", "letter"):
+            if all(STYLES[style](answer, options) is not None for answer, options in answered.values()):
+                self.style = style
+                return answered
+        return {number: (self.keys.get(number) or answer, options) for number, (answer, options) in answered.items()}
+
+    def _right_options(self, answered: Answered) -> dict[int, int]:
+        """The right option of each row. One style must explain the whole column, but for a few flawed rows."""
+        readings = {}
+        for name, read in STYLES.items():
+            if self.style in ("auto", name):
+                found = {row: read(answer, options) for row, (answer, options) in answered.items()}
+                readings[name] = {row: option for row, option in found.items() if option is not None}
+        self.style = max(readings, key=lambda name: len(readings[name]))
+        best = readings[self.style]
+        for row, (answer, options) in answered.items():
+            if row not in best:
+                self.doubts.leave_out(
+                    row,
+                    f"{self.source}, row {row}: the answer {answer!r} is not one of its {len(options)} options, "
+                    f"by text, letter or number as in the other rows. {NO_OPTIONS}",
+                )
+
+        # Once some rows are flawed, another style that fails on only a few may be the right one.
+        enough = len(best) if len(best) == len(answered) else len(answered) - self.doubts.most_flaws
+        fitting = {name: found for name, found in readings.items() if len(found) >= enough}
+        if self.settings.guess and answered and fitting.keys() == {"from_0", "from_1"}:
+            message = (
+                "%s: its answers are taken to count from 0. If they count from 1, set dataset.answer_style=from_1."
+            )
+            log.warning(message, self.source)
+            return best
+        for style, other in fitting.items():
+            for row, (answer, options) in answered.items():
+                if row in best and other.get(row, best[row]) != best[row]:
+                    raise UserError(
+                        f"{self.source}: its answers can be read as {' or as '.join(fitting)}. In row {row}, "
+                        f"{answer!r} is {options[best[row]]!r} as {self.style}, and {options[other[row]]!r} as "
+                        f"{style}. Say which with dataset.answer_style (--answer-style)."
+                    )
+        return best
 
 
 def _as_options(cells: list[Any]) -> Options:

@@ -4,18 +4,21 @@ import logging
 import re
 from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from avdialog.config.settings import DatasetSettings, Split
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError, some_of
+from avdialog.files.tables import find_column
 from avdialog.files.text import as_text
 from avdialog.files.videos import (
     are_different_files,
     is_file_name,
     is_on_disk,
     is_picture,
+    is_sound,
     name_clash,
     video_key,
     video_name,
@@ -35,13 +38,16 @@ from avdialog.tasks.table_cells import (
     read_spans,
 )
 from avdialog.tasks.table_choices import ChoiceReader, Doubts
+from avdialog.tasks.table_columns import DURATION_COLUMNS, SOUND_COLUMNS
 from avdialog.tasks.table_source import Cells, SourceTable
-from avdialog.tasks.task import names_a_video
+from avdialog.tasks.task import WITHOUT_SOUND, names_a_video
 
 log = logging.getLogger(__name__)
 
 _LOOKS_LIKE_A_LIST = re.compile(r"""\[\s*(['"]|-?[\d.]+[, ])""")
 _CUT_LIST = re.compile(r"""\[\s*['"](?:[^\]]*$|.*['"],?\s+\.\.\.)""", re.DOTALL)  # `['a', 'b` or `['a' ... 'z']`
+EMBEDDED = "embedded.wav"  # stands for samples that a dataset holds itself, with no file's name
+MOST_DURATION_CLASSES = 8  # more are lengths, such as `97s`
 
 
 class RowReader:
@@ -60,14 +66,19 @@ class RowReader:
         self.video_files: dict[str, str] = {}  # by the video's key
         self._stretches: dict[str, set[tuple[Any, ...]]] = defaultdict(set)  # by the video's key
         self._stretch_columns = dict.fromkeys(table.stretch_columns)
-        self.doubts = Doubts(source, settings.guess)
+        self.sound_files: dict[str, str] = {}  # by the video's key; empty for a video that has its own sound
+        self.flawed: list[Dialog] = []  # the rows that are left out, without their answers
+        self.durations: dict[str, str] = {}  # by the row's id, where the table sorts videos into such as short and long
+        self.doubts = Doubts(source, settings.guess, len(table.rows))
+        self.choices = ChoiceReader(table, split, settings, self.doubts)
 
     def read_all(self) -> list[Dialog]:
         rows = dict(enumerate(self.table.rows, 1))
         asked = {number: self._dialog(row, number) for number, row in rows.items()}
-        turns = ChoiceReader(self.table, self.split, self.settings, self.doubts).read(asked)
+        turns = self.choices.read(asked)
         kinds = one_spelling(turn.kind for turn in turns.values())
         ids = self._ids(has_options=any(turn.options for turn in turns.values()))
+        self.durations = self._duration_classes(ids)
 
         dialogs: dict[str | int, Dialog] = {}
         unanswered = []
@@ -76,6 +87,9 @@ class RowReader:
             has_id = self.with_ids or not turn.is_plain
             turn = turn._replace(id=row_id) if has_id else turn._replace(row=number - 1)
             dialog = asked[number].with_last(turn)
+            if number in self.doubts.flaws:
+                self.flawed.append(dialog.with_last(turn._replace(id=row_id, answer=None)))
+                continue
             if turn.answer is None:
                 unanswered.append(f"row {number} ({dialog.video})")
             key = self._dialog_key(row, number, dialog.video)
@@ -111,6 +125,14 @@ class RowReader:
         if self.split != "train" and (self.with_ids or has_options):
             log.warning("%s, so answers go by the rows' numbers, from 0.", problem)
         return numbers
+
+    def _duration_classes(self, ids: list[str]) -> dict[str, str]:
+        column = find_column(list(self.table.rows[0]), *DURATION_COLUMNS)
+        classes = one_spelling(str(_cell(row, column) or "").strip() for row in self.table.rows)
+        are_words = all(any(map(str.isalpha, each)) for each in classes if each)
+        if not are_words or len(set(classes)) > MOST_DURATION_CLASSES:
+            return {}
+        return {row_id: each for row_id, each in zip(ids, classes, strict=True) if each}
 
     def _kind(self, row: Cells, number: int) -> str:
         cell = _cell(row, self.columns.type)
@@ -172,6 +194,8 @@ class RowReader:
             video = video_name(file)
             self._note_file(file, place)
             self._note_stretch(video, row, chat)
+        if self.settings.columns.sound != "" and number not in self.doubts.flaws:
+            self._note_sound(video, row, chat, number)
         return Dialog(video, tuple(turns), caption or chat.system, first_asked=first_asked)
 
     def _text(self, row: Cells, column: str | None, number: int) -> str:
@@ -228,9 +252,10 @@ class RowReader:
         if files:
             return files[0]
         if self.columns.video:
-            raise UserError(
+            self.doubts.leave_out(
+                number,
                 f"{video_place} is empty. Each row needs a video or a picture; "
-                'if the table has none at all, set dataset.columns.video="".'
+                'if the table has none at all, set dataset.columns.video="".',
             )
         return ""
 
@@ -243,6 +268,49 @@ class RowReader:
         first = self.video_files.setdefault(video_key(file), file)
         if are_different_files(first, file, same_root=True):
             raise UserError(f"{place}: {name_clash(file, first)}")
+
+    def _note_sound(self, video: str, row: Cells, chat: Chat, number: int) -> None:
+        """Remember the file of a video's sound. Refuse sound that no model could be given."""
+        place = self._place(number)
+        files = [file for file in self._sounds(row, chat, place) if not _is_the_video(file, video)]
+        if self.settings.guess:
+            if files:
+                self.doubts.note(number, "the sound is in a file of its own, which no model is given")
+            return
+        if EMBEDDED in files:
+            raise UserError(f"{place} holds its sound, and names no file of it. Save it as one. {WITHOUT_SOUND}")
+        if files and not names_a_video(video):
+            raise UserError(f"{place} has the sound {files[0]}, but no video or picture. {WITHOUT_SOUND}")
+        for file in files or [""]:
+            if file and is_on_disk(self.source.parent / file):
+                file = str(self.source.parent / file)
+            first = self.sound_files.setdefault(video_key(video), file)
+            if first != file:
+                raise UserError(
+                    f"{place}: {video} has two sounds, {first or 'its own'} and {file or 'its own'}. "
+                    f"Give each a copy of the video or picture with a name of its own. {WITHOUT_SOUND}"
+                )
+
+    def _sounds(self, row: Cells, chat: Chat, place: str) -> list[str]:
+        """The row's sound files. A column that is not named is told by its files, as `audio` may hold a description."""
+        files = _sound_files_in(chat.sounds, place)
+        if self.columns.sound:
+            return files + _sound_files_in([row.get(self.columns.sound)], place)
+        for column, cell in row.items():
+            if column in self._sound_columns and not isinstance(cell, bool):
+                files += [file for file in _sound_files_in([cell], place) if is_sound(file) or is_file_name(file)]
+        return files
+
+    @cached_property
+    def _sound_columns(self) -> set[str]:
+        """Those with a usual name, and any other that holds a sound file's name."""
+        read_columns = [name for _, name in self.columns]
+        found = set()
+        for row in self.table.rows:
+            found |= {column for column, cell in row.items() if isinstance(cell, str) and is_sound(cell)}
+        header = dict.fromkeys(column for row in self.table.rows for column in row)
+        found |= {column for column in header if find_column(SOUND_COLUMNS, column)}
+        return found.difference(read_columns)
 
     def _note_stretch(self, video: str, row: Cells, chat: Chat) -> None:
         self._stretch_columns |= dict.fromkeys(chat.stretch)
@@ -340,6 +408,15 @@ def _files_in(cell: Any, place: str) -> list[str]:
     for item in cell:
         files += _files_in(item, place)
     return list(dict.fromkeys(files))
+
+
+def _sound_files_in(cells: list[Any], place: str) -> list[str]:
+    is_embedded = any(isinstance(cell, dict) and not _files_in(cell, place) for cell in cells)
+    return [EMBEDDED] if is_embedded else _files_in(cells, place)
+
+
+def _is_the_video(sound: str, video: str) -> bool:
+    return is_file_name(sound) and video_key(sound) == video_key(video)
 
 
 def _several_files_error(files: list[str], place: str) -> UserError:

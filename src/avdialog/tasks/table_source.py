@@ -1,6 +1,5 @@
 """Opening a table, and finding its columns and options."""
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,8 +13,24 @@ from avdialog.files.text import as_text, read_json, refuse_lfs_pointer
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.replies import LETTERS, parse_choice
 from avdialog.tasks.table_cells import BLANK_SPELLINGS, parse_container, without_nan
-
-log = logging.getLogger(__name__)
+from avdialog.tasks.table_columns import (
+    ANSWER_COLUMNS,
+    DURATION_COLUMNS,
+    END_COLUMNS,
+    ID_COLUMNS,
+    KEY_COLUMNS,
+    LETTER_COLUMNS,
+    MESSAGE_COLUMNS,
+    NESTING_COLUMNS,
+    PICTURE_COLUMNS,
+    QUESTION_COLUMNS,
+    REJECTED,
+    SOUND_COLUMNS,
+    START_COLUMNS,
+    TYPE_COLUMNS,
+    VIDEO_COLUMNS,
+)
+from avdialog.tasks.table_nesting import nested_rows
 
 # A table's multiple-choice questions: finding their options, and which of them the answer's column means.
 
@@ -154,64 +169,13 @@ def _by_number(first: int) -> Callable[[str, Options], int | None]:
 STYLES = {"text": _by_text, "letter": _by_letter, "from_0": _by_number(0), "from_1": _by_number(1)}
 
 
-def right_options(questions: dict[int, tuple[str, Options]], settings: DatasetSettings, source: Path) -> dict[int, int]:
-    """The right option of each row, from its answer and options. One style must explain the whole column."""
-    readings = {}
-    for name, read in STYLES.items():
-        if settings.answer_style in ("auto", name):
-            readings[name] = {row: read(answer, options) for row, (answer, options) in questions.items()}
-    fitting: dict[str, Any] = {name: found for name, found in readings.items() if None not in found.values()}
-    if not fitting:
-        nearest = min(readings.values(), key=lambda found: list(found.values()).count(None))
-        row = next(row for row, option in nearest.items() if option is None)
-        answer, options = questions[row]
-        raise UserError(
-            f"{source}, row {row}: the answer {answer!r} is not one of its {len(options)} options, by text, letter or "
-            f"number as in the other rows. {NO_OPTIONS}"
-        )
-
-    if settings.guess and questions and fitting.keys() == {"from_0", "from_1"}:
-        log.warning(
-            "%s: its answers are taken to count from 0. If they count from 1, set dataset.answer_style=from_1.", source
-        )
-        return fitting["from_0"]
-    (style, first), *others = fitting.items()
-    for other_style, other in others:
-        for row, (answer, options) in questions.items():
-            if first[row] != other[row]:
-                raise UserError(
-                    f"{source}: its answers can be read as {' or as '.join(fitting)}. In row {row}, {answer!r} is "
-                    f"{options[first[row]]!r} as {style}, and {options[other[row]]!r} as {other_style}. "
-                    "Say which with dataset.answer_style (--answer-style)."
-                )
-    return first
-
-
 # Opening a table, and finding its columns: CSV, a spreadsheet, JSON, Parquet, or a Hugging Face dataset.
-
-# The columns that are taken where the settings name none, in the order that they are tried.
-VIDEO_COLUMNS = [
-    *("video", "videos", "video_id", "video_name", "video_path", "video_file", "videoid", "vid", "vid_name"),
-    *("clip", "clip_id", "clip_name", "youtube_id", "image_id", "file_name", "filename"),
-]
-PICTURE_COLUMNS = ["image", "images", "image_path", "image_name", "image_file", "img", "picture", "photo"]
-MESSAGE_COLUMNS = ["messages", "conversations"]
-QUESTION_COLUMNS = ["question_text", "text"]
-ANSWER_COLUMNS = ["correct_answer", "label"]
-ID_COLUMNS = ["question_id", "qid", "id", "uid", "index", "idx"]
-TYPE_COLUMNS = ["question_type", "task_type", "type", "task", "category"]
-
-REJECTED = "rejected"  # is read only when it is named
-
-# The columns that give a stretch of the video.
-_STRETCH_NAMES = "{} {}_time {}time {}_s {}_sec {}_second {}_seconds {}_frame {}_timestamp video_{} clip_{} time_{}"
-START_COLUMNS = [*_STRETCH_NAMES.replace("{}", "start").split(), "begin", "begin_time"]
-END_COLUMNS = [*_STRETCH_NAMES.replace("{}", "end").split(), "stop", "stop_time"]
 
 _USUAL_COLUMNS = [*VIDEO_COLUMNS, *PICTURE_COLUMNS, *MESSAGE_COLUMNS, *START_COLUMNS, *END_COLUMNS]
 _USUAL_COLUMNS += [*QUESTION_COLUMNS, *ANSWER_COLUMNS, *LIST_COLUMNS]
 # These are no sign of a header, as a row may well hold "A" and "B".
 _SHORT_COLUMNS = [*ID_COLUMNS, *TYPE_COLUMNS, *(name for series in COLUMN_SERIES for name in series)]
+_SHORT_COLUMNS += [*KEY_COLUMNS, *LETTER_COLUMNS, *SOUND_COLUMNS, *DURATION_COLUMNS, *NESTING_COLUMNS]
 
 Cells = dict[str, Any]
 
@@ -234,9 +198,10 @@ def open_table(source: Path, split: Split, settings: DatasetSettings, needs_ques
     if is_table(source):
         rows = _read_text_table(source, wanted)
     elif suffixes(source) & {".json", ".jsonl", ".ndjson"} and not source.is_dir():
-        rows = _read_json_table(source)
+        rows = _read_json_table(source, settings.columns)
     else:
         rows = _load_dataset(source, split, settings, wanted + _SHORT_COLUMNS)
+        rows = nested_rows(rows, settings.columns) or rows
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{source} must hold one or more rows, each an object.")
 
@@ -332,8 +297,9 @@ def _read_text_table(source: Path, wanted: list[str]) -> list[Cells]:
     return rows
 
 
-def _read_json_table(source: Path) -> list[Cells]:
+def _read_json_table(source: Path, columns: ColumnSettings) -> list[Cells]:
     content = read_json(source)
+    content = nested_rows(content, columns) or content
     if isinstance(content, dict) and _is_whole_frame(content):
         raise UserError(f'{source} must hold a list of rows. From pandas, write it with to_json(orient="records").')
     rows = content if isinstance(content, list) else [content]

@@ -31,6 +31,7 @@ NAME_A_SPLIT = {
     "val": "Name one with dataset.val, or hold videos out with dataset.holdout=0.1.",
     "test": "Name one with dataset.test, or evaluate with --split val.",
 }
+WITHOUT_SOUND = 'To go without the sound files, set dataset.columns.sound="".'
 
 
 class Task(ABC):
@@ -54,6 +55,7 @@ class Task(ABC):
         self.forms: dict[str, str] = {}  # its `reply_forms`, for a model that is told them
         self.unread: dict[str, str] = {}  # why the turns lack their `spans` or `rejected`, for a run that needs those
         self.features: dict[str, FeatureLoader] = {}  # by video, if the split's own files hold them
+        self.sound_files: dict[str, str] = {}  # by the key of each video whose sound is in a file of its own
         self.untransformed: list[Dialog] = []  # its dialogs as they were last read
         self.name: str = split  # of an evaluation's folder
         if settings.name:
