@@ -195,7 +195,7 @@ def chosen_run(args: Namespace) -> "Run":
 def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "ModelChoice":
     """The run or the pretrained model that the flags name, with its settings."""
     from avdialog.config.hocon import flatten
-    from avdialog.config.load import load_settings, override_layer, with_benchmark
+    from avdialog.config.load import benchmark_frames, load_settings, override_layer, with_benchmark
     from avdialog.migrate import for_another_test_file
 
     if args.url and not args.pretrained:
@@ -206,6 +206,8 @@ def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "Mode
                 raise UserError(f"--{flag} is for a trained run, and cannot go with --pretrained.")
         run = None
         settings = load_settings("pretrained")
+        if getattr(args, "benchmark", None):
+            overrides = [*benchmark_frames(args.benchmark), *overrides]
     else:
         run = chosen_run(args)
         settings = run.settings

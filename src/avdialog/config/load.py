@@ -54,6 +54,13 @@ def with_benchmark(
     return change_settings(settings, overrides)
 
 
+def benchmark_frames(benchmark: str) -> list[str]:
+    """The override that shows a pretrained model as many frames as the benchmark's preset says, if it does."""
+    if not any("frames" in layer.values.get("pretrained", {}) for layer in preset_layers(benchmark, None)):
+        return []
+    return [f"pretrained.frames={load_settings(benchmark).pretrained.frames}"]
+
+
 def _benchmark_dataset(benchmark: str, config: Path | None) -> DatasetSettings:
     """The dataset of a preset, which `config` may hold."""
     is_in_file = config is not None and benchmark in _read_presets([config])

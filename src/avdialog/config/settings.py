@@ -158,6 +158,8 @@ class ColumnSettings(Block):
     """The column of a question's id; if unset, one such as `question_id`, and with `""` the rows' numbers from 0."""
     type: Annotated[str | None, Scope.DATA] = None
     """The column of a question's type; if unset, one such as `type` or `task_type`, and with `""` none."""
+    sound: Annotated[str | None, Scope.DATA] = None
+    """The column of a sound file that goes with the video or picture; if unset, found, and with `""` none."""
     rejected: Annotated[str | None, Scope.DATA] = None
     """For `train.objective = dpo`: the column of a worse answer."""
     span: Annotated[str | None, Scope.DATA] = None

@@ -151,6 +151,8 @@ def score_table(summary: Summary) -> Table:
         rows.append([f"{name}, standard error", f"{100 * error:.2f}", ""])
     for kind, value in summary.by_type.items():
         rows.append([f"{main}, type {kind}", points(value), ""])
+    for label, value in summary.breakdown.items():
+        rows.append([label, points(value), ""])
     return Table(["metric", "score", "95% interval"], rows)
 
 

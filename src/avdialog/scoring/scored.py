@@ -59,6 +59,7 @@ class Summary(BaseModel):
     # What some benchmarks report beside their scores.
     floor: dict[str, Any] = {}  # the majority baseline, and the lead over it
     by_type: dict[str, float] = {}
+    breakdown: dict[str, float] = {}  # further scores of some questions, such as "Accuracy, duration short"
     standard_error: dict[str, float] = {}
     replies: dict[str, int] = {}  # how many there are in `total`, and how many are `unparsed`
     whole_video: dict[str, float] = {}  # the IoU of always guessing the whole video
