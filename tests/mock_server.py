@@ -45,7 +45,7 @@ def parts_of(request, kind):
 
 
 def question_of(request):
-    """The last line that ends with a question mark, or else the whole text."""
+    """The last line that ends with a question mark, or else the whole text. A trial's is `TRIAL`."""
     text = parts_of(request, "text")[-1]
     return next((line for line in reversed(text.splitlines()) if line.endswith("?")), text)
 
@@ -59,6 +59,8 @@ class MockServer(ThreadingHTTPServer):
         self.script = {}
         self.usual = completion("A")
         self.takes = {"image_url", "input_audio"}
+        self.most_parts = 1000  # more pictures and sounds than these are dropped
+        self.objection = lambda request: None  # the error with which it rejects a request, even a trial
         self.counts_tokens = True
         self.requests = []  # all but the trials
         self.keys = set()
@@ -82,7 +84,7 @@ class MockServer(ThreadingHTTPServer):
         return Counter(map(question_of, self.requests))
 
     def count_tokens(self, request):
-        return 10 + 100 * sum(len(parts_of(request, kind)) for kind in self.takes)
+        return 10 + 100 * min(self.most_parts, sum(len(parts_of(request, kind)) for kind in self.takes))
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -90,6 +92,9 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.keys.add(self.headers["Authorization"])
+        objection = server.objection(request)
+        if objection:
+            return self.send(400, {"error": {"message": objection}})
         question = question_of(request)
         usual = completion("OK")
         if question != TRIAL:
@@ -97,11 +102,15 @@ class _Handler(BaseHTTPRequestHandler):
             usual = server.usual
         reply = server.script[question].pop(0) if server.script.get(question) else usual
         code, body = reply(server, request) if self.path == "/v1/chat/completions" else (404, {"detail": "Not Found"})
-        content = json.dumps(body).encode()
+        return self.send(code, body)
+
+    def send(self, code, body):
+        """A body that is a string is sent as it is, as a stream's events are."""
+        content = (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(code)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
-        self.send_header("Retry-After-Ms", str(server.retry_after_ms))
+        self.send_header("Retry-After-Ms", str(self.server.retry_after_ms))
         self.end_headers()
         self.wfile.write(content)
 

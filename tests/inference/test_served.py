@@ -158,13 +158,13 @@ def test_a_refusal_and_an_empty_reply_are_counted(cli, server, command):
 def test_a_reply_that_is_cut_off_is_asked_for_again_with_more_room(cli, server, command):
     reasoning = completion("<think>rain or", "length")
     server.script = {"q0?": [reasoning, reasoning], "q1?": [completion("A. rain, rain", "length")] * 2}
-    server.script["q3?"] = [completion("A, as", "length"), status(400)]
+    server.script["q3?"] = [completion("A, as", "length"), status(400), status(400)]
     printed = cli(*command, "--json")
     summary = json.loads(printed.out)
     assert summary["scores"]["Accuracy"] == 0.75 and "|answers-cut:2|" in summary["signature"]
     assert "2 of 4 answers did not end" in printed.err
     rooms = [request["max_completion_tokens"] for request in server.requests if question_of(request) == "q0?"]
-    assert rooms == [512, 4096, 32768] and server.asked == {"q0?": 3, "q1?": 2, "q2?": 1, "q3?": 2}
+    assert rooms == [512, 4096, 32768] and server.asked == {"q0?": 3, "q1?": 2, "q2?": 1, "q3?": 3}
     assert summary["tokens"]["reply"] == 2 * 7
 
 
@@ -189,8 +189,28 @@ def test_a_server_that_drops_media_is_refused_unless_it_is_asked_without(cli, se
     with pytest.raises(avdialog.UserError, match=cause):
         avdialog.load_pretrained("m", url=server.url)
     cli(*command, remedy)
-    sent = {part["type"] for request in server.requests for part in request["messages"][0]["content"]}
-    assert sent == {"text", takes}
+    sent = {kind for kind in ("image_url", "input_audio") for request in server.requests if parts_of(request, kind)}
+    assert sent == {takes}
+
+
+def test_a_real_request_that_does_not_fit_is_never_scored(cli, server, command):
+    server.most_parts = 3
+    message = cli.refuses(*command, "pretrained.frames=3")
+    assert "3 of 4 questions got no answer: the server drops pictures" in message and "OLLAMA_CONTEXT" in message
+    assert server.asked == {"q2?": 1}  # the silent video's
+    assert scores(cli, *command, "pretrained.frames=2")["scores"]["Accuracy"] == 0.75
+
+
+def test_a_model_of_text_alone_is_a_blind_baseline(cli, server, command):
+    server.objection = lambda request: not isinstance(request["messages"][0]["content"], str) and "text only"
+    message = cli.refuses(*command)
+    assert "text only" in message and "pretrained.frames=0" in message and "pretrained.sound=none" in message
+    assert scores(cli, *command, "pretrained.frames=0", "pretrained.sound=none")["scores"]["Accuracy"] == 0.75
+
+
+def test_a_model_that_needs_sound_passes_the_trial(server):
+    server.objection = lambda request: not parts_of(request, "input_audio") and "It requires audio."
+    assert avdialog.load_pretrained("m", ["pretrained.frames=0"], url=server.url)
 
 
 def test_a_server_need_not_hear_to_be_asked_about_pictures(cli, server):
@@ -216,7 +236,7 @@ def test_a_server_that_is_down_stops_it_but_rejected_requests_do_not(cli, server
 
 
 def test_a_server_that_cannot_be_used_is_refused_before_any_question(cli, server, command):
-    server.script = {TRIAL: [completion("OK"), completion("OK"), status(400, "audio input is not supported")]}
+    server.script = {TRIAL: [status(400, "audio input is not supported")] * 6}
     message = cli.refuses(*command)
     assert "audio input is not supported" in message and "pretrained.sound=transcript" in message
     assert "usually ends in /v1" in cli.refuses(*(word.removesuffix("/v1") for word in command))

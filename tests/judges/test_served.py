@@ -65,17 +65,40 @@ def test_verdicts_are_kept_by_their_content_and_none_is_guessed(cli, server, jud
         return reply(server, request)
 
     server.usual = failing
-    assert "1 of 4 answers got no verdict" in cli.refuses(
+    assert "2 of 4 answers got no verdict: error 500" in cli.refuses(
         "score", "answers.json", *judging, "--judge-setting", "retries=0"
     )
     server.usual = fair
     summary = json.loads(cli("score", write("renamed.json", dialogs(ANSWERS[::-1])), *judging, "--json").out)
-    assert len(server.requests) == 4
-    assert summary["scores"]["Judge_accuracy"] == pytest.approx(2 / 3) and ":unparsed:1|" in summary["signature"]
-    assert summary["without_value"] == {"Judge_accuracy": 1, "Judge_score": 1}
+    assert len(server.requests) == 5
+    assert summary["scores"]["Judge_accuracy"] == 0.5 and "unparsed" not in summary["signature"]
 
     other = json.loads(cli("score", "answers.json", *judging, "--json", "--judge-setting", "request.seed=1").out)
-    assert len(server.requests) == 7 and other["metric_signatures"] != summary["metric_signatures"]
+    assert len(server.requests) == 8 and other["metric_signatures"] != summary["metric_signatures"]
+
+
+@pytest.mark.parametrize(
+    ("unusable", "requests"),
+    [
+        (completion("", "length"), 3),
+        (completion('At first {"correct": "yes", "score": 5}, but', "length"), 2),
+        (completion("I am not sure."), 1),
+        (lambda server, request: (200, {"choices": [{"finish_reason": "content_filter: OTHER"}]}), 1),
+    ],
+)
+def test_a_missing_verdict_counts_as_wrong_and_is_not_kept(cli, server, judging, unusable, requests):
+    def reply(server, request):
+        return (unusable if data_of(request)["candidate"] == "a kite" else fair)(server, request)
+
+    server.usual = reply
+    summary = json.loads(cli("score", "answers.json", *judging, "--json").out)
+    assert (summary["scores"]["Judge_accuracy"], summary["scores"]["Judge_score"]) == (0.5, 11 / 4)
+    assert ":unparsed:1|" in summary["signature"] and len(server.requests) == 2 + requests
+    assert server.requests[0]["response_format"]["json_schema"]["schema"]["required"] == ["correct", "score"]
+
+    server.usual = fair
+    assert json.loads(cli("score", "answers.json", *judging, "--json").out)["scores"]["Judge_score"] == 3
+    assert len(server.requests) == 3 + requests
 
 
 def test_an_evaluation_keeps_its_verdicts_for_tables(trained, cli):
@@ -102,7 +125,15 @@ def test_an_evaluation_keeps_its_verdicts_for_tables(trained, cli):
         ('{"correct": "partly", "score": 3}', None),
         ('{"correct": "yes"}', None),
         ("yes", None),
+        ("{'pred': 'yes', 'score': 4.5}", (True, 4.5)),
+        ('{"Correct": "No", "Score": 1, "reason": "it says {kite}",}', (False, 1)),
+        ("**Correct:** Yes\n**Score:** 4/5", (True, 4)),
+        ("No. Score: 2 out of 5.", (False, 2)),
+        ("Correct: yes, score: 4/10", None),
+        ("Correct: yes, score: 3-4", None),
+        ('{"correct": "yes" or "no", "score": 0 to 5}', None),
+        ('{"correct": "yes", "score": 0 to 5}', None),
     ],
 )
-def test_a_verdict_is_read_or_left_out(reply, verdict):
+def test_a_verdict_is_read_or_missing(reply, verdict):
     assert parse_verdict(reply, STEERING) == verdict

@@ -547,6 +547,8 @@ class DecodeSettings(Block):
     """Live hypotheses in beam search. One is greedy decoding."""
     max_length: Annotated[Annotated[int, Field(ge=2, le=65536)] | None, Scope.MODEL] = None
     """The most tokens in an answer, with its end token. If unset, [room to spare](model.md#decoding)."""
+    thinking: Annotated[bool, Scope.ANSWERS] = False
+    """Let a pretrained or served model reason before it answers. The reasoning is never scored."""
     min_length: Annotated[NonNegativeInt, Scope.MODEL] = 1
     """The fewest tokens in an answer, without it."""
     length_reward: Annotated[float, Scope.MODEL] = 0

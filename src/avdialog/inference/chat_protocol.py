@@ -3,7 +3,9 @@
 import base64
 import io
 import ipaddress
+import json
 import os
+import re
 import threading
 import wave
 from collections import Counter
@@ -11,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -19,6 +21,7 @@ import numpy as np
 from avdialog.config.settings import ServerSettings
 from avdialog.dialog.question import Answer, Listener
 from avdialog.errors import UserError, import_extra
+from avdialog.inference.chat_dialects import LIMITS, Dialect, Json, advice_for
 from avdialog.scoring.replies import final_answer
 
 if TYPE_CHECKING:
@@ -31,14 +34,17 @@ FIRST_ROOM = 512
 MORE_ROOM = 4096
 MOST_ROOM = 32768  # only for a reply that is all reasoning so far, as any other is by now going round in circles
 MOST_FAILURES_IN_A_ROW = 30  # then the server itself is at fault
+OUT_OF_ROOM = "output limit was reached"  # OpenAI's error for a reply that was cut off while reasoning
 
-Json = dict[str, Any]
+T = TypeVar("T")
 
 
 class ChatClient:
     """One model on one server. Its requests may run side by side, in threads."""
 
-    def __init__(self, url: str, model: str, settings: ServerSettings) -> None:
+    def __init__(
+        self, url: str, model: str, settings: ServerSettings, thinking: bool = False, schema: Json | None = None
+    ) -> None:
         if not url.startswith(("http://", "https://")) or not urlsplit(url).hostname:
             raise UserError("The URL must begin with http:// or https://, as http://localhost:8000/v1 does.")
         self._openai = import_extra("openai", "served", "A served model")
@@ -54,6 +60,7 @@ class ChatClient:
             self._withheld["Authorization"] = f"Bearer {self._client.api_key}"
         self.model = model
         self.settings = settings
+        self._dialect = Dialect(settings.request, thinking, schema)
         self._stopping = threading.Event()
         # The library retries, but offers no way to end its wait before a retry.
         self._client._sleep_for_retry = partial(self._until_stopping, self._client._sleep_for_retry)
@@ -66,63 +73,86 @@ class ChatClient:
         if self._stopping.is_set():
             raise self._openai.OpenAIError("it was stopped before a retry")
 
-    def ask(self, messages: Sequence[Json], max_tokens: int | None) -> Answer:
-        """The model's reply, with all the room that it needs unless `max_tokens` is given.
+    def ask(self, messages: Sequence[Json], max_tokens: int | None = None) -> Answer:
+        """The model's reply, with all the room that it needs unless the user has set a limit.
 
         If none can be had, the answer's `failure` says why.
         """
-        answer = self._ask_once(messages, max_tokens or FIRST_ROOM)
-        if max_tokens:
+        limits = [*map(self.settings.request.get, LIMITS), max_tokens]
+        limit = next(filter(None, limits), None)
+        answer = self._ask_once(messages, limit or FIRST_ROOM)
+        if limit:
             return answer
         if answer.truncated:
             answer = self._ask_again(messages, answer, MORE_ROOM)
-        if is_cut_before_answer(answer):
+        if self.is_cut_before_answer(answer):
             answer = self._ask_again(messages, answer, MOST_ROOM)
         return answer
 
+    def is_cut_before_answer(self, reply: Answer) -> bool:
+        """Whether the reply was cut off while the model was still reasoning."""
+        answer = final_answer(reply.text)
+        # A template may open the reasoning in the prompt, and then nothing marks it until it ends.
+        may_be_reasoning = self._dialect.thinking and answer == reply.text
+        return reply.truncated and (may_be_reasoning or not answer)
+
     def _ask_again(self, messages: Sequence[Json], cut: Answer, max_tokens: int) -> Answer:
         longer = self._ask_once(messages, max_tokens)
-        if longer.rejected:  # the model's context has no more room
+        if longer.rejected:  # the model's context has less room than that, so it gets all that there is
+            longer = self._ask_once(messages, None)
+        if longer.rejected:
             return cut
         return replace(longer, tokens=dict(Counter(cut.tokens) + Counter(longer.tokens)) or None)
 
-    def _ask_once(self, messages: Sequence[Json], max_tokens: int) -> Answer:
-        """One request, at temperature 0."""
-        fields = {"temperature": 0, "max_completion_tokens": max_tokens} | self.settings.request
-        body = {name: value for name, value in fields.items() if value is not None}
+    def _ask_once(self, messages: Sequence[Json], max_tokens: int | None) -> Answer:
+        """One reply. A request that is rejected for its form is put in another, which is kept if it is taken."""
+        dialect = self._dialect
+        while True:
+            answer = self._post(dialect.body(messages, max_tokens))
+            if not answer.failure:
+                self._dialect = replace(dialect, has_worked=True)
+                return answer
+            other = dialect.after(answer.failure) if answer.rejected else None
+            if other is None:
+                return replace(answer, failure=answer.failure + advice_for(answer.failure))
+            dialect = other
+
+    def _post(self, body: Json) -> Answer:
+        if self._stopping.is_set():
+            return self._failed("it was stopped")
         try:
-            completion = self._client.chat.completions.create(
-                model=self.model, messages=messages, extra_body=body, extra_headers=self._withheld
+            response = self._client.chat.completions.with_raw_response.create(
+                model=self.model, messages=[], extra_body=body, extra_headers=self._withheld
             )
         except self._openai.APITimeoutError:
             return self._failed(f"no reply came within pretrained.timeout = {self.settings.timeout:g} seconds")
         except self._openai.APIConnectionError as error:
             return self._failed(f"the server cannot be reached ({error.__cause__})")
         except self._openai.APIStatusError as error:
+            if OUT_OF_ROOM in str(error.body):
+                return Answer("", truncated=True)
             cause = f"error {error.status_code}, {error.body}"
             if error.status_code in (401, 403) and not self._key:
                 cause = f"no key was sent; name its variable with pretrained.key_variable ({cause})"
             failed = self._failed(cause)
             return replace(failed, rejected=error.status_code in (400, 413, 422))
-        except (self._openai.OpenAIError, ValueError) as error:  # the latter for a reply that is no JSON
+        except (self._openai.OpenAIError, UnicodeError) as error:
             return self._failed(str(error))
-        choices = getattr(completion, "choices", None)
-        if not choices or choices[0].message is None or choices[0].finish_reason in ("error", "abort"):
-            return self._failed(f"the reply is no chat completion: {completion}")
-        return _as_answer(choices[0], completion.usage)
+        try:
+            return _as_answer(response.text)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return self._failed(f"the reply is no chat completion: {response.text}")
 
-    def ask_all(
-        self, conversations: Iterable[Sequence[Json]], max_tokens: int | None, listener: Listener | None
-    ) -> list[Answer]:
-        """Ask side by side. The conversations are made only as they are needed, as all may not fit in memory."""
+    def ask_all(self, questions: Iterable[T], ask: Callable[[T], Answer], listener: Listener | None) -> list[Answer]:
+        """Call `ask` side by side. The questions are made only as they are needed, as all may not fit in memory."""
         requests = _Requests(listener)
         self._stopping.clear()
         with ThreadPoolExecutor(self.settings.requests) as threads:
             try:
-                for index, messages in enumerate(conversations):
+                for index, question in enumerate(questions):
                     requests.wait_until_fewer_than(self.settings.requests)
                     requests.check_server()
-                    requests.running[threads.submit(self.ask, messages, max_tokens)] = index
+                    requests.running[threads.submit(ask, question)] = index
                 requests.wait_until_fewer_than(1)
             except BaseException:  # Ctrl-C too
                 self._stopping.set()
@@ -171,36 +201,57 @@ class _Requests:
                 self.listener({index: answer})
 
 
-def is_cut_before_answer(reply: Answer) -> bool:
-    """Whether the reply was cut off while the model was still reasoning."""
-    return reply.truncated and not final_answer(reply.text)
-
-
-def _as_answer(choice: Any, usage: Any) -> Answer:
-    message = choice.message
-    content = message.content or message.refusal or ""
-    if isinstance(content, list):  # some servers reply in typed parts
-        content = "".join(part.get("text", "") for part in content)
+def _as_answer(body: str) -> Answer:
+    """What a response says, be it one completion or a stream of pieces."""
+    events = re.findall(r"^data: ?(\{.*)", body, re.MULTILINE)
+    pieces = [json.loads(piece) for piece in events or [body]]
+    text = refusal = finish = ""
+    usage: Json = {}
+    for piece in pieces:
+        if piece.get("error"):
+            raise ValueError("it has an error")
+        usage = piece.get("usage") or usage
+        for choice in piece["choices"][:1]:
+            message = choice.get("message") or choice.get("delta") or {}  # a filtered reply may have neither
+            text += _plain(message.get("content"))
+            refusal += message.get("refusal") or ""
+            finish = (choice.get("finish_reason") or finish).lower()
+    if finish in ("error", "abort") or (events and not finish):
+        raise ValueError("it broke off")
+    if not events and not pieces[0]["choices"]:
+        return Answer("", failure="the reply has no choices, as when a filter blocks the request", rejected=True)
     tokens = None
-    if usage and usage.prompt_tokens:
-        tokens = {"prompt": usage.prompt_tokens, "reply": usage.completion_tokens or 0}
+    if usage.get("prompt_tokens"):
+        tokens = {"prompt": int(usage["prompt_tokens"]), "reply": int(usage.get("completion_tokens") or 0)}
+    # Half an emoji could not be written to a file. Two halves in two pieces are one again.
+    text = (text or refusal).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return Answer(
-        content.strip(),
-        truncated=choice.finish_reason == "length",
-        refused=bool(message.refusal) or choice.finish_reason == "content_filter",
+        text.strip(),
+        truncated=finish in ("length", "model_length", "max_tokens"),
+        refused=bool(refusal) or finish.startswith("content_filter"),
         tokens=tokens,
     )
+
+
+def _plain(content: str | list[Json] | None) -> str:
+    if isinstance(content, list):  # some servers reply in typed parts
+        return "".join(part["text"] for part in content if part.get("type", "text") == "text")
+    return content or ""
 
 
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def picture_part(picture: "Image", longest_side: int) -> Json:
+def scaled_down(picture: "Image", longest_side: int) -> "Image":
     smaller = picture.convert("RGB")  # a copy
     smaller.thumbnail((longest_side, longest_side))
+    return smaller
+
+
+def picture_part(picture: "Image") -> Json:
     jpeg = io.BytesIO()
-    smaller.save(jpeg, "JPEG", quality=JPEG_QUALITY)
+    picture.save(jpeg, "JPEG", quality=JPEG_QUALITY)
     return {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{_base64(jpeg)}"}}
 
 
