@@ -202,7 +202,9 @@ class Scored:
         missing = self.without_value()
         for name, signature in self.metric_signatures.items():
             if signature.startswith(JUDGE):
-                parts.append(f"{signature}:unparsed:{missing[name]}" if name in missing else signature)
+                zeros = int(self.statistics[name].rows[:, 2:].sum())  # as `mean_with_zeros` marks them
+                unparsed = missing.get(name, 0) + zeros
+                parts.append(f"{signature}:unparsed:{unparsed}" if unparsed else signature)
         return "|".join([*dict.fromkeys(parts), f"avdialog:{self.release}"])
 
     def without_value(self) -> dict[str, int]:

@@ -42,6 +42,12 @@ def mean_of_some(values: Sequence[float | None]) -> Statistic:
     return mean_of([value or 0 for value in values], [value is not None for value in values])
 
 
+def mean_with_zeros(values: Sequence[float | None]) -> Statistic:
+    """The mean over all questions, in which one without a value gets 0. A third column marks those."""
+    rows = [[value or 0, 1, value is None] for value in values]
+    return Statistic(np.array(rows, dtype=float), mean_from_sums)
+
+
 def mean_from_sums(sums: np.ndarray) -> np.ndarray:
     """The sum of the values over the sum of their counts."""
     return sums[..., 0] / np.maximum(sums[..., 1], 1)
