@@ -1,4 +1,4 @@
-"""What any model is told of a question, and what its replies to lettered options amount to."""
+"""What any model is told of a question, and what its replies amount to."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from avdialog.config.settings import DEFAULT_INSTRUCTION, Settings
 from avdialog.dialog.question import Answer, Question
 from avdialog.dialog.turns import Options, Turn
 from avdialog.errors import UserError
-from avdialog.scoring.replies import LETTERS, chosen_option, rotated
+from avdialog.scoring.replies import LETTERS, chosen_option, final_answer, rotated, seems_to_choose
+from avdialog.scoring.unwrapping import CUT_OFF, whole_characters
 
 # Multiple choice by letter: what a model is asked, and the answer that its replies amount to.
 
@@ -55,13 +56,20 @@ def rotations(question: Question) -> list[Question]:
 
 def answer_from(question: Question, replies: Sequence[Answer]) -> Answer:
     """The answer that the replies to a question's `rotations` amount to."""
-    if not question.is_lettered:
+    if question.options and not question.is_lettered:  # chosen by likelihood, so the model wrote nothing
         return replies[0]
+    written = [_as_kept(asked, reply) for asked, reply in zip(rotations(question), replies, strict=False)]
+    if not question.options:
+        text = final_answer(written[0])
+        if text == written[0].strip():
+            return replace(replies[0], text=written[0])
+        return replace(replies[0], text=text, replies=tuple(written))
+
     tokens: Counter[str] = Counter()
     for reply in replies:
         tokens.update(reply.tokens)
     return replace(
-        parse_replies([reply.text for reply in replies], question.options),
+        parse_replies(written, question.options),
         span=replies[0].span,
         truncated=any(reply.truncated for reply in replies),
         input_cut=any(reply.input_cut for reply in replies),
@@ -69,6 +77,13 @@ def answer_from(question: Question, replies: Sequence[Answer]) -> Answer:
         refused=any(reply.refused for reply in replies),
         failure=max(reply.failure for reply in replies),
     )
+
+
+def _as_kept(question: Question, reply: Answer) -> str:
+    """The reply's text. One that was cut off while it weighed its choice says so, and then chooses nothing."""
+    text = whole_characters(reply.text)
+    is_unfinished = reply.truncated and question.has_form and seems_to_choose(text, question.options)
+    return text + CUT_OFF if is_unfinished else text
 
 
 def parse_replies(replies: Sequence[str], options: Options) -> Answer:

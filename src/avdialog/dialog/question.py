@@ -123,7 +123,8 @@ class Answer:
 
     # In multiple choice, `text` is the chosen option's, and empty if none was chosen.
     option: int | None = None  # its number, counted from 0
-    replies: tuple[str, ...] = ()  # what the model wrote, for each rotation of the options, if it read them
+    # What the model wrote, where `text` is not just that: with its reasoning, or for each rotation of the options.
+    replies: tuple[str, ...] = ()
 
     # From a server.
     tokens: dict[str, int] | None = None  # how many it counted in the `prompt` and the `reply`

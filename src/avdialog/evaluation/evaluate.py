@@ -272,7 +272,7 @@ class Job:
             unfinished=self.answerer.identity.unfinished,
             answers=fingerprint(formatted),
             asked=[
-                Reply(question.dialog.video, question.text, answer.text or answer.reply, answer.span)
+                Reply(question.dialog.video, question.text, answer.text or answer.reply, answer.span, answer.replies)
                 for question, answer in pairs
             ],
             scores=scored,

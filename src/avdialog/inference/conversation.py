@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from avdialog.config.load import change_settings, load_settings
+from avdialog.dialog.messages import answer_from
 from avdialog.dialog.question import Answer, TextListener, make_question
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
@@ -39,6 +40,7 @@ class Conversation:
         answer = self._answerer.answer_aloud(asked, on_text) if on_text else self._answerer.answer([asked])[0]
         if answer.failure:
             raise UserError(f"No answer could be had: {answer.failure}.")
+        answer = answer_from(asked, [answer])
         self.history.append(turn._replace(answer=answer.text))
         return answer
 

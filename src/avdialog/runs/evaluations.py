@@ -92,6 +92,7 @@ class Reply(NamedTuple):
     question: str
     answer: str
     span: Span | None
+    replies: tuple[str, ...] = ()  # as in an `Answer`
 
 
 class Details(Record):
@@ -113,7 +114,9 @@ class Details(Record):
     def per_question(self) -> list[dict[str, Any]]:
         if self.scores:
             return self.scores.per_question()
-        return [Item(each.video, "", each.question, each.answer, []).as_line() for each in self.asked]
+        return [
+            Item(each.video, "", each.question, each.answer, [], replies=each.replies).as_line() for each in self.asked
+        ]
 
     def write(self, path: Path) -> None:
         write_text(path, json.dumps(self.as_json()))  # on one line, as it is large

@@ -17,6 +17,7 @@ from avdialog.errors import UserError, install_hint
 from avdialog.scoring.statistics import Statistic
 
 SILENCE_SECONDS = 120.0
+MOST_WORDS = 1000  # of an answer that are aligned; one that repeats itself for longer would keep Java busy
 
 # The columns of the counts that the program gives for each answer. Of each pair, the first is the answer's and the
 # second the reference's.
@@ -63,9 +64,10 @@ def meteor_statistic(answers: Sequence[Sequence[str]], references: Sequence[Sequ
     """METEOR's match counts for each answer, from the Java program, with its formula on their sums."""
     requests = []
     for answer, its_references in zip(answers, references, strict=True):
-        texts = [" ".join(words).replace("|||", "") for words in [*its_references, answer]]
+        texts = [" ".join(words).replace("|||", "") for words in [*its_references, answer[:MOST_WORDS]]]
         requests.append(" ||| ".join(["SCORE", *texts]))
     counts = np.array(_run_java(requests))
+    counts[:, _WORDS.start] += [len(answer[MOST_WORDS:]) for answer in answers]  # the rest count as unmatched
     # An answer that matches a reference whole, in one chunk, has no fragmentation.
     all_matched = (counts[:, _MATCHED_WORDS] == counts[:, _WORDS]).all(1)
     counts[all_matched & (counts[:, _CHUNKS] == 1), _CHUNKS] = 0

@@ -95,12 +95,14 @@ class Item(NamedTuple):
     option: int | None = None  # the number of the chosen option, counted from 0
     history: tuple[tuple[str, str], ...] = ()  # the earlier questions with their answers
     options: tuple[str, ...] = ()
-    replies: tuple[str, ...] = ()  # what the model wrote to choose among them
+    replies: tuple[str, ...] = ()  # what the model wrote, if it chose among them or wrote more than its answer
 
     def as_line(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("video", "question", "answer", "references", "kind", "turn")}
         if self.options:
             fields |= {"options": self.options, "option": self.option, "replies": self.replies}
+        elif self.replies:
+            fields["replies"] = self.replies
         return {"id": self.key} | fields
 
 

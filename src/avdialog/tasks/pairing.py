@@ -14,10 +14,13 @@ from pydantic import BaseModel
 from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
+from avdialog.files.text import as_text
 from avdialog.scoring.overlap import exact_statistic
+from avdialog.scoring.replies import final_answer
 from avdialog.scoring.scored import Item, Metric, Scored
 from avdialog.scoring.spans import span_statistics
 from avdialog.scoring.statistics import Statistic
+from avdialog.scoring.unwrapping import abridged, whole_characters
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +70,13 @@ def item_of(dialog: Dialog, answer: Answer = NO_ANSWER) -> Item:
 def _with_plain_spaces(text: str) -> str:
     """The text as it is read from any file, so that it gets the same score there."""
     return text.replace("\N{NO-BREAK SPACE}", " ")
+
+
+def as_reply(value: Any, place: str) -> str:
+    """A model's reply from a parsed file. No text is refused, since the other replies must still be scored."""
+    if isinstance(value, str):
+        return _with_plain_spaces(whole_characters(value))
+    return as_text(value, place)
 
 
 def answer_to(key: str, answer: Answer, video: str = "") -> Item:
@@ -137,6 +147,7 @@ class Scorer(ABC):
         keys = [key for key in self.questions if key in given]
         items = [_answered(self.questions[key], given[key]) for key in keys]
         scored = self.describe(items, [given[key] for key in keys], path)
+        scored.items = [_with_final_answer(item) for item in scored.items]
         scored.caveats = caveats + scored.caveats
         return scored
 
@@ -172,6 +183,14 @@ class Scorer(ABC):
 
 def _answered(question: Item, answer: Item) -> Item:
     return question._replace(answer=answer.answer, spans=answer.spans, option=answer.option, replies=answer.replies)
+
+
+def _with_final_answer(item: Item) -> Item:
+    """The item as every metric and judge gets it. If that is not all that the model wrote, `replies` has the whole."""
+    answer = abridged(final_answer(item.answer))
+    if item.option is not None or answer == item.answer.strip():
+        return item
+    return item._replace(answer=answer, replies=item.replies or (item.answer,))
 
 
 def _exact(items: Sequence[Item]) -> dict[str, Statistic]:

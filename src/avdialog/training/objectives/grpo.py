@@ -12,7 +12,7 @@ from avdialog.config.settings import PluginSettings, Settings
 from avdialog.data.batch import Batch, Example
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.sampler import Draw, StepSampler
-from avdialog.dialog.messages import parse_replies
+from avdialog.dialog.messages import answer_from
 from avdialog.dialog.question import Answer, Question
 from avdialog.errors import UserError, suggestion
 from avdialog.inference.decoding import sample
@@ -278,12 +278,8 @@ class Grpo(PolicyObjective):
             timed = replace(question, media=media, wants_span=True)
             plain = self.settings.model_copy(update={"decode": self.decode.model_copy(update={"method": "sample"})})
             answers = Generator(self.model, plain).with_spans([timed] * len(answers), answers)
-        if not question.options:
-            return answers
-        return [
-            replace(parse_replies([answer.text], question.options), span=answer.span, truncated=answer.truncated)
-            for answer in answers
-        ]
+        asked_once = replace(question, choices="letter")
+        return [answer_from(asked_once, [answer]) for answer in answers]
 
 
 def _item(draw: Draw, question: Question, answer: Answer) -> Item:
