@@ -272,9 +272,10 @@ class Job:
             unfinished=self.answerer.identity.unfinished,
             answers=fingerprint(formatted),
             asked=[
-                Reply(question.dialog.video, question.text, answer.text or answer.reply, answer.span, answer.replies)
+                Reply(question.dialog.video, question.text, answer.text or answer.reply, answer.span)
                 for question, answer in pairs
             ],
+            replies={index: answer.replies for index, answer in enumerate(answers) if answer.replies},
             scores=scored,
             streams=self._streams(),
             videos={video: way_from(out, file) for video, file in self.asked.files.items()},

@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from avdialog.dialog.question import Trace
 from avdialog.errors import UserError, some_of
@@ -92,7 +92,6 @@ class Reply(NamedTuple):
     question: str
     answer: str
     span: Span | None
-    replies: tuple[str, ...] = ()  # as in an `Answer`
 
 
 class Details(Record):
@@ -106,6 +105,8 @@ class Details(Record):
     unfinished: str | None
     answers: str  # a fingerprint of answers.json
     asked: list[Reply]
+    # By the index in `asked`, what the model wrote where that is more than its answer.
+    replies: dict[int, tuple[str, ...]] = Field(default_factory=dict)
     scores: Scored | None  # None without references
     traces: list[Trace]
     streams: dict[str, str]
@@ -114,9 +115,8 @@ class Details(Record):
     def per_question(self) -> list[dict[str, Any]]:
         if self.scores:
             return self.scores.per_question()
-        return [
-            Item(each.video, "", each.question, each.answer, [], replies=each.replies).as_line() for each in self.asked
-        ]
+        items = [Item(each.video, "", each.question, each.answer, []) for each in self.asked]
+        return [item._replace(replies=self.replies.get(index, ())).as_line() for index, item in enumerate(items)]
 
     def write(self, path: Path) -> None:
         write_text(path, json.dumps(self.as_json()))  # on one line, as it is large
