@@ -325,7 +325,7 @@ def _scores(old: dict[str, Any], path: Path) -> dict[str, Any]:
         "data": None,  # it was made from other things
         "release": release.removeprefix("avdialog:"),
         "protocol": protocol,
-        "caveats": [caveat for caveat in caveats if not caveat.startswith(("choices:", "judge:"))],
+        "marks": [caveat for caveat in caveats if not caveat.startswith(("choices:", "judge:"))],
         "leaked": any(caveat.startswith("trained-on-") for caveat in caveats),
         "auxiliary_losses": {name: value for name, value in losses.items() if name != "gen_loss"},
     }

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("workspace")
 
 def write_record(folder, scored, **facts):
     unknown = dict.fromkeys(["id", "weights", "data", "truncated"])
-    usual = {"release": "0", "split": "test", "changed_settings": {}, "caveats": [], "leaked": False, "streams": {}}
+    usual = {"release": "0", "split": "test", "changed_settings": {}, "marks": [], "leaked": False, "streams": {}}
     EvaluationRecord(**dict(scored.summarise()), **unknown, **usual, **facts).write(Path(folder, "scores.json"))
 
 

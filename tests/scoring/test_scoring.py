@@ -212,7 +212,6 @@ def test_either_layout_any_order_with_or_without_history():
         (as_dialogs(ANSWERS, 0), 10, "3 answers have another number of turns"),
         (as_dialogs(ANSWERS | {"C": "__UNDISCLOSED__"}), 8, "1 of 3 answers are still"),
         (as_dialogs(TRUTH), 8, "several answers"),
-        (as_dialogs(ANSWERS | {"C": "word " * 3000}), 8, "the limit is 10,000"),
         (
             [{"image_id": "B", "dialog": [{"answer": "x", "reason": [{"timestamp": [0, 1e12]}]}]}],
             10,

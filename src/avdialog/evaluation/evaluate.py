@@ -252,7 +252,7 @@ class Job:
             data=self.asked.fingerprint,
             changed_settings=self.changes,
             references=self.scorer.references if self.scorer else None,
-            caveats=self.caveats,
+            marks=self.caveats,
             leaked=scored.leaked,
             streams=self._streams(),
             truncated=sum(answer.truncated for answer in answers),

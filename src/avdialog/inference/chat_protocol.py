@@ -23,6 +23,7 @@ from avdialog.dialog.question import Answer, Listener
 from avdialog.errors import UserError, import_extra
 from avdialog.inference.chat_dialects import LIMITS, Dialect, Json, advice_for
 from avdialog.scoring.replies import final_answer
+from avdialog.scoring.unwrapping import reached_its_answer
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -91,10 +92,9 @@ class ChatClient:
 
     def is_cut_before_answer(self, reply: Answer) -> bool:
         """Whether the reply was cut off while the model was still reasoning."""
-        answer = final_answer(reply.text)
         # A template may open the reasoning in the prompt, and then nothing marks it until it ends.
-        may_be_reasoning = self._dialect.thinking and answer == reply.text
-        return reply.truncated and (may_be_reasoning or not answer)
+        may_be_reasoning = self._dialect.thinking and not reached_its_answer(reply.text)
+        return reply.truncated and (may_be_reasoning or not final_answer(reply.text))
 
     def _ask_again(self, messages: Sequence[Json], cut: Answer, max_tokens: int) -> Answer:
         longer = self._ask_once(messages, max_tokens)

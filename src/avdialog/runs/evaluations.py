@@ -74,7 +74,7 @@ class EvaluationRecord(Identity, Summary, Record):
     data: str | None  # the id of all that the model was shown
     changed_settings: dict[str, Any]  # those that are not the model's own
     references: References | None
-    caveats: list[str]  # of how the model was asked
+    marks: list[str]  # the signature's caveats about how the model was asked
     leaked: bool
     streams: dict[str, str]  # what each is, in words
 
@@ -154,7 +154,7 @@ class Evaluation:
 
         if self.has_scores:
             record = self.record
-            scored.caveats = list(dict.fromkeys(scored.caveats + record.caveats))
+            scored.caveats = list(dict.fromkeys(scored.caveats + record.marks))
             scored.questions = None if scorer else record.protocol.questions
             scored.choices = record.protocol.choices
             scored.leaked = record.leaked

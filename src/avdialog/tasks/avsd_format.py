@@ -13,7 +13,7 @@ from avdialog.files.text import as_text
 from avdialog.files.videos import video_key, video_name
 from avdialog.scoring.scored import Item
 from avdialog.scoring.spans import MAX_SECONDS, Span
-from avdialog.tasks.pairing import item_of
+from avdialog.tasks.pairing import as_reply, item_of
 
 UNDISCLOSED = "__UNDISCLOSED__"
 
@@ -173,7 +173,7 @@ def _last_turn(entry: Entry) -> Item:
         key=as_text(last.get(QUESTION_ID), f"{place}: {QUESTION_ID}"),
         question=as_text(last.get("question"), f"{place}: the question"),
         answer="",
-        references=[as_text(answer, f"{place}: the answer") for answer in answers],
+        references=[as_reply(answer, f"{place}: the answer") for answer in answers],
         kind=as_text(last.get(QUESTION_TYPE), f"{place}: {QUESTION_TYPE}"),
         turn=len(earlier) + 1,
         reference_spans=parse_spans(last.get("reason") or [], place),
@@ -270,5 +270,5 @@ def _coco_entries(entries: Any, what: str, path: Path, *fields: str) -> list[lis
             raise UserError(f"{path}: entry {number} of {what} needs the keys {' and '.join(fields)}.")
     texts = []
     for entry in entries:
-        texts.append([as_text(entry[field], f"{path}: {what}: {field}") for field in fields])
+        texts.append([as_reply(entry[field], f"{path}: {what}: {field}") for field in fields])
     return texts

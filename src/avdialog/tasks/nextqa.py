@@ -14,7 +14,7 @@ from avdialog.files.text import as_text, read_json
 from avdialog.scoring.scored import Item, Metric, Scored
 from avdialog.scoring.statistics import Statistic, mean_of
 from avdialog.scoring.wups import Wups
-from avdialog.tasks.pairing import EXACT, References, Scorer, answer_to, item_of
+from avdialog.tasks.pairing import EXACT, References, Scorer, answer_to, as_reply, item_of
 from avdialog.tasks.questions import QuestionTask, Reference, as_id, read_replies
 from avdialog.tasks.task import Task
 
@@ -230,5 +230,5 @@ def _by_question(content: Any, path: Path) -> dict[Key, str]:
     found = {}
     for video, answers in content.items():
         for qid, answer in answers.items():
-            found[video, qid] = as_text(answer, f"{path}: video {video}, question {qid}")
+            found[video, qid] = as_reply(answer, f"{path}: video {video}, question {qid}")
     return found

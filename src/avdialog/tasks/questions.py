@@ -15,7 +15,18 @@ from avdialog.files.text import as_text
 from avdialog.scoring.replies import parse_rotations
 from avdialog.scoring.scored import Item, Metric, Scored
 from avdialog.scoring.statistics import Statistic, mean_of
-from avdialog.tasks.pairing import EXACT, IOU, NO_ANSWER, References, Scorer, answer_to, item_of, one_spelling, type_key
+from avdialog.tasks.pairing import (
+    EXACT,
+    IOU,
+    NO_ANSWER,
+    References,
+    Scorer,
+    answer_to,
+    as_reply,
+    item_of,
+    one_spelling,
+    type_key,
+)
 from avdialog.tasks.task import Task
 
 ANY_KIND = ""  # among the majority baseline's answers, the key of that for all questions
@@ -75,7 +86,7 @@ class QuestionTask(Task):
         """Each answer, or its text, by its question's id, from what `format_answers` writes."""
         if not isinstance(content, dict):
             raise UserError(f"{path}: expected answers to {cls.benchmark} as {{question id: answer}}.")
-        return {key: as_text(answer, f"{path}: the answer to question {key}") for key, answer in content.items()}
+        return {key: as_reply(answer, f"{path}: the answer to question {key}") for key, answer in content.items()}
 
     @classmethod
     def groups(cls, kind: str) -> list[str]:
@@ -239,7 +250,7 @@ def read_replies(value: Any, options: Sequence[str], place: str) -> tuple[str, .
     replies = value if isinstance(value, list) else [value]
     if len(replies) not in (1, len(options)):
         raise UserError(f"{place} has {len(replies)} replies. Give one, or one for each of {len(options)} rotations.")
-    return tuple(as_text(reply, place) for reply in replies)
+    return tuple(as_reply(reply, place) for reply in replies)
 
 
 def entries(content: Any, place: str, *keys: str, name: str = "entry") -> Iterable[tuple[str, dict[str, Any]]]:

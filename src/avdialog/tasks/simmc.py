@@ -19,6 +19,7 @@ from avdialog.errors import UserError
 from avdialog.files.text import as_text, read_json
 from avdialog.scoring.overlap import sentence_bleu
 from avdialog.scoring.scored import Scored
+from avdialog.tasks.pairing import as_reply
 from avdialog.tasks.questions import QuestionTask, Reference, as_id, checked_questions, entries
 
 # On `devtest`. MST-MIXER's paper gives 44.7, but names neither its split nor its scorer.
@@ -81,7 +82,7 @@ class SimmcTask(QuestionTask):
                     raise UserError(f"{here} repeats an earlier turn.")
                 if "response" not in turn:
                     raise UserError(f"{here} has no response.")
-                answers[key] = as_text(turn["response"], f"{here}: response")
+                answers[key] = as_reply(turn["response"], f"{here}: response")
         return answers
 
     @classmethod

@@ -12,14 +12,13 @@ from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.files.tables import find_column
-from avdialog.files.text import as_text
 from avdialog.files.videos import video_key
 from avdialog.scoring.replies import LETTERS, is_yes_or_no, parse_rotations
 from avdialog.scoring.scored import Item, Scored
 from avdialog.tasks.avsd import DialogTask, ends_at_each_turn, last_turn_only
 from avdialog.tasks.avsd_format import layout_key, named_items, parse_answers, repeats_videos
 from avdialog.tasks.avsd_scores import AvsdScorer
-from avdialog.tasks.pairing import NO_ANSWER, References, Scorer, answer_to
+from avdialog.tasks.pairing import NO_ANSWER, References, Scorer, answer_to, as_reply
 from avdialog.tasks.questions import QuestionScorer, QuestionTask, majority_answers, read_replies, right_option
 from avdialog.tasks.table_columns import REJECTED
 from avdialog.tasks.table_replies import replies_by_id
@@ -125,7 +124,7 @@ class FreeTextScorer(AvsdScorer):
         rows = [*self.asked, *self.facts.flawed]
         answers = []
         for key, reply in replies_by_id(content, path, rows, self.facts.settings):
-            answers.append(answer_to(key, Answer(as_text(reply, f"{path}: the answer to question {key}"))))
+            answers.append(answer_to(key, Answer(as_reply(reply, f"{path}: the answer to question {key}"))))
         return _without_unscored(answers, rows)
 
     def describe(self, items: list[Item], given: list[Item], path: Path) -> Scored:
