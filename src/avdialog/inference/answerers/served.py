@@ -121,7 +121,7 @@ class ServedAnswerer(Answerer):
 
     def _trial(self, messages: list[Json]) -> Answer:
         *earlier, last = messages
-        last = last | {"content": [*last["content"], text_part(TRIAL)]}
+        last = last | {"content": [*map(_backwards, last["content"]), text_part(TRIAL)]}
         return self.client.ask(_plain_if_text([*earlier, last]), FIRST_ROOM)  # a model may reason even about this
 
     def limits(self, media: Media) -> list[str]:
@@ -181,6 +181,13 @@ class ServedAnswerer(Answerer):
                 sent.append({"role": message.role, "content": message.plain_text})
         pixels = sum(frame.width * frame.height for frame in frames)
         return Request(sent, Size(len(frames), pixels, len(samples), characters))
+
+
+def _backwards(part: Json) -> Json:
+    """A text with its words in reverse. It is as long as before, but asks nothing that a model would ponder."""
+    if part["type"] != "text":
+        return part
+    return text_part(" ".join(reversed(part["text"].split(" "))))
 
 
 def _without(part: Json, message: Json) -> Json:
