@@ -48,6 +48,9 @@ CLEAR = [
     *("The sound is {L}. {text}. The room does not change.", "Maybe the answer is {X}. It is loud.\nAnswer: {L}"),
     *("Answer: {L}\n{X}. {wrong} is not heard.", "Option {X} is wrong, so the best option is ({L}) {text}"),
     *("{X}. {wrong}\n{L}. {text}\nThe answer is {L}", "The correct answer is:\n\n**{L}. {text}**", "Answer: {text}"),
+    *("It is loud.\nSo which option fits?\nAnswer: {L}", "Let me see.\n\n**Question:** What?\n\n**Answer:** {L}"),
+    *("Although it may be dark, the answer is {L}.", "This corresponds to option {L}.", "正确选项是{L}。"),
+    "The answer is {L}.\n\nWait, let me double-check. Yes.",
 ]
 UNCLEAR = [
     *("{X}... no, {L}.", "The answer is {X}. Wait, no: {L}.", "{X} or {L}", "Answer: ${X}$ or ${L}$", "Not {X}."),
@@ -62,6 +65,9 @@ UNCLEAR = [
         "The answer is not {X}",
     ),
     *("The answer is {X}, no, {L}.", "The answer is {X}. Hmm, looking again I choose {L}."),
+    *("Answer: {X}\n\nHmm. I'll change my answer to {L}.", "My first guess was that the answer is {X}. It is {text}"),
+    *("The obvious answer is {X}, yet I hear {text}", "The answer is {X}... but I hear {text}", "{X}: The {text}"),
+    *("答案是{X}。等等，我听错了，应该是{L}。", "抱歉，我无法判断是否选{X}。", "如果选{X}，应该有声音。"),
 ]
 
 
@@ -88,6 +94,7 @@ def test_yes_no_and_open_answers_in_every_wrapping():
     clear = ["{said}", "**{said}**, it is so.", "Answer: \\( \\text{{{said}}} \\)", "{other}? Hm.\nAnswer: {said}"]
     unclear = ["{other}, wait, {said} it is.", "I don't think the answer is {other}.", "{other}, or maybe {said}"]
     unclear += ["If it rang, the answer would be {other}.", "If it rang, {other}.", "{other}? I cannot tell."]
+    unclear += ["{other}. Wait, I misheard.", 'The man says, "{other}."', "No sound was given, so I cannot tell."]
     for _ in range(500):
         said, other = rng.sample(["Yes", "No"], 2)
         form = rng.choice(clear + unclear)
@@ -97,7 +104,17 @@ def test_yes_no_and_open_answers_in_every_wrapping():
         assert final_answer(reply) == "a red ball", reply
 
 
-@pytest.mark.parametrize("text", ["he asks a question : why ?", "It costs $5.\nHe pays.", "i think <unk> is there"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "he asks a question : why ?",
+        "It costs $5.\nHe pays.",
+        "i think <unk> is there",
+        "He writes a <details> element.",
+        "He types <output> there.",
+        "Sales rise.\nQ1: 20 units",
+    ],
+)
 def test_an_ordinary_answer_is_unchanged(text):
     assert final_answer(text) == text
 
@@ -107,6 +124,8 @@ def test_an_ordinary_answer_is_unchanged(text):
     [
         ("Let me see. The answer is B. Yet the soun", None),
         ("B. wind, as the leav", 1),
+        ("A. a kettle whistles: this would need a stove, and", None),
+        ("Hm.</think>Let me go through them.\nA. a kettle whistles", None),
         ("Hm.</think>It howls. The answer is B, as the", 1),
         ("It howls. The answer is B.\nHuman: And wh", 1),
     ],

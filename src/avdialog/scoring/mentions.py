@@ -36,6 +36,7 @@ class Mention(NamedTuple):
     has_text: bool
 
 
+LABEL = 8  # characters within which an option's text, after a letter, says what that letter stands for
 CONTEXT = 200  # characters that are read on either side of a mention
 
 # A capital that is no part of a word or an abbreviation. A small letter counts only in "(b)", "b." and the like.
@@ -47,12 +48,12 @@ _ABBREVIATION_GOES_ON = re.compile(r"\.[A-Za-z]\b\.")
 _AFTER_NO_WORD = r"is|or|and|but|because|since|as|given|rather than|instead|seems|fits|matches|does"
 _WORD_GOES_ON = {
     "A": re.compile(rf" (?!(?:{_AFTER_NO_WORD}|was|would|can|cannot|isn't|doesn't)\b)[('\[]?[\w…]"),
-    "I": re.compile(rf" (?!(?:{_AFTER_NO_WORD})\b)[('\[]?[\w…]"),
+    "I": re.compile(rf",? (?!(?:{_AFTER_NO_WORD}|not)\b)[('\[]?[\w…]| not\b"),
 }
 _BEFORE_TEXT = r"[.:,]? ?(?:[-–—] )?[('\[]?"  # between a letter and its option's text
 _OR = re.compile(r"[.,]? ?\(?(?:[/&+或和]|(?:or|and|nor|and/or)\b)(?: (?:maybe|perhaps|possibly|even))?,? ?", re.I)
 
-_SENTENCE_END = re.compile(r"[.!?;](?: |$)|\n")
+_SENTENCE_END = re.compile(r"(?<!\.\.)[.!?;](?: |$)|\n")  # three dots end none
 _CLAUSE_END = re.compile(
     r",|\b(?:but|because|since|as|so|while|and|therefore|thus|given)\b"
     r"|(?=\b(?:rather than|instead of|unlike|not (?:option )?\(?(?-i:[A-Z])\b))",
@@ -61,7 +62,7 @@ _CLAUSE_END = re.compile(
 DENIAL = re.compile(
     r"\b(?:not|no|never|neither|nor|cannot|incorrect|wrong|false|unlikely|impossible|implausible|absent|distractor"
     r"|rul\w+ out|(?:is|are) out|eliminat\w+|exclud\w+|reject\w*|discard\w*|doubt|less|least|worst"
-    r"|rather than|instead of|unlike|except|other than)\b|n't\b|[不非❌✗]",
+    r"|rather than|instead of|unlike|except|other than)\b|n't\b|[不非❌✗]|无法",
     re.I,
 )
 _VERDICT_AGAINST = re.compile(  # what follows in "A. This is wrong"
@@ -71,13 +72,15 @@ _VERDICT_AGAINST = re.compile(  # what follows in "A. This is wrong"
     re.I,
 )
 SUPPOSITION = re.compile(
-    r"\b(?:if|unless|whether|suppos\w+|assum\w+|might|may|could|tempt\w+|at first|initial\w*|thought|consider|check)\b",
+    r"\b(?:if|unless|whether|suppos\w+|assum\w+|might|may|could|tempt\w+|at first|initial\w*|thought|consider|check"
+    r"|first (?:guess|impression)|(?:one|people|some|many|others) would|obvious|previous|example|format)\b|如果|有人",
     re.I,
 )
 _CONTRAST = re.compile(r"\b(?:but|however|yet|though|although)\b", re.I)
 RETRACTION = re.compile(
-    r"(?:^|(?<=[.,;!?\n—-]) ?|\b(?:but|no|oh) )(?:wait|actually|sorry|oops|correction|i mean|on second thoughts?"
-    r"|scratch that|i was wrong)\b",
+    r"(?:^|(?<=[.,;!?\n—-]) ?|\b(?:but|no|oh) )(?:actually|sorry|oops|correction|i mean|in fact,? it(?: is|'s)"
+    r"|on second thoughts?|on reflection|scratch that|i was wrong|that was a mistake|hmm?,? no"
+    r"|wait(?!, let me (?:double-)?(?:check|verify)\b(?![\s\S]*\b(?:no|not|wrong)\b)))\b|等等|错了",
     re.I,
 )
 
@@ -86,7 +89,7 @@ IS = rf"(?:(?: (?:is|would be|must be|should be|will be|seems to be))(?: ?:)?| ?
 _GOOD = r"(?:correct|right|best|closest|most \w+)"
 _STATES = re.compile(
     rf"(?P<final>\bfinal |最终)?(?:\b(?:answer|{_GOOD} (?:option|choice|one)|(?:my|(?<=final )) ?choice)"
-    rf"(?: here| to (?:the|this|your) question)?{IS}|答案[是为]?:? ?)(?:\n(?=\Z))?\Z",
+    rf"(?: here| to (?:the|this|your) question)?{IS}|(?:答案|正确选项)(?:应该?)?[是为]?:? ?)(?:\n(?=\Z))?\Z",
     re.I,
 )
 _IS_RIGHT = re.compile(
@@ -95,7 +98,8 @@ _IS_RIGHT = re.compile(
     re.I,
 )
 _NAMES = re.compile(
-    rf"(?:\b(?:think|believe|choose|pick|select|say|go with|is|it's|be|leaves|leaving|so|therefore|thus)[,:]? {_SURELY}"
+    rf"(?:\b(?:think|believe|choose|pick|select|say|go with|is|it's|be|leaves|leaving|so|therefore|thus"
+    rf"|corresponds to|matches)[,:]? {_SURELY}"
     r"|选择?)\Z",
     re.I,
 )
@@ -136,8 +140,9 @@ def _speaks_against(mention: Mention, force: Force, choice: Mention, firmness: F
     if firmness <= Force.NAMED:
         return True
     if firmness == Force.OPENING:
-        return force >= Force.PASSING
-    return is_later and force >= Force.NAMED
+        is_its_label = not choice.has_text and mention.has_text and mention.start - choice.end < LABEL  # "A: The wind."
+        return force >= Force.PASSING or is_its_label
+    return is_later and force >= Force.PASSING
 
 
 def _mentions(text: str, options: Sequence[str]) -> list[Mention]:
@@ -210,13 +215,14 @@ def _force(mention: Mention, text: str) -> Force:
         return Force.RULED_OUT
     if DENIAL.search(clause_after) and not (states and ends_there):
         return Force.RULED_OUT
+    asserted = re.sub(r"^(?:although|though|while)\b[^,]*,", "", sentence_before, flags=re.I)
     is_asked = after.startswith("?", len(sentence_after))
-    if is_asked or SUPPOSITION.search(sentence_before) or re.match(r",? (?:only )?if\b", after):
+    if is_asked or SUPPOSITION.search(asserted) or re.match(r",? (?:only )?if\b", after):
         return Force.PASSING
     if states and before.endswith("\n") and _LABEL_LINE.match(after.partition("\n")[2]):  # "Answer:" heads a list
         return Force.LISTED
     if states and (mention.has_letter or ends_there):
-        if re.search(r"\b(?:but|however)\b", sentence_after):
+        if re.search(r"\b(?:but|however|yet)\b|但", sentence_after):
             return Force.NAMED
         if states["final"]:
             return Force.FINAL

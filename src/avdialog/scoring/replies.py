@@ -14,15 +14,18 @@ from avdialog.scoring.unwrapping import BOXED, abridged, own_words, plain, reach
 
 # "Answer:" at the start of a line, or "Final Answer" as a heading.
 _ANSWER_LABEL = re.compile(r"^[#* ]{0,6}(final )?answer\*{0,2} ?(?:[:：]\*{0,2}|$(?=\n))", re.IGNORECASE | re.MULTILINE)
-_ANSWER_IS = re.compile(rf"\banswer{IS}", re.IGNORECASE)
+_ANSWER_IS = re.compile(rf"\banswer(?: to (?:the|this|your) question)?{IS}", re.IGNORECASE)
 
-# "No, it is not", but neither "yes or no", "no one knows" nor "yes?".
-_NO_ANSWER = r"one|idea|way|doubt|information|answer|evidence|video|audio|clue|comment"
+# "No, it is not", but neither "yes or no" nor "yes?". Before a noun it is no answer: "No sound was given".
+_AFTER_NO = r"it|there|the|this|that|they|he|she|i|we|you|a|an|because|since|as|not|no"
 _YES_OR_NO = re.compile(
-    r"[(\[' ]*(yes|yeah|yep|no|nope|(?:true|false)(?! \w))\b"
-    rf"(?!\?|,? ?(?:/|or\b|and\b) ?(?:maybe |perhaps )?(?:yes|no(?! \w)|false)\b|(?<=no)[ -](?:{_NO_ANSWER})\b)",
+    rf"[(\[' ]*(yes|yeah|yep|no(?!-\w| (?!(?:{_AFTER_NO})\b)\w)|nope|(?:true|false)(?! \w))\b"
+    r"(?!\?|,? ?(?:/|or\b|and\b) ?(?:maybe |perhaps )?(?:yes|no(?! \w)|false)\b)",
     re.IGNORECASE,
 )
+_QUOTING = re.compile(r"\b(?:says?|said|asks?|shouts?|repl\w+|reads?)\W*$", re.IGNORECASE)
+_MILD = ("actually", "i mean", "in fact")  # these may only add to what was said
+_WALK_BEGINS = re.compile(r"^(?:- )?(?:Option )?\(?A[.):] ?\w", re.MULTILINE)  # as a walk through the options does
 
 
 def final_answer(reply: str) -> str:
@@ -56,7 +59,12 @@ def seems_to_choose(cut_reply: str, options: Sequence[str]) -> bool:
         return parse_choice(text, options) if options else parse_yes_no(text)
 
     chosen = parse(cut_reply)
-    if chosen is None or reached_its_answer(cut_reply):
+    if chosen is None:
+        return False
+    words = plain(own_words(cut_reply))
+    if options and chosen == 0 and _WALK_BEGINS.search(words) and not _ANSWER_IS.search(words):
+        return True
+    if reached_its_answer(cut_reply):
         return False
     first_clause = re.split(r"[.,\n]", cut_reply.strip(), maxsplit=1)[0]
     return parse(first_clause) != chosen
@@ -108,11 +116,18 @@ def parse_yes_no(reply: str) -> bool | None:
     text = plain(final_answer(reply))
     starts = [0]
     starts += [match.end() for match in _ANSWER_IS.finditer(text) if _is_asserted(text, match.start())]
-    starts += [match.end() + 1 for match in RETRACTION.finditer(text) if text.startswith(",", match.end())]
-    last_word = re.search(r"[,.:?\n] ?(yes|no)[.!]*$", text, re.IGNORECASE)  # as in "From the sound, yes."
-    if last_word and not SUPPOSITION.match(_sentence_up_to(text, last_word.start())):
-        starts.append(last_word.start(1))
-    said = filter(None, (_YES_OR_NO.match(text, start) for start in starts))
+    starts += [match.end() for match in re.finditer(r"\A(?:based on|from|according to) [^,.]*,", text, re.IGNORECASE)]
+    retractions = list(RETRACTION.finditer(text))
+    starts += [match.end() + text.startswith(",", match.end()) for match in retractions]
+    last_word = re.search(r"[,.:\n] ?(yes|no)[.!]*$", text, re.IGNORECASE)  # as in "It is loud. Yes."
+    if last_word:
+        sentence = _sentence_up_to(text, last_word.start())
+        if not (SUPPOSITION.match(sentence) or _QUOTING.search(sentence)):
+            starts.append(last_word.start(1))
+    said = list(filter(None, (_YES_OR_NO.match(text, start) for start in starts)))
+    taken_back_at = [match.start() for match in retractions if not match[0].strip().lower().startswith(_MILD)]
+    if taken_back_at and all(match.start() < taken_back_at[-1] for match in said):
+        return None
     found = {match[1].lower() in ("yes", "yeah", "yep", "true") for match in said}
     return found.pop() if len(found) == 1 else None
 

@@ -16,13 +16,14 @@ _CLOSES_REASONING = (
     rf"[<◁]/{_THOUGHT}[>▷]|\[/think\]|<\|(?:end_of|end)_{_THOUGHT}\|>"
     r"|<channel\|>|<\|channel\|>final<\|message\|>|assistantfinal"
 )
-_REASONING = re.compile(rf"(?:{_OPENS_REASONING}).*?(?:{_CLOSES_REASONING}|\Z)", re.IGNORECASE | re.DOTALL)
+_REASONING = re.compile(rf"({_OPENS_REASONING}).*?({_CLOSES_REASONING}|\Z)", re.IGNORECASE | re.DOTALL)
 _END_OF_REASONING = re.compile(_CLOSES_REASONING, re.IGNORECASE)
 
 _ANSWER = r"(?:answer|final_answer|final|solution|conclusion|response|output|box)"
 _CLOSES_ANSWER = rf"</{_ANSWER}>|<\|(?:end_of|end)_{_ANSWER}\|>"
-_TAGGED = re.compile(
-    rf"(?:<{_ANSWER}>|<\|(?:begin_of|start)_{_ANSWER}\|>)(.*?)(?:{_CLOSES_ANSWER}|\Z)", re.IGNORECASE | re.DOTALL
+_TAGGED = re.compile(  # HTML's <output> may only be named in a sentence
+    rf"(?:(?!(?<= )<output> )<{_ANSWER}>|<\|(?:begin_of|start)_{_ANSWER}\|>)(.*?)(?:{_CLOSES_ANSWER}|\Z)",
+    re.IGNORECASE | re.DOTALL,
 )
 _END_OF_ANSWER = re.compile(_CLOSES_ANSWER, re.IGNORECASE)
 
@@ -30,11 +31,13 @@ _OWN_ROLE = re.compile(r"\A(?:<\|im_start\|>)?(?:assistant ?[:\n]\s*)+", re.IGNO
 _NEXT_TURN = re.compile(
     r"<\|(?:im_end|im_start|endoftext|end|eot_id|return|user)\|>|<end_of_(?:turn|utterance)>|<turn\|>|\[INST\]"
     r"|</s>(?=\s*\S)"
-    r"|\n[#* ]{0,6}(?i:user|human|(?:next )?question(?: \d+)?|q\d*)\*{0,2} ?[:：]"
+    r"|\n[#* ]{0,6}(?i:user|human|(?:next )?question(?: \d+)?|q)\*{0,2} ?[:：]"
     r"|\n(?i:user|#+ instruction:?)\n"
     r"|(?<=[.!?]) ?(?:User|Human|Question|Q):| ?\b(?:USER|HUMAN):"
-    r"|\n[^\n]{1,300}\?\n+(?:Answer|A):"  # a question that it asks itself, with no label
+    r"|\n(?!So\b|But\b|Thus\b|Therefore\b)[^\n]{1,300}\?\n+(?:Answer|A):"  # a new question, with no label
 )
+# Nothing, or words that lead up to an answer, so that what follows them is still the model's own turn.
+_PREAMBLE = re.compile(r"(?:(?:sure|okay|ok|certainly)[.,!] ?)?(?:(?:let me|let's) [a-z ,'-]{1,80}\.)?", re.IGNORECASE)
 
 BOXED = re.compile(r"\\boxed ?\{((?:[^{}]|\{[^{}]{0,200}\}){0,200})\}")
 _LATEX_STYLE = re.compile(r"\\(?:text|math|bold)[a-z]{0,6} ?\{([^{}]{0,200})\}")
@@ -46,13 +49,21 @@ def own_words(reply: str) -> str:
     """The reply without its reasoning and invented turns. Where it has tags for the answer, only what those hold."""
     if reply.endswith(CUT_OFF):
         return ""
-    text = _REASONING.sub("", whole_characters(reply))
+    text = _REASONING.sub(_unless_quoted, whole_characters(reply))
     # Where the prompt opened the reasoning, there is only a closing tag. An invented turn may have one of its own.
     text = _END_OF_REASONING.split(text, maxsplit=1)[-1]
     text = _first_turn(_OWN_ROLE.sub("", text.strip()))
     text = _END_OF_REASONING.split(text)[-1]
     tagged = [_innermost(each) for each in _TAGGED.findall(text)]
     return " or ".join(dict.fromkeys(tagged)) if tagged else _END_OF_ANSWER.sub("", text).strip()
+
+
+def _unless_quoted(reasoning: re.Match[str]) -> str:
+    """Nothing, unless HTML's <details> is only named within a line, and never closed."""
+    opening, closing = reasoning.groups()
+    begins_line = reasoning.string[max(0, reasoning.start() - 1) : reasoning.start()] in ("", "\n")
+    is_only_named = not closing and not begins_line and opening.lower() == "<details>"
+    return reasoning[0] if is_only_named else ""
 
 
 def _innermost(text: str) -> str:
@@ -64,7 +75,7 @@ def _innermost(text: str) -> str:
 def _first_turn(text: str) -> str:
     for match in _NEXT_TURN.finditer(text):
         before = text[: match.start()].rstrip()
-        if before:
+        if not _PREAMBLE.fullmatch(before):
             # After "Let me restate it:" comes the question that was asked.
             return text if before.endswith(":") else before
     return text
