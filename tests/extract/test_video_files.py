@@ -111,6 +111,7 @@ def hlg(light):
 
 
 @pytest.mark.parametrize(("transfer", "encode"), [(16, pq), (18, hlg)])
+@pytest.mark.slow
 def test_hdr_has_the_colours_of_the_sdr_it_was_made_from(transfer, encode):
     colours = np.array([[[60, 60, 60], [220, 220, 220], [190, 110, 80], [80, 130, 180]]])
     to_bt2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]])

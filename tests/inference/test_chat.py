@@ -180,6 +180,7 @@ def test_a_pretrained_model_is_scored_from_the_videos_as_it_chats(filmed, cli):
     assert "does not read pictures" in cli.refuses("chat", "--pretrained", "whisper", "--video", "new_clip.mp4")
 
 
+@pytest.mark.slow
 def test_check_download_also_fetches_the_extractors(filmed, cli):
     widths = "streams.appearance.width=16", "streams.motion.width=32", "streams.sound.width=16"
     assert "all that it needs is cached" in cli("check", "--download", *TINY, *widths).out

@@ -82,6 +82,7 @@ def test_a_dialog_too_long_for_one_pass_loses_no_turn():
     ("family", "more"),
     [("llama", "decode.method=beam"), ("mistral", "mixer.kind=none"), ("qwen2", "decode.method=consensus")],
 )
+@pytest.mark.slow
 def test_it_trains_reloads_and_answers(cli, family, more):
     cli("train", "--tag", "a", *QUICK, *chat_backbone(family), more, "decode.samples=3")
     cli("evaluate", "--split", "val", "--no-meteor")

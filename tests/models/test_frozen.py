@@ -152,6 +152,7 @@ def test_t5_stays_finite_in_float16_where_its_mlps_overflow(lora):
     assert_close(loss, model(batch).losses["gen_loss"], rtol=0.02, atol=0)
 
 
+@pytest.mark.slow
 def test_check_counts_and_downloads_with_no_weights(cli, monkeypatch):
     devices = []
     built = build.ModelSpec._backbone

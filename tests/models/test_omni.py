@@ -137,6 +137,7 @@ def test_the_mixer_tracks_each_modalitys_own_tokens_in_any_batch():
             assert len(set(chosen)) == (8, 10)[stream] and set(chosen) <= set(examples[0].row_positions(stream))
 
 
+@pytest.mark.slow
 def test_it_extracts_trains_resumes_evaluates_and_chats(cli):
     model = "--model", "smolvlm", *tiny_omni()
     cli("extract", "data/videos", *model)

@@ -38,6 +38,7 @@ def test_an_example_is_the_same_alone_and_in_a_batch():
 
 
 @pytest.mark.parametrize("more", ["train.precision=bfloat16", "backbone.lora.rank=2"])
+@pytest.mark.slow
 def test_it_trains_reloads_and_answers(cli, more):
     cli("train", "--tag", "a", *QUICK, *t5_backbone(), more, "backbone.config.dropout_rate=0.1", "train.max_steps=3")
     cli("evaluate", "--split", "val", "--no-meteor")

@@ -45,6 +45,7 @@ def change_features():
         (lambda: pretrained_bart(seed=1), "backbone's weights"),
     ],
 )
+@pytest.mark.slow
 def test_runs_are_seeds_only_if_all_else_was_the_same(cli, change, reason):
     base = pretrained_bart()
     evaluated(cli, "m-1", *base, "seed=1")

@@ -71,6 +71,7 @@ def test_a_stored_run_with_no_length_reward_keeps_the_published_search(cli):
 
 @pytest.mark.parametrize("objective", [GRPO, ["train.objective=dpo"]])
 @pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.slow
 def test_rewards_and_preferences_keep_their_last_checkpoint(cli, objective, is_stored):
     quick = "train.max_steps=2", "train.validate_every=1", "decode.max_length=4", "train.effective_batch=4"
     cli("train", "--tag", "a", *quick, "wandb.mode=disabled", *(["train.select_by=gen_loss"] if is_stored else []))

@@ -43,6 +43,7 @@ def test_train_and_check_refuse_a_leak(cli, seen, command, overrides, cause):
     assert re.search(cause, message) and ALLOWED in message and not Path("models/a").exists()
 
 
+@pytest.mark.slow
 def test_an_overlap_that_is_asked_for_is_in_the_signature(cli, seen):
     cli(*TRAIN, "dataset.test=seen.json", ALLOWED)
     assert "|trained-on-videos:2|" in signature(cli)

@@ -55,6 +55,7 @@ def test_the_official_scores(testdata, system, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_real_files_that_mislead(testdata, cli):
     dstc7, dstc8, dstc10 = (testdata / path for path in REFERENCES.values())
     hear, made_up = testdata / "checks/scoring/dstc7_hear.json", testdata / "checks/scoring/dstc10_made_up.json"

@@ -75,7 +75,8 @@ def _innermost(text: str) -> str:
 def _first_turn(text: str) -> str:
     for match in _NEXT_TURN.finditer(text):
         before = text[: match.start()].rstrip()
-        if not _PREAMBLE.fullmatch(before):
+        after_any_tag = before.rpartition(">")[2] or before
+        if not _PREAMBLE.fullmatch(after_any_tag):
             # After "Let me restate it:" comes the question that was asked.
             return text if before.endswith(":") else before
     return text
