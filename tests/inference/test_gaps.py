@@ -1,5 +1,6 @@
 """Conversations about files that lack something: sound, pictures, or time."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,13 @@ def test_a_run_answers_a_sound_file_as_it_does_a_video_without_its_pictures():
     assistant = avdialog.load_run("models/mixer")
     chat = assistant.open(write_sound("song.wav", SOUND))
     blind = assistant.open(write_video("video.mov", sound=SOUND))
-    blind._about = blind._about._replace(media=blind._about.media.replaced(["appearance", "motion"], None))
+    seeing = blind._about.question
+
+    def without_pictures(dialog):
+        question = seeing(dialog)
+        return replace(question, media=question.media.replaced(["appearance", "motion"], None))
+
+    blind._about = blind._about._replace(question=without_pictures)
     assert chat.warnings == [NO_PICTURES] and chat.ask("What?") == blind.ask("What?")
     with pytest.raises(UserError, match=r"hush\.wav has no pictures and no sound"):
         assistant.open(write_sound("hush.wav", SILENCE))
@@ -81,7 +88,7 @@ def test_a_pretrained_model_takes_a_sound_file_if_it_gets_any_of_it(monkeypatch)
     reading = avdialog.load_pretrained("llava", [f"extract.transcript.model={tiny_whisper('talks', 'hello')}", DEAF[1]])
     for assistant in (hearing, reading):
         chat = assistant.open(song)
-        media = chat._about.media
+        media = chat._about.whole
         assert chat.warnings[0] == NO_PICTURES and chat.ask("What?").text
         assert not media.frames(4) and (len(media.sound(16000)) == 48000 or "hello" in media.transcript())
     longer = write_sound("long.wav", tone(hearing.answerer.most_seconds + 1, 8000)[None], rate=8000)

@@ -11,6 +11,7 @@ import avdialog
 from avdialog import Dialog, Turn
 from avdialog.data.store import StreamMedia
 from avdialog.dialog.question import make_question
+from avdialog.dialog.time import Stretch
 from avdialog.inference.generator import Generator
 from avdialog.inference.stream_loader import questions_of
 from tests.helpers import QUICK, chat_backbone, spec_of, split_of
@@ -64,7 +65,10 @@ def test_a_video_model_reads_each_video_once_and_tells_videos_apart(family):
     model = spec.build().double()
     rng = np.random.default_rng(0)
     tokens = {"smolvlm": 16, "llava_onevision": 17}.get(family, 8)
-    media = [StreamMedia({"video": rng.normal(size=(tokens, spec.settings.streams["video"].width))}, 7) for _ in "ab"]
+    media = [
+        StreamMedia({"video": rng.normal(size=(tokens, spec.settings.streams["video"].width))}, Stretch(0, 7))
+        for _ in "ab"
+    ]
     turns = [Turn("What is it?", "It is a red circle."), Turn("Is it?", "It is."), Turn("What?")]
     generator = Generator(model, spec.settings)
     # Both have one name, as in a blind test.

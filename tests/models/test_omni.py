@@ -15,6 +15,7 @@ import avdialog
 from avdialog import Dialog, Turn
 from avdialog.data.store import StreamMedia
 from avdialog.dialog.question import make_question
+from avdialog.dialog.time import Stretch
 from avdialog.extract.decode import VideoFile
 from avdialog.extract.extraction import Extraction
 from tests import hearing_models as tiny
@@ -95,7 +96,8 @@ def stock_inputs(video):
 def media_of(spec, video):
     made = Extraction(spec.settings.extractors, torch.device("cpu")).extract_streams(["video", "sound"], video)
     return StreamMedia(
-        {name: np.float32(rows).reshape(-1, 32) for name, (rows, _) in made.items()}, made["video"][1].seconds
+        {name: np.float32(rows).reshape(-1, 32) for name, (rows, _) in made.items()},
+        Stretch(0, made["video"][1].seconds),
     )
 
 

@@ -16,6 +16,7 @@ from avdialog import Dialog, Turn
 from avdialog.data.store import StreamMedia
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.dialog.question import make_question
+from avdialog.dialog.time import Stretch
 from avdialog.extract.decode import VideoFile
 from avdialog.extract.extraction import Extraction
 from avdialog.inference.generator import Generator
@@ -56,7 +57,7 @@ def test_untrained_on_stored_tokens_it_gives_the_stock_models_logits(family, fra
     overrides = *tiny_video_model(family, frames), "streams.sound=null", 'pretrained.instruction="Be brief."'
     spec = spec_of(*overrides, preset="smolvlm")
     (rows, seconds), model = tokens_of(spec, video.path), spec.build()
-    question = make_question(Dialog("", TURNS, "A clip.", "Short."), StreamMedia({"video": rows}, seconds))
+    question = make_question(Dialog("", TURNS, "A clip.", "Short."), StreamMedia({"video": rows}, Stretch(0, seconds)))
     example = Generator(model, spec.settings).example(question)
 
     texts = ["Be brief.\nA clip. Short.\nWhat is it?", "It is a circle.", "What colour?", "3 red", "Is it?"]
@@ -89,8 +90,8 @@ def test_packed_dialogs_with_ears_and_the_mixer_equal_each_alone(family):
     model, layout, (rows, _) = spec.build().double(), spec.layout, tokens_of(spec)
     dialog, sound = layout.vocabulary.encode_dialog(Dialog("", TURNS, "A clip.")), np.ones((3, 16), np.float32)
     examples = [
-        layout.encode(dialog._replace(seconds=9), [0, 1, 2], [rows, sound]),
-        layout.encode(dialog._replace(caption=[], seconds=70), [0], [-rows, sound[:0]]),
+        layout.encode(dialog._replace(stretch=Stretch(0, 9)), [0, 1, 2], [rows, sound]),
+        layout.encode(dialog._replace(caption=[], stretch=Stretch(0, 70)), [0], [-rows, sound[:0]]),
         layout.encode(dialog, [0, 1], [rows[:0], sound]),
     ]
     alone = [model(layout.collate([example])).losses for example in examples]
@@ -107,7 +108,7 @@ def test_packed_dialogs_with_ears_and_the_mixer_equal_each_alone(family):
     )
     assert labels == [token for turn in TURNS for token in layout.answer_ids(turn.answer)]  # as choosing scores them
     if family != "llava_onevision":  # whose template spaces earlier answers otherwise
-        by_turn = [layout.encode(dialog._replace(seconds=9), [turn], [rows, sound]) for turn in range(3)]
+        by_turn = [layout.encode(dialog._replace(stretch=Stretch(0, 9)), [turn], [rows, sound]) for turn in range(3)]
         assert_close(
             summed_losses(model, layout.collate(by_turn))["gen_loss"], alone[0]["gen_loss"][0], atol=1e-4, rtol=0
         )

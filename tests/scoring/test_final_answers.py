@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 import avdialog
+from avdialog.data.store import StreamMedia
 from avdialog.dialog.messages import answer_from
-from avdialog.dialog.question import Answer, Question
+from avdialog.dialog.question import Answer, Question, make_question
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.inference.conversation import Conversation
+from avdialog.inference.loaders import Opened
 from avdialog.scoring.replies import final_answer, parse_choice, parse_yes_no
 
 OPTIONS = ("a kettle whistles", "wind", "He does not speak.", "A dog and a cat")
@@ -159,6 +161,8 @@ def test_a_file_is_scored_by_its_final_answers_and_keeps_its_replies(tmp_path):
 def test_a_conversation_remembers_the_final_answer():
     reply = "<think>Round.</think>A ball.\nUser: Thanks"
     model = SimpleNamespace(answer=lambda questions: [Answer(reply)])
-    conversation = Conversation(model, SimpleNamespace(dialog=Dialog("v", ()), media=None, warnings=[]))
+    conversation = Conversation(
+        model, Dialog("v", ()), Opened(lambda dialog: make_question(dialog, StreamMedia({})), [])
+    )
     answer = conversation.ask("What is it?")
     assert (answer.text, answer.reply, conversation.history[0].answer) == ("A ball.", reply, "A ball.")

@@ -38,6 +38,7 @@ Text = TypeVar("Text")  # or its tokens
 Split = Literal["train", "val", "test"]
 Choices = Literal["letter", "circular", "likelihood"]
 ExtractorKind = Literal["frames", "differences", "clips", "objects", "sound", "speech", "tower", "audio_tower"]
+History = Literal["gold", "own"]
 Hearing = Literal["audio", "transcript", "none"]
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant_with_warmup", "constant"
@@ -121,7 +122,9 @@ class ExtractorSettings(Block):
     size: Annotated[PositiveInt, Scope.ANSWERS] = 224
     """For `frames`, `differences`, `clips` and `tower`: the side of the square that frames are resized to."""
     frames: Annotated[PositiveInt, Scope.ANSWERS] = 16
-    """For `clips`: the frames in one. For `tower`: the frames of a video, evenly spread."""
+    """For `clips`: the frames in one. For `tower`: the frames of a video, evenly spread; with `fps`, the most."""
+    fps: Annotated[PositiveFloat | None, Scope.ANSWERS] = None
+    """For `tower`: frames a second, up to `frames`."""
     pool: Annotated[PositiveInt, Scope.ANSWERS] = 1
     """For `tower`: average a frame's tokens over squares of this side, which leaves 1 / pool² of them."""
     points: Annotated[int, Field(ge=1, le=32), Scope.ANSWERS] = 8
@@ -158,6 +161,12 @@ class ColumnSettings(Block):
     """The column of a question's id; if unset, one such as `question_id`, and with `""` the rows' numbers from 0."""
     type: Annotated[str | None, Scope.DATA] = None
     """The column of a question's type; if unset, one such as `type` or `task_type`, and with `""` none."""
+    time: Annotated[str | None, Scope.DATA] = None
+    """The column of [when a question is asked](dialog.md#time); if unset, one such as `time`, and with `""` none."""
+    start: Annotated[str | None, Scope.DATA] = None
+    """The column of the start of the stretch that it is about; if unset, one such as `start`, and with `""` none."""
+    end: Annotated[str | None, Scope.DATA] = None
+    """The same, of its end."""
     sound: Annotated[str | None, Scope.DATA] = None
     """The column of a sound file that goes with the video or picture; if unset, found, and with `""` none."""
     rejected: Annotated[str | None, Scope.DATA] = None
@@ -270,10 +279,14 @@ class InputSettings(Block):
     """With `shortest`, all of a video's streams keep as many rows as its shortest one."""
     history: Annotated[NonNegativeInt | None, Scope.MODEL] = None
     """Earlier rounds to read; null for all."""
+    window: Annotated[Seconds | None, Scope.DATA] = None
+    """For a question with a [time](dialog.md#time): the seconds before it that the model is given; null for all."""
     caption: Annotated[Literal["cap_sum", "cap", "sum", "none"], Scope.MODEL] = "cap_sum"
     """Which of caption and summary to read."""
     caption_drop_rate: Annotated[Share, Scope.LEARNING] = 0
     """The chance of training on an example without them, drawn anew each time."""
+    history_drop_rate: Annotated[Share, Scope.LEARNING] = 0
+    """The chance of training on an example without its earlier rounds, drawn anew each time."""
     stream_drop_rate: Annotated[Share, Scope.LEARNING] = 0
     """The chance of training on an example without a stream, drawn anew for each stream each time."""
     shuffle_options: Annotated[bool, Scope.LEARNING] = False
@@ -539,6 +552,9 @@ class DecodeSettings(Block):
     choices: Annotated[Choices | None, Scope.MODEL] = None
     """[Multiple choice](benchmarks.md#multiple-choice), in training too: `letter`, `circular` or `likelihood`. If
     unset, `letter` for tables, and `likelihood` for other readers if the model can give one."""
+    history: Annotated[History, Scope.MODEL] = "gold"
+    """Whose answers the earlier rounds have: the dataset's, as the official protocols have it, or [the model's
+    own](dialog.md#own-history)."""
     per_token: Annotated[bool, Scope.MODEL] = False
     """In choosing, among options too: compare the mean log-probability of the tokens, and not their sum."""
     batch_size: Annotated[PositiveInt, Scope.NOTHING] = 32
@@ -603,7 +619,9 @@ class PretrainedSettings(ServerSettings):
     """What a video-language model is given, and how a served one is asked."""
 
     frames: Annotated[NonNegativeInt, Scope.ANSWERS] = 4
-    """For `--pretrained`: frames, spread evenly over the video. With 0 the model is blind."""
+    """For `--pretrained`: frames, spread evenly over the video; with `fps`, the most. With 0 the model is blind."""
+    fps: Annotated[PositiveFloat | None, Scope.ANSWERS] = None
+    """For `--pretrained`: frames a second, up to `frames`."""
     sound: Annotated[Hearing, Scope.ANSWERS] = "audio"
     """For `--pretrained`: the sound itself, its transcript, or nothing. A local model that cannot hear gets the
     transcript in place of the sound."""

@@ -32,7 +32,9 @@ class DialogDataset:
     ) -> None:
         """`excluded` videos are not trained on. With `one_pass` an example may ask several turns."""
         self.learns_spans = layout.settings.train.spans and task.split != "test"
-        self.one_pass = one_pass and layout.one_pass and task.split != "test" and not self.learns_spans
+        self.drops_history = layout.input.history_drop_rate > 0 and task.split == "train"
+        turn_by_turn = task.split == "test" or self.learns_spans or self.drops_history
+        self.one_pass = one_pass and layout.one_pass and not turn_by_turn
         self.store = store
         self.layout = layout
         self.task = task
@@ -64,11 +66,13 @@ class DialogDataset:
         return replace(example, targets=self.targets(index, rng))
 
     def question(self, index: int, rng: np.random.Generator | None = None) -> tuple[Question, str | None]:
-        """An example's last question and its answer. With `rng`, options are shuffled as in training."""
+        """An example's last question and its answer. With `rng`, it is varied as in training."""
         dialog, turns = self.items[index]
         question, answer = self._question_and_answer(dialog, turns[-1])
         if rng and question.is_lettered and self.layout.input.shuffle_options:
             question = shuffled(question, rng)
+        if rng and self.drops_history and rng.random() < self.layout.input.history_drop_rate:
+            question = replace(question, dialog=replace(question.dialog, turns=(question.dialog.last,)))
         return question, answer
 
     def dialog(self, index: int) -> Dialog:

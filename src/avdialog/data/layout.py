@@ -146,7 +146,7 @@ class Layout(ABC):
             answers=[*utterances[1::2], answer_ids],
             caption=self.caption_ids(conversation[0].texts("caption")),
             summary=[],
-            seconds=question.media.seconds(),
+            stretch=question.media.stretch(),
             instruction="".join(conversation[0].texts("instruction")),
         )
 

@@ -18,6 +18,7 @@ from avdialog.data.arrays import resample, row_indices
 from avdialog.data.extracted import OriginCheck, Origins, check_towers
 from avdialog.data.features import Features, Problems, VideoRows, check_no_shared_features, keep_rows, with_transcripts
 from avdialog.dialog.question import Media, Timeline
+from avdialog.dialog.time import Stretch
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import locked, remove_temporary_files, replacing, write_json
@@ -36,9 +37,11 @@ log = logging.getLogger(__name__)
 class StreamMedia(Media):
     """Rows of features by stream. Those of a store are memory-mapped, and so are read only when they are used."""
 
-    def __init__(self, rows: Mapping[str, np.ndarray], seconds: float = 0, timeline: Timeline | None = None) -> None:
+    def __init__(
+        self, rows: Mapping[str, np.ndarray], stretch: Stretch | None = None, timeline: Timeline | None = None
+    ) -> None:
         self._rows = rows
-        self._seconds = seconds
+        self._stretch = stretch or Stretch(0, 0)
         self._timeline = timeline
 
     @property
@@ -54,13 +57,13 @@ class StreamMedia(Media):
                 rows[name] = resample(replacements[name], len(rows[name]))
             else:
                 rows[name] = rows[name][:0]
-        return StreamMedia(rows, self._seconds, self._timeline)
+        return StreamMedia(rows, self._stretch, self._timeline)
 
     def streams(self) -> list[np.ndarray]:
         return list(self._rows.values())
 
-    def seconds(self) -> float:
-        return self._seconds
+    def stretch(self) -> Stretch:
+        return self._stretch
 
     def timeline(self) -> Timeline | None:
         return self._timeline
@@ -158,7 +161,7 @@ class Store:
     def media(self, video: str, timeline: Timeline | None = None) -> StreamMedia:
         rows = dict(zip(self.widths, self.rows(video), strict=True))
         seconds = self.timelines[video].duration if video in self.timelines else 0
-        return StreamMedia(rows, seconds, timeline)
+        return StreamMedia(rows, Stretch(0, seconds), timeline)
 
     def rows(self, video: str) -> list[np.ndarray]:
         """The video's rows of each stream."""

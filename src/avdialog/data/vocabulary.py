@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.config.settings import Settings
+from avdialog.dialog.time import Stretch
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.hub import load_tokenizer
@@ -21,7 +22,7 @@ class TokenDialog(NamedTuple):
     answers: list[list[int] | None]
     caption: list[int]
     summary: list[int]
-    seconds: float = 0  # the video's length, for a prompt that states it
+    stretch: Stretch = Stretch(0, 0)  # of the video, for a prompt that states its times
     instruction: str = ""  # what a video-language model is told after the frames
 
 

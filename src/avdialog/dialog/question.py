@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from avdialog.config.settings import Choices
+from avdialog.dialog.time import Stretch, without_the_future
 from avdialog.dialog.turns import Dialog, Options
 from avdialog.scoring.spans import Span
 
@@ -18,7 +19,7 @@ STILL_SECONDS = 0.1  # a still picture, or a video of one frame, lasts no longer
 
 
 class Timeline(NamedTuple):
-    """A video's length, and when its rows are."""
+    """How long the stretch is that a model is given, and when its rows are, counted from its start."""
 
     duration: float
     row_times: list[list[float] | None]  # for each stream, the second that each kept row stands for
@@ -30,7 +31,10 @@ class Timeline(NamedTuple):
 
 
 class Media(ABC):
-    """A video's sight and sound. Each part is loaded when it is asked for, and is empty if the video lacks it."""
+    """The sight and sound that a question is given: a whole video's, or for a question with a time, a stretch's.
+
+    Each part is loaded when it is asked for, and is empty if the video lacks it.
+    """
 
     is_file = False  # whether the model is given the video itself, and not features that were made from it
 
@@ -47,9 +51,9 @@ class Media(ABC):
         """Each stream's rows [rows, width], in the order of the settings."""
         return []
 
-    def seconds(self) -> float:
-        """The video's length for a prompt that states it, or 0 if that is not known."""
-        return 0
+    def stretch(self) -> Stretch:
+        """Which seconds of the video these are. It is empty if that is not known."""
+        return Stretch(0, 0)
 
     def timeline(self) -> Timeline | None:
         """When the streams' rows are, if that is known."""
@@ -101,7 +105,7 @@ def make_question(dialog: Dialog, media: Media, **fields: Any) -> Question:
     """The question of a dialog's last turn. Training, evaluating and chatting all get their questions here."""
     *history, asked = (turn.shown() for turn in dialog.turns)
     hidden = replace(dialog, turns=(*history, asked._replace(answer=None)), first_asked=len(history))
-    return Question(hidden, media, **fields)
+    return Question(without_the_future(hidden), media, **fields)
 
 
 def by_video(questions: Sequence[Question], indices: Iterable[int]) -> list[int]:

@@ -44,6 +44,11 @@ class Turn(NamedTuple):
         """Whether it holds no more than a question, an answer and an id."""
         return self == Turn(self.question, self.answer, self.id)
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether a model is given only a stretch of the video for it."""
+        return (self.time, self.start, self.end) != (None, None, None)
+
     def shown(self) -> "Turn":
         """What a model may read of it, once it is history."""
         return Turn(self.question, self.answer, self.id, self.options, self.time, self.start, self.end)

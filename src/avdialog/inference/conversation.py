@@ -7,7 +7,7 @@ from pathlib import Path
 
 from avdialog.config.load import change_settings, load_settings
 from avdialog.dialog.messages import answer_from
-from avdialog.dialog.question import Answer, TextListener, make_question
+from avdialog.dialog.question import Answer, TextListener
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.text import as_text
@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 class Conversation:
     """Questions about one video, each asked with the earlier ones as its history."""
 
-    def __init__(self, answerer: Answerer, about: Opened) -> None:
+    def __init__(self, answerer: Answerer, dialog: Dialog, about: Opened) -> None:
         self._answerer = answerer
+        self._dialog = dialog  # with no turn
         self._about = about
         self.history: list[Turn] = []
         self.warnings = about.warnings  # what limits the answers, such as a video with no sound
@@ -35,8 +36,7 @@ class Conversation:
         if not turn.question:
             raise UserError("The question is empty.")
         history = [Turn(*earlier) for earlier in self.history]  # a program may have put plain tuples there
-        dialog = replace(self._about.dialog, turns=(*history, turn))
-        asked = make_question(dialog, self._about.media, wants_span=True)
+        asked = self._about.question(replace(self._dialog, turns=(*history, turn)))
         answer = self._answerer.answer_aloud(asked, on_text) if on_text else self._answerer.answer([asked])[0]
         if answer.failure:
             raise UserError(f"No answer could be had: {answer.failure}.")
@@ -72,11 +72,14 @@ class Assistant:
         path = Path(video).expanduser()
         caption = as_text(caption, "The caption").strip()
         summary = as_text(summary, "The summary").strip()
-        opened = self.answerer.loader.open(path, Dialog(video_name(path.name), (), caption, summary))
-        warnings += opened.warnings + self.answerer.limits(opened.media)
+        dialog = Dialog(video_name(path.name), (), caption, summary)
+        opened = self.answerer.loader.open(path, dialog)
+        warnings += opened.warnings
+        if opened.whole:
+            warnings += self.answerer.limits(opened.whole)
         for warning in warnings:
             log.warning("%s", warning)
-        return Conversation(self.answerer, opened._replace(warnings=warnings))
+        return Conversation(self.answerer, dialog, opened._replace(warnings=warnings))
 
 
 def load_run(

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -14,7 +14,8 @@ from avdialog.config.settings import Choices, Hearing, Settings
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.extracted import TRANSCRIPT
 from avdialog.data.store import Source, data_id
-from avdialog.dialog.question import Media, Question
+from avdialog.dialog.question import Media, Question, make_question
+from avdialog.dialog.time import Stretch
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.extract.decode import VideoFile
@@ -53,9 +54,9 @@ def split_data_id(task: Task, dialogs: list[Dialog], media: object) -> str:
 class Opened(NamedTuple):
     """A video that a conversation can begin on."""
 
-    dialog: Dialog  # with no turn yet
-    media: Media
+    question: Callable[[Dialog], Question]  # the conversation's last turn, with the media of its time
     warnings: list[str]  # what limits the answers, such as a video with no sound
+    whole: Media | None = None  # the whole video's, where they cost nothing until they are read
 
 
 class MediaLoader(ABC):
@@ -180,7 +181,8 @@ class FileLoader(MediaLoader):
         if not file.has_pictures:
             check_is_heard(file, self.hearing, self.transcript(clip))
         warnings = what_is_not_seen(file, dialog.video) + what_is_not_heard(file, dialog.video, self.hearing)
-        return Opened(dialog, self._media(clip, file.has_pictures), warnings)
+        media = self._media(clip, file.has_pictures)
+        return Opened(lambda asked: make_question(asked, media, wants_span=True), warnings, media)
 
     def _media(self, clip: Clip, has_pictures: bool = True) -> "FileMedia":
         is_seen = has_pictures and self.settings.pretrained.frames > 0
@@ -287,8 +289,8 @@ class FileMedia(Media):
             return [np.empty((0, stream.width), np.float32) for stream in self.loader.settings.streams.values()]
         return [self.loader.tokens(self.picture)]
 
-    def seconds(self) -> float:
-        return self.loader.seconds(self.picture) if self.picture else 0
+    def stretch(self) -> Stretch:
+        return Stretch(0, self.loader.seconds(self.picture) if self.picture else 0)
 
     def frames(self, count: int) -> list["Image"]:
         return self.loader.frames(self.picture, count) if self.picture else []

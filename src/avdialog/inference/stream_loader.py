@@ -14,7 +14,8 @@ from avdialog.data.dataset import DialogDataset, open_split
 from avdialog.data.extracted import TRANSCRIPT, Stream, describe_origin, is_same_origin
 from avdialog.data.features import Features, Problems, keep_rows, with_transcripts
 from avdialog.data.store import Source, StreamMedia, make_timeline
-from avdialog.dialog.question import Question
+from avdialog.dialog.question import Question, make_question
+from avdialog.dialog.time import Stretch
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.extract.decode import VideoFile
@@ -124,7 +125,9 @@ class StreamLoader(MediaLoader):
         )
         rows = dict(zip(self.settings.streams, kept.rows, strict=True))
         seconds = kept.timeline.duration if kept.timeline else 0
-        return Opened(dialog, StreamMedia(rows, seconds, timeline), warnings)
+        media = StreamMedia(rows, Stretch(0, seconds), timeline)
+        caption = dialog.caption
+        return Opened(lambda asked: make_question(replace(asked, caption=caption), media, wants_span=True), warnings)
 
     def _gaps(self, video: str, file: VideoFile | None, lengths: list[int]) -> list[str]:
         """What the model lacks of a video whose streams have so many rows. Each lack is said once."""

@@ -157,6 +157,7 @@ class Evaluation:
             scored.caveats = list(dict.fromkeys(scored.caveats + record.marks))
             scored.questions = None if scorer else record.protocol.questions
             scored.choices = record.protocol.choices
+            scored.history = record.protocol.history
             scored.leaked = record.leaked
             scored.release = record.release
         return scored

@@ -29,6 +29,7 @@ class Protocol(BaseModel):
     references: str  # how many there are for each question, and their fingerprint
     questions: str | None  # a fingerprint of their wording and options; a bare file of answers does not tell it
     choices: str | None  # how an option was chosen, in multiple choice
+    history: str = "gold"  # whose answers the earlier turns had: the dataset's, or the model's `own`
 
     def asks_the_same(self, other: "Protocol") -> bool:
         """Whether both have the same references, and as far as is known, the same questions."""
@@ -36,12 +37,15 @@ class Protocol(BaseModel):
         return self.references == other.references and (not is_known or self.questions == other.questions)
 
     def matches(self, other: "Protocol") -> bool:
-        return self.asks_the_same(other) and (self.benchmark, self.choices) == (other.benchmark, other.choices)
+        rules = [(each.benchmark, each.choices, each.history) for each in (self, other)]
+        return self.asks_the_same(other) and rules[0] == rules[1]
 
     def __str__(self) -> str:
         """The start of a signature."""
         text = f"{self.benchmark}|n:{self.count}|refs:{self.references}"
-        return f"{text}|choices:{self.choices}" if self.choices else text
+        if self.choices:
+            text += f"|choices:{self.choices}"
+        return text if self.history == "gold" else f"{text}|history:{self.history}"
 
 
 class Summary(BaseModel):
@@ -147,6 +151,7 @@ class Scored:
     # What an evaluation knows of its answers, and a bare file does not tell.
     questions: str | None = None  # as in the `Protocol`
     choices: str | None = None
+    history: str = "gold"
     leaked: bool = False  # whether the model was trained on these videos
     release: str = __version__  # of the avdialog that answered
 
@@ -196,6 +201,7 @@ class Scored:
             references=self.references,
             questions=self.questions,
             choices=self.choices,
+            history=self.history,
         )
 
     @property

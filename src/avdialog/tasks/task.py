@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from avdialog.config.plugins import plugin
 from avdialog.config.settings import Choices, DatasetSettings, Settings, Split
 from avdialog.dialog.question import Answer, Media, Question, make_question
+from avdialog.dialog.time import with_history_timed, with_times_read
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.videos import video_key
@@ -129,7 +130,7 @@ class Task(ABC):
             dialogs = self._transformed(dialogs, self.settings.transform)
         if not dialogs:
             raise UserError(f"{self.source} holds no dialogs.")
-        return dialogs
+        return list(map(_with_times, dialogs))
 
     def _transformed(self, dialogs: list[Dialog], path: str) -> list[Dialog]:
         transform = plugin("dataset.transform", path)
@@ -150,6 +151,15 @@ def _checked(dialog: object, maker: str) -> Dialog:
     if not isinstance(dialog, Dialog):
         raise UserError(f"{maker} must give avdialog.Dialog objects, not {type(dialog).__name__}.")
     return replace(dialog, video=str(dialog.video), turns=tuple(Turn(*turn) for turn in dialog.turns))
+
+
+def _with_times(dialog: Dialog) -> Dialog:
+    """The dialog with its times as seconds, as a user's reader may give them in any form."""
+    if not any(turn.is_timed for turn in dialog.turns):
+        return dialog
+    numbered = enumerate(dialog.turns, 1)
+    turns = [with_times_read(turn, f"The video {dialog.video}, turn {number}") for number, turn in numbered]
+    return with_history_timed(replace(dialog, turns=tuple(turns)))
 
 
 def _with_facts_of(original: Dialog, changed: Dialog) -> Dialog:

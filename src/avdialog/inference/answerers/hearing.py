@@ -95,7 +95,7 @@ class HearingAnswerer(LibraryAnswerer):
 
     def _is_longer(self, media: Media, seconds: int) -> bool:
         """Whether the sound lasts longer. Only a long video's is decoded to find that out."""
-        if 0 < media.seconds() <= seconds:  # 0 with no pictures
+        if 0 < media.stretch().seconds <= seconds:  # 0 with no pictures
             return False
         return len(media.sound(self.rate)) > seconds * self.rate
 
@@ -146,7 +146,11 @@ class QwenOmniAnswerer(HearingAnswerer):
         arguments: dict[str, Any] = {}
         if frames:
             # The frames are chosen already. Their rate tells the model when each is shown.
-            arguments |= {"videos": [np.stack(frames)], "do_sample_frames": False, "fps": len(frames) / media.seconds()}
+            arguments |= {
+                "videos": [np.stack(frames)],
+                "do_sample_frames": False,
+                "fps": len(frames) / media.stretch().seconds,
+            }
             arguments["cap_pixels_per_frame"] = True  # many frames are made smaller, as by Qwen's own tools
         if sounds:
             # Without a length, Qwen2.5's feature extractor silently cuts the sound at that of its window.

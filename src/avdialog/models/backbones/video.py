@@ -154,7 +154,7 @@ class VideoLayout(ChatLayout):
 
         prompt_length, _ = sections["answer", turns[-1]]
         example = Example(ids, labels, modalities, streams, slots=slots)
-        return self.with_positions(example, dialog.seconds), prompt_length
+        return self.with_positions(example, dialog.stretch.seconds), prompt_length
 
     def _add_introduction(
         self, prompt: Prompt, template: str, dialog: TokenDialog, streams: list[np.ndarray], caption: list[int]
@@ -162,7 +162,7 @@ class VideoLayout(ChatLayout):
         """Add all that comes before the first question. Each modality is a section, named by its index."""
         before_video, after_video = template.split(self.marker)
         prompt.add(*self._pieces(before_video))
-        prompt.add(*self._pieces(self.native_prompt(streams, dialog.seconds)), name=self.video)
+        prompt.add(*self._pieces(self.native_prompt(streams, dialog.stretch.seconds)), name=self.video)
         prompt.add(self.stream_states[self.video], *self._pieces(after_video))
         for index, rows in enumerate(streams):
             if index != self.video:
