@@ -14,6 +14,7 @@ from avdialog.files.videos import video_key, video_name
 from avdialog.scoring.scored import Item
 from avdialog.scoring.spans import MAX_SECONDS, Span
 from avdialog.tasks.pairing import as_reply, item_of
+from avdialog.tasks.table_cells import type_text
 
 UNDISCLOSED = "__UNDISCLOSED__"
 
@@ -174,7 +175,7 @@ def _last_turn(entry: Entry) -> Item:
         question=as_text(last.get("question"), f"{place}: the question"),
         answer="",
         references=[as_reply(answer, f"{place}: the answer") for answer in answers],
-        kind=as_text(last.get(QUESTION_TYPE), f"{place}: {QUESTION_TYPE}"),
+        kind=type_text(last.get(QUESTION_TYPE) or last.get("type"), f"{place}: the type"),
         turn=len(earlier) + 1,
         reference_spans=parse_spans(last.get("reason") or [], place),
         history=tuple((str(turn.get("question") or ""), str(turn.get("answer") or "")) for turn in earlier),

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from avdialog.dialog.time import read_time, with_times_read
 from avdialog.dialog.turns import Turn
 from avdialog.errors import UserError
 from avdialog.files.text import as_text
@@ -56,6 +57,23 @@ def answer_text(value: Any, place: str) -> str:
         return "yes" if value else "no"
     text = as_text(value, place).strip()
     return re.sub(rf"^(?:{_MARKER}\s*)+|{_MARKER}$", "", text).strip()
+
+
+def type_text(value: Any, place: str) -> str:
+    """A question's type. Several are joined by slashes."""
+    parts = value if isinstance(value, list) else [value]
+    return "/".join(as_text(part, place).strip() for part in parts if is_plain(part))
+
+
+def with_times(turn: Turn, cells: dict[str, Any], place: str) -> Turn:
+    """The turn with these cells as its `time`, `start` and `end`."""
+    seconds: dict[str, Any] = {}
+    for name, cell in cells.items():
+        try:
+            seconds[name] = read_time(without_nan(cell), f"{place}: {name}")
+        except UserError as error:
+            raise UserError(f'{error} If it means something else, set dataset.columns.{name}="".') from None
+    return with_times_read(turn._replace(**seconds), place) if seconds else turn
 
 
 def untagged(answer: str) -> str:

@@ -32,6 +32,7 @@ NAME_A_SPLIT = {
     "val": "Name one with dataset.val, or hold videos out with dataset.holdout=0.1.",
     "test": "Name one with dataset.test, or evaluate with --split val.",
 }
+TIMES = ("time", "start", "end")  # the names of a turn's fields, and of their settings in `dataset.columns`
 WITHOUT_SOUND = 'To go without the sound files, set dataset.columns.sound="".'
 
 
@@ -58,6 +59,7 @@ class Task(ABC):
         self.features: dict[str, FeatureLoader] = {}  # by video, if the split's own files hold them
         self.sound_files: dict[str, str] = {}  # by the key of each video whose sound is in a file of its own
         self.untransformed: list[Dialog] = []  # its dialogs as they were last read
+        self.ignores_times = False  # whether its file has times that the settings switch off; known once it is read
         self.name: str = split  # of an evaluation's folder
         if settings.name:
             self.name = settings.name if split == "test" else f"{settings.name}-{split}"
@@ -99,7 +101,7 @@ class Task(ABC):
 
     def caveats(self, settings: Settings) -> list[str]:
         """What the signature must say of how a model was asked."""
-        return []
+        return ["times-ignored"] if self.ignores_times else []
 
     def exists(self) -> bool:
         return self.source is not None and self.source.exists()
@@ -125,12 +127,20 @@ class Task(ABC):
                 "To try avdialog with no data, run `avdialog demo`."
             )
         dialogs = [_checked(dialog, self.settings.reader) for dialog in self.read(self.source)]
+        dialogs = [_with_times_read(self._without_ignored_times(dialog)) for dialog in dialogs]
         self.untransformed = dialogs
         if self.settings.transform:
             dialogs = self._transformed(dialogs, self.settings.transform)
         if not dialogs:
             raise UserError(f"{self.source} holds no dialogs.")
-        return list(map(_with_times, dialogs))
+        return [with_history_timed(dialog) if _is_timed(dialog) else dialog for dialog in dialogs]
+
+    def _without_ignored_times(self, dialog: Dialog) -> Dialog:
+        ignored: dict[str, Any] = {name: None for name in TIMES if getattr(self.settings.columns, name) == ""}
+        if not any(getattr(turn, name) not in (None, "") for turn in dialog.turns for name in ignored):
+            return dialog
+        self.ignores_times = True
+        return replace(dialog, turns=tuple(turn._replace(**ignored) for turn in dialog.turns))
 
     def _transformed(self, dialogs: list[Dialog], path: str) -> list[Dialog]:
         transform = plugin("dataset.transform", path)
@@ -138,7 +148,7 @@ class Task(ABC):
         for dialog in dialogs:
             changed = transform(dialog)
             if changed is not None:
-                kept.append(_with_facts_of(dialog, _checked(changed, path)))
+                kept.append(_with_times_read(_with_facts_of(dialog, _checked(changed, path))))
         if len(kept) < len(dialogs):
             log.info(
                 "%s dropped %d of the %d dialogs of %s.", path, len(dialogs) - len(kept), len(dialogs), self.source
@@ -153,13 +163,17 @@ def _checked(dialog: object, maker: str) -> Dialog:
     return replace(dialog, video=str(dialog.video), turns=tuple(Turn(*turn) for turn in dialog.turns))
 
 
-def _with_times(dialog: Dialog) -> Dialog:
-    """The dialog with its times as seconds, as a user's reader may give them in any form."""
-    if not any(turn.is_timed for turn in dialog.turns):
+def _is_timed(dialog: Dialog) -> bool:
+    return any(turn.is_timed for turn in dialog.turns)
+
+
+def _with_times_read(dialog: Dialog) -> Dialog:
+    """The dialog with its times as seconds, as the user's code may give them in any form."""
+    if not _is_timed(dialog):
         return dialog
     numbered = enumerate(dialog.turns, 1)
     turns = [with_times_read(turn, f"The video {dialog.video}, turn {number}") for number, turn in numbered]
-    return with_history_timed(replace(dialog, turns=tuple(turns)))
+    return replace(dialog, turns=tuple(turns))
 
 
 def _with_facts_of(original: Dialog, changed: Dialog) -> Dialog:
@@ -176,6 +190,13 @@ def _with_facts_of(original: Dialog, changed: Dialog) -> Dialog:
             raise UserError(
                 f"dataset.transform: the turn {turn.question!r} of {changed.video} cannot be traced to one that was "
                 "read, so options, references or spans would be lost. Keep its id, or make it with turn._replace(…)."
+            )
+        if origin and not turn.is_timed:
+            turn = turn._replace(time=origin.time, start=origin.start, end=origin.end)
+        elif not turn.is_timed and any(each.is_timed for each in lost):
+            raise UserError(
+                f"dataset.transform: the turn {turn.question!r} of {changed.video} cannot be traced to one that was "
+                "read, so its time would be lost. Keep its id, or make it with turn._replace(…)."
             )
         if _right_option_has_moved(turn):
             raise UserError(
