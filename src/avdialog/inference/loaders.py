@@ -42,6 +42,7 @@ class QuestionSet(NamedTuple):
     dataset: DialogDataset | None = None  # if they come from a store
     fingerprint: str = ""  # the id of its data: all that a model is shown or scored against
     videos: Videos = {}  # to look for among those that a run has seen  # noqa: RUF012
+    question: Callable[[Dialog], Question] | None = None  # of any turn of those dialogs, also one that is not scored
 
 
 def split_data_id(task: Task, dialogs: list[Dialog], media: object) -> str:
@@ -149,22 +150,26 @@ class FileLoader(MediaLoader):
         dialogs = asked_dialogs(source.dialogs, task)
         if source.split == "val":
             dialogs = dialogs[: source.dataset.max_val_examples]
-        clips = self._find(list(dict.fromkeys(dialog.video for dialog in dialogs)), source)
+        videos = [dialog.video for dialog in dialogs]
+        if self.settings.decode.history == "own":  # earlier turns are answered too, and may be about other videos
+            videos += [turn.video for dialog in dialogs for turn in dialog.turns if turn.video]
+        clips = self._find(list(dict.fromkeys(videos)), source)
         sounds = self._find_sounds(list(clips), task)
         if not sounds and all(is_picture(clip.path.name) for clip in clips.values()):
             self.hearing = "none"  # so no server need hear, and no test is deaf
         if self.settings.pretrained.ask_for_form:
             task.forms = reply_forms(task, dialogs)
-        questions = []
-        for dialog in dialogs:
+
+        def question(dialog: Dialog) -> Question:
             media = self._media(clips[dialog.video])
             if dialog.video in sounds:
                 media = replace(media, sound_track=sounds[dialog.video])
-            questions.append(task.question(dialog, media, self.choices))
+            return task.question(dialog, media, self.choices)
+
         files = {video: clip.path for video, clip in clips.items()}
         sound_clips = {f"the sound of {video}": clip for video, clip in sounds.items()}
         content = split_data_id(task, dialogs, self._id_of(clips | sound_clips))
-        return QuestionSet(questions, dialogs, files, fingerprint=content)
+        return QuestionSet(list(map(question, dialogs)), dialogs, files, fingerprint=content, question=question)
 
     def _id_of(self, clips: dict[str, Clip]) -> list[object]:
         """The videos' content, and any other model than the one that answers which turns them into its input."""
