@@ -9,7 +9,7 @@ from PIL import Image
 
 import avdialog
 from avdialog import UserError
-from avdialog.config.load import benchmark_frames
+from avdialog.config.load import with_benchmark
 from avdialog.config.settings import DatasetSettings
 from avdialog.data.store import Source
 from avdialog.dialog.question import Answer
@@ -131,7 +131,8 @@ def test_yes_or_no_is_scored_for_each_task_and_kept_out_of_text_scores():
 
 
 def test_a_preset_sets_the_frames():
-    assert (benchmark_frames("video_mme"), benchmark_frames("avqa")) == (["pretrained.frames=64"], [])
+    baseline = avdialog.load_settings("pretrained")
+    assert [with_benchmark(baseline, name).pretrained.frames for name in ("video_mme", "avqa")] == [64, 4]
 
 
 def write_sound(file, seconds):

@@ -88,7 +88,7 @@ def add_own_metrics(parser: ArgumentParser) -> None:
 
 
 def add_benchmark(parser: ArgumentParser) -> None:
-    parser.add_argument("--benchmark", metavar="PRESET", help="take `dataset` from this preset, such as daily_omni")
+    parser.add_argument("--benchmark", metavar="PRESET", help="take data and protocol from it, such as daily_omni")
 
 
 def add_bootstrap(parser: ArgumentParser) -> None:
@@ -195,7 +195,7 @@ def chosen_run(args: Namespace) -> "Run":
 def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "ModelChoice":
     """The run or the pretrained model that the flags name, with its settings."""
     from avdialog.config.hocon import flatten
-    from avdialog.config.load import benchmark_frames, load_settings, override_layer, with_benchmark
+    from avdialog.config.load import load_settings, override_layer, with_benchmark
     from avdialog.migrate import for_another_test_file
 
     if args.url and not args.pretrained:
@@ -206,8 +206,6 @@ def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "Mode
                 raise UserError(f"--{flag} is for a trained run, and cannot go with --pretrained.")
         run = None
         settings = load_settings("pretrained")
-        if getattr(args, "benchmark", None):
-            overrides = [*benchmark_frames(args.benchmark), *overrides]
     else:
         run = chosen_run(args)
         settings = run.settings

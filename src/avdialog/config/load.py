@@ -1,6 +1,7 @@
 """Loading settings: a preset, the presets that it extends and the overrides become one validated whole."""
 
 import copy
+import json
 import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -21,6 +22,9 @@ Presets = dict[str, list[Layer]]  # by name; several files of one folder may def
 
 DEFAULT_STREAMS = Layer("the defaults", {"streams": AVSD_STREAMS})  # published presets never list them
 NO_FILES = {"train": None, "val": None}  # for a dataset that must not fall back on AVSD's
+# How a benchmark's questions are asked, which its preset may set for any model.
+PROTOCOL = ("decode.history", "input.window", "input.history", "pretrained.frames", "pretrained.fps")
+MODEL_SECTIONS = ("backbone", "mixer", "streams")
 
 
 def load_settings(model: str, overrides: Sequence[str] = (), config: str | Path | None = None) -> Settings:
@@ -45,26 +49,39 @@ def refuse_stored_only(settings: Settings, inherited: Collection[str] = ()) -> N
 def with_benchmark(
     settings: Settings, benchmark: str | None, overrides: Sequence[str] = (), config: Path | None = None
 ) -> Settings:
-    """The settings with the dataset of the preset `benchmark`, if one is named, and then changed by the overrides."""
-    if benchmark:
-        # Where the features are, which there are, and the dataset's part of a mixture belong to the model's set-up.
-        kept = {name: getattr(settings.dataset, name) for name in ("features", "streams", "transcripts", "weight")}
-        dataset = _benchmark_dataset(benchmark, config).model_copy(update=kept | {"name": benchmark})
-        settings = settings.model_copy(update={"dataset": dataset})
+    """The settings with the dataset and protocol of the preset `benchmark`, if one is named, and then the overrides."""
+    if not benchmark:
+        return change_settings(settings, overrides)
+    is_in_file = config is not None and benchmark in _read_presets([config])
+    layers = preset_layers(benchmark, config if is_in_file else None)
+    # Where the features are, which there are, and the dataset's part of a mixture belong to the model's set-up.
+    kept = {name: getattr(settings.dataset, name) for name in ("features", "streams", "transcripts", "weight")}
+    dataset = _benchmark_dataset(benchmark, layers).model_copy(update=kept | {"name": benchmark})
+    settings = change_settings(settings.model_copy(update={"dataset": dataset}), _protocol_of(layers))
     return change_settings(settings, overrides)
 
 
-def benchmark_frames(benchmark: str) -> list[str]:
-    """The override that shows a pretrained model as many frames as the benchmark's preset says, if it does."""
-    if not any("frames" in layer.values.get("pretrained", {}) for layer in preset_layers(benchmark, None)):
-        return []
-    return [f"pretrained.frames={load_settings(benchmark).pretrained.frames}"]
+def with_its_benchmark(defaults: Settings, settings: Settings) -> Settings:
+    """A model's defaults, on the benchmark that `--benchmark` has named in `settings`. That is no change to count."""
+    name = settings.dataset.name
+    if name is None or name == defaults.dataset.name:
+        return defaults
+    try:
+        return with_benchmark(defaults, name)
+    except UserError:  # a name that is no preset's
+        return defaults
 
 
-def _benchmark_dataset(benchmark: str, config: Path | None) -> DatasetSettings:
-    """The dataset of a preset, which `config` may hold."""
-    is_in_file = config is not None and benchmark in _read_presets([config])
-    layers = preset_layers(benchmark, config if is_in_file else None)
+def _protocol_of(layers: list[Layer]) -> list[str]:
+    """As overrides, what a benchmark's blocks set of `PROTOCOL`. A block that describes a model has no say in it."""
+    values = {}
+    for layer in layers:
+        if layer is not PUBLISHED_DEFAULTS and layer.values.keys().isdisjoint(MODEL_SECTIONS):
+            values |= flatten(layer.values)
+    return [f"{name}={json.dumps(values[name])}" for name in PROTOCOL if name in values]
+
+
+def _benchmark_dataset(benchmark: str, layers: list[Layer]) -> DatasetSettings:
     if not any("dataset" in layer.values for layer in layers):
         raise UserError(f"The preset {benchmark} names no dataset, so it is no benchmark.")
     settings = resolve([DEFAULT_STREAMS, Layer("the defaults", {"dataset": NO_FILES}), *layers])

@@ -29,6 +29,7 @@ PICTURE_SUFFIXES = (
 )
 SOUND_SUFFIXES = (".wav", ".mp3", ".flac", ".m4a", ".aac", ".ogg", ".oga", ".opus", ".wma", ".aif", ".aiff", ".amr")
 RENAME_ADVICE = "Give each file a name of its own, such as train_0.mp4 and val_0.mp4."
+FOLDER_MARK = "__"  # stands for a slash in a name, which must also do as a file's
 
 _END_BYTES = 1 << 16
 
@@ -103,27 +104,56 @@ def _parts_of(file: str) -> tuple[str, ...]:
     return (*path.parent.parts, path.stem, path.suffix.lower())
 
 
+def name_by_path(file: str) -> str:
+    """A name for a video that only its folders tell from others: `trip__day_1__0` for `trip/day_1/0.mp4`."""
+    path = _as_path(file)
+    return FOLDER_MARK.join([*path.parent.parts, path.stem])
+
+
 def find_videos(places: Iterable[Path]) -> dict[str, Path]:
     """The given files and the videos at any depth in the given folders, by name."""
-    by_key: dict[str, Path] = {}
-    for place in places:
-        if not place.exists():
-            raise UserError(f"{place} does not exist.")
-        paths = _videos_in(place) if place.is_dir() else [place]
-        for path in paths:
-            first = by_key.setdefault(video_key(path.stem), path)
-            if first.resolve() != path.resolve():
-                raise UserError(name_clash(first, path))
-    return {path.stem: path for path in by_key.values()}
+    by_key: dict[str, list[Path]] = defaultdict(list)
+    for path in _videos_at(places):
+        by_key[video_key(path.stem)].append(path)
+    return {paths[0].stem: _only_file(paths) for paths in by_key.values()}
+
+
+def find_named(places: Iterable[Path], videos: Iterable[str]) -> dict[str, Path]:
+    """The files of those of the videos that are there: by their names, or by `name_by_path` of their paths' ends."""
+    by_name: dict[str, list[Path]] = defaultdict(list)
+    by_path: dict[str, list[Path]] = defaultdict(list)
+    for path in _videos_at(places):
+        by_name[video_key(path.stem)].append(path)
+        name = path.stem
+        for folder in reversed(path.absolute().parent.parts):
+            name = f"{folder}{FOLDER_MARK}{name}"
+            by_path[video_key(name)].append(path)
+    found = {video: by_name[video_key(video)] or by_path[video_key(video)] for video in videos}
+    return {video: _only_file(paths) for video, paths in found.items() if paths}
 
 
 def find_among(folder: Path, videos: Iterable[str]) -> dict[str, Path]:
     """The files of those of the videos that the folder has, which must be some."""
-    files = {video_key(name): path for name, path in find_videos([folder]).items()}
-    found = {video: files[video_key(video)] for video in videos if video_key(video) in files}
+    found = find_named([folder], videos)
     if not found:
         raise UserError(f"{folder} has none of these questions' videos.")
     return found
+
+
+def _videos_at(places: Iterable[Path]) -> Iterator[Path]:
+    for place in places:
+        if not place.exists():
+            raise UserError(f"{place} does not exist.")
+        yield from _videos_in(place) if place.is_dir() else [place]
+
+
+def _only_file(paths: list[Path]) -> Path:
+    """The file that all these paths lead to."""
+    first, *others = paths
+    for other in others:
+        if other.resolve() != first.resolve():
+            raise UserError(name_clash(first, other))
+    return first
 
 
 def find_sounds(folder: Path, named: dict[str, str]) -> dict[str, Path]:

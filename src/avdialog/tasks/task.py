@@ -48,6 +48,7 @@ class Task(ABC):
     settings_in_name: tuple[str, ...] = ("dataset.name",)  # those that the name of an evaluation's folder tells
     corrupt_videos: ClassVar[tuple[str, ...]] = ()  # those that cannot be read in its official download
     where_to_get: ClassVar[str] = ""  # for the message about a missing file
+    without_judge: ClassVar[str] = ""  # the warning for that, if the benchmark's own score is a judge's
 
     def __init__(self, settings: DatasetSettings, split: Split) -> None:
         self.settings = settings
