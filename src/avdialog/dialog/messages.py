@@ -1,7 +1,7 @@
 """What any model is told of a question, and what its replies amount to."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from avdialog.config.settings import DEFAULT_INSTRUCTION, Settings
 from avdialog.dialog.question import Answer, Question
-from avdialog.dialog.turns import Options, Turn
+from avdialog.dialog.turns import Dialog, Options, Turn
 from avdialog.errors import UserError
 from avdialog.scoring.replies import LETTERS, chosen_option, final_answer, rotated, seems_to_choose
 from avdialog.scoring.unwrapping import CUT_OFF, whole_characters
@@ -86,12 +86,22 @@ def _as_kept(question: Question, reply: Answer) -> str:
     return text + CUT_OFF if is_unfinished else text
 
 
+def as_history(question: Question, reply: Answer) -> Turn:
+    """The question's turn as a later one sees it, given the model's reply to the first of its `rotations`."""
+    answer = answer_from(question, [reply])
+    chose_nothing = question.is_lettered and answer.option is None
+    text = final_answer(whole_characters(reply.text)) if chose_nothing else answer.text
+    return question.dialog.last._replace(answer=text, option=answer.option)
+
+
 def parse_replies(replies: Sequence[str], options: Options) -> Answer:
     option = chosen_option(replies, options)
     return Answer("" if option is None else options[option], option=option, replies=tuple(replies))
 
 
 # A question as chat messages. This alone decides what any model is told: history, caption, instruction, options.
+
+PREVIOUS_ANSWER = "##ANSWER##"  # in a question, it stands for the answer to the turn before
 
 PartKind = Literal["video", "instruction", "caption", "text"]
 
@@ -126,14 +136,9 @@ def messages(question: Question, settings: Settings) -> list[Message]:
 
     conversation = []
     for index in range(first, rounds):
-        asked, answered = _earlier_round(question, index)
-        conversation.append(Message("user", [Part("text", asked)]))
-        conversation.append(Message("assistant", [Part("text", answered)]))
-    if question.is_lettered:
-        asked = with_options(question.text, question.options)
-    else:
-        asked = _with_form(question, question.text)
-    conversation.append(Message("user", [Part("text", asked)]))
+        conversation.append(Message("user", [Part("text", _asked(question, index))]))
+        conversation.append(Message("assistant", [Part("text", _answered(question, index))]))
+    conversation.append(Message("user", [Part("text", _asked(question, rounds))]))
     conversation[0] = Message("user", _introduction(question, settings) + conversation[0].parts)
     return conversation
 
@@ -143,16 +148,33 @@ def right_reply(question: Question, answer: str) -> str:
     return letter_of(answer, question.options) if question.is_lettered else answer
 
 
-def _with_form(question: Question, text: str) -> str:
-    return f"{text}\n{question.forms[text]}" if text in question.forms else text
+def whole_question(turns: Sequence[Turn]) -> str:
+    """The last turn's question, with the answer before it in place of any `PREVIOUS_ANSWER`."""
+    if len(turns) == 1:
+        return turns[0].question
+    return turns[-1].question.replace(PREVIOUS_ANSWER, turns[-2].answer or "")
 
 
-def _earlier_round(question: Question, index: int) -> tuple[str, str]:
+def reads_earlier_answers(dialogs: Iterable[Dialog], settings: Settings) -> bool:
+    """Whether the messages for these dialogs' last turns may hold an earlier turn's answer."""
+    return settings.input.history != 0 or any(PREVIOUS_ANSWER in dialog.last.question for dialog in dialogs)
+
+
+def _asked(question: Question, index: int) -> str:
+    """What the user says in one round of the question's dialog."""
     turn = question.dialog.turns[index]
-    options = turn.options if question.is_lettered else ()
-    if not options:
-        return _with_form(question, turn.question), turn.answer or ""
-    return with_options(turn.question, options), letter_of(turn.answer, options) if turn.answer else ""
+    text = whole_question(question.dialog.turns[: index + 1])
+    if question.is_lettered and turn.options:
+        return with_options(text, turn.options)
+    return f"{text}\n{question.forms[turn.question]}" if turn.question in question.forms else text
+
+
+def _answered(question: Question, index: int) -> str:
+    """What the assistant says in an earlier round. A model's own reply may have chosen no option, or one of twins."""
+    turn = question.dialog.turns[index]
+    if not (turn.answer and question.is_lettered and turn.answer in turn.options):
+        return turn.answer or ""
+    return letter_of(turn.answer, turn.options) if turn.option is None else LETTERS[turn.option]
 
 
 def _introduction(question: Question, settings: Settings) -> list[Part]:

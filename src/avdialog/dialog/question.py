@@ -1,5 +1,6 @@
 """What a model is given and what it gives back: a question with its media, and an answer with its trace."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -81,6 +82,8 @@ class Question:
     choices: Choices = "likelihood"  # how one of its options is chosen
     forms: Mapping[str, str] = field(default_factory=dict)  # what to say after a turn's question, by its text
     wants_span: bool = False  # whether the answer should say which seconds it rests on
+    # Its dialog's place among those that are answered side by side. A model may keep its prompt for the next turn.
+    slot: int | None = None
 
     @property
     def text(self) -> str:
@@ -108,12 +111,20 @@ def make_question(dialog: Dialog, media: Media, **fields: Any) -> Question:
     return Question(without_the_future(hidden), media, **fields)
 
 
-def by_video(questions: Sequence[Question], indices: Iterable[int]) -> list[int]:
-    """The indices in their order, except that each video's follow its first. A model can then read it once for all."""
+def by_video(questions: Sequence[Question] | Mapping[int, Question], indices: Iterable[int]) -> list[int]:
+    """The indices in their order, except that each video's follow its first, and go by where their stretches end.
+
+    A model can then read a video once for all its questions, from its start to its end.
+    """
+
+    def end(index: int) -> float:
+        turn = questions[index].dialog.last
+        return min(limit for limit in (turn.time, turn.end, math.inf) if limit is not None)
+
     groups: dict[str, list[int]] = {}
     for index in indices:
         groups.setdefault(questions[index].dialog.video, []).append(index)
-    return [index for group in groups.values() for index in group]
+    return [index for group in groups.values() for index in sorted(group, key=end)]
 
 
 @dataclass(frozen=True)

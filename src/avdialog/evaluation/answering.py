@@ -1,32 +1,59 @@
 """Answering all of a split's questions, as they are and in blind tests."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from accelerate import Accelerator
-from accelerate.utils import gather_object
-from pydantic import TypeAdapter
 
 from avdialog.config.settings import Settings
-from avdialog.dialog.messages import answer_from, rotations
-from avdialog.dialog.question import Answer, Listener, Media, Question, by_video
-from avdialog.files.atomic import append_lines, read_lines
-from avdialog.progress import progress_bar
+from avdialog.dialog.agenda import Agenda, turn_by_turn
+from avdialog.dialog.messages import answer_from, reads_earlier_answers, rotations
+from avdialog.dialog.question import Answer, Media, Question, by_video
+from avdialog.evaluation.own_history import answer_in_order
+from avdialog.evaluation.replies import AnswerFunction, Replies
+from avdialog.inference.loaders import QuestionSet
 from avdialog.scoring.error_bars import SIGNIFICANT, difference
 from avdialog.scoring.scored import Scored
 
-log = logging.getLogger(__name__)
-
 # The work is shared among processes, and an interruption loses none of it.
 
-AnswerFunction = Callable[[Sequence[Question], Listener], list[Answer]]
 
-_KEPT = TypeAdapter(Answer)  # reads an answer back from JSON
+class Answered(NamedTuple):
+    """A split's questions, with the history that the model had for them, and their answers."""
+
+    questions: list[Question]
+    answers: list[Answer]
+    unscored: list[Answer]  # to the earlier turns, which serve only as history
+
+
+def agenda_of(asked: QuestionSet, settings: Settings) -> Agenda:
+    """What the model must answer for these questions, by `decode.history`."""
+    has_history = any(len(dialog.turns) > 1 for dialog in asked.dialogs)
+    if settings.decode.history == "own" and has_history and reads_earlier_answers(asked.dialogs, settings):
+        assert asked.question is not None
+        return turn_by_turn(asked.dialogs, asked.questions, asked.question)
+    return Agenda.of(asked.questions)
+
+
+def answer_agenda(
+    answer: AnswerFunction,
+    agenda: Agenda,
+    dialogs_at_once: int,
+    accelerator: Accelerator,
+    partial: Path | None = None,
+    title: str = "Answering",
+) -> Answered:
+    """Answer the agenda, and give every process all answers. The folder `partial` keeps them, to resume from."""
+    if not agenda.dialogs:
+        return Answered(agenda.questions, answer_all(answer, agenda.questions, accelerator, partial, title), [])
+    replies = Replies(answer, accelerator, partial)
+    questions, answers = answer_in_order(agenda, replies, dialogs_at_once, accelerator, title)
+    unscored = [each for each, is_scored in zip(answers, agenda.is_scored, strict=True) if not is_scored]
+    return Answered(list(compress(questions, agenda.is_scored)), list(compress(answers, agenda.is_scored)), unscored)
 
 
 def answer_all(
@@ -36,40 +63,20 @@ def answer_all(
     partial: Path | None = None,
     title: str = "Answering",
 ) -> list[Answer]:
-    """Answer the questions, and give every process all answers. The folder `partial` keeps them, to resume from."""
+    """The same for questions that hold their history, and so can be answered in any order."""
     asked = [rotations(question) for question in questions]
-    replies = iter(_replies(answer, list(chain(*asked)), accelerator, partial, title))
+    numbered = dict(enumerate(chain(*asked)))
+    replies = Replies(answer, accelerator, partial)
+    remaining = by_video(numbered, [number for number in numbered if number not in replies.known])
+    mine = np.array_split(remaining, accelerator.num_processes)[accelerator.process_index].tolist()
+    with replies.progress_bar(title, len(mine)) as bar:
+        replies.ask({number: numbered[number] for number in mine}, bar)
+    replies.gather()
+
+    in_order = (replies.known[number] for number in numbered)
     return [
-        answer_from(question, [next(replies) for _ in ways]) for question, ways in zip(questions, asked, strict=True)
+        answer_from(question, [next(in_order) for _ in ways]) for question, ways in zip(questions, asked, strict=True)
     ]
-
-
-def _replies(
-    answer: AnswerFunction, questions: Sequence[Question], accelerator: Accelerator, partial: Path | None, title: str
-) -> list[Answer]:
-    rank = accelerator.process_index
-    kept = []
-    if partial:
-        for path in partial.glob("*.jsonl"):
-            kept += read_lines(path)
-    answers = {index: _KEPT.validate_python(fields) for index, fields in gather_object(kept)}
-    if answers:
-        log.info("Going on from %d answers that an interrupted evaluation left.", len(answers))
-    remaining = [index for index in range(len(questions)) if index not in answers]
-    mine = np.array_split(by_video(questions, remaining), accelerator.num_processes)[rank].tolist()
-
-    with progress_bar(title, "question", at_once=True, total=len(mine)) as bar:  # a first batch may take minutes
-
-        def keep(made: dict[int, Answer]) -> None:
-            lines = [[mine[index], asdict(each)] for index, each in made.items() if not each.failure]
-            if partial and lines:
-                partial.mkdir(parents=True, exist_ok=True)
-                append_lines(partial / f"{rank}.jsonl", lines)
-            bar.update(len(made))
-
-        made = answer([questions[index] for index in mine], keep)
-    answers |= dict(gather_object(list(zip(mine, made, strict=True))))
-    return [answers[index] for index in range(len(questions))]
 
 
 # Blind tests, or modality ablations: what a model scores when an input is taken away, or is another video's.
@@ -82,7 +89,16 @@ class BlindTest(NamedTuple):
     input: str | None  # the one input that it removes or replaces; None for several
 
 
+NO_HISTORY = BlindTest("no history", "history")
+
 Blinded = Iterator[tuple[BlindTest, list[Question]]]
+
+
+def blind_agendas(agenda: Agenda, settings: Settings) -> Iterator[tuple[BlindTest, Agenda]]:
+    """Each test that applies. It changes the turns that are not scored too, or their answers would tell the input."""
+    for test, questions in blind_tests(agenda.questions, settings):
+        changed = agenda._replace(questions=questions)
+        yield test, Agenda.of(changed.scored) if test == NO_HISTORY else changed
 
 
 def blind_tests(questions: Sequence[Question], settings: Settings) -> Blinded:
@@ -103,7 +119,7 @@ def blind_tests(questions: Sequence[Question], settings: Settings) -> Blinded:
         yield BlindTest("no caption", "caption"), changed
     if settings.input.history != 0 and any(len(dialog.turns) > 1 for dialog in dialogs):
         changed = [replace(each, dialog=replace(each.dialog, turns=each.dialog.turns[-1:])) for each in questions]
-        yield BlindTest("no history", "history"), changed
+        yield NO_HISTORY, changed
 
 
 def _media_tests(questions: list[Question], seed: int, name: str, inputs: list[str]) -> Blinded:

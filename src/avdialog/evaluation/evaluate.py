@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, compress
+from itertools import compress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,9 +14,11 @@ from avdialog.config.plugins import code_fingerprint
 from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import GENERATION_LOSS, MODEL_CODE, Settings, Split
 from avdialog.data.extracted import describe_stream
+from avdialog.dialog.agenda import Agenda
+from avdialog.dialog.messages import whole_question
 from avdialog.dialog.question import Answer, Question
 from avdialog.errors import UserError
-from avdialog.evaluation.answering import BlindTest, answer_all, blind_tests, summarise
+from avdialog.evaluation.answering import Answered, BlindTest, agenda_of, answer_agenda, blind_agendas, summarise
 from avdialog.evaluation.folder import (
     FULL_INPUT,
     PARTIAL,
@@ -89,7 +91,7 @@ def evaluate_model(
         raise UserError(f"Blind tests need references, and there are none for {job.task.source}. Use --references.")
     if metrics and not job.scorer:
         raise UserError(f"A judge needs references, and there are none for {job.task.source}. Use --references.")
-    out = out or default_folder(job.answerer, job.task, job.changes, choice.checkpoint, job.id)
+    out = out or default_folder(job.answerer, job.split, job.changes, choice.checkpoint, job.id)
     check_is_ours(out)
     accelerator = start_accelerator(job.settings.cpu)
     with locked_by_first_process(out):
@@ -109,8 +111,10 @@ class Job:
         self.own_metrics = own_metrics(self.settings.metrics, type(self.task).metrics)
         self.metrics = metrics  # such as a judge, which blind tests do without
         self.asked = answerer.loader.split(self.task)
+        self.agenda = agenda_of(self.asked, self.settings)
         self.traced = _questions_to_trace(self.asked.questions, pictured)
         self.caveats = self.task.caveats(self.settings) + answerer.caveats(self.asked)
+        self.caveats += _window_caveats(self.agenda.questions, self.settings.input.window)
         self.scorer = self._scorer()
         paired = try_scoring(self.task, self.scorer, self.asked.dialogs) if self.scorer else None
 
@@ -119,6 +123,12 @@ class Job:
             self.asked.files.update(find_among(choice.videos, [dialog.video for dialog in self.asked.dialogs]))
         elif choice.videos:
             self.changes["--videos"] = way_from(Path.cwd(), choice.videos).as_posix()
+
+        has_history = any(len(dialog.turns) > 1 for dialog in self.asked.dialogs)
+        self.history = self.settings.decode.history if has_history else "gold"  # single questions have one protocol
+        if not has_history:
+            self.changes.pop("decode.history", None)
+        self.split = split_name(self.task, self.changes, self.history if has_history else None)
         self.id = self._id(paired)
 
     def _id(self, paired: Scored | None) -> str:
@@ -127,6 +137,7 @@ class Job:
         plugins = [path for setting, path in self.settings.named_code().items() if setting.startswith(SHAPING_CODE)]
         model = [self.answerer.identity.weights, run and run.record.experiment, list(map(code_fingerprint, plugins))]
         settings = values_in(self.settings, Scope.ANSWERS)
+        settings["decode"]["history"] = self.history
         references = paired and (paired.benchmark, paired.items)
         return fingerprint([model, self.asked.fingerprint, references, settings, __version__])
 
@@ -135,28 +146,35 @@ class Job:
         self.answerer.load()
         # What loading has found counts too, such as whether a server confirms that it got the media.
         partial = out / f"{PARTIAL}{fingerprint([self.id, self.answerer.caveats_of_answers([])])}"
-        answers = answer_all(self.answerer.answer, self.asked.questions, accelerator, partial / FULL_INPUT)
-        self._check_answered(answers)
-        tests = self._answer_blind(accelerator, partial) if blind else {}
+        full = self._answer(self.agenda, accelerator, partial / FULL_INPUT, "Answering")
+        self.asked = self.asked._replace(questions=full.questions)  # for spans and traces, with the history they had
+        blinded = self._answer_blind(accelerator, partial) if blind else {}
         losses = self.answerer.losses(self.asked, accelerator) if self.task.split == "val" else {}
         if not accelerator.is_main_process:
             return None
 
-        every_answer = list(chain(answers, *tests.values()))
+        answers = full.answers
+        tests = {test: answered.answers for test, answered in blinded.items()}
+        every_answer = [answer for each in (full, *blinded.values()) for answer in each.answers + each.unscored]
         is_whole = not any(answer.failure for answer in every_answer)
         if not is_whole:
             answers, tests = self._without_unanswered(answers, tests)
+        self._note_cuts([*answers, *(answer for answer in full.unscored if not answer.failure)])
         record = self._write(out, answers, tests, losses, _count_tokens(every_answer), meteor)
         if is_whole:  # or the next try asks for just the others
             remove_partial_results(partial, with_blind_tests=blind)
         return record
 
-    def _answer_blind(self, accelerator: Accelerator, partial: Path) -> dict[BlindTest, list[Answer]]:
+    def _answer(self, agenda: Agenda, accelerator: Accelerator, kept_in: Path, title: str) -> Answered:
+        answerer = self.answerer
+        answered = answer_agenda(answerer.answer, agenda, answerer.dialogs_at_once, accelerator, kept_in, title)
+        self._check_answered(answered.answers)
+        return answered
+
+    def _answer_blind(self, accelerator: Accelerator, partial: Path) -> dict[BlindTest, Answered]:
         tests = {}
-        for test, questions in blind_tests(self.asked.questions, self.settings):
-            kept_in = partial / fingerprint(test.name)
-            tests[test] = answer_all(self.answerer.answer, questions, accelerator, kept_in, f"With {test.name}")
-            self._check_answered(tests[test])
+        for test, agenda in blind_agendas(self.agenda, self.settings):
+            tests[test] = self._answer(agenda, accelerator, partial / fingerprint(test.name), f"With {test.name}")
         return tests
 
     def _check_answered(self, answers: list[Answer]) -> None:
@@ -204,8 +222,7 @@ class Job:
         meteor: bool,
     ) -> EvaluationRecord | None:
         """Score the answers, and write the evaluation's files. If scoring fails, the earlier files stay."""
-        self._warn_of_cut_answers(answers)
-        self.caveats += _cut_caveats(answers) + self.answerer.caveats_of_answers(answers)
+        self.caveats += self.answerer.caveats_of_answers(answers)
         scored = record = references = None
         if self.scorer:
             scored = self._score(self.scorer, answers, meteor)
@@ -238,6 +255,7 @@ class Job:
         scored.caveats += self.caveats
         scored.questions = questions_fingerprint(self.task, scored)
         scored.choices = next((question.choices for question in self.asked.questions if question.options), None)
+        scored.history = self.history
         scored.leaked = self.answerer.has_seen(self.asked)
 
     def _record(
@@ -248,7 +266,7 @@ class Job:
             **dict(self.answerer.identity),
             id=self.id,
             release=scored.release,
-            split=split_name(self.task, self.changes),
+            split=self.split,
             data=self.asked.fingerprint,
             changed_settings=self.changes,
             references=self.scorer.references if self.scorer else None,
@@ -263,7 +281,7 @@ class Job:
 
     def _details(self, out: Path, answers: list[Answer], formatted: Any, scored: Scored | None) -> Details:
         answers = self.answerer.with_spans(self.asked, answers)
-        pairs = zip(self.asked.questions, answers, strict=True)
+        pairs = zip(self.asked.dialogs, answers, strict=True)
         run = self.answerer.run
         return Details(
             id=self.id,
@@ -272,8 +290,8 @@ class Job:
             unfinished=self.answerer.identity.unfinished,
             answers=fingerprint(formatted),
             asked=[
-                Reply(question.dialog.video, question.text, answer.text or answer.reply, answer.span)
-                for question, answer in pairs
+                Reply(dialog.video, whole_question(dialog.turns), answer.text or answer.reply, answer.span)
+                for dialog, answer in pairs
             ],
             replies={index: answer.replies for index, answer in enumerate(answers) if answer.replies},
             scores=scored,
@@ -287,7 +305,9 @@ class Job:
         origins = self.answerer.run.origins if self.answerer.run else {}
         return {name: describe_stream(name, origins.get(name)) for name in self.settings.streams}
 
-    def _warn_of_cut_answers(self, answers: list[Answer]) -> None:
+    def _note_cuts(self, answers: list[Answer]) -> None:
+        """Say what had no room. Turns that are not scored count too, as their answers shape the later ones."""
+        self.caveats += _cut_caveats(answers)
         cut = sum(answer.truncated for answer in answers)
         if cut:
             limit = self.settings.decode.max_length
@@ -297,6 +317,14 @@ class Job:
             if self.answerer.run and self.settings.decode.length_reward > 0:
                 message += " If it is high already, the search is following repeats: lower decode.length_reward."
             log.warning(message, cut, len(answers))
+
+
+def _window_caveats(questions: Sequence[Question], window: float | None) -> list[str]:
+    """What the signature says of `input.window`, if any question's stretch begins by that."""
+    turns = [question.dialog.last for question in questions]
+    if not any(turn.is_timed and turn.start is None for turn in turns):
+        return []
+    return ["window:all" if window is None else f"window:{window:g}s"]
 
 
 def _cut_caveats(answers: list[Answer]) -> list[str]:

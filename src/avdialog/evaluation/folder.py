@@ -8,9 +8,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from avdialog.config.load import with_benchmark
+from avdialog.config.load import load_settings, with_benchmark
 from avdialog.config.scopes import ORDER_OF, Scope, diff
-from avdialog.config.settings import Settings
+from avdialog.config.settings import History, Settings
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import remove_temporary_files, replacing, write_json, write_lines
 from avdialog.files.formats import NewerFormatError, fingerprint
@@ -38,18 +38,33 @@ log = logging.getLogger(__name__)
 
 PARTIAL = ".unfinished-"  # begins the name of a folder of partial results
 FULL_INPUT = "all"  # the folder in it for the answers of no blind test
+IN_SPLIT_NAME = ("decode.choices", "decode.history")
 
 
-def split_name(task: Task, changes: dict[str, Any]) -> str:
-    """Such as `dstc7`, or with another way of choosing an option than the model's usual one, `test-circular`."""
-    choices = changes.get("decode.choices")
-    return f"{task.name}-{choices}" if choices else task.name
+def split_name(task: Task, changes: dict[str, Any], history: History | None) -> str:
+    """Such as `dstc7`, or with what is not usual in the protocol, `test-circular` or `dstc7-own`.
+
+    `history` is None where no question has an earlier turn.
+    """
+    parts = [task.name]
+    if changes.get("decode.choices"):
+        parts.append(changes["decode.choices"])
+    if history and history != _usual_history(task.settings.name):
+        parts.append(history)
+    return "-".join(parts)
 
 
-def default_folder(answerer: Answerer, task: Task, changes: dict[str, Any], checkpoint: str | None, id: str) -> Path:
+def _usual_history(benchmark: str | None) -> History:
+    """That of the benchmark's own protocol, whatever a run was trained with."""
+    with suppress(UserError):  # a name that is no preset's
+        return with_benchmark(load_settings("pretrained"), benchmark).decode.history
+    return "gold"
+
+
+def default_folder(answerer: Answerer, split: str, changes: dict[str, Any], checkpoint: str | None, id: str) -> Path:
     """Such as `RUN/dstc7` or `RUN/val-last`. A hash of anything else that was changed ends it: `RUN/dstc7-3fa2c1`."""
     identity = answerer.identity
-    changed = {name: value for name, value in changes.items() if name != "decode.choices"}
+    changed = {name: value for name, value in changes.items() if name not in IN_SPLIT_NAME}
     if identity.code:
         changed["code"] = identity.code
     if answerer.run:
@@ -63,7 +78,7 @@ def default_folder(answerer: Answerer, task: Task, changes: dict[str, Any], chec
                 if EvaluationRecord.read(folder / SCORES).id == id:  # its videos have only moved
                     return folder
 
-    parts = [split_name(task, changes)]
+    parts = [split]
     if checkpoint:
         parts.append(checkpoint)
     if changed:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -74,20 +75,20 @@ class Generator:
         self.prefixes = PrefixCache.of(model)
         self._candidate_ids = lru_cache(4 * MOST_CANDIDATES)(self.layout.answer_ids)
 
+    @property
+    def dialogs_at_once(self) -> int:
+        """A batch of them if their prompts are kept between turns. Else all, so that like lengths can be batched."""
+        return self.decode.batch_size if self.prefixes else sys.maxsize
+
     def answer(
         self, questions: Sequence[Question], listener: Listener | None = None, on_text: TextListener | None = None
     ) -> list[Answer]:
         """`on_text` follows the beam search for a single question."""
         examples = [self.example(question) for question in questions]
-        order = self._order(questions, examples)
-        most_candidates = max((len(self._candidates(question)) for question in questions), default=0)
-        size = min(self.decode.batch_size, max(1, MOST_CANDIDATES // max(1, most_candidates)))
-
         answers: dict[int, Answer] = {}
         torch.manual_seed(self.settings.seed)  # for the ablation with random graphs
         with inference(self.model, self.decode.precision, self.settings.cpu_speedups):
-            for start in range(0, len(examples), size):
-                indices = order[start : start + size]
+            for indices in self._batches(questions, examples):
                 made = self._answer_batch([questions[i] for i in indices], [examples[i] for i in indices], on_text)
                 batch = dict(zip(indices, made, strict=True))
                 if self.asks_again:
@@ -116,6 +117,17 @@ class Generator:
         is_answer = batch.labels != IGNORED
         attention = (sum(by_layer) * is_answer[..., None]).sum(1) / is_answer.sum(1, keepdim=True)
         return outputs, (attention / len(by_layer)).cpu().numpy()
+
+    def _batches(self, questions: Sequence[Question], examples: list[Example]) -> Iterator[list[int]]:
+        """The questions' indices. Those whose answer is chosen share no batch with those whose answer is written."""
+        candidates = [len(self._candidates(question)) for question in questions]
+        size = min(self.decode.batch_size, max(1, MOST_CANDIDATES // max([1, *candidates])))
+        order = self._order(questions, examples)
+        chosen = [index for index in order if candidates[index]]
+        written = [index for index in order if not candidates[index]]
+        for indices in (chosen, written):
+            for start in range(0, len(indices), size):
+                yield indices[start : start + size]
 
     def _order(self, questions: Sequence[Question], examples: list[Example]) -> list[int]:
         """The questions' indices, longest first. Where a video's prompt can be shared, its questions stay together."""
@@ -164,7 +176,7 @@ class Generator:
     def _start(self, questions: list[Question], examples: list[Example]) -> Decoder:
         decoder: Decoder
         if self.prefixes:
-            decoder = self.prefixes.start(examples)
+            decoder = self.prefixes.start(examples, [question.slot for question in questions])
         else:
             decoder = self.model.start(self.layout.collate(examples).to(self.model.device))
         failed = decoder.log_probs[:, 0, 0].isnan().tolist()
@@ -248,6 +260,7 @@ class Generator:
             spans = self.model.span_head.spans(batch, self.model(batch), timelines)
         else:
             spans = self._attended_spans(examples, timelines)
+        spans = [_in_whole_video(span, question) for span, question in zip(spans, questions, strict=True)]
         return [replace(answer, span=span) for answer, span in zip(answers, spans, strict=True)]
 
     def _attended_spans(self, examples: list[Example], timelines: list[Timeline | None]) -> list[Span | None]:
@@ -266,6 +279,15 @@ class Generator:
     def _text(self, ids: list[int]) -> str:
         shown = [token for token in ids if token not in self.hidden_ids]
         return (self.opening + self.vocabulary.decode(shown, skip_special_tokens=False)).strip()
+
+
+def _in_whole_video(span: Span | None, question: Question) -> Span | None:
+    """A span's seconds in the video. A model counts them from the start of the stretch that it is given."""
+    offset = question.media.stretch().start if span else 0
+    if not (span and offset):
+        return span
+    start, end = span
+    return round(offset + start, 3), round(offset + end, 3)
 
 
 def _place(question: Question) -> str:

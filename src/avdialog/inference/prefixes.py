@@ -7,7 +7,7 @@ prompts with one introduction have the same keys and values for as long as their
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,15 +22,21 @@ from avdialog.models.mst_mixer import Model, select_by_attention
 KEPT_PROMPTS = 4  # the latest ones, for the next batch or the next turn of a few conversations
 
 
-class PrefixCache:
-    """Starts decoding as `model.start` does, but computes what prompts have in common only once.
+class Prefix(NamedTuple):
+    """A prompt, or its start, that has been computed."""
 
-    Keys and values of one prompt are held as one tensor [positions, layers, 2, heads, d].
-    """
+    introduction: bytes  # a hash of it
+    ids: list[int]
+    keys_and_values: Tensor  # [positions, layers, 2, heads, d]
+
+
+class PrefixCache:
+    """Starts decoding as `model.start` does, but computes what prompts have in common only once."""
 
     def __init__(self, model: CausalModel) -> None:
         self.model = model
-        self.kept: dict[bytes, tuple[list[int], Tensor]] = {}  # by introduction: a prompt's ids, keys and values
+        self.latest: list[Prefix] = []  # each with another introduction
+        self.slots: dict[int, Prefix] = {}  # the last prompt of each dialog that is answered side by side with others
 
     @classmethod
     def of(cls, model: Model) -> "PrefixCache | None":
@@ -39,9 +45,14 @@ class PrefixCache:
             return cls(model)
         return None
 
-    def start(self, examples: Sequence[Example]) -> CausalDecoder:
+    @property
+    def kept(self) -> list[Prefix]:
+        return [*self.slots.values(), *self.latest]
+
+    def start(self, examples: Sequence[Example], slots: Sequence[int | None] = ()) -> CausalDecoder:
+        """An example with a slot has its prompt kept there, until the slot's next."""
         hashes = [self._introduction(example) for example in examples]
-        if len(set(hashes) - self.kept.keys()) == len(hashes):  # nothing is shared
+        if len(set(hashes) - {each.introduction for each in self.kept}) == len(hashes):  # nothing is shared
             decoder = self.model.start(self._collate(examples))
         else:
             # The last token is always run, as it predicts the answer's first.
@@ -49,10 +60,14 @@ class PrefixCache:
             states, _ = self.model.read_on(rest, cache, visible)
             decoder = CausalDecoder(self.model, rest, states, cache, torch.cat([visible, rest.mask], 1))
 
-        self.kept.pop(hashes[-1], None)
-        self.kept[hashes[-1]] = examples[-1].ids, _keys_and_values(decoder.cache, -1)[decoder.visible[-1, 0]]
-        if len(self.kept) > KEPT_PROMPTS:
-            del self.kept[next(iter(self.kept))]
+        def prompt(row: int) -> Prefix:
+            return Prefix(hashes[row], examples[row].ids, _keys_and_values(decoder.cache, row)[decoder.visible[row, 0]])
+
+        for row, slot in enumerate(slots):
+            if slot is not None:
+                self.slots[slot] = prompt(row)
+        others = [each for each in self.latest if each.introduction != hashes[-1]]
+        self.latest = [*others, prompt(-1)][-KEPT_PROMPTS:]
         return decoder
 
     def attention(self, examples: Sequence[Example]) -> list[np.ndarray]:
@@ -70,25 +85,33 @@ class PrefixCache:
         self, examples: Sequence[Example], hashes: list[bytes], limits: list[int]
     ) -> tuple[Batch, Any, Tensor]:
         """The batch of what follows each example's prefix, a cache of the prefixes, and which keys are no padding."""
-        first_of: dict[bytes, Example] = {}
-        lengths: dict[bytes, int] = {}
+        known = self.kept + self._read_new(examples, hashes, limits)
+        prefixes = []
         for key, example, limit in zip(hashes, examples, limits, strict=True):
-            first = first_of.setdefault(key, example)
-            known_ids = self.kept[key][0] if key in self.kept else first.ids
-            lengths[key] = min(lengths.get(key, limit), limit, _common_length(known_ids, example.ids))
+            alike = [each for each in known if each.introduction == key]
+            shared = [each.keys_and_values[: _common_length(each.ids, example.ids)] for each in alike]
+            prefixes.append(max(shared, key=len)[:limit])
 
-        prefixes = {key: values for key, (_, values) in self.kept.items()}
-        new = [key for key in first_of if key not in self.kept]
-        if new:
-            computed = DynamicCache()
-            batch = self._collate([_start_of(first_of[key], lengths[key]) for key in new])
-            self.model.encode(batch, with_losses=False, cache=computed)
-            prefixes |= {key: _keys_and_values(computed, row) for row, key in enumerate(new)}
-
-        cache, visible = _as_cache([prefixes[key][: lengths[key]] for key in hashes])
-        rest = self._collate([_rest_of(example, lengths[key]) for key, example in zip(hashes, examples, strict=True)])
+        cache, visible = _as_cache(prefixes)
+        rests = [_rest_of(example, len(prefix)) for example, prefix in zip(examples, prefixes, strict=True)]
+        rest = self._collate(rests)
         positions = rest.positions + visible.sum(1, keepdim=True) if rest.rotary is None else rest.rotary[0]
         return replace(rest, positions=positions), cache, visible
+
+    def _read_new(self, examples: Sequence[Example], hashes: list[bytes], limits: list[int]) -> list[Prefix]:
+        """For each introduction that is not kept, compute as much as its examples have in common."""
+        kept = {each.introduction for each in self.kept}
+        starts: dict[bytes, Example] = {}
+        for key, example, limit in zip(hashes, examples, limits, strict=True):
+            if key not in kept:
+                start = starts.get(key, example)
+                starts[key] = _start_of(start, min(limit, _common_length(start.ids, example.ids)))
+        if not starts:
+            return []
+        computed = DynamicCache()
+        self.model.encode(self._collate(list(starts.values())), with_losses=False, cache=computed)
+        rows = enumerate(starts.items())
+        return [Prefix(key, start.ids, _keys_and_values(computed, row)) for row, (key, start) in rows]
 
     def _introduction(self, example: Example) -> bytes:
         """A hash of the prompt up to the end of its last modality, with that one's state token."""

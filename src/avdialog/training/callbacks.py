@@ -10,11 +10,12 @@ from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import PluginSettings, Settings
 from avdialog.data.arrays import row_indices
 from avdialog.data.dataset import DialogDataset
-from avdialog.dialog.messages import answer_from
+from avdialog.dialog.question import Answer
 from avdialog.errors import UserError, suggestion
-from avdialog.evaluation.answering import answer_all
+from avdialog.evaluation.answering import agenda_of, answer_agenda
 from avdialog.files.atomic import write_text
 from avdialog.inference.generator import measure_losses
+from avdialog.inference.loaders import QuestionSet
 from avdialog.inference.stream_loader import questions_of
 from avdialog.runs.run import FINISHED
 from avdialog.tasks.own_metrics import own_metrics
@@ -98,12 +99,12 @@ class SampleAnswers(Callback):
             return
         asked = questions_of(dataset, settings)
         chosen = row_indices(len(asked.questions), min(settings.train.samples, len(asked.questions)))
-        with state.trainer.evaluating(decoding=True):
-            answers = state.generator(dataset).answer([asked.questions[index] for index in chosen])
+        dialogs = [asked.dialogs[index] for index in chosen]
+        few = asked._replace(questions=[asked.questions[index] for index in chosen], dialogs=dialogs)
         metrics["samples"] = []
-        for index, answer in zip(chosen, answers, strict=True):
-            turn = asked.dialogs[index].turns[-1]
-            shown = answer_from(asked.questions[index], [answer]).text or answer.text
+        for dialog, answer in zip(dialogs, _answers(state, dataset, few), strict=True):
+            turn = dialog.last
+            shown = answer.text or answer.reply
             metrics["samples"].append({"question": turn.question, "answer": shown, "reference": turn.answer})
 
 
@@ -167,10 +168,17 @@ def _scores(state: TrainingState, dataset: DialogDataset) -> dict[str, float]:
     metrics = own_metrics(trainer.settings.metrics, type(task).metrics)
     scorer = scorer_of(task, asked.dialogs)
     assert scorer is not None  # a validation split has its answers
-    with trainer.evaluating(decoding=True):
-        answers = answer_all(state.generator(dataset).answer, asked.questions, trainer.accelerator)
-    paired = pair_answers(task, scorer, asked.dialogs, answers)
+    paired = pair_answers(task, scorer, asked.dialogs, _answers(state, dataset, asked))
     return scorer.measure(paired, meteor=False, own_metrics=metrics).scores
+
+
+def _answers(state: TrainingState, dataset: DialogDataset, asked: QuestionSet) -> list[Answer]:
+    """The model's answers to some of a dataset's questions, with the history that `decode.history` names."""
+    trainer = state.trainer
+    agenda = agenda_of(asked, trainer.settings)
+    with trainer.evaluating(decoding=True):
+        generator = state.generator(dataset)
+        return answer_agenda(generator.answer, agenda, generator.dialogs_at_once, trainer.accelerator).answers
 
 
 def update_best(state: TrainingState, metrics: Metrics) -> None:

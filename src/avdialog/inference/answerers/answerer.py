@@ -84,6 +84,11 @@ class Answerer(ABC):
 
     # A kind of model may offer more.
 
+    @property
+    def dialogs_at_once(self) -> int:
+        """How many dialogs the loaded model should be given side by side, where it answers on its own history."""
+        return self.settings.decode.batch_size
+
     def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
         """One answer, whose text is given to `on_text` as it grows, if this kind of model can tell."""
         (answer,) = self.answer([question])
@@ -127,7 +132,7 @@ def pretrained_identity(choice: ModelChoice) -> Identity:
 def _shapes_the_prompt(setting: str) -> bool:
     """False for the settings that only say which questions are asked, and where their files are."""
     if not setting.startswith("dataset."):
-        return setting != "decode.choices"  # a table has a column for each protocol
+        return setting not in ("decode.choices", "decode.history")  # a table has a column for each protocol
     what_is_read = ("transform", "transcripts", "columns.caption", "columns.history", "columns.dialog")
     return setting.removeprefix("dataset.") in what_is_read
 
