@@ -20,7 +20,8 @@ import torch
 from PIL import Image
 
 from avdialog import load_settings
-from avdialog.extract.extraction import Extraction, extract_to_files, usable_cores
+from avdialog.extract.extraction import Extraction, extract_to_files
+from avdialog.extract.inputs import usable_cores
 from benchmarks.workload import hardware, peak_megabytes, spread, with_range
 
 WIDTH, HEIGHT, FRAME_RATE, SAMPLE_RATE = 854, 480, 30, 44100

@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose
 
 from avdialog import UserError
 from avdialog.config.settings import ExtractorSettings
-from avdialog.extract import extraction
 from avdialog.extract.decode import VideoFile
 from avdialog.extract.extraction import Extraction
+from avdialog.extract.inputs import MOST_WAITING, running_ahead
 from tests.media import tiny_encoder, tone
 from tests.video_models import FAMILIES, tiny_video_model
 
@@ -113,12 +113,12 @@ def test_workers_run_only_so_far_ahead_and_end_with_their_reader():
     def endless():
         while True:
             made.append(1)
-            if len(made) > extraction.MOST_WAITING:
+            if len(made) > MOST_WAITING:
                 is_full.set()
             yield 1
 
     threads = threading.active_count()
-    with extraction.running_ahead([endless()], workers=1) as sources:
+    with running_ahead([endless()], workers=1) as sources:
         next(next(sources))
         assert is_full.wait(60)
-    assert len(made) <= extraction.MOST_WAITING + 3 and threading.active_count() == threads
+    assert len(made) <= MOST_WAITING + 3 and threading.active_count() == threads

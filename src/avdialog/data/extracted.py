@@ -51,6 +51,7 @@ class Origin(BaseModel):
     seconds: float | None = None
     size: int | None = None
     frames: int | None = None
+    fps: float | None = None
     pool: int | None = None
     points: int | None = None
     weights: str | None = None  # the id of the model's files, if it is known
@@ -65,7 +66,10 @@ class Origin(BaseModel):
 
     def without_place(self) -> dict[str, Any]:
         """All but the model's name, which its weights make needless."""
-        return {name: value for name, value in self if name != "model"}
+        values = {name: value for name, value in self if name != "model"}
+        if self.fps is None:  # so that ids stay those of releases that had no such setting
+            del values["fps"]
+        return values
 
 
 def is_same_origin(first: Origin | None, second: Origin | None) -> bool:

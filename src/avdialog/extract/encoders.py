@@ -14,7 +14,7 @@ from transformers import MODEL_MAPPING, AutoConfig
 
 from avdialog.config.settings import ExtractorSettings
 from avdialog.errors import UserError
-from avdialog.extract.decode import VideoFile
+from avdialog.extract.decode import Video
 from avdialog.files.formats import content_id, fingerprint
 from avdialog.files.hub import ADAPTER_CONFIG, from_pretrained, load_weights
 from avdialog.files.text import read_json
@@ -56,7 +56,7 @@ class Extractor(ABC):
     def weights_id(self) -> str | None:
         return model_files_id(self.settings.model, self.more_files)
 
-    def frame_times(self, video: VideoFile) -> np.ndarray | None:
+    def frame_times(self, video: Video) -> np.ndarray | None:
         """The seconds [inputs, frames] whose pictures make each input, if it looks."""
         return None
 
@@ -69,11 +69,15 @@ class Extractor(ABC):
         """The samples a second that it takes, if it listens."""
         return None
 
-    def windows(self, video: VideoFile, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    def windows(self, video: Video, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """The sound, cut into the stretches that make each input."""
         raise NotImplementedError
 
-    def from_sound(self, video: VideoFile, window: np.ndarray) -> Any:
+    def needs_window(self, video: Video, number: int) -> bool:
+        """Whether any of the rows that are to be made comes from the window of this number."""
+        return True
+
+    def from_sound(self, video: Video, window: np.ndarray) -> Any:
         """One input, or None to leave the window out."""
         raise NotImplementedError
 
@@ -82,7 +86,7 @@ class Extractor(ABC):
         """An output for each input, on the CPU."""
 
     @abstractmethod
-    def finish(self, video: VideoFile, outputs: list[Any]) -> ExtractedFeatures: ...
+    def finish(self, video: Video, outputs: list[Any]) -> ExtractedFeatures: ...
 
     def load_weights(self, model_class: Any, **options: Any) -> Any:
         """The pretrained model. For the meta device it is only downloaded."""

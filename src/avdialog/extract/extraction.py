@@ -1,23 +1,19 @@
 """Running extractors on many videos, into a folder of features."""
 
-import heapq
+import hashlib
 import itertools
 import logging
-import os
-import queue
-import threading
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from avdialog.config.settings import ExtractorSettings
+from avdialog.config.settings import TOWERS, ExtractorSettings
 from avdialog.data.extracted import (
     TRANSCRIPT,
     FeaturesRecord,
@@ -29,10 +25,13 @@ from avdialog.data.extracted import (
     recorded_video,
     write_extracted,
 )
+from avdialog.dialog.time import Stretch
 from avdialog.errors import UserError, some_of
-from avdialog.extract.decode import VideoFile, import_av
+from avdialog.extract.decode import Video, VideoFile, import_av
 from avdialog.extract.encoders import Extractor
+from avdialog.extract.inputs import Input, inputs_of, running_ahead
 from avdialog.extract.pictures import Clips, Differences, Frames, Objects
+from avdialog.extract.playback import Playback, VideoStretch
 from avdialog.extract.sound import Sound, Speech
 from avdialog.extract.towers import AudioTower, Tower
 from avdialog.files.atomic import remove_temporary_files
@@ -42,118 +41,10 @@ from avdialog.runtime.execution import computing
 
 log = logging.getLogger(__name__)
 
-# Making all extractors' inputs from one decoding of each video, in threads that run ahead of the device.
-
-T = TypeVar("T")
-Input = tuple[str, Any]  # an extractor's name, and one of its inputs
-
-MOST_WORKERS = 16
-MOST_WAITING = 96  # the inputs of one video that may wait for the device: all of a short one's
-
-
-def inputs_of(video: VideoFile, extractors: Mapping[str, Extractor]) -> Iterator[Input]:
-    """Every extractor's inputs, each in their order. No more than one input's frames or sound are held."""
-    yield from _picture_inputs(video, extractors)
-    rates = {extractor.sound_rate for extractor in extractors.values() if extractor.sound_rate}
-    for rate in sorted(rates):
-        listening = {name: extractor for name, extractor in extractors.items() if extractor.sound_rate == rate}
-        yield from _sound_inputs(video, listening, rate)
-
-
-def _picture_inputs(video: VideoFile, extractors: Mapping[str, Extractor]) -> Iterator[Input]:
-    frames_in_input = {}
-    wanted = []  # the time of each picture, and the name of the extractor that wants it
-    for name, extractor in extractors.items():
-        times = extractor.frame_times(video)
-        if times is not None:
-            frames_in_input[name] = times.shape[1]
-            wanted += [(time, name) for time in times.ravel().tolist()]
-    if not wanted:
-        return
-    wanted.sort()
-
-    gathered = defaultdict(list)
-    for (_, name), picture in zip(wanted, video.pictures([time for time, _ in wanted]), strict=True):
-        gathered[name].append(picture)
-        if len(gathered[name]) == frames_in_input[name]:
-            yield name, extractors[name].from_pictures(gathered.pop(name))
-
-
-def _sound_inputs(video: VideoFile, extractors: Mapping[str, Extractor], rate: int) -> Iterator[Input]:
-    def timed_windows(name: str, pieces: Iterable[np.ndarray]) -> Iterator[tuple[int, str, np.ndarray]]:
-        end = 0
-        for window in extractors[name].windows(video, pieces):
-            end += len(window)
-            yield end, name, window
-
-    copies = itertools.tee(video.sound(rate), len(extractors))
-    # In the order of their ends, so that no extractor falls behind and makes the sound pile up.
-    for _, name, window in heapq.merge(*map(timed_windows, extractors, copies), key=lambda timed: timed[0]):
-        made = extractors[name].from_sound(video, window)
-        if made is not None:
-            yield name, made
-
-
-@contextmanager
-def running_ahead(sources: Iterable[Iterator[T]], workers: int | None = None) -> Iterator[Iterator[Iterator[T]]]:
-    """The same iterators in the same order, of which the next few are run by threads. Each must be read to its end.
-
-    Threads, as FFmpeg and Pillow work outside Python's lock, and processes would have to copy every frame.
-    """
-    workers = workers or min(usable_cores(), MOST_WORKERS)
-    stopped = threading.Event()
-
-    def started(threads: ThreadPoolExecutor) -> Iterator[Iterator[T]]:
-        ahead: deque[Iterator[T]] = deque()
-        for source in sources:
-            ahead.append(_in_thread(source, threads, stopped))
-            if len(ahead) > 2 * workers:  # so that no thread waits for one slow video
-                yield ahead.popleft()
-        yield from ahead
-
-    threads = ThreadPoolExecutor(workers)
-    try:
-        yield started(threads)
-    finally:
-        stopped.set()
-        threads.shutdown(cancel_futures=True)
-
-
-def _in_thread(source: Iterator[T], threads: ThreadPoolExecutor, stopped: threading.Event) -> Iterator[T]:
-    waiting: queue.Queue[Any] = queue.Queue(MOST_WAITING)
-    end = object()
-
-    def put(item: Any) -> None:
-        while not stopped.is_set():
-            with suppress(queue.Full):
-                return waiting.put(item, timeout=0.1)
-
-    def fill() -> None:
-        try:
-            for item in itertools.takewhile(lambda _: not stopped.is_set(), source):
-                put(item)
-        finally:
-            put(end)
-
-    def drain() -> Iterator[T]:
-        while (item := waiting.get()) is not end:
-            yield item
-        filling.result()  # raises what the source did
-
-    filling = threads.submit(fill)
-    return drain()
-
-
-def usable_cores() -> int:
-    """Those that this process may use: on a cluster, far fewer than the machine has."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 # Running extractors on videos, in batches that span them.
 
 MOST_UNFINISHED = 64  # videos that wait for a batch to fill, as a rare sound's may not
+MOST_REMEMBERED = 1024  # each extractor's latest outputs, for stretches that overlap
 
 KINDS: dict[str, type[Extractor]] = {
     "frames": Frames,
@@ -173,13 +64,23 @@ Made = dict[str, tuple[np.ndarray, FeaturesRecord]]  # a video's features and th
 class _Video:
     """A video on its way through the extractors."""
 
-    source: Path | VideoFile
+    source: Path | Video
     names: Sequence[str]  # of the extractors
-    file: VideoFile | None = None
+    file: Video | None = None
     id: str = ""
     outputs: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     waiting: int = 0  # its inputs that wait for a batch to fill
     error: UserError | None = None
+
+
+class _Waiting(NamedTuple):
+    """An input in a batch that is still to fill."""
+
+    input: Any
+    wanted_by: list[tuple[_Video, int]]  # each video that has it, and its place among that one's outputs
+
+
+_Batch = dict[bytes | int, _Waiting]  # by the input's hash if its output is to be remembered, and else by its number
 
 
 class Extraction:
@@ -193,6 +94,7 @@ class Extraction:
         self.device = device
         self._loaded: dict[str, Extractor] = {}
         self._origins: dict[str, Origin] = {}
+        self._remembered: dict[str, OrderedDict[bytes | int, Any]] = defaultdict(OrderedDict)  # by the input's hash
 
     def load(self, name: str) -> Extractor:
         if name not in self._loaded:
@@ -218,8 +120,25 @@ class Extraction:
             raise made
         return made
 
+    def extract_stretches(
+        self, names: Sequence[str], playback: Playback, stretches: Sequence[Stretch], most_rows: int | None = None
+    ) -> Iterator[Made]:
+        """The named streams of each stretch, as if it were a video of its own. It is quickest in order of their ends.
+
+        Only the `most_rows` that resampling would keep are made, but all of a tower's tokens.
+        """
+        videos = [VideoStretch(playback, stretch, most_rows) for stretch in stretches]
+        for video in videos[1:]:  # no other is read before the first
+            all_times = [self.load(name).frame_times(video) for name in names]
+            video.plan([time for times in all_times if times is not None for time in times.ravel()])
+        with closing(self.extract_videos([(video, names) for video in videos], workers=1)) as results:
+            for made in results:
+                if isinstance(made, UserError):
+                    raise made
+                yield made
+
     def extract_videos(
-        self, jobs: Sequence[tuple[Path | VideoFile, Sequence[str]]], workers: int | None = None
+        self, jobs: Sequence[tuple[Path | Video, Sequence[str]]], workers: int | None = None
     ) -> Generator[Made | UserError, None, None]:
         """The named streams of each video, or what went wrong with it, in order.
 
@@ -229,7 +148,7 @@ class Extraction:
             self.load(name)
         videos, to_read = itertools.tee(_Video(source, names) for source, names in jobs)
         unfinished: deque[_Video] = deque()
-        batches: dict[str, list[tuple[_Video, Any]]] = defaultdict(list)
+        batches: dict[str, _Batch] = defaultdict(dict)
         with running_ahead(map(self._inputs, to_read), workers) as all_inputs:
             for number, (video, inputs) in enumerate(zip(videos, all_inputs, strict=True), 1):
                 unfinished.append(video)
@@ -241,41 +160,55 @@ class Extraction:
                     yield self._finish(unfinished.popleft())
 
     def _inputs(self, video: _Video) -> Iterator[Input]:
-        video.file = video.source if isinstance(video.source, VideoFile) else VideoFile(video.source)
-        video.id = video_id(video.file.path)  # before it is read, so that a change meanwhile is noticed later
-        listens = any(self.settings[name].kind in ("sound", "speech", "audio_tower") for name in video.names)
-        if listens and isinstance(video.source, Path):  # a conversation has opened its file, and gives a warning
-            video.file.check_sound()
+        if isinstance(video.source, Path):
+            video.file = VideoFile(video.source)
+            # A conversation has opened its file itself, and gives a warning.
+            if any(self.settings[name].kind in ("sound", "speech", "audio_tower") for name in video.names):
+                video.file.check_sound()
+        else:
+            video.file = video.source
+        video.id = video.file.file_id()  # before it is read, so that a change meanwhile is noticed later
         try:
             yield from inputs_of(video.file, {name: self.load(name) for name in video.names})
         except (ValueError, RuntimeError) as error:
             raise UserError(f"Extracting failed on {video.file.path}: {error}") from error
 
-    def _add_to_batches(self, video: _Video, inputs: Iterator[Input], batches: dict[str, list[Any]]) -> None:
+    def _add_to_batches(self, video: _Video, inputs: Iterator[Input], batches: dict[str, _Batch]) -> None:
         try:
             for name, each in inputs:
-                video.waiting += 1
-                batches[name].append((video, each))
-                if len(batches[name]) == self.load(name).batch_size:
-                    self._encode(name, batches.pop(name))
+                may_recur = isinstance(video.source, VideoStretch) and self.settings[name].kind not in TOWERS
+                key = _hash_of(each) if may_recur else len(batches.get(name, ()))
+                outputs = video.outputs[name]
+                outputs.append(self._remembered[name].get(key))
+                if outputs[-1] is None:
+                    video.waiting += 1
+                    batches[name].setdefault(key, _Waiting(each, [])).wanted_by.append((video, len(outputs) - 1))
+                    if len(batches[name]) == self.load(name).batch_size:
+                        self._encode(name, batches.pop(name))
         except UserError as error:
             video.error = error
 
-    def _encode(self, name: str, batch: list[tuple[_Video, Any]]) -> None:
+    def _encode(self, name: str, batch: _Batch) -> None:
         """Give each video the output for its input, or an error."""
         extractor = self.load(name)
-        videos = [video for video, _ in batch]
+        videos = [video for waiting in batch.values() for video, _ in waiting.wanted_by]
         for video in videos:
             video.waiting -= 1
         try:
             with torch.inference_mode(), computing(self.device, extractor.precision, cpu_speedups=False):
-                outputs = extractor.encode([each for _, each in batch])
+                outputs = extractor.encode([waiting.input for waiting in batch.values()])
         except (ValueError, RuntimeError) as error:  # such as a size or a number of frames that the model refuses
             for video in videos:
                 video.error = _failure(name, video, error)
             return
-        for video, output in zip(videos, outputs, strict=True):
-            video.outputs[name].append(output)
+        remembered = self._remembered[name]
+        for (key, waiting), output in zip(batch.items(), outputs, strict=True):
+            for video, place in waiting.wanted_by:
+                video.outputs[name][place] = output
+            if isinstance(key, bytes):
+                remembered[key] = output
+        while len(remembered) > MOST_REMEMBERED:
+            remembered.popitem(last=False)
 
     def _finish(self, video: _Video) -> Made | UserError:
         if video.error:
@@ -299,6 +232,16 @@ class Extraction:
             )
             made[name] = features.rows, record
         return made
+
+
+def _hash_of(value: Any) -> bytes:
+    """Of an extractor's input: an array, a number, or a tuple of those."""
+    digest = hashlib.sha1(usedforsecurity=False)
+    for part in value if isinstance(value, tuple) else [value]:
+        array = np.ascontiguousarray(part)
+        digest.update(repr(array.shape).encode())
+        digest.update(array.data)
+    return digest.digest()
 
 
 def _failure(name: str, video: _Video, error: Exception) -> UserError:

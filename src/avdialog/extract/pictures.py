@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.extract.decode import VideoFile
+from avdialog.extract.decode import Video
 from avdialog.extract.encoders import PROCESSOR_FILES, ExtractedFeatures, Extractor, on_host, pooled, takes
 from avdialog.files.hub import from_pretrained
 from avdialog.files.text import read_own_json
@@ -38,14 +38,14 @@ class Frames(Extractor):
         wanted = ("interpolate_pos_encoding", "skip_predictor")
         self.options = {option: True for option in wanted if takes(self.encoder.forward, option)}
 
-    def frame_times(self, video: VideoFile) -> np.ndarray:
+    def frame_times(self, video: Video) -> np.ndarray:
         return self.spread_frames(video, frames=1)
 
-    def spread_frames(self, video: VideoFile, frames: int, span: float = 1) -> np.ndarray:
+    def spread_frames(self, video: Video, frames: int, span: float = 1) -> np.ndarray:
         """For each row, the times of frames that are spread over the share `span` of its stretch."""
         times = video.row_times(self.settings.seconds)
         positions = (np.arange(frames) + 0.5) / frames - 0.5  # evenly spread between -1/2 and 1/2
-        return times[:, None] + positions * span * video.seconds / len(times)
+        return times[:, None] + positions * span * video.seconds / video.row_count(self.settings.seconds)
 
     def from_pictures(self, pictures: list["Image"]) -> np.ndarray:
         return as_squares(pictures, self.settings.size)
@@ -55,7 +55,7 @@ class Frames(Extractor):
         pixels = self.normalise(self.shown(clips), self.device)
         return on_host(self.pool(self.encoder(pixels, **self.options)))
 
-    def finish(self, video: VideoFile, outputs: list[np.ndarray]) -> ExtractedFeatures:
+    def finish(self, video: Video, outputs: list[np.ndarray]) -> ExtractedFeatures:
         return ExtractedFeatures(np.stack(outputs), video.row_times(self.settings.seconds))
 
     def shown(self, clips: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ def as_squares(pictures: list["Image"], size: int, resample: int | None = None) 
 class Differences(Frames):
     """The change over a quarter of each row's stretch, as a picture that is grey where nothing moves."""
 
-    def frame_times(self, video: VideoFile) -> np.ndarray:
+    def frame_times(self, video: Video) -> np.ndarray:
         return self.spread_frames(video, frames=2, span=0.5)
 
     def shown(self, clips: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ class Clips(Frames):
     shaped_by = ("seconds", "size", "frames")
     reads_clips = True
 
-    def frame_times(self, video: VideoFile) -> np.ndarray:
+    def frame_times(self, video: Video) -> np.ndarray:
         return self.spread_frames(video, self.settings.frames)
 
     def shown(self, clips: Tensor) -> Tensor:
@@ -144,7 +144,7 @@ MOST_OVERLAP = 0.7  # an IoU above which two masks are one object
 
 
 class Objects(Extractor):
-    """SAM's masks on the middle frame, each pooled to a row."""
+    """SAM's masks on the middle frame, or for a question that is asked now on the last. Each is pooled to a row."""
 
     shaped_by = ("points",)
 
@@ -157,8 +157,8 @@ class Objects(Extractor):
         self.side = self.sam.config.vision_config.image_size
         self.normalise = Normaliser(settings.model)
 
-    def frame_times(self, video: VideoFile) -> np.ndarray:
-        return np.array([[video.seconds / 2]])
+    def frame_times(self, video: Video) -> np.ndarray:
+        return video.frame_times(1)[None]
 
     def from_pictures(self, pictures: list["Image"]) -> np.ndarray:
         # SAM reads a square: the picture is scaled to fit, and padded on the right or below.
@@ -170,8 +170,9 @@ class Objects(Extractor):
     def encode(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return [self._objects(picture) for picture in inputs]
 
-    def finish(self, video: VideoFile, outputs: list[np.ndarray]) -> ExtractedFeatures:
-        return ExtractedFeatures(outputs[0])
+    def finish(self, video: Video, outputs: list[np.ndarray]) -> ExtractedFeatures:
+        (objects,) = outputs
+        return ExtractedFeatures(objects[video.kept_rows(len(objects))])
 
     def _objects(self, picture: np.ndarray) -> np.ndarray:
         height, width, _ = picture.shape

@@ -43,6 +43,7 @@ class Segment:
     decoding_time: float = -math.inf  # the latest decoding timestamp (DTS)
     shift: float = 0  # from its timestamps to the video's
     starts: "array[float]" = field(default_factory=lambda: array("d"))  # of all its packets
+    key_starts: "array[float]" = field(default_factory=lambda: array("d"))  # of those at which decoding can begin
 
     @property
     def end(self) -> float:
@@ -51,8 +52,10 @@ class Segment:
     def continues_at(self, decoding_time: float) -> bool:
         return self.decoding_time - GAP_SECONDS < decoding_time < self.last_start + _JUMP_SECONDS
 
-    def add_packet(self, start: float, duration: float) -> None:
+    def add_packet(self, start: float, duration: float, is_key: bool) -> None:
         self.starts.append(start)
+        if is_key:
+            self.key_starts.append(start)
         self.start = min(self.start, start)
         if (start, duration) > (self.last_start, self.last_duration):
             self.last_start = start
@@ -100,7 +103,7 @@ def scan_segments(container: Any, file_start: float, frame_seconds: float) -> li
         if not segments or (may_be_joined and not segments[-1].continues_at(decoding_time)):
             segments.append(Segment(stream, number, first_byte=byte, last_byte=byte))
         segment = segments[-1]
-        segment.add_packet(time, duration)
+        segment.add_packet(time, duration, packet.is_keyframe)
         segment.last_byte = byte
         if packet.dts is not None:
             segment.decoding_time = decoding_time
@@ -245,10 +248,12 @@ _OPPOSITE_PHASE = -0.8  # channels that correlate less than this would mostly ca
 class Downmix:
     """A resampler to mono, in which a sound that is in every channel keeps its level."""
 
-    def __init__(self, channels: int, rate: int) -> None:
+    def __init__(self, channels: int, rate: int, is_causal: bool = False) -> None:
+        """If it `is_causal`, how a piece is mixed follows from the earlier ones alone."""
         from av import AudioResampler
 
         self.rate = rate
+        self.is_causal = is_causal
         self.is_mono = channels == 1
         layout = "mono" if self.is_mono else "stereo"
         # By default, FFmpeg normalises the mix only for integer samples.
@@ -269,9 +274,13 @@ class Downmix:
     def _from_stereo(self, interleaved: np.ndarray) -> np.ndarray:
         left = interleaved[::2]
         right = interleaved[1::2]
+        were_opposite = self._are_opposite()
         decay = math.exp(-len(left) / self.rate)
         self.product = decay * self.product + float(left @ right)
         self.energy = decay * self.energy + float(interleaved @ interleaved) / 2
-        if self.product < _OPPOSITE_PHASE * self.energy:
+        if were_opposite if self.is_causal else self._are_opposite():
             return (left - right) / 2
         return (left + right) / 2
+
+    def _are_opposite(self) -> bool:
+        return self.product < _OPPOSITE_PHASE * self.energy

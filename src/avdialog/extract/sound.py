@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoFeatureExtractor, GenerationConfig, Whi
 from transformers.modeling_outputs import BaseModelOutput
 
 from avdialog.config.settings import ExtractorSettings
-from avdialog.extract.decode import VideoFile, is_silent
+from avdialog.extract.decode import Video, is_silent
 from avdialog.extract.encoders import ExtractedFeatures, Extractor, on_host, pooled
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import from_pretrained, load_tokenizer
@@ -55,11 +55,15 @@ class Sound(Extractor):
     def sound_rate(self) -> int:
         return self.processor.sampling_rate
 
-    def windows(self, video: VideoFile, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    def windows(self, video: Video, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         _, window_samples = self._samples(video)
         return in_windows(pieces, window_samples)
 
-    def from_sound(self, video: VideoFile, window: np.ndarray) -> Window:
+    def needs_window(self, video: Video, number: int) -> bool:
+        windows, _ = self._places_of_rows(video)
+        return number in windows
+
+    def from_sound(self, video: Video, window: np.ndarray) -> Window:
         stretch_samples, window_samples = self._samples(video)
         length = max(window_samples, int(SHORTEST_SECONDS * self.sound_rate))
         padded = np.pad(window, (0, length - len(window)))
@@ -79,17 +83,26 @@ class Sound(Extractor):
             for window, states in zip(inputs, outputs, strict=True)
         ]
 
-    def finish(self, video: VideoFile, outputs: list[list[np.ndarray]]) -> ExtractedFeatures:
+    def finish(self, video: Video, outputs: list[list[np.ndarray]]) -> ExtractedFeatures:
         times = video.row_times(self.settings.seconds)
-        rows = [row for window in outputs for row in window]
+        windows, places = self._places_of_rows(video)
+        # The sound may end before or after the last stretch does.
+        made = dict(zip(np.unique(windows), outputs, strict=False))
+        pairs = zip(windows, places, strict=True)
+        rows = [made[window][place] for window, place in pairs if place < len(made.get(window, ()))]
         if not rows:
             return ExtractedFeatures(np.empty((0, 0), np.float32), times[:0])
-        count = min(len(rows), len(times))  # the sound may end before or after the last stretch does
-        return ExtractedFeatures(np.stack(rows[:count]), times[:count])
+        return ExtractedFeatures(np.stack(rows), times[: len(rows)])
 
-    def _samples(self, video: VideoFile) -> tuple[int, int]:
+    def _places_of_rows(self, video: Video) -> tuple[np.ndarray, np.ndarray]:
+        """For each row that is to be made, the number of its window, and its own number in that."""
+        stretch_samples, window_samples = self._samples(video)
+        rows = video.kept_rows(video.row_count(self.settings.seconds))
+        return np.divmod(rows, window_samples // stretch_samples)
+
+    def _samples(self, video: Video) -> tuple[int, int]:
         """The samples in a row's stretch, and in a window."""
-        stretch = max(1, round(video.seconds / len(video.row_times(self.settings.seconds)) * self.sound_rate))
+        stretch = max(1, round(video.seconds / video.row_count(self.settings.seconds) * self.sound_rate))
         return stretch, stretch * max(1, self.whisper_samples // stretch)
 
     def _stretch_means(self, states: np.ndarray, samples: int, stretch_samples: int) -> Iterator[np.ndarray]:
@@ -132,10 +145,10 @@ class Speech(Extractor):
     def sound_rate(self) -> int:
         return self.processor.sampling_rate
 
-    def windows(self, video: VideoFile, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    def windows(self, video: Video, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return in_windows(pieces, self.processor.n_samples, pause=self.sound_rate // 10)
 
-    def from_sound(self, video: VideoFile, window: np.ndarray) -> tuple[Tensor, Tensor] | None:
+    def from_sound(self, video: Video, window: np.ndarray) -> tuple[Tensor, Tensor] | None:
         """The window's spectrogram, and the same as the detector reads it."""
         if is_silent(window):
             return None
@@ -154,7 +167,7 @@ class Speech(Extractor):
         texts = iter(self.tokenizer.batch_decode(ids, skip_special_tokens=True))
         return [next(texts) if spoken else "" for spoken in has_speech.tolist()]
 
-    def finish(self, video: VideoFile, outputs: list[str]) -> ExtractedFeatures:
+    def finish(self, video: Video, outputs: list[str]) -> ExtractedFeatures:
         words = []
         for text in outputs:
             if any(character.isalnum() for character in text):  # for a hum it may write a row of dots

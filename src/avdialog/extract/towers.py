@@ -1,5 +1,6 @@
 """Extractors that are a video-language model's own towers. It reads their tokens when it is the backbone."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoFeatureExtractor
 
 from avdialog.config.settings import TOWER_SHAPED_BY, ExtractorSettings
-from avdialog.extract.decode import VideoFile
+from avdialog.extract.decode import Video
 from avdialog.extract.encoders import ExtractedFeatures, Extractor
 from avdialog.extract.pictures import Normaliser, as_squares
 from avdialog.extract.sound import SHORTEST_SECONDS, in_windows
@@ -54,17 +55,19 @@ class Tower(_PartOfBackbone):
         self.batch_size = max(1, settings.batch_size // settings.frames)  # an input is a whole video's frames
         self.normalise = Normaliser(settings.model)
 
-    def frame_times(self, video: VideoFile) -> np.ndarray:
-        return video.even_times(self.settings.frames)[None]
+    def frame_times(self, video: Video) -> np.ndarray:
+        return video.frame_times(self.settings.frames, self.settings.fps)[None]
 
     def from_pictures(self, pictures: list["Image"]) -> np.ndarray:
         return as_squares(pictures, self.settings.size, self.normalise.resample)
 
     def encode(self, inputs: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each video's grid of tokens [moments, side, side, width], and any tokens that follow it."""
-        pixels = self.normalise(np.stack(inputs), self.device)
+        encoded = []
+        for _, alike in itertools.groupby(inputs, len):  # with `fps`, videos differ in their number of frames
+            encoded += self.family.encode_videos(self.model, self.normalise(np.stack(list(alike)), self.device))
         outputs = []
-        for grid, closing_tokens in self.family.encode_videos(self.model, pixels):
+        for grid, closing_tokens in encoded:
             side = math.ceil(grid.shape[1] / self.settings.pool)
             pooled_grid = F.adaptive_avg_pool2d(grid.float().movedim(-1, 1), side).movedim(1, -1)
             if closing_tokens is None:
@@ -72,11 +75,11 @@ class Tower(_PartOfBackbone):
             outputs.append((pooled_grid.to("cpu", self.dtype).numpy(), closing_tokens.to("cpu", self.dtype).numpy()))
         return outputs
 
-    def finish(self, video: VideoFile, outputs: list[tuple[np.ndarray, np.ndarray]]) -> ExtractedFeatures:
+    def finish(self, video: Video, outputs: list[tuple[np.ndarray, np.ndarray]]) -> ExtractedFeatures:
         ((grid, closing_tokens),) = outputs
         moments, side, _, width = grid.shape
         # A moment is one frame, or for Qwen's models two.
-        moment_times = [group.mean() for group in np.array_split(video.even_times(self.settings.frames), moments)]
+        moment_times = [group.mean() for group in np.array_split(self.frame_times(video)[0], moments)]
         times = np.pad(np.repeat(moment_times, side * side), (0, len(closing_tokens)), "edge")
         return ExtractedFeatures(np.concatenate([grid.reshape(-1, width), closing_tokens]), times)
 
@@ -105,10 +108,10 @@ class AudioTower(_PartOfBackbone):
     def sound_rate(self) -> int:
         return self.processor.sampling_rate
 
-    def windows(self, video: VideoFile, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    def windows(self, video: Video, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return in_windows(pieces, self.processor.n_samples)
 
-    def from_sound(self, video: VideoFile, window: np.ndarray) -> Tensor:
+    def from_sound(self, video: Video, window: np.ndarray) -> Tensor:
         """The spectrogram [frames, bands]."""
         window = np.pad(window, (0, max(0, int(SHORTEST_SECONDS * self.sound_rate) - len(window))))
         # The processor pads to its whole window of minutes. A little silence gives the same frames.
@@ -125,7 +128,7 @@ class AudioTower(_PartOfBackbone):
         tokens = self.family.encode_audio(self.model, spectrograms, mask.to(self.device))
         return [each.half().cpu().numpy() for each in tokens]
 
-    def finish(self, video: VideoFile, outputs: list[np.ndarray]) -> ExtractedFeatures:
+    def finish(self, video: Video, outputs: list[np.ndarray]) -> ExtractedFeatures:
         if not outputs:
             return ExtractedFeatures(np.empty((0, 0), np.float16), np.empty(0))
         tokens = np.concatenate(outputs)
