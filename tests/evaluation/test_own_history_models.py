@@ -1,21 +1,28 @@
 """Evaluating runs and a served model on their own history, against conversations with them."""
 
+import threading
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from accelerate import Accelerator
 
 import avdialog
+from avdialog.config.load import with_benchmark
 from avdialog.data.store import StreamMedia
 from avdialog.dialog.time import Stretch
 from avdialog.evaluation.answering import agenda_of, answer_agenda
+from avdialog.evaluation.folder import split_name
 from avdialog.inference.generator import Generator
 from avdialog.inference.stream_loader import questions_of
+from avdialog.tasks import get_task
 from tests.helpers import QUICK, chat_backbone, lines_of, logged, read, spec_of, split_of, write
 from tests.inference.test_prefixes import without_sharing
 from tests.media import write_video
 from tests.mock_server import MockServer, completion, parts_of, question_of, status
+from tests.runtime import distributed_worker
+from tests.runtime.test_distributed import launch, torchrun
 
 VAL_FILE = "data/raw/valid_set4DSTC7-AVSD.json"
 
@@ -34,6 +41,7 @@ def last_answers(folder):
     return [dialog["dialog"][-1]["answer"] for dialog in read(Path(folder, "answers.json"))["dialogs"]]
 
 
+@pytest.mark.slow
 def test_a_run_answers_as_in_a_conversation_and_its_file_scores_the_same(trained, cli):
     cli("evaluate", "--no-meteor", "decode.history=own", "decode.batch_size=5")
     folder = trained / "dstc7-own"
@@ -55,9 +63,19 @@ def test_a_run_answers_as_in_a_conversation_and_its_file_scores_the_same(trained
 
 
 @pytest.mark.slow
+def test_two_processes_share_the_dialogs_and_answer_as_one(trained, cli):
+    evaluate = ["evaluate", "--no-meteor", "--no-report", "decode.history=own", "decode.beams=1", "--out"]
+    launch(torchrun, distributed_worker.__file__, write("jobs.json", {"own": ["command", [*evaluate, "two"]]}))
+    cli(*evaluate, "one")
+    assert last_answers("two") == last_answers("one")
+    first, second = (torch.load(f"results{rank}.pt")["own"]["answered"] for rank in (0, 1))
+    assert len(set(first)) == len(set(second)) == 7 and set(first).isdisjoint(second)
+    assert len(first + second) == sum(len(dialog["dialog"]) for dialog in read("one/answers.json")["dialogs"])
+
+
 def test_a_decoder_only_run_validates_and_evaluates_as_in_a_conversation(workspace, cli):
     own = ["decode.history=own", "dataset.max_val_examples=4", "train.samples=4", "decode.batch_size=2"]
-    cli("train", "--tag", "a", *QUICK, *chat_backbone("llama"), "train.max_steps=1", *own)
+    cli("train", "--tag", "a", *QUICK, *chat_backbone("llama"), "train.max_steps=1", "train.select_by=ROUGE_L", *own)
     (expected,) = in_conversation("models/a", read(VAL_FILE)["dialogs"][:1])
     assert [sample["answer"] for sample in logged("a")[-1]["samples"]] == expected[:4]
 
@@ -65,6 +83,7 @@ def test_a_decoder_only_run_validates_and_evaluates_as_in_a_conversation(workspa
     cli(*evaluate)
     cli(*evaluate, "decode.history=gold")
     assert last_answers("models/a/val-own") == expected[:4] != last_answers("models/a/val")
+    assert logged("a")[-1]["val/ROUGE_L"] == read("models/a/val-own/scores.json")["scores"]["ROUGE_L"]
 
 
 def test_no_dialogs_prompt_is_computed_again(workspace):
@@ -177,6 +196,34 @@ def test_history_is_a_baselines_column_and_scored_items_keep_the_right_one(cli, 
     assert ["a?", "gold"] in read(own / "details.json")["scores"]["items"][1][10]
 
 
+def test_dialogs_are_sent_side_by_side(cli, server, command):
+    both = threading.Barrier(2, timeout=20)
+
+    def when_both_wait(server, request):
+        both.wait()
+        return echo(server, request)
+
+    server.script = {"b?": [when_both_wait], "e?": [when_both_wait]}
+    cli(*command, "decode.history=own", "pretrained.retries=0")
+    assert last_answers(folder_of("test-own-*"))[-1] == "e(d())"
+
+
+def test_the_report_of_the_other_history_is_drawn_again(cli, command):
+    cli(*[argument for argument in command if argument != "--no-report"])
+    report = folder_of("test-*") / "report.html"
+    before = report.read_text()
+    cli(*command, "decode.history=own")
+    assert report.read_text() != before
+
+
+def test_a_benchmarks_own_protocol_has_the_plain_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("config").mkdir()
+    Path("config/mine.conf").write_text("mine { dataset.test = test.json, decode.history = own }")
+    task = get_task(with_benchmark(avdialog.load_settings("pretrained"), "mine").dataset, "test")
+    assert [split_name(task, {}, history) for history in ("own", "gold", None)] == ["mine", "mine-gold", "mine"]
+
+
 def test_single_questions_have_one_protocol(cli, command):
     write_dialogs({"v": "a", "w": "d"})
     cli(*command)
@@ -198,6 +245,7 @@ def test_a_failed_turn_is_never_scored_and_nor_is_the_rest_of_its_dialog(cli, se
     assert "2 of 5 questions got no answer" in cli.refuses(*own)
     cli(*own, "pretrained.skip_unanswered=true")
     assert last_answers(folder_of("test-*")) == ["a()", "d()", "e(d())"]
+    assert read(folder_of("test-*") / "scores.json")["dialogs"] == {"total": 2, "unanswered": 1}
     cli(*own)
     assert last_answers(folder_of("test-*"))[:3] == ["a()", "b(a())", "c(a() b(a()))"]
     assert server.asked == {"a?": 1, "b?": 3, "c?": 1, "d?": 1, "e?": 1}

@@ -35,11 +35,12 @@ from avdialog.files.formats import fingerprint
 from avdialog.files.videos import find_among
 from avdialog.inference.answerers import open_answerer
 from avdialog.inference.answerers.answerer import Answerer, ModelChoice, training_split
-from avdialog.report.html import write_report
+from avdialog.report.html import redraw_sibling, write_report
 from avdialog.report.render import tokens_note
 from avdialog.runs.evaluations import Details, Evaluation, EvaluationRecord, Reply, way_from
 from avdialog.runs.run import Run
 from avdialog.runtime.devices import start_accelerator
+from avdialog.scoring.dialogs import with_gaps
 from avdialog.scoring.scored import Metric, Scored
 from avdialog.tasks import get_task
 from avdialog.tasks.own_metrics import own_metrics
@@ -91,6 +92,8 @@ def evaluate_model(
         raise UserError(f"Blind tests need references, and there are none for {job.task.source}. Use --references.")
     if metrics and not job.scorer:
         raise UserError(f"A judge needs references, and there are none for {job.task.source}. Use --references.")
+    if job.task.without_judge and not metrics:
+        log.warning("%s", job.task.without_judge)
     out = out or default_folder(job.answerer, job.split, job.changes, choice.checkpoint, job.id)
     check_is_ours(out)
     accelerator = start_accelerator(job.settings.cpu)
@@ -98,6 +101,8 @@ def evaluate_model(
         record = job.run(out, accelerator, blind, meteor)
         if report and accelerator.is_main_process:
             write_report(Evaluation(out))
+        if record:
+            redraw_sibling(Evaluation(out))
     return out, record
 
 
@@ -117,6 +122,7 @@ class Job:
         self.caveats += _window_caveats(self.agenda.questions, self.settings.input.window)
         self.scorer = self._scorer()
         paired = try_scoring(self.task, self.scorer, self.asked.dialogs) if self.scorer else None
+        self.scored_dialogs = paired.dialogs if paired else []  # which of the scored questions are one dialog's turns
 
         self.changes = changed_settings(answerer.defaults, self.settings, self.task, bool(paired and paired.official))
         if choice.videos and choice.run:  # for the report alone
@@ -198,6 +204,8 @@ class Job:
             raise UserError(f"{self.task.references} needs an answer to every question. Try again for the others.")
         by_question = zip(answers, *tests.values(), strict=True)
         is_answered = [not any(answer.failure for answer in theirs) for theirs in by_question]
+        has_reference = [bool(dialog.last.answer) for dialog in self.asked.dialogs]
+        self.scored_dialogs = with_gaps(self.scored_dialogs, list(compress(is_answered, has_reference)))
         questions = list(compress(self.asked.questions, is_answered))
         self.asked = self.asked._replace(questions=questions, dialogs=list(compress(self.asked.dialogs, is_answered)))
         self.scorer = self._scorer()
@@ -248,6 +256,7 @@ class Job:
 
     def _score(self, scorer: Scorer, answers: list[Answer], meteor: bool) -> Scored:
         paired = pair_answers(self.task, scorer, self.asked.dialogs, answers)
+        paired.dialogs = self.scored_dialogs  # a scorer of the answered questions alone does not know the gaps
         return scorer.measure(paired, meteor, self.own_metrics)
 
     def _note_how_asked(self, scored: Scored) -> None:
@@ -290,7 +299,13 @@ class Job:
             unfinished=self.answerer.identity.unfinished,
             answers=fingerprint(formatted),
             asked=[
-                Reply(dialog.video, whole_question(dialog.turns), answer.text or answer.reply, answer.span)
+                Reply(
+                    dialog.video,
+                    whole_question(dialog.turns),
+                    answer.text or answer.reply,
+                    answer.span,
+                    dialog.last.time,
+                )
                 for dialog, answer in pairs
             ],
             replies={index: answer.replies for index, answer in enumerate(answers) if answer.replies},

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from avdialog.config.load import load_settings, with_benchmark
+from avdialog.config.load import load_settings, with_benchmark, with_its_benchmark
 from avdialog.config.scopes import ORDER_OF, Scope, diff
 from avdialog.config.settings import History, Settings
 from avdialog.errors import UserError, some_of
@@ -30,6 +30,7 @@ from avdialog.runs.evaluations import (
     EvaluationRecord,
     way_from,
 )
+from avdialog.scoring.dialogs import DIALOG_SCORES
 from avdialog.scoring.scored import METRIC_ORDER, Scored
 from avdialog.tasks import get_task
 from avdialog.tasks.task import Task
@@ -91,7 +92,7 @@ def changed_settings(defaults: Settings, settings: Settings, task: Task, officia
 
     `official` says whether the references are known to be the organisers'.
     """
-    defaults = _with_its_benchmark(defaults, settings)
+    defaults = with_its_benchmark(defaults, settings)
     differences = diff(defaults, settings, Scope.ANSWERS | Scope.SCORES)
     # More metrics leave the others as they are.
     changes = {name: change.after for name, change in differences.items() if not name.startswith("metrics.")}
@@ -103,17 +104,6 @@ def changed_settings(defaults: Settings, settings: Settings, task: Task, officia
     if "dataset.references" in changes and _are_usual_references(task, defaults, official):
         del changes["dataset.references"]
     return changes
-
-
-def _with_its_benchmark(defaults: Settings, settings: Settings) -> Settings:
-    """The model's defaults, on the benchmark that `--benchmark` has named. That is no change to count."""
-    name = settings.dataset.name
-    if name is None or name == defaults.dataset.name:
-        return defaults
-    try:
-        return with_benchmark(defaults, name)
-    except UserError:  # a name that is no preset's
-        return defaults
 
 
 def _are_usual_references(task: Task, defaults: Settings, official: bool) -> bool:
@@ -159,7 +149,8 @@ def keep_earlier_metrics(folder: Path, scored: Scored) -> None:
         return
     if before.items == scored.items:
         scored.keep_metrics_of(before)
-    lost = [name for name in before.metrics if name not in scored.statistics and name not in METRIC_ORDER]
+    not_lost = {*scored.statistics, *METRIC_ORDER, *DIALOG_SCORES}
+    lost = [name for name in before.metrics if name not in not_lost]
     if lost:
         log.warning("The answers have changed, so the earlier %s is gone. Name it again to measure it.", some_of(lost))
 

@@ -11,7 +11,7 @@ from typing import Any
 from accelerate import Accelerator
 from transformers import AutoConfig
 
-from avdialog.config.load import load_settings
+from avdialog.config.load import load_settings, with_its_benchmark
 from avdialog.config.scopes import Change, Scope, diff
 from avdialog.config.settings import DatasetSettings, ExtractorSettings, Settings
 from avdialog.dialog.question import Answer, Listener, Media, Question, TextListener, Trace
@@ -21,7 +21,7 @@ from avdialog.inference.loaders import MediaLoader, QuestionSet
 from avdialog.runs.evaluations import Identity
 from avdialog.runs.run import Run
 from avdialog.tasks import get_task
-from avdialog.tasks.task import Task, asked_dialogs
+from avdialog.tasks.task import TIMES, Task, asked_dialogs
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +146,7 @@ def _is_new_extractors_default(setting: str, change: Change) -> bool:
 
 
 def baseline_identity(choice: ModelChoice, weights: str | None) -> Identity:
-    defaults = load_settings("pretrained")
+    defaults = with_its_benchmark(load_settings("pretrained"), choice.settings)
     changes = diff(defaults, choice.settings, Scope.ANSWERS)
     asked_with = {
         setting: change.after
@@ -170,6 +170,9 @@ def training_split(dataset: DatasetSettings, original: DatasetSettings) -> Task 
     To test on another benchmark, users name its reader and its test file. The training file is then still the
     `original` one, which that reader cannot read.
     """
+    if dataset.train == original.train:  # its times are read as they were, whatever those of the test file
+        times = {name: getattr(original.columns, name) for name in TIMES}
+        dataset = dataset.model_copy(update={"columns": dataset.columns.model_copy(update=times)})
     read_otherwise = (dataset.reader, dataset.columns) != (original.reader, original.columns)
     if dataset.train is None or (dataset.train == original.train and read_otherwise):
         return None
