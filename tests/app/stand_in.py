@@ -2,10 +2,11 @@
 
 import itertools
 import sys
-import time
 from pathlib import Path
+from time import sleep
 
 from avdialog.dialog.question import Answer
+from avdialog.dialog.turns import Turn
 from avdialog.errors import UserError
 
 ONLY_SPEECH = "This model hears only speech."
@@ -13,7 +14,7 @@ ONLY_SPEECH = "This model hears only speech."
 
 def wait_while(file):
     while Path(file).exists():
-        time.sleep(0.05)
+        sleep(0.05)
 
 
 class StandInConversation:
@@ -25,13 +26,13 @@ class StandInConversation:
         if "silent" in video.name:
             self.warnings.append(f"{video} has no sound.")
 
-    def ask(self, question, on_text=None):
+    def ask(self, question, on_text=None, *, time=None):
         if question == "Think aloud":
             on_text("Well, it")
         if question == "Go on and on":
             for lines in itertools.count(1):  # until the test lets it end
                 on_text("word\n" * 5 * lines)
-                time.sleep(0.1)
+                sleep(0.1)
                 if not Path("hold answer").exists():
                     break
         wait_while("hold answer")
@@ -43,7 +44,11 @@ class StandInConversation:
             return Answer("no JSON has this: \ud800")
         number = len(self.history) + 1
         text = f"Answer {number} about {self.video.name} {self.caption}".strip()
-        self.history.append((question, text))
+        if question.endswith("When?"):
+            text = f"{question} {time} after {[turn.time for turn in self.history]}"
+        self.history.append(Turn(question, text, time=time))
+        if time is not None:
+            return Answer(text, (max(0, time - 1.5), time))
         return Answer(text, (number - 1.0, number - 0.5))
 
 

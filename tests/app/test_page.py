@@ -140,6 +140,7 @@ def test_each_tab_gets_the_answers_of_its_own_conversation(browser, server, tab,
     narrow.page.close()
 
     tab.page.get_by_role("button", name="New conversation").click()
+    tab.page.get_by_label("Ask about all of it").check()
     assert tab.ask("What is it?") == first.history[0].answer
 
 
@@ -277,5 +278,5 @@ def test_the_command_marks_an_answer_that_was_cut_off(assistant, cli, monkeypatc
     asking = "chat", "--video", "new_clip.mp4", "--question", "What?"
     result = cli(*asking, TOO_LONG)
     assert "cut off" in result.err and "cut off" not in result.out
-    monkeypatch.setattr(avdialog.Conversation, "ask", lambda *_: Answer("It is whole."))
+    monkeypatch.setattr(avdialog.Conversation, "ask", lambda *_, **__: Answer("It is whole."))
     assert "cut off" not in cli(*asking).err

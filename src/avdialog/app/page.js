@@ -1,5 +1,5 @@
 // The tab holds the video and the history, so that they outlast the connection and the server.
-// Gradio runs this file after requests.js, with `element` (page.html) and `props` (the server's settings).
+// Gradio runs this file after requests.js and position.js, with `element` (page.html) and `props` (the server's settings).
 
 const UNREACHABLE = "The server cannot be reached. Your video and questions are kept until it is back.";
 const NEAR_END_PIXELS = 16;
@@ -104,6 +104,7 @@ function chooseFile() {
   const clip = { file, path: "" };
   next = newConversation(clip);
   clip.opened = openClip(clip);
+  showWhen();
 }
 
 // The chooser names the video that questions go to, and not one that was refused.
@@ -136,6 +137,7 @@ async function openClip(clip) {
   if (reply.problem) {
     next = null;
     refuseFile(reply.problem);
+    showWhen();
     return false;
   }
   current = next;
@@ -173,15 +175,46 @@ function showClip(clip, reply) {
   ui.player.hidden = reply.still;
   ui.unplayable.hidden = true;
   ui.warnings.textContent = reply.warnings.join("\n");
+  showWhen();
+}
+
+function kindOfClip() {
+  return ui.player.classList.contains("sound") ? "sound" : "video";
 }
 
 function showWhetherPlayable() {
-  const isSound = ui.player.classList.contains("sound");
-  const playable = !ui.player.error && (isSound || ui.player.videoWidth > 0);
-  ui.unplayable.textContent = `This browser cannot play the ${isSound ? "sound" : "video"}, but you can ask about it.`;
+  const playable = !ui.player.error && (kindOfClip() === "sound" || ui.player.videoWidth > 0);
+  ui.unplayable.textContent = `This browser cannot play the ${kindOfClip()}, but you can ask about it.`;
   ui.player.controls = playable;
   ui.unplayable.hidden = playable;
-  for (const button of ui.chat.querySelectorAll("button")) button.hidden = !playable;
+  for (const button of ui.chat.querySelectorAll("figure button")) button.hidden = !playable;
+  for (const button of ui.chat.querySelectorAll(".time")) button.disabled = !playable;
+  showWhen();
+}
+
+// When a question is asked
+
+// Until a chosen file is open, the player still has the last one.
+function hasPosition() {
+  return !next && !ui.player.hidden && ui.player.controls;
+}
+
+// The seconds at which a question would be asked now, or null for the whole video.
+function timeOfQuestion() {
+  return hasPosition() && !ui.whole.checked ? positionOf(ui.player) : null;
+}
+
+function showWhen() {
+  const time = timeOfQuestion();
+  ui.when.textContent = time === null ? `whole ${next ? "video" : kindOfClip()}` : atPosition(time);
+  ui.timing.hidden = ui.player.hidden && !next; // a still picture has no time
+  if (ui.timing.hidden) ui.when.textContent = ""; // or a screen reader would still say it
+  ui.choosing.hidden = !hasPosition();
+}
+
+function movePlayer(time) {
+  ui.player.currentTime = time;
+  ui.player.scrollIntoView({ block: "nearest" }); // on a narrow screen it is above the chat
 }
 
 // Asking
@@ -209,23 +242,24 @@ function submitQuestion(event) {
   if (ui.problem.textContent !== UNREACHABLE) ui.problem.textContent = "";
   ui.question.value = "";
   ui.chat.append(conversation.log); // below any questions about a file that was refused
-  append(conversation.log, "div", { className: "bubble question", textContent: question });
+  const time = timeOfQuestion(); // now, as the video plays on while the question waits
+  showQuestion(conversation.log, question, time);
   const bubble = append(conversation.log, "div", { className: "bubble pending" });
   const showStage = progressIn(bubble);
   showStage("queued");
   scrollToEnd();
   // Until the new video is open, the box may still hold the last one's caption.
   const caption = next ? null : ui.caption.value;
-  conversation.queue = conversation.queue.then(() => ask(conversation, question, caption, bubble, showStage));
+  conversation.queue = conversation.queue.then(() => ask(conversation, { question, time, caption }, bubble, showStage));
 }
 
-async function ask(conversation, question, caption, bubble, showStage) {
+async function ask(conversation, { question, time, caption }, bubble, showStage) {
   const clip = conversation.clip;
   if (!(await clip.opened)) {
     showFailure(bubble, `Not asked, as ${clip.file.name} was not opened.`);
     return;
   }
-  const message = { question, caption: caption ?? ui.caption.value, history: conversation.turns };
+  const message = { question, time, caption: caption ?? ui.caption.value, history: conversation.turns };
   const isWanted = () => isAlive(conversation);
   const reply = await replyTo({ clip, message, isWanted, showStage, showServer });
   if (!reply) return;
@@ -233,10 +267,18 @@ async function ask(conversation, question, caption, bubble, showStage) {
   if (reply.problem) {
     showFailure(bubble, reply.problem);
   } else {
-    conversation.turns.push([question, reply.text]);
-    showAnswer(bubble, reply);
+    conversation.turns.push([question, reply.text, time]);
+    showAnswer(bubble, reply, time !== null);
   }
   scrollToEnd();
+}
+
+function showQuestion(log, question, time) {
+  const bubble = append(log, "div", { className: "bubble question", textContent: question });
+  if (time === null) return;
+  const title = "Move the player there";
+  const button = append(bubble, "button", { className: "time", textContent: atPosition(time), title });
+  button.onclick = () => movePlayer(time);
 }
 
 function showFailure(bubble, problem) {
@@ -244,24 +286,24 @@ function showFailure(bubble, problem) {
   bubble.textContent = problem;
 }
 
-function showAnswer(bubble, reply) {
+function showAnswer(bubble, reply, isTimed) {
   bubble.className = "bubble answer";
   bubble.textContent = reply.text;
   if (!reply.text.trim()) append(bubble, "small", { textContent: "The model gave an empty answer." });
   if (reply.truncated) append(bubble, "small", { textContent: "Cut off at the length limit, decode.max_length." });
-  if (reply.span) showSpan(bubble, reply.span, reply.picture);
+  if (reply.span) showSpan(bubble, reply.span, reply.picture, isTimed);
   ui.warnings.textContent = reply.warnings.join("\n");
 }
 
-function showSpan(bubble, [start, end], picture) {
+function showSpan(bubble, [start, end], picture, isTimed) {
   const figure = append(bubble, "figure");
   if (picture) append(figure, "img", { src: picture, alt: "" });
-  append(figure, "figcaption", { textContent: `Attended to ${start.toFixed(1)} to ${end.toFixed(1)} s` });
+  const span = isTimed ? `${asClock(start)} to ${asClock(end)}` : `${start.toFixed(1)} to ${end.toFixed(1)} s`;
+  append(figure, "figcaption", { textContent: `Attended to ${span}` });
   const button = append(figure, "button", { textContent: "Play from there", hidden: !ui.player.controls });
   button.onclick = () => {
-    ui.player.currentTime = start;
+    movePlayer(start);
     ui.player.play();
-    ui.player.scrollIntoView({ block: "nearest" }); // on a narrow screen it is above the chat
   };
 }
 
@@ -269,5 +311,7 @@ showSettings(props);
 ui.file.onchange = chooseFile;
 ui.player.onloadedmetadata = showWhetherPlayable;
 ui.player.onerror = showWhetherPlayable;
+for (const event of ["timeupdate", "seeking", "play", "pause", "ended"]) ui.player.addEventListener(event, showWhen);
+ui.whole.onchange = showWhen;
 ui.form.onsubmit = submitQuestion;
 ui.again.onclick = startAgain;

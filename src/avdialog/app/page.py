@@ -13,6 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from avdialog.dialog.time import read_time
 from avdialog.dialog.turns import Turn
 from avdialog.errors import LoggedWarnings, UserError, import_extra
 from avdialog.extract.decode import VideoFile
@@ -78,11 +79,17 @@ class ChatServer:
             }
 
     def _ask(self, video: Path, message: Message) -> Message:
+        time = read_time(message.get("time"), "The question's time")
+        history = _read_history(message.get("history"))
+        message_id = message.get("id", "")
+
+        def show(text: str) -> None:
+            self.texts[message_id] = text
+
         with self._use_model(video, message) as conversation:
-            message_id = message.get("id", "")
             self.stages[message_id] = "answering"
-            conversation.history = [Turn(*turn) for turn in message["history"]]
-            answer = conversation.ask(message["question"], lambda text: self.texts.update({message_id: text}))
+            conversation.history = history
+            answer = conversation.ask(message["question"], show, time=time)
             return {
                 "text": answer.text,
                 "span": answer.span,
@@ -109,6 +116,21 @@ class ChatServer:
         about_file = [text for text in self.file_warnings.messages if text.startswith(f"{video}:")]
         different = dict.fromkeys([*about_file, *conversation.warnings])
         return [_without_folder(text, video) for text in different]
+
+
+def _read_history(rounds: object) -> list[Turn]:
+    """A tab's earlier rounds. Each is a question, its answer and its time, which is null for the whole video."""
+    if not isinstance(rounds, list):
+        raise UserError("The history must be a list. Reload the page.")
+    turns = []
+    for number, earlier in enumerate(rounds, 1):
+        place = f"Round {number} of the history"
+        match earlier:
+            case [str(question), str(answer), time]:
+                turns.append(Turn(question, answer, time=read_time(time, place)))
+            case _:
+                raise UserError(f"{place} must be a question, an answer and a time. Reload the page.")
+    return turns
 
 
 def _picture_of(video: Path, span: Span) -> str | None:
@@ -147,7 +169,7 @@ def make_page(gr: Any, assistant: Assistant, uploads: Path, max_upload_bytes: in
         return server.status(message)
 
     folder = Path(__file__).parent
-    scripts = [(folder / name).read_text("utf-8") for name in ("requests.js", "page.js")]
+    scripts = [(folder / name).read_text("utf-8") for name in ("requests.js", "position.js", "page.js")]
     clean_uploads = (CLEAN_UPLOADS_EVERY_SECONDS, KEEP_UPLOADS_SECONDS)
     with gr.Blocks(title="avdialog", analytics_enabled=False, delete_cache=clean_uploads) as page:
         gr.HTML(

@@ -1,13 +1,16 @@
 """Conversations about a video, with a trained run or a pretrained model."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from avdialog.config.load import change_settings, load_settings
 from avdialog.dialog.messages import answer_from
 from avdialog.dialog.question import Answer, TextListener
+from avdialog.dialog.time import with_times_read
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.files.text import as_text
@@ -18,6 +21,10 @@ from avdialog.inference.loaders import Opened
 from avdialog.runs.run import Run
 
 log = logging.getLogger(__name__)
+
+FUTURE_LEFT_OUT = (
+    "A question with a time is not given the rounds that were asked later in the video, or about all of it."
+)
 
 
 class Conversation:
@@ -30,19 +37,50 @@ class Conversation:
         self.history: list[Turn] = []
         self.warnings = about.warnings  # what limits the answers, such as a video with no sound
 
-    def ask(self, question: str, on_text: TextListener | None = None) -> Answer:
-        """`on_text` is given the answer's text as it grows. A beam search may take words back."""
+    def ask(
+        self,
+        question: str,
+        on_text: TextListener | None = None,
+        *,
+        time: float | str | None = None,
+        start: float | str | None = None,
+        end: float | str | None = None,
+    ) -> Answer:
+        """Ask about the whole video, or at a `time` in it, or about its stretch from `start` to `end`.
+
+        Times are seconds, or text such as "1:23". Nothing of the video after `time` reaches the model.
+        `on_text` is given the answer's text as it grows. A beam search may take words back.
+        """
         turn = Turn(as_text(question, "The question").strip())
         if not turn.question:
             raise UserError("The question is empty.")
-        history = [Turn(*earlier) for earlier in self.history]  # a program may have put plain tuples there
+        times: dict[str, Any] = {"time": time, "start": start, "end": end}  # any text in them is not yet read
+        turn = with_times_read(turn._replace(**times), "The question")
+        # A program may have put plain tuples there, or times as text.
+        history = [with_times_read(Turn(*earlier), "The history") for earlier in self.history]
+
         asked = self._about.question(replace(self._dialog, turns=(*history, turn)))
+        for warning in self._answerer.limits(asked.media):
+            self._warn_once(warning)
+        if len(asked.dialog.turns[:-1]) < len(history):
+            self._warn_once(FUTURE_LEFT_OUT)
+
         answer = self._answerer.answer_aloud(asked, on_text) if on_text else self._answerer.answer([asked])[0]
         if answer.failure:
             raise UserError(f"No answer could be had: {answer.failure}.")
         answer = answer_from(asked, [answer])
         self.history.append(turn._replace(answer=answer.text))
         return answer
+
+    def _warn_once(self, warning: str) -> None:
+        """Other numbers make no new warning, or each later moment of a long video would bring its own."""
+        if _without_numbers(warning) not in map(_without_numbers, self.warnings):
+            self.warnings.append(warning)
+            log.warning("%s", warning)
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"\d[\d:.]*", "", text)
 
 
 class Assistant:
@@ -75,7 +113,7 @@ class Assistant:
         dialog = Dialog(video_name(path.name), (), caption, summary)
         opened = self.answerer.loader.open(path, dialog)
         warnings += opened.warnings
-        if opened.whole:
+        if opened.whole and reads.window is None:  # with a window, the whole may never be asked about
             warnings += self.answerer.limits(opened.whole)
         for warning in warnings:
             log.warning("%s", warning)
