@@ -19,10 +19,11 @@ from avdialog.inference.stream_loader import questions_of
 from avdialog.tasks import get_task
 from tests.helpers import QUICK, chat_backbone, lines_of, logged, read, spec_of, split_of, write
 from tests.inference.test_prefixes import without_sharing
-from tests.media import write_video
+from tests.media import tiny_llava, write_video
 from tests.mock_server import MockServer, completion, parts_of, question_of, status
 from tests.runtime import distributed_worker
 from tests.runtime.test_distributed import launch, torchrun
+from tests.video_models import tiny_video_model
 
 VAL_FILE = "data/raw/valid_set4DSTC7-AVSD.json"
 
@@ -258,3 +259,21 @@ def test_no_blind_test_tells_a_reference_or_shows_an_earlier_turn_what_it_takes_
         f"{question}?" for question in "abcde"
     ]
     assert "no history" in read(folder_of("test-*") / "scores.json")["blind"]["tests"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["smolvlm", "llava"])
+def test_a_pretrained_model_answers_each_turn_at_its_time_as_in_a_conversation(tmp_path, monkeypatch, cli, name):
+    monkeypatch.chdir(tmp_path)
+    tiny_video_model(name) if name == "smolvlm" else tiny_llava()
+    Path("videos").mkdir()
+    write_video(Path("videos/v.mp4"))
+    asked = {1: "What is it?", 2: "It is a red circle?", 2.5: "What?"}
+    turns = [{"question": question, "answer": "red", "time": time} for time, question in asked.items()]
+    write("test.json", {"dialogs": [{"image_id": "v", "dialog": turns}]})
+    overrides = ["extract.transcript=null", "decode.max_length=4", "decode.beams=1", "input.window=1"]
+
+    evaluate = ["evaluate", "--pretrained", name, "--videos", "videos", "--no-meteor", "--no-report", *overrides]
+    cli(*evaluate, "dataset.test=test.json", "decode.history=own", "--out", "own")
+    chat = avdialog.load_pretrained(name, overrides).open("videos/v.mp4")
+    assert last_answers("own") == [chat.ask(question, time=time).text for time, question in asked.items()]

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from avdialog.config.settings import DEFAULT_INSTRUCTION, Settings
-from avdialog.dialog.question import Answer, Question
+from avdialog.dialog.question import STILL_SECONDS, Answer, Question
+from avdialog.dialog.time import Stretch, as_clock
 from avdialog.dialog.turns import Dialog, Options, Turn
 from avdialog.errors import UserError
 from avdialog.scoring.replies import LETTERS, chosen_option, final_answer, rotated, seems_to_choose
@@ -186,9 +187,19 @@ def _introduction(question: Question, settings: Settings) -> list[Part]:
         instruction = ""
     if is_video_language_model and instruction:
         parts.append(Part("instruction", instruction))
+    if question.dialog.last.is_timed and question.media.is_file and not settings.video_stream:
+        parts += _which_seconds(question.media.stretch())  # a backbone's prompt has its own way to say that
 
     descriptions = settings.input.descriptions(question.dialog.caption, question.dialog.summary)
     transcript = question.media.transcript()
     if transcript:
         descriptions.append(f'Heard in the video: "{transcript}"')
     return parts + [Part("caption", text) for text in descriptions if text]
+
+
+def _which_seconds(stretch: Stretch) -> list[Part]:
+    """Where in the video a model's frames and sound lie, as the times in its answers are those of the whole."""
+    if stretch.end <= STILL_SECONDS:
+        return []
+    now = ", which is now" if stretch.ends_now else ""
+    return [Part("instruction", f"This is the video from {as_clock(stretch.start)} to {as_clock(stretch.end)}{now}.")]

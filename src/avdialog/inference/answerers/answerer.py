@@ -21,7 +21,8 @@ from avdialog.inference.loaders import MediaLoader, QuestionSet
 from avdialog.runs.evaluations import Identity
 from avdialog.runs.run import Run
 from avdialog.tasks import get_task
-from avdialog.tasks.task import TIMES, Task, asked_dialogs
+from avdialog.tasks.table_columns import TIMES
+from avdialog.tasks.task import Task, asked_dialogs
 
 log = logging.getLogger(__name__)
 
