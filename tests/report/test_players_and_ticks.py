@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 import avdialog
 from avdialog.report.differences import write_differences
-from avdialog.report.html import _spans
+from avdialog.report.html import _replies
 from avdialog.runs.evaluations import Reply
 from avdialog.scoring.scored import Item, Metric
 from avdialog.scoring.statistics import mean_of
@@ -158,7 +158,7 @@ def test_a_report_on_own_clips_has_the_spans_of_a_chat_and_its_answers_have_none
 def test_a_question_that_is_asked_twice_keeps_each_span():
     asked = [Reply("a", "and?", text, (n, n + 1)) for n, text in enumerate(["no", "yes", "no", "B"])]
     items = [Item("a.mp4", "", "and?", text, []) for text in ["yes", "no", "no", "B | C"]]
-    assert _spans(items, asked) == [(1, 2), (0, 1), (2, 3), (3, 4)]
+    assert [reply.span for reply in _replies(items, asked)] == [(1, 2), (0, 1), (2, 3), (3, 4)]
 
 
 def test_a_page_that_is_opened_after_its_videos_have_moved_says_so(evaluated, cli, show):

@@ -51,6 +51,7 @@ def table_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--on", action="append", metavar="NAME", help="a column, such as dstc7 (default: all)")
     parser.add_argument("--metric", action="append", metavar="NAME", help="such as BLEU-4 (default: the main one)")
+    parser.add_argument("--by", choices=["turn", "type"], help="score each turn, or each type of question")
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
     add_format(parser)
 
@@ -74,6 +75,7 @@ def table_command(args: Namespace) -> None:
         published=args.published,
         errors=args.errors,
         latex_names=args.latex_name,
+        by=args.by,
     )
     print(made.render(args.format))
     print_notes(made.notes, args.format)

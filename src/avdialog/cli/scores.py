@@ -152,6 +152,7 @@ def compare_arguments(parser: ArgumentParser) -> None:
     )
     add_systems(parser, "ANSWERS", "a named system, with a file or a run for each seed; may be repeated")
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
+    parser.add_argument("--by", choices=["turn", "type"], help="compare on each turn, or each type of question")
     parser.add_argument("--all-metrics", action="store_true", help="show BLEU-1 to BLEU-3 too")
     parser.add_argument("--html", type=user_path, metavar="FILE", help="write a page of where two systems differ")
     parser.add_argument("--videos", type=user_path, metavar="DIR", help="the video files, to play on that page")
@@ -187,6 +188,7 @@ def compare_command(args: Namespace) -> None:
         published=args.published,
         seed=args.seed,
         metrics=chosen_metrics(args),
+        by=args.by,
     )
     if args.html:
         from avdialog.report.differences import write_differences

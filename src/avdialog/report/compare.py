@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.errors import UserError
+from avdialog.report.groups import check_grouping, group_notes, group_title, lacks_grouping, with_groups
 from avdialog.report.render import (
     MAJORITY_BASELINES,
     Table,
     bracketed,
+    dialog_notes,
     label_of,
     points,
     render,
@@ -66,10 +68,30 @@ class Comparison(NamedTuple):
 
     def render(self, style: str = "text", all_metrics: bool = False) -> str:
         """The table as `text`, `markdown`, `latex` or `csv`."""
-        first = next(iter(self.results["systems"].values()))
-        metrics = [metric for metric in first["scores"] if all_metrics or metric not in MINOR_METRICS]
-        make_table = comparison_records if style == "csv" else comparison_table
-        return render(make_table(self.results, metrics), style)
+        return render(self.table(style == "csv", all_metrics), style)
+
+    def table(self, as_records: bool = False, all_metrics: bool = False) -> Table:
+        metrics = [metric for metric in _metrics_of(self.results) if all_metrics or metric not in MINOR_METRICS]
+        make_table = comparison_records if as_records else comparison_table
+        if "groups" not in self.results:
+            return make_table(self.results, metrics)
+
+        header = ["system", group_title([self.results]), "n", *make_table(self.results, metrics).header[1:]]
+        rows: list[list[str]] = []
+        rules = set()
+        for label, group in self.results["groups"].items():
+            rules.add(len(rows))
+            count = str(max(group["questions"].values(), default=0))
+            rows += [[system, label, count, *cells] for system, *cells in make_table(group, metrics).rows]
+        return Table(header, rows, rules=rules)
+
+
+def _metrics_of(results: dict[str, Any]) -> list[str]:
+    """Those that the comparison has, or if it has groups, any of them."""
+    metrics = list(next(iter(results["systems"].values()))["scores"])
+    if "groups" not in results:
+        return metrics
+    return [metric for metric in metrics if any(metric in group["questions"] for group in results["groups"].values())]
 
 
 def compare(
@@ -81,8 +103,10 @@ def compare(
     published: bool = False,
     seed: int = 0,
     metrics: Sequence[Metric] = (),
+    by: str | None = None,
 ) -> Comparison:
-    """Compare systems: one path each, or by name, a path for each of their seeds."""
+    """Compare systems: one path each, or by name, a path for each of their seeds. `by` is `turn` or `type`."""
+    check_grouping(by, published)
     sources = _find_sources(systems, on)
     scored = _score_sources(sources, references, meteor)
     for runs in scored.values():
@@ -95,6 +119,10 @@ def compare(
         name for name in sources if len(evaluations[name]) == len(sources[name]) and is_one_seed(evaluations[name])
     ]
     results = compare_scores(scored, seed, published, one_seed)
+    if by:
+        results = with_groups(results, scored, by, seed, one_seed)
+        if not results["groups"]:
+            raise lacks_grouping("these answers", by)
     has_bare_file = any(list(theirs.values()) == [None] for theirs in sources.values())
     notes = _notes(results, next(iter(scored.values()))[0], has_bare_file)
     return Comparison(results, notes, scored, list(chain(*evaluations.values())))
@@ -248,11 +276,27 @@ def _notes(results: dict[str, Any], first: Scored, has_bare_file: bool) -> list[
     if any(system["runs"] > 1 for system in systems):
         legend += " With several runs, they are over seeds too, and the standard deviation follows the mean."
     notes = [legend, *untested_notes([results])]
+    if "groups" in results:
+        notes += group_notes({"": results}, _metrics_of(results))
+    else:
+        notes += dialog_notes(_metrics_of(results))
+    own = _with_own_history(results)
+    if own:
+        notes.append(
+            f"The histories differ: in {', '.join(own)}, the earlier turns had the model's own answers, "
+            "and not the dataset's. A difference includes what that costs."
+        )
     if has_bare_file and any(each["p"] is not None for each in _differences(results)):
         notes.append(ONLY_THESE_ANSWERS)
     if "IoU-1" in systems[0]["scores"]:
         notes.append(whole_video_note(first.extras.get("whole_video"), first.extras.get("whole_video_quoted")))
     return notes + signature_notes([results])
+
+
+def _with_own_history(results: dict[str, Any]) -> list[str]:
+    """The systems that had their own history, if others had not."""
+    own = [name for name, system in results["systems"].items() if system["history"] == "own"]
+    return own if len(own) < len(results["systems"]) else []
 
 
 def untested_notes(comparisons: Sequence[dict[str, Any]], metrics: Collection[str] | None = None) -> list[str]:
@@ -262,6 +306,9 @@ def untested_notes(comparisons: Sequence[dict[str, Any]], metrics: Collection[st
 
 
 def _differences(results: dict[str, Any], metrics: Collection[str] | None = None) -> list[dict[str, Any]]:
+    """Those that its table shows: of its groups, if it has any."""
+    if "groups" in results:
+        return [each for group in results["groups"].values() for each in _differences(group, metrics)]
     found = []
     for system in results["systems"].values():
         found += [each for name, each in system.get("difference", {}).items() if metrics is None or name in metrics]
@@ -287,6 +334,11 @@ def leak_mark(system: dict[str, Any]) -> str:
     return " (leak)" if system["leaked"] else ""
 
 
+def _marks(results: dict[str, Any], name: str) -> str:
+    own = " (own history)" if name in _with_own_history(results) else ""
+    return own + leak_mark(results["systems"][name])
+
+
 def quoted_rows(results: dict[str, Any]) -> dict[tuple[str, str], dict[str, float]]:
     """The scores that are no system's, by their name and source: the majority baseline's, and published ones."""
     rows = {}
@@ -307,11 +359,10 @@ def comparison_table(results: dict[str, Any], metrics: Sequence[str]) -> Table:
     rows = []
     for name, system in systems.items():
         label = f"{name} ({system['runs']} runs)" if system["runs"] > 1 else name
-        rows.append([label + leak_mark(system), *(_score_cell(system, metric) for metric in metrics)])
+        rows.append([label + _marks(results, name), *(_score_cell(system, metric) for metric in metrics)])
     first, *others = systems
     for name in others:
-        differences = systems[name]["difference"]
-        rows.append([f"{name} − {first}", *(_difference_cell(differences[metric], metric) for metric in metrics)])
+        rows.append([f"{name} − {first}", *(_difference_cell(systems[name], metric) for metric in metrics)])
     rules = {len(systems), len(rows)}
     for (name, source), scores in quoted_rows(results).items():
         cells = [points(scores[metric]) if metric in scores else "–" for metric in metrics]
@@ -320,13 +371,18 @@ def comparison_table(results: dict[str, Any], metrics: Sequence[str]) -> Table:
 
 
 def _score_cell(system: dict[str, Any], metric: str) -> str:
+    if metric not in system["scores"]:  # no question of its group has a part in it
+        return "–"
     cell = points(system["scores"][metric], metric=metric)
     if "spread" in system:
         cell += f" ± {points(system['spread'][metric], metric=metric)}"
     return f"{cell} {bracketed(system['intervals'][metric], metric=metric)}"
 
 
-def _difference_cell(difference: dict[str, Any], metric: str) -> str:
+def _difference_cell(system: dict[str, Any], metric: str) -> str:
+    if metric not in system["scores"]:
+        return "–"
+    difference = system["difference"][metric]
     cell = f"{points(difference['value'], '+', metric)} {bracketed(difference['interval'], '+', metric)}"
     p = difference["p"]
     if p is None:
@@ -338,7 +394,7 @@ def comparison_records(results: dict[str, Any], metrics: Sequence[str]) -> Table
     """A comparison for a spreadsheet: a row for each system, with one number in each cell."""
     rows = []
     for name, system in results["systems"].items():
-        row = [name, "measured" + leak_mark(system), str(system["runs"])]
+        row = [name, "measured" + _marks(results, name), str(system["runs"])]
         for metric in metrics:
             row += _number_cells(system, metric)
         rows.append(row)
@@ -353,6 +409,8 @@ def comparison_records(results: dict[str, Any], metrics: Sequence[str]) -> Table
 
 def _number_cells(system: dict[str, Any], metric: str) -> list[str]:
     """A cell for each of `CSV_PARTS`."""
+    if metric not in system["scores"]:
+        return [""] * len(CSV_PARTS)
     values = [system["scores"][metric], *system["intervals"][metric], system.get("spread", {}).get(metric)]
     scale = scale_of(metric)
     cells = [_number(value, scale) for value in values]

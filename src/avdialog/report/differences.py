@@ -7,18 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from avdialog.files.atomic import write_text
-from avdialog.report.compare import MINOR_METRICS, Comparison, comparison_table
+from avdialog.report.compare import Comparison
 from avdialog.report.figures import TEMPLATES, Players
+from avdialog.report.groups import guessed_types_note
 from avdialog.report.render import Table, label_of, points
 from avdialog.scoring.comparison import paired_indices
+from avdialog.scoring.dialogs import JUDGES, RIGHT
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.scored import Item, Scored
 
-# Only these tell right from wrong, from 0 to 1. Shared words do not: "i hear a dog" has most of "i hear a rooster".
 ACCURACY = "Accuracy"
-JUDGES = ("Judge_accuracy", "Correct")
-RIGHT = 0.75  # the credit from which an answer is right
-WRONG = 0.25  # and up to which it is wrong
+WRONG = 0.25  # the credit up to which an answer is wrong
 MARGIN = RIGHT - WRONG
 
 
@@ -82,15 +81,17 @@ def write_differences(path: Path, comparison: Comparison, videos: Path | None = 
     deciding = [name for name in (ACCURACY, *JUDGES) if name in shared]
     metric = deciding[0] if deciding else comparison.scored[names[0]][0].main_metric
     pairs = _pairs(comparison, deciding, metric)
+    guessed_types = comparison.scored[names[0]][0].guessed_types
     page = TEMPLATES.get_template("differences.html.jinja").render(
         title=" against ".join(names),
         names=names,
-        scores=comparison_table(comparison.results, [name for name in shared if name not in MINOR_METRICS]),
+        scores=comparison.table(),
         notes=comparison.notes,
         metric=label_of(metric),
         deciding=deciding,
         has_runs=any(len(runs) > 1 for runs in comparison.scored.values()),
         kinds=_by_kind(pairs, names),
+        kinds_note=guessed_types_note(guessed_types) if guessed_types else "",
         rows=sorted((pair for pair in pairs if pair.differs), key=lambda pair: pair.winner is None),
         players=Players(path.parent, [pair.item.video for pair in pairs], comparison.evaluations, videos),
     )

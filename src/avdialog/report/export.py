@@ -12,11 +12,12 @@ from avdialog.files.atomic import replacing, write_json, write_text
 from avdialog.files.formats import fingerprint
 from avdialog.files.text import read_own_json
 from avdialog.models.build import checksum
-from avdialog.report.render import Table, as_markdown, render, score_table
+from avdialog.report.render import Table, as_markdown, dialog_notes, render, score_table
 from avdialog.runs.evaluations import current_evaluations
 from avdialog.runs.leaks import chosen_on
 from avdialog.runs.run import Run, SeenVideos, check_free, warn_of_changed_model_code
 from avdialog.runs.run_records import CheckpointRecord, RunRecord, read_checkpoint_record
+from avdialog.runs.siblings import other_settings
 from avdialog.runs.weights import read_tensors, write_tensors
 from avdialog.tasks import reader_of
 
@@ -291,11 +292,14 @@ def _scores(run: Run, checkpoint: str) -> str:
         record = evaluation.record
         if record.checkpoint == checkpoint:
             sections.append(f"### {_text(evaluation.folder.name)}")
-            changed = record.changed_settings
+            if record.protocol.history == "own":
+                sections.append("With own history: the earlier turns had the model's own answers.")
+            changed = other_settings(record.changed_settings)
             if changed:  # their values may be paths
                 names = ", ".join(map(_code, changed))
                 sections.append(f"Evaluated with other settings than the model's own: {names}.")
             sections.append(render(score_table(record), "markdown"))
+            sections += dialog_notes(record.scores)
             sections.append(f"Signature: {_code(record.signature)}")
     if not sections:
         return "Not evaluated."

@@ -23,6 +23,7 @@ from avdialog.errors import some_of
 from avdialog.files.videos import PICTURE_SUFFIXES, VIDEO_SUFFIXES, find_among, is_on_disk, is_picture, video_key
 from avdialog.report.render import bracketed, label_of, points
 from avdialog.runs.evaluations import Evaluation, way_from
+from avdialog.scoring.dialogs import DIALOG_SCORES
 from avdialog.scoring.scored import METRIC_ORDER
 from avdialog.scoring.spans import Span
 
@@ -88,7 +89,7 @@ def _metric_and_curve(name: str) -> tuple[str, str]:
 
 @style.context(STYLE)
 def _plot(metric: str, curves: Curves) -> Plot:
-    is_score = metric in METRIC_ORDER
+    is_score = metric in METRIC_ORDER or metric in DIALOG_SCORES
     figure = Figure(figsize=(3.4, 2.2), layout="constrained")
     axes = figure.add_subplot(xlabel="step")
     legend = {}

@@ -1,22 +1,31 @@
 """`report.html`: one file that needs no network, drawn from an evaluation's record."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from avdialog.dialog.messages import whole_question
+from avdialog.dialog.time import as_clock
+from avdialog.dialog.turns import Turn
 from avdialog.errors import UserError
 from avdialog.files.atomic import write_text
 from avdialog.files.videos import video_key
+from avdialog.report.dialogs import Mistakes, Place, command_for_gold, find_mistakes, history_cost, shown_metrics
 from avdialog.report.figures import TEMPLATES, Player, Players, graph_image, training_curves
+from avdialog.report.groups import group_name, groups_of, guessed_types_note
 from avdialog.report.render import blind_tables, evaluation_notes, label_of, score_table
 from avdialog.runs.evaluations import DETAILS, REDRAWN, REPORT, Details, Evaluation, Reply
 from avdialog.runs.run import is_run, read_metrics
+from avdialog.runs.siblings import sibling_of
 from avdialog.scoring.error_bars import interval
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.replies import parse_yes_no
 from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.spans import Span
+
+log = logging.getLogger(__name__)
 
 
 class QuestionRow(NamedTuple):
@@ -26,10 +35,12 @@ class QuestionRow(NamedTuple):
     score: float | None
     span: Span | None
     player: Player | None  # if the video's file is at hand
+    time: str  # when it was asked, if it has a time
+    place: Place | None  # if several turns of a dialog are scored
 
 
 class Group(NamedTuple):
-    """The main score on some of the questions."""
+    """A score on some of the questions."""
 
     label: str
     questions: int
@@ -44,6 +55,7 @@ def write_report(evaluation: Evaluation, videos: Path | None = None) -> Path:
     details = evaluation.details() or _details_from_scores(evaluation, scored)
     players = Players(evaluation.folder, [each.video for each in details.asked], [evaluation], videos)
     metrics = read_metrics(evaluation.folder / details.run) if details.run else []
+    mistakes = find_mistakes(scored) if scored else None
     page = TEMPLATES.get_template("report.html.jinja").render(
         title=details.title,
         unfinished=details.unfinished,
@@ -53,13 +65,17 @@ def write_report(evaluation: Evaluation, videos: Path | None = None) -> Path:
         blind=blind_tables(record) if record else [],
         metric=label_of(scored.main_metric) if scored else "",
         breakdowns=_breakdowns(scored) if scored else {},
+        types_note=guessed_types_note(scored.guessed_types) if scored and scored.guessed_types else "",
+        mistakes=mistakes,
+        cost=history_cost(evaluation, scored) if scored else None,
+        command_for_gold=command_for_gold(evaluation) if scored and scored.history == "own" else "",
         confusions=confusion_matrices(scored) if scored else [],
         streams=details.streams,
         curves=training_curves(metrics),
         samples=_samples(metrics),
         traces=details.traces,
         graph_image=graph_image,
-        rows=_rows(details.asked, scored, players),
+        rows=_rows(details.asked, scored, players, mistakes),
         players=players,
     )
     path = evaluation.folder / REPORT
@@ -67,6 +83,17 @@ def write_report(evaluation: Evaluation, videos: Path | None = None) -> Path:
         path = evaluation.folder / REDRAWN
     write_text(path, page)
     return path
+
+
+def redraw_sibling(evaluation: Evaluation) -> None:
+    """Draw the report of the evaluation's sibling again, if it has one, as that shows what own history costs."""
+    sibling = sibling_of(evaluation)
+    if sibling is None or not (sibling.folder / REPORT).exists():
+        return
+    try:
+        write_report(sibling)
+    except (UserError, OSError) as error:  # this evaluation is whole without it
+        log.warning("The report of %s cannot be drawn again: %s", sibling.folder, error)
 
 
 def _details_from_scores(evaluation: Evaluation, scored: Scored | None) -> Details:
@@ -89,29 +116,39 @@ def _details_from_scores(evaluation: Evaluation, scored: Scored | None) -> Detai
     )
 
 
-def _rows(asked: Sequence[Reply], scored: Scored | None, players: Players) -> list[QuestionRow]:
+def _rows(
+    asked: Sequence[Reply], scored: Scored | None, players: Players, mistakes: Mistakes | None
+) -> list[QuestionRow]:
+    """A row for each question. A dialog's turns stand together, in order."""
     items = [Item(each.video, "", each.question, each.answer, []) for each in asked]
     scores: list[float | None] = [None] * len(items)
     if scored:
         items = scored.items
         scores = scored.values(scored.main_metric)
+    places = mistakes.places if mistakes else {}
+    replies = _replies(items, asked)
     rows = []
-    for item, score, span in zip(items, scores, _spans(items, asked), strict=True):
-        rows.append(QuestionRow(item, score, span, players.of(item.video, span)))
+    for index in places or range(len(items)):
+        item = items[index]
+        reply = replies[index]
+        time = "" if reply.time is None else as_clock(reply.time)
+        player = players.of(item.video, reply.span)
+        rows.append(QuestionRow(item, scores[index], reply.span, player, time, places.get(index)))
     return rows
 
 
-def _spans(items: Sequence[Item], asked: Sequence[Reply]) -> list[Span | None]:
-    """Each item's time span. Items are in the order of the references, which need not be that of the questions."""
+def _replies(items: Sequence[Item], asked: Sequence[Reply]) -> list[Reply]:
+    """Each item as it was asked. Items are in the order of the references, which need not be that of the questions."""
     waiting = defaultdict(list)  # a video may be asked the same several times
     for each in asked:
         waiting[video_key(each.video), each.question].append(each)
-    spans = []
+    replies = []
     for item in items:
-        candidates = waiting[video_key(item.video), item.question]
+        turns = [*(Turn(*earlier) for earlier in item.history[-1:]), Turn(item.question)]
+        candidates = waiting[video_key(item.video), whole_question(turns)]
         place = next((index for index, each in enumerate(candidates) if each.answer == item.answer), 0)
-        spans.append(candidates.pop(place).span if candidates else None)
-    return spans
+        replies.append(candidates.pop(place) if candidates else Reply(item.video, item.question, item.answer, None))
+    return replies
 
 
 def _samples(metrics: Sequence[dict[str, Any]]) -> dict[tuple[int, str, str], dict[int, str]]:
@@ -126,25 +163,28 @@ def _samples(metrics: Sequence[dict[str, Any]]) -> dict[tuple[int, str, str], di
     return found
 
 
-def _breakdowns(scored: Scored) -> dict[str, list[Group]]:
-    """The groups of each way to sort the questions."""
-    ways: dict[str, Callable[[Item], str]] = {
-        "kind of question": lambda item: item.kind,
-        "words in the answer": _length,
+def _breakdowns(scored: Scored) -> dict[str, dict[str, list[Group]]]:
+    """For each metric that is shown, the groups of each way to sort the questions."""
+    ways = {
+        group_name("type", scored.guessed_types): groups_of(scored, "type"),
+        "turn": groups_of(scored, "turn"),
+        "words in the answer": scored.groups(_length),
     }
-    if scored.items[0].turn:
-        ways["turn"] = lambda item: f"{item.turn:3}"
-    breakdowns: dict[str, list[Group]] = {}
-    counted = scored.statistics[scored.main_metric].counted()
-    for way, label_of_item in ways.items():
-        breakdowns[way] = []
-        for label, members in scored.groups(label_of_item).items():
-            chosen = [index for index in members if counted[index]]
-            if not chosen:
-                continue
-            estimate = scored.estimate(scored.main_metric, chosen)
-            breakdowns[way].append(Group(label.strip(), len(chosen), estimate.score, interval(estimate)))
+    breakdowns = {}
+    for metric in shown_metrics(scored, scored.statistics):
+        breakdowns[metric] = {way: _groups(scored, metric, members) for way, members in ways.items() if members}
     return breakdowns
+
+
+def _groups(scored: Scored, metric: str, members: dict[str, list[int]]) -> list[Group]:
+    counted = scored.statistics[metric].counted()
+    groups = []
+    for label, indices in members.items():
+        chosen = [index for index in indices if counted[index]]
+        if chosen:
+            estimate = scored.estimate(metric, chosen)
+            groups.append(Group(label.strip(), len(chosen), estimate.score, interval(estimate)))
+    return groups
 
 
 def _length(item: Item) -> str:

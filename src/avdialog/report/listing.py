@@ -7,7 +7,7 @@ from typing import Any
 from avdialog.config.hocon import flatten
 from avdialog.config.settings import GENERATION_LOSS
 from avdialog.report.render import Table, label_of, points
-from avdialog.runs.evaluations import Evaluation, by_split, current_evaluations, name_with_checkpoint
+from avdialog.runs.evaluations import Evaluation, by_split, current_evaluations, name_with_checkpoint, name_with_history
 from avdialog.runs.run import Run, read_metrics
 
 Described = dict[str, Any]  # one entry of `avdialog runs --json`
@@ -19,7 +19,7 @@ def describe_runs(runs: Sequence[Run], baselines: Sequence[Path] = ()) -> list[D
     no_settings = dict.fromkeys(all_settings[0]) if runs else {}
     for folder in baselines:
         about: Described = {"run": str(folder), "state": "pretrained", "step": None, "steps": None, "best": {}}
-        scores = {name: _main_score(each) for name, each in by_split(folder).items()}
+        scores = {name_with_history(name, each): _main_score(each) for name, each in by_split(folder).items()}
         described.append(about | {"scores": scores, "settings": no_settings})
     return described
 
@@ -32,13 +32,17 @@ def _describe(run: Run, settings: dict[str, Any]) -> Described:
     best = {}
     if values:
         best[train.criterion] = max(values) if train.selects_by_score else min(values)
+    scores = {}
+    for evaluation in current_evaluations(run):
+        name = name_with_history(name_with_checkpoint(evaluation, run), evaluation)
+        scores[name] = _main_score(evaluation)
     return {
         "run": str(run.folder),
         "state": run.state,
         "step": records[-1]["step"] if records else None,
         "steps": run.record.total_steps,
         "best": best,
-        "scores": {name_with_checkpoint(each, run): _main_score(each) for each in current_evaluations(run)},
+        "scores": scores,
         "settings": settings,
     }
 

@@ -10,13 +10,13 @@ for (const heading of document.querySelectorAll("h2")) {
 const plain = text => text.toLowerCase().normalize("NFKC").replace(/\s*['’]\s*(?=(s|t|d|m|re|ve|ll)\b)/g, "");
 const wordsOf = text => plain(text).split(/[^\p{L}\p{M}\p{N}]+/u).filter(Boolean);
 const body = document.querySelector("#questions tbody");
-const rows = [...body.rows].map(row => {
+const rows = [...body.rows].map((row, position) => {
   const searched = row.cloneNode(true);
   for (const number of searched.querySelectorAll(".number")) number.remove();
   const text = [...searched.cells].map(cell => cell.textContent).join(" ");
   const video = plain(row.cells[0].dataset.video);
   // Also with no punctuation at all, so that "tshirt" finds "t-shirt".
-  return { row, video, text: `${wordsOf(text).join(" ")} ${plain(text).replace(/\p{P}/gu, "")}` };
+  return { row, position, video, text: `${wordsOf(text).join(" ")} ${plain(text).replace(/\p{P}/gu, "")}` };
 });
 const filters = [...document.querySelectorAll("select[data-filter]")];
 
@@ -28,19 +28,34 @@ function hasFile({ video, text }, [file, name]) {
   return video === key || video.endsWith(` ${name}`) || text.includes(wordsOf(file).join(" "));
 }
 
-function showMatching() {
+// While one dialog is shown, all its turns are, whatever the search and the filters say.
+const allDialogs = document.querySelector("#all-dialogs");
+
+function showMatching(dialog = null) {
   const search = plain(document.querySelector("#search").value);
   const file = search.match(FILE_NAME);
   const words = wordsOf(search.replace(FILE_NAME, " "));
   for (const entry of rows) {
     const { row, text } = entry;
     const passes = filters.every(filter => !filter.value || row.dataset[filter.dataset.filter] === filter.value);
-    row.hidden = !(passes && (!file || hasFile(entry, file)) && words.every(word => text.includes(word)));
+    const matches = passes && (!file || hasFile(entry, file)) && words.every(word => text.includes(word));
+    row.hidden = dialog ? row.dataset.dialog !== dialog : !matches;
   }
+  if (allDialogs) allDialogs.hidden = !dialog;
   const shown = rows.filter(({ row }) => !row.hidden).length;
   document.querySelector("#shown").textContent = `${shown} of ${rows.length} questions`;
 }
-for (const control of [document.querySelector("#search"), ...filters]) control.addEventListener("input", showMatching);
+for (const control of [document.querySelector("#search"), ...filters]) {
+  control.addEventListener("input", () => showMatching());
+}
+allDialogs?.addEventListener("click", () => showMatching());
+body.addEventListener("click", event => {
+  const turn = event.target.closest(".turn");
+  if (!turn) return;
+  for (const { row } of rows.sort((a, b) => a.position - b.position)) body.append(row);
+  showMatching(turn.closest("tr").dataset.dialog);
+  document.querySelector("#to-questions").scrollIntoView();
+});
 
 let direction = -1;
 document.querySelector("#sort")?.addEventListener("click", () => {

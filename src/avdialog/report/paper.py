@@ -1,6 +1,7 @@
 """The table for a paper: systems as rows, with their seeds averaged, and benchmarks as columns."""
 
-from collections.abc import Collection, Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +15,15 @@ from avdialog.report.compare import (
     signature_notes,
     untested_notes,
 )
+from avdialog.report.groups import check_grouping, group_labels, group_notes, group_title, lacks_grouping, with_groups
 from avdialog.report.paper_rows import Column, find_columns, find_rows
-from avdialog.report.render import Table, bracketed, label_of, points, render
+from avdialog.report.render import Table, bracketed, dialog_notes, label_of, points, render
 from avdialog.runs.evaluations import is_one_seed, with_meteor
 from avdialog.scoring.comparison import compare_scores
+from avdialog.scoring.dialogs import DIALOG_SCORES
 from avdialog.scoring.error_bars import SIGNIFICANT
+
+log = logging.getLogger(__name__)
 
 # What stands beside each mean, and how the legend says so.
 ERRORS = {
@@ -27,6 +32,9 @@ ERRORS = {
     "none": "Scores are x 100, and means where a row has several runs.",
 }
 DAGGER = "A dagger marks p < 0.05 against a column's first row."
+DAGGER_IN_GROUPS = "A dagger marks p < 0.05 against a column's first row of the same group."
+
+NO_RESULTS: dict[str, Any] = {"systems": {}, "floor": {}, "published": {}}  # of a group that a column lacks
 
 
 class PaperTable(NamedTuple):
@@ -38,10 +46,12 @@ class PaperTable(NamedTuple):
     notes: list[str]  # how to read the table, and its signatures
     errors: str  # one of `ERRORS`
     latex_names: Collection[str]  # the rows whose names are LaTeX, and not text
+    by: str | None = None  # what groups the questions, if each system has a line for each group
 
     def render(self, style: str = "text") -> str:
         """The table as `text`, `markdown`, `latex` or `csv`."""
-        return render(_records(self) if style == "csv" else _for_reading(self), style)
+        make_table = _records if style == "csv" else _for_reading
+        return render(_by_group(self, make_table) if self.by else make_table(self), style)
 
 
 def table(
@@ -53,8 +63,13 @@ def table(
     published: bool = False,
     errors: str = "intervals",
     latex_names: Collection[str] = (),
+    by: str | None = None,
 ) -> PaperTable:
-    """The table of `runs`, baselines or folders of both, and of named `systems`. With neither, of models/."""
+    """The table of `runs`, baselines or folders of both, and of named `systems`. With neither, of models/.
+
+    `by` is `turn` or `type`, for the scores on each such group of questions.
+    """
+    check_grouping(by, published)
     if errors not in ERRORS:
         raise UserError(f"errors must be one of {', '.join(ERRORS)}, not {errors!r}.")
     places = [Path(path) for path in runs]
@@ -68,37 +83,63 @@ def table(
     results = {}
     main_metrics = {}
     for name, column in columns.items():
-        results[name], main_metrics[name] = _compare_column(column, "METEOR" in metrics, published)
-    are_seeds = {row.name: row.are_seeds for row in rows if any(row.name in column for column in columns.values())}
+        results[name], main_metrics[name] = _compare_column(column, "METEOR" in metrics, published, by)
+    if by:
+        results = _only_with_groups(results, by, are_asked_for=bool(on))
+    are_seeds = {row.name: row.are_seeds for row in rows if any(row.name in columns[name] for name in results)}
     for name in latex_names:
         if name not in are_seeds:
             raise UserError(f"No row is named {name}. The rows are: {', '.join(are_seeds)}.")
-    comparisons = list(results.values())
     shown = _shown_metrics(results, main_metrics, metrics)
-    untested = untested_notes(comparisons, {metric for theirs in shown.values() for metric in theirs})
-    notes = [f"{ERRORS[errors]} {DAGGER}", *untested, *signature_notes(comparisons)]
-    return PaperTable(results, shown, are_seeds, notes, errors, latex_names)
+    every_metric = list(dict.fromkeys(metric for theirs in shown.values() for metric in theirs))
+    if by == "type" and DIALOG_SCORES.keys() & set(every_metric):
+        raise UserError("A dialog has questions of several types, so a score of dialogs cannot go with --by type.")
+    return PaperTable(results, shown, are_seeds, _notes(results, every_metric, errors, by), errors, latex_names, by)
+
+
+def _notes(results: dict[str, Any], metrics: Sequence[str], errors: str, by: str | None) -> list[str]:
+    comparisons = list(results.values())
+    notes = [f"{ERRORS[errors]} {DAGGER_IN_GROUPS if by else DAGGER}", *untested_notes(comparisons, metrics)]
+    notes += group_notes(results, metrics) if by else dialog_notes(metrics)
+    own = [name for name, each in results.items() if next(iter(each["systems"].values()))["history"] == "own"]
+    if own:
+        notes.append(f"Own history in {', '.join(own)}: the earlier turns had the model's own answers.")
+    return notes + signature_notes(comparisons)
+
+
+def _only_with_groups(results: dict[str, Any], by: str, are_asked_for: bool) -> dict[str, Any]:
+    """The columns whose benchmarks have the grouping. One that was asked for must."""
+    lacking = [name for name, comparison in results.items() if not comparison["groups"]]
+    if lacking and (are_asked_for or len(lacking) == len(results)):
+        raise lacks_grouping(", ".join(lacking), by)
+    if lacking:
+        log.warning("Left out, as they have no scores by %s: %s.", by, ", ".join(lacking))
+    return {name: comparison for name, comparison in results.items() if name not in lacking}
 
 
 def _check_measured(columns: Mapping[str, Column], metrics: Sequence[str]) -> None:
-    """Refuse a judge's or the user's metric that only some evaluations of a column have."""
+    """Refuse a judge's or the user's metric, or a score of dialogs, that only some evaluations of a column have."""
     for column in columns.values():
         evaluations = [evaluation for cell in column.values() for evaluation in cell]
         signed = {name for evaluation in evaluations for name in evaluation.record.metric_signatures}
-        for name in signed:
+        of_dialogs = {name for evaluation in evaluations for name in evaluation.record.scores if name in DIALOG_SCORES}
+        for name in signed | of_dialogs:
             lacking = [each.folder for each in evaluations if name not in each.record.scores]
             if lacking and {name, label_of(name)} & set(metrics):
                 raise UserError(f"{name} was not measured in {some_of(lacking)}. Evaluate that again with it.")
 
 
-def _compare_column(column: Column, meteor: bool, published: bool) -> tuple[dict[str, Any], str]:
+def _compare_column(column: Column, meteor: bool, published: bool, by: str | None) -> tuple[dict[str, Any], str]:
     """A column's comparison, and its main metric."""
     scored = {}
     for system, cell in column.items():
         scored[system] = [with_meteor(evaluation.scored(), meteor) for evaluation in cell]
     first = next(iter(scored.values()))[0]
     one_seed = [system for system, cell in column.items() if is_one_seed(cell)]
-    return compare_scores(scored, published=published and bool(first.published), one_seed=one_seed), first.main_metric
+    results = compare_scores(scored, published=published and bool(first.published), one_seed=one_seed)
+    if by:
+        results = with_groups(results, scored, by, one_seed=one_seed)
+    return results, first.main_metric
 
 
 def _shown_metrics(results: dict[str, Any], main: dict[str, str], asked: Sequence[str]) -> dict[str, list[str]]:
@@ -118,6 +159,42 @@ def _shown_metrics(results: dict[str, Any], main: dict[str, str], asked: Sequenc
     return shown
 
 
+def _by_group(paper: PaperTable, make_table: Callable[[PaperTable], Table]) -> Table:
+    """Each group's table, one under another, with the group's name and size after each system's name."""
+    comparisons = list(paper.results.values())
+    sizes = _group_sizes(paper, group_labels(comparisons))
+    rows: list[list[str]] = []
+    bold: set[tuple[int, int]] = set()
+    latex_rows: set[int] = set()
+    rules = set()
+    for label in group_labels(comparisons):
+        results = {name: each["groups"].get(label, NO_RESULTS) for name, each in paper.results.items()}
+        part = make_table(paper._replace(results=results))
+        added = [label, *(theirs[label] for theirs in sizes.values())]
+        latex_rows |= {len(rows) + row for row in part.latex_names}
+        if len(paper.rows) > 1:  # one system alone is the best of nothing, and needs no line after each row
+            bold |= {(len(rows) + row, len(added) + column) for row, column in part.bold}
+            rules.add(len(rows))
+        rows += [[system, *added, *cells] for system, *cells in part.rows]
+    header = ["system", group_title(comparisons), *sizes, *make_table(paper).header[1:]]
+    return Table(header, rows, bold, latex_rows, rules)
+
+
+def _group_sizes(paper: PaperTable, labels: Sequence[str]) -> dict[str, dict[str, str]]:
+    """By its title, each column that counts the groups' questions. One is enough if all scores are of as many."""
+    sizes = {}
+    for name, comparison in paper.results.items():
+        for metric in paper.metrics[name]:
+            counts = {label: group["questions"].get(metric, 0) for label, group in comparison["groups"].items()}
+            sizes[name, metric] = {label: str(counts.get(label, 0)) for label in labels}
+    first = next(iter(sizes.values()))
+    if all(theirs == first for theirs in sizes.values()):
+        return {"n": first}
+    if all(theirs == sizes[name, paper.metrics[name][0]] for (name, _), theirs in sizes.items()):
+        return {f"{name} n": theirs for (name, _), theirs in sizes.items()}
+    return {f"{name} {label_of(metric)} n": theirs for (name, metric), theirs in sizes.items()}
+
+
 def _for_reading(paper: PaperTable) -> Table:
     """Each column's best system is bold, and † marks p < 0.05 against its first."""
     columns = [(name, metric) for name in paper.results for metric in paper.metrics[name]]
@@ -130,7 +207,7 @@ def _for_reading(paper: PaperTable) -> Table:
             cells[0] += f" ({max(counts)} {'seeds' if are_seeds else 'runs'})"
         for name, metric in columns:
             systems = paper.results[name]["systems"]
-            if system not in systems:
+            if system not in systems or metric not in systems[system]["scores"]:
                 cells.append("–")
                 continue
             if systems[system]["scores"][metric] == max(each["scores"][metric] for each in systems.values()):

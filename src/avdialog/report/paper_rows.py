@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 from avdialog.config.experiment import SHAPING_ENTRIES, SHAPING_SETTINGS, orders_of, saved_setup
 from avdialog.config.scopes import diff
 from avdialog.errors import UserError, some_of
+from avdialog.report.groups import numbers_by_value
 from avdialog.runs.evaluations import (
     SCORES,
     Evaluation,
@@ -21,9 +22,12 @@ from avdialog.runs.evaluations import (
     current_evaluations,
     evaluations_in,
     name_with_checkpoint,
+    name_with_history,
     runs_and_baselines,
 )
 from avdialog.runs.run import Run
+from avdialog.runs.siblings import other_settings
+from avdialog.scoring.scored import Protocol
 
 log = logging.getLogger(__name__)
 
@@ -178,22 +182,24 @@ def _baseline_name(model: EvaluationRecord, everyone: Sequence[EvaluationRecord]
     shown = ["served"] if model.served else []
     if any(each.pretrained == model.pretrained and each.weights != model.weights for each in namesakes):
         shown.append(f"weights {(model.weights or 'unknown')[:7]}")
-    shown += [f"{setting}={value}" for setting, value in model.asked_with.items()]
+    shown += [f"{setting}={value}" for setting, value in other_settings(model.asked_with).items()]
     return f"{name} ({', '.join(shown)})" if shown else name
 
 
 def find_columns(rows: Sequence[Row], asked: Sequence[str]) -> dict[str, Column]:
     """The columns that are asked for, or else all but those with changed settings that only some runs have."""
     runs = {run.folder: run for row in rows for run in row.runs}
-    offered = _apart_by_choices({folder: _by_column(run) for folder, run in runs.items()})
+    offered = {folder: _by_column(run) for folder, run in runs.items()}
+    offered = _apart_by(lambda protocol: protocol.choices, offered)
+    offered = _apart_by(lambda protocol: protocol.history, offered)
     examples: dict[str, Evaluation] = {}  # one evaluation of each column
     for theirs in offered.values():
         examples = theirs | examples
     for row in rows:
         for evaluation in row.baselines:
             if not any(evaluation.record.protocol.matches(other.record.protocol) for other in examples.values()):
-                name = _with_benchmark(evaluation.record.split, evaluation)
-                examples[_with_benchmark(evaluation.folder.name, evaluation) if name in examples else name] = evaluation
+                name = _column_name(evaluation.record.split, evaluation)
+                examples[_column_name(evaluation.folder.name, evaluation) if name in examples else name] = evaluation
 
     names = _asked_columns(examples, asked) if asked else _default_columns(examples, offered)
     unknown = [wanted for wanted in asked if not _asked_columns(examples, [wanted])]
@@ -229,29 +235,32 @@ def _with_changes(evaluations: Mapping[str, Evaluation]) -> str:
 
 
 def _by_column(run: Run) -> dict[str, Evaluation]:
-    """A run's evaluations by their columns' names: `dstc7`, `val-last`, or with a benchmark, `simmc2-val`."""
+    """A run's evaluations by their columns' names, such as `dstc7`, `val-last`, `val-own` or `simmc2-val`."""
     found = {}
     for evaluation in current_evaluations(run):
         name = name_with_checkpoint(evaluation, run)
-        found[_with_benchmark(name, evaluation)] = evaluation
+        found[_column_name(name, evaluation)] = evaluation
     return found
 
 
-def _apart_by_choices(offered: dict[Path, dict[str, Evaluation]]) -> dict[Path, dict[str, Evaluation]]:
-    """Split a column whose runs chose an option in several ways, as into `test-letter` and `test-likelihood`."""
+def _apart_by(
+    way_of: Callable[[Protocol], str | None], offered: dict[Path, dict[str, Evaluation]]
+) -> dict[Path, dict[str, Evaluation]]:
+    """Split a column whose runs were asked in several ways, as into `test-letter` and `test-likelihood`."""
     ways = defaultdict(set)
     for theirs in offered.values():
         for name, evaluation in theirs.items():
-            ways[name].add(evaluation.record.protocol.choices)
+            ways[name].add(way_of(evaluation.record.protocol))
     apart: dict[Path, dict[str, Evaluation]] = {folder: {} for folder in offered}
     for folder, theirs in offered.items():
         for name, evaluation in theirs.items():
-            choices = evaluation.record.protocol.choices
-            apart[folder][f"{name}-{choices}" if choices and len(ways[name]) > 1 else name] = evaluation
+            way = way_of(evaluation.record.protocol)
+            apart[folder][f"{name}-{way}" if way and len(ways[name]) > 1 else name] = evaluation
     return apart
 
 
-def _with_benchmark(name: str, evaluation: Evaluation) -> str:
+def _column_name(name: str, evaluation: Evaluation) -> str:
+    name = name_with_history(name, evaluation)
     benchmark = evaluation.record.protocol.benchmark
     if benchmark in ("plain", "choices") or name.startswith(benchmark):
         return name
@@ -262,14 +271,18 @@ def _asked_columns(examples: dict[str, Evaluation], asked: Sequence[str]) -> lis
     """The columns that have the asked names, or whose folders do."""
     names = []
     for wanted in asked:
-        names += [name for name in sorted(examples) if wanted in (name, examples[name].folder.name)]
+        for name, example in sorted(examples.items()):
+            # Where own history is a benchmark's protocol, the column's name says so, and the split's does not.
+            is_its_split = wanted == example.record.split and name == name_with_history(wanted, example)
+            if wanted in (name, example.folder.name) or is_its_split:
+                names.append(name)
     return list(dict.fromkeys(names))
 
 
 def _default_columns(examples: dict[str, Evaluation], offered: dict[Path, dict[str, Evaluation]]) -> list[str]:
     names = []
     left_out = []
-    for name in sorted(examples, key=_numbers_by_value):
+    for name in sorted(examples, key=numbers_by_value):
         if SETTINGS_HASH.search(name) and not all(name in theirs for theirs in offered.values()):
             left_out.append(name)
         else:
@@ -277,11 +290,6 @@ def _default_columns(examples: dict[str, Evaluation], offered: dict[Path, dict[s
     if left_out:
         log.info("Left out, as only some runs have them; --on names them: %s.", ", ".join(left_out))
     return names
-
-
-def _numbers_by_value(name: str) -> str:
-    """A key by which dstc7 comes before dstc10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(4), name)
 
 
 def _cell(row: Row, entries: list[tuple[Run, Evaluation]], baselines: list[Evaluation]) -> list[Evaluation]:

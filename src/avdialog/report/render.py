@@ -3,17 +3,19 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
 from avdialog.runs.evaluations import EvaluationRecord
+from avdialog.scoring.dialogs import DIALOG_SCORES
 from avdialog.scoring.scored import Summary
 
 LABELS = {
     "ROUGE_L": "ROUGE-L",
     "Judge_accuracy": "judged right",
+    "Dialog_Judge_accuracy": "dialogs judged right",
     "Judge_score": "judged score (0 to 5)",
     "Yes_share": "share of yes",
     "loss": "total loss",
@@ -157,7 +159,7 @@ def score_table(summary: Summary) -> Table:
 
 
 def score_notes(summary: Summary) -> list[str]:
-    """How many replies or verdicts could not be parsed, and what guessing the whole video scores."""
+    """How many replies or verdicts could not be parsed, what guessing the whole video scores, and of dialogs."""
     notes = []
     if summary.replies:
         unparsed, total = summary.replies["unparsed"], summary.replies["total"]
@@ -166,7 +168,17 @@ def score_notes(summary: Summary) -> list[str]:
         notes.append(f"{count} answers got no value of {label_of(name)}, and are left out of it.")
     if "IoU-1" in summary.scores:
         notes.append(whole_video_note(summary.whole_video, summary.whole_video_quoted))
+    notes += dialog_notes(summary.scores)
+    if summary.dialogs.get("unanswered"):
+        unanswered, total = summary.dialogs["unanswered"], summary.dialogs["total"]
+        notes.append(f"{unanswered} of {total} dialogs have an unanswered turn, and are left out of scores of dialogs.")
     return notes
+
+
+def dialog_notes(metrics: Iterable[str]) -> list[str]:
+    """What the scores of whole dialogs are, if any is among the metrics."""
+    labels = [label_of(metric) for metric in metrics if metric in DIALOG_SCORES]
+    return [f"{', '.join(labels)}: the share of dialogs in which every scored turn is right."] if labels else []
 
 
 def whole_video_note(measured: dict[str, float] | None, quoted: dict[str, float] | None) -> str:

@@ -92,6 +92,7 @@ class Reply(NamedTuple):
     question: str
     answer: str
     span: Span | None
+    time: float | None = None  # when it was asked
 
 
 class Details(Record):
@@ -144,13 +145,24 @@ class Evaluation:
     def scored(self, scorer: Scorer | None = None) -> Scored:
         """Its table of questions. `scorer` scores the answers against other references than its own."""
         answers = read_json(self.folder / ANSWERS)
-        recorded = self._recorded(answers)
+        details = self.details()
+        recorded = self._recorded(details, answers)
         if scorer:
             scored = scorer.score(answers, self.folder / ANSWERS, meteor=False)
             if recorded and scored.items == recorded.items:
                 scored.keep_metrics_of(recorded, but=METRIC_ORDER)  # the scorer may follow another edition's rules
         else:
             scored = recorded or self._scored_again(answers)
+
+        # References do not show where a dialog's last turns went unanswered. Only the details do.
+        known = details.scores if details else None
+        if known and _questions(known) == _questions(scored):
+            scored.dialogs = known.dialogs
+        elif not scorer:
+            scored.dialogs = []
+        scored.score_dialogs()
+        if scored.benchmark in BY_NAME and "by_type" not in scored.extras:  # 0.3.0 did not count them
+            scored.guessed_types = len(scored.items)
 
         if self.has_scores:
             record = self.record
@@ -162,8 +174,7 @@ class Evaluation:
             scored.release = record.release
         return scored
 
-    def _recorded(self, answers: Any) -> Scored | None:
-        details = self.details()
+    def _recorded(self, details: Details | None, answers: Any) -> Scored | None:
         if details and details.answers != fingerprint(answers):
             log.warning("%s has been edited, so it is scored again.", self.folder / ANSWERS)
             return None
@@ -183,6 +194,10 @@ class Evaluation:
         if scored is None:
             raise UserError(f"{self.folder} was scored by a task of your own. Name it with --task and --references.")
         return scored
+
+
+def _questions(scored: Scored) -> list[tuple[str, str]]:
+    return [(item.video, item.key) for item in scored.items]
 
 
 def with_meteor(scored: Scored, is_wanted: bool) -> Scored:
@@ -303,6 +318,12 @@ def name_with_checkpoint(evaluation: Evaluation, run: Run) -> str:
     if checkpoint in usual or f"-{checkpoint}-" in f"-{name}-":
         return name
     return f"{name}-{checkpoint}"
+
+
+def name_with_history(name: str, evaluation: Evaluation) -> str:
+    """A name of the evaluation, which ends in `-own` if it had its own history and --out has hidden that."""
+    is_own = evaluation.record.protocol.history == "own"
+    return f"{name}-own" if is_own and "-own-" not in f"{name}-" else name
 
 
 def each_once(paths: Iterable[Path]) -> list[Path]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from avdialog.errors import UserError
 from avdialog.files.videos import video_key
+from avdialog.scoring.dialogs import DIALOG_SCORES
 from avdialog.scoring.error_bars import difference, interval
 from avdialog.scoring.scored import Scored
 from avdialog.scoring.statistics import Estimate, estimates, mean_of_runs
@@ -29,6 +30,9 @@ def compare_scores(
     everyone = [scored for runs in systems.values() for scored in runs]
     first = everyone[0]
     check_same_questions(everyone)
+    for name, runs in systems.items():
+        if len({scored.history for scored in runs}) > 1:
+            raise UserError(f"{name} has runs with gold history and with their own. Make a system of each kind.")
     if published and not (first.published or first.official):
         raise UserError(f"Published scores need the official references, and these are {first.signature}.")
 
@@ -39,7 +43,17 @@ def compare_scores(
         ways = sorted(f"choices:{way}" if way else "one reply" for way in choices)
         log.warning("These systems chose among the options in different ways: %s.", ", ".join(ways))
 
-    metrics = _shared_metrics(everyone)
+    results = compare_in(_shared_metrics(everyone), systems, seed, one_seed)
+    for name, runs in systems.items():
+        results["systems"][name]["signatures"] = sorted({scored.signature for scored in runs})
+    return results | {"published": first.published if published else {}}
+
+
+def compare_in(
+    metrics: Sequence[str], systems: Mapping[str, Sequence[Scored]], seed: int, one_seed: Collection[str]
+) -> dict[str, Any]:
+    """The same in these metrics, for systems that are known to be comparable."""
+    first = next(iter(systems.values()))[0]
     found = {name: _estimates(runs, metrics, seed) for name, runs in systems.items()}
     results = {name: _result(runs, found[name]) for name, runs in systems.items()}
     reference, *others = systems
@@ -50,8 +64,8 @@ def compare_scores(
         }
     return {
         "systems": results,
-        "published": first.published if published else {},
-        "floor": {first.main_metric: first.majority.score()} if first.majority else {},
+        "published": {},
+        "floor": {first.main_metric: first.majority.score()} if first.majority and first.main_metric in metrics else {},
         "floor_from": first.majority_from,
     }
 
@@ -72,12 +86,13 @@ def check_same_questions(everyone: Sequence[Scored]) -> None:
 
 def paired_indices(everyone: Sequence[Scored]) -> list[tuple[int, ...]]:
     """For each question, its index in each of the tables. Their files may have the questions in other orders."""
+    have_turns = all(item.turn for scored in everyone for item in scored.items)
     orders = []
     for scored in everyone:
-        keys = [
-            (video_key(item.video), item.turn or 0, sorted(item.references), item.question, item.key)
-            for item in scored.items
-        ]
+        keys = []
+        for item in scored.items:
+            turn = item.turn if have_turns else 0
+            keys.append((video_key(item.video), turn, sorted(item.references), item.question, item.key))
         orders.append(sorted(range(len(keys)), key=keys.__getitem__))
     return sorted(zip(*orders, strict=True))
 
@@ -88,7 +103,8 @@ def _shared_metrics(everyone: Sequence[Scored]) -> list[str]:
     for metric in everyone[0].metrics:
         if not all(metric in scored.statistics for scored in everyone):
             continue
-        signatures = {scored.metric_signatures[metric] for scored in everyone if metric in scored.metric_signatures}
+        signed = DIALOG_SCORES.get(metric, metric)
+        signatures = {scored.metric_signatures[signed] for scored in everyone if signed in scored.metric_signatures}
         if len(signatures) > 1:
             log.warning(
                 "%s is left out, as it was measured in several ways: %s.", metric, "; ".join(sorted(signatures))
@@ -98,7 +114,7 @@ def _shared_metrics(everyone: Sequence[Scored]) -> list[str]:
     return shared
 
 
-def _estimates(runs: Sequence[Scored], metrics: list[str], seed: int) -> dict[str, Estimate]:
+def _estimates(runs: Sequence[Scored], metrics: Sequence[str], seed: int) -> dict[str, Estimate]:
     by_run = [estimates(scored.statistics, scored.videos, seed) for scored in runs]
     return {metric: mean_of_runs([run[metric] for run in by_run]) for metric in metrics}
 
@@ -109,8 +125,8 @@ def _result(runs: Sequence[Scored], found: dict[str, Estimate]) -> dict[str, Any
         "runs": len(runs),
         "scores": {metric: estimate.score for metric, estimate in found.items()},
         "intervals": {metric: interval(estimate) for metric, estimate in found.items()},
-        "signatures": sorted({scored.signature for scored in runs}),
         "leaked": any(scored.leaked for scored in runs),
+        "history": runs[0].history,
     }
     if len(runs) > 1:
         result["spread"] = {metric: float(np.std(estimate.runs, ddof=1)) for metric, estimate in found.items()}

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Annotated, Any, NamedTuple
 
@@ -12,6 +12,7 @@ from pydantic import BaseModel, PlainSerializer, PlainValidator
 from avdialog import __version__
 from avdialog.files.formats import stamp
 from avdialog.files.videos import video_key
+from avdialog.scoring.dialogs import DIALOG_SCORES, Dialogs, right_throughout
 from avdialog.scoring.error_bars import Interval, difference, interval
 from avdialog.scoring.meteor import meteor_from_counts
 from avdialog.scoring.overlap import ORDERS, bleu_from_counts
@@ -59,6 +60,7 @@ class Summary(BaseModel):
     main_metric: str
     metric_signatures: dict[str, str] = {}  # of the judges' and the user's metrics
     without_value: dict[str, int] = {}  # how many answers those gave no value
+    dialogs: dict[str, int] = {}  # how many there are in `total`, and how many have an `unanswered` turn
 
     # What some benchmarks report beside their scores.
     floor: dict[str, Any] = {}  # the majority baseline, and the lead over it
@@ -147,6 +149,8 @@ class Scored:
     majority: Mean | None = None  # the main metric of the majority baseline
     majority_from: str = ""  # where its answers were counted: "training" or "references"
     metric_signatures: dict[str, str] = field(default_factory=dict)  # by the score's name, for those that have one
+    dialogs: Dialogs = field(default_factory=list)  # empty unless several turns of a dialog are scored
+    guessed_types: int = 0  # how many questions have their type from our keywords, and not from the data
 
     # What an evaluation knows of its answers, and a bare file does not tell.
     questions: str | None = None  # as in the `Protocol`
@@ -167,6 +171,16 @@ class Scored:
             self.statistics[name] = statistic
             if metric.signature:
                 self.metric_signatures[name] = metric.signature
+        self.score_dialogs()
+
+    def score_dialogs(self) -> None:
+        """Bring the scores of whole dialogs up to date with the metrics that they follow from."""
+        for name, metric in DIALOG_SCORES.items():
+            self.statistics.pop(name, None)
+            if self.dialogs and metric in self.statistics:
+                statistic = right_throughout(self.dialogs, self.values(metric))
+                if statistic.counted().any():
+                    self.statistics[name] = statistic
 
     def keep_metrics_of(self, earlier: "Scored", but: Sequence[str] = ()) -> None:
         """Take over the scores that only `earlier` has, `but` not those named. It must have the same items."""
@@ -176,6 +190,23 @@ class Scored:
             self.statistics[name] = statistic
             if name in earlier.metric_signatures:
                 self.metric_signatures[name] = earlier.metric_signatures[name]
+        self.score_dialogs()
+
+    def only(self, chosen: Sequence[int]) -> "Scored":
+        """The table of the chosen questions, with the values that they have among all."""
+
+        def part(statistic: Statistic) -> Statistic:
+            return statistic._replace(rows=statistic.rows[chosen])
+
+        return replace(
+            self,
+            items=[self.items[index] for index in chosen],
+            statistics={name: part(each) for name, each in self.statistics.items() if name not in DIALOG_SCORES},
+            majority=part(self.majority) if self.majority else None,
+            extras={},
+            published={},
+            dialogs=[],
+        )
 
     @property
     def metrics(self) -> list[str]:
@@ -270,6 +301,7 @@ class Scored:
             main_metric=self.main_metric,
             metric_signatures=self.metric_signatures,
             without_value=self.without_value(),
+            dialogs=self._count_dialogs(),
             floor=self._against_majority(self.majority, found[self.main_metric], seed) if self.majority else {},
             **self.extras,
         )
@@ -277,6 +309,11 @@ class Scored:
     def summary(self, seed: int = 0) -> dict[str, Any]:
         """The same as JSON."""
         return self.summarise(seed).as_json()
+
+    def _count_dialogs(self) -> dict[str, int]:
+        if not self.dialogs:
+            return {}
+        return {"total": len(self.dialogs), "unanswered": sum(None in dialog for dialog in self.dialogs)}
 
     def _against_majority(self, majority: Statistic, system: Estimate, seed: int) -> dict[str, Any]:
         """The majority baseline's score, and the system's lead over it on the same resamples."""

@@ -16,6 +16,7 @@ from avdialog.files.formats import fingerprint
 from avdialog.files.text import read_json
 from avdialog.files.videos import video_key
 from avdialog.scoring import replies
+from avdialog.scoring.dialogs import Dialogs
 from avdialog.scoring.meteor import meteor_statistic, why_unavailable
 from avdialog.scoring.overlap import Sentence, text_statistics
 from avdialog.scoring.scored import Item, Metric, Scored
@@ -184,6 +185,12 @@ class AvsdScorer(Scorer):
     def key(self, item: Item) -> str:
         return layout_key(item, self.by_turn)
 
+    def first_video(self, item: Item) -> str:
+        return video_of(item.video)
+
+    def find_dialogs(self) -> Dialogs:
+        return super().find_dialogs() if self.edition is PLAIN else []  # DSTC scores single turns
+
     def items_of(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> list[Item]:
         return named_items(dialogs, answers)
 
@@ -201,6 +208,7 @@ class AvsdScorer(Scorer):
         if copied > len(items) / 2 and self.edition is not PLAIN:  # of templated spans, a model may get all right
             log.warning("%s: most time spans equal the gold ones. Were they copied from the test file?", path)
             caveats.append("gold-spans-copied")
+        guessed_types = sum(not item.kind for item in items)
         items = [_completed(item, answer) for item, answer in zip(items, given, strict=True)]
         kinds = one_spelling(item.kind for item in items)
         return Scored(
@@ -212,6 +220,7 @@ class AvsdScorer(Scorer):
             main_metric="Accuracy" if self.is_yes_or_no else "CIDEr",
             official=self.fingerprint == self.edition.references,
             published=published_scores(self.edition, self.fingerprint),
+            guessed_types=guessed_types,
         )
 
     def metrics(self, meteor: bool) -> list[Metric]:

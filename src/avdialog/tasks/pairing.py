@@ -15,6 +15,8 @@ from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.files.text import as_text
+from avdialog.files.videos import video_key
+from avdialog.scoring.dialogs import Dialogs, find_dialogs, with_gaps
 from avdialog.scoring.overlap import exact_statistic
 from avdialog.scoring.replies import final_answer
 from avdialog.scoring.scored import Item, Metric, Scored
@@ -95,7 +97,7 @@ class Scorer(ABC):
         """`path` names the file of the questions in messages."""
         self.references = references
         self.path = path
-        self.questions = self._by_key(questions, path)
+        self.questions = self._by_key(_with_turns(questions), path)
 
     @abstractmethod
     def parse(self, content: Any, path: Path) -> list[Item]:
@@ -116,6 +118,15 @@ class Scorer(ABC):
     def key(self, item: Item) -> str:
         """What an answer and its question have in common."""
         return item.key
+
+    def first_video(self, item: Item) -> str:
+        """The video that the question's dialog begins with."""
+        return item.video
+
+    def find_dialogs(self) -> Dialogs:
+        """Which of the questions are turns of one dialog."""
+        questions = list(self.questions.values())
+        return find_dialogs(questions, [video_key(self.first_video(item)) for item in questions])
 
     def items_of(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> list[Item]:
         """A model's answers to the dialogs' last turns, named as a file of answers would name them."""
@@ -149,6 +160,7 @@ class Scorer(ABC):
         scored = self.describe(items, [given[key] for key in keys], path)
         scored.items = [_with_final_answer(item) for item in scored.items]
         scored.caveats = caveats + scored.caveats
+        scored.dialogs = with_gaps(self.find_dialogs(), [key in given for key in self.questions])
         return scored
 
     def measure(self, scored: Scored, meteor: bool = True, own_metrics: Sequence[Metric] = ()) -> Scored:
@@ -179,6 +191,13 @@ class Scorer(ABC):
             problems[self.why_unknown(answer)].append(self.key(answer))
         found = ", and ".join(f"{len(keys)} {what} ({some_of(keys, 3)})" for what, keys in problems.items())
         return UserError(f"{path} does not match {self.path}: {found}. {self.advice}".strip())
+
+
+def _with_turns(questions: Sequence[Item]) -> Sequence[Item]:
+    """The questions with their turns, if any has a history. One that its benchmark has numbered keeps its number."""
+    if not any(item.history for item in questions):
+        return questions
+    return [item._replace(turn=item.turn or len(item.history) + 1) for item in questions]
 
 
 def _answered(question: Item, answer: Item) -> Item:
