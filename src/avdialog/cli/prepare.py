@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from avdialog.cli.arguments import add_benchmark, add_preset, add_trust, chosen_run, preset_settings, user_path
-from avdialog.errors import UserError, suggestion
+from avdialog.errors import UserError, some_of, suggestion
 from avdialog.workspace import write_workspace
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def extract_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--run", type=user_path, metavar="DIR", help="extract as for this run, in place of a preset")
     add_trust(parser)
     add_preset(parser, default="mixer_video")
+    add_benchmark(parser)
 
 
 def extract_command(args: Namespace) -> None:
@@ -58,12 +59,11 @@ def extract_command(args: Namespace) -> None:
     chosen = _chosen_extractors(args, extractors)
 
     from avdialog.extract.extraction import Extraction, extract_to_files
-    from avdialog.files.videos import find_videos
     from avdialog.inference.stream_loader import check_extractors
     from avdialog.runtime.devices import best_device
 
     shard, shard_count = args.shard
-    all_videos = sorted(find_videos(places).items())
+    all_videos = sorted(_videos_to_extract(places, settings, args.benchmark).items())
     videos = dict(all_videos[shard::shard_count])
     out = args.out or settings.dataset.features
     extraction = Extraction(chosen, best_device(settings.cpu))
@@ -75,6 +75,22 @@ def extract_command(args: Namespace) -> None:
     for name, count in outcome.empty.items():
         print(f"{name} is empty for {count} of them.")
     _report_failures(outcome.failures, len(videos), settings)
+
+
+def _videos_to_extract(places: list[Path], settings: "Settings", benchmark: str | None) -> dict[str, Path]:
+    """All videos by their files' names, or a benchmark's by the names that its dialogs give them."""
+    from avdialog.data.store import present_splits
+    from avdialog.files.videos import find_named, find_videos, video_name
+
+    if not benchmark:
+        return find_videos(places)
+    names = {video_name(dialog.video) for task in present_splits(settings) for dialog in task.dialogs()}
+    found = find_named(places, names)
+    if not found:
+        raise UserError(f"None of the {len(names)} videos of {benchmark} is in {some_of(places)}.")
+    if len(found) < len(names):
+        log.warning("%d of the %d videos of %s are not there.", len(names) - len(found), len(names), benchmark)
+    return found
 
 
 def _places_and_overrides(words: list[str]) -> tuple[list[Path], list[str]]:
@@ -129,11 +145,11 @@ def _extractors(args: Namespace, run: "Run | None") -> tuple["Settings", Mapping
         settings = preset_settings(args)
         return settings, settings.extractors
 
-    from avdialog.config.load import change_settings
+    from avdialog.config.load import with_benchmark
     from avdialog.inference.stream_loader import extractors_of
     from avdialog.runs.run import check_overrides, check_trusted
 
-    settings = change_settings(run.settings, args.overrides)
+    settings = with_benchmark(run.settings, args.benchmark, args.overrides)
     check_trusted(run, settings)
     check_overrides(run, settings)
     return settings, extractors_of(run, settings)
@@ -177,8 +193,9 @@ def preprocess_command(args: Namespace) -> None:
     settings = preset_settings(args, log_dir="processed", add_state_tokens="input.state_tokens")
 
     from avdialog.data.store import preprocess
+    from avdialog.extract.stretches import open_store
 
-    for source, store in preprocess(settings, args.split):
+    for source, store in preprocess(settings, args.split, open_store):
         print(f"{source.split}: {len(store.dialogs):,} dialogs of {source.path} are in {store.folder}")
 
 

@@ -50,7 +50,7 @@ DEFAULT_INSTRUCTION = "These are frames of one video. Answer the questions about
 GENERATION_LOSS = "gen_loss"  # the cross-entropy of the answers
 SPAN_LOSS = "span_loss"
 TOWERS = ("tower", "audio_tower")  # the kinds of extractor that are parts of the backbone
-TOWER_SHAPED_BY = ("frames", "size", "pool")  # the settings that a vision tower's tokens depend on
+TOWER_SHAPED_BY = ("frames", "fps", "size", "pool")  # the settings that a vision tower's tokens depend on
 LOSS_WEIGHTS: dict[str, float] = {GENERATION_LOSS: 1, "elbo_local": 100, "elbo_global": 100}
 MODEL_CODE = ("mixer.", "streams.")  # the settings that name code which is part of a model begin so
 # Only a stored run has another value for these than the default, so that it behaves as it was trained.

@@ -30,6 +30,7 @@ class Example:
     slots: list[np.ndarray] | None = None  # the positions of each stream's features, if text comes between them
     rotary: np.ndarray | None = None  # [3, positions], for a model whose positions are in time, height and width
     video: int = 0  # a number that only examples of the same video share
+    moments: Mapping[int, int] = field(default_factory=dict)  # a stream's points in time, if fewer than its rows
     interleaved: bool = False  # whether streams alternate, so that a stream's candidates are its `slots`
     # With several answers after one prompt: which one each label is in, from 1, with 0 for the prompt.
     branches: np.ndarray | None = None
@@ -65,6 +66,7 @@ class Batch:
     rotary: Tensor | None = None  # [3, R, L], in place of `positions` in the rotary embedding
     videos: Tensor | None = None  # [E], equal for examples of one video
     row_counts: tuple[tuple[int, ...], ...] = ()  # for each stream, each example's features; these stay on the host
+    moments: tuple[Mapping[int, int], ...] = ()  # each example's
     candidates: Tensor | None = None  # [E, M, L], each modality's positions, where they are not one stretch
     branches: Tensor | None = None  # like `labels`: with several answers after a prompt, which one each is in
     targets: dict[str, Tensor] = field(default_factory=dict)  # the examples' targets, each [E, …]
@@ -162,6 +164,7 @@ def collate(
         rotary=None if rotary is None else torch.from_numpy(rotary),
         videos=torch.tensor([example.video for example in examples]),
         row_counts=tuple(zip(*(map(len, example.streams) for example in examples), strict=True)),
+        moments=tuple(example.moments for example in examples),
         candidates=_candidates(examples, offsets, length) if examples[0].interleaved else None,
         branches=torch.from_numpy(branches) if has_branches else None,
         targets={

@@ -11,8 +11,10 @@ import numpy as np
 from avdialog.data.batch import CELLS, IGNORED, Example, span_targets
 from avdialog.data.layout import Layout
 from avdialog.data.store import Source, Store, make_timeline
+from avdialog.data.stretches import MORE_FRAMES, clip_of, too_few_frames
 from avdialog.dialog.messages import right_reply, shuffled
-from avdialog.dialog.question import Question, Timeline
+from avdialog.dialog.question import STILL_SECONDS, Question, Timeline
+from avdialog.dialog.time import without_the_future
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.videos import video_key
@@ -85,42 +87,55 @@ class DialogDataset:
         if not self.learns_spans:
             return {}
         dialog = self.dialog(index)
-        spans = dialog.last.spans
-        shift = self._span_shift(dialog.video, rng) if rng else 0
-        return span_targets(spans, self.duration(dialog.video) if spans else 0, shift)
+        clip = clip_of(dialog)
+        start = self.store.stretches[clip].start if clip in self.store.stretches else 0
+        spans = [(first - start, last - start) for first, last in dialog.last.spans]
+        shift = self._span_shift(clip, rng) if rng else 0
+        return span_targets(spans, self.duration(clip) if spans else 0, shift)
 
-    def _span_shift(self, video: str, rng: np.random.Generator) -> int:
-        """A random number of cells; 0 for a video with no timed rows, in which the head could not see a shift."""
+    def _span_shift(self, clip: str, rng: np.random.Generator) -> int:
+        """A random number of cells; 0 for a clip with no timed rows, in which the head could not see a shift."""
         settings = self.layout.settings
         most = round(settings.train.span_shift * CELLS)
-        streams = zip(settings.streams.values(), self.store.extents[video], strict=True)
+        streams = zip(settings.streams.values(), self.store.extents[clip], strict=True)
         has_timed_rows = any(stream.timed and extent.kept_rows for stream, extent in streams)
         return int(rng.integers(-most, most + 1)) if most and has_timed_rows else 0
 
-    def duration(self, video: str) -> float:
-        """The seconds of a video whose time spans are trained on."""
-        timeline = self.timeline(video)
+    def duration(self, clip: str) -> float:
+        """The seconds of a clip whose time spans are trained on."""
+        timeline = self.timeline(clip)
         if timeline is None:
             raise UserError(
-                f"{self.source}: time spans need the length of the video {video}. "
+                f"{self.source}: time spans need the length of the video {clip}. "
                 "Name a table of each video's seconds with dataset.durations."
             )
         return timeline.duration
 
-    def timeline(self, video: str) -> Timeline | None:
-        """When a video's rows are; None if its duration is not known."""
-        extents = self.store.extents[video]
+    def timeline(self, clip: str) -> Timeline | None:
+        """When a clip's rows are; None if its duration is not known."""
+        extents = self.store.extents[clip]
+        stretch = self.store.stretches.get(clip)
         return make_timeline(
             list(self.layout.settings.streams.values()),
             [extent.kept_rows for extent in extents],
             [extent.original_rows for extent in extents],
-            self._durations.get(video_key(video)),
-            self.store.timelines.get(video),
+            max(stretch.seconds, STILL_SECONDS) if stretch else self._durations.get(video_key(clip)),
+            self.store.timelines.get(clip),
         )
 
     @property
     def has_spans(self) -> bool:
         return any(dialog.last.spans for dialog in self.dialogs())
+
+    def warn_of_sparse_frames(self) -> int:
+        """Say for how many questions the model sees too few frames of too long a stretch, and give that number."""
+        store = self.store
+        by_clip = {clip: too_few_frames(store.media(clip), self.layout.settings, store.origins) for clip in self.clips}
+        sparse = [by_clip[clip] for clip in map(clip_of, self.dialogs()) if by_clip[clip]]
+        if sparse:
+            message = "%s: for %d questions the model misses most of the video, as it sees only %s. %s"
+            log.warning(message, self.source, len(sparse), sparse[0], MORE_FRAMES)
+        return len(sparse)
 
     def require(self, field: str) -> None:
         """Refuse to train on the turns' `spans` or `rejected` if the file has some that were not read."""
@@ -136,6 +151,11 @@ class DialogDataset:
     def videos(self) -> list[str]:
         return list(dict.fromkeys(self.store.dialogs[dialog].video for dialog, _ in self.turns))
 
+    @property
+    def clips(self) -> list[str]:
+        """What its questions are given: whole videos, or stretches of them."""
+        return list(dict.fromkeys(map(clip_of, self.dialogs())))
+
     def video_of(self, index: int) -> str:
         """An example's video."""
         dialog, _ = self.items[index]
@@ -148,9 +168,19 @@ class DialogDataset:
     def answers(self) -> list[str]:
         return [self.store.dialogs[dialog].turns[turn].answer or "" for dialog, turn in self.turns]
 
+    def question_of(self, dialog: Dialog, wants_span: bool = False) -> Question:
+        """The last turn of one of the store's dialogs, with the media and the transcript of its time."""
+        clip = clip_of(dialog)
+        if clip not in self.store.extents:  # such as the scene of an earlier turn, which own history answers too
+            raise UserError(f"{self.source}: a turn is about {dialog.video}, which has no features in this split.")
+        if clip in self.store.transcripts:
+            dialog = replace(dialog, caption=self.store.transcripts[clip])
+        media = self.store.media(clip, self.timeline(clip) if wants_span else None)
+        return self.task.question(dialog, media, self.layout.settings.decode.choices, wants_span)
+
     def _question_and_answer(self, dialog_index: int, turn: int) -> tuple[Question, str | None]:
         dialog = self.store.dialogs[dialog_index].until(turn)
-        question = self.task.question(dialog, self.store.media(dialog.video), self.layout.settings.decode.choices)
+        question = self.question_of(dialog)
         if self.split == "test":  # a test file may hold its answers, which no model may see
             return question, None
         return question, dialog.last.answer
@@ -178,7 +208,8 @@ class DialogDataset:
 
     def _readable(self, turns: list[DialogTurn]) -> list[DialogTurn]:
         """The turns with features. Training replaces each of the others by a readable one; validation leaves it out."""
-        good = [(dialog, turn) for dialog, turn in turns if self.store.dialogs[dialog].video in self.store.extents]
+        dialogs = self.store.dialogs
+        good = [(dialog, turn) for dialog, turn in turns if clip_of(dialogs[dialog].until(turn)) in self.store.extents]
         lost = len(turns) - len(good)
         if lost:
             fate = "replaced by others" if self.split == "train" else "left out"
@@ -209,12 +240,14 @@ class DialogDataset:
             return False
         if self._introduction(dialog, turn) != self._introduction(dialog, its_turns[-1]):
             return False
+        if len(without_the_future(self.store.dialogs[dialog].until(turn)).turns) <= turn:  # it lacks some history
+            return False
         return self._fits(dialog, turn, self.layout.max_length)
 
-    def _introduction(self, dialog: int, turn: int) -> tuple[bool, bool]:
-        """Whether a question has options, and a form of reply. Either changes how a prompt begins."""
-        asked = self.store.dialogs[dialog].turns[turn]
-        return bool(asked.options), asked.question in self.task.forms
+    def _introduction(self, dialog: int, turn: int) -> tuple[str, bool, bool]:
+        """A question's clip, and whether it has options, and a form of reply. Each changes how a prompt begins."""
+        asked = self.store.dialogs[dialog].until(turn)
+        return clip_of(asked), bool(asked.last.options), asked.last.question in self.task.forms
 
     def _measure(self) -> tuple[np.ndarray, int]:
         """Each example's length, and how many are cut. Laying them all out now stops early if one cannot be."""
@@ -244,7 +277,7 @@ def stream_rows(datasets: Sequence[DialogDataset], stream: int) -> np.ndarray:
     """A stream's rows in the datasets' videos, or in an evenly spread sample of them if they are many."""
     most_videos = 2000
     most_rows = 10**5
-    videos = [dataset.store.rows(video)[stream] for dataset in datasets for video in dataset.videos]
+    videos = [dataset.store.rows(clip)[stream] for dataset in datasets for clip in dataset.clips]
     present = [rows for rows in videos if len(rows)] or videos
     row_count = sum(len(rows) for rows in present)
     stride = math.ceil(max(len(present) / most_videos, row_count / most_rows))

@@ -7,7 +7,6 @@ import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +37,7 @@ from avdialog.data.extracted import (
     recorded_video,
 )
 from avdialog.dialog.question import Timeline
+from avdialog.dialog.time import Stretch
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.files.formats import file_state, fingerprint
@@ -365,6 +365,9 @@ class VideoRows(NamedTuple):
     timeline: Timeline | None  # as far as `extract` recorded it
     origins: Origins  # of the streams that the video has
     id: str  # of the features' content before resampling, so that it is the same for any model
+    # For a question with a time: the stretch that the rows are of, and what is said in it, if a model reads that.
+    stretch: Stretch | None = None
+    transcript: str | None = None
 
 
 def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
@@ -409,13 +412,15 @@ def _recorded_timeline(records: list[FeaturesRecord | None], kept_rows: list[np.
     return Timeline(durations[0], row_times)
 
 
-def with_transcripts(dialogs: list[Dialog], features: Features) -> tuple[list[Dialog], Origins]:
-    """The dialogs with each video's transcript in place of its caption, and what made the transcripts."""
+Transcripts = dict[str, tuple[Path, FeaturesRecord]]  # by video: its file, and the record that holds the text
+
+
+def read_transcripts(videos: Collection[str], features: Features) -> tuple[Transcripts, Origins]:
+    """The videos' transcripts, and what made them."""
     folder = features.root / TRANSCRIPT
     entries: dict[str, list[_Entry]] = {}
     for path in sorted(folder.glob("[!.]*.json")):
         entries.setdefault(video_key(path.stem), []).append(_Entry(folder, path.stem, Location(path)))
-    videos = dict.fromkeys(dialog.video for dialog in dialogs)
     missing = [video for video in videos if video_key(video) not in entries]
     if missing:
         raise UserError(
@@ -431,6 +436,5 @@ def with_transcripts(dialogs: list[Dialog], features: Features) -> tuple[list[Di
         check_made_from(path, record, features.file_of(video))
         check_one_version({path: record} | dict(features.records(video)))
         origin_check.add(f"the video {video}", {TRANSCRIPT: record.origin})
-        transcripts[video] = record.text or ""
-    transcribed = [replace(dialog, caption=transcripts[dialog.video], summary="") for dialog in dialogs]
-    return transcribed, origin_check.origins
+        transcripts[video] = path, record
+    return transcripts, origin_check.origins

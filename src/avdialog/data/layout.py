@@ -206,10 +206,6 @@ class Layout(ABC):
             return [self.vocabulary.id(token)]
         return []
 
-    def moments(self, stream: int) -> int | None:
-        """How many points in time a stream has, if that is not one for each row."""
-        return None
-
     def _as_positions(self, streams: list[np.ndarray]) -> list[np.ndarray]:
         """The streams, but for a connector's, which becomes an array that is as long as the connector's output."""
         stand_ins = list(streams)

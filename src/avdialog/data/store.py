@@ -1,11 +1,15 @@
-"""A split's store: its dialogs, and each video's rows once, ready for any model."""
+"""A split's store: its dialogs, and each clip's rows once, ready for any model.
+
+A clip is what a question is given: a whole video, or for a question with a time, a stretch of one.
+"""
 
 import logging
 import pickle
 import shutil
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +19,23 @@ import numpy as np
 from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import Settings, Split, StreamSettings
 from avdialog.data.arrays import resample, row_indices
-from avdialog.data.extracted import OriginCheck, Origins, check_towers
-from avdialog.data.features import Features, Problems, VideoRows, check_no_shared_features, keep_rows, with_transcripts
+from avdialog.data.extracted import OriginCheck, Origins, Stream, check_towers
+from avdialog.data.features import (
+    Features,
+    Problems,
+    Transcripts,
+    VideoRows,
+    check_no_shared_features,
+    keep_rows,
+    read_transcripts,
+)
+from avdialog.data.stretches import (
+    ExtractStretches,
+    clips_by_video,
+    duration_from_row_rate,
+    read_stretches,
+    whole_video,
+)
 from avdialog.dialog.question import Media, Timeline
 from avdialog.dialog.time import Stretch
 from avdialog.dialog.turns import Dialog, Turn
@@ -24,8 +43,10 @@ from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import locked, remove_temporary_files, replacing, write_json
 from avdialog.files.formats import NewerFormatError, file_state, fingerprint, read_pickle
 from avdialog.files.text import read_own_json
+from avdialog.files.videos import video_key
 from avdialog.progress import progress_bar
 from avdialog.records import Record
+from avdialog.scoring.spans import read_durations
 from avdialog.tasks import get_task
 from avdialog.tasks.task import WITHOUT_SOUND, Task
 
@@ -83,7 +104,7 @@ def make_timeline(
     if recorded:
         duration = recorded.duration
     elif not duration:
-        duration = _duration_from_row_rate(streams, original)
+        duration = duration_from_row_rate(streams, original)
     if not duration:
         return None
 
@@ -99,18 +120,11 @@ def make_timeline(
     return Timeline(duration, row_times)
 
 
-def _duration_from_row_rate(streams: Sequence[StreamSettings], lengths: Sequence[int]) -> float | None:
-    for stream, length in zip(streams, lengths, strict=True):
-        if length and stream.row_seconds:
-            return length * stream.row_seconds
-    return None
-
-
 # The store's files.
 #
 # store-<hash>/manifest.json   a `Manifest`
 # store-<hash>/dialogs.pkl     built-in types only
-# store-<hash>/<stream>.f32    little-endian float32 rows, one video after another
+# store-<hash>/<stream>.f32    little-endian float32 rows, one clip after another
 # store-<hash>/checked.json    the files' sizes and times when their checksums last held; optional
 
 MANIFEST = "manifest.json"
@@ -132,7 +146,7 @@ class Manifest(Record):
 
 
 class Extent(NamedTuple):
-    """Where one video's rows are in a stream's file."""
+    """Where one clip's rows are in a stream's file."""
 
     first_row: int
     kept_rows: int
@@ -152,24 +166,27 @@ class Store:
             Dialog(video, tuple(Turn(*turn) for turn in turns), caption, summary, first_asked)
             for video, turns, caption, summary, first_asked in content["dialogs"]
         ]
-        self.extents = {video: [Extent(*each) for each in streams] for video, streams in content["extents"].items()}
-        self.timelines = {video: Timeline(*recorded) for video, recorded in content["timelines"].items()}
+        self.extents = {clip: [Extent(*each) for each in streams] for clip, streams in content["extents"].items()}
+        self.timelines = {clip: Timeline(*recorded) for clip, recorded in content["timelines"].items()}
+        # Only the clips of questions with times have these.
+        self.stretches = {clip: Stretch(*stretch) for clip, stretch in content.get("stretches", {}).items()}
+        self.transcripts: dict[str, str] = content.get("transcripts", {})
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Store, (self.folder,)  # a worker process maps the arrays again instead of copying them
 
-    def media(self, video: str, timeline: Timeline | None = None) -> StreamMedia:
-        rows = dict(zip(self.widths, self.rows(video), strict=True))
-        seconds = self.timelines[video].duration if video in self.timelines else 0
-        return StreamMedia(rows, Stretch(0, seconds), timeline)
+    def media(self, clip: str, timeline: Timeline | None = None) -> StreamMedia:
+        rows = dict(zip(self.widths, self.rows(clip), strict=True))
+        seconds = self.timelines[clip].duration if clip in self.timelines else 0
+        return StreamMedia(rows, self.stretches.get(clip, Stretch(0, seconds)), timeline)
 
-    def rows(self, video: str) -> list[np.ndarray]:
-        """The video's rows of each stream."""
-        extents = zip(self._arrays, self.extents[video], strict=True)
+    def rows(self, clip: str) -> list[np.ndarray]:
+        """The clip's rows of each stream."""
+        extents = zip(self._arrays, self.extents[clip], strict=True)
         return [array[first : first + count] for array, (first, count, _) in extents]
 
     def absent_counts(self) -> dict[str, int]:
-        """How many videos lack each stream."""
+        """How many clips lack each stream."""
         counts = {}
         for index, name in enumerate(self.widths):
             counts[name] = sum(extents[index].kept_rows == 0 for extents in self.extents.values())
@@ -198,30 +215,42 @@ def data_id(dialogs: Iterable[Dialog], *beside: object) -> str:
 def write_store(
     folder: Path,
     dialogs: list[Dialog],
-    videos: Iterable[tuple[str, VideoRows]],
+    clips: Iterable[tuple[str, VideoRows]],
     widths: dict[str, int],
     shaped_by: dict[str, Any],
     inputs: str,
 ) -> None:
-    """Write a store, with one video's rows in memory at a time."""
+    """Write a store, with one clip's rows in memory at a time."""
     folder.mkdir()
     extents: dict[str, list[tuple[int, int, int]]] = {}
     timelines = {}
+    stretches = {}
+    transcripts = {}
     features_ids = {}
     origins = Origins()
     with ExitStack() as stack:
         files = [stack.enter_context((folder / f"{name}.f32").open("wb")) for name in widths]
-        for video, kept in videos:
-            features_ids[video] = kept.id
+        for clip, kept in clips:
+            features_ids[clip] = kept.id
             origins |= kept.origins
             if kept.timeline:
-                timelines[video] = tuple(kept.timeline)
-            extents[video] = []
+                timelines[clip] = tuple(kept.timeline)
+            if kept.stretch:
+                stretches[clip] = tuple(kept.stretch)
+            if kept.transcript is not None:
+                transcripts[clip] = kept.transcript
+            extents[clip] = []
             for file, rows, original_length in zip(files, kept.rows, kept.original_lengths, strict=True):
                 first_row = file.tell() // (4 * rows.shape[1])  # a float32 has 4 bytes
-                extents[video].append((first_row, len(rows), original_length))
+                extents[clip].append((first_row, len(rows), original_length))
                 file.write(rows.astype("<f4", copy=False).tobytes())
-    content = {"dialogs": [as_built_in_types(dialog) for dialog in dialogs], "extents": extents, "timelines": timelines}
+    content = {
+        "dialogs": [as_built_in_types(dialog) for dialog in dialogs],
+        "extents": extents,
+        "timelines": timelines,
+        "stretches": stretches,
+        "transcripts": transcripts,
+    }
     with (folder / DIALOGS).open("wb") as file:
         pickle.dump(content, file, protocol=5)
 
@@ -280,10 +309,16 @@ class Source:
         self.dialogs = self.task.dialogs()
         video_files = {dialog.video: self.task.video_file(dialog.video) for dialog in self.dialogs}
         self.features = Features(settings.streams, self.dataset, self.split == "test", video_files, self.task.features)
+        self.transcripts: Transcripts = {}
         self.transcribed_by: Origins = {}
         if self.dataset.transcripts:
-            self.dialogs, self.transcribed_by = with_transcripts(self.dialogs, self.features)
+            self.transcripts, self.transcribed_by = read_transcripts(video_files, self.features)
+            self.dialogs = list(map(self._with_transcript, self.dialogs))
         self.videos = {dialog.video: dialog for dialog in self.dialogs}
+
+    def _with_transcript(self, dialog: Dialog) -> Dialog:
+        _, record = self.transcripts[dialog.video]
+        return replace(dialog, caption=record.text or "", summary="")
 
     def check_extracted(self) -> None:
         """Refuse videos whose optional streams are absent for another reason than that they have none."""
@@ -291,8 +326,9 @@ class Source:
         readable = [video for video in videos if video not in self.task.corrupt_videos]
         self.features.check_extracted(readable, self.settings.extract)
 
-    def read_videos(self) -> Iterator[tuple[str, VideoRows]]:
-        """Each readable video's aligned rows. At the end, raise for all the others at once."""
+    def read_clips(self, extract: ExtractStretches | None = None) -> Iterator[tuple[str, VideoRows]]:
+        """The aligned rows of each readable video's clips. At the end, raise for all the others at once."""
+        clips = clips_by_video(self.dialogs)
         problems = Problems()
         origins = OriginCheck()
         unreadable = 0
@@ -302,9 +338,9 @@ class Source:
             if len(problems) > known:
                 unreadable += 1
                 continue
-            kept = keep_rows(streams, self.settings)
-            origins.add(f"the video {video}", kept.origins)
-            yield video, kept._replace(origins=origins.origins)  # with weights, if any video so far has them
+            for clip, kept in self._rows_of(video, streams, clips[video], extract):
+                origins.add(f"the video {video}", kept.origins)
+                yield clip, kept._replace(origins=origins.origins)  # with weights, if any video so far has them
         if unreadable:
             report = f"The features of {self.path} are not all usable.\n"
             report += self.features.describe(problems, len(self.videos), self.settings.extract)
@@ -318,8 +354,23 @@ class Source:
                 f"{absent[0]}. To go without it, set streams.{absent[0]}=null."
             )
 
-    def store(self) -> Store:
-        """The split's store, written now unless it is there and up to date."""
+    def _rows_of(
+        self, video: str, streams: list[Stream], clips: dict[str, Dialog], extract: ExtractStretches | None
+    ) -> Iterator[tuple[str, VideoRows]]:
+        if video in clips:
+            yield video, keep_rows(streams, self.settings)
+        timed = {clip: dialog for clip, dialog in clips.items() if clip != video}
+        if timed:
+            whole = whole_video(video, streams, self.features, self.transcripts, self._durations.get(video_key(video)))
+            yield from read_stretches(whole, timed, self.settings, extract)
+
+    @cached_property
+    def _durations(self) -> dict[str, float]:
+        table = self.task.durations_table()
+        return read_durations(table) if table else {}
+
+    def store(self, extract: ExtractStretches | None = None) -> Store:
+        """The split's store, written now unless it is there and up to date. Questions with times need `extract`."""
         if self.task.sound_files:
             raise UserError(
                 f"{self.path} has its sound in files of their own ({some_of(self.task.sound_files.values(), 3)}), "
@@ -327,12 +378,15 @@ class Source:
             )
         shape = self._shape()
         states = [self.features.state(dialog) for dialog in self.videos.values()]
+        if any(turn.is_timed for dialog in self.dialogs for turn in dialog.turns):
+            # These decide what a stretch holds.
+            states.append([self._durations, [record.as_json() for _, record in self.transcripts.values()]])
         inputs = data_id(self.dialogs, states)
         folder = self.settings.processed / f"store-{fingerprint(shape)}"
         if not _is_current(folder, inputs, announce=True):
             with locked(folder, wait=True):
                 if not _is_current(folder, inputs, announce=False):  # another process may have made it
-                    self._write(folder, shape, inputs)
+                    self._write(folder, shape, inputs, extract)
 
         store = Store(folder)
         check_towers(store.origins, self.settings)  # it may have been written for another backbone
@@ -362,11 +416,11 @@ class Source:
             "kept_whole": settings.native_streams,
         }
 
-    def _write(self, folder: Path, shape: dict[str, Any], inputs: str) -> None:
+    def _write(self, folder: Path, shape: dict[str, Any], inputs: str, extract: ExtractStretches | None) -> None:
         widths = {name: stream.width for name, stream in self.settings.streams.items()}
         remove_temporary_files(folder.parent, folder.name)
         with replacing(folder) as temporary:
-            write_store(temporary, self.dialogs, self.read_videos(), widths, shape, inputs)
+            write_store(temporary, self.dialogs, self.read_clips(extract), widths, shape, inputs)
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -405,9 +459,11 @@ def present_splits(settings: Settings, only: Split | None = None) -> list[Task]:
     return present or wanted[:1]  # with nothing there, reading the first says what to do
 
 
-def preprocess(settings: Settings, split: Split | None = None) -> Iterator[tuple[Source, Store]]:
+def preprocess(
+    settings: Settings, split: Split | None = None, store: Callable[[Source], Store] = Source.store
+) -> Iterator[tuple[Source, Store]]:
     sources = [Source(settings, task) for task in present_splits(settings, split)]
     check_no_shared_features(source.features for source in sources)
     for source in sources:
         source.check_extracted()
-        yield source, source.store()
+        yield source, store(source)

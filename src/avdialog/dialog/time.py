@@ -103,7 +103,8 @@ class Stretch(NamedTuple):
 
         Each is the middle of an equal part. Where the question is asked now it is the end, so the last is the present.
         """
-        count = most if fps is None else min(most, max(1, round(self.seconds * fps)))
+        recorded_seconds = round(self.seconds, 3)  # so that a record of features gives the same count
+        count = most if fps is None else min(most, max(1, round(recorded_seconds * fps)))
         if not self.ends_now:
             return self.start + (np.arange(count) + 0.5) / count * self.seconds
         ends = self.start + (np.arange(count) + 1) / count * self.seconds
@@ -116,10 +117,10 @@ def stretch_of(dialog: Dialog, seconds: float, window: float | None) -> Stretch:
     for name in ("time", "start", "end"):
         value = getattr(turn, name)
         if value is not None and value > seconds + max(GRACE_SECONDS, GRACE_SHARE * seconds):
+            advice = f' If the videos are cut to their stretches already, set dataset.columns.{name}="".'
             raise UserError(
-                f"The {name} of the question {turn.question!r}, {as_clock(value)}, lies far past the end of "
-                f"{dialog.video}, which lasts {as_clock(seconds)}. If a dataset's videos are cut to their stretches "
-                f'already, set dataset.columns.{name}="".'
+                f"{dialog.video} lasts {as_clock(seconds)}, and a question's {name}, {as_clock(value)}, lies far past "
+                f"its end.{'' if name == 'time' else advice}"
             )
 
     end = min(limit for limit in (turn.time, turn.end, seconds) if limit is not None)

@@ -3,23 +3,25 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from avdialog.config.settings import ExtractorSettings, Hearing, Settings
-from avdialog.data.arrays import as_rows
-from avdialog.data.dataset import DialogDataset, open_split
-from avdialog.data.extracted import TRANSCRIPT, Stream, describe_origin, is_same_origin
-from avdialog.data.features import Features, Problems, keep_rows, with_transcripts
+from avdialog.data.dataset import DialogDataset
+from avdialog.data.extracted import TRANSCRIPT, describe_origin, is_same_origin
+from avdialog.data.features import Features, Problems, VideoRows, keep_rows, read_transcripts
 from avdialog.data.store import Source, StreamMedia, make_timeline
+from avdialog.data.stretches import WholeVideo, clip_of, read_stretches, rows_and_transcript, whole_video
 from avdialog.dialog.question import Question, make_question
-from avdialog.dialog.time import Stretch
-from avdialog.dialog.turns import Dialog
+from avdialog.dialog.time import Stretch, stretch_of
+from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError, some_of
 from avdialog.extract.decode import VideoFile
 from avdialog.extract.extraction import Extraction
+from avdialog.extract.playback import Playback
+from avdialog.extract.stretches import StretchExtractor, as_stream, open_store
 from avdialog.files.videos import is_on_disk, video_key
 from avdialog.inference.loaders import (
     MediaLoader,
@@ -40,6 +42,8 @@ from avdialog.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+KEPT_CLIPS = 4  # of a conversation, whose next question is often asked at the same time
+LONG_SECONDS = 60
 SOUND_KINDS = ("sound", "audio_tower")  # the extractors whose rows are of the sound
 
 
@@ -80,7 +84,7 @@ class StreamLoader(MediaLoader):
     def split(self, task: Task) -> QuestionSet:
         source = Source(self.settings, task)
         source.check_extracted()
-        dataset = open_split(source, self.spec.layout)
+        dataset = DialogDataset(open_store(source), self.spec.layout, source.task)
         check_origins(self.run, dataset.store.origins | source.transcribed_by, self.settings.dataset.features)
         if source.split == "val" and source.dataset.holdout:
             check_held_out(self.run, dataset.videos, source.dataset)
@@ -89,45 +93,57 @@ class StreamLoader(MediaLoader):
         durations = {}  # those that a model is told, and that the features do not record
         for question in asked.questions:
             timeline = question.media.timeline()
-            if timeline and question.dialog.video not in dataset.store.timelines:
-                durations[question.dialog.video] = timeline.duration
+            clip = clip_of(question.dialog)
+            if timeline and clip not in dataset.store.timelines:
+                durations[clip] = timeline.duration
         content = split_data_id(source.task, asked.dialogs, [dataset.store.manifest.features, durations])
         return asked._replace(fingerprint=content, videos=identify(dataset.videos, source.features))
 
     def open(self, video: Path, dialog: Dialog) -> Opened:
         """With a folder of features, only the video's name counts, and its file need not exist."""
         if self.features:
-            dataset = self.settings.dataset.model_copy(update={"features": self.features})
-            features = Features(self.settings.streams, dataset, for_test=True, video_files={dialog.video: str(video)})
-            streams, transcript = self._read(features, dialog)
-            recorded = features.recorded_files([dialog.video]).get(dialog.video)
-            file = _if_readable(video if is_on_disk(video) else recorded)
+            whole = self._read(video, dialog, self.features)
+            file = _if_readable(video if is_on_disk(video) else whole.file)
+            whole = whole._replace(file=file.path) if file else whole
+            read = partial(self._from_features, whole)
         else:
             file = VideoFile(video, or_sound=True)
-            streams, transcript = self._extract(file)
-        kept = keep_rows(streams, self.settings)
-        if self.features:
-            check_origins(self.run, kept.origins, self.features)
+            read = partial(self._from_file, Playback(file))
+
+        @lru_cache(KEPT_CLIPS)
+        def rows_at(time: float | None, start: float | None, end: float | None) -> VideoRows:
+            return read(dialog.with_last(Turn("", time=time, start=start, end=end)))
+
+        def question(asked: Dialog) -> Question:
+            turn = asked.last
+            kept = rows_at(turn.time, turn.start, turn.end)
+            asked = replace(asked, caption=asked.caption or kept.transcript or "")
+            return make_question(asked, self._media(kept, dialog.video), wants_span=True)
 
         warnings = []
-        if transcript is not None:
-            dialog = replace(dialog, caption=dialog.caption or transcript)
-        elif self.run.saw_captions and not (dialog.caption or dialog.summary):
+        if self.run.saw_captions and not (dialog.caption or dialog.summary or self.settings.dataset.transcripts):
             warnings.append(f"{self.run.name} was trained with captions, and answers worse with none.")
-        warnings += self._gaps(dialog.video, file, kept.original_lengths)
+        lengths = [1] * len(self.settings.streams)  # as far as is known, it has every stream
+        if not self._waits_for_a_time(file):
+            lengths = rows_at(None, None, None).original_lengths
+        return Opened(question, warnings + self._gaps(dialog.video, file, lengths))
 
+    def _waits_for_a_time(self, file: VideoFile | None) -> bool:
+        """Whether to extract nothing before a question, as only a stretch of the video is likely to be needed."""
+        if self.features or not (file and file.has_pictures):
+            return False
+        return file.seconds > (self.settings.input.window or LONG_SECONDS)
+
+    def _media(self, kept: VideoRows, video: str) -> StreamMedia:
         timeline = make_timeline(
             list(self.settings.streams.values()),
             [len(rows) for rows in kept.rows],
             kept.original_lengths,
-            self._listed_duration(dialog.video),
+            kept.stretch.seconds if kept.stretch else self._listed_duration(video),
             kept.timeline,
         )
-        rows = dict(zip(self.settings.streams, kept.rows, strict=True))
-        seconds = kept.timeline.duration if kept.timeline else 0
-        media = StreamMedia(rows, Stretch(0, seconds), timeline)
-        caption = dialog.caption
-        return Opened(lambda asked: make_question(replace(asked, caption=caption), media, wants_span=True), warnings)
+        stretch = kept.stretch or Stretch(0, kept.timeline.duration if kept.timeline else 0)
+        return StreamMedia(dict(zip(self.settings.streams, kept.rows, strict=True)), stretch, timeline)
 
     def _gaps(self, video: str, file: VideoFile | None, lengths: list[int]) -> list[str]:
         """What the model lacks of a video whose streams have so many rows. Each lack is said once."""
@@ -150,34 +166,51 @@ class StreamLoader(MediaLoader):
             return None
         return read_durations(table).get(video_key(video))
 
-    def _extract(self, file: VideoFile) -> tuple[list[Stream], str | None]:
-        """Each stream of a video file, and its transcript if the run reads one."""
+    def _from_file(self, playback: Playback, dialog: Dialog) -> VideoRows:
+        """The rows and the transcript for a dialog's last turn, extracted now."""
+        file = playback.file
         names = list(self.extraction.settings)
         if not file.has_pictures:
             names = [name for name in names if name in (*self.sound_streams, TRANSCRIPT)]
-        made = self.extraction.extract_streams(names, file)
-        streams = []
-        for name, stream in self.settings.streams.items():
-            rows, record = made.get(name, (np.empty(0), None))
-            streams.append(Stream(as_rows(rows, f"The extractor of {name}", name, stream), record))
-        _, speech = made.get(TRANSCRIPT, (None, None))
-        transcript = speech.text if speech else None
-        if not file.has_pictures:
-            check_is_heard(file, self.hearing, transcript)
-        return streams, transcript
+        stretch = None
+        if dialog.last.is_timed:
+            stretch = stretch_of(dialog, round(file.seconds, 3), self.settings.input.window)
+            (made,) = self.extraction.extract_stretches(names, playback, [stretch], self.settings.input.rows)
+        else:
+            made = self.extraction.extract_streams(names, file)
 
-    def _read(self, features: Features, dialog: Dialog) -> tuple[list[Stream], str | None]:
+        absent = np.empty(0), None
+        streams = {
+            name: as_stream(name, *made.get(name, absent), self.settings)
+            for name in [*self.settings.streams, TRANSCRIPT]
+        }
+        kept = rows_and_transcript(streams, stretch, self.settings)
+        if not (file.has_pictures or stretch):
+            check_is_heard(file, self.hearing, kept.transcript)
+        return kept
+
+    def _from_features(self, whole: WholeVideo, dialog: Dialog) -> VideoRows:
         """The same, from a folder of features."""
+        if not dialog.last.is_timed:
+            return rows_and_transcript(whole.streams, None, self.settings)
+        ((_, kept),) = read_stretches(whole, {clip_of(dialog): dialog}, self.settings, self._stretches.extract)
+        return kept
+
+    @cached_property
+    def _stretches(self) -> StretchExtractor:
+        return StretchExtractor(self.settings)
+
+    def _read(self, video: Path, dialog: Dialog, folder: Path) -> WholeVideo:
+        dataset = self.settings.dataset.model_copy(update={"features": folder})
+        features = Features(self.settings.streams, dataset, for_test=True, video_files={dialog.video: str(video)})
         problems = Problems()
         streams = features.read(dialog, problems)
         if problems:
             raise UserError(features.describe(problems, 1, self.settings.extract))
-        features.check_extracted(list(features.video_files), self.settings.extract)
-        if not self.settings.dataset.transcripts:
-            return streams, None
-        (transcribed,), origins = with_transcripts([dialog], features)
-        check_origins(self.run, origins, features.root)
-        return streams, transcribed.caption
+        features.check_extracted([dialog.video], self.settings.extract)
+        transcripts, transcribed_by = read_transcripts([dialog.video], features) if dataset.transcripts else ({}, {})
+        check_origins(self.run, transcribed_by | keep_rows(streams, self.settings).origins, folder)
+        return whole_video(dialog.video, streams, features, transcripts, self._listed_duration(dialog.video))
 
 
 def _if_readable(path: Path | None) -> VideoFile | None:
@@ -191,19 +224,14 @@ def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
     """A dataset's questions with their streams, and with their timelines if time spans are wanted or were learned."""
     wants_spans = dataset.task.wants_spans and any(stream.timed for stream in settings.streams.values())
     wants_spans = wants_spans or settings.train.spans
-    timelines = {video: dataset.timeline(video) for video in dataset.videos} if wants_spans else {}
-    unknown = [video for video, timeline in timelines.items() if timeline is None]
+    unknown = [clip for clip in dataset.clips if dataset.timeline(clip) is None] if wants_spans else []
     if unknown:  # spans for the others alone would give too low an IoU
         message = "%d videos have no known duration (%s), so no answer has a time span. Use --durations."
         log.warning(message, len(unknown), some_of(unknown))
-        timelines = {}
 
+    question = partial(dataset.question_of, wants_span=wants_spans and not unknown)
     dialogs = dataset.dialogs()
-    questions = []
-    for dialog in dialogs:
-        media = dataset.store.media(dialog.video, timelines.get(dialog.video))
-        questions.append(dataset.task.question(dialog, media, settings.decode.choices, wants_spans))
-    return QuestionSet(questions, dialogs, {}, dataset)
+    return QuestionSet(list(map(question, dialogs)), dialogs, {}, dataset, question=question)
 
 
 def timed_questions(asked: QuestionSet) -> dict[int, Question]:
@@ -212,11 +240,10 @@ def timed_questions(asked: QuestionSet) -> dict[int, Question]:
     assert dataset is not None
     timed = {}
     for index, question in enumerate(asked.questions):
-        video = question.dialog.video
-        if question.wants_span or not (video in asked.files or dataset.store.timelines.get(video)):
+        clip = clip_of(question.dialog)
+        if question.wants_span or not (question.dialog.video in asked.files or dataset.store.timelines.get(clip)):
             continue
-        media = dataset.store.media(video, dataset.timeline(video))
-        timed[index] = replace(question, media=media, wants_span=True)
+        timed[index] = replace(question, media=dataset.store.media(clip, dataset.timeline(clip)), wants_span=True)
     return timed
 
 

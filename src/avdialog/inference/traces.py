@@ -28,7 +28,11 @@ def trace_answer(generator: Generator, question: Question, answer: Answer, timel
     tracks = []
     for index, name in enumerate(layout.modalities):
         is_stream = index < len(example.streams)
-        pieces = _rows(example, index, timeline) if is_stream else _tokens(example, index, layout)
+        pieces = (
+            _rows(example, index, timeline, question.media.stretch().start)
+            if is_stream
+            else _tokens(example, index, layout)
+        )
         tracked = nodes.positions[0, index][nodes.mask[0, index]].tolist() if nodes else []
         cells = []
         for text, positions in pieces:
@@ -44,14 +48,14 @@ def trace_answer(generator: Generator, question: Question, answer: Answer, timel
     return Trace(question.dialog.video, question.text, answer.reply, answer.span, duration, tracks, graphs)
 
 
-def _rows(example: Example, stream: int, timeline: Timeline | None) -> list[Piece]:
+def _rows(example: Example, stream: int, timeline: Timeline | None, first_second: float) -> list[Piece]:
     """A stream's rows by their seconds, or else by their numbers. A frame's many tokens make one piece."""
     positions = example.row_positions(stream)
     times = timeline.row_times[stream] if timeline and not timeline.is_still else None
     if not times or len(times) != len(positions):
         return [(f"#{row + 1}", positions[row : row + 1]) for row in range(len(positions))]
     starts = [0, *(np.flatnonzero(np.diff(times)) + 1), len(times)]
-    return [(f"{times[start]:.1f} s", positions[start:end]) for start, end in pairwise(starts)]
+    return [(f"{first_second + times[start]:.1f} s", positions[start:end]) for start, end in pairwise(starts)]
 
 
 def _tokens(example: Example, modality: int, layout: Layout) -> list[Piece]:

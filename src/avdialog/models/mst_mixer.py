@@ -73,7 +73,7 @@ class Model(nn.Module, ABC):
         for name, function in self.loss_functions.items():
             if isinstance(function, nn.Module):
                 self.losses[name] = function
-        self.span_head = SpanHead(settings, layout, table.embedding_dim) if settings.train.spans else None
+        self.span_head = SpanHead(settings, table.embedding_dim) if settings.train.spans else None
         if self.span_head:
             self.loss_functions[SPAN_LOSS] = self.span_head.loss
         self.backbone_checksum: str | None = None  # of its weights as they were downloaded

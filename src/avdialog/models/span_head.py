@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from avdialog.config.settings import Settings
 from avdialog.data.batch import CELLS, ENDS, STARTS, Batch
-from avdialog.data.layout import Layout
 from avdialog.dialog.question import Timeline
 from avdialog.models.outputs import Outputs
 from avdialog.runtime.execution import at_least_float32
@@ -37,10 +36,10 @@ class SpanHead(nn.Module):
     changes at its two edges, which marks cuts and onsets whatever the video shows.
     """
 
-    def __init__(self, settings: Settings, layout: Layout, width: int) -> None:
+    def __init__(self, settings: Settings, width: int) -> None:
         super().__init__()
         timed = {index: stream for index, stream in enumerate(settings.streams.values()) if stream.timed}
-        self.moments = {index: layout.moments(index) for index in timed}
+        self.streams = list(timed)
         self.answer = nn.Sequential(nn.Linear(2 * width, WIDTH), nn.GELU())
         self.contents = nn.ModuleDict({str(index): nn.Linear(stream.width, WIDTH) for index, stream in timed.items()})
         self.dropout = nn.Dropout(0.5)
@@ -66,7 +65,8 @@ class SpanHead(nn.Module):
         answer = self.answer(F.layer_norm(means, means.shape[-1:]).flatten(1))
 
         cells = self.places.expand(len(batch), -1, -1)
-        for stream, moments in self.moments.items():
+        for stream in self.streams:
+            moments = [by_stream.get(stream) for by_stream in batch.moments]
             features = _in_cells(batch.streams[stream].to(means.dtype), batch.row_counts[stream], moments)
             if "span_cells" in batch.targets:
                 features = features.take_along_dim(batch.targets["span_cells"][..., None], 1)
@@ -113,13 +113,13 @@ def _mean_of_last_modality(batch: Batch, outputs: Outputs) -> Tensor:
     return (hidden * is_own[..., None]).sum(1) / batch.counts[:, -1:].clamp_min(1)
 
 
-def _in_cells(rows: Tensor, counts: tuple[int, ...], moments: int | None) -> Tensor:
+def _in_cells(rows: Tensor, counts: tuple[int, ...], moments: Sequence[int | None]) -> Tensor:
     """Each example's mean row in each cell, [E, cells, width]; zeros where it lacks the stream."""
     cells = []
-    for its_rows in rows.split(counts):
+    for its_rows, its_moments in zip(rows.split(counts), moments, strict=True):
         by_time = its_rows.T if len(its_rows) else rows.new_zeros(rows.shape[1], 1)
-        if moments:  # a frame's many tokens are one point in time
-            by_time = F.adaptive_avg_pool1d(by_time, moments)
+        if its_moments:  # a frame's many tokens are one point in time
+            by_time = F.adaptive_avg_pool1d(by_time, its_moments)
         cells.append(F.adaptive_avg_pool1d(by_time, CELLS).T)
     return torch.stack(cells)
 

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,11 @@ from avdialog.config.load import change_settings
 from avdialog.config.settings import Settings
 from avdialog.data.arrays import row_indices
 from avdialog.data.dataset import DialogDataset
+from avdialog.data.extracted import Stream
 from avdialog.data.sampler import StepSampler
 from avdialog.data.store import Extent, Source, Store, present_splits
+from avdialog.data.stretches import WholeVideo
+from avdialog.dialog.time import Stretch
 from avdialog.errors import UserError, first_line, some_of
 from avdialog.extract.extraction import Extraction
 from avdialog.files.videos import video_key
@@ -186,20 +189,39 @@ class DryStore(Store):
         self.extents = {}
         self.origins = {}
         self.timelines = {}
-        for video, kept in source.read_videos():
+        self.stretches = {}
+        self.transcripts = {}
+        for clip, kept in source.read_clips(_as_the_whole_video):
             lengths = zip(kept.rows, kept.original_lengths, strict=True)
-            self.extents[video] = [Extent(0, len(rows), original) for rows, original in lengths]
+            self.extents[clip] = [Extent(0, len(rows), original) for rows, original in lengths]
             self.origins |= kept.origins
             if kept.timeline:
-                self.timelines[video] = kept.timeline
+                self.timelines[clip] = kept.timeline
+            if kept.stretch:
+                self.stretches[clip] = kept.stretch
 
-    def rows(self, video: str) -> list[np.ndarray]:
-        shapes = zip(self.extents[video], self.widths.values(), strict=True)
+    def rows(self, clip: str) -> list[np.ndarray]:
+        shapes = zip(self.extents[clip], self.widths.values(), strict=True)
         return [np.broadcast_to(np.float32(0), (extent.kept_rows, width)) for extent, width in shapes]
 
     @property
     def size(self) -> int:
-        return sum(rows.nbytes for video in self.extents for rows in self.rows(video))
+        return sum(rows.nbytes for clip in self.extents for rows in self.rows(clip))
+
+
+def _as_the_whole_video(video: WholeVideo, stretches: Sequence[Stretch]) -> Iterator[dict[str, Stream]]:
+    """Stand-ins for the stretches' features, which would take long to extract: about as many of the whole's rows."""
+    for stretch in stretches:
+        streams = {}
+        for name, record in video.records.items():
+            origin = record.origin
+            rows = video.streams[name].rows
+            if origin.seconds:
+                rows = rows[: max(1, round(stretch.seconds / origin.seconds))]
+            elif origin.kind == "audio_tower":
+                rows = rows[: round(len(rows) * stretch.seconds / record.seconds)]
+            streams[name] = Stream(rows, record.model_copy(update={"seconds": stretch.seconds, "times": None}))
+        yield streams
 
 
 class DryStores:
@@ -290,9 +312,10 @@ def _download(spec: ModelSpec) -> None:
 
 def _describe(dataset: DialogDataset, settings: Settings, trained_on: Videos) -> Iterator[Finding]:
     videos = dataset.videos
+    clips = dataset.clips
     parts = [f"{dataset.split}, {dataset.source}: {len(dataset.turns):,} turns of {len(videos):,} videos"]
     for index, (name, stream) in enumerate(settings.streams.items()):
-        lengths = [dataset.store.extents[video][index].original_rows for video in videos]
+        lengths = [dataset.store.extents[clip][index].original_rows for clip in clips]
         present = [length for length in lengths if length]
         if present:
             parts.append(f"{name} {min(present)} to {max(present)} rows of {stream.width} in {len(present)}")

@@ -15,6 +15,7 @@ from avdialog.data.store import Source, Store, data_id, training_tasks
 from avdialog.errors import UserError, some_of
 from avdialog.extract.encoders import model_files_id
 from avdialog.extract.extraction import KINDS
+from avdialog.extract.stretches import open_store
 from avdialog.files.formats import fingerprint
 from avdialog.inference.generator import MOST_CANDIDATES
 from avdialog.runs.leaks import ALLOW, chosen_on, identify, is_same_file, overlap, trained_on
@@ -73,7 +74,7 @@ class TrainingData(NamedTuple):
 def _dataset_id(dataset: DialogDataset) -> str:
     durations = []
     if dataset.learns_spans or rewards_need_spans(dataset.layout.settings):
-        timelines = map(dataset.timeline, dataset.videos)
+        timelines = map(dataset.timeline, dataset.clips)
         durations = [timeline and timeline.duration for timeline in timelines]
     return data_id(dataset.store.dialogs, dataset.store.manifest.features, durations)
 
@@ -127,7 +128,7 @@ class TrainingSources:
         self._check_selection()
         check_frozen_weights(settings)
 
-    def open(self, layout: Layout, store: Callable[[Source], Store] = Source.store) -> TrainingData:
+    def open(self, layout: Layout, store: Callable[[Source], Store] = open_store) -> TrainingData:
         """Lay out the examples, from stores that are preprocessed first if need be."""
         if not self.resuming:  # a stopped run goes on as it began
             for source in [*self.training, *self.validation.values()]:
@@ -148,6 +149,8 @@ class TrainingSources:
         data = TrainingData(training, validation, origins.origins, self._seen_videos(training, validation, held_out))
         longest_answer = max(len(layout.answer_ids(answer)) for answer in set(data.answers()))
         layout.answer_room = max(LEAST_ANSWER_ROOM, 2 * longest_answer)
+        for dataset in training:
+            dataset.warn_of_sparse_frames()
         if self.settings.train.spans:
             _check_spans(data, self.settings)
 

@@ -7,7 +7,8 @@ from accelerate import Accelerator
 
 from avdialog.config.plugins import code_fingerprint
 from avdialog.config.settings import MODEL_CODE, Settings
-from avdialog.dialog.question import Answer, Listener, Question, TextListener, Trace
+from avdialog.data.stretches import MORE_FRAMES, clip_of, too_few_frames
+from avdialog.dialog.question import Answer, Listener, Media, Question, TextListener, Trace
 from avdialog.errors import UserError, some_of
 from avdialog.inference.answerers.answerer import Answerer, ModelChoice, answers_to_decode_with
 from avdialog.inference.generator import Generator, inference, measure_losses
@@ -75,6 +76,10 @@ class RunAnswerer(Answerer):
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         return self.generator.answer(questions, listener)
 
+    @property
+    def dialogs_at_once(self) -> int:
+        return self.generator.dialogs_at_once
+
     def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
         (answer,) = self.generator.answer([question], on_text=on_text)
         return answer
@@ -89,8 +94,18 @@ class RunAnswerer(Answerer):
         caveats += self._missing_captions(asked)
         caveats += leak_caveats(self.run, self.checkpoint, asked.dataset.task, asked.videos)
         store = asked.dataset.store
+        sparse = asked.dataset.warn_of_sparse_frames()
+        if sparse:
+            caveats.append(f"sparse-frames:{sparse}")
+        is_cut_by_rows = store.stretches and None in store.origins.values()
+        if is_cut_by_rows:  # we cannot know how far another program's row looks ahead
+            caveats.append("features-cut-by-rows")
         caveats += [f"no-{name}" for name, count in store.absent_counts().items() if count == len(store.extents)]
         return caveats
+
+    def limits(self, media: Media) -> list[str]:
+        seen = too_few_frames(media, self.settings, self.run.origins)
+        return [f"This model sees only {seen}, and misses most of what happens. {MORE_FRAMES}"] if seen else []
 
     def has_seen(self, asked: QuestionSet) -> bool:
         assert asked.dataset is not None
@@ -121,8 +136,7 @@ class RunAnswerer(Answerer):
     def traces(self, asked: QuestionSet, answers: dict[int, Answer]) -> list[Trace]:
         assert asked.dataset is not None
         try:
-            videos = [asked.dialogs[index].video for index in answers]
-            timelines = {video: asked.dataset.timeline(video) for video in videos}
+            timelines = {index: asked.dataset.timeline(clip_of(asked.dialogs[index])) for index in answers}
         except UserError as error:  # no answer or score needed the table
             log.warning("The report's examples have no seconds: %s", error)
             timelines = {}
@@ -130,7 +144,7 @@ class RunAnswerer(Answerer):
         with inference(self.generator.model, "float32", self.settings.cpu_speedups):
             for index, answer in answers.items():
                 question = asked.questions[index]
-                traces.append(trace_answer(self.generator, question, answer, timelines.get(question.dialog.video)))
+                traces.append(trace_answer(self.generator, question, answer, timelines.get(index)))
         return traces
 
     def _missing_captions(self, asked: QuestionSet) -> list[str]:

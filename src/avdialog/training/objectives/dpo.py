@@ -18,6 +18,7 @@ from avdialog.data.arrays import resample
 from avdialog.data.batch import Batch, Example
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.sampler import Draw, StepSampler
+from avdialog.data.stretches import clip_of
 from avdialog.dialog.messages import parse_replies, right_reply
 from avdialog.errors import UserError
 from avdialog.models.mst_mixer import Model
@@ -105,20 +106,21 @@ class Dpo(PolicyObjective):
         if not present:
             return None
         stream = present[draw.rng.integers(len(present))]
-        videos = videos_with[stream]
+        videos = list(videos_with[stream])
         first, second = draw.rng.choice(len(videos), 2, replace=False)
         other = videos[second if videos[first] == draw.dataset.video_of(draw.number) else first]
         streams = list(prompt.streams)
-        streams[stream] = resample(draw.dataset.store.rows(other)[stream], len(streams[stream]))
+        streams[stream] = resample(draw.dataset.store.rows(videos_with[stream][other])[stream], len(streams[stream]))
         no_spans = {name: np.zeros_like(target) for name, target in prompt.targets.items()}  # they no longer hold
         return replace(prompt, streams=streams, targets=no_spans)
 
-    def _videos_by_stream(self, dataset: DialogDataset) -> dict[int, list[str]]:
-        """For each stream that may be swapped, the training videos that have it, if there are two or more."""
+    def _videos_by_stream(self, dataset: DialogDataset) -> dict[int, dict[str, str]]:
+        """For each stream that may be swapped, a clip of each training video that has it, if there are two or more."""
+        clips = {clip_of(dialog): dialog.video for dialog in dataset.dialogs()}
         found = {}
         for name in self.dpo.swap or self.streams:
             stream = self.streams.index(name)
-            videos = [video for video in dataset.videos if dataset.store.extents[video][stream].kept_rows]
+            videos = {video: clip for clip, video in clips.items() if dataset.store.extents[clip][stream].kept_rows}
             if len(videos) > 1:
                 found[stream] = videos
         return found

@@ -12,6 +12,7 @@ from avdialog.config.settings import PluginSettings, Settings
 from avdialog.data.batch import Batch, Example
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.sampler import Draw, StepSampler
+from avdialog.data.stretches import clip_of
 from avdialog.dialog.messages import answer_from
 from avdialog.dialog.question import Answer, Question
 from avdialog.errors import UserError, suggestion
@@ -273,8 +274,8 @@ class Grpo(PolicyObjective):
             text = layout.vocabulary.decode(ids[:-1] if has_ended else ids).strip()
             answers.append(Answer(text, truncated=not has_ended))
         if self.rewards.need_spans:
-            video = question.dialog.video
-            media = draw.dataset.store.media(video, draw.dataset.timeline(video))
+            clip = clip_of(question.dialog)
+            media = draw.dataset.store.media(clip, draw.dataset.timeline(clip))
             timed = replace(question, media=media, wants_span=True)
             plain = self.settings.model_copy(update={"decode": self.decode.model_copy(update={"method": "sample"})})
             answers = Generator(self.model, plain).with_spans([timed] * len(answers), answers)
