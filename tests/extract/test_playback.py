@@ -12,6 +12,7 @@ from PIL import Image
 
 from avdialog.config.settings import ExtractorSettings
 from avdialog.data.arrays import row_indices
+from avdialog.data.extracted import read_record, recorded_video
 from avdialog.dialog.time import Stretch
 from avdialog.extract import decode, pictures, playback
 from avdialog.extract.decode import VideoFile
@@ -228,3 +229,19 @@ def test_only_the_rows_that_resampling_keeps_are_made(kind, model):
     assert len(whole["x"][0]) == 31 and len(inputs) <= 3
     assert_allclose(few["x"][0], whole["x"][0][kept], atol=1e-5)
     assert few["x"][1].times == [whole["x"][1].times[row] for row in kept]
+
+
+def test_features_note_where_their_video_has_moved(cli):
+    write_video("in/a.mkv", sound=tone(1, 48000)[None])
+    settings = [
+        f"extract.appearance.model={tiny_encoder('dinov2')}",
+        f"extract.transcript.model={tiny_whisper('w', None)}",
+    ]
+    arguments = ["--out", "out", "--streams", "appearance,transcript", *settings]
+    cli("extract", "in", *arguments)
+    rows = np.load("out/appearance/a.npz")["rows"]
+    Path("in").rename("moved")
+    cli("extract", "moved", *arguments)
+    assert_array_equal(np.load("out/appearance/a.npz")["rows"], rows)
+    for path in map(Path, ["out/appearance/a.npz", "out/transcript/a.json"]):
+        assert recorded_video(path, read_record(path)) == Path("moved/a.mkv").resolve()

@@ -96,8 +96,8 @@ def test_features_that_do_not_say_where_their_video_was_are_kept(cli, look):
     cli("extract", make("train/0.mp4", 0), *look)
     path = FEATURES / "0.npz"
     write_extracted(path, np.load(path)["rows"], read_record(path).model_copy(update={"file": None}))
-    assert "1 done before" in cli("extract", "train", *look).out
     assert "made from another file" in cli.refuses("extract", make("val/0.mp4", 1), *look)
+    assert "1 done before" in cli("extract", "train", *look).out
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "png"])

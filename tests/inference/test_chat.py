@@ -169,9 +169,8 @@ def test_a_pretrained_model_is_scored_from_the_videos_as_it_chats(filmed, cli):
 
     chat = assistant.open("new_clip.mp4", caption="<image>")
     chat.ask("is <image> or <end> there?")
-    dialog, media, _ = assistant.answerer.loader.open(
-        Path("new_clip.mp4"), avdialog.Dialog("", chat.history, "<image>")
-    )
+    dialog = avdialog.Dialog("", chat.history, "<image>")
+    media = assistant.answerer.loader.open(Path("new_clip.mp4"), dialog).whole
     prompt = assistant.answerer.prompt(make_question(dialog, media), 4)
     assert prompt.count("<image>") == 4 and prompt.count("<end>") == 1 and "is < image> or < end> there?" in prompt
 

@@ -106,6 +106,6 @@ def test_a_still_picture_has_no_time_span(cli):
     cli("extract", "data/videos", *TINY)
     cli("evaluate", "--no-meteor", "--out", "out", "--picture", "TE0000")
     asked = read("out/details.json")["asked"]
-    assert all((span is None) == (video == "TE0000") for video, _, _, span in asked)
+    assert all((span is None) == (video == "TE0000") for video, _, _, span, *_ in asked)
     page = Path("out/report.html").read_text()
     assert "This is a still picture." in page and "0.0 s" not in page.partition("to-questions")[0]

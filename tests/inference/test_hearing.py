@@ -71,8 +71,8 @@ def load(model, *overrides):
 
 
 def question_about(answerer, video, without=(), text="What is it?"):
-    dialog, media, _ = answerer.loader.open(video, Dialog(video.stem, (Turn(text),)))
-    return make_question(dialog, media.replaced(without, None))
+    dialog = Dialog(video.stem, (Turn(text),))
+    return make_question(dialog, answerer.loader.open(video, dialog).whole.replaced(without, None))
 
 
 def what_it_is_given(answerer, question):

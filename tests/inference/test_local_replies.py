@@ -65,8 +65,8 @@ def reply(folder, tries, *overrides, on_text=None):
         return wanted
 
     model.get_output_embeddings().register_forward_hook(follow_script)
-    dialog, media, _ = answerer.loader.open(Path("still.png"), Dialog("still", (Turn("What is it?"),)))
-    question = make_question(dialog, media)
+    dialog = Dialog("still", (Turn("What is it?"),))
+    question = make_question(dialog, answerer.loader.open(Path("still.png"), dialog).whole)
     return answerer.answer_aloud(question, on_text) if on_text else answerer.answer([question])[0]
 
 

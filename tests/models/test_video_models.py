@@ -28,6 +28,7 @@ from tests.video_models import FAMILIES, stock_inputs, tiny_video_model
 
 TURNS = Turn("What is it?", "It is a circle."), Turn("What colour?", "3 red"), Turn("Is it?", "It is.")
 EARS = "extract.sound.model=whisper", "streams.sound.width=16"
+IN_FLOAT32 = "train.precision=float32", "extract.video.precision=float32"  # `auto` is bfloat16 on some CPUs
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_untrained_on_stored_tokens_it_gives_the_stock_models_logits(family, fra
 
     video = VideoFile(write_video("noise.mp4", np.arange(140) / 2, noise))  # over a minute, for the timestamps
     overrides = *tiny_video_model(family, frames), "streams.sound=null", 'pretrained.instruction="Be brief."'
-    spec = spec_of(*overrides, preset="smolvlm")
+    spec = spec_of(*overrides, *IN_FLOAT32, preset="smolvlm")
     (rows, seconds), model = tokens_of(spec, video.path), spec.build()
     question = make_question(Dialog("", TURNS, "A clip.", "Short."), StreamMedia({"video": rows}, Stretch(0, seconds)))
     example = Generator(model, spec.settings).example(question)
@@ -174,6 +175,7 @@ def test_mistakes_are_named(cli):
 
 def test_pretrained_is_the_backbone_before_any_training(cli):
     settings = "--model", "smolvlm", *tiny_video_model("smolvlm"), "streams.sound=null", "extract.sound=null", *QUICK
+    settings += IN_FLOAT32
     cli("extract", "data/videos", *settings)
     cli("train", "--tag", "a", *settings, "train.max_steps=1", "optim.lr=0", 'pretrained.instruction="Look."')
     cli("evaluate", "--no-meteor")

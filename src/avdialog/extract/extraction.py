@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from avdialog.config.settings import TOWERS, ExtractorSettings
+from avdialog.data.arrays import Location, read_array
 from avdialog.data.extracted import (
     TRANSCRIPT,
     FeaturesRecord,
@@ -35,7 +36,7 @@ from avdialog.extract.playback import Playback, VideoStretch
 from avdialog.extract.sound import Sound, Speech
 from avdialog.extract.towers import AudioTower, Tower
 from avdialog.files.atomic import remove_temporary_files
-from avdialog.files.videos import RENAME_ADVICE, is_same_video, video_id, video_key
+from avdialog.files.videos import RENAME_ADVICE, is_on_disk, is_same_video, video_id, video_key
 from avdialog.progress import progress_bar
 from avdialog.runtime.execution import computing
 
@@ -45,6 +46,7 @@ log = logging.getLogger(__name__)
 
 MOST_UNFINISHED = 64  # videos that wait for a batch to fill, as a rare sound's may not
 MOST_REMEMBERED = 1024  # each extractor's latest outputs, for stretches that overlap
+HELPERS = 3  # threads that resize a stretch's frames: unlike videos, stretches cannot be decoded side by side
 
 KINDS: dict[str, type[Extractor]] = {
     "frames": Frames,
@@ -110,11 +112,11 @@ class Extraction:
         self.load(name)
         return self._origins[name]
 
-    def extract(self, name: str, video: VideoFile) -> tuple[np.ndarray, FeaturesRecord]:
+    def extract(self, name: str, video: Video) -> tuple[np.ndarray, FeaturesRecord]:
         """One stream's features of a video, and their record."""
         return self.extract_streams([name], video)[name]
 
-    def extract_streams(self, names: Sequence[str], video: VideoFile) -> Made:
+    def extract_streams(self, names: Sequence[str], video: Video) -> Made:
         (made,) = self.extract_videos([(video, names)])
         if isinstance(made, UserError):
             raise made
@@ -168,8 +170,9 @@ class Extraction:
         else:
             video.file = video.source
         video.id = video.file.file_id()  # before it is read, so that a change meanwhile is noticed later
+        helpers = HELPERS if isinstance(video.file, VideoStretch) else 0
         try:
-            yield from inputs_of(video.file, {name: self.load(name) for name in video.names})
+            yield from inputs_of(video.file, {name: self.load(name) for name in video.names}, helpers)
         except (ValueError, RuntimeError) as error:
             raise UserError(f"Extracting failed on {video.file.path}: {error}") from error
 
@@ -289,7 +292,7 @@ def extract_to_files(
     origins = {stream: extraction.origin(stream) for stream in extraction.settings}
     jobs = []
     for name, source in sources.items():
-        targets = _missing_files(origins, name, source, out)
+        targets = _missing_files(origins, name, videos[name], source, out)
         if targets:
             jobs.append(_Job(name, videos[name], source, targets))
     for stream in extraction.settings:
@@ -321,18 +324,18 @@ def _write(job: _Job, made: Made) -> None:
         write_extracted(target, rows, record.model_copy(update={"file": path_for_record(job.path, target)}))
 
 
-def _missing_files(origins: Mapping[str, Origin], video: str, source: str, out: Path) -> dict[str, Path]:
+def _missing_files(origins: Mapping[str, Origin], name: str, video: Path, source: str, out: Path) -> dict[str, Path]:
     """The files of a video that are absent or out of date, by stream."""
     targets = {}
     for stream, origin in origins.items():
         suffix = "json" if stream == TRANSCRIPT else "npz"
-        target = out / stream / f"{video}.{suffix}"
-        if not _is_done(target, origin, source):
+        target = out / stream / f"{name}.{suffix}"
+        if not _is_done(target, origin, video, source):
             targets[stream] = target
     return targets
 
 
-def _is_done(target: Path, origin: Origin, source: str) -> bool:
+def _is_done(target: Path, origin: Origin, video: Path, source: str) -> bool:
     if not target.exists() or not target.stat().st_size:
         return False
     record = read_record(target)
@@ -342,7 +345,17 @@ def _is_done(target: Path, origin: Origin, source: str) -> bool:
     if not is_same_video(record.source, source):
         log.warning("%s has changed since %s was made, which is made again.", recorded_video(target, record), target)
         return False
+    _note_new_place(target, record, video)
     return True
+
+
+def _note_new_place(target: Path, record: FeaturesRecord, video: Path) -> None:
+    """Let the record of a video that has moved say where it is now, as questions with a time need the file."""
+    recorded = recorded_video(target, record)
+    if recorded and is_on_disk(recorded):
+        return
+    rows = np.empty(0) if target.suffix == ".json" else read_array(Location(target), "rows")
+    write_extracted(target, rows, record.model_copy(update={"file": path_for_record(video, target)}))
 
 
 def _check_names_are_free(videos: Mapping[str, Path], sources: Mapping[str, str], out: Path) -> None:

@@ -6,9 +6,10 @@ import os
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,21 +19,42 @@ from avdialog.extract.encoders import Extractor
 
 T = TypeVar("T")
 Input = tuple[str, Any]  # an extractor's name, and one of its inputs
+_Step = tuple[str, Callable[[], Any]]  # the same, with a function that makes the input from what has been decoded
 
 MOST_WORKERS = 16
 MOST_WAITING = 96  # the inputs of one video that may wait for the device: all of a short one's
 
 
-def inputs_of(video: Video, extractors: Mapping[str, Extractor]) -> Iterator[Input]:
-    """Every extractor's inputs, each in their order. No more than one input's frames or sound are held."""
-    yield from _picture_inputs(video, extractors)
+def inputs_of(video: Video, extractors: Mapping[str, Extractor], helpers: int = 0) -> Iterator[Input]:
+    """Every extractor's inputs, each in their order. So many `helpers` make them while the decoding goes on.
+
+    Beside the helpers', no more than one input's frames or sound are held.
+    """
+    steps = _steps(video, extractors)
+    inputs = _with_helpers(steps, helpers) if helpers else ((name, make()) for name, make in steps)
+    return ((name, made) for name, made in inputs if made is not None)
+
+
+def _with_helpers(steps: Iterator[_Step], helpers: int) -> Iterator[Input]:
+    with ThreadPoolExecutor(helpers) as threads:
+        begun: deque[tuple[str, Future[Any]]] = deque()
+        for name, make in steps:
+            begun.append((name, threads.submit(make)))
+            if len(begun) > helpers:
+                oldest, making = begun.popleft()
+                yield oldest, making.result()
+        yield from ((name, making.result()) for name, making in begun)
+
+
+def _steps(video: Video, extractors: Mapping[str, Extractor]) -> Iterator[_Step]:
+    yield from _picture_steps(video, extractors)
     rates = {extractor.sound_rate for extractor in extractors.values() if extractor.sound_rate}
     for rate in sorted(rates):
         listening = {name: extractor for name, extractor in extractors.items() if extractor.sound_rate == rate}
-        yield from _sound_inputs(video, listening, rate)
+        yield from _sound_steps(video, listening, rate)
 
 
-def _picture_inputs(video: Video, extractors: Mapping[str, Extractor]) -> Iterator[Input]:
+def _picture_steps(video: Video, extractors: Mapping[str, Extractor]) -> Iterator[_Step]:
     frames_in_input = {}
     wanted = []  # the time of each picture, and the name of the extractor that wants it
     for name, extractor in extractors.items():
@@ -48,10 +70,10 @@ def _picture_inputs(video: Video, extractors: Mapping[str, Extractor]) -> Iterat
     for (_, name), picture in zip(wanted, video.pictures([time for time, _ in wanted]), strict=True):
         gathered[name].append(picture)
         if len(gathered[name]) == frames_in_input[name]:
-            yield name, extractors[name].from_pictures(gathered.pop(name))
+            yield name, partial(extractors[name].from_pictures, gathered.pop(name))
 
 
-def _sound_inputs(video: Video, extractors: Mapping[str, Extractor], rate: int) -> Iterator[Input]:
+def _sound_steps(video: Video, extractors: Mapping[str, Extractor], rate: int) -> Iterator[_Step]:
     def timed_windows(name: str, pieces: Iterable[np.ndarray]) -> Iterator[tuple[int, str, int, np.ndarray]]:
         end = 0
         for number, window in enumerate(extractors[name].windows(video, pieces)):
@@ -61,11 +83,8 @@ def _sound_inputs(video: Video, extractors: Mapping[str, Extractor], rate: int) 
     copies = itertools.tee(video.sound(rate), len(extractors))
     # In the order of their ends, so that no extractor falls behind and makes the sound pile up.
     for _, name, number, window in heapq.merge(*map(timed_windows, extractors, copies), key=lambda timed: timed[0]):
-        if not extractors[name].needs_window(video, number):
-            continue
-        made = extractors[name].from_sound(video, window)
-        if made is not None:
-            yield name, made
+        if extractors[name].needs_window(video, number):
+            yield name, partial(extractors[name].from_sound, video, window)
 
 
 @contextmanager

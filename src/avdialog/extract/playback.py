@@ -146,7 +146,8 @@ class Playback:
         if stretch == self._latest:
             return
         self._latest = stretch
-        self._times = sorted(self._last_wanted_by)
+        if len(self._times) < len(self._last_wanted_by):
+            self._times = sorted(self._last_wanted_by)
         later = [each for each in self._stretches if _turn(each) > _turn(stretch)]
         self._sound_from = min(each.start for each in (stretch, *later))
         self._keep_only([time for time in self._kept if _turn(self._last_wanted_by[time]) >= _turn(stretch)])

@@ -2,33 +2,25 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from avdialog.config.settings import Choices, Hearing, Settings
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.extracted import TRANSCRIPT
 from avdialog.data.store import Source, data_id
 from avdialog.dialog.question import Media, Question, make_question
-from avdialog.dialog.time import Stretch
+from avdialog.dialog.time import stretch_of
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.extract.decode import VideoFile
-from avdialog.extract.extraction import KINDS, Extraction
-from avdialog.extract.towers import BaselineTower
 from avdialog.files.formats import content_id
-from avdialog.files.videos import check_is_file, find_sounds, find_videos, is_picture, video_id, video_key
+from avdialog.files.videos import check_is_file, find_named, find_sounds, is_picture, video_id, video_key
+from avdialog.inference.file_media import Clip, Excerpt, FileMedia, FileReader
 from avdialog.runs.run import Videos
-from avdialog.runtime.devices import best_device
 from avdialog.tasks.task import Task, asked_dialogs, reply_forms
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 log = logging.getLogger(__name__)
 
@@ -106,15 +98,6 @@ def what_is_not_heard(file: VideoFile, name: str, hearing: Hearing) -> list[str]
 
 # Reading videos as a pretrained model does: from their files, when a question needs them.
 
-KEPT_VIDEOS = 8  # all of a split's would not fit in memory
-
-
-class Clip(NamedTuple):
-    """A video file. With its id, so that a new file at the same path is no hit in a cache."""
-
-    path: Path
-    id: str
-
 
 class FileLoader(MediaLoader):
     """A pretrained model's loader. A split's videos are in the folder `videos`."""
@@ -126,24 +109,11 @@ class FileLoader(MediaLoader):
         self.videos = videos or Path()
         self.choices = _choices(settings, has_likelihood)
         self.hearing = _hearing(settings, can_hear)
-        self.seconds = lru_cache(None)(self._seconds)
-        self.sound = lru_cache(KEPT_VIDEOS)(self._sound)
-        self.frames = lru_cache(KEPT_VIDEOS)(self._frames)
-        self.tokens = lru_cache(KEPT_VIDEOS)(self._tokens)
-        self.transcript = lru_cache(None)(self._transcript)
-
-    @cached_property
-    def extraction(self) -> Extraction:
-        """In the precision of the answers, so that those do not depend on the device."""
-        extractors = self.settings.extractors
-        for name, extractor in extractors.items():
-            if extractor.precision == "auto":
-                extractors[name] = extractor.model_copy(update={"precision": self.settings.decode.precision})
-        return Extraction(extractors, best_device(self.settings.cpu), KINDS | {"tower": BaselineTower})
+        self.reader = FileReader(settings)
 
     def load(self) -> None:
         if self.settings.video_stream:
-            self.extraction.load(self.settings.video_stream)
+            self.reader.extraction.load(self.settings.video_stream)
 
     def split(self, task: Task) -> QuestionSet:
         source = Source(self.settings, task)
@@ -161,9 +131,8 @@ class FileLoader(MediaLoader):
             task.forms = reply_forms(task, dialogs)
 
         def question(dialog: Dialog) -> Question:
-            media = self._media(clips[dialog.video])
-            if dialog.video in sounds:
-                media = replace(media, sound_track=sounds[dialog.video])
+            clip = clips[dialog.video]
+            media = self._media(dialog, clip, sounds.get(dialog.video, clip), asked_about=dialog.video)
             return task.question(dialog, media, self.choices)
 
         files = {video: clip.path for video, clip in clips.items()}
@@ -177,36 +146,50 @@ class FileLoader(MediaLoader):
         tower = self.settings.video_stream
         if tower and self.settings.extract[tower].model:
             names.append(tower)
-        extractors = [self.extraction.origin(name).without_place() for name in names]
+        extractors = [self.reader.extraction.origin(name).without_place() for name in names]
         return [{video: clip.id for video, clip in clips.items()}, extractors]
 
     def open(self, video: Path, dialog: Dialog) -> Opened:
-        file = VideoFile(video, or_sound=True)  # one that cannot be read is refused now, not at the first question
         clip = Clip(video, video_id(video))
+        file = self.reader.file(clip)  # one that cannot be read is refused now, not at the first question
+        picture = clip if file.has_pictures else None
+        whole = self._media(replace(dialog, turns=()), picture, clip)
         if not file.has_pictures:
-            check_is_heard(file, self.hearing, self.transcript(clip))
+            check_is_heard(file, self.hearing, whole.transcript())
         warnings = what_is_not_seen(file, dialog.video) + what_is_not_heard(file, dialog.video, self.hearing)
-        media = self._media(clip, file.has_pictures)
-        return Opened(lambda asked: make_question(asked, media, wants_span=True), warnings, media)
 
-    def _media(self, clip: Clip, has_pictures: bool = True) -> "FileMedia":
-        is_seen = has_pictures and self.settings.pretrained.frames > 0
-        return FileMedia(self, clip if is_seen else None, clip)
+        def question(asked: Dialog) -> Question:
+            return make_question(asked, self._media(asked, picture, clip), wants_span=True)
+
+        return Opened(question, warnings, whole)
+
+    def _media(self, dialog: Dialog, picture: Clip | None, sound: Clip, asked_about: str = "") -> FileMedia:
+        """What the dialog's last turn is given, or if it has none, the whole video."""
+        stretch = None
+        if dialog.turns and dialog.last.is_timed:
+            seconds = max(self.reader.seconds(clip) for clip in (picture, sound) if clip)
+            stretch = stretch_of(dialog, seconds, self.settings.input.window)
+        seen: Excerpt | None = None
+        if picture and self.settings.pretrained.frames:
+            seen = self.reader.planned(picture, stretch, asked_about)
+        return FileMedia(self.reader, self.hearing, seen, self.reader.planned(sound, stretch, asked_about), stretch)
 
     def _find(self, videos: list[str], source: Source) -> dict[str, Clip]:
-        files = {video_key(name): path for name, path in find_videos([self.videos]).items()}
-        missing = [video for video in videos if video_key(video) not in files]
+        files = find_named([self.videos], videos)
+        missing = [video for video in videos if video not in files]
         if missing:
             raise UserError(
                 f"{self.videos} lacks {len(missing)} of the {len(videos)} videos of {source.path}: {some_of(missing)}."
             )
         clips = {}
         for video in videos:
-            path = files[video_key(video)]
+            path = files[video]
             check_is_file(source.task.video_file(video), path)
-            if self.hearing != "none" and not is_picture(path.name):
-                VideoFile(path).check_sound()
-            clips[video] = Clip(path, video_id(path))
+            clip = clips[video] = Clip(path, video_id(path))
+            is_read = self.hearing != "none" or self.settings.pretrained.frames > 0
+            if is_read and not is_picture(path.name):
+                self.reader.file(clip).check_pictures()
+                self._check_sound(clip)
         return clips
 
     def _find_sounds(self, videos: list[str], task: Task) -> dict[str, Clip]:
@@ -217,33 +200,13 @@ class FileLoader(MediaLoader):
             return {}
         sounds = {}
         for video, path in find_sounds(self.videos, named).items():
-            VideoFile(path, or_sound=True).check_sound()
             sounds[video] = Clip(path, video_id(path))
+            self._check_sound(sounds[video])
         return sounds
 
-    def _seconds(self, clip: Clip) -> float:
-        return round(VideoFile(clip.path).seconds, 3)  # as a record of features has it
-
-    def _frames(self, clip: Clip, count: int) -> list["Image"]:
-        video = VideoFile(clip.path)
-        pictures = list(video.pictures(video.even_times(count)))
-        return [picture.resize(pictures[0].size) for picture in pictures]  # a video's size may change midway
-
-    def _tokens(self, clip: Clip) -> np.ndarray:
-        """What a backbone's vision tower makes of the video."""
-        assert self.settings.video_stream
-        rows, _ = self.extraction.extract(self.settings.video_stream, VideoFile(clip.path))
-        return rows.astype(np.float32)
-
-    def _sound(self, clip: Clip, rate: int) -> np.ndarray:
-        pieces = VideoFile(clip.path, or_sound=True).sound(rate) if self.hearing == "audio" else []
-        return np.concatenate([np.empty(0, np.float32), *pieces])
-
-    def _transcript(self, clip: Clip) -> str:
-        if self.hearing != "transcript":
-            return ""
-        _, record = self.extraction.extract(TRANSCRIPT, VideoFile(clip.path, or_sound=True))
-        return record.text or ""
+    def _check_sound(self, clip: Clip) -> None:
+        if self.hearing != "none":
+            self.reader.file(clip).check_sound()
 
 
 def _choices(settings: Settings, has_likelihood: bool) -> Choices | None:
@@ -266,42 +229,3 @@ def _hearing(settings: Settings, can_hear: bool) -> Hearing:
     if wanted == "transcript":
         raise UserError("pretrained.sound = transcript needs extract.transcript, which is null.")
     return "none"
-
-
-@dataclass(frozen=True)
-class FileMedia(Media):
-    """A video's picture and sound. In a blind test, one of them is absent or comes from another file."""
-
-    loader: FileLoader
-    picture: Clip | None
-    sound_track: Clip | None
-
-    is_file = True
-
-    @property
-    def inputs(self) -> list[str]:
-        is_given = {"picture": self.loader.settings.pretrained.frames > 0, "sound": self.loader.hearing != "none"}
-        return [name for name in is_given if is_given[name]]
-
-    def replaced(self, inputs: Collection[str], other: Media | None) -> "FileMedia":
-        source = other if isinstance(other, FileMedia) else FileMedia(self.loader, None, None)
-        picture = source.picture if "picture" in inputs else self.picture
-        sound_track = source.sound_track if "sound" in inputs else self.sound_track
-        return FileMedia(self.loader, picture, sound_track)
-
-    def streams(self) -> list[np.ndarray]:
-        if self.picture is None:
-            return [np.empty((0, stream.width), np.float32) for stream in self.loader.settings.streams.values()]
-        return [self.loader.tokens(self.picture)]
-
-    def stretch(self) -> Stretch:
-        return Stretch(0, self.loader.seconds(self.picture) if self.picture else 0)
-
-    def frames(self, count: int) -> list["Image"]:
-        return self.loader.frames(self.picture, count) if self.picture else []
-
-    def sound(self, rate: int) -> np.ndarray:
-        return self.loader.sound(self.sound_track, rate) if self.sound_track else super().sound(rate)
-
-    def transcript(self) -> str:
-        return self.loader.transcript(self.sound_track) if self.sound_track else ""

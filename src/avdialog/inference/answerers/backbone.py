@@ -7,7 +7,8 @@ from avdialog.config.hocon import Layer
 from avdialog.config.load import resolve
 from avdialog.config.settings import Settings
 from avdialog.dialog.question import Answer, Listener, Question, TextListener
-from avdialog.inference.answerers.answerer import Answerer, ModelChoice, answers_to_decode_with, pretrained_identity
+from avdialog.inference.answerers.answerer import ModelChoice, answers_to_decode_with, pretrained_identity
+from avdialog.inference.answerers.baseline import BaselineAnswerer
 from avdialog.inference.decoding import end_turns_at
 from avdialog.inference.generator import Generator
 from avdialog.inference.loaders import FileLoader
@@ -16,7 +17,7 @@ from avdialog.models.build import ModelSpec, families
 from avdialog.runtime.devices import best_device
 
 
-class BackboneAnswerer(Answerer):
+class BackboneAnswerer(BaselineAnswerer):
     """It answers through our own model and decoder, so that a fine-tuned run differs from it by its training alone."""
 
     def __init__(self, choice: ModelChoice) -> None:
@@ -67,7 +68,9 @@ def _as_backbone(choice: ModelChoice) -> Settings:
     }
     if "video" not in settings.extract:
         frames = max(1, settings.pretrained.frames)  # a blind model's tower is never run
-        tower = {"kind": "tower", "frames": frames, "size": family.frame_size(choice.config)}
-        changes["extract"] = {"video": tower}
+        size = family.frame_size(choice.config)
+        changes["extract"] = {
+            "video": {"kind": "tower", "frames": frames, "fps": settings.pretrained.fps, "size": size}
+        }
     unchanged = settings.model_dump(mode="json", exclude={"streams"})
     return resolve([Layer("the settings", unchanged), Layer(choice.name, changes)])

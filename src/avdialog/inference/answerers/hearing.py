@@ -2,16 +2,19 @@
 
 import logging
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from transformers import AutoModelForMultimodalLM
 
-from avdialog.dialog.question import Media
+from avdialog.dialog.question import Answer, Media, Question, TextListener
+from avdialog.dialog.time import as_clock
 from avdialog.errors import UserError, some_of
 from avdialog.files.hub import load_weights
 from avdialog.inference.answerers.answerer import ModelChoice
+from avdialog.inference.answerers.baseline import as_files
 from avdialog.inference.answerers.library import LibraryAnswerer
 from avdialog.inference.loaders import QuestionSet
 
@@ -47,20 +50,22 @@ class HearingAnswerer(LibraryAnswerer):
         return has_audio_encoder and {"image", "audio"} <= set(models[type(choice.config)].input_modalities)
 
     def caveats(self, asked: QuestionSet) -> list[str]:
-        videos = {question.dialog.video: question.media for question in asked.questions}
-        caveats = []
+        given = {_name_of_sound(question): as_files(question.media) for question in asked.questions}
+        noun = "stretches" if any(media.timed for media in given.values()) else "videos"
+        caveats = super().caveats(asked)
         for mark, seconds, message in self._sound_limits():
-            longer = [name for name, media in videos.items() if self._is_longer(media, seconds)]
+            longer = [name for name, media in given.items() if media.has_more_sound_than(seconds, self.rate)]
             if longer:
                 log.warning(
-                    "The model %s of %d of the %d videos: %s.", message, len(longer), len(videos), some_of(longer)
+                    "The model %s of %d of the %d %s: %s.", message, len(longer), len(given), noun, some_of(longer)
                 )
                 caveats.append(f"{mark}-{seconds}s:{len(longer)}")
         return caveats
 
     def limits(self, media: Media) -> list[str]:
-        passed = [message for _, seconds, message in self._sound_limits() if self._is_longer(media, seconds)]
-        return [f"This model {'. It '.join(passed)}."] if passed else []
+        files = as_files(media)
+        passed = [words for _, seconds, words in self._sound_limits() if files.has_more_sound_than(seconds, self.rate)]
+        return super().limits(media) + ([f"This model {'. It '.join(passed)}."] if passed else [])
 
     def _sound_limits(self) -> list[tuple[str, int, str]]:
         """Each limit's mark in a signature, its seconds, and what becomes of a longer sound."""
@@ -93,11 +98,13 @@ class HearingAnswerer(LibraryAnswerer):
         ids = self._process(prompt, audio=[silence])["input_ids"]
         return ids.shape[1]
 
-    def _is_longer(self, media: Media, seconds: int) -> bool:
-        """Whether the sound lasts longer. Only a long video's is decoded to find that out."""
-        if 0 < media.stretch().seconds <= seconds:  # 0 with no pictures
-            return False
-        return len(media.sound(self.rate)) > seconds * self.rate
+    def _generate(self, question: Question, on_text: TextListener | None = None) -> Answer:
+        """A question that is asked now needs the present. With no room for all its sound, it loses the oldest part."""
+        media = as_files(question.media)
+        is_heard_until_now = self.loader.hearing == "audio" and media.stretch().ends_now
+        if is_heard_until_now and media.has_more_sound_than(self.most_seconds, self.rate):
+            question = replace(question, media=media.last(self.most_seconds))
+        return super()._generate(question, on_text)
 
     def _load_model(self) -> Any:
         return load_weights(AutoModelForMultimodalLM, self.choice.name, dtype=self.dtype)
@@ -113,6 +120,14 @@ class HearingAnswerer(LibraryAnswerer):
             return [sound]
         # Of equal length, so that the last is never a scrap.
         return np.array_split(sound, math.ceil(len(sound) / (PIECE_SECONDS * self.rate)))
+
+
+def _name_of_sound(question: Question) -> str:
+    """The video's name, and for a question with a time, its stretch."""
+    stretch = as_files(question.media).timed
+    if stretch is None:
+        return question.dialog.video
+    return f"{question.dialog.video} from {as_clock(stretch.start)} to {as_clock(stretch.end)}"
 
 
 # Qwen2.5-Omni and Qwen3-Omni, which read a video and its sound on one time line.
@@ -149,7 +164,7 @@ class QwenOmniAnswerer(HearingAnswerer):
             arguments |= {
                 "videos": [np.stack(frames)],
                 "do_sample_frames": False,
-                "fps": len(frames) / media.stretch().seconds,
+                "fps": len(frames) / (media.stretch().seconds or 1),  # a question at the very start has no seconds
             }
             arguments["cap_pixels_per_frame"] = True  # many frames are made smaller, as by Qwen's own tools
         if sounds:

@@ -22,7 +22,8 @@ from avdialog.dialog.question import Answer, Listener, Media, Question, TextList
 from avdialog.errors import UserError
 from avdialog.extract.encoders import takes
 from avdialog.files.hub import from_pretrained, load_weights
-from avdialog.inference.answerers.answerer import Answerer, ModelChoice, pretrained_identity
+from avdialog.inference.answerers.answerer import ModelChoice, pretrained_identity
+from avdialog.inference.answerers.baseline import BaselineAnswerer
 from avdialog.inference.decoding import end_ids_of, end_turns_at
 from avdialog.inference.loaders import FileLoader
 from avdialog.inference.reasoning import hidden_ids, opened_reasoning, with_room_to_finish
@@ -35,7 +36,7 @@ _VISION_PACKAGES = ("torchvision", "timm")  # some models need them, and avdialo
 PROCESSOR_OPTIONS = {"idefics3": {"do_image_splitting": False}}  # or each frame would be cut into many tiles
 
 
-class LibraryAnswerer(Answerer):
+class LibraryAnswerer(BaselineAnswerer):
     """It is given frames as pictures, and the speech as a transcript."""
 
     can_hear = False
@@ -48,7 +49,7 @@ class LibraryAnswerer(Answerer):
             raise UserError(f"A pretrained model answers by beam search, not decode.method = {method}.")
         self.identity = pretrained_identity(choice)
         self.dtype = backbone_dtype(self.settings, auto=self.settings.decode.precision)  # it computes in that too
-        self.loader: FileLoader = FileLoader(self.settings, choice.videos, self.can_hear)
+        self.loader = FileLoader(self.settings, choice.videos, self.can_hear)
         self._encoded: tuple[int, Any] | None = None  # the latest frames' checksum, and their encoding
 
     @classmethod
@@ -75,6 +76,10 @@ class LibraryAnswerer(Answerer):
         if self.settings.backbone.quantize:  # the language model alone, as towers cast their input to a weight's type
             quantize(model.get_decoder(), model.get_output_embeddings(), device)
         self.model = model.to(device)
+
+    @property
+    def dialogs_at_once(self) -> int:
+        return 1  # it answers one question at a time, and keeps one video's encoding
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         answers = []

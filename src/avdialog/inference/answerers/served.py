@@ -12,7 +12,8 @@ from avdialog.dialog.messages import messages
 from avdialog.dialog.question import Answer, Listener, Media, Question
 from avdialog.errors import UserError, import_extra
 from avdialog.files.formats import fingerprint
-from avdialog.inference.answerers.answerer import Answerer, ModelChoice, baseline_identity
+from avdialog.inference.answerers.answerer import ModelChoice, baseline_identity
+from avdialog.inference.answerers.baseline import BaselineAnswerer
 from avdialog.inference.chat_dialects import Json
 from avdialog.inference.chat_protocol import (
     FIRST_ROOM,
@@ -57,10 +58,8 @@ class Request(NamedTuple):
     size: Size
 
 
-class ServedAnswerer(Answerer):
+class ServedAnswerer(BaselineAnswerer):
     """It is sent frames, and the sound itself, its transcript or nothing."""
-
-    loader: FileLoader
 
     def __init__(self, choice: ModelChoice) -> None:
         self.settings = choice.settings
@@ -125,7 +124,7 @@ class ServedAnswerer(Answerer):
         return self.client.ask(_plain_if_text([*earlier, last]), FIRST_ROOM)  # a model may reason even about this
 
     def limits(self, media: Media) -> list[str]:
-        return [] if self.counts_tokens else [NOT_CONFIRMED]
+        return super().limits(media) + ([] if self.counts_tokens else [NOT_CONFIRMED])
 
     def caveats_of_answers(self, answers: Sequence[Answer]) -> list[str]:
         caveats = [] if self.counts_tokens else ["media-not-confirmed"]
@@ -134,6 +133,10 @@ class ServedAnswerer(Answerer):
             "empty": sum(not answer.reply and not answer.refused for answer in answers),
         }
         return caveats + [f"{name}:{count}" for name, count in counts.items() if count]
+
+    @property
+    def dialogs_at_once(self) -> int:
+        return self.settings.pretrained.requests
 
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         return self.client.ask_all(map(self._request, questions), self._ask, listener)

@@ -15,6 +15,7 @@ from transformers import AutoModelForMultimodalLM
 from avdialog.config.settings import Settings
 from avdialog.data.batch import Example
 from avdialog.data.vocabulary import PLACEHOLDER, Vocabulary
+from avdialog.dialog.time import Stretch
 from avdialog.models.backbones.qwen_vl import QwenVlLayout, QwenVlModel
 
 
@@ -27,7 +28,7 @@ class OmniLayout(QwenVlLayout):
         self.audio = list(settings.streams).index(settings.audio_stream) if settings.audio_stream else None
         super().__init__(settings, vocabulary, config)
 
-    def native_prompt(self, streams: list[np.ndarray], seconds: float) -> str:
+    def native_prompt(self, streams: list[np.ndarray], stretch: Stretch) -> str:
         tokenizer = self.vocabulary.tokenizer
         pictures, sounds = self._counts(streams)
         text = PLACEHOLDER * (pictures + sounds)
@@ -37,11 +38,11 @@ class OmniLayout(QwenVlLayout):
             text = tokenizer.vision_bos_token + text + tokenizer.vision_eos_token
         return text
 
-    def with_positions(self, example: Example, seconds: float) -> Example:
+    def with_positions(self, example: Example, stretch: Stretch) -> Example:
         """Share the slots out between picture and sound, and give each token its position in time, height and width."""
         assert example.slots is not None
         pictures, sounds = self._counts(example.streams)
-        grids = [self._picture_grid(pictures, seconds), np.tile(np.arange(sounds), (3, 1))]
+        grids = [self._picture_grid(pictures, stretch), np.tile(np.arange(sounds), (3, 1))]
         chunks = self._interleaved(grids)
         all_slots = example.slots[self.video]
         is_sound = np.concatenate([np.full(chunk.shape[1], kind == 1) for kind, chunk in chunks])
@@ -59,12 +60,14 @@ class OmniLayout(QwenVlLayout):
     def _counts(self, streams: list[np.ndarray]) -> tuple[int, int]:
         return len(streams[self.video]), 0 if self.audio is None else len(streams[self.audio])
 
-    def _picture_grid(self, tokens: int, seconds: float) -> np.ndarray:
-        """The (t, y, x) of each of the picture's tokens, [3, tokens]."""
-        side = math.isqrt(tokens // self.time_steps)
-        grid = np.indices((self.time_steps, side, side)).reshape(3, -1)
+    def _picture_grid(self, tokens: int, stretch: Stretch) -> np.ndarray:
+        """The (t, y, x) of each of the picture's tokens, [3, tokens]. As for the sound, t starts at 0."""
+        time_steps = self.time_steps(stretch)
+        side = math.isqrt(tokens // time_steps)
+        grid = np.indices((time_steps, side, side)).reshape(3, -1)
         # In float32 and in this order, to round as the library does.
-        step_seconds = np.float32(self.config.vision_config.temporal_patch_size * seconds / self.frames)
+        frames_per_step = self.config.vision_config.temporal_patch_size
+        step_seconds = np.float32(frames_per_step * stretch.seconds / self.frame_count(stretch))
         grid[0] = grid[0].astype(np.float32) * step_seconds * np.float32(self.config.position_id_per_seconds)
         return grid
 

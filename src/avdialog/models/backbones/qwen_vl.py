@@ -13,30 +13,27 @@ from torch import Tensor
 
 from avdialog.data.batch import Batch
 from avdialog.data.vocabulary import PLACEHOLDER
+from avdialog.dialog.time import Stretch
 from avdialog.models.backbones.video import VideoLayout, VideoModel
 
 
 class QwenVlLayout(VideoLayout):
     marker = "<|vision_start|><|video_pad|><|vision_end|>"
 
-    @property
-    def time_steps(self) -> int:
-        """The number of time steps in the video's tokens. Each covers `temporal_patch_size` frames."""
-        return math.ceil(self.frames / self.config.vision_config.temporal_patch_size)
+    def time_steps(self, stretch: Stretch) -> int:
+        """Each covers `temporal_patch_size` frames."""
+        return math.ceil(self.frame_count(stretch) / self.config.vision_config.temporal_patch_size)
 
-    def moments(self, stream: int) -> int | None:
-        return self.time_steps if stream == self.video else None
-
-    def video_prompt(self, tokens: int, seconds: float) -> str:
+    def video_prompt(self, tokens: int, stretch: Stretch) -> str:
         return f"<|vision_start|>{PLACEHOLDER * tokens}<|vision_end|>"
 
-    def rotary(self, length: int, slots: np.ndarray, seconds: float) -> np.ndarray:
+    def rotary(self, length: int, slots: np.ndarray, stretch: Stretch) -> np.ndarray:
         """Multimodal rotary positions (M-RoPE). Text counts up in all three; a video's token is at its (t, y, x)."""
         positions = np.tile(np.arange(length), (3, 1))
         if not len(slots):
             return positions
-        time_step = np.float32(self._time_step(seconds))  # in float32, to round as the library does
-        side = math.isqrt(len(slots) // self.time_steps)
+        time_step = np.float32(self._time_step(stretch))  # in float32, to round as the library does
+        side = math.isqrt(len(slots) // self.time_steps(stretch))
 
         # A block is a run of neighbouring slots: the whole video, or for Qwen3-VL one moment.
         block_starts = np.flatnonzero(np.diff(slots) > 1) + 1
@@ -52,13 +49,13 @@ class QwenVlLayout(VideoLayout):
             positions[:, following:] += next_position - positions[0, following]
         return positions
 
-    def _time_step(self, seconds: float) -> float:
+    def _time_step(self, stretch: Stretch) -> float:
         """How far the position in time advances from one moment to the next."""
         vision = self.config.vision_config
         tokens_per_second = getattr(vision, "tokens_per_second", None)  # only Qwen2.5-VL has it
         if not tokens_per_second:
             return 1
-        return tokens_per_second * vision.temporal_patch_size * seconds / self.frames
+        return tokens_per_second * vision.temporal_patch_size * stretch.seconds / self.frame_count(stretch)
 
 
 class QwenVlModel(VideoModel):
@@ -102,12 +99,13 @@ class QwenVlModel(VideoModel):
 
 
 class Qwen3VlLayout(QwenVlLayout):
-    def video_prompt(self, tokens: int, seconds: float) -> str:
+    def video_prompt(self, tokens: int, stretch: Stretch) -> str:
         frames_per_moment = self.config.vision_config.temporal_patch_size
-        repeated_frames = self.time_steps * frames_per_moment - self.frames
-        frame_times = np.pad(self.frame_times(seconds), (0, repeated_frames), "edge")
-        moment_times = frame_times.reshape(self.time_steps, frames_per_moment).mean(1)
-        moment_prompt = super().video_prompt(tokens // self.time_steps, seconds)
+        time_steps = self.time_steps(stretch)
+        repeated_frames = time_steps * frames_per_moment - self.frame_count(stretch)
+        frame_times = np.pad(self.frame_times(stretch), (0, repeated_frames), "edge")
+        moment_times = frame_times.reshape(time_steps, frames_per_moment).mean(1)
+        moment_prompt = super().video_prompt(tokens // time_steps, stretch)
         return "".join(f"<{time:.1f} seconds>{moment_prompt}" for time in moment_times)
 
 

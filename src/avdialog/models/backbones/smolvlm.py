@@ -1,4 +1,4 @@
-"""SmolVLM2 as the backbone. Its prompt says how long the video is, and when each frame is."""
+"""SmolVLM2 as the backbone. Its prompt says how long the video is so far, and when each frame is."""
 
 from datetime import timedelta
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.models.smolvlm import processing_smolvlm
 
 from avdialog.data.vocabulary import PLACEHOLDER
+from avdialog.dialog.time import Stretch
 from avdialog.errors import import_extra
 from avdialog.models.backbones.video import VideoLayout, VideoModel
 
@@ -20,15 +21,16 @@ class SmolVlmLayout(VideoLayout):
     def template(self, tokenizer: Any) -> str:
         return processing_smolvlm.DEFAULT_CHAT_TEMPLATE  # its processor uses this one whenever there is a video
 
-    def video_prompt(self, tokens: int, seconds: float) -> str:
+    def video_prompt(self, tokens: int, stretch: Stretch) -> str:
         num2words = import_extra("num2words", "video", "SmolVLM2").num2words
+        frames = self.frame_count(stretch)
         text = processing_smolvlm.DEFAULT_VIDEO_INTRO.format(
-            frame_count=num2words(self.frames), video_duration=timedelta(seconds=int(seconds))
+            frame_count=num2words(frames), video_duration=timedelta(seconds=int(stretch.end))
         )
         frame_prompt = processing_smolvlm.get_image_prompt_string(
-            0, 0, tokens // self.frames, "<fake_token_around_image>", PLACEHOLDER, "<global-img>"
+            0, 0, tokens // frames, "<fake_token_around_image>", PLACEHOLDER, "<global-img>"
         )  # 0 rows and 0 columns: the frame is not split into tiles
-        for time in self.frame_times(seconds):
+        for time in self.frame_times(stretch):
             minute, second = divmod(int(time), 60)
             text += processing_smolvlm.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{minute:02}:{second:02}")
             text += frame_prompt

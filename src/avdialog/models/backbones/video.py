@@ -18,6 +18,7 @@ from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED, Example
 from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import PLACEHOLDER, TokenDialog, Vocabulary
+from avdialog.dialog.time import Stretch
 from avdialog.errors import UserError
 from avdialog.files.hub import from_pretrained
 from avdialog.models.backbones.causal import SLOT, CausalModel, ChatLayout
@@ -74,7 +75,7 @@ class VideoLayout(ChatLayout):
         self.config = config
         self.video = list(settings.streams).index(settings.video_stream)
         self.native = [list(settings.streams).index(name) for name in settings.native_streams]
-        self.frames = settings.extract[settings.video_stream].frames
+        self.tower = settings.extract[settings.video_stream]
         vocabulary.tokenizer.chat_template = self.template(vocabulary.tokenizer)
         added = sorted(vocabulary.tokenizer.get_added_vocab(), key=len, reverse=True)
         self._added_tokens = re.compile(f"({'|'.join(map(re.escape, added))})")
@@ -92,28 +93,33 @@ class VideoLayout(ChatLayout):
         found, _ = from_pretrained(ProcessorMixin.get_processor_dict, tokenizer.name_or_path)
         return found.get("chat_template") or tokenizer.chat_template
 
-    def video_prompt(self, tokens: int, seconds: float) -> str:
+    def video_prompt(self, tokens: int, stretch: Stretch) -> str:
         """What takes the marker's place: text in which `PLACEHOLDER` stands for each of the video's tokens."""
         return PLACEHOLDER * tokens
 
-    def rotary(self, length: int, slots: np.ndarray, seconds: float) -> np.ndarray | None:
+    def rotary(self, length: int, slots: np.ndarray, stretch: Stretch) -> np.ndarray | None:
         """The positions [3, length] of a prompt with the video's tokens at `slots`, if they do not just count up."""
         return None
 
-    def native_prompt(self, streams: list[np.ndarray], seconds: float) -> str:
+    def native_prompt(self, streams: list[np.ndarray], stretch: Stretch) -> str:
         """The same, for all of the backbone's own streams."""
         tokens = len(streams[self.video])
-        return self.video_prompt(tokens, seconds) if tokens else ""
+        return self.video_prompt(tokens, stretch) if tokens else ""
 
-    def with_positions(self, example: Example, seconds: float) -> Example:
+    def with_positions(self, example: Example, stretch: Stretch) -> Example:
         """The example with its rotary positions. The video's slots are all those of `native_prompt`."""
-        return replace(example, rotary=self.rotary(len(example.ids), example.row_positions(self.video), seconds))
+        return replace(example, rotary=self.rotary(len(example.ids), example.row_positions(self.video), stretch))
 
-    def moments(self, stream: int) -> int | None:
-        return self.frames if stream == self.video else None
+    def frame_times(self, stretch: Stretch) -> np.ndarray:
+        """When the tower's frames are, in the whole video."""
+        return stretch.frame_times(self.tower.frames, self.tower.fps)
 
-    def frame_times(self, seconds: float) -> np.ndarray:
-        return (np.arange(self.frames) + 0.5) / self.frames * seconds
+    def frame_count(self, stretch: Stretch) -> int:
+        return len(self.frame_times(stretch))
+
+    def time_steps(self, stretch: Stretch) -> int:
+        """The number of points in time among the video's tokens."""
+        return self.frame_count(stretch)
 
     def arrange(
         self, dialog: TokenDialog, first: int, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]
@@ -153,8 +159,9 @@ class VideoLayout(ChatLayout):
                 slots.append(placeholders[(start <= placeholders) & (placeholders < end)])
 
         prompt_length, _ = sections["answer", turns[-1]]
-        example = Example(ids, labels, modalities, streams, slots=slots)
-        return self.with_positions(example, dialog.stretch.seconds), prompt_length
+        moments = {self.video: self.time_steps(dialog.stretch)}
+        example = Example(ids, labels, modalities, streams, slots=slots, moments=moments)
+        return self.with_positions(example, dialog.stretch), prompt_length
 
     def _add_introduction(
         self, prompt: Prompt, template: str, dialog: TokenDialog, streams: list[np.ndarray], caption: list[int]
@@ -162,7 +169,7 @@ class VideoLayout(ChatLayout):
         """Add all that comes before the first question. Each modality is a section, named by its index."""
         before_video, after_video = template.split(self.marker)
         prompt.add(*self._pieces(before_video))
-        prompt.add(*self._pieces(self.native_prompt(streams, dialog.stretch.seconds)), name=self.video)
+        prompt.add(*self._pieces(self.native_prompt(streams, dialog.stretch)), name=self.video)
         prompt.add(self.stream_states[self.video], *self._pieces(after_video))
         for index, rows in enumerate(streams):
             if index != self.video:
