@@ -49,6 +49,13 @@ def _after_label(text: str) -> str:
     return answers[-1] if is_clear else text
 
 
+def _only_repeats(reply: str, choice: str) -> bool:
+    """Whether the reply says the choice again and again, and nothing else."""
+    said = re.findall(r"\w+", reply.lower())
+    chosen = re.findall(r"\w+", choice.lower())
+    return len(said) > len(chosen) and set(said) <= set(chosen)
+
+
 def seems_to_choose(cut_reply: str, options: Sequence[str]) -> bool:
     """Whether a reply that was cut off would be read as a choice, though it may only have been weighing one.
 
@@ -62,7 +69,8 @@ def seems_to_choose(cut_reply: str, options: Sequence[str]) -> bool:
     if chosen is None:
         return False
     words = plain(own_words(cut_reply))
-    if options and chosen == 0 and _WALK_BEGINS.search(words) and not _ANSWER_IS.search(words):
+    may_be_a_walk = options and chosen == 0 and _WALK_BEGINS.search(words) and not _ANSWER_IS.search(words)
+    if may_be_a_walk and not _only_repeats(words, f"A. {options[0]}"):
         return True
     if reached_its_answer(cut_reply):
         return False
