@@ -26,6 +26,7 @@ from avdialog.scoring.scored import Item, Scored
 from avdialog.scoring.statistics import mean_of
 from avdialog.tasks import TASKS, get_task, reader_of
 from avdialog.tasks.avsd import AvsdTask
+from avdialog.tasks.table_columns import TIMES
 from avdialog.tasks.task import asked_dialogs
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ NEW_IN_MIXER_CLIPS = {
 }
 NO_REWARD = 1e-30  # asks for the published search, and changes no score in it
 COLUMNS_OF_FORMAT_3 = ("options", "id", "type")  # of a table; they were not read before
+READING_TIMES = {"columns": dict.fromkeys(TIMES)}  # a dataset's settings today; before format 4, no times were read
 
 
 def _run(old: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -189,7 +191,7 @@ def _dataset_in_format(dataset: DatasetSettings, version: int) -> dict[str, Any]
     if dataset.test_turns == "last" and not has_own_dialogs:  # the default, which made no difference there
         values["test_turns"] = None
 
-    not_looked_for: list[str] = []
+    not_looked_for: list[str] = list(TIMES) if _may_have_times(dataset) else []
     if version < 3 and has_table:
         not_looked_for += COLUMNS_OF_FORMAT_3
     if version < 2 and dataset.reader == "table":
@@ -198,6 +200,13 @@ def _dataset_in_format(dataset: DatasetSettings, version: int) -> dict[str, Any]
         if values["columns"][name] is None:
             values["columns"][name] = ""
     return values
+
+
+def _may_have_times(dataset: DatasetSettings) -> bool:
+    """Whether it has a table, or dialogs other than AVSD's own, which have none."""
+    files = [file for file in (dataset.train, dataset.val, dataset.source("test")) if file]
+    are_avsds = all(re.search(r"_set4DSTC\d+-AVSD", file.name) for file in files)
+    return dataset.reader == "table" or (dataset.reader == "avsd" and not are_avsds)
 
 
 # Commands that name an older run. Each function is given the format that the run began in.
@@ -228,6 +237,8 @@ def for_a_new_run(settings: Settings, version: int, folder: Path) -> Settings:
         return settings
     overrides = ["dataset.guess=false", "pretrained.ask_for_form=true"]
     overrides.append(f"train.span_shift={TrainSettings().span_shift}")
+    overrides.append(f"dataset={json.dumps(READING_TIMES)}")
+    overrides.append(f"mixture={json.dumps(dict.fromkeys(settings.mixture, READING_TIMES))}")
     if settings.train.select_by == GENERATION_LOSS:
         overrides.append("train.select_by=null")
     is_bart = saved_setup(folder / "backbone").get("model_type") == "bart"
@@ -250,7 +261,7 @@ def for_another_test_file(settings: Settings, version: int, given: Mapping[str, 
     if has_other_test and dataset.test_turns == "last":
         overrides.append("dataset.test_turns=null")
     if has_other_test or has_other_val:
-        overrides.append("dataset.guess=false")
+        overrides += ["dataset.guess=false", f"dataset={json.dumps(READING_TIMES)}"]
     if version < 3 and (has_other_test or has_other_val or given.get("decode.choices")):
         unread = [name for name in COLUMNS_OF_FORMAT_3 if getattr(dataset.columns, name) == ""]
         overrides += [f"dataset.columns.{name}=null" for name in unread]

@@ -161,19 +161,6 @@ def test_a_row_is_about_one_file(media, message):
         task_of(save([media | {"question": "q", "answer": "a"}])).dialogs()
 
 
-@pytest.mark.parametrize("way", ["jsonl", "parquet", "csv"])
-@pytest.mark.parametrize(("start", "end"), [("start", "end"), ("Start Time", "End Time"), ("start_sec", "end_sec")])
-def test_several_stretches_of_one_video_get_a_warning(way, start, end, caplog):
-    def read_stretches(*stretches):
-        rows = [{"video": v, start: first, end: last, "question": "q", "answer": "a"} for v, first, last in stretches]
-        task_of(save(rows, way)).dialogs()
-
-    read_stretches(("a.mp4", 0, 5), ("a.mp4", 0, 5), ("b.mp4", 5, 9))
-    assert not caplog.text
-    read_stretches(("a.mp4", 0, 5), ("a.mp4", 5, 9), ("b.mp4", 5, 9))
-    assert f"several stretches in {start} and {end} (a.mp4). They are not cut" in caplog.text
-
-
 @pytest.mark.parametrize("split", ["train", "test"])
 @pytest.mark.parametrize("repeated", [0, 2, 4])
 def test_joined_chats_keep_each_round_once(split, repeated):

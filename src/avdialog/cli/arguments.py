@@ -1,5 +1,6 @@
 """Arguments and output that several commands share."""
 
+import logging
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from avdialog.runs.run import Run
     from avdialog.scoring.scored import Metric
     from avdialog.tasks.pairing import References
+
+log = logging.getLogger(__name__)
 
 
 def user_path(text: str) -> Path:
@@ -109,6 +112,7 @@ def add_own_scoring(parser: ArgumentParser) -> None:
 def chosen_references(args: Namespace) -> "References":
     from avdialog.tasks.pairing import References
 
+    _warn_without_judge(args)
     return References(
         file=args.references,
         reader=args.task,
@@ -118,6 +122,16 @@ def chosen_references(args: Namespace) -> "References":
         training=args.floor_from,
         dataset=_table_settings(args),
     )
+
+
+def _warn_without_judge(args: Namespace) -> None:
+    from avdialog.config.load import load_settings
+    from avdialog.tasks import TASKS
+
+    if args.benchmark and getattr(args, "judge", "") is None:  # `sheets` takes no judge
+        warning = getattr(TASKS.get(load_settings(args.benchmark).dataset.reader), "without_judge", "")
+        if warning:
+            log.warning("%s", warning)
 
 
 def _table_settings(args: Namespace) -> dict[str, Any] | None:

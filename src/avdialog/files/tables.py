@@ -5,7 +5,8 @@ import io
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,7 @@ STRAY_QUOTE_IN_TSV = re.compile(
 )
 
 NumberedRow = tuple[int, list[str]]  # a row's number in the file, counted from 1, and its cells
+KindOfTime = Callable[[str], str | None]  # gives `time`, `start` or `end` for a column of times in a video
 
 
 def suffixes(path: Path) -> set[str]:
@@ -96,7 +98,11 @@ def is_table(path: Path) -> bool:
 
 
 def read_table(
-    path: Path, required: Sequence[str], optional: Sequence[str] = (), as_written: bool = False
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    as_written: bool = False,
+    kind_of_time: KindOfTime = lambda _: None,
 ) -> list[dict[str, str]]:
     """The rows of a CSV file or a spreadsheet, each as a dict from its columns' names to text.
 
@@ -104,8 +110,8 @@ def read_table(
     are spelled as in those arguments, or with `as_written` as in the file.
     """
     wanted = [*required, *optional]
-    read = _spreadsheet_rows if suffixes(path) & SPREADSHEET_SUFFIXES else _csv_rows
-    lines = read(path, wanted)
+    is_spreadsheet = suffixes(path) & SPREADSHEET_SUFFIXES
+    lines = _spreadsheet_rows(path, wanted, kind_of_time) if is_spreadsheet else _csv_rows(path, wanted)
     _, written = next(lines, (0, []))
     written = [name.strip() for name in written]
     check_columns(path, written, required)
@@ -188,12 +194,12 @@ def _are_similar_ids(first: str, second: str) -> bool:
     return "0" in pattern(first) and pattern(first) == pattern(second)
 
 
-def _spreadsheet_rows(path: Path, wanted: Sequence[str]) -> Iterator[NumberedRow]:
+def _spreadsheet_rows(path: Path, wanted: Sequence[str], kind_of_time: KindOfTime) -> Iterator[NumberedRow]:
     """Each row from the header on, of the sheet that has most of the wanted columns."""
     tables = []
     for sheet in read_workbook(path):
         if any(cell.text.strip() for cell in sheet.cells.values()):
-            tables.append(SheetTable(sheet, wanted))
+            tables.append(SheetTable(sheet, wanted, kind_of_time))
     if not tables:
         return iter([])
     return _choose_table(path, tables).rows(path)
@@ -202,7 +208,7 @@ def _spreadsheet_rows(path: Path, wanted: Sequence[str]) -> Iterator[NumberedRow
 class SheetTable:
     """A sheet that is not blank, seen as a header and rows."""
 
-    def __init__(self, sheet: Sheet, wanted: Sequence[str]) -> None:
+    def __init__(self, sheet: Sheet, wanted: Sequence[str], kind_of_time: KindOfTime) -> None:
         self.name = sheet.name
         self.cells: dict[int, dict[int, SheetCell]] = defaultdict(dict)  # by row, then by column
         self.continued: dict[int, dict[int, int]] = defaultdict(dict)  # the first row of each cell merged from above
@@ -217,20 +223,42 @@ class SheetTable:
         first_rows = [self._texts(row) for row in self.row_indices[:TITLE_LINES]]
         self.header_row = self.row_indices[header_index(first_rows, wanted)]
         self.header = self._texts(self.header_row)
-        self.wanted_columns = [column for column, name in enumerate(self.header) if find_column(wanted, name)]
+        names = dict(enumerate(self.header))
+        self.time_columns = {column: kind for column, name in names.items() if (kind := kind_of_time(name.strip()))}
+        self.wanted_columns = [at for at, name in names.items() if find_column(wanted, name) or at in self.time_columns]
         self.has_rows = self.row_indices[-1] > self.header_row
 
     def rows(self, path: Path) -> Iterator[NumberedRow]:
         """The header and the rows. A cell with a problem is refused only in a wanted column."""
+        self._read_times(path)
         yield self.header_row + 1, self.header
         for row in self.row_indices:
             if row <= self.header_row or self._repeats_row_above(row):
                 continue
             for column in self.wanted_columns:
                 problem = self._problem(row, column)
+                if problem and column in self.time_columns:
+                    problem += f' If it is no time in the video, set dataset.columns.{self.time_columns[column]}="".'
                 if problem:
                     raise UserError(f"{path}, sheet {self.name}: cell {cell_name((row, column))} {problem}")
             yield row + 1, self._texts(row)
+
+    def _read_times(self, path: Path) -> None:
+        """Put their whole values into the cells of times. Refuse what seems to be minutes that became hours."""
+        with_hours = {}
+        for row, column in product(self.row_indices, self.time_columns):
+            time = self.cells[row].get(column, BLANK).time
+            if time:
+                self.cells[row][column] = SheetCell(time)
+            if time.count(":") == 2 and time != "0:00:00":
+                with_hours[row, column] = time
+        if with_hours and all(time.endswith(":00") for time in with_hours.values()):
+            position, time = next(iter(with_hours.items()))
+            raise UserError(
+                f"{path}, sheet {self.name}: cell {cell_name(position)} holds {time}, and no such cell has seconds. "
+                f"A spreadsheet program makes that of a typed {time.removesuffix(':00')}, so it may mean either. "
+                "Give the times in seconds, or in cells that are formatted as text."
+            )
 
     def _spread(self, merge: Merge) -> None:
         """Give a merged cell's content to each of its rows. It belongs to its first column alone."""

@@ -107,7 +107,8 @@ def _parts_of(file: str) -> tuple[str, ...]:
 def name_by_path(file: str) -> str:
     """A name for a video that only its folders tell from others: `trip__day_1__0` for `trip/day_1/0.mp4`."""
     path = _as_path(file)
-    return FOLDER_MARK.join([*path.parent.parts, path.stem])
+    folders = [folder for folder in path.parent.parts if folder.strip("/.")]  # not the root, nor `..`
+    return FOLDER_MARK.join([*folders, path.stem])
 
 
 def find_videos(places: Iterable[Path]) -> dict[str, Path]:

@@ -25,6 +25,8 @@ DIGITS_FORMAT = re.compile(r"(?P<thousands>#,##(?=0(?!0)))?(?P<whole>0+)(\.(?P<d
 # Formats such as yyyy-mm-dd, h:mm AM/PM and [$-409]mmmm d, yyyy;@, whose tag says that it is in English.
 DATE_PART = re.compile(r'"[^"]*"|\\.|[-/.,: ]|am/pm|(?:yyyy|yy|m{1,4}|d{1,4}|hh?|ss?)(?![a-z])', re.IGNORECASE)
 DATE_FORMAT = re.compile(rf"(\[\$-(\w\w?09|en-\w+)\])?(?P<parts>({DATE_PART.pattern})++)(;@)?", re.IGNORECASE)
+# Formats such as h:mm, [h]:mm:ss, mm:ss.0 and [$-F400]h:mm:ss AM/PM.
+CLOCK_FORMAT = re.compile(r"(\[\$-[\w-]+\])?\[?[hm]+\]?(\\?:[ms]+)+(\.0+)?(\\? am/pm)?(;@)?", re.IGNORECASE)
 NAMED_DATE_PARTS = {"yyyy": "%Y", "yy": "%y", "mmmm": "%B", "mmm": "%b", "dddd": "%A", "ddd": "%a"}
 SECONDS_IN_A_DAY = 24 * 60 * 60
 LAST_DAY = 2_900_000  # near the year 9999, where dates end
@@ -35,6 +37,7 @@ Position = tuple[int, int]  # a row and a column, counted from 0
 class SheetCell(NamedTuple):
     text: str
     problem: str = ""  # why the text cannot be used, and the remedy; it goes on from "cell B2"
+    time: str = ""  # for a column of times in a video: a number or a clock's time, with what its format hides
 
 
 class Merge(NamedTuple):
@@ -77,6 +80,25 @@ def cell_name(position: Position) -> str:
 
 
 def _number_cell(number: float, number_format: str | None, counts_from_1904: bool) -> SheetCell:
+    cell = _shown_number(number, number_format, counts_from_1904)
+    number_format = number_format or ""
+    if DIGITS_FORMAT.fullmatch(number_format) and not number_format.endswith("%"):
+        return cell._replace(time=_plain_number(number))
+    if CLOCK_FORMAT.fullmatch(number_format) and 0 <= number < 2:
+        shows_seconds = ":s" in number_format.lower()
+        return cell._replace(time=_clock_time(number * SECONDS_IN_A_DAY, shows_seconds))
+    return cell
+
+
+def _clock_time(seconds: float, shows_seconds: bool) -> str:
+    """As it was typed. A program takes a typed 0:36 for 36 minutes, and shows no seconds; it stays 0:36."""
+    minutes, rest = divmod(round(seconds, 3), 60)
+    hours, minutes = divmod(int(minutes), 60)
+    typed = f"{hours}:{minutes:02}"
+    return f"{typed}:{rest:06.3f}".removesuffix(".000") if rest or shows_seconds else typed
+
+
+def _shown_number(number: float, number_format: str | None, counts_from_1904: bool) -> SheetCell:
     """A number as its format shows it: 0.5 as `50%`, or 607 as `00607`. The format is None for a regional date."""
     remedy = "Give its column a format such as yyyy-mm-dd or 0.00, or save the sheet as CSV."
     plain = _plain_number(number)
@@ -259,7 +281,7 @@ def _ods_cell(element: Any) -> SheetCell:
     if element.get_attribute_string("calcext:value-type") == "error":
         return _error_cell(text)
     if paragraphs:
-        return SheetCell(text)
+        return SheetCell(text, time=_ods_time(element, text))
     # Some scripts write a value or a formula, and leave its text to the program.
     if element.type == "string":
         return SheetCell(element.value or "")
@@ -268,3 +290,13 @@ def _ods_cell(element: Any) -> SheetCell:
     if element.type:
         return SheetCell(str(element.value), "has no saved text. Open the file in a spreadsheet program, and save it.")
     return UNCALCULATED if element.formula else BLANK
+
+
+def _ods_time(element: Any, shown: str) -> str:
+    if element.type == "float":
+        return _plain_number(float(element.value))
+    if element.type != "time":
+        return ""
+    seconds = element.value.total_seconds()
+    is_as_typed = shown.count(":") == 1 and not seconds % 60  # its two parts may be hours and minutes, or not
+    return "" if is_as_typed else _clock_time(seconds, shows_seconds=True)

@@ -9,6 +9,7 @@ from avdialog.tasks.avsd import AvsdTask, DialogTask
 from avdialog.tasks.music_avqa import MusicAvqaTask
 from avdialog.tasks.nextqa import NextQaChoiceTask, NextQaTask
 from avdialog.tasks.simmc import SimmcTask
+from avdialog.tasks.streaming import OmniMmiTask, PhoStreamTask, StreamingBenchTask
 from avdialog.tasks.table import TableTask
 from avdialog.tasks.task import Task
 
@@ -18,6 +19,9 @@ TASKS: dict[str, Any] = {
     "nextqa_choice": NextQaChoiceTask,
     "music_avqa": MusicAvqaTask,
     "simmc": SimmcTask,
+    "streaming_bench": StreamingBenchTask,
+    "omni_mmi": OmniMmiTask,
+    "pho_stream": PhoStreamTask,
     "table": TableTask,
     "turn_pickles": "avdialog.published.turn_pickles.TurnPicklesTask",  # by its path, as it needs torch
 }

@@ -11,15 +11,17 @@ from avdialog.config.settings import DatasetSettings, Settings, Split
 from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
-from avdialog.files.tables import is_table
+from avdialog.files.tables import find_column, is_table
 from avdialog.files.text import as_text, read_json
 from avdialog.files.videos import video_key
 from avdialog.scoring.spans import read_durations
 from avdialog.tasks.avsd_format import UNDISCLOSED, Entry, dialog_entries, format_dialogs, named_items, parse_spans
 from avdialog.tasks.avsd_scores import EDITIONS, AvsdScorer
 from avdialog.tasks.pairing import NO_ANSWER, References, Scorer
-from avdialog.tasks.table_cells import type_text, with_times
-from avdialog.tasks.task import NAME_A_SPLIT, TIMES, Task
+from avdialog.tasks.table_cells import type_text
+from avdialog.tasks.table_columns import TIMES
+from avdialog.tasks.task import NAME_A_SPLIT, Task
+from avdialog.tasks.times import TimeReader, with_times
 
 log = logging.getLogger(__name__)
 
@@ -97,9 +99,10 @@ class AvsdTask(DialogTask):
             raise UserError(f"The {split} dialogs {source} do not exist. {NAME_A_SPLIT[split]} {WHERE_TO_GET}")
         blank = 0
         dialogs = list(dialog_entries(read_json(source), source))
-        keys = self._keys_of_facts(dialogs, source)
+        self._check_named_times(dialogs, source)
+        times = TimeReader(self.settings.columns)
         for place, video, fields, entries in dialogs:
-            turns = [self._turn(entry, keys, f"{place}, turn {number}") for number, entry in enumerate(entries, 1)]
+            turns = [self._turn(entry, times, f"{place}, turn {number}") for number, entry in enumerate(entries, 1)]
             spoken = tuple(turn for turn in turns if turn.question or turn.answer != "")
             blank += len(turns) - len(spoken)
             if any(turn.answer is None for turn in spoken[:-1]):
@@ -110,26 +113,19 @@ class AvsdTask(DialogTask):
             summary = _text(fields, "summary", place)
             if spoken:
                 yield Dialog(video, spoken, caption, summary)
+        self.ignores_times = times.has_ignored
         if blank:
             log.info("%s: left out %d turns that have neither question nor answer.", source, blank)
 
-    def _keys_of_facts(self, dialogs: Sequence[Entry], source: Path) -> dict[str, str]:
-        """The keys under which the file's turns have times and a type, but for those that are switched off."""
-        present = {key for dialog in dialogs for turn in dialog.turns for key in turn if turn[key] not in (None, "")}
-        keys = {}
-        for name in (*TIMES, "type"):
-            named = getattr(self.settings.columns, name)
-            if named == "":
-                self.ignores_times |= name in TIMES and name in present
-            elif named in present:
-                keys[name] = named
-            elif name in present:
-                keys[name] = name
-            elif named and name in TIMES and not self.has_default_source:
-                raise UserError(f'{source}: no turn has "{named}", which dataset.columns.{name} names.')
-        return keys
+    def _check_named_times(self, dialogs: Sequence[Entry], source: Path) -> None:
+        """Refuse a misspelled name, under which no time would be found. AVSD's own files have none."""
+        keys = list({key for dialog in dialogs for turn in dialog.turns for key in turn})
+        for kind in TIMES:
+            named = getattr(self.settings.columns, kind)
+            if named and not find_column(keys, named) and not self.has_default_source:
+                raise UserError(f'{source}: no turn has "{named}", which dataset.columns.{kind} names.')
 
-    def _turn(self, entry: dict[str, Any], keys: dict[str, str], place: str) -> Turn:
+    def _turn(self, entry: dict[str, Any], times: TimeReader, place: str) -> Turn:
         if entry and "question" not in entry:
             raise UserError(f'{place} has no "question"; its keys are {", ".join(entry)}.')
         if isinstance(entry.get("answer"), list):
@@ -141,10 +137,10 @@ class AvsdTask(DialogTask):
         except UserError as error:  # only training on spans needs them to be readable
             self.unread.setdefault("spans", str(error))
             spans = ()
-        facts = {name: entry.get(key) for name, key in keys.items()}
-        kind = type_text(facts.pop("type", None), f"{place}: type")
+        named = self.settings.columns.type
+        kind = "" if named == "" else type_text(entry.get(named or "type", entry.get("type")), f"{place}: type")
         turn = Turn(question, None if answer == UNDISCLOSED else answer, spans=spans, kind=kind)
-        return with_times(turn, facts, place)
+        return with_times(turn, times.read(entry, place), place)
 
     def caveats(self, settings: Settings) -> list[str]:
         return super().caveats(settings) + (["last-turns-only"] if self.skips_answered_turns else [])

@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from avdialog.dialog.messages import PREVIOUS_ANSWER, whole_question
 from avdialog.dialog.question import Answer
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
@@ -95,11 +97,20 @@ def repeats_videos(items: Sequence[Item]) -> bool:
     return len({video_key(item.video) for item in items}) < len(items)
 
 
+def with_whole_questions(dialog: Dialog) -> Dialog:
+    """The dialog as metrics and judges get it: a question that quotes the previous answer has the right one."""
+    if not any(PREVIOUS_ANSWER in turn.question for turn in dialog.turns):
+        return dialog
+    numbered = enumerate(dialog.turns, 1)
+    turns = [turn._replace(question=whole_question(dialog.turns[:number])) for number, turn in numbered]
+    return replace(dialog, turns=tuple(turns))
+
+
 def named_items(dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> list[Item]:
     """The dialogs' last turns with these answers. As in a file, `video` is a dialog's name, and `turn` its length."""
     items = []
     for name, dialog, answer in zip(_names(dialogs), dialogs, answers, strict=True):
-        item = item_of(dialog, answer)
+        item = item_of(with_whole_questions(dialog), answer)
         history = tuple(filter(any, item.history))  # a blank turn is none
         items.append(item._replace(video=name, turn=len(history) + 1, history=history))
     return items
@@ -108,7 +119,7 @@ def named_items(dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> list[It
 def format_dialogs(dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> dict[str, Any]:
     """The dialogs with these last answers, in the layout of a submission."""
     entries = []
-    for name, dialog, answer in zip(_names(dialogs), dialogs, answers, strict=True):
+    for name, dialog, answer in zip(_names(dialogs), map(with_whole_questions, dialogs), answers, strict=True):
         turns: list[dict[str, Any]] = [{"question": turn.question, "answer": turn.answer} for turn in dialog.turns]
         turns[-1]["answer"] = answer.text
         if answer.span:

@@ -13,6 +13,7 @@ import numpy as np
 from avdialog.config.plugins import code_fingerprint, plugin, with_options
 from avdialog.config.settings import PluginSettings
 from avdialog.errors import UserError
+from avdialog.scoring.dialogs import DIALOG_SCORES
 from avdialog.scoring.scored import METRIC_ORDER, Item, Metric
 from avdialog.scoring.statistics import Statistic, mean_of_some
 
@@ -32,7 +33,7 @@ def all_at_once(function: Function) -> Function:
 def own_metrics(named: Mapping[str, PluginSettings], reserved: Sequence[str] = ()) -> list[Metric]:
     """The user's functions as metrics. `reserved` has the names of the benchmark's own."""
     for name in named:
-        if name in METRIC_ORDER or name in reserved:
+        if name in (*METRIC_ORDER, *DIALOG_SCORES, *reserved):
             raise UserError(f"A metric of your own cannot be named {name}.")
     return [own_metric(name, settings) for name, settings in named.items()]
 
@@ -101,6 +102,6 @@ def _statistics(name: str, results: list[Any], items: Sequence[Item]) -> dict[st
             values[score][index] = float(value)
     if not values:
         log.warning("The metric %s gave no value for any answer, so it has no score.", name)
-    for score in values.keys() & set(METRIC_ORDER):
+    for score in values.keys() & {*METRIC_ORDER, *DIALOG_SCORES}:
         raise UserError(f"A metric of your own cannot be named {score}.")
     return {score: mean_of_some(theirs) for score, theirs in values.items()}

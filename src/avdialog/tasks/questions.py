@@ -168,6 +168,9 @@ class QuestionScorer(Scorer):
             raise UserError(f"{path} has no answers to score against. Is it a test file?")
         super().__init__(references, [item_of(dialog) for dialog in self.dialogs.values()], path)
 
+    def first_video(self, item: Item) -> str:
+        return self.dialogs[item.key].turns[0].video or item.video
+
     def parse(self, content: Any, path: Path) -> list[Item]:
         references = {key: _as_reference(dialog) for key, dialog in self.dialogs.items()}
         answers = self.task.read_answers(content, path, references)

@@ -66,6 +66,9 @@ def _recognise(references: References, answers: Any) -> str:
         return "simmc"
     if MusicAvqaTask.recognises(content):
         return "music_avqa"
+    for reader in ("streaming_bench", "omni_mmi", "pho_stream"):
+        if TASKS[reader].recognises(content):
+            return reader
     return "table" if _holds_rows(content) else "avsd"
 
 
@@ -157,11 +160,13 @@ def _has_reference(task: Task, dialog: Dialog) -> bool:
 
 
 def questions_fingerprint(task: Task, paired: Scored) -> str:
-    """For a `Protocol`: of the split's questions, options and time spans, in any order and however they are spaced."""
+    """For a `Protocol`: of the split's questions, options, times and spans, in any order and however spaced."""
     questions = []
     for dialog in asked_dialogs(task.untransformed, task):  # how a system rewords a question is its own affair
         wording = "".join(dialog.last.question.casefold().split())
-        questions.append((video_key(dialog.video), wording, dialog.last.options))
+        turn = dialog.last
+        times = [str((turn.time, turn.start, turn.end))] if turn.is_timed else []
+        questions.append((video_key(dialog.video), wording, turn.options, *times))
     spans = [(video_key(item.video), item.reference_spans) for item in paired.items]
     is_own_task = isinstance(task, QuestionTask) and task.settings.reader not in TASKS
     rules = code_fingerprint(task.settings.reader) if is_own_task else None  # it decides which answers are right

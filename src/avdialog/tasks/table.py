@@ -16,14 +16,14 @@ from avdialog.files.videos import video_key
 from avdialog.scoring.replies import LETTERS, is_yes_or_no, parse_rotations
 from avdialog.scoring.scored import Item, Scored
 from avdialog.tasks.avsd import DialogTask, ends_at_each_turn, last_turn_only
-from avdialog.tasks.avsd_format import layout_key, named_items, parse_answers, repeats_videos
+from avdialog.tasks.avsd_format import layout_key, named_items, parse_answers, repeats_videos, with_whole_questions
 from avdialog.tasks.avsd_scores import AvsdScorer
 from avdialog.tasks.pairing import NO_ANSWER, References, Scorer, answer_to, as_reply
 from avdialog.tasks.questions import QuestionScorer, QuestionTask, majority_answers, read_replies, right_option
-from avdialog.tasks.table_columns import REJECTED
+from avdialog.tasks.table_columns import REJECTED, TIMES
 from avdialog.tasks.table_replies import replies_by_id
 from avdialog.tasks.table_rows import RowReader
-from avdialog.tasks.table_source import open_table
+from avdialog.tasks.table_source import SourceTable, open_table
 from avdialog.tasks.task import asked_dialogs
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,11 @@ class TableFacts(NamedTuple):
     flawed: Sequence[Dialog] = ()  # the rows that are left out
     durations: dict[str, str] = {}  # such as short or long, by the question's id  # noqa: RUF012
     answers_are_texts: bool = False  # whether the right option is given by its text, which two options may share
+    marks: Sequence[str] = ()  # what else the signature says of how it was read
 
     @property
     def caveats(self) -> list[str]:
-        return [f"flawed-rows-left-out:{len(self.flawed)}"] if self.flawed else []
+        return [*([f"flawed-rows-left-out:{len(self.flawed)}"] if self.flawed else []), *self.marks]
 
 
 class ChoiceScorer(QuestionScorer):
@@ -51,12 +52,19 @@ class ChoiceScorer(QuestionScorer):
         self.asked = asked
         self.facts = facts
         self.advice = _advice(asked)
-        questions = [replace(dialog, turns=(dialog.last,)) for dialog in asked if dialog.last.answer]
+        questions = [with_whole_questions(dialog) for dialog in asked if dialog.last.answer]
+        self.has_history = any(len(dialog.turns) > 1 for dialog in questions)
         super().__init__(QuestionTask, references, questions, path)
         self.benchmark = "choices"
 
     def own_references(self) -> Any:
-        return None if self.references.file else [_as_row(dialog, self.facts) for dialog in self.dialogs.values()]
+        if self.references.file:
+            return None
+        rows = [_as_row(dialog, self.facts) for dialog in self.dialogs.values()]
+        if self.has_history:
+            for row, item in zip(rows, self.questions.values(), strict=True):
+                row["history"] = [list(earlier) for earlier in item.history]
+        return rows
 
     def items_of(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> list[Item]:
         chosen = []
@@ -75,6 +83,7 @@ class ChoiceScorer(QuestionScorer):
 
     def describe(self, items: list[Item], given: list[Item], path: Path) -> Scored:
         scored = super().describe(items, given, path)
+        scored.items = [item._replace(history=()) for item in scored.items]  # a choice is judged by its options alone
         scored.caveats += _without_reference(self.asked) + self.facts.caveats
         return scored
 
@@ -214,8 +223,12 @@ class TableTask(DialogTask):
         self.facts = TableFacts(settings)
         self._video_files: dict[str, str] = {}
 
+    def open(self, source: Path) -> SourceTable:
+        """The file's rows and columns."""
+        return open_table(source, self.file_split, self.settings, needs_questions=not self.as_references)
+
     def read(self, source: Path) -> Iterator[Dialog]:
-        table = open_table(source, self.file_split, self.settings, needs_questions=not self.as_references)
+        table = self.open(source)
         if self.settings.holdout and self.file_split == "train" and not table.columns.video:
             log.warning("%s: rows are held out, not videos. Name any video column with dataset.columns.video.", source)
         with_ids = self.as_references or bool(table.columns.id)
@@ -228,9 +241,11 @@ class TableTask(DialogTask):
         may_repeat_turns = self.split == "test" and table.columns.messages and self.settings.test_turns is None
         if may_repeat_turns and ends_at_each_turn(dialogs):
             dialogs = list(map(last_turn_only, dialogs))
+        marks = [*table.marks, *(["last-turns-only"] if reader.untimed_chats else [])]
+        self.ignores_times = reader.times.has_ignored
         self._video_files = reader.video_files
         self.sound_files = {video: file for video, file in reader.sound_files.items() if file}
-        self.facts = TableFacts(self.settings, reader.flawed, reader.durations, reader.choices.style == "text")
+        self.facts = TableFacts(self.settings, reader.flawed, reader.durations, reader.choices.style == "text", marks)
         self.has_options = any(turn.options for dialog in dialogs for turn in dialog.turns)
         self.has_majority_baseline = self.has_options
         answers = [[dialog.last.answer] for dialog in dialogs if dialog.last.answer]
@@ -265,13 +280,16 @@ class TableTask(DialogTask):
             references = References(file=self.references, reader="table", dataset=how_to_read(self.settings))
             return self.open_scorer(references)
         style = "text" if self.facts.answers_are_texts else "letter"
-        own = References(file=None, reader="table", dataset={"answer_style": style})
+        dataset: dict[str, Any] = {"answer_style": style}
+        if any(len(dialog.turns) > 1 for dialog in dialogs):
+            dataset["columns"] = {"history": "history"}
+        own = References(file=None, reader="table", dataset=dataset)
         return ChoiceScorer(own, dialogs, self.source or Path(), self.facts)
 
     @classmethod
     def open_scorer(cls, references: References) -> Scorer:
         settings = DatasetSettings(reader="table", test=references.path, **references.dataset or {})
-        columns = settings.columns.model_copy(update={"sound": ""})  # scoring listens to nothing
+        columns = settings.columns.model_copy(update=dict.fromkeys(("sound", *TIMES), ""))  # scoring plays no video
         task = cls(settings.model_copy(update={"columns": columns}), "test", as_references=True)
         asked = asked_dialogs(task.dialogs(), task)
         if not any(dialog.last.answer for dialog in asked):

@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from avdialog.dialog.time import read_time, with_times_read
 from avdialog.dialog.turns import Turn
 from avdialog.errors import UserError
 from avdialog.files.text import as_text
 from avdialog.scoring.replies import final_answer
 from avdialog.scoring.spans import MAX_SECONDS, Span
+from avdialog.tasks.times import TimeReader, Times, with_times
 
 # Cells as data frames write them.
 
@@ -63,17 +63,6 @@ def type_text(value: Any, place: str) -> str:
     """A question's type. Several are joined by slashes."""
     parts = value if isinstance(value, list) else [value]
     return "/".join(as_text(part, place).strip() for part in parts if is_plain(part))
-
-
-def with_times(turn: Turn, cells: dict[str, Any], place: str) -> Turn:
-    """The turn with these cells as its `time`, `start` and `end`."""
-    seconds: dict[str, Any] = {}
-    for name, cell in cells.items():
-        try:
-            seconds[name] = read_time(without_nan(cell), f"{place}: {name}")
-        except UserError as error:
-            raise UserError(f'{error} If it means something else, set dataset.columns.{name}="".') from None
-    return with_times_read(turn._replace(**seconds), place) if seconds else turn
 
 
 def untagged(answer: str) -> str:
@@ -171,24 +160,31 @@ class Chat:
     videos: list[Any] = field(default_factory=list)
     pictures: list[Any] = field(default_factory=list)
     sounds: list[Any] = field(default_factory=list)
-    stretch: dict[str, Any] = field(default_factory=dict)
+    stretches: list[dict[str, Any]] = field(default_factory=list)  # each video's `video_start` and `video_end`
 
 
-def read_chat(messages: list[Any], place: str) -> Chat:
+def read_chat(messages: list[Any], times: TimeReader, place: str) -> Chat:
+    """A question is about the stretch of the latest video part, and its message may say at what `time` it is asked."""
     chat = Chat()
+    stretch: Times = {}
     for number, message in enumerate(messages, 1):
         here = f"{place}, message {number}"
         fields = message if isinstance(message, dict) else {}
         role = ROLES.get(str(_first_of(fields, "role", "from")).lower())
         content = _first_of(fields, "content", "value")
         if isinstance(content, list):
+            known = len(chat.stretches)
             content = _read_parts(content, chat, here)
+            stretch, *others = [times.read(each, here) for each in chat.stretches[known:]] or [stretch]
+            if any(other != stretch for other in others):
+                raise UserError(f"{here} has several stretches of video, and a question is about one.")
 
         awaits_answer = bool(chat.turns) and chat.turns[-1].answer is None
         if role == "system" and number == 1:
             chat.system = question_text(content, here)
         elif role == "user" and not awaits_answer:
-            chat.turns.append(Turn(question_text(content, here)))
+            asked_at = times.read({"time": fields.get("time")}, here)
+            chat.turns.append(with_times(Turn(question_text(content, here)), stretch | asked_at, here))
         elif role == "assistant" and awaits_answer:
             chat.turns[-1] = chat.turns[-1]._replace(answer=answer_text(content, here))
         else:
@@ -218,7 +214,7 @@ def _read_parts(parts: list[Any], chat: Chat, place: str) -> str:
             texts.append(as_text(_first_of(part, "text", "value"), place))
         elif kind in ("video", "video_url"):
             chat.videos.append(_first_of(part, kind, "path", "url", "value"))
-            chat.stretch = {key: part[key] for key in ("video_start", "video_end") if part.get(key) is not None}
+            chat.stretches.append({key: part.get(key) for key in ("video_start", "video_end")})
         elif kind in ("image", "image_url"):
             chat.pictures.append(_first_of(part, kind, "path", "url", "value"))
         elif kind in ("audio", "audio_url", "input_audio"):

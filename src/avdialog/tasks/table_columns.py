@@ -24,7 +24,4 @@ TYPE_COLUMNS = ["question_type", "task_type", "type", "task", "category"]
 
 REJECTED = "rejected"  # is read only when it is named
 
-# The columns that give a stretch of the video.
-_STRETCH_NAMES = "{} {}_time {}time {}_s {}_sec {}_second {}_seconds {}_frame {}_timestamp video_{} clip_{} time_{}"
-START_COLUMNS = [*_STRETCH_NAMES.replace("{}", "start").split(), "begin", "begin_time"]
-END_COLUMNS = [*_STRETCH_NAMES.replace("{}", "end").split(), "stop", "stop_time"]
+TIMES = ("time", "start", "end")  # the names of a turn's fields, and of their settings in `dataset.columns`

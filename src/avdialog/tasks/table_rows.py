@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -36,11 +35,13 @@ from avdialog.tasks.table_cells import (
     question_text,
     read_chat,
     read_spans,
+    type_text,
 )
 from avdialog.tasks.table_choices import ChoiceReader, Doubts
 from avdialog.tasks.table_columns import DURATION_COLUMNS, SOUND_COLUMNS
 from avdialog.tasks.table_source import Cells, SourceTable
 from avdialog.tasks.task import WITHOUT_SOUND, names_a_video
+from avdialog.tasks.times import TimeReader, with_times, with_times_of_row
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ _LOOKS_LIKE_A_LIST = re.compile(r"""\[\s*(['"]|-?[\d.]+[, ])""")
 _CUT_LIST = re.compile(r"""\[\s*['"](?:[^\]]*$|.*['"],?\s+\.\.\.)""", re.DOTALL)  # `['a', 'b` or `['a' ... 'z']`
 EMBEDDED = "embedded.wav"  # stands for samples that a dataset holds itself, with no file's name
 MOST_DURATION_CLASSES = 8  # more are lengths, such as `97s`
+ONE_TIME = "the row's time is that of its last question"
+TIME_EACH = 'Give each user message a "time". If all come at the same, name its column with dataset.columns.end.'
 
 
 class RowReader:
@@ -64,8 +67,8 @@ class RowReader:
         self.source = source
         self.split = split
         self.video_files: dict[str, str] = {}  # by the video's key
-        self._stretches: dict[str, set[tuple[Any, ...]]] = defaultdict(set)  # by the video's key
-        self._stretch_columns = dict.fromkeys(table.stretch_columns)
+        self.times = TimeReader(table.columns)
+        self.untimed_chats: list[int] = []  # the rows whose earlier turns are not asked, as only the last has a time
         self.sound_files: dict[str, str] = {}  # by the video's key; empty for a video that has its own sound
         self.flawed: list[Dialog] = []  # the rows that are left out, without their answers
         self.durations: dict[str, str] = {}  # by the row's id, where the table sorts videos into such as short and long
@@ -100,7 +103,7 @@ class RowReader:
         if self.split == "test" and 0 < len(unanswered) < len(self.table.rows):
             log.warning("%s has no answer in %s.", self.source, some_of(unanswered))
         self.doubts.warn()
-        self._warn_of_stretches()
+        self._tell_of_times(turns)
         return list(dialogs.values())
 
     def _place(self, number: int, column: str | None = None) -> str:
@@ -134,12 +137,6 @@ class RowReader:
             return {}
         return {row_id: each for row_id, each in zip(ids, classes, strict=True) if each}
 
-    def _kind(self, row: Cells, number: int) -> str:
-        cell = _cell(row, self.columns.type)
-        parts = cell if isinstance(cell, list) else [cell]
-        place = self._place(number, self.columns.type)
-        return "/".join(as_text(part, place).strip() for part in parts if is_plain(part))
-
     def _rejected(self, row: Cells, number: int) -> str:
         rejected = self._answers(_cell(row, self.columns.rejected), number, self.columns.rejected)
         if len(rejected) > 1:
@@ -158,9 +155,11 @@ class RowReader:
 
     def _dialog(self, row: Cells, number: int) -> Dialog:
         place = self._place(number)
+        # A row of JSON may lack a named column, for which no other must stand in.
+        times = self.times.read(dict.fromkeys(filter(None, self.times.named.values())) | row, place)
         chat = Chat()
         if self.columns.messages:
-            chat = read_chat(as_list(row.get(self.columns.messages), place), place)
+            chat = read_chat(as_list(row.get(self.columns.messages), place), self.times, place)
             turns = chat.turns
             answers = []
             is_prompt = turns[-1].answer is None
@@ -170,20 +169,25 @@ class RowReader:
             tests_all = self.settings.may_test_all_turns and (self.settings.test_turns == "all" or not is_prompt)
             is_test_of_last = self.split == "test" and not tests_all
             asks_only_the_last = is_test_of_last or _cell(row, self.columns.rejected)
+            # An earlier question came at some time before the row's, so it would be shown what followed it.
+            if "time" in times and not asks_only_the_last and any(map(_lacks_time, turns[:-1])):
+                self.untimed_chats.append(number)
+                asks_only_the_last = True
             first_asked = len(turns) - 1 if asks_only_the_last else 0
         else:
             rounds = as_list(_cell(row, self.columns.history), place)
-            turns = [_earlier_turn(entry, place) for entry in rounds]
+            turns = [_earlier_turn(entry, self.times, place) for entry in rounds]
             question = self._text(row, self.columns.question, number)
             answers = self._answers(_cell(row, self.columns.answer), number, self.columns.answer)
             no_answer = None if self.split == "test" else ""
             turns.append(Turn(question, answers[0] if answers else no_answer))
             first_asked = len(rounds)
+        turns = with_times_of_row(turns, times, place)
         turns[-1] = turns[-1]._replace(
             other_answers=tuple(answers[1:]),
             spans=self._spans(row, number),
             rejected=self._rejected(row, number),
-            kind=self._kind(row, number),
+            kind=type_text(_cell(row, self.columns.type), self._place(number, self.columns.type)),
         )
         caption = self._text(row, self.columns.caption, number)
 
@@ -193,7 +197,6 @@ class RowReader:
             file = self.settings.video_pattern.replace("{video}", file)
             video = video_name(file)
             self._note_file(file, place)
-            self._note_stretch(video, row, chat)
         if self.settings.columns.sound != "" and number not in self.doubts.flaws:
             self._note_sound(video, row, chat, number)
         return Dialog(video, tuple(turns), caption or chat.system, first_asked=first_asked)
@@ -312,23 +315,16 @@ class RowReader:
         found |= {column for column in header if find_column(SOUND_COLUMNS, column)}
         return found.difference(read_columns)
 
-    def _note_stretch(self, video: str, row: Cells, chat: Chat) -> None:
-        self._stretch_columns |= dict.fromkeys(chat.stretch)
-        times = [row.get(column) for column in self.table.stretch_columns] + list(chat.stretch.values())
-        self._stretches[video_key(video)].add(tuple(_comparable_time(time) for time in times))
-
-    def _warn_of_stretches(self) -> None:
-        """One stretch for each video means that the clips are cut already. Several cannot be."""
-        keys = [key for key, stretches in self._stretches.items() if len(stretches) > 1]
-        if keys:
-            log.warning(
-                "%s: %d videos have several stretches in %s (%s). They are not cut, so each row gets the whole video. "
-                "Cut each stretch into a file of its own, and name that.",
-                self.source,
-                len(keys),
-                " and ".join(self._stretch_columns),
-                some_of(self.video_files.get(key, key or "0") for key in keys),
-            )
+    def _tell_of_times(self, turns: dict[int, Turn]) -> None:
+        found = [f"{key} as its {kind}" for kind, key in self.times.keys_read.items() if key != "time"]
+        if found:
+            log.info("%s: a question gets only a stretch of its video, with %s.", self.source, " and ".join(found))
+        untimed = [f"row {number}" for number, turn in turns.items() if not turn.is_timed]
+        if 0 < len(untimed) < len(turns):
+            log.warning("%s has no time in %s, which may then be given the whole video.", self.source, some_of(untimed))
+        if self.untimed_chats:
+            rows = some_of([f"row {number}" for number in self.untimed_chats])
+            log.warning("%s, %s: %s, so the others are history only. %s", self.source, rows, ONE_TIME, TIME_EACH)
 
     def _dialog_key(self, row: Cells, number: int, video: str) -> str | int:
         """What the rows of one dialog have in common. A row's number is a key that no other has."""
@@ -347,6 +343,10 @@ class RowReader:
         history = later.turns[:-1]
         if self.columns.messages:
             new_turns = later.turns[_count_repeated(earlier.turns, history) :]
+            if number in self.untimed_chats:
+                if len(new_turns) > 1:
+                    raise UserError(f"{place} adds {len(new_turns)} turns to its dialog, but {ONE_TIME}. {TIME_EACH}")
+                self.untimed_chats.remove(number)  # the earlier rows have given the others their times
         else:
             new_turns = later.turns[-1:]
             if not {turn.question for turn in history} <= {turn.question for turn in earlier.turns}:
@@ -373,15 +373,21 @@ def _list_of_texts(cell: str) -> list[Any] | str:
     return cell
 
 
-def _earlier_turn(entry: Any, place: str) -> Turn:
+def _lacks_time(turn: Turn) -> bool:
+    return turn.time is None and turn.end is None
+
+
+def _earlier_turn(entry: Any, reader: TimeReader, place: str) -> Turn:
+    times = {}
     if isinstance(entry, dict) and {"question", "answer"} <= entry.keys():
+        times = reader.read(entry, f"{place}, in its history")
         entry = [entry["question"], entry["answer"]]
     if not isinstance(entry, list) or len(entry) != 2:
         raise UserError(f"{place}: a round of history must be [question, answer], or an object with those keys.")
     question, answer = entry
     if isinstance(answer, list):  # of several references, the first was said
         answer = answer[0] if answer else None
-    return Turn(question_text(question, place), answer_text(answer, place))
+    return with_times(Turn(question_text(question, place), answer_text(answer, place)), times, place)
 
 
 def _count_repeated(earlier: tuple[Turn, ...], history: tuple[Turn, ...]) -> int:
@@ -426,11 +432,3 @@ def _several_files_error(files: list[str], place: str) -> UserError:
             "Make a video of them, and name that."
         )
     return UserError(f"{place} names {len(files)} videos, and a dialog is about one.")
-
-
-def _comparable_time(cell: Any) -> float | str:
-    """A start or end, so that 3 equals 3.0. Text such as 0:03 stays text."""
-    text = "" if cell is None else str(cell).strip()
-    if re.fullmatch(r"\d+(\.\d*)?", text):
-        return float(text)
-    return text

@@ -16,7 +16,6 @@ from avdialog.tasks.table_cells import BLANK_SPELLINGS, parse_container, without
 from avdialog.tasks.table_columns import (
     ANSWER_COLUMNS,
     DURATION_COLUMNS,
-    END_COLUMNS,
     ID_COLUMNS,
     KEY_COLUMNS,
     LETTER_COLUMNS,
@@ -26,11 +25,11 @@ from avdialog.tasks.table_columns import (
     QUESTION_COLUMNS,
     REJECTED,
     SOUND_COLUMNS,
-    START_COLUMNS,
     TYPE_COLUMNS,
     VIDEO_COLUMNS,
 )
 from avdialog.tasks.table_nesting import nested_rows
+from avdialog.tasks.times import TimeReader
 
 # A table's multiple-choice questions: finding their options, and which of them the answer's column means.
 
@@ -171,7 +170,7 @@ STYLES = {"text": _by_text, "letter": _by_letter, "from_0": _by_number(0), "from
 
 # Opening a table, and finding its columns: CSV, a spreadsheet, JSON, Parquet, or a Hugging Face dataset.
 
-_USUAL_COLUMNS = [*VIDEO_COLUMNS, *PICTURE_COLUMNS, *MESSAGE_COLUMNS, *START_COLUMNS, *END_COLUMNS]
+_USUAL_COLUMNS = [*VIDEO_COLUMNS, *PICTURE_COLUMNS, *MESSAGE_COLUMNS]
 _USUAL_COLUMNS += [*QUESTION_COLUMNS, *ANSWER_COLUMNS, *LIST_COLUMNS]
 # These are no sign of a header, as a row may well hold "A" and "B".
 _SHORT_COLUMNS = [*ID_COLUMNS, *TYPE_COLUMNS, *(name for series in COLUMN_SERIES for name in series)]
@@ -187,20 +186,21 @@ class SourceTable(NamedTuple):
     columns: ColumnSettings
     picture_column: str | None  # for rows that have a picture instead of a video
     option_columns: list[str]  # one that lists a question's options, or one for each
-    stretch_columns: list[str]  # such as `start` and `end`
     is_text: bool  # whether every cell is text, as in CSV, so that a list has to be spelled out
+    marks: Sequence[str] = ()  # what the signature must say of these rows, such as that some were left out
 
 
 def open_table(source: Path, split: Split, settings: DatasetSettings, needs_questions: bool = True) -> SourceTable:
     """Scoring alone needs no questions, as answers can go by id."""
     wanted = [*_named_columns(settings.columns).values(), *_named_options(settings.columns), *_USUAL_COLUMNS, REJECTED]
+    times = TimeReader(settings.columns)
     # Text files go through our own readers, which keep 00607 and "None" as they are written.
     if is_table(source):
-        rows = _read_text_table(source, wanted)
+        rows = _read_text_table(source, wanted, times)
     elif suffixes(source) & {".json", ".jsonl", ".ndjson"} and not source.is_dir():
         rows = _read_json_table(source, settings.columns)
     else:
-        rows = _load_dataset(source, split, settings, wanted + _SHORT_COLUMNS)
+        rows = _load_dataset(source, split, settings, wanted + _SHORT_COLUMNS, times)
         rows = nested_rows(rows, settings.columns) or rows
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{source} must hold one or more rows, each an object.")
@@ -211,9 +211,7 @@ def open_table(source: Path, split: Split, settings: DatasetSettings, needs_ques
         picture_column = find_column(header, *PICTURE_COLUMNS)
     columns = _find_columns(source, header, settings.columns, picture_column, split, needs_questions)
     option_columns = _find_options(source, header, settings.columns, columns)
-    stretch_columns = [find_column(header, *START_COLUMNS), find_column(header, *END_COLUMNS)]
-    stretches = [name for name in stretch_columns if name and name not in (columns.span_start, columns.span_end)]
-    return SourceTable(rows, columns, picture_column, option_columns, stretches, is_table(source))
+    return SourceTable(rows, columns, picture_column, option_columns, is_table(source))
 
 
 def _named_columns(columns: ColumnSettings) -> dict[str, str]:
@@ -288,8 +286,8 @@ def _find_columns(
     return named.model_copy(update={setting: column for setting, column in found.items() if column})
 
 
-def _read_text_table(source: Path, wanted: list[str]) -> list[Cells]:
-    rows: list[Any] = read_table(source, [], wanted, as_written=True)
+def _read_text_table(source: Path, wanted: list[str], times: TimeReader) -> list[Cells]:
+    rows: list[Any] = read_table(source, [], wanted, as_written=True, kind_of_time=times.is_read)
     for row in rows:
         for column, cell in row.items():
             if cell in BLANK_SPELLINGS:
@@ -317,7 +315,9 @@ def _is_whole_frame(content: dict[str, Any]) -> bool:
     return by_column_or_index or content.keys() <= {"columns", "index", "schema", "data"}
 
 
-def _load_dataset(source: Path, split: Split, settings: DatasetSettings, wanted: list[str]) -> list[Cells]:
+def _load_dataset(
+    source: Path, split: Split, settings: DatasetSettings, wanted: list[str], times: TimeReader
+) -> list[Cells]:
     """The rows of a Parquet file or a Hugging Face dataset, with None in the columns that are not wanted."""
     refuse_lfs_pointer(source)
     datasets = import_extra("datasets", "datasets", f"Reading {source}")
@@ -337,7 +337,7 @@ def _load_dataset(source: Path, split: Split, settings: DatasetSettings, wanted:
         dataset = dataset[name]
 
     blank_row = dict.fromkeys(dataset.column_names)
-    used = [name for name in dataset.column_names if find_column(wanted, name)]
+    used = [name for name in dataset.column_names if find_column(wanted, name) or times.kind_of(name)]
     rows = []
     # In Arrow's format, a column of videos gives their paths and is not decoded.
     for batch in dataset.select_columns(used).with_format("arrow").iter(batch_size=64):

@@ -22,6 +22,7 @@ from avdialog.scoring.replies import is_yes_or_no, truth_of
 from avdialog.scoring.scored import Item
 from avdialog.tasks.avsd_format import UNDISCLOSED
 from avdialog.tasks.pairing import NO_ANSWER, QUESTION_TYPES, References, Scorer, item_of, question_type
+from avdialog.tasks.table_columns import TIMES
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,6 @@ NAME_A_SPLIT = {
     "val": "Name one with dataset.val, or hold videos out with dataset.holdout=0.1.",
     "test": "Name one with dataset.test, or evaluate with --split val.",
 }
-TIMES = ("time", "start", "end")  # the names of a turn's fields, and of their settings in `dataset.columns`
 WITHOUT_SOUND = 'To go without the sound files, set dataset.columns.sound="".'
 
 
