@@ -151,3 +151,25 @@ def test_a_stopped_run_of_format_2_goes_on_without_its_tables_options(cli, monke
     evaluate = "evaluate", "--run", "models/old", "--split", "val", "--no-meteor", "--no-report", "decode.max_length=4"
     assert "choices:" not in cli(*evaluate).out
     assert "choices:letter" in cli(*evaluate, f"dataset.val={write('other.json', rows)}").out
+
+
+@pytest.mark.slow
+def test_a_stopped_run_goes_on_without_its_tables_times(cli, monkeypatch):
+    rows = [{"question": f"what {n} ?", "answer": "red", "time": n, "start_frame": 0} for n in range(9)]
+    tables = f"dataset={{reader = table, train = {write('t.json', rows)}, val = null, test = t.json}}"
+    command = "train", "--model", "own", tables, "dataset.allow_overlap=true"
+    as_read_then = 'dataset.columns={time = "", start = "", end = ""}'
+    cli(*command, "--tag", "whole", as_read_then)
+    at_step(monkeypatch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    assert run([*command, "--tag", "old", as_read_then]) == 143
+    as_format(3, "old")
+    record = read("models/old/run.json")
+    record["settings"]["dataset"]["columns"] = {}
+    write("models/old/run.json", record)
+    assert "after step 2" in cli(*command, "--tag", "old").err
+    assert same_weights(last("old"), last("whole"))
+
+    evaluate = "evaluate", "--run", "models/old", "--no-meteor", "--no-report", "decode.max_length=4"
+    assert "|times-ignored|" in cli(*evaluate).out
+    assert "start_frame counts frames" in cli.refuses(*evaluate, f"dataset.test={write('other.json', rows)}")
+    assert "start_frame counts frames" in cli.refuses("train", "--continue-from", "models/old")

@@ -14,11 +14,12 @@ from PIL import Image
 import avdialog
 from avdialog import UserError
 from avdialog.config.load import with_benchmark
+from avdialog.data.extracted import read_record
 from avdialog.files.videos import find_named, name_by_path
 from avdialog.tasks import get_task
 from avdialog.tasks.task import YES_OR_NO
 from tests.helpers import read, write
-from tests.media import write_video
+from tests.media import tiny_encoder, write_video
 from tests.mock_server import TRIAL, MockServer, completion, parts_of
 
 FRAME_SECONDS = 10
@@ -255,6 +256,18 @@ def test_pho_streams_videos_are_never_confused_and_its_forward_questions_never_s
     assert set(again.videos) == {"a__output_1", "b__output_1"}  # which error bars resample
     for signature in (scores["signature"], again.signature):
         assert "|forward-questions-left-out:2|judge-scale:ours|" in signature
+
+
+def test_pho_streams_videos_each_get_features_of_their_own(cli):
+    for folder, first in (("a", 0), ("b", 4000), ("unasked", 7)):
+        write_counting_video(f"videos/{folder}/output_1.mp4", 0, first)
+    entries = [pho_entry(f"{folder}/output_1.mp4", ("What now?", "this", "0:05", "instant")) for folder in "ab"]
+    extractor = f"extract.appearance={{model = {tiny_encoder('vit')}, size = 32, seconds = 10}}"
+    chosen = "--benchmark", "pho_stream", "--out", "features", "--streams", "appearance"
+    cli("extract", *chosen, "videos", extractor, f"dataset.test={write('t.json', entries)}")
+    files = sorted(Path("features/appearance").iterdir())
+    assert [file.stem for file in files] == ["a__output_1", "b__output_1"]
+    assert [Path(read_record(file).file).parent.name for file in files] == ["a", "b"]
 
 
 # The real files, which these functions read apart from the package: as dialogs of (video, question, answer, time).
