@@ -64,15 +64,7 @@ NEW_DEFAULTS: dict[str, Any] = {
     "train.select_by": None,
     "dataset.test_turns": None,
 }
-# What the preset `mixer_clips` had then, and has today.
-NEW_IN_MIXER_CLIPS = {
-    "streams.appearance.dropout": Change(0.3, 0.7),
-    "streams.sound.dropout": Change(0.2, 0.8),
-    "loss_weights.elbo_local": Change(100, 1),
-    "loss_weights.elbo_global": Change(100, 1),
-    "optim.backbone_lr": Change(1e-3, 2e-3),
-    "optim.lr": Change(2e-3, 3e-4),
-}
+NEW_IN_MIXER_CLIPS = {"input.history_drop_rate": Change(0, 0.5)}  # what that preset had then, and has today
 NO_REWARD = 1e-30  # asks for the published search, and changes no score in it
 COLUMNS_OF_FORMAT_3 = ("options", "id", "type")  # of a table; they were not read before
 READING_TIMES = {"columns": dict.fromkeys(TIMES)}  # a dataset's settings today; before format 4, no times were read

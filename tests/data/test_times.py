@@ -87,6 +87,7 @@ def test_no_turn_that_knew_of_later_seconds_stays_in_the_history():
     assert without_the_future(untimed) == untimed
 
 
-def test_a_datasets_turn_with_no_time_sees_no_further_than_the_next_that_has_one():
+def test_history_with_no_time_sees_no_further_than_the_next_that_has_one():
     dialog = Dialog("v", (Turn("a"), Turn("b", time=5), Turn("c"), Turn("d", time=9), Turn("e")))
-    assert [turn.time for turn in with_history_timed(dialog).turns] == [5, 5, 9, 9, None]
+    assert [turn.time for turn in with_history_timed(dialog.until(4)).turns] == [5, 5, 9, 9, None]
+    assert with_history_timed(dialog) == dialog  # as all its turns are asked

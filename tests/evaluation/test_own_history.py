@@ -114,7 +114,7 @@ def test_the_same_words_about_something_else_are_another_dialog(other):
 def test_a_rows_history_is_the_rows_before_it_and_loses_what_was_asked_later_in_the_video():
     rows = []
     for questions, time in (("a", 5), ("ab", 20), ("abc", 10), ("abcd", 30)):
-        texts_alone = dialog_of("v", questions)
+        texts_alone = dialog_of("v", questions).until(len(questions) - 1)
         rows.append(with_history_timed(texts_alone.with_last(texts_alone.last._replace(time=time))))
     assert texts(answered(Model(), rows).answers) == ["a()", "b(a())", "c(a())", "d(a() b(a()) c(a()))"]
 

@@ -57,6 +57,9 @@ def test_a_run_answers_as_in_a_conversation_and_its_file_scores_the_same(trained
     scored = avdialog.score(folder / "answers.json", record["references"]["file"], meteor=False)
     assert scored.scores == record["scores"]
 
+    histories = read(folder / "details.json")["histories"]
+    assert histories == {str(index): said[:-1] for index, said in enumerate(conversations) if said[:-1]}
+
     trace = read(folder / "details.json")["traces"][1]
     (place,) = [index for index, dialog in enumerate(dialogs) if dialog["image_id"] == trace[0]]
     traced = "".join(cell[0] for _, is_stream, cells in trace[5] if not is_stream for cell in cells)

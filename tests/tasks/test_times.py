@@ -65,9 +65,9 @@ def scored(task):
 # Files of dialogs.
 
 
-def test_a_turn_has_its_times_and_one_without_is_bound_by_the_next():
+def test_a_turn_has_its_times_and_one_without_is_about_the_whole_video():
     file = dialog_file(turn(), turn(time="1:02.5"), turn(start=3, end="0:00:09"), turn(time=""))
-    assert times_of(task_of(file)) == [(62.5, None, None), (62.5, None, None), (None, 3, 9), UNTIMED]
+    assert times_of(task_of(file)) == [UNTIMED, (62.5, None, None), (None, 3, 9), UNTIMED]
 
 
 @pytest.mark.parametrize("keys", [{"time": "soon"}, {"time": -1}, {"end": [1, 2]}, {"start": 9, "time": 3}])

@@ -15,7 +15,8 @@ from avdialog.data.store import Source
 from avdialog.extract.extraction import Extraction
 from avdialog.extract.sound import Speech
 from avdialog.extract.stretches import open_store
-from tests.helpers import QUICK, TRAIN_FILE, chat_backbone, read, spec_of, split_of, write
+from avdialog.published import dataset_class
+from tests.helpers import QUICK, TRAIN_FILE, chat_backbone, metrics_of, read, spec_of, split_of, write
 from tests.inference.test_chat import TINY, filmed, filmed_once  # noqa: F401
 from tests.media import tiny_encoder, tiny_whisper
 from tests.video_models import tiny_video_model
@@ -141,6 +142,38 @@ def test_a_learned_span_is_counted_in_its_stretch_and_given_in_the_videos_second
     cli("train", "--model", "mixer", "--tag", "a", *overrides, "train.epochs=25", "optim.lr=0.03")
     cli("evaluate", "--run", "models/a", "--out", "out", "--no-meteor", "--no-report")
     assert read("out/scores.json")["scores"]["IoU-1"] > 0.8
+
+
+def test_a_span_can_be_rewarded(twins, cli):
+    cli("extract", "twins", *TINY)
+    write_dialogs({"time": 4, "reason": [{"timestamp": [3, 4]}]})
+    overrides = *QUICK, *WIDTHS, *TINY, *TIMED, "input.window=2", "train.objective=grpo", "rewards.IoU=IoU"
+    cli("train", "--model", "mixer", "--tag", "a", *overrides, "train.max_steps=1", "grpo.group_size=2")
+    (reward,) = (value for name, value in metrics_of("a")[0].items() if name.endswith("IoU"))
+    assert 0 < reward <= 1  # a span that was counted from its stretch's start could not reach second 3
+
+
+def test_what_reads_only_whole_videos_refuses_times(twins, cli):
+    cli(
+        "extract",
+        "twins",
+        "--streams",
+        "transcript",
+        f"extract.transcript={{kind = speech, model = {tiny_whisper('talks', 'hello')}}}",
+    )
+    baseline = "evaluate", "--pretrained", "llava", "--videos", "twins", "dataset.test=timed.json"
+    assert "would tell of what follows" in cli.refuses(*baseline, "dataset.transcripts=true", "extract.transcript=null")
+    source = Source(avdialog.load_settings("mixer", TIMED), "train")
+    with pytest.raises(UserError, match="gives whole videos"):
+        dataset_class._turns(source, tokenizer=None)
+
+
+def test_a_chats_answers_score_against_it_although_only_its_last_turn_has_a_time(workspace, cli):
+    chat = [{"role": role, "content": text} for text in ("one", "two") for role in ("user", "assistant")]
+    write("chats.json", [{"video": video, "time": 3, "messages": chat} for video in "ab"])
+    cli("train", "--tag", "a", *QUICK, "streams=null", "train.max_steps=1")
+    cli("evaluate", "--out", "out", "--no-meteor", "--no-report", "dataset.reader=table", "dataset.test=chats.json")
+    assert len(avdialog.score("out/answers.json", "chats.json", meteor=False).items) == 2
 
 
 def foreign_rows(times, *overrides):

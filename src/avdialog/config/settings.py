@@ -191,7 +191,8 @@ class DatasetSettings(Block):
     name: Annotated[Name | None, Scope.SCORES] = None
     """The benchmark's name, for its evaluations' folders and a table's columns."""
     reader: Annotated[str, Scope.DATA] = "avsd"
-    """`avsd`, `nextqa`, `nextqa_choice`, `music_avqa`, `simmc`, `table`, or the dotted path of a function or task."""
+    """`avsd`, `table`, `nextqa`, `nextqa_choice`, `music_avqa`, `simmc`, `streaming_bench`, `omni_mmi`, `pho_stream`,
+    or the dotted path of a function or task."""
     train: Annotated[UserPath | None, Scope.MODEL] = Path("data/raw/train_set4DSTC7-AVSD.json")
     """Training dialogs; null for a dataset that is only tested on."""
     val: Annotated[UserPath | None, Scope.MODEL] = Path("data/raw/valid_set4DSTC7-AVSD.json")
@@ -236,7 +237,7 @@ class DatasetSettings(Block):
     transform: Annotated[str | None, Scope.DATA] = None
     """The dotted path of a function that returns a dialog rewritten, or None to drop it."""
     columns: Annotated[ColumnSettings, Scope.ALL] = ColumnSettings()
-    """For the `table` reader."""
+    """For the `table` reader. `time`, `start`, `end` and `type` also name the keys of a dialog's turns."""
     answer_style: Annotated[Literal["auto", "text", "letter", "from_0", "from_1"], Scope.MODEL] = "auto"
     """How a table gives the right option: by its text, its letter, or its number."""
     guess: Annotated[bool, Scope.MODEL] = False

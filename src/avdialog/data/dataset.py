@@ -12,7 +12,7 @@ from avdialog.data.batch import CELLS, IGNORED, Example, span_targets
 from avdialog.data.layout import Layout
 from avdialog.data.store import Source, Store, make_timeline
 from avdialog.data.stretches import MORE_FRAMES, clip_of, too_few_frames
-from avdialog.dialog.messages import right_reply, shuffled
+from avdialog.dialog.messages import PREVIOUS_ANSWER, right_reply, shuffled
 from avdialog.dialog.question import STILL_SECONDS, Question, Timeline
 from avdialog.dialog.time import without_the_future
 from avdialog.dialog.turns import Dialog
@@ -73,7 +73,8 @@ class DialogDataset:
         question, answer = self._question_and_answer(dialog, turns[-1])
         if rng and question.is_lettered and self.layout.input.shuffle_options:
             question = shuffled(question, rng)
-        if rng and self.drops_history and rng.random() < self.layout.input.history_drop_rate:
+        may_lose_history = self.drops_history and PREVIOUS_ANSWER not in question.text
+        if rng and may_lose_history and rng.random() < self.layout.input.history_drop_rate:
             question = replace(question, dialog=replace(question.dialog, turns=(question.dialog.last,)))
         return question, answer
 

@@ -63,14 +63,18 @@ def with_times_read(turn: Turn, place: str) -> Turn:
 
 
 def with_history_timed(dialog: Dialog) -> Dialog:
-    """The dialog in which a turn with no time, before one that has one, is asked at that time at the latest."""
-    turns = []
+    """The dialog in which history that comes without times, as a table's does, is no later than the next timed turn.
+
+    A turn that is asked and has no time is about the whole video, and so stays as it is.
+    """
+    turns = list(dialog.turns)
     next_time = None
-    for turn in reversed(dialog.turns):
+    for index, turn in reversed(list(enumerate(turns))):
         if turn.time is not None:
             next_time = turn.time
-        turns.append(turn if turn.is_timed else turn._replace(time=next_time))
-    return replace(dialog, turns=tuple(reversed(turns)))
+        if index < dialog.first_asked and not turn.is_timed:
+            turns[index] = turn._replace(time=next_time)
+    return replace(dialog, turns=tuple(turns))
 
 
 def without_the_future(dialog: Dialog) -> Dialog:

@@ -309,11 +309,18 @@ class Job:
                 for dialog, answer in pairs
             ],
             replies={index: answer.replies for index, answer in enumerate(answers) if answer.replies},
+            histories=self._own_histories(),
             scores=scored,
             streams=self._streams(),
             videos={video: way_from(out, file) for video, file in self.asked.files.items()},
             traces=self.answerer.traces(self.asked, {index: answers[index] for index in self.traced}),
         )
+
+    def _own_histories(self) -> dict[int, list[str]]:
+        if self.settings.decode.history == "gold":
+            return {}
+        histories = [question.dialog.turns[:-1] for question in self.asked.questions]
+        return {index: [turn.answer or "" for turn in turns] for index, turns in enumerate(histories) if turns}
 
     def _streams(self) -> dict[str, str]:
         """What each of a run's streams is, in words."""

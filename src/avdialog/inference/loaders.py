@@ -118,6 +118,11 @@ class FileLoader(MediaLoader):
     def split(self, task: Task) -> QuestionSet:
         source = Source(self.settings, task)
         dialogs = asked_dialogs(source.dialogs, task)
+        if source.dataset.transcripts and any(turn.is_timed for dialog in dialogs for turn in dialog.turns):
+            raise UserError(
+                f"{source.path} has times, and a whole video's transcript would tell of what follows a question. "
+                "In place of dataset.transcripts, set pretrained.sound=transcript, which transcribes each stretch."
+            )
         if source.split == "val":
             dialogs = dialogs[: source.dataset.max_val_examples]
         videos = [dialog.video for dialog in dialogs]

@@ -71,6 +71,11 @@ def build_input_from_segments(
 
 def _turns(source: Source, tokenizer: Any) -> list[tuple[Dialog, dict[str, Any]]]:
     """Each turn that is asked: its dialog, and its token ids under the published program's keys."""
+    if any(turn.is_timed for dialog in source.dialogs for turn in dialog.turns):
+        raise UserError(
+            f"{source.path} has questions with times, and the published dataset class gives whole videos, "
+            "which would tell of what follows a question. `avdialog train` gives each its stretch."
+        )
     vocabulary = _vocabulary(tokenizer)
     settings = source.settings
     limit = settings.dataset.max_examples

@@ -108,6 +108,8 @@ class Details(Record):
     asked: list[Reply]
     # By the index in `asked`, what the model wrote where that is more than its answer.
     replies: dict[int, tuple[str, ...]] = Field(default_factory=dict)
+    # By the same index, with own history: the model's earlier answers, as it was given them.
+    histories: dict[int, list[str]] = Field(default_factory=dict)
     scores: Scored | None  # None without references
     traces: list[Trace]
     streams: dict[str, str]

@@ -231,6 +231,9 @@ class TableTask(DialogTask):
         table = self.open(source)
         if self.settings.holdout and self.file_split == "train" and not table.columns.video:
             log.warning("%s: rows are held out, not videos. Name any video column with dataset.columns.video.", source)
+        if self.as_references:  # scoring plays no video, but a chat's time decides which of its turns are asked
+            unread = ["start", "end"] if table.columns.messages else TIMES
+            table = table._replace(columns=table.columns.model_copy(update=dict.fromkeys(unread, "")))
         with_ids = self.as_references or bool(table.columns.id)
         reader = RowReader(table, source, self.file_split, self.settings, with_ids)
         dialogs = reader.read_all()
@@ -289,7 +292,7 @@ class TableTask(DialogTask):
     @classmethod
     def open_scorer(cls, references: References) -> Scorer:
         settings = DatasetSettings(reader="table", test=references.path, **references.dataset or {})
-        columns = settings.columns.model_copy(update=dict.fromkeys(("sound", *TIMES), ""))  # scoring plays no video
+        columns = settings.columns.model_copy(update={"sound": ""})  # scoring listens to nothing
         task = cls(settings.model_copy(update={"columns": columns}), "test", as_references=True)
         asked = asked_dialogs(task.dialogs(), task)
         if not any(dialog.last.answer for dialog in asked):

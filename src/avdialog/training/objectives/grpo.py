@@ -109,7 +109,7 @@ def _check_can_place(settings: Settings, datasets: list[DialogDataset]) -> None:
     for dataset in datasets:
         for dialog in dataset.dialogs():
             if dialog.last.spans:
-                dataset.duration(dialog.video)
+                dataset.duration(clip_of(dialog))
 
 
 def _sentence(text: str, has_ended: bool = True) -> Sentence:
