@@ -176,6 +176,11 @@ def test_a_chats_answers_score_against_it_although_only_its_last_turn_has_a_time
     assert len(avdialog.score("out/answers.json", "chats.json", meteor=False).items) == 2
 
 
+def test_a_window_is_refused_where_no_time_is_found(trained, cli):
+    assert "has a time" in cli.refuses("train", "--tag", "a", *QUICK, "input.window=5")
+    assert "dataset.columns.time" in cli.refuses("evaluate", "input.window=5")
+
+
 def foreign_rows(times, *overrides):
     """The rows that each question is given of ten that another program made, each holding its own number."""
     Path("numbered/rows").mkdir(parents=True, exist_ok=True)

@@ -74,7 +74,7 @@ def with_its_benchmark(defaults: Settings, settings: Settings) -> Settings:
 
 def _protocol_of(layers: list[Layer]) -> list[str]:
     """As overrides, what a benchmark's blocks set of `PROTOCOL`. A block that describes a model has no say in it."""
-    values = {}
+    values: dict[str, Any] = {}
     for layer in layers:
         if layer is not PUBLISHED_DEFAULTS and layer.values.keys().isdisjoint(MODEL_SECTIONS):
             values |= flatten(layer.values)

@@ -32,7 +32,7 @@ def read_time(value: object, place: str) -> float | None:
         return None
     seconds = math.nan
     if isinstance(value, Real) and not isinstance(value, bool):
-        seconds = float(min(value, math.inf if isinstance(value, float) else 2 * MAX_SECONDS))
+        seconds = float(value) if value <= MAX_SECONDS else math.inf  # a whole number may be too large for a float
     elif clock := _CLOCK.fullmatch(text):
         hours, minutes, rest = clock.groups("0")
         seconds = 3600 * float(hours) + 60 * float(minutes) + float(rest.replace(",", "."))
@@ -122,9 +122,10 @@ def stretch_of(dialog: Dialog, seconds: float, window: float | None) -> Stretch:
         value = getattr(turn, name)
         if value is not None and value > seconds + max(GRACE_SECONDS, GRACE_SHARE * seconds):
             advice = f' If the videos are cut to their stretches already, set dataset.columns.{name}="".'
+            which = f" It asks {turn.question!r}." if turn.question else ""
             raise UserError(
                 f"{dialog.video} lasts {as_clock(seconds)}, and a question's {name}, {as_clock(value)}, lies far past "
-                f"its end.{'' if name == 'time' else advice}"
+                f"its end.{which}{'' if name == 'time' else advice}"
             )
 
     end = min(limit for limit in (turn.time, turn.end, seconds) if limit is not None)
@@ -135,6 +136,14 @@ def stretch_of(dialog: Dialog, seconds: float, window: float | None) -> Stretch:
         start = max(0.0, end - window)
     is_about_the_past = turn.time is None or (turn.end is not None and turn.end < turn.time)
     return Stretch(round(start, 6), end, ends_now=not is_about_the_past)
+
+
+def no_times(source: object) -> str:
+    """Words for a split to which a window cannot apply."""
+    return (
+        f"no question of {source} has a time, so each would get its whole video. "
+        "Name the column or key that has the times with dataset.columns.time, or set input.window=null."
+    )
 
 
 def sparse_frames(stretch: Stretch, frames: int) -> str:

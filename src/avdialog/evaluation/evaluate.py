@@ -17,6 +17,7 @@ from avdialog.data.extracted import describe_stream
 from avdialog.dialog.agenda import Agenda
 from avdialog.dialog.messages import whole_question
 from avdialog.dialog.question import Answer, Question
+from avdialog.dialog.time import no_times
 from avdialog.errors import UserError
 from avdialog.evaluation.answering import Answered, BlindTest, agenda_of, answer_agenda, blind_agendas, summarise
 from avdialog.evaluation.folder import (
@@ -51,6 +52,7 @@ from avdialog.tasks.task import Task, asked_dialogs
 log = logging.getLogger(__name__)
 
 SHAPING_CODE = (*MODEL_CODE, "dataset.")  # how the settings begin whose plugins shape answers or their scores
+NAME_THE_HISTORY = "In a table, dataset.columns.history or dataset.columns.dialog names the column that has them."
 
 
 def evaluate(
@@ -130,10 +132,17 @@ class Job:
         elif choice.videos:
             self.changes["--videos"] = way_from(Path.cwd(), choice.videos).as_posix()
 
+        if self.changes.get("input.window") and not any(dialog.last.is_timed for dialog in self.asked.dialogs):
+            raise UserError(f"input.window is set, but {no_times(self.task.source)}")
+
         has_history = any(len(dialog.turns) > 1 for dialog in self.asked.dialogs)
         self.history = self.settings.decode.history if has_history else "gold"  # single questions have one protocol
-        if not has_history:
-            self.changes.pop("decode.history", None)
+        if not has_history and self.changes.pop("decode.history", None) == "own":
+            log.warning(
+                "No question of %s has an earlier turn, so own history changes nothing. %s",
+                self.task.source,
+                NAME_THE_HISTORY,
+            )
         self.split = split_name(self.task, self.changes, self.history if has_history else None)
         self.id = self._id(paired)
 

@@ -179,11 +179,10 @@ class StreamLoader(MediaLoader):
         else:
             made = self.extraction.extract_streams(names, file)
 
-        absent = np.empty(0), None
-        streams = {
-            name: as_stream(name, *made.get(name, absent), self.settings)
-            for name in [*self.settings.streams, TRANSCRIPT]
-        }
+        streams = {}
+        for name in [*self.settings.streams, TRANSCRIPT]:
+            rows, record = made.get(name, (np.empty(0), None))
+            streams[name] = as_stream(name, rows, record, self.settings)
         kept = rows_and_transcript(streams, stretch, self.settings)
         if not (file.has_pictures or stretch):
             check_is_heard(file, self.hearing, kept.transcript)

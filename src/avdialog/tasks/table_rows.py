@@ -316,8 +316,8 @@ class RowReader:
         return found.difference(read_columns)
 
     def _tell_of_times(self, turns: dict[int, Turn]) -> None:
-        found = [f"{key} as its {kind}" for kind, key in self.times.keys_read.items() if key != "time"]
-        if found:
+        found = [f"{key} as its {kind}" for kind, key in self.times.keys_read.items()]
+        if found and self.times.keys_read != {"time": "time"}:
             log.info("%s: a question gets only a stretch of its video, with %s.", self.source, " and ".join(found))
         untimed = [f"row {number}" for number, turn in turns.items() if not turn.is_timed]
         if 0 < len(untimed) < len(turns):

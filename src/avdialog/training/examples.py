@@ -12,6 +12,7 @@ from avdialog.data.features import Features, check_no_shared_features
 from avdialog.data.layout import Layout
 from avdialog.data.sampler import StepSampler, effective_batch
 from avdialog.data.store import Source, Store, data_id, training_tasks
+from avdialog.dialog.time import no_times
 from avdialog.errors import UserError, some_of
 from avdialog.extract.encoders import model_files_id
 from avdialog.extract.extraction import KINDS
@@ -149,6 +150,9 @@ class TrainingSources:
         data = TrainingData(training, validation, origins.origins, self._seen_videos(training, validation, held_out))
         longest_answer = max(len(layout.answer_ids(answer)) for answer in set(data.answers()))
         layout.answer_room = max(LEAST_ANSWER_ROOM, 2 * longest_answer)
+        is_timed = any(dataset.store.stretches for dataset in training)
+        if self.settings.input.window and not (is_timed or self.resuming):
+            raise UserError(f"input.window is set, but {no_times(training[0].source)}")
         for dataset in training:
             dataset.warn_of_sparse_frames()
         if self.settings.train.spans:

@@ -18,6 +18,9 @@ class BaselineAnswerer(Answerer):
     loader: FileLoader
 
     def caveats(self, asked: QuestionSet) -> list[str]:
+        pretrained = self.settings.pretrained
+        if pretrained.fps and pretrained.frames == self.defaults.pretrained.frames:
+            log.warning("With pretrained.fps, the most frames are still pretrained.frames = %d.", pretrained.frames)
         seen = [as_files(question.media).too_few_frames() for question in asked.questions]
         sparse = [words for words in seen if words]
         if not sparse:
