@@ -160,7 +160,7 @@ def test_a_file_is_scored_by_its_final_answers_and_keeps_its_replies(tmp_path):
 
 def test_a_conversation_remembers_the_final_answer():
     reply = "<think>Round.</think>A ball.\nUser: Thanks"
-    model = SimpleNamespace(answer=lambda questions: [Answer(reply)])
+    model = SimpleNamespace(answer=lambda questions: [Answer(reply)], limits=lambda media: [])
     conversation = Conversation(
         model, Dialog("v", ()), Opened(lambda dialog: make_question(dialog, StreamMedia({})), [])
     )

@@ -31,6 +31,8 @@ from avdialog.training.objectives.grpo import rewards_need_spans
 log = logging.getLogger(__name__)
 
 SPAN_METRICS = ["IoU-1", "IoU-2"]
+WHERE_SPANS_ARE = "`reason` in dialogs, or dataset.columns.span in a table"
+NO_SPANS = f"train.spans needs training answers with time spans ({WHERE_SPANS_ARE}), and there are none."
 LEAST_ANSWER_ROOM = 128  # other questions than the training ones may need longer answers
 
 
@@ -94,13 +96,17 @@ def _check_tower_weights(origins: Origins, settings: Settings) -> None:
             )
 
 
+def _may_have_spans(source: Source) -> bool:
+    """True also if they could not be read, which is reported with its cause later."""
+    return "spans" in source.task.unread or any(turn.spans for dialog in source.dialogs for turn in dialog.turns)
+
+
 def _check_spans(data: TrainingData, settings: Settings) -> None:
-    where = "`reason` in dialogs, or dataset.columns.span in a table"
     turns = [(dataset, index) for dataset in data.training for index in range(len(dataset))]
     given = sum(bool(dataset.dialog(index).last.spans) for dataset, index in turns)
     usable = sum(bool(dataset.targets(index)["span_ious"].any()) for dataset, index in turns)
     if not given:
-        raise UserError(f"train.spans needs training answers with time spans ({where}), and there are none.")
+        raise UserError(NO_SPANS)
     problem = f"The time spans of {given - usable} answers are empty, reversed or past their video's end"
     if not usable:
         raise UserError(f"{problem}, and there are no others. Are they in seconds?")
@@ -108,7 +114,9 @@ def _check_spans(data: TrainingData, settings: Settings) -> None:
         log.warning("%s, and are left out.", problem)
     log.info("%d of %d training answers have a time span.", usable, len(turns))
     if settings.train.select_by in SPAN_METRICS and not data.validation["dataset"].has_spans:
-        raise UserError(f"train.select_by = {settings.train.select_by} needs validation answers with spans ({where}).")
+        raise UserError(
+            f"train.select_by = {settings.train.select_by} needs validation answers with spans ({WHERE_SPANS_ARE})."
+        )
 
 
 class TrainingSources:
@@ -126,6 +134,10 @@ class TrainingSources:
         self.training = [Source(settings, task) for task in training_tasks(settings, "train").values()]
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
         check_no_shared_features(source.features for source in [*self.training, *self.validation.values()])
+        if settings.train.spans and not any(map(_may_have_spans, self.training)):
+            raise UserError(
+                NO_SPANS
+            )  # now, as their columns may have been taken for stretches, which take long to make
         self._check_selection()
         check_frozen_weights(settings)
 
