@@ -50,6 +50,7 @@ mine {
 | `mixer_smollm`, `mixer_smollm_text` | a [decoder-only backbone](model.md#decoder-only-backbones) |
 | `mixer_video`, `mixer_video_large` | streams [extracted from video files](video.md), on a laptop or a GPU |
 | `mixer_clips` | a small model for [a few hundred short clips](video.md#training-on-your-own-videos), on a laptop |
+| `mixer_long` | the same for [questions with a time](dialog.md#time), with a window of ten seconds |
 | `pretrained` | what `--pretrained` starts from |
 
 The tables below are written by `python docs/settings.py`.
