@@ -147,7 +147,7 @@ def test_it_extracts_trains_evaluates_and_chats(cli, family, more):
     summary = read("models/a/val/scores.json")
     assert summary["gen_loss"] == pytest.approx(logged("a")[-1]["val/gen_loss"], rel=1e-2)
     assert {"no video", "another video's sound"} <= summary["blind"]["tests"].keys()
-    assert all(span for *_, span in read("models/a/val/details.json")["asked"])
+    assert all(span for _, _, _, span, _ in read("models/a/val/details.json")["asked"])
     assert avdialog.load_run("models/a").open(write_sound("song.wav", tone(2, 48000)[None])).ask("What?").span
     cli("evaluate")
     ours, theirs = replayed(avdialog.load_run("models/a"), "models/a/dstc10")

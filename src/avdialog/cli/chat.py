@@ -44,7 +44,7 @@ def chat_command(args: Namespace) -> None:
     """Ask a run, or a pretrained model, about a video.
 
     example, in the video demo's folder:
-      avdialog chat --run models/mixer --video new_clip.mp4 --question "What colour is it?" --question "@0:02 And now?"
+      avdialog chat --run models/mixer --video new_clip.mp4 --question "What colour is it?"
     """
     from avdialog.dialog.time import as_clock, read_time
 

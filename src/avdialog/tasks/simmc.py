@@ -100,6 +100,8 @@ class SimmcTask(QuestionTask):
         values = scored.statistics["BLEU"].each()
         error = float(values.std() / np.sqrt(len(values)))  # over turns, as published
         scored.extras["standard_error"] = {"BLEU": error}
+        scored.dialogs = []  # a shop assistant's reply is not right or wrong, so neither is a dialog
+        scored.score_dialogs()
 
 
 def _turns(path: Path) -> Iterator[Dialog]:
