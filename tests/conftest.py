@@ -100,6 +100,14 @@ def nltk_data():
         pytest.fail("needs NLTK's data: python tests/install_nltk_data.py")
 
 
+@pytest.fixture
+def server():
+    from tests.mock_server import MockServer
+
+    with MockServer() as server:
+        yield server
+
+
 class Result(NamedTuple):
     code: int
     out: str

@@ -21,7 +21,7 @@ from avdialog.tasks import get_task
 from tests.hearing_models import tiny_hearing_model, use_tiny_tower
 from tests.helpers import read
 from tests.media import tiny_llava, tiny_whisper, tone, write_sound, write_video
-from tests.mock_server import MockServer, parts_of
+from tests.mock_server import parts_of
 from tests.twin_videos import PARTING, noise, write_lossless, write_twins
 from tests.video_models import tiny_video_model
 
@@ -34,12 +34,6 @@ UP_TO_THE_PARTING = [{"time": 0}, {"time": PARTING}, {"start": 1, "end": PARTING
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def server():
-    with MockServer() as server:
-        yield server
 
 
 def write_table(*rows):

@@ -132,17 +132,23 @@ def test_each_released_preset_still_names_its_stored_run(tmp_path, monkeypatch):
             assert diff(stored, today, Scope.ALL) == {}, "the published recipe has changed"
 
 
+def whole_and_stopped(cli, monkeypatch, command, version):
+    """Train `whole`, and stop `old` after two steps, as a run in that format that names no columns. Give its record."""
+    cli(*command, "--tag", "whole")
+    at_step(monkeypatch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    assert run([*command, "--tag", "old"]) == 143
+    as_format(version, "old")
+    record = read("models/old/run.json")
+    record["settings"]["dataset"]["columns"] = {}
+    write("models/old/run.json", record)
+    return record
+
+
 def test_a_stopped_run_of_format_2_goes_on_without_its_tables_options(cli, monkeypatch):
     rows = [{"question": f"what {n} ?", "type": "t", "options": ["red", "blue"], "answer": "B"} for n in range(9)]
     command = "train", "--model", "own", f"dataset={{reader = table, train = {write('t.json', rows)}, val = null}}"
     as_read_then = 'dataset.columns={options = "", id = "", type = ""}'
-    cli(*command, "--tag", "whole", as_read_then)
-    at_step(monkeypatch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
-    assert run([*command, "--tag", "old", as_read_then]) == 143
-    as_format(2, "old")
-    record = read("models/old/run.json")
-    record["settings"]["dataset"]["columns"] = {}
-    write("models/old/run.json", record)
+    record = whole_and_stopped(cli, monkeypatch, [*command, as_read_then], version=2)
     cli(*command, "--tag", "old")
     assert same_weights(last("old"), last("whole"))
 
@@ -159,13 +165,7 @@ def test_a_stopped_run_goes_on_without_its_tables_times(cli, monkeypatch):
     tables = f"dataset={{reader = table, train = {write('t.json', rows)}, val = null, test = t.json}}"
     command = "train", "--model", "own", tables, "dataset.allow_overlap=true"
     as_read_then = 'dataset.columns={time = "", start = "", end = ""}'
-    cli(*command, "--tag", "whole", as_read_then)
-    at_step(monkeypatch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
-    assert run([*command, "--tag", "old", as_read_then]) == 143
-    as_format(3, "old")
-    record = read("models/old/run.json")
-    record["settings"]["dataset"]["columns"] = {}
-    write("models/old/run.json", record)
+    whole_and_stopped(cli, monkeypatch, [*command, as_read_then], version=3)
     assert "after step 2" in cli(*command, "--tag", "old").err
     assert same_weights(last("old"), last("whole"))
 

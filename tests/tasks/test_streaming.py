@@ -20,7 +20,7 @@ from avdialog.tasks import get_task
 from avdialog.tasks.task import YES_OR_NO
 from tests.helpers import read, write
 from tests.media import tiny_encoder, write_video
-from tests.mock_server import TRIAL, MockServer, completion, parts_of
+from tests.mock_server import TRIAL, completion, parts_of
 
 FRAME_SECONDS = 10
 BITS = 12
@@ -29,12 +29,6 @@ BITS = 12
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def server():
-    with MockServer() as server:
-        yield server
 
 
 def streaming_entry(time="00:00:25", options=("A. rain", "B. wind", "C. a dog", "D. a bell"), video="v", **more):

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Sequence, Set
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from avdialog.dialog.time import without_the_future
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.videos import video_key
-from avdialog.scoring.spans import read_durations
 from avdialog.tasks.task import Task, asked_turns, reply_forms
 
 log = logging.getLogger(__name__)
@@ -120,7 +118,7 @@ class DialogDataset:
             list(self.layout.settings.streams.values()),
             [extent.kept_rows for extent in extents],
             [extent.original_rows for extent in extents],
-            max(stretch.seconds, STILL_SECONDS) if stretch else self._durations.get(video_key(clip)),
+            max(stretch.seconds, STILL_SECONDS) if stretch else self.task.listed_seconds.get(video_key(clip)),
             self.store.timelines.get(clip),
         )
 
@@ -142,11 +140,6 @@ class DialogDataset:
         """Refuse to train on the turns' `spans` or `rejected` if the file has some that were not read."""
         if field in self.task.unread:
             raise UserError(self.task.unread[field])
-
-    @cached_property
-    def _durations(self) -> dict[str, float]:
-        table = self.task.durations_table()
-        return read_durations(table) if table else {}
 
     @property
     def videos(self) -> list[str]:

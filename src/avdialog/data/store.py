@@ -46,7 +46,6 @@ from avdialog.files.text import read_own_json
 from avdialog.files.videos import video_key
 from avdialog.progress import progress_bar
 from avdialog.records import Record
-from avdialog.scoring.spans import read_durations
 from avdialog.tasks import get_task
 from avdialog.tasks.task import WITHOUT_SOUND, Task
 
@@ -361,13 +360,10 @@ class Source:
             yield video, keep_rows(streams, self.settings)
         timed = {clip: dialog for clip, dialog in clips.items() if clip != video}
         if timed:
-            whole = whole_video(video, streams, self.features, self.transcripts, self._durations.get(video_key(video)))
+            whole = whole_video(
+                video, streams, self.features, self.transcripts, self.task.listed_seconds.get(video_key(video))
+            )
             yield from read_stretches(whole, timed, self.settings, extract)
-
-    @cached_property
-    def _durations(self) -> dict[str, float]:
-        table = self.task.durations_table()
-        return read_durations(table) if table else {}
 
     def store(self, extract: ExtractStretches | None = None) -> Store:
         """The split's store, written now unless it is there and up to date. Questions with times need `extract`."""
@@ -380,7 +376,7 @@ class Source:
         states = [self.features.state(dialog) for dialog in self.videos.values()]
         if any(turn.is_timed for dialog in self.dialogs for turn in dialog.turns):
             # These decide what a stretch holds.
-            states.append([self._durations, [record.as_json() for _, record in self.transcripts.values()]])
+            states.append([self.task.listed_seconds, [record.as_json() for _, record in self.transcripts.values()]])
         inputs = data_id(self.dialogs, states)
         folder = self.settings.processed / f"store-{fingerprint(shape)}"
         if not _is_current(folder, inputs, announce=True):

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,6 +21,7 @@ from avdialog.files.videos import video_key
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.replies import is_yes_or_no, truth_of
 from avdialog.scoring.scored import Item
+from avdialog.scoring.spans import read_durations
 from avdialog.tasks.avsd_format import UNDISCLOSED
 from avdialog.tasks.pairing import NO_ANSWER, QUESTION_TYPES, References, Scorer, item_of, question_type
 from avdialog.tasks.table_columns import TIMES
@@ -117,6 +119,12 @@ class Task(ABC):
             return self.settings.durations
         folder = (self.source or Path()).parent
         return folder if any(folder.glob("duration*.csv")) else None
+
+    @cached_property
+    def listed_seconds(self) -> dict[str, float]:
+        """That table's seconds, by each video's key."""
+        table = self.durations_table()
+        return read_durations(table) if table else {}
 
     def dialogs(self) -> list[Dialog]:
         """The split's dialogs, after `dataset.transform`."""
