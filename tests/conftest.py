@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -106,6 +107,23 @@ def server():
 
     with MockServer() as server:
         yield server
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """How often each packet is read for its decoder."""
+    from avdialog.extract import decode
+
+    counts = Counter()
+    packets = decode.packets
+
+    def counted(container, stream):
+        for packet in packets(container, stream):
+            counts[container.name, stream.type, packet.pts] += packet.pts is not None
+            yield packet
+
+    monkeypatch.setattr(decode, "packets", counted)
+    return counts
 
 
 class Result(NamedTuple):

@@ -1,6 +1,5 @@
 """A stretch is read as a video of its own: nothing after it shows, in whichever order, and the file is decoded once."""
 
-from collections import Counter
 from pathlib import Path
 
 import av
@@ -14,7 +13,7 @@ from avdialog.config.settings import ExtractorSettings
 from avdialog.data.arrays import row_indices
 from avdialog.data.extracted import read_record, recorded_video
 from avdialog.dialog.time import Stretch
-from avdialog.extract import decode, pictures, playback
+from avdialog.extract import pictures, playback
 from avdialog.extract.decode import VideoFile
 from avdialog.extract.extraction import Extraction
 from avdialog.extract.playback import Playback, VideoStretch
@@ -175,21 +174,6 @@ def test_the_order_of_stretches_changes_nothing(name, has_room, monkeypatch):
             player.pause()
 
 
-@pytest.fixture
-def decoded(monkeypatch):
-    """How often each packet is read for its decoder."""
-    counts = Counter()
-    packets = decode.packets
-
-    def counted(container, stream):
-        for packet in packets(container, stream):
-            counts[stream.type, packet.pts] += packet.pts is not None
-            yield packet
-
-    monkeypatch.setattr(decode, "packets", counted)
-    return counts
-
-
 @pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
 def test_stretches_that_overlap_are_decoded_once_and_encoded_once_in_full_batches(name, decoded):
     kinds = {"x": ("frames", "dinov2"), "y": ("differences", "dinov2"), "z": ("sound", "wav2vec2")}
@@ -213,7 +197,7 @@ def test_stretches_that_overlap_are_decoded_once_and_encoded_once_in_full_batche
 
 def test_a_seek_passes_over_the_pictures_before_a_stretch(decoded):
     read(played(panning_video("a.mp4")), Stretch(10.5, 12))
-    assert sum(count for (kind, _), count in decoded.items() if kind == "video") <= 25
+    assert sum(count for (_, kind, _), count in decoded.items() if kind == "video") <= 25
 
 
 @pytest.mark.parametrize(("kind", "model"), [("differences", "dinov2"), ("sound", "whisper"), ("sound", "wav2vec2")])

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import wave
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from PIL import Image
 
 import avdialog
 from avdialog import Dialog, Turn, load_settings
-from avdialog.extract import decode
 from avdialog.inference.loaders import FileLoader
 from avdialog.tasks import get_task
 from tests.hearing_models import tiny_hearing_model, use_tiny_tower
@@ -201,21 +199,6 @@ def test_another_video_gives_the_same_seconds_or_as_many_as_it_has():
         assert not np.array_equal(swapped.sound(RATE), media.sound(RATE))
         blind = media.replaced(["picture"], None)
         assert not blind.frames(2) and np.array_equal(blind.sound(RATE), media.sound(RATE))
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """How often each packet is read for its decoder."""
-    counts = Counter()
-    packets = decode.packets
-
-    def counted(container, stream):
-        for packet in packets(container, stream):
-            counts[container.name, stream.type, packet.pts] += packet.pts is not None
-            yield packet
-
-    monkeypatch.setattr(decode, "packets", counted)
-    return counts
 
 
 def write_two_videos():
