@@ -52,7 +52,7 @@ def _without_place(origin: dict[str, Any] | None) -> dict[str, Any] | None:
 
 def orders_of(settings: Settings) -> dict[str, list[str]]:
     """The names in those settings whose order counts."""
-    return {name: list(getattr(settings, name)) for name in ("streams", "mixture", "losses", "callbacks")}
+    return {name: list(getattr(settings, name)) for name in ("streams", "modules", "mixture", "losses", "callbacks")}
 
 
 def saved_setup(backbone: Path) -> dict[str, Any]:

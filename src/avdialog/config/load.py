@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from avdialog.config.aliases import ALIASES, PUBLISHED_DEFAULTS, UNUSED, is_published, translate, with_turn_pickles
 from avdialog.config.hocon import Layer, flatten, is_substituted, merge, parse_override, read_hocon
-from avdialog.config.settings import AVSD_STREAMS, STORED_ONLY, Block, DatasetSettings, Settings
+from avdialog.config.settings import AVSD_STREAMS, PLUGIN_SECTIONS, STORED_ONLY, Block, DatasetSettings, Settings
 from avdialog.errors import UserError, suggestion
 from avdialog.workspace import shipped_root
 
@@ -111,7 +111,7 @@ def _expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
     `mixer.gnn { path = a.b, hops = 2 }` becomes `mixer.gnn = a.b` and `mixer.gnn_options.hops = 2`.
     """
     values = copy.deepcopy(values)
-    for section in ("losses", "callbacks", "metrics", "rewards"):
+    for section in PLUGIN_SECTIONS:
         block = values.get(section)
         if not isinstance(block, dict):
             continue
@@ -119,7 +119,7 @@ def _expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
             if isinstance(value, str):
                 block[name] = {"path": value}
     places = [(values.get("mixer"), key) for key in ("kind", "selector", "gnn")]
-    places += [(values.get("optim"), "optimizer"), (values.get("train"), "objective")]
+    places += [(values.get("optim"), "optimizer"), (values.get("train"), "objective"), (values.get("backbone"), "family")]
     if isinstance(values.get("streams"), dict):
         places += [(stream, "projection") for stream in values["streams"].values()]
     for block, key in places:
@@ -276,7 +276,7 @@ def resolve(layers: list[Layer]) -> Settings:
 
 def _drop_removed_entries(values: dict[str, Any]) -> None:
     """Drop the streams, datasets, encoders and plugins that a layer has set to null."""
-    for key in ("streams", "mixture", "extract", "losses", "callbacks", "metrics", "rewards", "reward_weights"):
+    for key in ("streams", "mixture", "extract", "reward_weights", *PLUGIN_SECTIONS):
         named = values.get(key) or {}
         if isinstance(named, dict):
             values[key] = {name: block for name, block in named.items() if block is not None}

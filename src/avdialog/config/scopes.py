@@ -70,7 +70,7 @@ def diff(before: BaseModel, after: BaseModel, scope: Scope) -> dict[str, Change]
 def _by_dotted_name(block: BaseModel, scope: Scope) -> dict[str, Any]:
     values = values_in(block, scope)
     flat = flatten(values)
-    for name in ("streams", "mixture"):  # their order decides the model's input, and the order of examples
+    for name in ("streams", "modules", "mixture"):  # their order decides what is computed, and the order of examples
         if isinstance(values.get(name), dict) and scope & Scope.MODEL:
             flat[ORDER_OF.format(name)] = list(values[name])
     return flat

@@ -30,6 +30,10 @@ def _seconds(value: Any) -> Any:
     return float(number) * units[unit]
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, int) else value
+
+
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -52,7 +56,9 @@ SPAN_LOSS = "span_loss"
 TOWERS = ("tower", "audio_tower")  # the kinds of extractor that are parts of the backbone
 TOWER_SHAPED_BY = ("frames", "fps", "size", "pool")  # the settings that a vision tower's tokens depend on
 LOSS_WEIGHTS: dict[str, float] = {GENERATION_LOSS: 1, "elbo_local": 100, "elbo_global": 100}
-MODEL_CODE = ("mixer.", "streams.")  # the settings that name code which is part of a model begin so
+# The settings that name code which is part of a model begin so.
+MODEL_CODE = ("backbone.", "mixer.", "modules.", "streams.")
+PLUGIN_SECTIONS = ("modules", "losses", "callbacks", "metrics", "rewards")  # each holds plugins by their names
 # Only a stored run has another value for these than the default, so that it behaves as it was trained.
 STORED_ONLY = ("input.exact_template", "dataset.guess")
 LOGGED_NAMES = {"step", "epoch", "loss", "lr", "backbone_lr", "grad_norm", "samples"}
@@ -339,6 +345,11 @@ class BackboneSettings(Block):
 
     name: Annotated[str, Scope.MODEL] = "facebook/bart-large"
     """A Hugging Face name or a folder. Its `model_type` picks the family."""
+    family: Annotated[str | None, Scope.MODEL] = None
+    """The dotted path of a [family](extending.md#a-backbone) or a [whole model](extending.md#a-whole-model) of your
+    own, in place of that one."""
+    family_options: Annotated[dict[str, Any], Scope.MODEL] = {}
+    """Options for that class. `backbone.family.OPTION = VALUE` sets one."""
     pretrained: Annotated[bool, Scope.MODEL] = True
     """False starts from random weights."""
     config: Annotated[dict[str, Any], Scope.MODEL] = {}
@@ -363,6 +374,13 @@ class PluginSettings(Block):
     @property
     def options(self) -> dict[str, Any]:
         return self.model_extra or {}
+
+
+class ModuleSettings(PluginSettings):
+    """A module of your own between the backbone's layers. Any other key is an option, which is passed to it by name."""
+
+    layers: Annotated[tuple[int, ...], BeforeValidator(_as_list), Field(min_length=1), Scope.MODEL] = (0,)
+    """The layers that it runs after, with the same weights: 0 is the first, and -1 the last."""
 
 
 class MixerSettings(Block):
@@ -660,6 +678,8 @@ class Settings(Block):
     """Where runs are written."""
     loss_weights: Annotated[dict[str, NonNegativeFloat], Scope.LEARNING] = LOSS_WEIGHTS
     """The weight of each named loss; 1 for one that is not listed."""
+    modules: Annotated[dict[Name, ModuleSettings], Scope.MODEL] = {}
+    """[Your own modules](extending.md#a-module) between the backbone's layers, by name; null removes one."""
     losses: Annotated[dict[Name, PluginSettings], Scope.LEARNING] = {}
     """Your own losses, by name; null removes one."""
     callbacks: Annotated[dict[Name, PluginSettings], Scope.LEARNING] = {}
@@ -746,6 +766,7 @@ class Settings(Block):
     def named_code(self) -> dict[str, str]:
         """The settings that name code to import, with their dotted paths."""
         named: dict[str, str | None] = {
+            "backbone.family": self.backbone.family,
             "mixer.kind": self.mixer.kind,
             "mixer.selector": self.mixer.selector,
             "mixer.gnn": self.mixer.gnn,
@@ -757,7 +778,7 @@ class Settings(Block):
             named[f"{name}.transform"] = dataset.transform
         for name, stream in self.streams.items():
             named[f"streams.{name}.projection"] = stream.projection
-        for section in ("losses", "callbacks", "metrics", "rewards"):
+        for section in PLUGIN_SECTIONS:
             for name, plugin in getattr(self, section).items():
                 named[f"{section}.{name}"] = plugin.path
         # A built-in part, such as `appnp`, has no dot or colon in its name.
@@ -788,11 +809,6 @@ class Settings(Block):
         for kind in TOWERS:
             if sum(extractor.kind == kind for extractor in self.extract.values()) > 1:
                 raise ValueError(f"only one extractor can have kind = {kind}")
-        for name in self.native_streams:
-            if self.streams[name].projection != "linear":
-                raise ValueError(
-                    f"streams.{name} has been through the backbone's own connector, so it takes no other projection"
-                )
         return self
 
     @model_validator(mode="after")
