@@ -1,17 +1,17 @@
 """Loading settings: a preset, the presets that it extends and the overrides become one validated whole."""
 
 import copy
-import json
 import logging
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 
 from avdialog.config.aliases import ALIASES, PUBLISHED_DEFAULTS, UNUSED, is_published, translate, with_turn_pickles
-from avdialog.config.hocon import Layer, flatten, is_substituted, merge, parse_override, read_hocon
+from avdialog.config.hocon import Layer, flatten, is_substituted, merge, nested, parse_override, read_hocon
+from avdialog.config.plugins import dotted_path
 from avdialog.config.settings import AVSD_STREAMS, PLUGIN_SECTIONS, STORED_ONLY, Block, DatasetSettings, Settings
 from avdialog.errors import UserError, suggestion
 from avdialog.workspace import shipped_root
@@ -19,6 +19,8 @@ from avdialog.workspace import shipped_root
 log = logging.getLogger(__name__)
 
 Presets = dict[str, list[Layer]]  # by name; several files of one folder may define the same name
+# Changes to settings: a dictionary by their dotted names, or a list of `key=value` texts and such dictionaries.
+Overrides = Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 
 DEFAULT_STREAMS = Layer("the defaults", {"streams": AVSD_STREAMS})  # published presets never list them
 NO_FILES = {"train": None, "val": None}  # for a dataset that must not fall back on AVSD's
@@ -27,13 +29,21 @@ PROTOCOL = ("decode.history", "input.window", "input.history", "pretrained.frame
 MODEL_SECTIONS = ("backbone", "mixer", "streams")
 
 
-def load_settings(model: str, overrides: Sequence[str] = (), config: str | Path | None = None) -> Settings:
-    """The preset `model`, from the file `config` if given, changed by `key=value` overrides."""
-    return from_layers(preset_layers(model, Path(config) if config else None), overrides)
+def load_settings(
+    model: str, overrides: Overrides = (), config: str | Path | None = None, *, benchmark: str | None = None
+) -> Settings:
+    """The preset `model`, from the file `config` if given, on the `benchmark` if given, and changed by overrides."""
+    config = Path(config).expanduser() if config else None
+    layers = preset_layers(model, config)
+    if benchmark:
+        return with_benchmark(from_layers(layers), benchmark, overrides, config)
+    return from_layers(layers, overrides)
 
 
-def change_settings(settings: Settings, overrides: Sequence[str]) -> Settings:
-    """A copy of the settings, changed by `key=value` overrides."""
+def change_settings(settings: Settings, overrides: Overrides = (), *, benchmark: str | None = None) -> Settings:
+    """A copy of the settings, on the `benchmark` if given, and changed by overrides."""
+    if benchmark:
+        return with_benchmark(settings, benchmark, overrides)
     changed = _with_overrides([Layer("the run", settings.model_dump(mode="json"))], overrides)
     refuse_stored_only(changed, inherited=settings.stored_only_values())
     return changed
@@ -47,7 +57,7 @@ def refuse_stored_only(settings: Settings, inherited: Collection[str] = ()) -> N
 
 
 def with_benchmark(
-    settings: Settings, benchmark: str | None, overrides: Sequence[str] = (), config: Path | None = None
+    settings: Settings, benchmark: str | None, overrides: Overrides = (), config: Path | None = None
 ) -> Settings:
     """The settings with the dataset and protocol of the preset `benchmark`, if one is named, and then the overrides."""
     if not benchmark:
@@ -72,13 +82,13 @@ def with_its_benchmark(defaults: Settings, settings: Settings) -> Settings:
         return defaults
 
 
-def _protocol_of(layers: list[Layer]) -> list[str]:
+def _protocol_of(layers: list[Layer]) -> dict[str, Any]:
     """As overrides, what a benchmark's blocks set of `PROTOCOL`. A block that describes a model has no say in it."""
     values: dict[str, Any] = {}
     for layer in layers:
         if layer is not PUBLISHED_DEFAULTS and layer.values.keys().isdisjoint(MODEL_SECTIONS):
             values |= flatten(layer.values)
-    return [f"{name}={json.dumps(values[name])}" for name in PROTOCOL if name in values]
+    return {name: values[name] for name in PROTOCOL if name in values}
 
 
 def _benchmark_dataset(benchmark: str, layers: list[Layer]) -> DatasetSettings:
@@ -91,17 +101,62 @@ def _benchmark_dataset(benchmark: str, layers: list[Layer]) -> DatasetSettings:
     return resolve([DEFAULT_STREAMS, *layers]).dataset  # one of AVSD's editions
 
 
-def from_layers(layers: list[Layer], overrides: Sequence[str] = ()) -> Settings:
+def from_layers(layers: list[Layer], overrides: Overrides = ()) -> Settings:
     """Settings from layers and overrides."""
     return _with_overrides([DEFAULT_STREAMS, *layers], overrides)
 
 
-def override_layer(overrides: Sequence[str]) -> Layer:
-    """All `key=value` overrides as one layer."""
+def override_layer(overrides: Overrides) -> Layer:
+    """All overrides as one layer."""
     values: dict[str, Any] = {}
-    for override in overrides:
-        values = merge(values, _expand_plugins(parse_override(override)))
-    return translate(Layer("The command line", values))
+    for change in _changes(overrides):
+        values = merge(values, _expand_plugins(change))
+    origin = "The overrides" if isinstance(overrides, Mapping) else "The command line"
+    return translate(Layer(origin, values))
+
+
+def _changes(overrides: Overrides) -> Iterator[dict[str, Any]]:
+    """Each override in turn, as nested values."""
+    if isinstance(overrides, str):
+        raise UserError(f"Overrides are a list or a dictionary: write [{overrides!r}].")
+    for override in [overrides] if isinstance(overrides, Mapping) else overrides:
+        if isinstance(override, Mapping):
+            yield from _changes_in(override)
+        elif isinstance(override, str):
+            yield parse_override(override)
+        else:
+            raise UserError(f"An override is a text such as 'seed=1', or a dictionary, and not {override!r}.")
+
+
+def _changes_in(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[dict[str, Any]]:
+    """A dictionary's overrides. A dot parts the names of settings, but not the keys inside a setting's value."""
+    for key, value in overrides.items():
+        name = f"{prefix}{key}"
+        if not re.fullmatch(r"\w+(\.\w+)*", name):
+            raise UserError(f"Expected a setting's name, such as train.epochs, not {name!r}.")
+        if isinstance(value, Mapping) and value and any(known.startswith(f"{name}.") for known in setting_names()):
+            yield from _changes_in(value, f"{name}.")
+        else:
+            yield nested(name, _as_stored(name, value))
+
+
+def _as_stored(setting: str, value: Any) -> Any:
+    """A value of Python's as a run's settings keep it."""
+    if callable(value):
+        return dotted_path(setting, value)
+    if isinstance(value, Block):
+        return value.model_dump(mode="json")
+    if isinstance(value, Mapping):
+        return {str(key): _as_stored(f"{setting}.{key}", entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_as_stored(setting, entry) for entry in value]
+    if isinstance(value, Path):
+        return str(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(f"{setting} cannot be a {type(value).__name__}: a run could not store that among its settings.")
 
 
 def _expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
@@ -132,14 +187,11 @@ def _expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _with_overrides(layers: list[Layer], overrides: Sequence[str]) -> Settings:
-    if isinstance(overrides, str):
-        raise UserError(f"Overrides are a list: write [{overrides!r}].")
+def _with_overrides(layers: list[Layer], overrides: Overrides) -> Settings:
     # `streams=null streams.clip.width=512` must first clear the streams and then add one. Merged into one layer, the
     # second would replace the first, so clearing gets a layer of its own.
     clearing = []
-    for override in overrides:
-        values = parse_override(override)
+    for values in _changes(overrides):
         if "streams" in values and not values["streams"]:
             clearing.append(Layer("The command line", values))
     settings = resolve([*layers, *clearing, override_layer(overrides)])

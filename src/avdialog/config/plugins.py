@@ -7,8 +7,10 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,27 @@ def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -
         if isinstance(error, ModuleNotFoundError) and found.startswith(str(error.name)):
             message += " Put its file in the current folder, or install it."
         raise UserError(message) from error
+
+
+def dotted_path(setting: str, code: Any) -> str:
+    """The path by which a class or function is found again."""
+    name = getattr(code, "__qualname__", None)
+    if name is None:
+        raise UserError(
+            f"{setting} takes a class or function itself, and not a {type(code).__name__} object. "
+            f"Its arguments are settings too: {setting}.OPTION."
+        )
+    modules = [code.__module__]
+    if f"{code.__module__}.".startswith(LIBRARIES):  # torch.optim.sgd.SGD is known as torch.optim.SGD
+        modules = list(accumulate(code.__module__.split("."), "{}.{}".format))
+    for module in modules:
+        with suppress(ImportError, AttributeError, ValueError):
+            if pkgutil.resolve_name(f"{module}:{name}") == code:
+                return f"{module}.{name}"
+    raise UserError(
+        f"{setting}: {name} cannot be found by its name. Define it with `def` or `class` at the top level of a file "
+        "or a cell, and give its latest definition."
+    )
 
 
 def import_from_current_folder() -> None:

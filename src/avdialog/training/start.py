@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 
 from avdialog.config.experiment import orders_of, shaping_config
 from avdialog.config.hocon import flatten
-from avdialog.config.load import override_layer
+from avdialog.config.load import Overrides, override_layer
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import LOSS_WEIGHTS, Settings
 from avdialog.data.dataset import stream_rows
@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 # A new run: its name, its first weights, and the record of all that shapes it.
 
 
-def default_tag(preset: str, overrides: Sequence[str], settings: Settings) -> str:
+def default_tag(preset: str, overrides: Overrides, settings: Settings) -> str:
     """The preset's name and a hash of the overrides, so that the same command resumes and another is another run."""
     given = flatten(override_layer(overrides).values)
     changes = {FIRST_NAMES.get(name, name): value for name, value in given.items()}
