@@ -2,12 +2,11 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from avdialog.config.load import change_settings, load_settings
+from avdialog.config.load import Overrides, change_settings, load_settings
 from avdialog.dialog.messages import answer_from
 from avdialog.dialog.question import Answer, TextListener
 from avdialog.dialog.time import with_times_read
@@ -122,14 +121,17 @@ class Assistant:
 
 def load_run(
     folder: str | Path | Run,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     checkpoint: str | None = None,
     features: str | Path | None = None,
     transcribe: bool = False,
+    trust_code: bool = False,
 ) -> Assistant:
     """A run to converse with. It extracts from each video as for training, or reads the video's files in `features`."""
     run = folder if isinstance(folder, Run) else Run(folder)
+    if trust_code:
+        run.trust_code()
     settings = change_settings(run.settings, overrides)
     if transcribe:
         settings = change_settings(settings, ["dataset.transcripts=true"])
@@ -137,6 +139,6 @@ def load_run(
     return Assistant(open_answerer(ModelChoice(settings, run, checkpoint, features)))
 
 
-def load_pretrained(name: str, overrides: Sequence[str] = (), *, url: str = "") -> Assistant:
+def load_pretrained(name: str, overrides: Overrides = (), *, url: str = "") -> Assistant:
     """A pretrained video-language model to converse with: run here, or by the server at `url`."""
     return Assistant(open_answerer(ModelChoice(load_settings("pretrained", overrides), name=name, url=url)))

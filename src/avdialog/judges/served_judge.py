@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from avdialog.config.load import from_layers
+from avdialog.config.load import Overrides, from_layers
 from avdialog.dialog.question import Answer
 from avdialog.errors import UserError
 from avdialog.files.atomic import append_lines, read_lines
@@ -59,7 +59,7 @@ class Verdict(NamedTuple):
     score: float  # from 0 to 5
 
 
-def served_judge(name: str, url: str, overrides: Sequence[str], cache: Path) -> Metric:
+def served_judge(name: str, url: str, overrides: Overrides, cache: Path) -> Metric:
     settings = from_layers([], overrides).pretrained
     client = ChatClient(url, name, settings, schema=SCHEMA)
     example = Item("", "", "question <", "answer", ["reference"], history=(("earlier", "round"),))
