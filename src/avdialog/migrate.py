@@ -407,20 +407,31 @@ def data_ids_up_to_date(plan: str, validation: str | None, data: Any, sampler: A
     Up to 0.3.0 they were made from the checksums of a store in format 1. `data` is a `TrainingData`, and `sampler` its
     `StepSampler`.
     """
+    datasets = [*data.training, *data.validation.values()]
+    of_rows = {dataset: _checksums_of_rows(dataset.store) for dataset in datasets}
     for with_ids in (True, False):  # before 0.3.0, a table's turns had none
-        training = [_checksums_in_format_1(dataset, with_ids) for dataset in data.training]
+        checksums = {dataset: of_rows[dataset] | _other_checksums(dataset, with_ids) for dataset in datasets}
+        training = [checksums[dataset] for dataset in data.training]
         if plan == fingerprint([training, len(sampler), sampler.effective_batch]):
             plan = data.plan(sampler)
-        validating = {name: _checksums_in_format_1(dataset, with_ids) for name, dataset in data.validation.items()}
+        validating = {name: checksums[dataset] for name, dataset in data.validation.items()}
         if validation == fingerprint(validating):
             validation = data.validation_id()
     return plan, validation
 
 
-def _checksums_in_format_1(dataset: Any, with_ids: bool) -> dict[str, Any]:
-    """Those of the store's files, and from 0.3.0 on, of what training read beside the store."""
-    checksums: dict[str, Any] = dict(dataset.store.manifest.checksums)
-    checksums["dialogs.pkl"] = _old_pickle_checksum(dataset, with_ids)
+def _checksums_of_rows(store: Any) -> dict[str, Any]:
+    """Those of the streams' files in format 1, which held every clip's rows."""
+    checksums = {f"{name}.f32": 0 for name in store.widths}
+    for clip in store.extents:
+        for file, rows in zip(checksums, store.rows(clip), strict=True):
+            checksums[file] = zlib.crc32(rows.tobytes(), checksums[file])
+    return checksums
+
+
+def _other_checksums(dataset: Any, with_ids: bool) -> dict[str, Any]:
+    """That of the store's dialogs, and from 0.3.0 on, those of what training read beside the store."""
+    checksums: dict[str, Any] = {"dialogs.pkl": _old_pickle_checksum(dataset, with_ids)}
     settings = dataset.layout.settings
     turns = [dialog.last for dialog in dataset.dialogs()]
     options = [turn.options for turn in turns if turn.options]
@@ -474,6 +485,17 @@ def _old_pickle_content(dataset: Any, with_ids: bool) -> dict[str, Any]:
     return {
         "dialogs": dialogs,
         "tokens": tokens,
-        "extents": {video: [tuple(extent) for extent in extents] for video, extents in store.extents.items()},
+        "extents": _extents_in_format_1(store),
         "timelines": {video: tuple(timeline) for video, timeline in store.timelines.items()},
     }
+
+
+def _extents_in_format_1(store: Any) -> dict[str, list[tuple[int, int, int]]]:
+    first_rows = [0] * len(store.widths)
+    extents: dict[str, list[tuple[int, int, int]]] = {}
+    for video, streams in store.extents.items():
+        extents[video] = []
+        for index, extent in enumerate(streams):
+            extents[video].append((first_rows[index], extent.kept_rows, extent.original_rows))
+            first_rows[index] += extent.kept_rows
+    return extents

@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 
 def rows_of(video="v", for_test=False, **stream):
     features, problems = Features({"s": StreamSettings(width=4, **stream)}, DatasetSettings(), for_test), Problems()
-    ((rows, _),) = features.read(Dialog(video, ()), problems)
+    ((rows, *_),) = features.read(Dialog(video, ()), problems)
     if len(problems):
         raise UserError(features.describe(problems, 1))
     assert rows.dtype == np.float32

@@ -3,7 +3,10 @@
 import math
 import warnings
 import zipfile
+import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -18,6 +21,7 @@ MAX_ARRAY_BYTES = 2 << 30
 MAX_VALUE = 1e12  # no feature is that large, and a layer norm overflows on far larger ones
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
+KEPT_ARRAYS = 8  # the latest rows that were read from their own files, as a video's questions come together
 
 
 class Location(NamedTuple):
@@ -165,8 +169,52 @@ def _check_size(shape: tuple[int, ...], item_bytes: int, location: Location) -> 
         raise UserError(f"{location} claims the shape {tuple(shape)}, past the limit of {MAX_ARRAY_BYTES >> 30} GiB.")
 
 
+def checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).data)
+
+
+@dataclass(frozen=True)
+class LazyRows:
+    """Stands for the float32 array of a file that `extract` wrote, and reads it only when its values are used.
+
+    Unlike a memory map, it keeps no file open, and it never gives other values than those of its checksum.
+    """
+
+    path: Path
+    shape: tuple[int, int]
+    checksum: int
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(_read_unchanged(self), dtype, copy=copy)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return _read_unchanged(self)[index].copy()  # a view would keep all the rows in memory
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # numpy and pickle ask for these to find out what the object is
+            raise AttributeError(name)
+        return getattr(_read_unchanged(self), name)
+
+
+@lru_cache(KEPT_ARRAYS)
+def _read_unchanged(wanted: LazyRows) -> np.ndarray:
+    advice = "Put it back, and run the same command again. A run that has begun goes on only with the same features."
+    if not wanted.path.exists():
+        raise UserError(f"{wanted.path} is gone, and this command reads rows from it. {advice}")
+    rows = read_array(Location(wanted.path), "rows").astype(np.float32, copy=False)
+    if rows.shape != wanted.shape or checksum(rows) != wanted.checksum:
+        raise UserError(f"{wanted.path} has changed since it was preprocessed. {advice}")
+    rows.flags.writeable = False  # all who ask share it
+    return rows
+
+
 def resample(rows: np.ndarray, count: int) -> np.ndarray:
     """`count` evenly spaced rows."""
+    if count == len(rows):
+        return rows
     return rows[row_indices(len(rows), count)]
 
 

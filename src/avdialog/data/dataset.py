@@ -4,12 +4,13 @@ import logging
 import math
 from collections.abc import Sequence, Set
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from avdialog.data.batch import CELLS, IGNORED, Example, span_targets
 from avdialog.data.layout import Layout
-from avdialog.data.store import Source, Store, make_timeline
+from avdialog.data.store import Source, Store, StreamMedia, make_timeline
 from avdialog.data.stretches import MORE_FRAMES, clip_of, too_few_frames
 from avdialog.dialog.messages import PREVIOUS_ANSWER, right_reply, shuffled
 from avdialog.dialog.question import STILL_SECONDS, Question, Timeline
@@ -141,11 +142,11 @@ class DialogDataset:
         if field in self.task.unread:
             raise UserError(self.task.unread[field])
 
-    @property
+    @cached_property
     def videos(self) -> list[str]:
         return list(dict.fromkeys(self.store.dialogs[dialog].video for dialog, _ in self.turns))
 
-    @property
+    @cached_property
     def clips(self) -> list[str]:
         """What its questions are given: whole videos, or stretches of them."""
         return list(dict.fromkeys(map(clip_of, self.dialogs())))
@@ -169,8 +170,15 @@ class DialogDataset:
             raise UserError(f"{self.source}: a turn is about {dialog.video}, which has no features in this split.")
         if clip in self.store.transcripts:
             dialog = replace(dialog, caption=self.store.transcripts[clip])
-        media = self.store.media(clip, self.timeline(clip) if wants_span else None)
+        media = self._media(clip, wants_span)
         return self.task.question(dialog, media, self.layout.settings.decode.choices, wants_span)
+
+    def asking_for_span(self, question: Question) -> Question:
+        """One of its questions, made to ask for a time span too."""
+        return replace(question, media=self._media(clip_of(question.dialog), with_timeline=True), wants_span=True)
+
+    def _media(self, clip: str, with_timeline: bool) -> StreamMedia:
+        return self.store.media(clip, self.timeline(clip) if with_timeline else None)
 
     def _question_and_answer(self, dialog_index: int, turn: int) -> tuple[Question, str | None]:
         dialog = self.store.dialogs[dialog_index].until(turn)

@@ -99,6 +99,7 @@ class Stream(NamedTuple):
 
     rows: np.ndarray
     record: FeaturesRecord | None = None  # None for features from elsewhere
+    file: Path | None = None  # the file of `extract`'s that holds just these rows, if there is one
 
 
 def write_extracted(path: Path, rows: np.ndarray, record: FeaturesRecord) -> None:

@@ -4,7 +4,6 @@ import glob
 import itertools
 import logging
 import re
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +18,7 @@ from avdialog.data.arrays import (
     Location,
     align,
     as_rows,
+    checksum,
     open_hdf5,
     read_array,
     resample,
@@ -36,13 +36,14 @@ from avdialog.data.extracted import (
     read_record,
     recorded_video,
 )
+from avdialog.data.missing import MissingFeatures, where_to_put
 from avdialog.dialog.question import Timeline
 from avdialog.dialog.time import Stretch
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError, some_of
 from avdialog.files.formats import file_state, fingerprint
 from avdialog.files.videos import are_different_files, is_file_name, name_clash, video_key, video_name
-from avdialog.tasks.task import FeatureLoader, names_a_video
+from avdialog.tasks.task import FeatureLoader
 
 log = logging.getLogger(__name__)
 
@@ -156,6 +157,7 @@ class Features:
         """`video_files` has each video's file as the dialogs name it, so that no other's features are read for it."""
         self.streams = streams
         self.root = dataset.features
+        self.for_test = for_test
         self.video_files = video_files
         self.carried = carried  # by video, the features that the dialogs' own files hold
         self.files: dict[str, StreamFiles] = {}
@@ -259,7 +261,8 @@ class Features:
         rows = as_rows(array, place, name, settings)
         if record and record.times is not None and len(record.times) != len(rows):
             raise UserError(f"{place} is damaged: it has {len(rows)} rows and {len(record.times)} times.")
-        return Stream(rows, record), location
+        is_as_extracted = record is not None and rows.shape == array.shape
+        return Stream(rows, record, location.path if location and is_as_extracted else None), location
 
     def check_extracted(self, videos: Collection[str], extracted: Collection[str]) -> None:
         """Refuse to take features that are not there for a video's silence. A required stream is checked in reading.
@@ -279,10 +282,11 @@ class Features:
                     f"the stream, and no file for a video that lacks it, set extract.{name}=null."
                 )
             if len(missing) == len(videos) > FEW_VIDEOS:
+                others = ", ".join(other for other in self.files if other != name)
                 raise UserError(
                     f"None of the {len(videos)} videos has a file of {name} in {some_of(files.places)}. "
-                    f"streams.{name}.path and .test_path name other folders. To go without the stream, name the "
-                    "others in dataset.streams."
+                    f"{where_to_put(name, self.root, self.for_test)} "
+                    f'To go without the stream, add "dataset.streams=[{others}]".'
                 )
         if optional and len(optional) == len(self.files):
             without = [video for video in videos if not any(files.has(video) for files in optional.values())]
@@ -292,37 +296,26 @@ class Features:
                     f"{some_of(without)}. For a video that has none, write an empty file."
                 )
 
+    def without_files(self, videos: Collection[str]) -> "Problems":
+        """The videos that have no file of a required stream. No file is read."""
+        problems = Problems()
+        for name, files in self.files.items():
+            missing = [video for video in videos if not files.has(video)]
+            if missing and not files.stream.optional:
+                problems.missing[name] = missing
+        return problems
+
     def describe(self, problems: "Problems", video_count: int, extractors: Collection[str] = ()) -> str:
         """The problems in words, with what to do about them."""
         lines = []
-        for name, videos in problems.missing.items():
-            if not any(names_a_video(video) for video in videos):
-                return "No column is known to name the videos. Say which does, with dataset.columns.video."
-            lines.append(self._describe_missing(name, videos, video_count))
-        if any(name in extractors for name in problems.missing):
-            lines.append(
-                "A video's name must be its file's. `avdialog extract VIDEOS` makes the features, "
-                "given the same --model or --run."
-            )
-        elif problems.missing:
-            lines.append("docs/data.md says where to get features; the presets mixer_text and bart_text need none.")
+        if problems.missing:
+            places = {name: files.places for name, files in self.files.items()}
+            missing = MissingFeatures(problems.missing, video_count, self.root, places, self.for_test)
+            lines.append(missing.describe(extractors))
         if problems.broken:
             lines.append(f"{len(problems.broken)} feature files cannot be used:")
             lines.extend(f"  {message}" for message in problems.broken[:10])
         return "\n".join(lines)
-
-    def _describe_missing(self, name: str, videos: list[str], video_count: int) -> str:
-        places = ", ".join(str(place) for place in self.files[name].places)
-        if not places:
-            places = f"{self.root / name}, which does not exist"
-        if len(videos) < video_count:
-            advice = f"To mask the stream for them, set streams.{name}.optional=true."
-        else:
-            advice = f"Are these the right videos? streams.{name}.path and .test_path name other folders."
-        return (
-            f"{name}: {len(videos)} of {video_count} videos have a missing or empty file ({some_of(videos)}). "
-            f"Looked in {places}. {advice}"
-        )
 
 
 def check_no_shared_features(splits: Iterable[Features]) -> None:
@@ -354,7 +347,7 @@ class Problems:
 
 
 def _array_checksum(array: np.ndarray) -> tuple[object, ...]:
-    return array.shape, array.dtype.name, zlib.crc32(np.ascontiguousarray(array).data)
+    return array.shape, array.dtype.name, checksum(array)
 
 
 class VideoRows(NamedTuple):
@@ -362,6 +355,7 @@ class VideoRows(NamedTuple):
 
     rows: list[np.ndarray]
     original_lengths: list[int]  # the numbers of rows before resampling
+    files: list[Path | None]  # where a store reads the rows; None for those that it must hold itself
     timeline: Timeline | None  # as far as `extract` recorded it
     origins: Origins  # of the streams that the video has
     id: str  # of the features' content before resampling, so that it is the same for any model
@@ -370,14 +364,20 @@ class VideoRows(NamedTuple):
     transcript: str | None = None
 
 
-def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
-    """Resample a video's streams to the rows that a model reads, for a store and a conversation alike."""
+def keep_rows(streams: list[Stream], settings: Settings, stretch: Stretch | None = None) -> VideoRows:
+    """Resample a video's or a stretch's streams to the rows that a model reads, in a store or a conversation."""
     by_name = dict(zip(settings.streams, streams, strict=True))
     # A video-language backbone's tokens are kept whole, and do not count as the shortest stream.
     resampled_names = [name for name in by_name if name not in settings.native_streams]
     resampled = align([by_name[name].rows for name in resampled_names], settings.input.rows, settings.input.alignment)
     kept = {name: stream.rows for name, stream in by_name.items()}
     kept.update(zip(resampled_names, resampled, strict=True))
+
+    # Tokens and stretches are many, so they stay in their files. A video's few other rows load faster from a store.
+    files = []
+    for name, stream in by_name.items():
+        is_large = stretch is not None or name in settings.native_streams
+        files.append(stream.file if is_large and 0 < len(kept[name]) == len(stream.rows) else None)
 
     origins: Origins = {}
     for name, stream in by_name.items():
@@ -389,12 +389,13 @@ def keep_rows(streams: list[Stream], settings: Settings) -> VideoRows:
 
     rows = list(kept.values())
     timeline = _recorded_timeline([stream.record for stream in streams], rows)
-    return VideoRows(rows, [len(stream.rows) for stream in streams], timeline, origins, _features_id(by_name))
+    lengths = [len(stream.rows) for stream in streams]
+    return VideoRows(rows, lengths, files, timeline, origins, _features_id(by_name), stretch)
 
 
 def _features_id(streams: Mapping[str, Stream]) -> str:
     content = {}
-    for name, (rows, record) in streams.items():
+    for name, (rows, record, _) in streams.items():
         content[name] = [_array_checksum(rows), record and (record.seconds, record.times)]
     return fingerprint(content)
 

@@ -1,6 +1,7 @@
 """A split's store: its dialogs, and each clip's rows once, ready for any model.
 
-A clip is what a question is given: a whole video, or for a question with a time, a stretch of one.
+A clip is what a question is given: a whole video, or for a question with a time, a stretch of one. A video model's
+tokens and a stretch's rows stay in the files that they were extracted to, and the store only points to them.
 """
 
 import logging
@@ -12,13 +13,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
+from pydantic import Field
 
 from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import Settings, Split, StreamSettings
-from avdialog.data.arrays import resample, row_indices
+from avdialog.data.arrays import LazyRows, checksum, resample, row_indices
 from avdialog.data.extracted import OriginCheck, Origins, Stream, check_towers
 from avdialog.data.features import (
     Features,
@@ -55,7 +57,7 @@ log = logging.getLogger(__name__)
 
 
 class StreamMedia(Media):
-    """Rows of features by stream. Those of a store are memory-mapped, and so are read only when they are used."""
+    """Rows of features by stream. Those of a store are read only when they are used."""
 
     def __init__(
         self, rows: Mapping[str, np.ndarray], stretch: Stretch | None = None, timeline: Timeline | None = None
@@ -123,7 +125,7 @@ def make_timeline(
 #
 # store-<hash>/manifest.json   a `Manifest`
 # store-<hash>/dialogs.pkl     built-in types only
-# store-<hash>/<stream>.f32    little-endian float32 rows, one clip after another
+# store-<hash>/<stream>.f32    little-endian float32 rows, one clip after another, but for those that stay elsewhere
 # store-<hash>/checked.json    the files' sizes and times when their checksums last held; optional
 
 MANIFEST = "manifest.json"
@@ -142,18 +144,21 @@ class Manifest(Record):
     origins: Origins
     features: str  # the id of all its videos' features, as they were before resampling
     checksums: dict[str, int]  # of its own files
+    elsewhere: dict[str, list[int] | None] = Field(default_factory=dict)  # the states of other files that it reads
 
 
 class Extent(NamedTuple):
-    """Where one clip's rows are in a stream's file."""
+    """Where one clip's rows of a stream are: in the store's file of that stream, or else in a `file` of their own."""
 
     first_row: int
     kept_rows: int
     original_rows: int  # in the video's own file of features
+    file: str | None = None
+    checksum: int = 0  # of the rows in that file
 
 
 class Store:
-    """An open store, whose rows are memory-mapped."""
+    """An open store. No rows are read until they are used."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -171,8 +176,11 @@ class Store:
         self.stretches = {clip: Stretch(*stretch) for clip, stretch in content.get("stretches", {}).items()}
         self.transcripts: dict[str, str] = content.get("transcripts", {})
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return Store, (self.folder,)  # a worker process maps the arrays again instead of copying them
+    def __reduce__(self) -> tuple[Callable[[Path, str], "Store"], tuple[Path, str]]:
+        return _opened_again, (
+            self.folder,
+            self.manifest.features,
+        )  # a worker process maps the arrays again instead of copying them
 
     def media(self, clip: str, timeline: Timeline | None = None) -> StreamMedia:
         rows = dict(zip(self.widths, self.rows(clip), strict=True))
@@ -181,8 +189,14 @@ class Store:
 
     def rows(self, clip: str) -> list[np.ndarray]:
         """The clip's rows of each stream."""
-        extents = zip(self._arrays, self.extents[clip], strict=True)
-        return [array[first : first + count] for array, (first, count, _) in extents]
+        rows = []
+        for array, extent in zip(self._arrays, self.extents[clip], strict=True):
+            if extent.file:
+                shape = extent.kept_rows, array.shape[1]
+                rows.append(cast(np.ndarray, LazyRows(Path(extent.file), shape, extent.checksum)))
+            else:
+                rows.append(array[extent.first_row : extent.first_row + extent.kept_rows])
+        return rows
 
     def absent_counts(self) -> dict[str, int]:
         """How many clips lack each stream."""
@@ -199,6 +213,13 @@ class Store:
             flat = np.memmap(path, "<f4", "r") if path.stat().st_size else np.empty(0, "<f4")
             arrays.append(np.asarray(flat).reshape(-1, width))
         return arrays
+
+
+def _opened_again(folder: Path, features: str) -> Store:
+    store = Store(folder)
+    if store.manifest.features != features:
+        raise UserError(f"{folder} has been rebuilt from other features since this command began.")
+    return store
 
 
 def as_built_in_types(dialog: Dialog) -> tuple[object, ...]:
@@ -221,7 +242,7 @@ def write_store(
 ) -> None:
     """Write a store, with one clip's rows in memory at a time."""
     folder.mkdir()
-    extents: dict[str, list[tuple[int, int, int]]] = {}
+    extents: dict[str, list[Extent]] = {}
     timelines = {}
     stretches = {}
     transcripts = {}
@@ -238,14 +259,11 @@ def write_store(
                 stretches[clip] = tuple(kept.stretch)
             if kept.transcript is not None:
                 transcripts[clip] = kept.transcript
-            extents[clip] = []
-            for file, rows, original_length in zip(files, kept.rows, kept.original_lengths, strict=True):
-                first_row = file.tell() // (4 * rows.shape[1])  # a float32 has 4 bytes
-                extents[clip].append((first_row, len(rows), original_length))
-                file.write(rows.astype("<f4", copy=False).tobytes())
+            streams = zip(files, kept.rows, kept.original_lengths, kept.files, strict=True)
+            extents[clip] = [_add_rows(*stream) for stream in streams]
     content = {
         "dialogs": [as_built_in_types(dialog) for dialog in dialogs],
-        "extents": extents,
+        "extents": {clip: [tuple(extent) for extent in streams] for clip, streams in extents.items()},
         "timelines": timelines,
         "stretches": stretches,
         "transcripts": transcripts,
@@ -253,6 +271,7 @@ def write_store(
     with (folder / DIALOGS).open("wb") as file:
         pickle.dump(content, file, protocol=5)
 
+    elsewhere = [extent.file for streams in extents.values() for extent in streams if extent.file]
     manifest = Manifest(
         shaped_by=shaped_by,
         inputs=inputs,
@@ -260,14 +279,27 @@ def write_store(
         origins=origins,
         features=fingerprint(features_ids),
         checksums={path.name: _file_checksum(path) for path in sorted(folder.iterdir())},
+        elsewhere={file: file_state(Path(file)) for file in elsewhere},
     )
     manifest.write(folder / MANIFEST)
     write_json(folder / CHECKED, _states_of(folder, manifest.checksums))
 
 
+def _add_rows(store_file: IO[bytes], rows: np.ndarray, original_length: int, own_file: Path | None) -> Extent:
+    """Write the rows, unless they have a file of their own."""
+    if own_file:
+        return Extent(0, len(rows), original_length, str(own_file), checksum(rows))
+    first_row = store_file.tell() // (4 * rows.shape[1])  # a float32 has 4 bytes
+    store_file.write(rows.astype("<f4", copy=False).tobytes())
+    return Extent(first_row, len(rows), original_length)
+
+
 def check_store(folder: Path) -> None:
     """Raise unless the store is whole. Unchanged files are not read again."""
     manifest = Manifest.read(folder / MANIFEST)
+    for file, state in manifest.elsewhere.items():
+        if file_state(Path(file)) != state:
+            raise UserError(f"{file} has changed or is gone.")
     names = [DIALOGS, *(f"{stream}.f32" for stream in manifest.widths)]
     states = _states_of(folder, names)
     with suppress(UserError):
@@ -285,11 +317,11 @@ def _states_of(folder: Path, names: Iterable[str]) -> dict[str, list[int] | None
 
 
 def _file_checksum(path: Path) -> int:
-    checksum = 0
+    so_far = 0
     with path.open("rb") as file:
         for block in iter(lambda: file.read(1 << 20), b""):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+            so_far = zlib.crc32(block, so_far)
+    return so_far
 
 
 # Making a split's store, or finding it made and still true.
@@ -327,6 +359,7 @@ class Source:
 
     def read_clips(self, extract: ExtractStretches | None = None) -> Iterator[tuple[str, VideoRows]]:
         """The aligned rows of each readable video's clips. At the end, raise for all the others at once."""
+        self._check_has_streams()
         clips = clips_by_video(self.dialogs)
         problems = Problems()
         origins = OriginCheck()
@@ -341,17 +374,28 @@ class Source:
                 origins.add(f"the video {video}", kept.origins)
                 yield clip, kept._replace(origins=origins.origins)  # with weights, if any video so far has them
         if unreadable:
-            report = f"The features of {self.path} are not all usable.\n"
-            report += self.features.describe(problems, len(self.videos), self.settings.extract)
+            report = self._report(problems)
             if self.task.file_split != "train" or unreadable > self.dataset.max_unreadable * len(self.videos):
                 raise UserError(report)
             log.warning(report)
+
+    def _check_has_streams(self) -> None:
+        """Refuse a stream that no video has, before the other streams' files take minutes to read."""
+        if self.task.features:
+            return
+        problems = self.features.without_files(self.videos)
+        if any(len(videos) == len(self.videos) for videos in problems.missing.values()):
+            raise UserError(self._report(problems))
         absent = [name for name, files in self.features.files.items() if not files.places]
-        if absent and not self.task.features:
+        if absent:
             raise UserError(
                 f"{self.features.root / absent[0]} does not exist, so no video of {self.path} has the stream "
-                f"{absent[0]}. To go without it, set streams.{absent[0]}=null."
+                f"{absent[0]}. Put its files there, or to go without it, add `streams.{absent[0]}=null`."
             )
+
+    def _report(self, problems: Problems) -> str:
+        described = self.features.describe(problems, len(self.videos), self.settings.extract)
+        return f"The features of {self.path} are not all usable.\n{described}"
 
     def _rows_of(
         self, video: str, streams: list[Stream], clips: dict[str, Dialog], extract: ExtractStretches | None

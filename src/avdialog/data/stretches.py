@@ -104,10 +104,10 @@ def read_stretches(
 
 def rows_and_transcript(streams: Mapping[str, Stream], stretch: Stretch | None, settings: Settings) -> VideoRows:
     """What a model reads of a stretch's streams, or with None of a whole video's."""
-    kept = keep_rows([streams[name] for name in settings.streams], settings)
+    kept = keep_rows([streams[name] for name in settings.streams], settings, stretch)
     speech = streams[TRANSCRIPT].record if TRANSCRIPT in streams else None
     transcript = (speech.text or "") if speech else None
-    return kept._replace(stretch=stretch, transcript=transcript, id=fingerprint([kept.id, stretch, transcript]))
+    return kept._replace(transcript=transcript, id=fingerprint([kept.id, stretch, transcript]))
 
 
 def _length(video: WholeVideo, settings: Settings) -> float:

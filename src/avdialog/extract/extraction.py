@@ -112,6 +112,16 @@ class Extraction:
         self.load(name)
         return self._origins[name]
 
+    def check_weights(self, origins: Mapping[str, Origin | None], owner: object) -> None:
+        """Refuse models whose files are no longer those that made the features of `owner`, a run or a video."""
+        for name in self.settings:
+            origin = origins.get(name)
+            if origin and origin.weights and not is_same_origin(origin, self.origin(name)):
+                raise UserError(
+                    f"The stream {name} of {owner} has {describe_origin(origin)}, but that model has other weights or "
+                    f"another configuration now. extract.{name}.model can name a folder that has the earlier ones."
+                )
+
     def extract(self, name: str, video: Video) -> tuple[np.ndarray, FeaturesRecord]:
         """One stream's features of a video, and their record."""
         return self.extract_streams([name], video)[name]
@@ -235,6 +245,14 @@ class Extraction:
             )
             made[name] = features.rows, record
         return made
+
+
+def extractor_of(origin: Origin, named: ExtractorSettings | None) -> ExtractorSettings:
+    """The extractor that makes features of this origin. Of `named` it has only the settings that shape nothing."""
+    values = {key: value for key, value in origin.as_json().items() if key != "weights"}
+    if named:
+        values |= named.model_dump(include={"batch_size", "precision", "speech_detector"})
+    return ExtractorSettings(**values)
 
 
 def _hash_of(value: Any) -> bytes:

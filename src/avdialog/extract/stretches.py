@@ -1,32 +1,25 @@
 """Extracting the stretches that a split's questions are given, as their whole videos were extracted.
 
-What is made is kept, so an interrupted command goes on where it was, and all splits and runs share it:
+What is made is kept, so an interrupted command goes on where it was, and the stores of all splits and runs read
+it there:
 
 <processed>/stretches/<the id of a video and an extractor>/<start>-<end>.npz
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from avdialog.config.settings import ExtractorSettings, Settings
+from avdialog.config.settings import Settings
 from avdialog.data.arrays import Location, as_rows, read_array
-from avdialog.data.extracted import (
-    FeaturesRecord,
-    Origin,
-    Stream,
-    describe_origin,
-    is_same_origin,
-    read_record,
-    write_extracted,
-)
+from avdialog.data.extracted import FeaturesRecord, Origin, Stream, read_record, write_extracted
 from avdialog.data.store import Source, Store
 from avdialog.data.stretches import WholeVideo
 from avdialog.dialog.time import Stretch
 from avdialog.errors import UserError
 from avdialog.extract.decode import VideoFile
-from avdialog.extract.extraction import Extraction
+from avdialog.extract.extraction import Extraction, Made, extractor_of
 from avdialog.extract.playback import Playback
 from avdialog.files.formats import fingerprint
 from avdialog.files.videos import is_on_disk, is_same_video, video_id
@@ -49,52 +42,48 @@ class StretchExtractor:
         for made in self._made(video, stretches):
             yield {name: as_stream(name, rows, record, self.settings) for name, (rows, record) in made.items()}
 
-    def _made(
-        self, video: WholeVideo, stretches: Sequence[Stretch]
-    ) -> Iterator[Mapping[str, tuple[np.ndarray, FeaturesRecord]]]:
+    def _made(self, video: WholeVideo, stretches: Sequence[Stretch]) -> Iterator[Made]:
         playback = Playback(VideoFile(file_of(video), or_sound=True))
-        extraction = self._extraction({name: record.origin for name, record in video.records.items()})
+        extraction = self._extraction(video)
         return extraction.extract_stretches(list(video.records), playback, stretches, self.settings.input.rows)
 
-    def _extraction(self, origins: dict[str, Origin]) -> Extraction:
+    def _extraction(self, video: WholeVideo) -> Extraction:
+        origins = {name: record.origin for name, record in video.records.items()}
         key = tuple(origins.items())
         if key not in self._extractions:
-            extractors = {name: self._extractor(name, origin) for name, origin in origins.items()}
-            extraction = Extraction(extractors, best_device(self.settings.cpu))
+            extractors = {}
             for name, origin in origins.items():
-                if origin.weights and not is_same_origin(origin, extraction.origin(name)):
-                    raise UserError(
-                        f"The stream {name} holds {describe_origin(origin)}, but that model has other weights or "
-                        f"another configuration now. extract.{name}.model can name a folder that has the earlier ones."
-                    )
+                named = self.settings.extractors.get(name)
+                if named and Path(named.model).name == Path(origin.model).name:  # its folder may have moved
+                    origin = origin.at(named.model)
+                extractors[name] = extractor_of(origin, named)
+            extraction = Extraction(extractors, best_device(self.settings.cpu))
+            extraction.check_weights(origins, f"the video {video.name}")
             self._extractions[key] = extraction
         return self._extractions[key]
-
-    def _extractor(self, name: str, origin: Origin) -> ExtractorSettings:
-        """The origin's settings, with those of today's that shape nothing, and the folder that its model is in."""
-        values = {key: value for key, value in origin.as_json().items() if key != "weights"}
-        named = self.settings.extractors.get(name)
-        if named:
-            values |= named.model_dump(include={"batch_size", "precision", "speech_detector"})
-        if named and Path(named.model).name == Path(origin.model).name:
-            values["model"] = named.model
-        return ExtractorSettings(**values)
 
 
 class KeptStretches(StretchExtractor):
     """The same through files, so that only what is missing is extracted."""
 
-    def _made(
-        self, video: WholeVideo, stretches: Sequence[Stretch]
-    ) -> Iterator[Mapping[str, tuple[np.ndarray, FeaturesRecord]]]:
+    def extract(self, video: WholeVideo, stretches: Sequence[Stretch]) -> Iterator[dict[str, Stream]]:
         files = {stretch: self._files(video, stretch) for stretch in stretches}
         missing = [stretch for stretch in stretches if not all(map(Path.exists, files[stretch].values()))]
         if missing:
-            for stretch, made in zip(missing, super()._made(video, missing), strict=True):
+            for stretch, made in zip(missing, self._made(video, missing), strict=True):
                 for name, (rows, record) in made.items():
-                    write_extracted(files[stretch][name], rows, record)
+                    if not files[stretch][name].exists():  # a run may be reading it, and new rows may round otherwise
+                        write_extracted(files[stretch][name], rows, record)
         for stretch in stretches:
-            yield {name: _read(path) for name, path in files[stretch].items()}
+            yield {name: self._read(name, path) for name, path in files[stretch].items()}
+
+    def _read(self, name: str, path: Path) -> Stream:
+        record = read_record(path)
+        if record is None:
+            raise UserError(f"{path} is damaged. Delete it, and it is made again.")
+        array = read_array(Location(path), "rows")
+        stream = as_stream(name, array, record, self.settings)
+        return stream._replace(file=path) if stream.rows.shape == array.shape else stream
 
     def _files(self, video: WholeVideo, stretch: Stretch) -> dict[str, Path]:
         file_name = f"{stretch.start}-{stretch.end}{'-now' if stretch.ends_now else ''}.npz"
@@ -103,13 +92,6 @@ class KeptStretches(StretchExtractor):
             made_from = fingerprint([record.source, record.origin.as_json(), self.settings.input.rows], 16)
             files[name] = self.settings.processed / "stretches" / made_from / file_name
         return files
-
-
-def _read(path: Path) -> tuple[np.ndarray, FeaturesRecord]:
-    record = read_record(path)
-    if record is None:
-        raise UserError(f"{path} is damaged. Delete it, and it is made again.")
-    return read_array(Location(path), "rows"), record
 
 
 def as_stream(name: str, rows: np.ndarray, record: FeaturesRecord | None, settings: Settings) -> Stream:

@@ -10,7 +10,7 @@ import numpy as np
 
 from avdialog.config.settings import ExtractorSettings, Hearing, Settings
 from avdialog.data.dataset import DialogDataset
-from avdialog.data.extracted import TRANSCRIPT, describe_origin, is_same_origin
+from avdialog.data.extracted import TRANSCRIPT, describe_origin
 from avdialog.data.features import Features, Problems, VideoRows, keep_rows, read_transcripts
 from avdialog.data.store import Source, StreamMedia, make_timeline
 from avdialog.data.stretches import WholeVideo, clip_of, read_stretches, rows_and_transcript, whole_video
@@ -19,7 +19,7 @@ from avdialog.dialog.time import Stretch, stretch_of
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError, some_of
 from avdialog.extract.decode import VideoFile
-from avdialog.extract.extraction import Extraction
+from avdialog.extract.extraction import Extraction, extractor_of
 from avdialog.extract.playback import Playback
 from avdialog.extract.stretches import StretchExtractor, as_stream, open_store
 from avdialog.files.videos import is_on_disk, video_key
@@ -242,7 +242,7 @@ def timed_questions(asked: QuestionSet) -> dict[int, Question]:
         clip = clip_of(question.dialog)
         if question.wants_span or not (question.dialog.video in asked.files or dataset.store.timelines.get(clip)):
             continue
-        timed[index] = replace(question, media=dataset.store.media(clip, dataset.timeline(clip)), wants_span=True)
+        timed[index] = dataset.asking_for_span(question)
     return timed
 
 
@@ -256,13 +256,7 @@ def extractors_of(run: Run, settings: Settings) -> dict[str, ExtractorSettings]:
 
 def check_extractors(run: Run, extraction: Extraction) -> None:
     """Refuse models whose files are not those that made the run's training features."""
-    for name in extraction.settings:
-        trained_on = run.origins.get(name)
-        if trained_on and trained_on.weights and not is_same_origin(trained_on, extraction.origin(name)):
-            raise UserError(
-                f"{run.folder} was trained on {describe_origin(trained_on)}, but that model has other weights or "
-                f"another configuration now. extract.{name}.model can name a folder that has the earlier ones."
-            )
+    extraction.check_weights(run.origins, run.folder)
 
 
 def _extractor(run: Run, settings: Settings, name: str) -> ExtractorSettings:
@@ -275,10 +269,10 @@ def _extractor(run: Run, settings: Settings, name: str) -> ExtractorSettings:
             f"{run.folder} was trained on {describe_origin(None)} as its stream {name}, so it cannot "
             f"read a video file. Give it a folder of such features with --features: DIR/{name}/VIDEO.npy."
         )
-    made_with = {key: value for key, value in origin.as_json().items() if key != "weights"}
     if named is None:
-        return ExtractorSettings(**made_with)
+        return extractor_of(origin, None)
 
+    made_with = origin.as_json()
     trained_with = run.settings.extractors.get(name)
     overridden = {key: value for key, value in named if key in made_with and value != getattr(trained_with, key, None)}
     for key, value in overridden.items():
@@ -287,6 +281,4 @@ def _extractor(run: Run, settings: Settings, name: str) -> ExtractorSettings:
                 f"{run.folder} was trained on {describe_origin(origin)}. Of extract.{name}, only batch_size and "
                 "precision can change, and the folder that holds a model of that name."
             )
-    return ExtractorSettings(
-        **made_with | overridden, **named.model_dump(include={"batch_size", "precision", "speech_detector"})
-    )
+    return extractor_of(origin.at(overridden.get("model", origin.model)), named)

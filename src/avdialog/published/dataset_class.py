@@ -139,7 +139,7 @@ class AVSDDataset(Dataset[tuple[Any, ...]]):
         question_start = length - question_length
         problems = Problems()
         # The published settings give no widths to check.
-        streams = [rows for rows, _ in self._source.features.read(dialog, problems, any_width=True)]
+        streams = [stream.rows for stream in self._source.features.read(dialog, problems, any_width=True)]
         if len(problems):
             raise UserError(self._source.features.describe(problems, 1))
         ids = torch.tensor(text["input_ids"])
