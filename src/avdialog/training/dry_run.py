@@ -191,7 +191,9 @@ class DryStore(Store):
         self.timelines = {}
         self.stretches = {}
         self.transcripts = {}
+        self.size = 0  # the bytes that it would write
         for clip, kept in source.read_clips(_as_the_whole_video):
+            self.size += sum(rows.nbytes for rows, file in zip(kept.rows, kept.files, strict=True) if not file)
             lengths = zip(kept.rows, kept.original_lengths, strict=True)
             self.extents[clip] = [Extent(0, len(rows), original) for rows, original in lengths]
             self.origins |= kept.origins
@@ -203,10 +205,6 @@ class DryStore(Store):
     def rows(self, clip: str) -> list[np.ndarray]:
         shapes = zip(self.extents[clip], self.widths.values(), strict=True)
         return [np.broadcast_to(np.float32(0), (extent.kept_rows, width)) for extent, width in shapes]
-
-    @property
-    def size(self) -> int:
-        return sum(rows.nbytes for clip in self.extents for rows in self.rows(clip))
 
 
 def _as_the_whole_video(video: WholeVideo, stretches: Sequence[Stretch]) -> Iterator[dict[str, Stream]]:

@@ -274,9 +274,7 @@ class Grpo(PolicyObjective):
             text = layout.vocabulary.decode(ids[:-1] if has_ended else ids).strip()
             answers.append(Answer(text, truncated=not has_ended))
         if self.rewards.need_spans:
-            clip = clip_of(question.dialog)
-            media = draw.dataset.store.media(clip, draw.dataset.timeline(clip))
-            timed = replace(question, media=media, wants_span=True)
+            timed = draw.dataset.asking_for_span(question)
             plain = self.settings.model_copy(update={"decode": self.decode.model_copy(update={"method": "sample"})})
             answers = Generator(self.model, plain).with_spans([timed] * len(answers), answers)
         asked_once = replace(question, choices="letter")
