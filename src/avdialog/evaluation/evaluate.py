@@ -1,6 +1,7 @@
 """Evaluating a model on a split, from top to bottom: questions, answers, scores, and the record of them."""
 
 import logging
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
@@ -253,8 +254,13 @@ class Job:
                 record.blind = summarise(scored, blinded)
             references = self.scorer.own_references()
         else:
-            message = "No references were found for %s, so there are no scores. Name them with --references."
-            log.info(message, self.task.source)
+            log.info(
+                "No references were found for %s, so there are no scores. Get the benchmark's file of them (for AVSD, "
+                "*multiref*.json; see docs/data.md). Then evaluate again with `--references FILE`, or score these "
+                "answers: `avdialog score %s --references FILE`.",
+                self.task.source,
+                shlex.quote(str(out / "answers.json")),
+            )
             if tokens:
                 log.info("%s", tokens_note(tokens))
 

@@ -25,12 +25,11 @@ from avdialog.tasks.times import TimeReader, with_times
 
 log = logging.getLogger(__name__)
 
-WHERE_TO_GET = (
-    "The dialogs, the I3D and VGGish features and the references are linked from these GitHub repositories: "
-    "hudaAlamri/DSTC7-Audio-Visual-Scene-Aware-Dialog-AVSD-Challenge, dialogtekgeek/DSTC8-AVSD_official and "
-    "dialogtekgeek/AVSD-DSTC10_Official. Put dialogs in data/raw/ and features in data/features/ (see docs/data.md). "
-    "To try avdialog with no data, run `avdialog demo`."
-)
+REPOSITORIES = {  # the organisers', by edition. The first also has the training and validation dialogs.
+    7: "hudaAlamri/DSTC7-Audio-Visual-Scene-Aware-Dialog-AVSD-Challenge",
+    8: "dialogtekgeek/DSTC8-AVSD_official",
+    10: "dialogtekgeek/AVSD-DSTC10_Official",
+}
 
 
 class DialogTask(Task):
@@ -96,7 +95,7 @@ class AvsdTask(DialogTask):
     def _read_file(self, source: Path) -> Iterator[Dialog]:
         split = self.file_split
         if not source.exists():
-            raise UserError(f"The {split} dialogs {source} do not exist. {NAME_A_SPLIT[split]} {WHERE_TO_GET}")
+            raise UserError(f"The {split} dialogs {source} do not exist. {self._without_file()}")
         blank = 0
         dialogs = list(dialog_entries(read_json(source), source))
         self._check_named_times(dialogs, source)
@@ -116,6 +115,18 @@ class AvsdTask(DialogTask):
         self.ignores_times = times.has_ignored
         if blank:
             log.info("%s: left out %d turns that have neither question nor answer.", source, blank)
+
+    def _without_file(self) -> str:
+        """What a user can do whose file of dialogs is missing."""
+        other_dialogs = NAME_A_SPLIT[self.file_split]
+        if not self.has_default_source:
+            return other_dialogs
+        repository = REPOSITORIES[self.settings.dstc if self.split == "test" else 7]
+        return (
+            f"Download that file by the link in the GitHub repository {repository}; docs/data.md lists all downloads.\n"
+            f"Do you have another file? {other_dialogs}\n"
+            "To try avdialog with no data, run `avdialog demo`."
+        )
 
     def _check_named_times(self, dialogs: Sequence[Entry], source: Path) -> None:
         """Refuse a misspelled name, under which no time would be found. AVSD's own files have none."""
