@@ -15,7 +15,6 @@ from transformers import BartForConditionalGeneration, GenerationConfig
 from avdialog import change_settings
 from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch
-from avdialog.data.dataset import open_split
 from avdialog.data.sampler import StepSampler, sample_step
 from avdialog.data.store import Source
 from avdialog.files.hub import load_weights
@@ -25,6 +24,7 @@ from avdialog.models.build import ModelSpec
 from avdialog.runtime.devices import best_device, peak_memory, start_accelerator, synchronize
 from avdialog.runtime.execution import ATTENTION_BACKENDS, HALF_TYPES, choose_precision, reusing_freed_memory
 from avdialog.training.step import Trainer
+from benchmarks.splits import open_split
 from benchmarks.workload import peak_megabytes
 
 ANSWER_TOKENS = 12

@@ -16,10 +16,10 @@ import numpy as np
 
 from avdialog import load_settings
 from avdialog.config.settings import AVSD_STREAMS
-from avdialog.data.dataset import open_split
 from avdialog.data.sampler import StepSampler
 from avdialog.data.store import Source
 from avdialog.models.build import ModelSpec
+from benchmarks.splits import open_split
 from benchmarks.workload import dialogs, hardware, peak_megabytes, real_file, spread, with_range, write_workload
 
 AVSD_TRAINING_DIALOGS = 7659

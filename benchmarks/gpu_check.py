@@ -25,7 +25,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import avdialog
 from avdialog.config.settings import ExtractorSettings, Settings
-from avdialog.data.dataset import open_split
 from avdialog.data.sampler import StepSampler
 from avdialog.data.store import Source
 from avdialog.demo import clips
@@ -45,6 +44,7 @@ from avdialog.runtime.devices import start_accelerator
 from avdialog.training.step import Trainer
 from benchmarks import speed
 from benchmarks.operations import count_step
+from benchmarks.splits import open_split
 from benchmarks.workload import hardware, random_backbone, random_llama, random_t5, write_workload
 from tests.video_models import tiny_video_model
 

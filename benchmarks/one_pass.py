@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 from avdialog import load_settings
-from avdialog.data.dataset import open_split
 from avdialog.data.sampler import StepSampler
 from avdialog.data.store import Source
 from avdialog.models.build import ModelSpec
@@ -14,6 +13,7 @@ from avdialog.runtime.devices import start_accelerator, synchronize
 from avdialog.runtime.execution import reusing_freed_memory
 from avdialog.training.step import Trainer
 from benchmarks.data import show
+from benchmarks.splits import open_split
 from benchmarks.workload import hardware, write_workload
 
 ROUNDS = 3

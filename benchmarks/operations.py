@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from avdialog import load_settings
 from avdialog.config.settings import Settings
-from avdialog.data.dataset import open_split
 from avdialog.data.sampler import StepSampler
 from avdialog.data.store import Source
 from avdialog.models.build import ModelSpec
 from avdialog.runtime.devices import start_accelerator
 from avdialog.training.step import Trainer
+from benchmarks.splits import open_split
 from benchmarks.workload import random_backbone, write_workload
 
 aten = torch.ops.aten

@@ -85,10 +85,11 @@ def made_up_record(origin, source, seconds, times=None, text=None):
 
 
 def split_of(spec, split="val"):
-    from avdialog.data.dataset import open_split
+    from avdialog.data.dataset import DialogDataset
     from avdialog.data.store import Source
 
-    return open_split(Source(spec.settings, split), spec.layout)
+    source = Source(spec.settings, split)
+    return DialogDataset(source.store(), spec.layout, source.task)
 
 
 def scored_on(task, dialogs, answers):

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from avdialog import load_settings
 from avdialog.cli.main import run
-from avdialog.data.dataset import open_split
+from avdialog.data.dataset import DialogDataset
 from avdialog.data.sampler import StepSampler
 from avdialog.data.store import Source
 from avdialog.inference.generator import Generator
@@ -26,7 +26,8 @@ def gradients(overrides):
     """Of the first step in which one process, and only one, lacks the last stream."""
     settings = load_settings("mixer", overrides)
     spec = ModelSpec(settings)
-    datasets = [open_split(Source(settings, "train"), spec.layout)]
+    source = Source(settings, "train")
+    datasets = [DialogDataset(source.store(), spec.layout, source.task)]
     halves = [StepSampler(datasets, settings, rank, 2) for rank in (0, 1)]
     step = next(n for n in range(999) if sum(any(len(b.streams[-1]) for b in half[n]) for half in halves) == 1)
     accelerator = start_accelerator(cpu=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from avdialog.data.batch import CELLS, IGNORED, Example, span_targets
 from avdialog.data.layout import Layout
-from avdialog.data.store import Source, Store, StreamMedia, make_timeline
+from avdialog.data.store import Store, StreamMedia, make_timeline
 from avdialog.data.stretches import MORE_FRAMES, clip_of, too_few_frames
 from avdialog.dialog.messages import PREVIOUS_ANSWER, right_reply, shuffled
 from avdialog.dialog.question import STILL_SECONDS, Question, Timeline
@@ -268,11 +268,6 @@ class DialogDataset:
             message = "%s: %d of %d turns are cut to input.max_length, %d positions."
             log.info(message, self.source, cut_count, len(self.turns), self.layout.max_length)
         return lengths, cut_count
-
-
-def open_split(source: Source, layout: Layout) -> DialogDataset:
-    """The split's examples, preprocessed first if need be."""
-    return DialogDataset(source.store(), layout, source.task)
 
 
 def stream_rows(datasets: Sequence[DialogDataset], stream: int) -> np.ndarray:
