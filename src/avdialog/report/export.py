@@ -290,7 +290,7 @@ def _scores(run: Run, checkpoint: str) -> str:
     sections = []
     for evaluation in current_evaluations(run):
         record = evaluation.record
-        if record.checkpoint == checkpoint:
+        if record.checkpoint == checkpoint and not record.limit:
             sections.append(f"### {_text(evaluation.folder.name)}")
             if record.protocol.history == "own":
                 sections.append("With own history: the earlier turns had the model's own answers.")

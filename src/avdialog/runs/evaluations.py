@@ -71,6 +71,7 @@ class EvaluationRecord(Identity, Summary, Record):
     id: str | None  # equal for evaluations of the same weights, data, protocol and decoding
     release: str  # of avdialog
     split: str  # such as `val` or `dstc7`
+    limit: int | None = None  # if only its first so many dialogs were asked
     data: str | None  # the id of all that the model was shown
     changed_settings: dict[str, Any]  # those that are not the model's own
     references: References | None
@@ -104,6 +105,7 @@ class Details(Record):
     title: str
     run: Path | None  # the way from the evaluation to its run, whose training curves belong in the report
     unfinished: str | None
+    limit: int | None = None  # as in the record
     answers: str  # a fingerprint of answers.json
     asked: list[Reply]
     # By the index in `asked`, what the model wrote where that is more than its answer.
@@ -148,6 +150,8 @@ class Evaluation:
         """Its table of questions. `scorer` scores the answers against other references than its own."""
         answers = read_json(self.folder / ANSWERS)
         details = self.details()
+        if scorer and details and details.limit:
+            raise UserError(f"{self.folder} has only the first {details.limit} dialogs. Leave out --references.")
         recorded = self._recorded(details, answers)
         if scorer:
             scored = scorer.score(answers, self.folder / ANSWERS, meteor=False)
