@@ -57,3 +57,17 @@ def test_training_needs_no_test_features_and_evaluating_says_where_they_go(cli):
     assert "Only evaluating needs them" in cli.refuses("preprocess", "--model", "mixer_official")
     cli("train", "--model", "mixer_official", *QUICK, "train.max_steps=1")
     assert "Put their files in data/features/i3d_rgb_testset" in cli.refuses("evaluate")
+
+
+def test_missing_dialogs_name_their_own_repository(cli):
+    message = cli.refuses("preprocess", "--split", "train", "dataset.train=mine.json")
+    assert "mine.json do not exist" in message and "GitHub" not in message
+    shutil.rmtree("data/raw")
+    assert "DSTC8-AVSD_official" in cli.refuses("preprocess", "--split", "test", "dataset.dstc=8")
+
+
+def test_answers_that_had_no_references_are_scored_by_the_command_that_is_named(cli):
+    Path("data/raw/test_set4DSTC7-AVSD_multiref.json").rename("FILE")
+    cli("train", "--model", "mixer_official", *QUICK, "train.max_steps=1")
+    command = re.search(r"`avdialog (score .*)`", cli("evaluate", "--no-report").err)[1]
+    assert "CIDEr" in cli(*shlex.split(command), "--no-meteor").out
