@@ -11,7 +11,6 @@ from avdialog.errors import UserError
 
 if TYPE_CHECKING:
     from avdialog.config.settings import Settings
-    from avdialog.inference.answerers.answerer import ModelChoice
     from avdialog.inference.conversation import Assistant
     from avdialog.runs.run import Run
     from avdialog.scoring.scored import Metric
@@ -188,6 +187,8 @@ def add_run(parser: ArgumentParser) -> None:
         help="a folder or a Hugging Face name (default: the only run in models/)",
     )
     choice.add_argument("--pretrained", metavar="NAME", help="a video-language model, in place of a run")
+    choice.add_argument("--answerer", metavar="PATH", help="a function of yours that answers, such as my_model.answer")
+    parser.add_argument("--option", action="append", default=[], metavar="KEY=VALUE", help="for that function")
     parser.add_argument("--url", default="", help="a server of OpenAI's chat protocol that has the --pretrained model")
     parser.add_argument("--checkpoint", metavar="NAME", help="best (the default), last, average or epoch-N")
     add_trust(parser)
@@ -206,31 +207,19 @@ def chosen_run(args: Namespace) -> "Run":
     return run.trust_code() if args.trust_code else run
 
 
-def chosen_model(args: Namespace, overrides: list[str], **options: Any) -> "ModelChoice":
-    """The run or the pretrained model that the flags name, with its settings."""
-    from avdialog.config.hocon import flatten
-    from avdialog.config.load import load_settings, override_layer, with_benchmark
-    from avdialog.migrate import for_another_test_file
+def chosen_run_if_any(args: Namespace) -> "Run | None":
+    """None where the flags name another kind of model."""
+    return None if args.pretrained or args.url or args.answerer or args.option else chosen_run(args)
 
-    if args.url and not args.pretrained:
-        raise UserError("--url needs the served model's name, as --pretrained NAME.")
-    if args.pretrained:
-        for flag in ("checkpoint", "features", "transcribe", "picture"):
-            if getattr(args, flag, None):
-                raise UserError(f"--{flag} is for a trained run, and cannot go with --pretrained.")
-        run = None
-        settings = load_settings("pretrained")
-    else:
-        run = chosen_run(args)
-        settings = run.settings
-        if not getattr(args, "benchmark", None):
-            given = flatten(override_layer(overrides).values)
-            overrides = [*for_another_test_file(settings, run.record.began_in_format, given), *overrides]
-    settings = with_benchmark(settings, getattr(args, "benchmark", None), overrides)
 
-    from avdialog.inference.answerers.answerer import ModelChoice  # only now, as it takes seconds to import
+def chosen_options(args: Namespace) -> dict[str, Any]:
+    """Those of the --answerer."""
+    from avdialog.config.hocon import merge, parse_override
 
-    return ModelChoice(settings, run, args.checkpoint, name=args.pretrained or "", url=args.url, **options)
+    options: dict[str, Any] = {}
+    for option in args.option:
+        options = merge(options, parse_override(option))
+    return options
 
 
 def add_assistant(parser: ArgumentParser) -> None:
@@ -242,11 +231,24 @@ def add_assistant(parser: ArgumentParser) -> None:
 
 def chosen_assistant(args: Namespace) -> "Assistant":
     overrides = [*args.overrides, "dataset.transcripts=true"] if args.transcribe else args.overrides
-    choice = chosen_model(args, overrides, features=args.features)
+    if args.transcribe and (args.pretrained or args.answerer):
+        raise UserError("--transcribe is for a trained run, and cannot go with --pretrained or --answerer.")
+    run = chosen_run_if_any(args)
 
-    from avdialog.inference.answerers import open_answerer
+    from avdialog.inference.answerers import open_answerer  # only now, as it takes seconds to import
+    from avdialog.inference.choosing import choose_model
     from avdialog.inference.conversation import Assistant
 
+    choice = choose_model(
+        run,
+        pretrained=args.pretrained,
+        url=args.url,
+        function=args.answerer,
+        options=chosen_options(args),
+        overrides=overrides,
+        checkpoint=args.checkpoint,
+        features=args.features,
+    )
     return Assistant(open_answerer(choice))
 
 

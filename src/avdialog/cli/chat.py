@@ -41,7 +41,7 @@ def chat_arguments(parser: ArgumentParser) -> None:
 
 
 def chat_command(args: Namespace) -> None:
-    """Ask a run, or a pretrained model, about a video.
+    """Ask a run, a pretrained model or your own function about a video.
 
     example, in the video demo's folder:
       avdialog chat --run models/mixer --video new_clip.mp4 --question "What colour is it?"

@@ -19,8 +19,9 @@ from avdialog.cli.arguments import (
     add_systems,
     chosen_judge,
     chosen_metrics,
-    chosen_model,
+    chosen_options,
     chosen_references,
+    chosen_run_if_any,
     flag_overrides,
     named_systems,
     print_notes,
@@ -35,11 +36,12 @@ if TYPE_CHECKING:
 def evaluate_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
     parser.add_argument(
-        "--videos", type=user_path, metavar="DIR", help="the video files: for --pretrained, or the report"
+        "--videos", type=user_path, metavar="DIR", help="the video files: for --pretrained, --answerer or the report"
     )
     add_benchmark(parser)
     parser.add_argument("--dstc", type=int, choices=[7, 8, 10], help="the test set (default: the run's)")
     parser.add_argument("--split", choices=["test", "val"], default="test", help="default: test")
+    parser.add_argument("--limit", type=int, metavar="N", help="try only the first N dialogs")
     parser.add_argument("--out", type=user_path, metavar="DIR", help="default: a folder in the run")
     parser.add_argument("--blind", action="store_true", help="score again with each input taken away")
     parser.add_argument(
@@ -52,37 +54,45 @@ def evaluate_arguments(parser: ArgumentParser) -> None:
 
 
 def evaluate_command(args: Namespace) -> None:
-    """Answer a split's questions with a run or a pretrained model, and score them.
+    """Answer a split's questions with a run, a pretrained model or your own function, and score them.
 
     example, in the demo's folder:
       avdialog evaluate --run models/mixer --dstc 10 --no-meteor
     """
     if args.dstc and args.split != "test":
         raise UserError(f"--dstc picks a test set, and cannot go with --split {args.split}.")
-    if args.pretrained and not args.videos:
-        raise UserError("--pretrained and --videos go together: name the folder of the video files.")
     flags = {name: f"dataset.{name}" for name in ("dstc", "references", "extra_references", "durations")}
     overrides = flag_overrides(args, **flags)
     if args.dstc:  # the edition's file, and not one that the run names
         overrides.insert(0, "dataset.test=null")
-    choice = chosen_model(args, overrides, videos=args.videos)
+    run = chosen_run_if_any(args)
 
-    from avdialog.evaluation.evaluate import evaluate_model
+    from avdialog.evaluation.evaluate import evaluate  # only now, as it takes seconds to import
+    from avdialog.runs.evaluations import Evaluation
 
-    folder, record = evaluate_model(
-        choice,
-        args.split,
-        args.out,
+    folder, summary = evaluate(
+        run,
+        pretrained=args.pretrained,
+        url=args.url,
+        answerer=args.answerer,
+        options=chosen_options(args),
+        benchmark=args.benchmark,
+        overrides=overrides,
+        split=args.split,
+        limit=args.limit,
+        checkpoint=args.checkpoint,
+        out=args.out,
         blind=args.blind,
         meteor=not args.no_meteor,
         pictured=args.picture,
         report=not args.no_report,
         metrics=chosen_judge(args),
+        videos=args.videos,
     )
-    if record and args.json:
-        print(json.dumps(record.as_json(), indent=1))
-    elif record:
-        print_evaluation(record)
+    if summary and args.json:
+        print(json.dumps(summary, indent=1))
+    elif summary:
+        print_evaluation(Evaluation(folder).record)
     if (folder / "answers.json").exists():
         print(f"The answers {'' if args.no_report else 'and report.html '}are in {folder}.", file=sys.stderr)
 
@@ -210,6 +220,8 @@ def print_evaluation(record: "EvaluationRecord") -> None:
     notes = evaluation_notes(record)
     if record.unfinished:
         notes.append(f"The run is unfinished: its training stopped after {record.unfinished}.")
+    if record.limit:
+        notes.append(f"These are the scores of the first {record.limit} dialogs only.")
     if record.gen_loss is not None:
         losses = {"gen_loss": record.gen_loss} | record.auxiliary_losses
         notes.append(", ".join(f"{name} {value:.4g}" for name, value in losses.items()))

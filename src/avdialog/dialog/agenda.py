@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 from avdialog.dialog.question import Question
@@ -34,7 +34,7 @@ def turn_by_turn(dialogs: Sequence[Dialog], scored: Sequence[Question], ask: Cal
     starts = []
     covered: list[Turn] = []  # the latest dialog's turns that are on the agenda
     for dialog, question in zip(dialogs, scored, strict=True):
-        turns = [turn._replace(video=turn.video or dialog.video) for turn in dialog.turns]
+        turns = _with_videos(dialog)
         if not _goes_on_from(covered, turns):
             covered = []
             starts.append(len(questions))
@@ -47,6 +47,20 @@ def turn_by_turn(dialogs: Sequence[Dialog], scored: Sequence[Question], ask: Cal
         covered += turns[len(covered) :]
     ends = [*starts[1:], len(questions)]
     return Agenda(questions, is_scored, list(map(range, starts, ends)))
+
+
+def first_dialogs(dialogs: Sequence[Dialog], count: int) -> list[Dialog]:
+    """The first so many. A dialog that a reader gives once for each of its turns, as a table's does, counts once."""
+    starts = [0]
+    for index, (before, dialog) in enumerate(pairwise(dialogs), 1):
+        if not _goes_on_from(_with_videos(before), _with_videos(dialog)):
+            starts.append(index)
+    end = starts[count] if count < len(starts) else len(dialogs)
+    return list(dialogs[:end])
+
+
+def _with_videos(dialog: Dialog) -> list[Turn]:
+    return [turn._replace(video=turn.video or dialog.video) for turn in dialog.turns]
 
 
 def _earlier(dialog: Dialog, index: int) -> Dialog:

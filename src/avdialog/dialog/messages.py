@@ -132,16 +132,21 @@ class Message(NamedTuple):
 
 def messages(question: Question, settings: Settings) -> list[Message]:
     """The rounds of history that the model reads, and then the question. The first message introduces the video."""
-    rounds = len(question.dialog.turns) - 1
-    first = 0 if settings.input.history is None else max(0, rounds - settings.input.history)
-
+    history = rounds_read(question, settings)
     conversation = []
-    for index in range(first, rounds):
+    for index in history:
         conversation.append(Message("user", [Part("text", _asked(question, index))]))
         conversation.append(Message("assistant", [Part("text", _answered(question, index))]))
-    conversation.append(Message("user", [Part("text", _asked(question, rounds))]))
+    conversation.append(Message("user", [Part("text", _asked(question, history.stop))]))
     conversation[0] = Message("user", _introduction(question, settings) + conversation[0].parts)
     return conversation
+
+
+def rounds_read(question: Question, settings: Settings) -> range:
+    """The indices of the earlier turns that the model reads."""
+    rounds = len(question.dialog.turns) - 1
+    first = 0 if settings.input.history is None else max(0, rounds - settings.input.history)
+    return range(first, rounds)
 
 
 def right_reply(question: Question, answer: str) -> str:

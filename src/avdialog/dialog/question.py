@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -71,6 +72,10 @@ class Media(ABC):
     def transcript(self) -> str:
         """What is said in the video."""
         return ""
+
+    def file(self) -> Path | None:
+        """A file that holds these media and nothing more, if there is one."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,16 @@
 import logging
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, get_args
 
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 
 from avdialog import __version__
+from avdialog.config.load import Overrides
 from avdialog.config.plugins import code_fingerprint
 from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import GENERATION_LOSS, MODEL_CODE, Settings, Split
@@ -37,9 +39,10 @@ from avdialog.files.formats import fingerprint
 from avdialog.files.videos import find_among
 from avdialog.inference.answerers import open_answerer
 from avdialog.inference.answerers.answerer import Answerer, ModelChoice, training_split
+from avdialog.inference.choosing import choose_model
 from avdialog.report.html import redraw_sibling, write_report
 from avdialog.report.render import tokens_note
-from avdialog.runs.evaluations import Details, Evaluation, EvaluationRecord, Reply, way_from
+from avdialog.runs.evaluations import ANSWERS, Details, Evaluation, EvaluationRecord, Reply, way_from
 from avdialog.runs.run import Run
 from avdialog.runtime.devices import start_accelerator
 from avdialog.scoring.dialogs import with_gaps
@@ -57,10 +60,17 @@ NAME_THE_HISTORY = "In a table, dataset.columns.history or dataset.columns.dialo
 
 
 def evaluate(
-    run: Run | str | Path,
+    run: Run | str | Path | Callable[..., Any] | None = None,
     settings: Settings | None = None,
     *,
+    pretrained: str | Path | None = None,
+    url: str = "",
+    answerer: str | Callable[..., Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    benchmark: str | None = None,
+    overrides: Overrides = (),
     split: Split = "test",
+    limit: int | None = None,
     checkpoint: str | None = None,
     out: str | Path | None = None,
     blind: bool = False,
@@ -69,53 +79,77 @@ def evaluate(
     report: bool = True,
     metrics: Sequence[Metric] = (),
     videos: str | Path | None = None,
+    trust_code: bool = False,
 ) -> tuple[Path, dict[str, Any] | None]:
-    """Answer a split with a run. Give the evaluation's folder, and the content of `scores.json` if it has scores."""
-    run = run if isinstance(run, Run) else Run(run)
-    choice = ModelChoice(settings or run.settings, run, checkpoint, videos=Path(videos) if videos else None)
-    folder, record = evaluate_model(choice, split, Path(out) if out else None, blind, meteor, pictured, report, metrics)
-    return folder, record.as_json() if record else None
+    """Answer a split with a run, a `pretrained` model, or an `answerer`: a function, which may also come first.
 
-
-def evaluate_model(
-    choice: ModelChoice,
-    split: Split,
-    out: Path | None = None,
-    blind: bool = False,
-    meteor: bool = True,
-    pictured: Sequence[str] = (),
-    report: bool = True,
-    metrics: Sequence[Metric] = (),
-) -> tuple[Path, EvaluationRecord | None]:
-    """The same for any model: a run or a baseline. Every process answers, and only the first gets the record."""
+    Give the evaluation's folder, and the content of `scores.json` if it has scores. Under a launcher every process
+    answers, and only the first gets that content.
+    """
+    if callable(run):
+        if answerer is not None:
+            raise UserError("Two functions are given, and one is evaluated at a time.")
+        run, answerer = None, run
     if split not in get_args(Split):
         raise UserError(f"There is no split named {split!r}. There are: {', '.join(get_args(Split))}.")
-    job = Job(choice, split, pictured, metrics)
+    if limit is not None and not (type(limit) is int and limit > 0):
+        raise UserError(f"--limit is a number of dialogs, from 1 up, and not {limit!r}.")
+    if pretrained and not videos:
+        raise UserError("--pretrained and --videos go together: name the folder of the video files.")
+    if pictured and (pretrained or answerer is not None):
+        raise UserError("--picture is for a trained run, and cannot go with --pretrained or --answerer.")
+    choice = choose_model(
+        run,
+        settings,
+        pretrained=pretrained,
+        url=url,
+        function=answerer,
+        options=options,
+        benchmark=benchmark,
+        overrides=overrides,
+        checkpoint=checkpoint,
+        videos=videos,
+        trust_code=trust_code,
+    )
+
+    job = Job(choice, split, pictured, metrics, limit)
     if blind and not job.scorer:
         raise UserError(f"Blind tests need references, and there are none for {job.task.source}. Use --references.")
     if metrics and not job.scorer:
         raise UserError(f"A judge needs references, and there are none for {job.task.source}. Use --references.")
     if job.task.without_judge and not metrics:
         log.warning("%s", job.task.without_judge)
-    out = out or default_folder(job.answerer, job.split, job.changes, choice.checkpoint, job.id)
+    out = Path(out).expanduser() if out else default_folder(job.answerer, job.split, job.changes, choice.checkpoint, job.id)
     check_is_ours(out)
+    if limit:
+        _check_holds_no_full_evaluation(out)
     accelerator = start_accelerator(job.settings.cpu)
     with locked_by_first_process(out):
-        record = job.run(out, accelerator, blind, meteor)
+        try:
+            record = job.run(out, accelerator, blind, meteor)
+        finally:
+            job.answerer.finish()
         if report and accelerator.is_main_process:
             write_report(Evaluation(out))
         if record:
             redraw_sibling(Evaluation(out))
-    return out, record
+    return out, record.as_json() if record else None
+
+
+def _check_holds_no_full_evaluation(folder: Path) -> None:
+    details = Evaluation(folder).details()
+    if (folder / ANSWERS).exists() and not (details and details.limit):
+        raise UserError(f"{folder} holds a full evaluation, which one with --limit never replaces. Give another --out.")
 
 
 class Job:
     """One model on one split. Making it checks all that can be checked before the model is loaded."""
 
-    def __init__(self, choice: ModelChoice, split: Split, pictured: Sequence[str], metrics: Sequence[Metric]) -> None:
+    def __init__(self, choice: ModelChoice, split: Split, pictured: Sequence[str], metrics: Sequence[Metric], limit: int | None = None) -> None:
         self.answerer = answerer = open_answerer(choice)
         self.settings = answerer.settings
         self.task = get_task(self.settings.dataset, split)
+        self.task.limit = limit
         self.own_metrics = own_metrics(self.settings.metrics, type(self.task).metrics)
         self.metrics = metrics  # such as a judge, which blind tests do without
         self.asked = answerer.loader.split(self.task)
@@ -133,10 +167,11 @@ class Job:
         elif choice.videos:
             self.changes["--videos"] = way_from(Path.cwd(), choice.videos).as_posix()
 
-        if self.changes.get("input.window") and not any(dialog.last.is_timed for dialog in self.asked.dialogs):
+        has_times = any(dialog.last.is_timed for dialog in self.task.before_limit or self.asked.dialogs)
+        if self.changes.get("input.window") and not has_times:
             raise UserError(f"input.window is set, but {no_times(self.task.source)}")
 
-        has_history = any(len(dialog.turns) > 1 for dialog in self.asked.dialogs)
+        has_history = any(len(dialog.turns) > 1 for dialog in self.task.before_limit or self.asked.dialogs)
         self.history = self.settings.decode.history if has_history else "gold"  # single questions have one protocol
         if not has_history and self.changes.pop("decode.history", None) == "own":
             log.warning(
@@ -145,6 +180,8 @@ class Job:
                 NAME_THE_HISTORY,
             )
         self.split = split_name(self.task, self.changes, self.history if has_history else None)
+        if limit:
+            self.split += f"-first{limit}"
         self.id = self._id(paired)
 
     def _id(self, paired: Scored | None) -> str:
@@ -155,13 +192,14 @@ class Job:
         settings = values_in(self.settings, Scope.ANSWERS)
         settings["decode"]["history"] = self.history
         references = paired and (paired.benchmark, paired.items)
-        return fingerprint([model, self.asked.fingerprint, references, settings, __version__])
+        return fingerprint([model, self.asked.fingerprint, self.task.limit, references, settings, __version__])
 
     def run(self, out: Path, accelerator: Accelerator, blind: bool, meteor: bool) -> EvaluationRecord | None:
         """Answer, score and write."""
         self.answerer.load()
         # What loading has found counts too, such as whether a server confirms that it got the media.
         partial = out / f"{PARTIAL}{fingerprint([self.id, self.answerer.caveats_of_answers([])])}"
+        partial, *_ = gather_object([partial])  # the first process's, as a function's id may follow its device
         full = self._answer(self.agenda, accelerator, partial / FULL_INPUT, "Answering")
         self.asked = self.asked._replace(questions=full.questions)  # for spans and traces, with the history they had
         blinded = self._answer_blind(accelerator, partial) if blind else {}
@@ -291,6 +329,7 @@ class Job:
             id=self.id,
             release=scored.release,
             split=self.split,
+            limit=self.task.limit,
             data=self.asked.fingerprint,
             changed_settings=self.changes,
             references=self.scorer.references if self.scorer else None,
@@ -312,6 +351,7 @@ class Job:
             title=f"{self.answerer.name} on {self.task.name}",
             run=way_from(out, run.folder) if run else None,
             unfinished=self.answerer.identity.unfinished,
+            limit=self.task.limit,
             answers=fingerprint(formatted),
             asked=[
                 Reply(

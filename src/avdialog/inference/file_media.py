@@ -13,6 +13,7 @@ from avdialog.config.settings import Hearing, Settings
 from avdialog.data.extracted import TRANSCRIPT
 from avdialog.dialog.question import Media
 from avdialog.dialog.time import Stretch, sparse_frames
+from avdialog.errors import UserError
 from avdialog.extract.decode import Video, VideoFile
 from avdialog.extract.extraction import KINDS, Extraction
 from avdialog.extract.playback import MOST_SOUND_BYTES, Playback, VideoStretch
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 KEPT_VIDEOS = 8  # all of a split's would not fit in memory
+NAME_THE_VIDEOS = "Name their folder with --videos."
 
 
 class Clip(NamedTuple):
@@ -227,6 +229,13 @@ class FileMedia(Media):
             return ""
         return self.reader.transcript(self.sound_track)
 
+    def file(self) -> Path | None:
+        if self.timed or self.picture is None:
+            return None
+        path = self.picture.clip.path
+        has_its_sound = self.sound_track == self.picture and self.hearing != "none"
+        return path if has_its_sound or is_picture(path.name) else None
+
     def too_few_frames(self) -> str:
         """Words for so few frames of so long a stretch that a model misses most of it, and else none."""
         if self.picture is None or is_picture(self.picture.clip.path.name):
@@ -242,3 +251,29 @@ class FileMedia(Media):
         if self.timed:
             return round(self.timed.seconds, 3) > seconds and self.reader.has_sound_track(clip)
         return self.reader.seconds(clip) > seconds and len(self.sound(rate)) > seconds * rate
+
+
+@dataclass(frozen=True)
+class NoVideo(Media):
+    """The media where no video files are named. To ask for them is an error, or a model would be blind unnoticed."""
+
+    asked_about: Stretch
+
+    @property
+    def inputs(self) -> list[str]:
+        return []
+
+    def replaced(self, inputs: Collection[str], other: Media | None) -> "NoVideo":
+        return self
+
+    def stretch(self) -> Stretch:
+        return self.asked_about
+
+    def frames(self, count: int) -> list["Image"]:
+        raise UserError(f"A question's frames need the video files. {NAME_THE_VIDEOS}")
+
+    def sound(self, rate: int) -> np.ndarray:
+        raise UserError(f"A question's sound needs the video files. {NAME_THE_VIDEOS}")
+
+    def file(self) -> Path | None:
+        raise UserError(f"A question has no file without the video files. {NAME_THE_VIDEOS}")

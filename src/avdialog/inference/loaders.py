@@ -1,6 +1,7 @@
 """Giving questions their media: what every loader does, and how a pretrained model's reads video files."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +19,7 @@ from avdialog.errors import UserError, some_of
 from avdialog.extract.decode import VideoFile
 from avdialog.files.formats import content_id
 from avdialog.files.videos import check_is_file, find_named, find_sounds, is_picture, video_id, video_key
-from avdialog.inference.file_media import Clip, Excerpt, FileMedia, FileReader
+from avdialog.inference.file_media import Clip, Excerpt, FileMedia, FileReader, NoVideo
 from avdialog.runs.run import Videos
 from avdialog.tasks.task import Task, asked_dialogs, reply_forms
 
@@ -100,13 +101,13 @@ def what_is_not_heard(file: VideoFile, name: str, hearing: Hearing) -> list[str]
 
 
 class FileLoader(MediaLoader):
-    """A pretrained model's loader. A split's videos are in the folder `videos`."""
+    """A pretrained model's loader. A split's videos are in the folder `videos`; with None, it gives text alone."""
 
     def __init__(
         self, settings: Settings, videos: Path | None, can_hear: bool = False, has_likelihood: bool = False
     ) -> None:
         self.settings = settings
-        self.videos = videos or Path()
+        self.videos = videos
         self.choices = _choices(settings, has_likelihood)
         self.hearing = _hearing(settings, can_hear)
         self.reader = FileReader(settings)
@@ -125,15 +126,29 @@ class FileLoader(MediaLoader):
             )
         if source.split == "val":
             dialogs = dialogs[: source.dataset.max_val_examples]
+        if self.settings.pretrained.ask_for_form:
+            task.forms = reply_forms(task, dialogs)
+        if self.videos is None:
+            return self._text_alone(task, dialogs)
+        return self._with_files(self.videos, source, dialogs)
+
+    def _text_alone(self, task: Task, dialogs: list[Dialog]) -> QuestionSet:
+        def question(dialog: Dialog) -> Question:
+            stretch = stretch_of(dialog, math.inf, self.settings.input.window)
+            return task.question(dialog, NoVideo(stretch), self.choices)
+
+        content = split_data_id(task, dialogs, None)
+        return QuestionSet(list(map(question, dialogs)), dialogs, {}, fingerprint=content, question=question)
+
+    def _with_files(self, folder: Path, source: Source, dialogs: list[Dialog]) -> QuestionSet:
+        task = source.task
         videos = [dialog.video for dialog in dialogs]
         if self.settings.decode.history == "own":  # earlier turns are answered too, and may be about other videos
             videos += [turn.video for dialog in dialogs for turn in dialog.turns if turn.video]
-        clips = self._find(list(dict.fromkeys(videos)), source)
-        sounds = self._find_sounds(list(clips), task)
+        clips = self._find(folder, list(dict.fromkeys(videos)), source)
+        sounds = self._find_sounds(folder, list(clips), task)
         if not sounds and all(is_picture(clip.path.name) for clip in clips.values()):
             self.hearing = "none"  # so no server need hear, and no test is deaf
-        if self.settings.pretrained.ask_for_form:
-            task.forms = reply_forms(task, dialogs)
 
         def question(dialog: Dialog) -> Question:
             clip = clips[dialog.video]
@@ -179,12 +194,12 @@ class FileLoader(MediaLoader):
             seen = self.reader.planned(picture, stretch, asked_about)
         return FileMedia(self.reader, self.hearing, seen, self.reader.planned(sound, stretch, asked_about), stretch)
 
-    def _find(self, videos: list[str], source: Source) -> dict[str, Clip]:
-        files = find_named([self.videos], videos)
+    def _find(self, folder: Path, videos: list[str], source: Source) -> dict[str, Clip]:
+        files = find_named([folder], videos)
         missing = [video for video in videos if video not in files]
         if missing:
             raise UserError(
-                f"{self.videos} lacks {len(missing)} of the {len(videos)} videos of {source.path}: {some_of(missing)}."
+                f"{folder} lacks {len(missing)} of the {len(videos)} videos of {source.path}: {some_of(missing)}."
             )
         clips = {}
         for video in videos:
@@ -197,14 +212,14 @@ class FileLoader(MediaLoader):
                 self._check_sound(clip)
         return clips
 
-    def _find_sounds(self, videos: list[str], task: Task) -> dict[str, Clip]:
+    def _find_sounds(self, folder: Path, videos: list[str], task: Task) -> dict[str, Clip]:
         """The sound of those videos that have it in a file of its own. It takes the place of any in the video."""
         named = {video: task.sound_files[video_key(video)] for video in videos if video_key(video) in task.sound_files}
         if named and self.hearing == "none":
             log.warning("This model hears nothing, so it is not given the sound files %s.", some_of(named.values(), 3))
             return {}
         sounds = {}
-        for video, path in find_sounds(self.videos, named).items():
+        for video, path in find_sounds(folder, named).items():
             sounds[video] = Clip(path, video_id(path))
             self._check_sound(sounds[video])
         return sounds

@@ -208,6 +208,9 @@ class AvsdScorer(Scorer):
         if copied > len(items) / 2 and self.edition is not PLAIN:  # of templated spans, a model may get all right
             log.warning("%s: most time spans equal the gold ones. Were they copied from the test file?", path)
             caveats.append("gold-spans-copied")
+        signed = self.fingerprint
+        if len(items) < len(self.questions):  # some of the official references are not the official ones
+            signed = fingerprint([signed, sorted(map(self.key, items))], 8)
         guessed_types = sum(not item.kind for item in items)
         items = [_completed(item, answer) for item, answer in zip(items, given, strict=True)]
         kinds = one_spelling(item.kind for item in items)
@@ -215,11 +218,11 @@ class AvsdScorer(Scorer):
             self.edition.name,
             [item._replace(kind=kind) for item, kind in zip(items, kinds, strict=True)],
             statistics={},
-            references=f"{self.most}:{self.fingerprint}",
+            references=f"{self.most}:{signed}",
             caveats=caveats,
             main_metric="Accuracy" if self.is_yes_or_no else "CIDEr",
-            official=self.fingerprint == self.edition.references,
-            published=published_scores(self.edition, self.fingerprint),
+            official=signed == self.edition.references,
+            published=published_scores(self.edition, signed),
             guessed_types=guessed_types,
         )
 
@@ -249,7 +252,7 @@ class AvsdScorer(Scorer):
     def _add_whole_video(self, scored: Scored) -> None:
         """Add the scores of always predicting the whole video, which are above the published baseline's."""
         if self.durations is None:
-            if self.fingerprint == EDITIONS[10].references:
+            if scored.official and self.edition is EDITIONS[10]:
                 scored.extras["whole_video_quoted"] = WHOLE_VIDEO_ON_DSTC10
             return
         unknown = [item.video for item in scored.items if video_key(item.video) not in self.durations]

@@ -150,7 +150,7 @@ class Scorer(ABC):
             raise self._mismatch(path, missing, unknown)
 
         caveats = []
-        if missing and self.missing_is_empty:
+        if missing and self.missing_is_empty and not self.references.partial:
             message = "%s: %d questions have no answer, and score as empty (%s)."
             log.warning(message, path, len(missing), some_of(missing))
             caveats.append(f"missing:{len(missing)}")

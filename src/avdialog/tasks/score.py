@@ -127,7 +127,12 @@ def score(
 def scorer_of(task: Task, dialogs: Sequence[Dialog]) -> Scorer | None:
     """The scorer of answers to these dialogs' last turns; None if none has a reference."""
     scorable = [dialog for dialog in dialogs if _has_reference(task, dialog)]
-    return task.scorer(scorable) if scorable else None
+    if not scorable:
+        return None
+    scorer = task.scorer(scorable)
+    if task.limit:
+        scorer.references.partial = True
+    return scorer
 
 
 def pair_answers(task: Task, scorer: Scorer, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Scored:
@@ -170,4 +175,5 @@ def questions_fingerprint(task: Task, paired: Scored) -> str:
     spans = [(video_key(item.video), item.reference_spans) for item in paired.items]
     is_own_task = isinstance(task, QuestionTask) and task.settings.reader not in TASKS
     rules = code_fingerprint(task.settings.reader) if is_own_task else None  # it decides which answers are right
-    return fingerprint([sorted(questions), sorted(spans), rules], 8)
+    limit = [task.limit] if task.limit else []
+    return fingerprint([sorted(questions), sorted(spans), rules, *limit], 8)

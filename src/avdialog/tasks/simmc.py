@@ -62,7 +62,7 @@ class SimmcTask(QuestionTask):
     def caveats(self, settings: Settings) -> list[str]:
         # The act stands in for the caption, unless a transcript takes that place.
         reads_act = settings.input.reads_caption and not self.settings.transcripts
-        return ["with-act" if reads_act else "without-act"]
+        return [*super().caveats(settings), "with-act" if reads_act else "without-act"]
 
     def format_answers(self, dialogs: Sequence[Dialog], answers: Sequence[Answer]) -> Any:
         predictions: dict[str, list[dict[str, Any]]] = {}

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 from avdialog.config.plugins import plugin
 from avdialog.config.settings import Choices, DatasetSettings, Settings, Split
+from avdialog.dialog.agenda import first_dialogs
 from avdialog.dialog.question import Answer, Media, Question, make_question
 from avdialog.dialog.time import with_history_timed, with_times_read
 from avdialog.dialog.turns import Dialog, Turn
@@ -63,6 +64,8 @@ class Task(ABC):
         self.sound_files: dict[str, str] = {}  # by the key of each video whose sound is in a file of its own
         self.untransformed: list[Dialog] = []  # its dialogs as they were last read
         self.ignores_times = False  # whether its file has times that the settings switch off; known once it is read
+        self.limit: int | None = None  # to give only its first so many dialogs
+        self.before_limit: list[Dialog] = []  # with a limit, all of them, as they were last read
         self.name: str = split  # of an evaluation's folder
         if settings.name:
             self.name = settings.name if split == "test" else f"{settings.name}-{split}"
@@ -104,7 +107,8 @@ class Task(ABC):
 
     def caveats(self, settings: Settings) -> list[str]:
         """What the signature must say of how a model was asked."""
-        return ["times-ignored"] if self.ignores_times else []
+        caveats = [f"limit:{self.limit}:not-comparable-with-papers"] if self.limit else []
+        return caveats + (["times-ignored"] if self.ignores_times else [])
 
     def exists(self) -> bool:
         return self.source is not None and self.source.exists()
@@ -127,7 +131,7 @@ class Task(ABC):
         return read_durations(table) if table else {}
 
     def dialogs(self) -> list[Dialog]:
-        """The split's dialogs, after `dataset.transform`."""
+        """The split's dialogs, after `dataset.transform` and any `limit`."""
         if self.source is None:
             raise UserError(f"There is no {self.split} split. {NAME_A_SPLIT[self.split]}")
         if self.where_to_get and not self.source.exists():
@@ -142,7 +146,12 @@ class Task(ABC):
             dialogs = self._transformed(dialogs, self.settings.transform)
         if not dialogs:
             raise UserError(f"{self.source} holds no dialogs.")
-        return [with_history_timed(dialog) if _is_timed(dialog) else dialog for dialog in dialogs]
+        dialogs = [with_history_timed(dialog) if _is_timed(dialog) else dialog for dialog in dialogs]
+        if self.limit is None:
+            return dialogs
+        self.before_limit = dialogs
+        with_questions = dict.fromkeys(index for index, _ in asked_turns(dialogs, self))
+        return first_dialogs([dialogs[index] for index in with_questions], self.limit)
 
     def _without_ignored_times(self, dialog: Dialog) -> Dialog:
         ignored: dict[str, Any] = {name: None for name in TIMES if getattr(self.settings.columns, name) == ""}
@@ -246,7 +255,7 @@ def names_a_video(video: str) -> bool:
 def asked_turns(dialogs: list[Dialog], task: Task, excluded: Set[str] = frozenset()) -> Iterator[tuple[int, int]]:
     """The split's questions, as indices of a dialog and of its turn. `excluded` videos are not trained on."""
     split = task.split
-    held_out = set() if split == "test" else held_out_videos(dialogs, task.settings.holdout)
+    held_out = set() if split == "test" else held_out_videos(task.before_limit or dialogs, task.settings.holdout)
     blank = 0
     for index, dialog in enumerate(dialogs):
         # The videos of its history count too, as a model would read those answers.
@@ -302,6 +311,8 @@ def reply_forms(task: Task, dialogs: Sequence[Dialog]) -> dict[str, str]:
     questions that are worded so. Elsewhere a bare yes is one person's way to answer, and to ask for it would give the
     reference away.
     """
+    if task.before_limit:  # a few dialogs are asked just as they would be among all
+        dialogs = asked_dialogs(task.before_limit, task)
     open_dialogs = [dialog for dialog in dialogs if not dialog.last.options]
     questions = [dialog.last.question for dialog in open_dialogs]
     items = _with_references(task, open_dialogs)

@@ -3,14 +3,16 @@
 from avdialog.errors import UserError
 from avdialog.inference.answerers.answerer import Answerer, ModelChoice
 from avdialog.inference.answerers.backbone import BackboneAnswerer
+from avdialog.inference.answerers.function import FunctionAnswerer
 from avdialog.inference.answerers.hearing import HearingAnswerer, QwenOmniAnswerer
 from avdialog.inference.answerers.library import LibraryAnswerer
 from avdialog.inference.answerers.served import ServedAnswerer
 from avdialog.inference.answerers.trained import RunAnswerer
 
-# The first that accepts a model answers with it. From the third on, they read its configuration from the hub.
+# The first that accepts a model answers with it. From the fourth on, they read its configuration from the hub.
 ANSWERERS: list[type[Answerer]] = [
     RunAnswerer,
+    FunctionAnswerer,
     ServedAnswerer,
     QwenOmniAnswerer,
     BackboneAnswerer,

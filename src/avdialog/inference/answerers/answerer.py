@@ -2,8 +2,8 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ TEXT_FILES = ("*token*", "vocab*", "merges.txt", "chat_template*", "*processor_c
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """The model that a command names: a run, or else a pretrained model by its name."""
+    """The model that a command names: a run, a pretrained model by its name, or a function of the user's."""
 
     settings: Settings
     run: Run | None = None
@@ -40,7 +40,9 @@ class ModelChoice:
     features: Path | None = None  # where a run finds a video's features in a conversation, instead of extracting them
     name: str = ""
     url: str = ""  # of the server that has the model of that name
-    videos: Path | None = None  # where a pretrained model finds a split's videos
+    videos: Path | None = None  # where any model but a run finds a split's videos
+    function: str | Callable[..., Any] | None = None  # itself, or its dotted path
+    options: Mapping[str, Any] = field(default_factory=dict)  # of that function
 
     @cached_property
     def config(self) -> Any:
@@ -99,6 +101,9 @@ class Answerer(ABC):
         """What the signature of these questions' scores must say."""
         return []
 
+    def finish(self) -> None:  # noqa: B027
+        """It is called when an evaluation ends, also by an error."""
+
     def has_seen(self, asked: QuestionSet) -> bool:
         """Whether the model is known to have been trained on some of these videos."""
         return False
@@ -142,8 +147,8 @@ def _is_new_extractors_default(setting: str, change: Change) -> bool:
     """An extractor that the user adds differs in all its settings, though the user gave only a few."""
     if not setting.startswith("extract.") or change.before is not None:
         return False
-    field = ExtractorSettings.model_fields.get(setting.rpartition(".")[2])
-    return field is not None and change.after == field.default
+    declared = ExtractorSettings.model_fields.get(setting.rpartition(".")[2])
+    return declared is not None and change.after == declared.default
 
 
 def baseline_identity(choice: ModelChoice, weights: str | None) -> Identity:

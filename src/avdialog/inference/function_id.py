@@ -1,0 +1,189 @@
+"""An id of a function as it is now: its code, and the values, weights and files of weights that it can reach.
+
+A file's fingerprint would not do. A notebook's function has no file, one `def` may make many functions, and the model
+that it calls may have been trained since. Where in doubt, the id differs: that costs a row in a table or a fresh start,
+while an equal one would mix two models' answers.
+"""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from avdialog.config.plugins import LIBRARIES, code_fingerprint, is_installed
+from avdialog.files.formats import content_id
+from avdialog.files.videos import is_on_disk
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".npz", ".pkl")
+SAMPLED = 4096  # so many of a tensor's numbers stand for it, as all of a large model's would take minutes
+PLAIN = (type(None), int, float, complex, bytes, range)
+
+_BEFORE_ANSWERING: dict[str, str] = {}  # each function's id, by its hash after it had answered
+
+
+def function_id(function: Any) -> str:
+    """The same in any process, as long as all that the function can reach is."""
+    for from_disk in (_weights_at, _code_of, _is_users):
+        from_disk.cache_clear()
+    found = _hash(function)
+    return _BEFORE_ANSWERING.get(found, found)
+
+
+def keep_id(function: Any, id_before: str) -> None:
+    """Let a function keep its id despite what it has changed by answering, such as a cache that it fills.
+
+    Files count as `function_id` read them, so one that has changed meanwhile still makes a new id.
+    """
+    _BEFORE_ANSWERING[_hash(function)] = id_before
+
+
+def _hash(start: Any) -> str:
+    digest = hashlib.sha256()
+    waiting = [start]
+    seen: dict[int, tuple[int, Any]] = {}  # it holds each value, whose id() could else become another's
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, PLAIN):
+            own: Any = value
+        elif isinstance(value, str | Path):
+            own = os.fspath(value), _weights_at(os.fspath(value))
+        elif id(value) in seen:
+            own = "again", seen[id(value)][0]
+        else:
+            seen[id(value)] = len(seen), value
+            parts = _parts(value)
+            own = type(value).__qualname__, len(parts)
+            waiting += parts
+        digest.update(ascii(own).encode() + b"\n")
+    return digest.hexdigest()
+
+
+def _parts(value: Any) -> list[Any]:
+    """What a value consists of."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return _sample(value)
+    if hasattr(type(value), "to_numpy"):  # a data frame
+        return [value.to_numpy()]
+    if isinstance(value, dict):
+        return [part for entry in value.items() for part in entry]
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(_hash, value))
+    if isinstance(value, CodeType):  # without its place, which moves with each cell that is run
+        return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(value, FunctionType):
+        return _parts_of_function(value)
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, ModuleType):
+        return [value.__name__, _code_of(value.__name__)]
+    if isinstance(value, type):
+        return _parts_of_class(value)
+    return _parts_of_object(value)
+
+
+def _parts_of_function(function: FunctionType) -> list[Any]:
+    module = function.__globals__.get("__name__", "__main__")
+    enclosed = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+    if not _is_users(module):  # such as a decorator's wrapper
+        return [module, function.__code__.co_qualname, enclosed]
+    names = list(dict.fromkeys(_names_in(function.__code__)))
+    used = [function.__globals__[name] for name in names if name in function.__globals__]
+    for imported in [each for each in used if isinstance(each, ModuleType) and _is_users(each.__name__)]:
+        used += [vars(imported)[name] for name in names if name in vars(imported)]  # as in `my_model.NETWORK`
+    return [function.__code__, _code_of(module), function.__defaults__, function.__kwdefaults__, enclosed, used]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _parts_of_class(kind: type) -> list[Any]:
+    if not _is_users(kind.__module__):
+        return [kind.__module__, kind.__qualname__]
+    members = {name: member for name, member in vars(kind).items() if not name.startswith("__") or callable(member)}
+    return [kind.__bases__, members]
+
+
+def _parts_of_object(value: Any) -> list[Any]:
+    attributes = dict(getattr(value, "__dict__", {}))
+    kind = type(value)
+    if isinstance(value, torch.nn.Module):
+        own = [value._parameters, value._buffers, value._modules]
+        return [kind, *own, attributes if _is_users(kind.__module__) else _plain(attributes)]
+    if _is_users(kind.__module__):
+        slots = [getattr(value, name, None) for name in getattr(kind, "__slots__", ())]
+        return [kind, attributes, slots]
+    # A library's object, such as a client, a pipeline or a cached function. Deeper inside lie clocks and connections.
+    models = [each for each in attributes.values() if isinstance(each, torch.nn.Module)]
+    return [kind, _plain(attributes), models, attributes.get("__wrapped__", attributes.get("func"))]
+
+
+def _plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The public ones that are numbers, texts or paths."""
+    public = {name: value for name, value in attributes.items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if isinstance(value, (*PLAIN, str, Path))}
+
+
+def _sample(numbers: Any) -> list[Any]:
+    """Some of an array's numbers, spread evenly over it."""
+    if not isinstance(numbers, torch.Tensor):
+        some = numbers.flat[:: _stride(numbers.size)]
+        return [numbers.shape, some.tolist() if some.dtype.hasobject else some.tobytes()]
+    try:
+        some = numbers.detach().reshape(-1)[:: _stride(numbers.numel())]
+        return [numbers.shape, some.float().cpu().numpy().tobytes()]
+    except (RuntimeError, TypeError, ValueError):  # its numbers are elsewhere, or packed in a way of its own
+        return []
+
+
+def _stride(size: int) -> int:
+    """An odd one, as an even one could keep to a matrix's first column."""
+    return size // SAMPLED | 1
+
+
+@cache
+def _weights_at(text: str) -> list[str]:
+    """The ids of the files of weights that a text names: one file, or those of a folder that has a configuration."""
+    if text.endswith(WEIGHT_SUFFIXES) and is_on_disk(text):
+        return [content_id(Path(text))]
+    if not (text and os.path.isdir(text) and any(Path(text).glob("*config.json"))):  # noqa: PTH112  # any text will do
+        return []
+    return [content_id(file) for file in sorted(Path(text).iterdir()) if file.suffix in WEIGHT_SUFFIXES]
+
+
+@cache
+def _is_users(module: str | None) -> bool:
+    """Whether a module's code is the user's, and not that of Python, of an installed package or ours."""
+    found = sys.modules.get(module or "")
+    if found is None or module == "__main__":
+        return True
+    file = getattr(found, "__file__", None)
+    if f"{module}.".startswith(LIBRARIES) or (file and is_installed(Path(file))):
+        return False
+    return bool(file) or found.__spec__ is None
+
+
+@cache
+def _code_of(module: str) -> str | None:
+    """The fingerprint of a module of the user's. A script has none, as it also holds the call that evaluates."""
+    if module == "__main__" or module not in sys.modules or not _is_users(module):
+        return None
+    return code_fingerprint(f"{module}:")
