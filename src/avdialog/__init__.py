@@ -8,6 +8,7 @@ __version__ = "0.4.0.dev0"
 _HOMES = {
     "Dialog": "dialog.turns",
     "Turn": "dialog.turns",
+    "Question": "dialog.users_question",
     "UserError": "errors",
     "load_settings": "config.load",
     "change_settings": "config.load",

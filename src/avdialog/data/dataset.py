@@ -14,7 +14,7 @@ from avdialog.data.store import Store, StreamMedia, make_timeline
 from avdialog.data.stretches import MORE_FRAMES, clip_of, too_few_frames
 from avdialog.dialog.messages import PREVIOUS_ANSWER, right_reply, shuffled
 from avdialog.dialog.question import STILL_SECONDS, Question, Timeline
-from avdialog.dialog.time import without_the_future
+from avdialog.dialog.time import warn_of_sparse_frames, without_the_future
 from avdialog.dialog.turns import Dialog
 from avdialog.errors import UserError
 from avdialog.files.videos import video_key
@@ -131,11 +131,7 @@ class DialogDataset:
         """Say for how many questions the model sees too few frames of too long a stretch, and give that number."""
         store = self.store
         by_clip = {clip: too_few_frames(store.media(clip), self.layout.settings, store.origins) for clip in self.clips}
-        sparse = [by_clip[clip] for clip in map(clip_of, self.dialogs()) if by_clip[clip]]
-        if sparse:
-            message = "%s: for %d questions the model misses most of the video, as it sees only %s. %s"
-            log.warning(message, self.source, len(sparse), sparse[0], MORE_FRAMES)
-        return len(sparse)
+        return warn_of_sparse_frames([by_clip[clip_of(dialog)] for dialog in self.dialogs()], MORE_FRAMES, self.source)
 
     def require(self, field: str) -> None:
         """Refuse to train on the turns' `spans` or `rejected` if the file has some that were not read."""

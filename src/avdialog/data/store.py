@@ -442,6 +442,8 @@ class Source:
         dataset = values_in(self.dataset, Scope.STORE)
         if self.split == "test" and self.dataset.may_test_all_turns:
             dataset["test_turns"] = self.dataset.test_turns
+        if self.task.limit:  # so that it never takes the place of the whole split's
+            dataset["limit"] = self.task.limit
         streams = []
         for name, stream in settings.streams.items():
             values = values_in(stream, Scope.STORE)

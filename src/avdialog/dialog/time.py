@@ -1,8 +1,10 @@
 """When a question is asked, and so which stretch of its video, and which earlier turns, a model may be given."""
 
+import logging
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import NamedTuple
@@ -12,6 +14,8 @@ import numpy as np
 from avdialog.dialog.turns import Dialog, Turn
 from avdialog.errors import UserError
 from avdialog.scoring.spans import MAX_SECONDS
+
+log = logging.getLogger(__name__)
 
 JUST_BEFORE = 1e-4  # a frame that begins at the very moment of a question belongs to what follows it
 
@@ -151,3 +155,13 @@ def sparse_frames(stretch: Stretch, frames: int) -> str:
     if not frames or stretch.seconds <= SPARSE_SECONDS * frames:
         return ""
     return f"{frames} {'frame' if frames == 1 else 'frames'} of {as_clock(round(stretch.seconds))} minutes"
+
+
+def warn_of_sparse_frames(seen: Sequence[str], advice: str, source: object = None) -> int:
+    """Say for how many questions a model sees too few frames, and give that number. `seen` has each one's words."""
+    sparse = [words for words in seen if words]
+    if sparse:
+        questions = f"{len(seen)} questions of {source}" if source else f"{len(seen)} questions"
+        message = "For %d of the %s the model misses most of the video, as it sees only %s. %s"
+        log.warning(message, len(sparse), questions, sparse[0], advice)
+    return len(sparse)
