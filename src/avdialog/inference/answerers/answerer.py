@@ -15,6 +15,7 @@ from avdialog.config.load import load_settings, with_its_benchmark
 from avdialog.config.scopes import Change, Scope, diff
 from avdialog.config.settings import DatasetSettings, ExtractorSettings, Settings
 from avdialog.dialog.question import Answer, Listener, Media, Question, TextListener, Trace
+from avdialog.dialog.time import warn_of_sparse_frames
 from avdialog.extract.encoders import model_files_id
 from avdialog.files.hub import from_pretrained, hub_revision
 from avdialog.inference.loaders import MediaLoader, QuestionSet
@@ -56,7 +57,8 @@ class Answerer(ABC):
     settings: Settings
     identity: Identity
     loader: MediaLoader
-    run: Run | None = None  # None for a pretrained model
+    run: Run | None = None  # None for any other model
+    more_frames = ""  # how to give it more, where it has too few
 
     @abstractmethod
     def __init__(self, choice: ModelChoice) -> None:
@@ -97,9 +99,15 @@ class Answerer(ABC):
         (answer,) = self.answer([question])
         return answer
 
+    def too_few_frames(self, media: Media) -> str:
+        """Words for what the model sees of these media, if it misses most of them, and else none."""
+        return ""
+
     def caveats(self, asked: QuestionSet) -> list[str]:
         """What the signature of these questions' scores must say."""
-        return []
+        seen = [self.too_few_frames(question.media) for question in asked.questions]
+        sparse = warn_of_sparse_frames(seen, self.more_frames)
+        return [f"sparse-frames:{sparse}"] if sparse else []
 
     def finish(self) -> None:  # noqa: B027
         """It is called when an evaluation ends, also by an error."""
@@ -110,7 +118,8 @@ class Answerer(ABC):
 
     def limits(self, media: Media) -> list[str]:
         """What a conversation should be told that the loaded model misses of a video, such as its sound's end."""
-        return []
+        seen = self.too_few_frames(media)
+        return [f"This model sees only {seen}, and misses most of what happens. {self.more_frames}"] if seen else []
 
     def caveats_of_answers(self, answers: Sequence[Answer]) -> list[str]:
         """What the signature must also say, now that the model is loaded and has given these answers."""
