@@ -30,6 +30,7 @@ class RunAnswerer(Answerer):
 
     loader: StreamLoader
     run: Run
+    more_frames = MORE_FRAMES
 
     def __init__(self, choice: ModelChoice) -> None:
         assert choice.run is not None
@@ -94,18 +95,15 @@ class RunAnswerer(Answerer):
         caveats += self._missing_captions(asked)
         caveats += leak_caveats(self.run, self.checkpoint, asked.dataset.task, asked.videos)
         store = asked.dataset.store
-        sparse = asked.dataset.warn_of_sparse_frames()
-        if sparse:
-            caveats.append(f"sparse-frames:{sparse}")
+        caveats += super().caveats(asked)
         is_cut_by_rows = store.stretches and None in store.origins.values()
         if is_cut_by_rows:  # we cannot know how far another program's row looks ahead
             caveats.append("features-cut-by-rows")
         caveats += [f"no-{name}" for name, count in store.absent_counts().items() if count == len(store.extents)]
         return caveats
 
-    def limits(self, media: Media) -> list[str]:
-        seen = too_few_frames(media, self.settings, self.run.origins)
-        return [f"This model sees only {seen}, and misses most of what happens. {MORE_FRAMES}"] if seen else []
+    def too_few_frames(self, media: Media) -> str:
+        return too_few_frames(media, self.settings, self.run.origins)
 
     def has_seen(self, asked: QuestionSet) -> bool:
         assert asked.dataset is not None
