@@ -5,6 +5,7 @@ from typing import Any
 
 __version__ = "0.4.0.dev0"
 
+# No name may be that of a subpackage or a file, which would take its place once it is imported.
 _HOMES = {
     "Dialog": "dialog.turns",
     "Turn": "dialog.turns",
@@ -12,6 +13,9 @@ _HOMES = {
     "UserError": "errors",
     "load_settings": "config.load",
     "change_settings": "config.load",
+    "extract_features": "training.prepare",
+    "preprocess": "training.prepare",
+    "check": "training.dry_run",
     "train": "training.loop",
     "Run": "runs.run",
     "evaluate": "evaluation.evaluate",
@@ -20,6 +24,10 @@ _HOMES = {
     "all_at_once": "tasks.own_metrics",
     "compare": "report.compare",
     "table": "report.paper",
+    "list_runs": "report.listing",
+    "write_report": "report.html",
+    "export": "report.export",
+    "import_checkpoint": "published.checkpoint",
     "load_run": "inference.conversation",
     "load_pretrained": "inference.conversation",
     "Conversation": "inference.conversation",
@@ -31,6 +39,10 @@ _HOMES = {
     "Reference": "tasks.questions",
 }
 __all__ = list(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]  # for a notebook's completion
 
 
 def __getattr__(name: str) -> Any:

@@ -69,3 +69,8 @@ def test_a_benchmark_comes_before_the_overrides():
     assert (settings.dataset.name, settings.dataset.test) == ("daily_omni", Path("mine.json"))
     assert settings.dataset.reader != load_settings("mixer").dataset.reader
     assert change_settings(load_settings("mixer"), {"dataset.test": "mine.json"}, benchmark="daily_omni") == settings
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("1:30", 90), ("1:02:03.5", 3723.5), ("2 minutes", 120)])
+def test_a_duration_may_be_given_as_on_a_clock(text, seconds):
+    assert load_settings("mixer", [f"input.window={text}"]).input.window == seconds

@@ -143,8 +143,11 @@ def test_an_export_imports_no_code_unless_it_is_trusted(cli, setting):
     del sys.modules["named"]
     Path("imported").unlink()
     chat = "chat", "--video", "TE0000", "--features", "data/features", "--question", "what ?"
+    (package,) = Path("shared").glob("code_*")
     for command in (["evaluate"], chat):
-        assert f"{setting.replace('=', ' = ')}. If you trust it" in cli.refuses(*command, "--run", "shared")
+        assert f"{setting.replace('=', f' = {package.name}.')}. If you trust it" in cli.refuses(
+            *command, "--run", "shared"
+        )
     assert "--trust-code" in cli.refuses("train", "--continue-from", "shared")
     with pytest.raises(UserError, match="names code"):
         Run("shared").load()

@@ -1,25 +1,21 @@
 """The commands that prepare a workspace and its data: `init`, `extract`, `preprocess` and `demo`."""
 
-import logging
 import re
 import shlex
 import subprocess
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from avdialog.cli.arguments import add_benchmark, add_preset, add_trust, chosen_run, preset_settings, user_path
-from avdialog.errors import UserError, some_of, suggestion
+from avdialog.errors import UserError
 from avdialog.workspace import write_workspace
 
 if TYPE_CHECKING:
-    from avdialog.config.settings import ExtractorSettings, Settings
     from avdialog.demo.corpus import Topic
-    from avdialog.runs.run import Run
-
-log = logging.getLogger(__name__)
+    from avdialog.extract.extraction import Outcome
 
 
 def init_arguments(parser: ArgumentParser) -> None:
@@ -53,44 +49,36 @@ def extract_command(args: Namespace) -> None:
     example, in the video demo's folder:
       avdialog extract new_clip.mp4 --out my_features --streams appearance,sound
     """
+    from avdialog.config.load import change_settings
+
     places, args.overrides = _places_and_overrides(args.videos + args.overrides)
     run = chosen_run(args) if args.run else None
-    settings, extractors = _extractors(args, run)
-    chosen = _chosen_extractors(args, extractors)
-
-    from avdialog.extract.extraction import Extraction, extract_to_files
-    from avdialog.inference.stream_loader import check_extractors
-    from avdialog.runtime.devices import best_device
-
-    shard, shard_count = args.shard
-    all_videos = sorted(_videos_to_extract(places, settings, args.benchmark).items())
-    videos = dict(all_videos[shard::shard_count])
+    settings = change_settings(run.settings, args.overrides, benchmark=args.benchmark) if run else preset_settings(args)
     out = args.out or settings.dataset.features
-    extraction = Extraction(chosen, best_device(settings.cpu))
-    if run:
-        check_extractors(run, extraction)
-    outcome = extract_to_files(extraction, videos, out, args.workers)
 
+    from avdialog.training.prepare import VideosFailed, extract_features
+
+    try:
+        outcome = extract_features(
+            places,
+            settings,
+            run=run,
+            out=out,
+            streams=re.split(r"\s*,\s*", args.streams) if args.streams else (),
+            only_in_dialogs=bool(args.benchmark),
+            shard=args.shard,
+            workers=args.workers,
+        )
+    except VideosFailed as error:
+        _print_outcome(error.outcome, out)
+        raise
+    _print_outcome(outcome, out)
+
+
+def _print_outcome(outcome: "Outcome", out: Path) -> None:
     print(f"{out}: {outcome.extracted} extracted, {outcome.skipped} done before, {len(outcome.failures)} failed.")
     for name, count in outcome.empty.items():
         print(f"{name} is empty for {count} of them.")
-    _report_failures(outcome.failures, len(videos), settings)
-
-
-def _videos_to_extract(places: list[Path], settings: "Settings", benchmark: str | None) -> dict[str, Path]:
-    """All videos by their files' names, or a benchmark's by the names that its dialogs give them."""
-    from avdialog.data.store import present_splits
-    from avdialog.files.videos import find_named, find_videos, video_name
-
-    if not benchmark:
-        return find_videos(places)
-    names = {video_name(dialog.video) for task in present_splits(settings) for dialog in task.dialogs()}
-    found = find_named(places, names)
-    if not found:
-        raise UserError(f"None of the {len(names)} videos of {benchmark} is in {some_of(places)}.")
-    if len(found) < len(names):
-        log.warning("%d of the %d videos of %s are not there.", len(names) - len(found), len(names), benchmark)
-    return found
 
 
 def _places_and_overrides(words: list[str]) -> tuple[list[Path], list[str]]:
@@ -105,54 +93,6 @@ def _places_and_overrides(words: list[str]) -> tuple[list[Path], list[str]]:
     if not places:
         raise UserError("Name a video file, or a folder of them.")
     return places, overrides
-
-
-def _chosen_extractors(
-    args: Namespace, extractors: Mapping[str, "ExtractorSettings"]
-) -> Mapping[str, "ExtractorSettings"]:
-    """Those of the extractors that --streams names, or all."""
-    if not extractors:
-        owner = args.run or f"The preset {args.model}"
-        raise UserError(f"{owner} names no extractors under `extract`; mixer_video does.")
-    if not args.streams:
-        return extractors
-    names = re.split(r"\s*,\s*", args.streams)
-    for name in names:
-        if name not in extractors:
-            hint = suggestion(name, extractors)
-            raise UserError(f"There is no extractor named {name}.{hint} There are: {', '.join(extractors)}.")
-    return {name: extractors[name] for name in names}
-
-
-def _report_failures(failures: Mapping[str, str], video_count: int, settings: "Settings") -> None:
-    """Raise for the videos that failed. Those that are corrupt in a benchmark's own download get a warning."""
-    from avdialog.tasks import corrupt_videos
-
-    known = corrupt_videos(settings.dataset)
-    unexpected = []
-    for video, message in failures.items():
-        if video in known:
-            log.warning("%s It is corrupt in the benchmark's own download, so it has no features.", message)
-        else:
-            unexpected.append(message)
-    if unexpected:
-        raise UserError("\n  ".join([f"{len(unexpected)} of {video_count} videos failed:", *unexpected]))
-
-
-def _extractors(args: Namespace, run: "Run | None") -> tuple["Settings", Mapping[str, "ExtractorSettings"]]:
-    """The settings and extractors of the preset, or those that made a run's training features."""
-    if not run:
-        settings = preset_settings(args)
-        return settings, settings.extractors
-
-    from avdialog.config.load import with_benchmark
-    from avdialog.inference.stream_loader import extractors_of
-    from avdialog.runs.run import check_overrides, check_trusted
-
-    settings = with_benchmark(run.settings, args.benchmark, args.overrides)
-    check_trusted(run, settings)
-    check_overrides(run, settings)
-    return settings, extractors_of(run, settings)
 
 
 def _count(text: str) -> int:
@@ -192,11 +132,10 @@ def preprocess_command(args: Namespace) -> None:
             setattr(args, flag, "true")
     settings = preset_settings(args, log_dir="processed", add_state_tokens="input.state_tokens")
 
-    from avdialog.data.store import preprocess
-    from avdialog.extract.stretches import open_store
+    from avdialog.training.prepare import preprocess
 
-    for source, store in preprocess(settings, args.split, open_store):
-        print(f"{source.split}: {len(store.dialogs):,} dialogs of {source.path} are in {store.folder}")
+    for stored in preprocess(settings, args.split):
+        print(f"{stored.split}: {stored.dialogs:,} dialogs of {stored.source} are in {stored.folder}")
 
 
 # The demo.

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -150,8 +151,8 @@ def _as_stored(setting: str, value: Any) -> Any:
         return {str(key): _as_stored(f"{setting}.{key}", entry) for key, entry in value.items()}
     if isinstance(value, list | tuple | range):
         return [_as_stored(setting, entry) for entry in value]
-    if isinstance(value, Path):
-        return str(value)
+    if isinstance(value, os.PathLike):  # a path, or a run
+        return os.fspath(value)
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays
         return value.tolist()
     if value is None or isinstance(value, str | int | float):
@@ -174,7 +175,11 @@ def _expand_plugins(values: dict[str, Any]) -> dict[str, Any]:
             if isinstance(value, str):
                 block[name] = {"path": value}
     places = [(values.get("mixer"), key) for key in ("kind", "selector", "gnn")]
-    places += [(values.get("optim"), "optimizer"), (values.get("train"), "objective"), (values.get("backbone"), "family")]
+    places += [
+        (values.get("optim"), "optimizer"),
+        (values.get("train"), "objective"),
+        (values.get("backbone"), "family"),
+    ]
     if isinstance(values.get("streams"), dict):
         places += [(stream, "projection") for stream in values["streams"].values()]
     for block, key in places:

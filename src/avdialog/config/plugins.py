@@ -6,16 +6,17 @@ import pkgutil
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
+from avdialog.config.carried import is_carried, top_level
+from avdialog.config.notebook import MAIN, NotebookCode, home_of
 from avdialog.errors import PLUGIN_PACKAGES, UserError, suggestion
 from avdialog.files.formats import fingerprint
 
@@ -34,12 +35,16 @@ def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -
     import_from_current_folder()
     # Errors will name their place in this package. Not in torch or transformers, which most errors pass through.
     if name not in built_in and not found.startswith(("torch.", "transformers.")):
-        PLUGIN_PACKAGES.add(re.split("[.:]", found)[0])
+        PLUGIN_PACKAGES.add(top_level(found))
     try:
         return pkgutil.resolve_name(found)
     except (ImportError, AttributeError, ValueError) as error:
         message = f"{setting} = {name!r} cannot be imported: {error}."
-        if isinstance(error, ModuleNotFoundError) and found.startswith(str(error.name)):
+        if top_level(found) == MAIN:
+            message += " It is defined in a notebook or a script, which must define it again to use it."
+        elif is_carried(found):
+            message += " It came with an export, which must be trusted first."
+        elif isinstance(error, ModuleNotFoundError) and found.startswith(str(error.name)):
             message += " Put its file in the current folder, or install it."
         raise UserError(message) from error
 
@@ -52,13 +57,12 @@ def dotted_path(setting: str, code: Any) -> str:
             f"{setting} takes a class or function itself, and not a {type(code).__name__} object. "
             f"Its arguments are settings too: {setting}.OPTION."
         )
-    modules = [code.__module__]
-    if f"{code.__module__}.".startswith(LIBRARIES):  # torch.optim.sgd.SGD is known as torch.optim.SGD
-        modules = list(accumulate(code.__module__.split("."), "{}.{}".format))
-    for module in modules:
-        with suppress(ImportError, AttributeError, ValueError):
-            if pkgutil.resolve_name(f"{module}:{name}") == code:
-                return f"{module}.{name}"
+    module = code.__module__
+    if f"{module}.".startswith(LIBRARIES):
+        module = home_of(code) or module
+    with suppress(ImportError, AttributeError, ValueError):
+        if pkgutil.resolve_name(f"{module}:{name}") == code:
+            return f"{module}.{name}"
     raise UserError(
         f"{setting}: {name} cannot be found by its name. Define it with `def` or `class` at the top level of a file "
         "or a cell, and give its latest definition."
@@ -124,28 +128,104 @@ LIBRARIES = ("avdialog.", "torch.", "transformers.")  # a run records their vers
 
 
 def code_fingerprint(path: str) -> str | None:
-    """A hash of the code behind a dotted path, without its comments and layout. Code with no file has none."""
+    """A hash of the code behind a dotted path, without its comments and layout. Compiled code has none."""
     if path.startswith(LIBRARIES):
         return None
     plugin(path, path)
+    name = name_in_notebook(path)
+    if name:
+        code = NotebookCode([name])
+        beside = [ast.unparse(_parsed(file)) for file in files_of_notebook(code.source).values()]
+        return fingerprint([ast.unparse(ast.parse(code.source)), beside, code.unknown, code.outdated])
+    place = _place_of(path)
+    return fingerprint_of_file(*place) if place else None
+
+
+def fingerprint_of_file(file: Path, root: Path) -> str:
+    """The same for a file that is imported from the folder `root`."""
+    return fingerprint(list(_sources([file], root).values()))
+
+
+def name_in_notebook(path: str) -> str | None:
+    """`Memory` for `__main__.Memory`: a notebook's name, or one of the script that is running."""
+    module, name, *_ = *re.split("[.:]", path), None
+    return name if module == MAIN else None
+
+
+def files_of(path: str) -> dict[str, Path]:
+    """The user's files that importing a dotted path runs, by their paths from the folder that they are found in."""
+    plugin(path, path)
+    place = None if name_in_notebook(path) else _place_of(path)
+    if not place:
+        return {}
+    file, root = place
+    return _own_files([*_files_along(root, path.partition(":")[0]), file], root)
+
+
+def files_of_notebook(source: str) -> dict[str, Path]:
+    """The same for code from a notebook, which imports from the current folder, or a script from its own."""
+    script = getattr(sys.modules[MAIN], "__file__", None)
+    root = Path(script).absolute().parent if script else Path.cwd()
+    return _own_files(_imported_files(ast.parse(source), root / f"{MAIN}.py", root), root)
+
+
+def _own_files(first: Iterable[Path], root: Path) -> dict[str, Path]:
+    files = {}
+    for file in _sources(first, root):
+        name = file.relative_to(root)
+        # `import evaluate` may mean a library, although a workspace has a file of that name.
+        if not any(map(is_installed, _places(name.parts[0].removesuffix(".py")))):
+            files[name.as_posix()] = file
+    return files
+
+
+def _place_of(path: str) -> tuple[Path, Path] | None:
+    """The file of a dotted path that has been imported, and the folder that it was imported from."""
     module = path.partition(":")[0]
     while module not in sys.modules:
         module = module.rpartition(".")[0]
     file = Path(getattr(sys.modules[module], "__file__", None) or "")
     if file.suffix != ".py":
         return None
-
     as_module = file.parent if file.stem == "__init__" else file
-    root = as_module.parents[module.count(".")]  # the folder that it was imported from
+    own_name = module.partition(".")[2] if is_carried(module) else module
+    return file, as_module.parents[own_name.count(".")]
+
+
+def _sources(first: Iterable[Path], root: Path) -> dict[Path, str]:
+    """The bare code of these files, and of those under `root` that they import."""
     sources = {}
-    waiting = [file]
+    waiting = list(first)
     while waiting:
         file = waiting.pop()
         tree = _parsed(file)
         sources[file] = ast.unparse(tree)
         if not is_installed(root):  # or every library would be beside it
             waiting += [other for other in _imported_files(tree, file, root) if other not in sources]
-    return fingerprint(list(sources.values()))
+    return sources
+
+
+_AS_IMPORTED: dict[Path, tuple[Any, str]] = {}  # a file's `__spec__`, which a reload replaces, and its code then
+
+
+def refuse_edited_since_import(paths: Iterable[str]) -> None:
+    """Refuse files that have changed since an earlier call. Python still runs their old code, and not what they say."""
+    if "IPython.extensions.autoreload" in sys.modules:  # it brings modules up to date in place
+        return
+    for path in paths:
+        if path.startswith(LIBRARIES) or is_carried(path):
+            continue
+        for name, file in files_of(path).items():
+            module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+            spec = getattr(sys.modules.get(module), "__spec__", None)
+            source = ast.unparse(_parsed(file))
+            known_spec, known_source = _AS_IMPORTED.get(file, (None, source))
+            if spec and spec is known_spec and source != known_source:
+                raise UserError(
+                    f"{file} has changed since Python imported it, so its old code would run. "
+                    f"Start Python again, or use importlib.reload on {module} and on what imports it."
+                )
+            _AS_IMPORTED[file] = spec, source
 
 
 def is_installed(place: Path) -> bool:
@@ -195,8 +275,7 @@ def is_own_code(path: str, run_folder: Path) -> bool:
     A library's would let a run call anything, such as `os.system`, with options of its choice.
     """
     import_from_current_folder()  # or a folder there would join a package only once that is imported
-    package = re.split("[.:]", path)[0]
-    if not all(_is_own_place(place, run_folder) for place in _places(package)):
+    if is_carried(path) or not all(_is_own_place(place, run_folder) for place in _places(top_level(path))):
         return False
     found = plugin(path, path)  # if it is nowhere, this says so
     defined_in = getattr(found, "__module__", None) or ""  # `ideas.os.system` is in no file of the user's

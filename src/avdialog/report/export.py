@@ -1,11 +1,15 @@
-"""Exporting a run as a folder to share: its weights, tokenizer, settings and a model card."""
+"""Exporting a run as a folder to share: its weights, tokenizer, settings, code and a model card."""
 
+import logging
 import os
 import re
 import shutil
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from avdialog.config.carried import is_carried, top_level
+from avdialog.config.hocon import merge
+from avdialog.config.load import override_layer
 from avdialog.config.settings import DatasetSettings, Settings
 from avdialog.data.extracted import describe_origin
 from avdialog.files.atomic import replacing, write_json, write_text
@@ -13,31 +17,45 @@ from avdialog.files.formats import fingerprint
 from avdialog.files.text import read_own_json
 from avdialog.models.build import checksum
 from avdialog.report.render import Table, as_markdown, dialog_notes, render, score_table
+from avdialog.runs.code import carry_code, notebook_fingerprints
 from avdialog.runs.evaluations import current_evaluations
 from avdialog.runs.leaks import chosen_on
-from avdialog.runs.run import Run, SeenVideos, check_free, warn_of_changed_model_code
+from avdialog.runs.run import Run, SeenVideos, as_run, check_free, warn_of_changed_model_code
 from avdialog.runs.run_records import CheckpointRecord, RunRecord, read_checkpoint_record
 from avdialog.runs.siblings import other_settings
 from avdialog.runs.weights import read_tensors, write_tensors
 from avdialog.tasks import reader_of
 
+log = logging.getLogger(__name__)
+
 LIBRARY_PATH_KEYS = ("name_or_path", "_file", "_path", "_dir")  # how `transformers` ends the names of paths
 
 
-def export(run: Run, out: Path, checkpoint: str | None = None) -> Path:
+def export(run: Run | str | Path, out: str | Path, checkpoint: str | None = None, *, trust_code: bool = False) -> Path:
     """Write the folder, with no optimiser state, path of this machine, or plugin of training alone."""
+    run = as_run(run, trust_code)
+    out = Path(out).expanduser()
     check_free(out)
     weights = run.checkpoint(checkpoint)
     warn_of_changed_model_code(run)
     with replacing(out) as folder:
-        _exported_record(run, weights).write(folder / "run.json")
-        _write_training_data(run, weights.stem, folder)
+        record = _exported_record(run, weights, carry_code(run, folder))
+        record.code = record.code | notebook_fingerprints(record, folder)
+        record.write(folder / "run.json")
+        _write_training_data(run, weights.stem, record.settings.dataset.reader, folder)
         shutil.copytree(run.folder / "backbone", folder / "backbone")
         for path in folder.glob("backbone/*config.json"):
             write_json(path, _library_config(read_own_json(path)))
         _write_weights(weights, folder / "best.safetensors")
         write_text(folder / "README.md", model_card(out.resolve().name, Run(folder), run, weights.stem))
+    code = _code_files(out)
+    if code:
+        log.info("The export holds the code that %s was trained with: %s.", run.folder, ", ".join(code))
     return out
+
+
+def _code_files(folder: Path) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*.py"))
 
 
 def _write_weights(checkpoint: Path, out: Path) -> None:
@@ -48,10 +66,11 @@ def _write_weights(checkpoint: Path, out: Path) -> None:
     write_tensors(out, tensors, CheckpointRecord(checksum=weights, complete=header.complete, progress=None, mean_of={}))
 
 
-def _exported_record(run: Run, weights: Path) -> RunRecord:
+def _exported_record(run: Run, weights: Path, code_paths: dict[str, str]) -> RunRecord:
     """The run's record, with the same experiment, although some of its settings are left out."""
     settings = _without_training_plugins(run.settings)
     _shorten_paths(settings, run.settings)
+    settings = merge(settings, override_layer(code_paths).values)
     settings["dataset"]["allow_overlap"] = False  # that is for each user to say
     origins = {}
     for name, origin in run.origins.items():
@@ -106,6 +125,8 @@ def _shorten_paths(values: dict[str, Any], settings: Settings) -> None:
         values["train"]["init_from"] = _shortened(values["train"]["init_from"])
     values["backbone"]["name"] = _shortened(settings.backbone.name)
     values["backbone"]["config"] = _library_config(values["backbone"]["config"])
+    values["backbone"]["family_options"] = _plugin_options(values["backbone"]["family_options"])
+    values["modules"] = _plugin_options(values["modules"])
     for key in ("kind_options", "selector_options", "gnn_options"):
         values["mixer"][key] = _plugin_options(values["mixer"][key])
 
@@ -158,14 +179,14 @@ def _leads_out(path: str) -> bool:
     return bool(re.match(r"[/\\~]|\.\.[/\\]|[A-Za-z]:[/\\]", os.path.normpath(path)))
 
 
-def _write_training_data(run: Run, checkpoint: str, folder: Path) -> None:
+def _write_training_data(run: Run, checkpoint: str, reader: str, folder: Path) -> None:
     """The names of the training videos, and only such training text as the run could not answer without."""
     videos = run.training_videos()
     if videos is not None:
         SeenVideos(videos, chosen_on(run, checkpoint), inherited={}).write(folder)
     dataset = run.settings.dataset
     if run.settings.decode.method == "choose":
-        write_json(folder / "answer_sets.json", {dataset.reader: run.answers_of(dataset)})
+        write_json(folder / "answer_sets.json", {reader: run.answers_of(dataset)})
     elif run.settings.decode.needs_training_answers:
         write_json(folder / "training_answers.json", run.training_answers())
 
@@ -321,11 +342,12 @@ def _commands(run: Run) -> str:
 def _notes(run: Run) -> list[str]:
     settings = run.settings
     notes = []
-    for path in settings.named_code().values():
-        notes.append(
-            f"It runs the code {_code(path)}, whose file is looked for in this folder first. "
-            "Read that before you trust it."
-        )
+    files = _code_files(run.folder)
+    if files:
+        notes.append(f"It runs its author's code. Read that before you trust it: {', '.join(map(_code, files))}.")
+    for path in dict.fromkeys(settings.named_code().values()):
+        if not is_carried(path):
+            notes.append(f"It names the code {_code(path)}, so you need {_code(top_level(path))}, which is not here.")
     columns = settings.dataset.columns.model_dump(exclude_defaults=True)
     if columns:
         rows = [[f"dataset.columns.{setting}", column or ""] for setting, column in columns.items()]

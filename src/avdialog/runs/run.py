@@ -2,6 +2,7 @@
 
 run.json                its `RunRecord`: the resolved settings, and fingerprints of all else that shaped it
 backbone/               the backbone's configuration and the tokenizer
+code/                   a copy of the user's code for the model and the dataset, as it was trained with
 training_answers.json   for consensus decoding's n-gram weights
 answer_sets.json        by reader: the majority baseline's answers, and all answers if they are a closed set
 training_videos.json    so that no evaluation takes one of them for unseen
@@ -16,11 +17,13 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from avdialog import __version__
+from avdialog.config.carried import has_module, is_carried, open_package, top_level
 from avdialog.config.experiment import experiment_id
 from avdialog.config.plugins import code_fingerprint, is_own_code, is_torch_optimizer
 from avdialog.config.scopes import Scope, diff
@@ -42,6 +45,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FINISHED = "finished"
+KEPT_CODE = "code"
 EXPORTED_FILES = ["*.json", "*.py", "best.safetensors", "backbone/*"]
 ONLY_IN_TRAINING = ("optim.", "train.", "callbacks.", "rewards.")  # how the settings begin that answering never imports
 
@@ -67,16 +71,21 @@ class Run:
         self.is_export = self.record.exported
         self.trusted = False  # whether any code that it names may be imported, and not only the user's own
 
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    def __fspath__(self) -> str:
+        """A run serves wherever its folder would."""
+        return str(self.folder)
+
     @property
     def name(self) -> str:
         return self.results.resolve().name
 
     def trust_code(self) -> "Run":
         """Allow the run to import the code that its settings name, which may lie in its folder."""
-        folder = str(self.folder.resolve())
-        if not self.trusted and folder not in sys.path:
-            sys.path.insert(0, folder)  # its own file comes before any other of that name
         self.trusted = True
+        _open_its_code(self)
         return self
 
     # Its model. Only these methods need torch.
@@ -200,20 +209,44 @@ class Run:
 
 def check_trusted(run: Run, settings: Settings, to_train: bool = False) -> None:
     """Refuse to import code that the run names, unless it is the user's own or has been allowed."""
+    if run.trusted:
+        _open_its_code(run)  # again, as another copy of the export may have been opened since
     theirs = run.settings.named_code().values()
     foreign = []
     for setting, path in settings.named_code().items():
         is_imported = to_train or not setting.startswith(ONLY_IN_TRAINING)
-        if is_imported and path in theirs and not _may_import(run, path):
+        if is_imported and path in theirs and not _may_import_or_explain(run, path):
             foreign.append(f"{setting} = {path}")
     if foreign:
         raise UserError(
             f"{run.folder} names code to import that is not known to be your own: {', '.join(foreign)}. "
-            "If you trust it, give --trust-code."
+            "If you trust it, give --trust-code, or trust_code=True in Python."
         )
 
 
-def _may_import(run: Run, path: str) -> bool:
+def _open_its_code(run: Run) -> None:
+    """Let the code in a run's folder be imported."""
+    folder = run.folder.resolve()
+    for path in run.settings.named_code().values():
+        if not has_module(folder, path):
+            continue
+        if is_carried(path):
+            open_package(folder / top_level(path))
+        elif str(folder) not in sys.path:  # a file that was copied there by hand comes before any other of its name
+            sys.path.insert(0, str(folder))
+
+
+def _may_import_or_explain(run: Run, path: str) -> bool:
+    try:
+        return may_import(run, path)
+    except UserError as error:
+        if not has_module(run.folder / KEPT_CODE, path):
+            raise
+        raise UserError(f"{error} Or export {run.folder}, which has a copy: an export answers anywhere.") from error
+
+
+def may_import(run: Run, path: str) -> bool:
+    """Whether the run is trusted, or the code is the user's own. Raises if that is not at hand."""
     if run.trusted:
         return True
     if run.is_export or run.results != run.folder:  # it was made to be handed over
@@ -226,22 +259,19 @@ def changed_code(run: Run, settings: Mapping[str, str]) -> list[str]:
     changed = []
     for setting, path in settings.items():
         recorded = run.record.code.get(setting)
-        if recorded and code_fingerprint_in_format(path, run.record.began_in_format) not in (None, recorded):
-            changed.append(setting)
+        with suppress(UserError):  # the code is not at hand, which only what runs it needs to refuse
+            if recorded and code_fingerprint_in_format(path, run.record.began_in_format) not in (None, recorded):
+                changed.append(setting)
     return changed
 
 
 def warn_of_changed_model_code(run: Run) -> None:
-    """Say if the code of the run's mixer, GNN, selector or connectors is not what its weights were trained with."""
+    """Say if the code of the run's model is not what its weights were trained with."""
     for setting, path in run.settings.named_code().items():
-        if not setting.startswith(MODEL_CODE) or not _may_import(run, path):  # a fingerprint imports the code
-            continue
-        try:
-            changed = changed_code(run, {setting: path})
-        except UserError:  # the code is not at hand, which only a model that runs it needs to refuse
-            continue
-        if changed:
-            log.warning("The code of %s has changed since %s was trained.", setting, run.folder)
+        with suppress(UserError):  # the code is not at hand
+            # A fingerprint imports the code.
+            if setting.startswith(MODEL_CODE) and may_import(run, path) and changed_code(run, {setting: path}):
+                log.warning("The code of %s has changed since %s was trained.", setting, run.folder)
 
 
 # Folders
@@ -250,6 +280,12 @@ def warn_of_changed_model_code(run: Run) -> None:
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """The metrics of each step that a run has logged."""
     return read_lines(folder / "metrics.jsonl")
+
+
+def as_run(run: Run | str | Path, trust_code: bool = False) -> Run:
+    """The run that a function of the API is given, as itself or by its folder or its name on the hub."""
+    opened = run if isinstance(run, Run) else Run(run)
+    return opened.trust_code() if trust_code else opened
 
 
 def is_run(folder: Path) -> bool:

@@ -239,7 +239,21 @@ class DryStores:
         return sum(store.size for store in self.stores.values())
 
 
-def check(settings: Settings, download: bool = False, measure: bool = True) -> Iterator[Finding]:
+def check(settings: Settings, *, download: bool = False, measure: bool = True) -> None:
+    """Look over a set-up without training. Print what is found as it comes, and then raise for any problems."""
+    problems = []
+    for level, text in _findings(settings, download, measure):
+        if level == "problem":
+            problems.append(text)
+        else:
+            print(f"{level:4}  {text}", flush=True)
+    if problems:
+        count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
+        raise UserError("\n".join([f"The check found {count}.", *problems]))
+    print("Ready to train.")
+
+
+def _findings(settings: Settings, download: bool, measure: bool) -> Iterator[Finding]:
     """Go through all that `train` would, on dry stores, and then through the test splits."""
     stores = DryStores()
     problems: list[Finding] = []

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from avdialog.config.load import refuse_stored_only
+from avdialog.config.plugins import refuse_edited_since_import
 from avdialog.config.settings import Settings
 from avdialog.data.sampler import StepSampler
 from avdialog.errors import Interrupted, UserError
@@ -30,6 +31,7 @@ from avdialog.training.examples import TrainingSources
 from avdialog.training.logger import Logger
 from avdialog.training.start import (
     Earlier,
+    check_finished_with_same_code,
     check_losses,
     check_same_batches,
     check_same_data,
@@ -38,6 +40,7 @@ from avdialog.training.start import (
     new_model,
     record_new_run,
     record_resume,
+    tag_of_settings,
 )
 from avdialog.training.state import TrainingState, read_back
 from avdialog.training.step import Trainer, deterministic
@@ -47,17 +50,22 @@ log = logging.getLogger(__name__)
 FEW_STEPS = 50  # too few to learn much
 
 
-def train(settings: Settings, tag: str, given: Collection[str] = ()) -> Run:
+def train(settings: Settings, tag: str | None = None, given: Collection[str] = ()) -> Run:
     """Train the run `settings.runs / tag` to its end, from where it stopped if it exists.
 
+    With no tag, the same settings and code give the same run, and any others another.
     `given` names the settings that a command line has set, which are never taken from the stopped run.
     """
+    if tag is None:
+        tag = tag_of_settings(settings)
     if not tag or tag.startswith(".") or Path(tag).name != tag:
         raise UserError(f"The tag {tag!r} must be a plain folder name. The setting `runs` says where it goes.")
     folder = settings.runs / tag
     with locked_by_first_process(folder), deterministic(settings.train.deterministic):
         settings, earlier = earlier_run(folder, settings, given)
         if earlier and earlier.progress.finished:
+            check_finished_with_same_code(earlier.run)
+            refuse_edited_since_import(settings.named_code().values())
             log.info("%s is finished, and stays as it is. For another run, give another --tag.", folder)
             return earlier.run
         state = set_up(folder, settings, earlier)
@@ -73,6 +81,7 @@ def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> Trainin
         check_same_plugins(earlier.run, settings)
     elif not settings.train.init_from:
         refuse_stored_only(settings)
+    refuse_edited_since_import(settings.named_code().values())
     # Preprocessing comes before the processes join, so that no time limit applies to those that wait for it.
     sources = TrainingSources(settings, resuming=earlier is not None)
     callbacks = own_callbacks(settings)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Collection
 from contextlib import nullcontext
 from pathlib import Path
@@ -12,7 +13,8 @@ import torch
 from avdialog.config.experiment import orders_of, shaping_config
 from avdialog.config.hocon import flatten
 from avdialog.config.load import Overrides, override_layer
-from avdialog.config.scopes import Scope, diff
+from avdialog.config.plugins import code_fingerprint, refuse_edited_since_import
+from avdialog.config.scopes import Scope, diff, values_in
 from avdialog.config.settings import LOSS_WEIGHTS, Settings
 from avdialog.data.dataset import stream_rows
 from avdialog.data.sampler import StepSampler
@@ -23,6 +25,7 @@ from avdialog.files.hub import hub_revision
 from avdialog.migrate import FIRST_NAMES, as_it_began, data_ids_up_to_date, for_a_new_run
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
+from avdialog.runs.code import keep_code
 from avdialog.runs.run import (
     FINISHED,
     Run,
@@ -59,6 +62,14 @@ def default_tag(preset: str, overrides: Overrides, settings: Settings) -> str:
 
 def _order(settings: Settings) -> dict[str, list[str]]:
     return {"the order of streams": list(settings.streams), "the order of mixture": list(settings.mixture)}
+
+
+def tag_of_settings(settings: Settings) -> str:
+    """The backbone's name and a hash of the settings and the code that shape a run, for one that is given no name."""
+    backbone = re.sub(r"\W+", "-", Path(settings.backbone.name).name).strip("-") or "run"
+    code = [code_fingerprint(path) for path in settings.named_code().values()]
+    shaping = [values_in(settings, Scope.STORE | Scope.LEARNING), orders_of(settings), code]
+    return f"{backbone}-{fingerprint(shaping, 6)}"
 
 
 def continued_settings(run: Run) -> Settings:
@@ -126,6 +137,7 @@ def check_losses(model: Model, data: TrainingData, settings: Settings) -> None:
 def record_new_run(folder: Path, spec: ModelSpec, model: Model, data: TrainingData, progress: Progress) -> None:
     """Make the run's folder. If an earlier try got no further than that, its record is replaced."""
     settings = spec.settings
+    refuse_edited_since_import(settings.named_code().values())  # while the data was prepared
     record = new_record(spec)
     record.plan = progress.plan
     record.validation = progress.validation
@@ -143,6 +155,7 @@ def record_new_run(folder: Path, spec: ModelSpec, model: Model, data: TrainingDa
 
     with nullcontext(folder) if is_run(folder) else replacing(folder) as target:
         spec.save(target / "backbone")
+        keep_code(settings, target)
         write_json(target / "training_answers.json", data.answers())
         write_json(target / "answer_sets.json", data.answer_sets())
         data.videos.write(target)
@@ -150,6 +163,9 @@ def record_new_run(folder: Path, spec: ModelSpec, model: Model, data: TrainingDa
 
 
 # Going on with a stopped run: all that shaped it so far must still be the same.
+
+
+DATA_PLACE = re.compile(r"(dataset|mixture\.[^.]+)\.(train|val|features)|streams\.\w+\.path")
 
 
 class Earlier(NamedTuple):
@@ -167,6 +183,8 @@ def earlier_run(folder: Path, settings: Settings, given: Collection[str]) -> tup
     run = Run(folder)
     as_begun = as_it_began(settings, run.settings, run.record.began_in_format, given)
     changes = diff(run.settings, as_begun, Scope.STORE | Scope.LEARNING)
+    if _can_tell_its_data(run):  # by its content, so that may have moved
+        changes = {name: change for name, change in changes.items() if not DATA_PLACE.fullmatch(name)}
     if changes or run.is_export or run.record.imported_from:
         differences = some_of(f"{name} was {change.before}" for name, change in changes.items())
         cause = differences or "it was not trained here"
@@ -180,6 +198,22 @@ def earlier_run(folder: Path, settings: Settings, given: Collection[str]) -> tup
     if (folder / FINISHED).exists():
         raise UserError(f"{folder} is finished, though last.safetensors is gone. Give another --tag.")
     return settings, None
+
+
+def _can_tell_its_data(run: Run) -> bool:
+    """Whether the run will go on, and so have its training and validation data compared with those that it had."""
+    progress = run.progress() if run.path("last").exists() else None
+    return bool(progress and not progress.finished and progress.validation)
+
+
+def check_finished_with_same_code(run: Run) -> None:
+    """Refuse to give a finished run for what other code would train."""
+    changed = changed_code(run, run.settings.named_code())
+    if changed:
+        raise UserError(
+            f"{run.folder} is finished, and the code of {some_of(changed)} has changed since. "
+            "To train with the new code, give another --tag."
+        )
 
 
 def check_same_plugins(run: Run, settings: Settings) -> None:
@@ -234,9 +268,9 @@ def check_same_batches(earlier: Earlier, settings: Settings, processes: int, mod
 
 
 def record_resume(run: Run, settings: Settings, processes: int) -> None:
-    """Note in run.json how the run goes on: in which batches, and how it will be tested."""
+    """Note in run.json how the run goes on: in which batches, where its data is, and how it will be tested."""
     record = run.record.model_copy()
-    if diff(run.settings, settings, Scope.BATCHES | Scope.ANSWERS | Scope.SCORES):
+    if diff(run.settings, settings, Scope.ALL):
         # `cpu` was this machine's choice, and would hold for every later evaluation.
         record.settings = settings.model_copy(update={"cpu": run.settings.cpu})
     if record.processes:
