@@ -1,5 +1,6 @@
 """Whatever shaped a run is saved, or is checked when the run is opened, resumed, continued or exported."""
 
+import importlib
 import random
 import shutil
 from pathlib import Path
@@ -152,9 +153,11 @@ def test_a_run_resumes_only_with_the_code_that_it_began_with(cli, monkeypatch):
     message = cli.refuses("train", *settings)
     assert "The code of mixer.selector has changed" in message and "--continue-from models/a" in message
     assert before == {path: path.read_bytes() for path in Path("models/a").glob("*.*")}
+    importlib.reload(importlib.import_module("offsets"))  # as each command of a user imports it anew
     cli("train", "--continue-from", "models/a", "--tag", "b", "train.max_steps=1")
 
     Path("offsets.py").write_text("BY = 0  # a comment")
+    importlib.reload(importlib.import_module("offsets"))
     assert "callbacks in the order stop, own" in cli.refuses("train", *settings[:2], settings[-1], *settings[2:-1])
     cli("train", *settings)
     assert "code-changed" not in cli("evaluate", "--run", "models/a", *VAL).out

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from avdialog.cli.arguments import add_format, add_systems, named_systems, print_notes, user_path
+from avdialog.cli.arguments import add_format, add_systems, add_trust, named_systems, print_notes, user_path
 
 SHOWN_SETTINGS = 6  # in a terminal; two presets can differ in a hundred
 
@@ -24,11 +24,10 @@ def runs_command(args: Namespace) -> None:
     example, in the demo's folder:
       avdialog runs
     """
-    from avdialog.report.listing import describe_runs, runs_table
+    from avdialog.report.listing import list_runs, runs_table
     from avdialog.report.render import render
-    from avdialog.runs.evaluations import runs_and_baselines
 
-    described = describe_runs(*runs_and_baselines(args.runs or [Path("models")]))
+    described = list_runs(args.runs)
     if args.json:
         print(json.dumps(described, indent=1))
     elif args.csv:
@@ -85,10 +84,11 @@ def export_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--run", type=user_path, required=True, metavar="DIR", help="the run")
     parser.add_argument("--checkpoint", metavar="NAME", help="best (the default), last, average or epoch-N")
     parser.add_argument("--out", type=user_path, required=True, metavar="DIR", help="the folder to make")
+    add_trust(parser)
 
 
 def export_command(args: Namespace) -> None:
-    """Write a folder to share, with a run's weights, tokenizer and settings and a model card.
+    """Write a folder to share, with a run's weights, tokenizer, settings and code, and a model card.
 
     example, in the demo's folder:
       avdialog export --run models/mixer --out my-model
@@ -96,7 +96,7 @@ def export_command(args: Namespace) -> None:
     from avdialog.report.export import export
     from avdialog.runs.evaluations import named_run
 
-    print(export(named_run(args.run), args.out, args.checkpoint))
+    print(export(named_run(args.run), args.out, args.checkpoint, trust_code=args.trust_code))
 
 
 def average_arguments(parser: ArgumentParser) -> None:

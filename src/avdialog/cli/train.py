@@ -23,16 +23,7 @@ def check_command(args: Namespace) -> None:
 
     from avdialog.training.dry_run import check
 
-    problems = []
-    for level, text in check(settings, args.download, not args.no_measure):
-        if level == "problem":
-            problems.append(text)
-        else:
-            print(f"{level:4}  {text}", flush=True)
-    if problems:
-        count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
-        raise UserError("\n".join([f"The check found {count}.", *problems]))
-    print("Ready to train.")
+    check(settings, download=args.download, measure=not args.no_measure)
 
 
 def train_arguments(parser: ArgumentParser) -> None:

@@ -21,7 +21,9 @@ from avdialog.config.scopes import Scope
 
 
 def _seconds(value: Any) -> Any:
-    """A number of seconds, also from HOCON's `500 ms` or `2 minutes`."""
+    """A number of seconds, also from `1:30`, `1:02:30`, or HOCON's `500 ms` or `2 minutes`."""
+    if re.fullmatch(r"\d+(:[0-5]\d){1,2}(\.\d+)?", str(value)):
+        return sum(float(part) * 60**place for place, part in enumerate(reversed(value.split(":"))))
     units = {"ms": 1e-3, "millisecond": 1e-3, "s": 1, "second": 1, "m": 60, "minute": 60, "h": 3600, "hour": 3600}
     period = re.fullmatch(rf"([\d.]+) *({'|'.join(units)})s?", str(value))
     if period is None:

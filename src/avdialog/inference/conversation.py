@@ -17,7 +17,7 @@ from avdialog.files.videos import video_name
 from avdialog.inference.answerers import open_answerer
 from avdialog.inference.answerers.answerer import Answerer, ModelChoice
 from avdialog.inference.loaders import Opened
-from avdialog.runs.run import Run
+from avdialog.runs.run import Run, as_run
 
 log = logging.getLogger(__name__)
 
@@ -129,9 +129,7 @@ def load_run(
     trust_code: bool = False,
 ) -> Assistant:
     """A run to converse with. It extracts from each video as for training, or reads the video's files in `features`."""
-    run = folder if isinstance(folder, Run) else Run(folder)
-    if trust_code:
-        run.trust_code()
+    run = as_run(folder, trust_code)
     settings = change_settings(run.settings, overrides)
     if transcribe:
         settings = change_settings(settings, ["dataset.transcripts=true"])

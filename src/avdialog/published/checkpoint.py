@@ -35,8 +35,9 @@ _HARMLESS: list[Any] = [
 ]
 
 
-def import_checkpoint(checkpoint: Path, model_config: Path, out: Path) -> Run:
+def import_checkpoint(checkpoint: str | Path, model_config: str | Path, out: str | Path) -> Run:
     """Write a run at `out` with the checkpoint's weights. Below, "theirs" is the published program's."""
+    checkpoint, model_config, out = (Path(each).expanduser() for each in (checkpoint, model_config, out))
     check_free(out)
     config = read_json(model_config)
     settings = _settings(config, model_config)

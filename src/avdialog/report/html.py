@@ -48,8 +48,11 @@ class Group(NamedTuple):
     interval: tuple[float, float]
 
 
-def write_report(evaluation: Evaluation, videos: Path | None = None) -> Path:
+def write_report(evaluation: Evaluation | str | Path, videos: str | Path | None = None) -> Path:
     """`videos` is a folder of the video files, for those that the evaluation does not know or that have moved."""
+    if not isinstance(evaluation, Evaluation):
+        evaluation = Evaluation(Path(evaluation).expanduser())
+    videos = Path(videos).expanduser() if videos else None
     record = evaluation.record if evaluation.has_scores else None
     scored = evaluation.scored() if record else None
     details = evaluation.details() or _details_from_scores(evaluation, scored)

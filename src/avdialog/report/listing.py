@@ -7,13 +7,23 @@ from typing import Any
 from avdialog.config.hocon import flatten
 from avdialog.config.settings import GENERATION_LOSS
 from avdialog.report.render import Table, label_of, points
-from avdialog.runs.evaluations import Evaluation, by_split, current_evaluations, name_with_checkpoint, name_with_history
+from avdialog.runs.evaluations import (
+    Evaluation,
+    by_split,
+    current_evaluations,
+    name_with_checkpoint,
+    name_with_history,
+    runs_and_baselines,
+)
 from avdialog.runs.run import Run, read_metrics
 
 Described = dict[str, Any]  # one entry of `avdialog runs --json`
 
 
-def describe_runs(runs: Sequence[Run], baselines: Sequence[Path] = ()) -> list[Described]:
+def list_runs(places: Sequence[Run | str | Path] | str | Path = ()) -> list[Described]:
+    """Describe runs and baselines, or those in some folders; by default, in `models`."""
+    places = [places] if isinstance(places, str | Path) else places or ["models"]
+    runs, baselines = runs_and_baselines(Path(place).expanduser() for place in places)
     all_settings = _differing_settings(runs)
     described = [_describe(run, settings) for run, settings in zip(runs, all_settings, strict=True)]
     no_settings = dict.fromkeys(all_settings[0]) if runs else {}
