@@ -119,7 +119,11 @@ def evaluate(
         raise UserError(f"A judge needs references, and there are none for {job.task.source}. Use --references.")
     if job.task.without_judge and not metrics:
         log.warning("%s", job.task.without_judge)
-    out = Path(out).expanduser() if out else default_folder(job.answerer, job.split, job.changes, choice.checkpoint, job.id)
+    out = (
+        Path(out).expanduser()
+        if out
+        else default_folder(job.answerer, job.split, job.changes, choice.checkpoint, job.id)
+    )
     check_is_ours(out)
     if limit:
         _check_holds_no_full_evaluation(out)
@@ -145,7 +149,14 @@ def _check_holds_no_full_evaluation(folder: Path) -> None:
 class Job:
     """One model on one split. Making it checks all that can be checked before the model is loaded."""
 
-    def __init__(self, choice: ModelChoice, split: Split, pictured: Sequence[str], metrics: Sequence[Metric], limit: int | None = None) -> None:
+    def __init__(
+        self,
+        choice: ModelChoice,
+        split: Split,
+        pictured: Sequence[str],
+        metrics: Sequence[Metric],
+        limit: int | None = None,
+    ) -> None:
         self.answerer = answerer = open_answerer(choice)
         self.settings = answerer.settings
         self.task = get_task(self.settings.dataset, split)
