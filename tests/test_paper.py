@@ -65,7 +65,7 @@ def test_the_page_ends_with_a_table_of_its_four_systems(corpus, tmp_path, monkey
             printed = cli(*(stand_ins.get(word, word) for word in command)).out
 
     assert "\\toprule" in printed and "mixer (3 seeds)" in printed and "tuned" in printed
-    assert "smolvlm (pretrained.frames=2)" in printed and "MODEL (served, " in printed
+    assert "smolvlm (frames=2)" in printed and "MODEL (served" in printed
     turns = [turn for dialog in read("clips/test.json")["dialogs"] for turn in dialog["dialog"]]
     served = lines_of(next(Path("models/pretrained-MODEL-served").glob("clips*/questions.jsonl")))
     assert [line["Exact"] for line in served] == [turn["answer"] == "It is red." for turn in turns]

@@ -86,7 +86,7 @@ def test_the_transcript_or_nothing_can_stand_in_for_the_sound(cli, server, comma
     cli(*command, "pretrained.sound=transcript", f"extract.transcript.model={whisper}")
     assert 'Heard in the video: "hello' in str(server.requests) and "input_audio" not in str(server.requests)
     rows = avdialog.table().rows
-    assert len(rows) == 2 and "m:7b (served, pretrained.sound=none)" in rows
+    assert len(rows) == 2 and "m:7b (served, sound=none)" in rows
 
 
 def test_requests_run_side_by_side(cli, server, command):

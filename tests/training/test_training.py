@@ -12,14 +12,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from avdialog import Run, UserError, load_settings
+from avdialog import Run, UserError
 from avdialog.data.sampler import StepSampler
 from avdialog.files.atomic import locked
 from avdialog.runs import weights
 from avdialog.runs.run_records import read_checkpoint_record
 from avdialog.runs.weights import read_tensors
 from avdialog.runtime import devices
-from avdialog.training.start import default_tag
 from avdialog.training.step import Trainer
 from tests.helpers import (
     DROPOUT,
@@ -58,13 +57,6 @@ def test_the_default_tag_follows_the_overrides(cli):
         cli("train", *common, "seed=2"),
     )
     assert first.out == reordered.out != other.out and first.out.startswith("models/mixer-")
-
-
-def test_a_renamed_setting_gives_the_tag_that_it_gave_in_0_1_0(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # away from the demo's presets
-    new = ["optim.lr=0.5", "optim.backbone_lr=0.25", "optim.min_lr=0.125"]
-    settings = load_settings("mixer", new)
-    assert default_tag("mixer", new, settings) == "mixer-baf023"
 
 
 def test_a_finished_run_is_never_overwritten(trained, cli):

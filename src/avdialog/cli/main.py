@@ -15,28 +15,17 @@ from typing import Any
 from avdialog import __version__
 from avdialog.errors import Interrupted, UserError, place_in_plugin
 
-# Each command's module, which has the functions NAME_arguments and NAME_command. The latter's docstring is the help.
-COMMANDS = {
-    "demo": "prepare",
-    "init": "prepare",
-    "extract": "prepare",
-    "preprocess": "prepare",
-    "check": "train",
-    "train": "train",
-    "import-checkpoint": "train",
-    "evaluate": "scores",
-    "report": "scores",
-    "score": "scores",
-    "compare": "scores",
-    "correlate": "scores",
-    "sheets": "scores",
-    "runs": "runs",
-    "table": "runs",
-    "average": "runs",
-    "export": "runs",
-    "chat": "chat",
-    "serve": "chat",
+# By the job that they do, each command's module. It has the functions NAME_arguments and NAME_command, and the
+# latter's docstring is the help.
+GROUPS = {
+    "main commands": {"demo": "prepare", "preprocess": "prepare", "train": "train", "evaluate": "scores"},
+    "talk about a video": {"chat": "chat", "serve": "chat"},
+    "set up your own data": {"init": "prepare", "extract": "prepare", "check": "train"},
+    "experiments and tables": {"sweep": "sweep", "runs": "runs", "table": "runs", "compare": "scores"},
+    "scores and ratings": {"score": "scores", "report": "scores", "sheets": "scores", "correlate": "scores"},
+    "checkpoints": {"export": "runs", "average": "runs", "import-checkpoint": "train"},
 }
+COMMANDS = {name: module for group in GROUPS.values() for name, module in group.items()}
 
 
 class _StoreOnce(argparse.Action):
@@ -53,20 +42,24 @@ class _StoreOnce(argparse.Action):
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="avdialog",
-        description="Audio-visual dialog: train, answer and score.",
-        epilog="example: avdialog demo",
+        usage="avdialog COMMAND [options]",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="`avdialog COMMAND --help` has its options, and an example. To begin, run: avdialog demo",
     )
     parser.add_argument("--version", action="version", version=f"avdialog {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    commands = parser.add_subparsers(
+        prog="avdialog", metavar="COMMAND", dest="command", required=True, help=argparse.SUPPRESS
+    )
+    summaries = {}
     for name, module_name in COMMANDS.items():
         module = importlib.import_module(f"avdialog.cli.{module_name}")
         prefix = name.replace("-", "_")
         add_arguments = getattr(module, f"{prefix}_arguments")
         execute = getattr(module, f"{prefix}_command")
         summary, _, example = (inspect.getdoc(execute) or "").partition("\n\n")
+        summaries[name] = summary
         command = commands.add_parser(
             name,
-            help=summary,
             description=summary,
             epilog=example,
             formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -76,13 +69,24 @@ def make_parser() -> argparse.ArgumentParser:
         add_arguments(command)
         command.add_argument("--traceback", action="store_true", help="show the stack of any error")
         command.set_defaults(execute=execute, parser=command)
+    parser.description = _overview(summaries)
     return parser
+
+
+def _overview(summaries: dict[str, str]) -> str:
+    """The commands in their groups, which argparse would list as one."""
+    width = max(map(len, summaries))
+    lines = ["Audio-visual dialog: train, answer and score."]
+    for title, names in GROUPS.items():
+        lines += ["", f"{title}:"]
+        lines += [f"  {name:{width}}  {summaries[name]}" for name in names]
+    return "\n".join(lines)
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if not any(word.startswith("--judge-url") for word in arguments):  # then --judge takes no name, whatever follows
         arguments = ["--judge=" if word == "--judge" else word for word in arguments]
-    args, rest = make_parser().parse_known_args(arguments)
+    args, rest = make_parser().parse_known_args(arguments or ["--help"])
     if not rest:
         return args
     # Overrides may come between the flags, and argparse leaves all but their first group over.

@@ -3,6 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 from avdialog.cli.arguments import add_format, add_systems, add_trust, named_systems, print_notes, user_path
 
@@ -41,18 +42,33 @@ def runs_command(args: Namespace) -> None:
 
 def table_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "runs", nargs="*", type=user_path, metavar="DIR", help="runs, or folders of them (default: models)"
+        "runs", nargs="*", type=user_path, metavar="DIR", help="runs, evaluations, or folders of runs (default: models)"
     )
     add_systems(parser, "RUN", "a named row, of runs with several seeds or on several benchmarks; may be repeated")
     parser.add_argument("--latex-name", action="append", default=[], metavar="NAME", help="a row whose name is LaTeX")
+    parser.add_argument("--on", action="append", metavar="NAME", help="a column, such as dstc7 (default: all)")
+    parser.add_argument(
+        "--setting",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="give a setting a column, such as optim.lr; all: each in which the rows differ",
+    )
+    add_table_options(parser)
+
+
+def add_table_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--metric", action="append", metavar="NAME", help="such as BLEU-4 (default: the main one)")
     parser.add_argument(
         "--errors", choices=["intervals", "deviation", "none"], default="intervals", help="beside each mean"
     )
-    parser.add_argument("--on", action="append", metavar="NAME", help="a column, such as dstc7 (default: all)")
-    parser.add_argument("--metric", action="append", metavar="NAME", help="such as BLEU-4 (default: the main one)")
     parser.add_argument("--by", choices=["turn", "type"], help="score each turn, or each type of question")
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
     add_format(parser)
+
+
+def table_options(args: Namespace) -> dict[str, Any]:
+    return {"metrics": args.metric or (), "errors": args.errors, "by": args.by, "published": args.published}
 
 
 def table_command(args: Namespace) -> None:
@@ -67,14 +83,7 @@ def table_command(args: Namespace) -> None:
     for name, paths in named_systems(args):  # a name that is given again gets more runs
         systems.setdefault(name, []).extend(paths)
     made = table(
-        args.runs,
-        systems,
-        on=args.on or (),
-        metrics=args.metric or (),
-        published=args.published,
-        errors=args.errors,
-        latex_names=args.latex_name,
-        by=args.by,
+        args.runs, systems, on=args.on or (), latex_names=args.latex_name, settings=args.setting, **table_options(args)
     )
     print(made.render(args.format))
     print_notes(made.notes, args.format)

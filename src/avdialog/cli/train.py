@@ -29,7 +29,7 @@ def check_command(args: Namespace) -> None:
 def train_arguments(parser: ArgumentParser) -> None:
     add_preset(parser)
     add_benchmark(parser)
-    parser.add_argument("--tag", metavar="NAME", help="the run's name (default: the preset's, and a hash of overrides)")
+    parser.add_argument("--tag", metavar="NAME", help="the run's name (default: the preset's, and the overrides)")
     parser.add_argument(
         "--continue-from", type=user_path, metavar="RUN", help="go on from a run's last weights and settings"
     )
@@ -67,8 +67,8 @@ def train_command(args: Namespace) -> None:
     if args.benchmark:
         name += f"-{args.benchmark}"
 
+    from avdialog.runs.names import default_tag
     from avdialog.training.loop import train
-    from avdialog.training.start import default_tag
 
     tag = args.tag or default_tag(name, args.overrides, settings)
     given = flatten(override_layer(args.overrides).values)

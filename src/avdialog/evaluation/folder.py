@@ -21,6 +21,7 @@ from avdialog.runs.evaluations import (
     ANSWERS,
     DETAILS,
     FILES,
+    IN_SPLIT_NAME,
     OWN_REFERENCES,
     QUESTIONS,
     REPORT,
@@ -39,7 +40,6 @@ log = logging.getLogger(__name__)
 
 PARTIAL = ".unfinished-"  # begins the name of a folder of partial results
 FULL_INPUT = "all"  # the folder in it for the answers of no blind test
-IN_SPLIT_NAME = ("decode.choices", "decode.history")
 
 
 def split_name(task: Task, changes: dict[str, Any], history: History | None) -> str:
@@ -76,7 +76,8 @@ def default_folder(answerer: Answerer, split: str, changes: dict[str, Any], chec
         changed["model"] = [identity.pretrained, identity.weights]  # several may end in one name
         for folder in parent.glob("*/"):
             with suppress(UserError):
-                if EvaluationRecord.read(folder / SCORES).id == id:  # its videos have only moved
+                record = EvaluationRecord.read(folder / SCORES)
+                if (record.id, record.split) == (id, split):  # its videos have only moved
                     return folder
 
     parts = [split]

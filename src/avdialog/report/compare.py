@@ -83,7 +83,7 @@ class Comparison(NamedTuple):
             rules.add(len(rows))
             count = str(max(group["questions"].values(), default=0))
             rows += [[system, label, count, *cells] for system, *cells in make_table(group, metrics).rows]
-        return Table(header, rows, rules=rules)
+        return Table(header, rows, rules=rules, text_columns=2)
 
 
 def _metrics_of(results: dict[str, Any]) -> list[str]:

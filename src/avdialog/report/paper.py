@@ -16,7 +16,9 @@ from avdialog.report.compare import (
     untested_notes,
 )
 from avdialog.report.groups import check_grouping, group_labels, group_notes, group_title, lacks_grouping, with_groups
-from avdialog.report.paper_rows import Column, find_columns, find_rows
+from avdialog.report.labels import label_notes, short_name
+from avdialog.report.paper_columns import Column, find_columns
+from avdialog.report.paper_rows import Row, find_rows
 from avdialog.report.render import Table, bracketed, dialog_notes, label_of, points, render
 from avdialog.runs.evaluations import is_one_seed, with_meteor
 from avdialog.scoring.comparison import compare_scores
@@ -42,7 +44,8 @@ class PaperTable(NamedTuple):
 
     results: dict[str, dict[str, Any]]  # each column's comparison, as `compare --json` prints one
     metrics: dict[str, list[str]]  # those that each column shows
-    rows: dict[str, bool]  # by each system's name, whether its runs are seeds
+    rows: dict[str, Row]  # by their names in the results
+    settings: list[str]  # those that have a column
     notes: list[str]  # how to read the table, and its signatures
     errors: str  # one of `ERRORS`
     latex_names: Collection[str]  # the rows whose names are LaTeX, and not text
@@ -64,20 +67,20 @@ def table(
     errors: str = "intervals",
     latex_names: Collection[str] = (),
     by: str | None = None,
+    settings: Sequence[str] = (),
 ) -> PaperTable:
-    """The table of `runs`, baselines or folders of both, and of named `systems`. With neither, of models/.
+    """The table of `runs`, baselines, evaluations or folders of them, and of named `systems`; by default, of models/.
 
     `by` is `turn` or `type`, for the scores on each such group of questions.
+    Each of the `settings` gets a column, and `all` stands for those in which the rows differ.
     """
-    check_grouping(by, published)
-    if errors not in ERRORS:
-        raise UserError(f"errors must be one of {', '.join(ERRORS)}, not {errors!r}.")
+    check_options(errors, by, published)
     places = [Path(path) for path in runs]
     if not (places or systems):
         places = [Path("models")]
     named = {name: [Path(path) for path in paths] for name, paths in (systems or {}).items()}
-    rows = find_rows(places, named)
-    columns = find_columns(rows, on)
+    rows, settings = find_rows(places, named, [settings] if isinstance(settings, str) else settings)
+    columns = find_columns(rows, on, settings)
 
     _check_measured(columns, metrics)
     results = {}
@@ -86,25 +89,37 @@ def table(
         results[name], main_metrics[name] = _compare_column(column, "METEOR" in metrics, published, by)
     if by:
         results = _only_with_groups(results, by, are_asked_for=bool(on))
-    are_seeds = {row.name: row.are_seeds for row in rows if any(row.name in columns[name] for name in results)}
+    rows = [row for row in rows if any(row.name in columns[name].cells for name in results)]
+    names = dict.fromkeys(str(row.label) for row in rows)
     for name in latex_names:
-        if name not in are_seeds:
-            raise UserError(f"No row is named {name}. The rows are: {', '.join(are_seeds)}.")
+        if name not in names:
+            raise UserError(f"No row is named {name}. The rows are: {', '.join(names)}.")
     shown = _shown_metrics(results, main_metrics, metrics)
     every_metric = list(dict.fromkeys(metric for theirs in shown.values() for metric in theirs))
     if by == "type" and DIALOG_SCORES.keys() & set(every_metric):
         raise UserError("A dialog has questions of several types, so a score of dialogs cannot go with --by type.")
-    return PaperTable(results, shown, are_seeds, _notes(results, every_metric, errors, by), errors, latex_names, by)
+    labels = [label for row in rows for label in (row.label, *row.values.values())]
+    labels += [columns[name].label for name in results]
+    notes = _notes(results, every_metric, errors, by, label_notes(labels))
+    return PaperTable(results, shown, {row.name: row for row in rows}, settings, notes, errors, latex_names, by)
 
 
-def _notes(results: dict[str, Any], metrics: Sequence[str], errors: str, by: str | None) -> list[str]:
+def check_options(errors: str, by: str | None, published: bool) -> None:
+    check_grouping(by, published)
+    if errors not in ERRORS:
+        raise UserError(f"errors must be one of {', '.join(ERRORS)}, not {errors!r}.")
+
+
+def _notes(
+    results: dict[str, Any], metrics: Sequence[str], errors: str, by: str | None, on_labels: list[str]
+) -> list[str]:
     comparisons = list(results.values())
     notes = [f"{ERRORS[errors]} {DAGGER_IN_GROUPS if by else DAGGER}", *untested_notes(comparisons, metrics)]
     notes += group_notes(results, metrics) if by else dialog_notes(metrics)
     own = [name for name, each in results.items() if next(iter(each["systems"].values()))["history"] == "own"]
     if own:
         notes.append(f"Own history in {', '.join(own)}: the earlier turns had the model's own answers.")
-    return notes + signature_notes(comparisons)
+    return notes + on_labels + signature_notes(comparisons)
 
 
 def _only_with_groups(results: dict[str, Any], by: str, are_asked_for: bool) -> dict[str, Any]:
@@ -120,7 +135,7 @@ def _only_with_groups(results: dict[str, Any], by: str, are_asked_for: bool) -> 
 def _check_measured(columns: Mapping[str, Column], metrics: Sequence[str]) -> None:
     """Refuse a judge's or the user's metric, or a score of dialogs, that only some evaluations of a column have."""
     for column in columns.values():
-        evaluations = [evaluation for cell in column.values() for evaluation in cell]
+        evaluations = [evaluation for cell in column.cells.values() for evaluation in cell]
         signed = {name for evaluation in evaluations for name in evaluation.record.metric_signatures}
         of_dialogs = {name for evaluation in evaluations for name in evaluation.record.scores if name in DIALOG_SCORES}
         for name in signed | of_dialogs:
@@ -132,10 +147,10 @@ def _check_measured(columns: Mapping[str, Column], metrics: Sequence[str]) -> No
 def _compare_column(column: Column, meteor: bool, published: bool, by: str | None) -> tuple[dict[str, Any], str]:
     """A column's comparison, and its main metric."""
     scored = {}
-    for system, cell in column.items():
+    for system, cell in column.cells.items():
         scored[system] = [with_meteor(evaluation.scored(), meteor) for evaluation in cell]
     first = next(iter(scored.values()))[0]
-    one_seed = [system for system, cell in column.items() if is_one_seed(cell)]
+    one_seed = [system for system, cell in column.cells.items() if is_one_seed(cell)]
     results = compare_scores(scored, published=published and bool(first.published), one_seed=one_seed)
     if by:
         results = with_groups(results, scored, by, one_seed=one_seed)
@@ -160,13 +175,14 @@ def _shown_metrics(results: dict[str, Any], main: dict[str, str], asked: Sequenc
 
 
 def _by_group(paper: PaperTable, make_table: Callable[[PaperTable], Table]) -> Table:
-    """Each group's table, one under another, with the group's name and size after each system's name."""
+    """Each group's table, one under another, with the group's name and size after each system's name and settings."""
     comparisons = list(paper.results.values())
     sizes = _group_sizes(paper, group_labels(comparisons))
     rows: list[list[str]] = []
     bold: set[tuple[int, int]] = set()
     latex_rows: set[int] = set()
     rules = set()
+    lead = 1 + len(paper.settings)
     for label in group_labels(comparisons):
         results = {name: each["groups"].get(label, NO_RESULTS) for name, each in paper.results.items()}
         part = make_table(paper._replace(results=results))
@@ -175,9 +191,10 @@ def _by_group(paper: PaperTable, make_table: Callable[[PaperTable], Table]) -> T
         if len(paper.rows) > 1:  # one system alone is the best of nothing, and needs no line after each row
             bold |= {(len(rows) + row, len(added) + column) for row, column in part.bold}
             rules.add(len(rows))
-        rows += [[system, *added, *cells] for system, *cells in part.rows]
-    header = ["system", group_title(comparisons), *sizes, *make_table(paper).header[1:]]
-    return Table(header, rows, bold, latex_rows, rules)
+        rows += [[*cells[:lead], *added, *cells[lead:]] for cells in part.rows]
+    titles = make_table(paper).header
+    header = [*titles[:lead], group_title(comparisons), *sizes, *titles[lead:]]
+    return Table(header, rows, bold, latex_rows, rules, text_columns=lead + 1)
 
 
 def _group_sizes(paper: PaperTable, labels: Sequence[str]) -> dict[str, dict[str, str]]:
@@ -200,11 +217,12 @@ def _for_reading(paper: PaperTable) -> Table:
     columns = [(name, metric) for name in paper.results for metric in paper.metrics[name]]
     rows: list[list[str]] = []
     bold = set()
-    for system, are_seeds in paper.rows.items():
+    for system, row in paper.rows.items():
         counts = {each["systems"][system]["runs"] for each in paper.results.values() if system in each["systems"]}
-        cells = [system]
+        label = row.label
         if len(counts) == 1 and max(counts) > 1:
-            cells[0] += f" ({max(counts)} {'seeds' if are_seeds else 'runs'})"
+            label = label.adding(f"{max(counts)} {'seeds' if row.are_seeds else 'runs'}")
+        cells = [str(label), *map(str, row.values.values())]
         for name, metric in columns:
             systems = paper.results[name]["systems"]
             if system not in systems or metric not in systems[system]["scores"]:
@@ -218,14 +236,16 @@ def _for_reading(paper: PaperTable) -> Table:
     quoted = {name: quoted_rows(comparison) for name, comparison in paper.results.items()}
     for key in dict.fromkeys(key for theirs in quoted.values() for key in theirs):
         values = [quoted[name].get(key, {}).get(metric) for name, metric in columns]
-        rows.append([quoted_label(*key), *("–" if value is None else points(value) for value in values)])
-    latex_rows = {index for index, name in enumerate(paper.rows) if name in paper.latex_names}
+        cells = ["–" if value is None else points(value) for value in values]
+        rows.append([quoted_label(*key), *["–"] * len(paper.settings), *cells])
+    latex_rows = {index for index, row in enumerate(paper.rows.values()) if str(row.label) in paper.latex_names}
     return Table(
-        ["system", *(f"{name} {label_of(metric)}" for name, metric in columns)],
+        ["system", *map(short_name, paper.settings), *(f"{name} {label_of(metric)}" for name, metric in columns)],
         rows,
         bold,
         latex_rows,
         rules={len(paper.rows)},
+        text_columns=1 + len(paper.settings),
     )
 
 
@@ -253,5 +273,10 @@ def _records(paper: PaperTable) -> Table:
         header += columns
         for system, source, *cells in records.rows:
             rows.setdefault((system, source), {}).update(zip(columns, cells, strict=True))
-    lines = [[*key, *(cells.get(column, "") for column in header)] for key, cells in rows.items()]
-    return Table(["system", "source", *header], lines)
+    lines = []
+    for (system, source), by_column in rows.items():
+        lead = [system, *[""] * len(paper.settings)]
+        if source.startswith("measured"):
+            lead = [str(paper.rows[system].label), *map(str, paper.rows[system].values.values())]
+        lines.append([*lead, source, *(by_column.get(column, "") for column in header)])
+    return Table(["system", *paper.settings, "source", *header], lines)

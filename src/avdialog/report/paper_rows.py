@@ -1,33 +1,37 @@
-"""Which runs and evaluations go into which row and column of a paper's table."""
+"""Which runs and evaluations go into which row of a paper's table."""
 
 import filecmp
+import json
 import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import combinations
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from avdialog.config.experiment import SHAPING_ENTRIES, SHAPING_SETTINGS, orders_of, saved_setup
-from avdialog.config.scopes import diff
+from avdialog.config.hocon import flatten
+from avdialog.config.scopes import Scope, diff, values_in
 from avdialog.errors import UserError, some_of
 from avdialog.report.groups import numbers_by_value
+from avdialog.report.labels import Label, Subject, labels_of, short_name, value_labels
+from avdialog.report.row_settings import Entry, differing_in_runs, shown_settings, value_at, without
 from avdialog.runs.evaluations import (
     SCORES,
     Evaluation,
     EvaluationRecord,
     current_evaluations,
+    each_once,
     evaluations_in,
-    name_with_checkpoint,
-    name_with_history,
+    is_current,
     runs_and_baselines,
 )
-from avdialog.runs.run import Run
+from avdialog.runs.names import read_name
+from avdialog.runs.run import Run, is_run
+from avdialog.runs.run_records import weights_fingerprint
 from avdialog.runs.siblings import other_settings
-from avdialog.scoring.scored import Protocol
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +56,13 @@ def group_by_seed(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def name_of_group(group: Sequence[Run]) -> str:
-    """What the runs' names share, which may be nothing."""
-    if len(group) == 1:
-        return group[0].name
-    return os.path.commonprefix([run.name for run in group]).rstrip("-_ ")  # noqa: RUF071
+    """What the runs' names share, without their seeds or the overrides in a default name."""
+    stems = [read_name(run.name).stem for run in group]
+    if len(set(stems)) == 1:
+        return stems[0]
+    pairs = zip(group, stems, strict=True)
+    unseeded = [re.sub(rf"(seed.?)?{run.settings.seed}$", "", stem) for run, stem in pairs]
+    return os.path.commonprefix(unseeded).rstrip("-_ ") or stems[0]  # noqa: RUF071
 
 
 def why_not_seeds(first: Run, second: Run) -> str | None:
@@ -93,240 +100,187 @@ def _differing(first: dict[str, Any], second: dict[str, Any], names: Iterable[st
 
 
 def is_copy(first: Run, second: Run) -> bool:
-    """Whether two folders hold one run: the same record, and the same weights."""
-    have_weights = all({"best", "last"} & set(run.checkpoints) for run in (first, second))
-    if first.record != second.record or not have_weights:
+    """Whether two folders hold one run: the same record, and the same weights. One may be the other's export."""
+    if not all({"best", "last"} & set(run.checkpoints) for run in (first, second)):
         return False
-    return filecmp.cmp(first.checkpoint(), second.checkpoint(), shallow=False)
+    if first.is_export != second.is_export:  # an export's record and file leave much out
+        ours, theirs = ((run.record.experiment, weights_fingerprint(run.checkpoint())) for run in (first, second))
+        return ours == theirs and first.settings.seed == second.settings.seed
+    return first.record == second.record and filecmp.cmp(first.checkpoint(), second.checkpoint(), shallow=False)
 
 
-# Rows and columns.
-
-SETTINGS_HASH = re.compile(r"-[0-9a-f]{6}$")  # ends the name of a folder whose evaluation changed some settings
+# Rows.
 
 
 @dataclass
 class Row:
-    """A system: its runs, or a baseline's evaluations."""
+    """A system: its runs' evaluations, or a baseline's."""
 
-    name: str
+    label: Label
+    entries: list[Entry]
     runs: list[Run] = field(default_factory=list)
-    baselines: list[Evaluation] = field(default_factory=list)
+    values: dict[str, Label] = field(default_factory=dict)  # by each setting that has a column
     are_seeds: bool = True  # False once a column averages anything else
 
+    @property
+    def name(self) -> str:
+        """Its label with its values, which no other row has."""
+        return str(self.label.adding(*(f"{short_name(setting)}={value}" for setting, value in self.values.items())))
 
-Column = dict[str, list[Evaluation]]  # by each row's name, the evaluations that its score is the mean of
+    @property
+    def folders(self) -> list[Path]:
+        return [run.folder for run in self.runs] or [entry.evaluation.folder for entry in self.entries]
 
 
-def find_rows(places: Sequence[Path], systems: Mapping[str, Sequence[Path]]) -> list[Row]:
-    """A row for each system that is in the places, and then for each that is named."""
-    rows: list[Row] = []
+def find_rows(
+    places: Sequence[Path], systems: Mapping[str, Sequence[Path]], settings: Sequence[str]
+) -> tuple[list[Row], list[str]]:
+    """A row for each system that is in the places, and then for each that is named, and the settings to show.
 
-    def add(row: Row, other_name: str) -> None:
-        if not row.name or row.name in systems or any(row.name == other.name for other in rows):
-            row.name = other_name
-        rows.append(row)
+    A system that was evaluated with several values of these settings gets a row for each.
+    """
+    runs, entries = _read_places(places)
+    found = _rows_of_runs(runs, entries) + _rows_of_baselines([entry for entry in entries if not entry.run])
+    found.sort(key=lambda row: _position(row.folders[0], places))
+    named = []
+    for name, theirs in systems.items():
+        runs, entries = _read_places(theirs)
+        named.append(Row(Label(name), entries, runs))
 
-    runs, baselines = runs_and_baselines(places)
+    shown = shown_settings(settings, [entry for row in found + named for entry in row.entries])
+    subjects = [_subject(row, found, shown) for row in found]
+    for row, label in zip(found, labels_of(subjects, taken=systems), strict=True):
+        row.label = label
+    return _with_values(found + named, shown), shown
+
+
+def _read_places(places: Sequence[Path]) -> tuple[list[Run], list[Entry]]:
+    """The runs and evaluations in the places: runs, baselines, folders of both, or single evaluations."""
+    single = [Evaluation(place) for place in each_once(places) if (place / SCORES).exists() and not is_run(place)]
+    whole = [place for place in places if not (place / SCORES).exists() or is_run(place)]
+    runs, baselines = runs_and_baselines(whole)
+    entries = [Entry(evaluation, run) for run in runs for evaluation in _plain_ones_first(current_evaluations(run))]
+    entries += [Entry(evaluation) for folder in baselines for evaluation in _plain_ones_first(evaluations_in(folder))]
+
+    by_folder = {run.folder.resolve(): run for run in runs}
+    for evaluation in single:
+        folder = evaluation.folder.resolve()
+        if any(entry.evaluation.folder.resolve() == folder for entry in entries):
+            continue
+        run = None
+        if not evaluation.record.pretrained:
+            run = by_folder.setdefault(folder.parent, _run_of(evaluation))
+        entries.append(Entry(evaluation, run))
+    return list(by_folder.values()), entries
+
+
+def _plain_ones_first(evaluations: list[Evaluation]) -> list[Evaluation]:
+    """In the order of their changed settings, which the hashes in their folders' names would shuffle."""
+
+    def order(evaluation: Evaluation) -> tuple[int, str]:
+        changed = evaluation.record.changed_settings
+        return len(changed), numbers_by_value(json.dumps(changed))
+
+    return sorted(evaluations, key=order)
+
+
+def _run_of(evaluation: Evaluation) -> Run:
+    """The run whose folder holds the evaluation."""
+    run = Run(evaluation.folder.parent)
+    if not is_current(evaluation.record, run):
+        raise UserError(f"{evaluation.folder} is of weights that {run.folder} no longer has. Evaluate it again.")
+    return run
+
+
+def _position(folder: Path, places: Sequence[Path]) -> int:
+    """The first place that holds the folder or lies in it. The order counts, as rows are tested against the first."""
+    folder = folder.resolve()
+    for index, place in enumerate(places):
+        if folder.is_relative_to(place.resolve()) or place.resolve().parent == folder:
+            return index
+    return len(places)
+
+
+def _rows_of_runs(runs: Sequence[Run], entries: Sequence[Entry]) -> list[Row]:
     originals: list[Run] = []
     for run in runs:
         if not any(is_copy(original, run) for original in originals):
             originals.append(run)
-    found: list[tuple[Row, Path]] = []
+    rows = []
     for group in group_by_seed(originals):
         # A copy joins its original's row, as it may hold evaluations that the original lacks.
-        copies = [run for run in runs if run not in originals and any(is_copy(each, run) for each in group)]
-        found.append((Row(name_of_group(group), group + copies), group[0].folder))
-    baseline_rows = _baseline_rows([evaluation for folder in baselines for evaluation in evaluations_in(folder)])
-    found += [(row, row.baselines[0].folder) for row in baseline_rows]
-    for row, folder in sorted(found, key=lambda entry: _position(entry[1], places)):
-        add(row, str(folder))
-    for name, theirs in systems.items():
-        single = [path for path in theirs if (path / SCORES).exists() and Evaluation(path).record.pretrained]
-        runs, baselines = runs_and_baselines(path for path in theirs if path not in single)
-        evaluations = [Evaluation(path) for path in single]
-        evaluations += [evaluation for folder in baselines for evaluation in evaluations_in(folder)]
-        rows.append(Row(name, runs, evaluations))
+        members = group + [run for run in runs if run not in originals and any(is_copy(each, run) for each in group)]
+        theirs = [entry for run in members for entry in entries if entry.run is run]
+        rows.append(Row(Label(name_of_group(group)), theirs, members))
     return rows
 
 
-def _position(folder: Path, places: Sequence[Path]) -> int:
-    """Which of the places holds the folder. Rows keep that order, as the others are tested against the first."""
-    holding = (index for index, place in enumerate(places) if folder.resolve().is_relative_to(place.resolve()))
-    return next(holding, len(places))
-
-
-def _baseline_rows(evaluations: Sequence[Evaluation]) -> list[Row]:
-    """A row for each model and way of asking it. A row has at most one evaluation of each protocol."""
+def _rows_of_baselines(entries: Sequence[Entry]) -> list[Row]:
+    """A row for each model and way of asking it."""
     rows: list[Row] = []
-    records = [evaluation.record for evaluation in evaluations]
-    for evaluation in evaluations:
-        record = evaluation.record
-        name = _baseline_name(record, records)
+    records = [entry.evaluation.record for entry in entries]
+    for entry, record in zip(entries, records, strict=True):
         for row in rows:
-            if row.name == name and not any(record.protocol.matches(each.record.protocol) for each in row.baselines):
-                row.baselines.append(evaluation)
+            if all(_can_share_a_row(record, other.evaluation.record) for other in row.entries):
+                row.entries.append(entry)
                 break
         else:
-            rows.append(Row(name, baselines=[evaluation]))
+            rows.append(Row(_baseline_label(record, records), [entry]))
     return rows
 
 
-def _baseline_name(model: EvaluationRecord, everyone: Sequence[EvaluationRecord]) -> str:
-    """The model's name and the settings that were changed for it. No other model of the table has this name."""
+def _can_share_a_row(first: EvaluationRecord, second: EvaluationRecord) -> bool:
+    """Whether one model was asked in one way, on another split or by another protocol."""
+    ours, theirs = (
+        (each.pretrained, each.served, each.weights, other_settings(each.asked_with)) for each in (first, second)
+    )
+    return ours == theirs and not (first.split == second.split and first.protocol.matches(second.protocol))
+
+
+def _baseline_label(model: EvaluationRecord, everyone: Sequence[EvaluationRecord]) -> Label:
+    """The model's name, with its owner or folder only if another model's ends alike."""
     name = Path(model.pretrained or "").name
     namesakes = [each for each in everyone if Path(each.pretrained or "").name == name and each.served == model.served]
     if any(each.pretrained != model.pretrained for each in namesakes):
         name = model.pretrained or ""
-
-    shown = ["served"] if model.served else []
-    if any(each.pretrained == model.pretrained and each.weights != model.weights for each in namesakes):
-        shown.append(f"weights {(model.weights or 'unknown')[:7]}")
-    shown += [f"{setting}={value}" for setting, value in other_settings(model.asked_with).items()]
-    return f"{name} ({', '.join(shown)})" if shown else name
+    return Label(name, ("served",) if model.served else ())
 
 
-def find_columns(rows: Sequence[Row], asked: Sequence[str]) -> dict[str, Column]:
-    """The columns that are asked for, or else all but those with changed settings that only some runs have."""
-    runs = {run.folder: run for row in rows for run in row.runs}
-    offered = {folder: _by_column(run) for folder, run in runs.items()}
-    offered = _apart_by(lambda protocol: protocol.choices, offered)
-    offered = _apart_by(lambda protocol: protocol.history, offered)
-    examples: dict[str, Evaluation] = {}  # one evaluation of each column
-    for theirs in offered.values():
-        examples = theirs | examples
-    for row in rows:
-        for evaluation in row.baselines:
-            if not any(evaluation.record.protocol.matches(other.record.protocol) for other in examples.values()):
-                name = _column_name(evaluation.record.split, evaluation)
-                examples[_column_name(evaluation.folder.name, evaluation) if name in examples else name] = evaluation
+def _subject(row: Row, everyone: Sequence[Row], shown: Sequence[str]) -> Subject:
+    """What the row's label should tell."""
+    lines = {_line_of(entry, shown) for entry in row.entries} or {()}
+    if not row.runs:
+        asked_with = other_settings(row.entries[0].evaluation.record.asked_with)
+        return Subject(row.label, without(asked_with, shown), row.folders, lines=lines)
 
-    names = _asked_columns(examples, asked) if asked else _default_columns(examples, offered)
-    unknown = [wanted for wanted in asked if not _asked_columns(examples, [wanted])]
-    if unknown or not names or any(theirs.keys().isdisjoint(names) for theirs in offered.values()):
-        found = [f"{folder} has {_with_changes(theirs) or 'none'}" for folder, theirs in offered.items()]
-        raise UserError(
-            f"The runs do not share {' and '.join(asked or ['any evaluation'])}: "
-            f"{'; '.join(found) or 'there are ' + ', '.join(examples)}. "
-            "Run `avdialog evaluate`, or name only the runs for the table. "
-            "An evaluation with other settings joins a column if it is made with --out RUN/COLUMN."
-        )
-
-    columns: dict[str, Column] = {name: {} for name in names}
-    for row in rows:
-        for name in names:
-            entries = [(run, offered[run.folder][name]) for run in row.runs if name in offered[run.folder]]
-            protocol = examples[name].record.protocol
-            baselines = [each for each in row.baselines if each.record.protocol.matches(protocol)]
-            if entries or baselines:
-                columns[name][row.name] = _cell(row, entries, baselines)
-        if all(row.name not in column for column in columns.values()):
-            log.warning("%s is left out, as it has no evaluation on %s.", row.name, " or ".join(names))
-    return columns
+    namesakes = [other.runs[0] for other in everyone if other.runs and other.label == row.label]
+    names = [name for run in namesakes for name in _settings_in_name(run)] + differing_in_runs(namesakes)
+    values = row.runs[0].settings.model_dump(mode="json")
+    settings = without({name: value_at(values, name) for name in names}, shown)
+    return Subject(row.label, settings, row.folders, read_name(row.runs[0].name).has_hash, lines)
 
 
-def _with_changes(evaluations: Mapping[str, Evaluation]) -> str:
-    """The evaluations' names, each with the settings that were changed for it."""
-    described = []
-    for name, evaluation in evaluations.items():
-        changed = evaluation.record.changed_settings
-        described.append(f"{name} (with another {some_of(list(changed), 3)})" if changed else name)
-    return ", ".join(described)
+def _settings_in_name(run: Run) -> list[str]:
+    """The overrides that the run's name spells out, but for the seed and those that shape no result."""
+    idle = flatten(run.settings.model_dump()).keys() - flatten(values_in(run.settings, Scope.ALL)).keys()
+    return [name for name in read_name(run.name).settings if name != "seed" and name not in idle]
 
 
-def _by_column(run: Run) -> dict[str, Evaluation]:
-    """A run's evaluations by their columns' names, such as `dstc7`, `val-last`, `val-own` or `simmc2-val`."""
-    found = {}
-    for evaluation in current_evaluations(run):
-        name = name_with_checkpoint(evaluation, run)
-        found[_column_name(name, evaluation)] = evaluation
-    return found
+def _line_of(entry: Entry, shown: Sequence[str]) -> tuple[str, ...]:
+    return tuple(json.dumps(entry.value(setting)) for setting in shown)
 
 
-def _apart_by(
-    way_of: Callable[[Protocol], str | None], offered: dict[Path, dict[str, Evaluation]]
-) -> dict[Path, dict[str, Evaluation]]:
-    """Split a column whose runs were asked in several ways, as into `test-letter` and `test-likelihood`."""
-    ways = defaultdict(set)
-    for theirs in offered.values():
-        for name, evaluation in theirs.items():
-            ways[name].add(way_of(evaluation.record.protocol))
-    apart: dict[Path, dict[str, Evaluation]] = {folder: {} for folder in offered}
-    for folder, theirs in offered.items():
-        for name, evaluation in theirs.items():
-            way = way_of(evaluation.record.protocol)
-            apart[folder][f"{name}-{way}" if way and len(ways[name]) > 1 else name] = evaluation
-    return apart
-
-
-def _column_name(name: str, evaluation: Evaluation) -> str:
-    name = name_with_history(name, evaluation)
-    benchmark = evaluation.record.protocol.benchmark
-    if benchmark in ("plain", "choices") or name.startswith(benchmark):
-        return name
-    return f"{benchmark}-{name}"
-
-
-def _asked_columns(examples: dict[str, Evaluation], asked: Sequence[str]) -> list[str]:
-    """The columns that have the asked names, or whose folders do."""
-    names = []
-    for wanted in asked:
-        for name, example in sorted(examples.items()):
-            # Where own history is a benchmark's protocol, the column's name says so, and the split's does not.
-            is_its_split = wanted == example.record.split and name == name_with_history(wanted, example)
-            if wanted in (name, example.folder.name) or is_its_split:
-                names.append(name)
-    return list(dict.fromkeys(names))
-
-
-def _default_columns(examples: dict[str, Evaluation], offered: dict[Path, dict[str, Evaluation]]) -> list[str]:
-    names = []
-    left_out = []
-    for name in sorted(examples, key=numbers_by_value):
-        if SETTINGS_HASH.search(name) and not all(name in theirs for theirs in offered.values()):
-            left_out.append(name)
-        else:
-            names.append(name)
-    if left_out:
-        log.info("Left out, as only some runs have them; --on names them: %s.", ", ".join(left_out))
-    return names
-
-
-def _cell(row: Row, entries: list[tuple[Run, Evaluation]], baselines: list[Evaluation]) -> list[Evaluation]:
-    """Each measurement once. If they are not seeds of one system, a warning says why."""
-    distinct: dict[object, Evaluation] = {}
-    for evaluation in [evaluation for _, evaluation in entries] + baselines:
-        original = distinct.setdefault(evaluation.measurement(), evaluation)
-        if original is not evaluation:
-            log.warning("%s counts once in %s, as %s is a copy.", original.folder, row.name, evaluation.folder)
-    evaluations = list(distinct.values())
-
-    runs = {evaluation.folder: run for run, evaluation in entries}
-    for first, second in combinations(evaluations, 2):
-        if first.folder in runs and second.folder in runs:
-            reason = why_not_seeds(runs[first.folder], runs[second.folder])
-            reason = reason or _why_not_alike(first.record, second.record)
-        else:
-            reason = "a pretrained model has no seeds"
-        if reason:
-            log.warning(
-                "%s averages %s and %s, which are not seeds of one system: %s.",
-                row.name,
-                first.folder,
-                second.folder,
-                reason,
-            )
-            row.are_seeds = False
-            break
-    return evaluations
-
-
-def _why_not_alike(first: EvaluationRecord, second: EvaluationRecord) -> str | None:
-    """How two runs were evaluated differently, or None if they were not."""
-    if first.changed_settings != second.changed_settings or first.code != second.code:
-        return "they were evaluated with other settings or code"
-    if first.data and second.data and first.data != second.data:
-        return "they were evaluated with other dialogs or features"
-    if (first.checkpoint, first.mean_of) != (second.checkpoint, second.mean_of):
-        return "they were evaluated with other checkpoints"
-    return None
+def _with_values(systems: Sequence[Row], shown: Sequence[str]) -> list[Row]:
+    """Each system's rows: one for each combination of values that it was evaluated with."""
+    rows = []
+    for system in systems:
+        lines = defaultdict(list)
+        for entry in system.entries:
+            lines[_line_of(entry, shown)].append(entry)
+        rows += [replace(system, entries=entries, values={}) for entries in lines.values()] or [system]
+    evaluated = [row for row in rows if row.entries]
+    for setting in shown:
+        labels = value_labels(setting, [row.entries[0].value(setting) for row in evaluated])
+        for row, label in zip(evaluated, labels, strict=True):
+            row.values[setting] = label
+    return rows

@@ -42,6 +42,7 @@ class Table(NamedTuple):
     bold: Set[tuple[int, int]] = frozenset()  # by row and column, in the styles that have bold
     latex_names: Set[int] = frozenset()  # the rows whose first cell is LaTeX already
     rules: Set[int] = frozenset()  # the rows that LaTeX draws a line above
+    text_columns: int = 1  # how many of the first columns hold names, which are aligned to the left
 
 
 def label_of(metric: str) -> str:
@@ -83,19 +84,21 @@ def render(table: Table, style: str = "text") -> str:
     for row_index, column in table.bold:
         rows[row_index][column] = before + rows[row_index][column] + after
     if style == "latex":
-        return _booktabs(header, rows, table.rules)
-    alignment = ["left"] + ["left" if style == "text" else "right"] * (len(header) - 1)
+        return _booktabs(header, rows, table.rules, table.text_columns)
+    left = len(header) if style == "text" else table.text_columns
+    alignment = ["left"] * left + ["right"] * (len(header) - left)
     layout = {"text": "plain", "markdown": "pipe"}[style]
     return tabulate(rows, header, layout, disable_numparse=True, colalign=alignment if rows else None)
 
 
-def _booktabs(header: list[str], rows: list[list[str]], rules: Set[int]) -> str:
+def _booktabs(header: list[str], rows: list[list[str]], rules: Set[int], text_columns: int) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
 
     def line(cells: list[str]) -> str:
         return " & ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)) + r" \\"
 
-    lines = [r"\begin{tabular}{l" + "r" * (len(header) - 1) + "}", r"\toprule", line(header)]
+    alignment = "l" * text_columns + "r" * (len(header) - text_columns)
+    lines = [r"\begin{tabular}{" + alignment + "}", r"\toprule", line(header)]
     for index, row in enumerate(rows):
         if index == 0 or index in rules:
             lines.append(r"\midrule")

@@ -45,6 +45,7 @@ QUESTIONS = "questions.jsonl"
 REPORT = "report.html"
 REDRAWN = "report-redrawn.html"  # where report.html shows traces that no other file has
 FILES = (ANSWERS, OWN_REFERENCES, SCORES, DETAILS, QUESTIONS, REPORT, REDRAWN)
+IN_SPLIT_NAME = ("decode.choices", "decode.history")  # the settings that a name such as `val-own` tells
 
 
 class Identity(BaseModel):
@@ -279,13 +280,13 @@ def _seed_of(evaluation: Evaluation) -> int | Path | None:
 
 
 def named_run(folder: Path) -> Run:
-    """The run in the folder. A preset's name also stands for its only run, whose tag ends in a hash of overrides."""
-    tag = re.compile(re.escape(folder.name) + "-[0-9a-f]{6}")
-    hashed = [run for run in runs_in(folder.parent) if tag.fullmatch(run.name)]
-    if folder.exists() or len(hashed) != 1:
+    """The run in the folder. A preset's name also stands for its only run, whose tag goes on with its overrides."""
+    tag = re.compile(re.escape(folder.name) + r"-([0-9a-f]{6}(-seed=\d+)?|[\w.]+=.+)")
+    found = [run for run in runs_in(folder.parent) if tag.fullmatch(run.name)]
+    if folder.exists() or len(found) != 1:
         return Run(folder)
-    log.info("Using %s, the only run of %s.", hashed[0], folder.name)
-    return Run(hashed[0])
+    log.info("Using %s, the only run of %s.", found[0], folder.name)
+    return Run(found[0])
 
 
 def only_run(root: Path) -> Run:

@@ -1,0 +1,174 @@
+"""A sweep trains each combination once, evaluates it, and ends in the ordinary table."""
+
+import csv
+import io
+import logging
+import threading
+from pathlib import Path
+
+import pytest
+
+import avdialog
+from avdialog import Run, UserError
+from avdialog.cli.sweep import varied_values
+from avdialog.errors import Interrupted
+from avdialog.files.atomic import locked
+from avdialog.training import sweep as sweeping
+from avdialog.training.grid import Grid
+from avdialog.training.sweep import SweepError, Work, sweep
+from tests.helpers import read
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+TINY = ["wandb.mode=disabled", "train.effective_batch=8", "train.max_steps=1", "train.samples=0"]
+TINY += ["dataset.max_val_examples=8", "decode.max_length=3"]
+
+
+def planned(vary, overrides=(), seeds=(), tag=None):
+    runs = Grid("mixer", vary, seeds, overrides, None, None, tag).runs()
+    return {run.tag: len(run.combinations) for run in runs}
+
+
+def test_values_keep_the_commas_in_their_brackets_and_quotes():
+    flags = [
+        "optim.lr=1e-4, 3e-4",
+        "optim.betas=[0.9,0.99],[0.8,0.9]",
+        'pretrained.instruction="a, \\"b,",c',
+        "a.b={x=1,y=2},null",
+    ]
+    assert varied_values(flags) == {
+        "optim.lr": [1e-4, 3e-4],
+        "optim.betas": [[0.9, 0.99], [0.8, 0.9]],
+        "pretrained.instruction": ['a, "b,', "c"],
+        "a.b": [{"x": 1, "y": 2}, None],
+    }
+
+
+def test_a_setting_that_only_changes_answers_trains_once():
+    vary = {"decode.history": ["gold", "own"], "top_k": [2, 3], "decode.beams": [1, 2]}
+    assert planned(vary, seeds=[1]) == {"mixer-mixer.top_k=2-seed=1": 4, "mixer-mixer.top_k=3-seed=1": 4}
+    assert planned({"decode.max_length": [4, 8]}) == planned({"dataset.dstc": [7, 8]}) == {"mixer": 2}
+
+
+def test_a_way_of_decoding_that_training_reads_trains_again():
+    assert len(planned({"decode.choices": ["letter", "likelihood"]})) == 2
+    assert len(planned({"decode.max_length": [4, 8]}, ["train.objective=grpo", "rewards.a=CIDEr"])) == 2
+    assert planned({}, {"train.select_by": "CIDEr", "decode.beams": 2}) == {
+        "mixer-decode.beams=2-train.select_by=CIDEr": 1
+    }
+
+
+def test_another_test_file_or_more_workers_find_the_same_runs():
+    later = ["train.epochs=2", "dataset.test=other.json", "train.workers=2", "decode.beams=5"]
+    assert planned({}, later, [1]) == planned({"seed": [1]}, later[:1]) == {"mixer-train.epochs=2-seed=1": 1}
+    assert list(planned({"model": ["mixer", "mixer_knn"]}, later, tag="t")) == ["t-mixer", "t-mixer_knn"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--vary", "optim.lr=1e-4,-1"], "With optim.lr=-1: "),
+        (["--vary", "optim.lrr=1,2"], "Did you mean optim.lr?"),
+        (["--vary", "mixer.kind=mst,nnoe"], "With mixer.kind=nnoe: "),
+        (["--vary", "losses.mine=null,nowhere.loss"], "cannot be imported"),
+        (["--vary", "optim.lr=1e-4,0.0001"], "differ in nothing"),
+        (["--vary", "train.workers=0,2"], "differ in nothing"),
+        (["--vary", "optim.lr=1,2", "optim.lr=3"], "optim.lr is varied"),
+        (["--vary", "optim.lr=1", "--vary", "optim.lr=2"], "given twice"),
+        (["--vary", "optim.lr"], "a setting and its values"),
+        (["--vary", "dataset.dstc=7,8"], "give --split test"),
+        (["--seeds", "1", "2", "seed=3"], "seed is varied"),
+        (["--seeds", "one"], "whole numbers"),
+        (["--job", "3/2"], "no job 3 of 2"),
+        (["dataset.val=null"], "dataset.holdout"),
+    ],
+)
+def test_a_mistake_is_found_before_anything_is_trained(cli, arguments, message):
+    assert message in cli.refuses("sweep", *arguments)
+    assert not list(Path("models").glob("*/"))
+
+
+def test_python_wants_a_list_of_values():
+    with pytest.raises(UserError, match="must be a list"):
+        sweep("mixer", {"mixer.kind": "none"})
+
+
+def test_jobs_share_out_every_run_once(monkeypatch):
+    done = []
+    monkeypatch.setattr(Work, "_train_and_evaluate", lambda _, run, title: done.append(run.settings.seed))
+    for first in (0, 1):
+        for index in range(first, first + 3):
+            assert sweep("mixer", seeds=range(7), job=(index, 3)) is None
+    assert sorted(done[:7]) == sorted(done[7:]) == list(range(7))
+
+
+def test_a_run_that_another_copy_has_comes_last(monkeypatch):
+    runs = Grid("mixer", {}, [1, 2, 3], (), None, None, None).runs()
+    done = []
+    others_are_done = threading.Event()
+
+    def note(_, run, title):
+        done.append(run.settings.seed)
+        if len(done) == 2:
+            others_are_done.set()
+
+    monkeypatch.setattr(Work, "_train_and_evaluate", note)
+    copy = threading.Thread(target=Work("val", ()).do, args=[runs], daemon=True)
+    with locked(sweeping._claim(runs[0]), wait=False):
+        copy.start()
+        assert others_are_done.wait(60) and done == [2, 3]
+    copy.join(60)
+    assert done == [2, 3, 1]
+
+
+def test_a_signal_stops_the_whole_sweep(monkeypatch):
+    def interrupted(*_):
+        raise Interrupted("Saved.", 15)
+
+    monkeypatch.setattr(sweeping, "train", interrupted)
+    with pytest.raises(Interrupted):
+        sweep("mixer", seeds=[1, 2])
+
+
+@pytest.mark.slow
+def test_a_sweep_keeps_what_it_has_done_and_ends_in_the_ordinary_table(cli, monkeypatch):
+    vary = {"mixer.kind": ["mst", "none"], "decode.beams": [1, 2]}
+    train = sweeping.train
+
+    def failing(settings, *more):
+        if (settings.mixer.kind, settings.seed) == ("mst", 2):
+            raise RuntimeError("out of luck")
+        return train(settings, *more)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sweeping, "train", failing)
+        patch.setattr(logging.getLogger("avdialog"), "handlers", [])
+        with pytest.raises(SweepError, match=r"2 of 8 combinations failed(.|\n)*mst-seed=2: RuntimeError") as failed:
+            sweep("mixer", vary, seeds=[1, 2], overrides=TINY, tag="s")
+    assert [each["runs"] for column in failed.value.table.results.values() for each in column["systems"].values()] == [
+        1,
+        1,
+        2,
+        2,
+    ]
+
+    Path("models/s-mixer.kind=none-seed=1/last.safetensors").unlink()
+    written = {path: path.stat().st_mtime_ns for path in Path("models").glob("s-*/**/*.*")}
+    command = "sweep", "--tag", "s", "--vary", "mixer.kind=mst,none", "--vary", "decode.beams=1,2", "--seeds", "1", "2"
+    printed = cli(*command, *TINY, "--format", "csv", "--metric", "ROUGE-L")
+    assert printed.err.count("Training models") == 1
+    assert all(path.stat().st_mtime_ns == time for path, time in written.items())
+    records = [each for each in csv.DictReader(io.StringIO(printed.out)) if each["source"] == "measured"]
+    assert [(each["system"], each["mixer.kind"], each["decode.beams"]) for each in records] == [
+        ("s", kind, beams) for kind in ("mst", "none") for beams in "12"
+    ]
+    evaluations = [read(path) for path in Path("models").glob("*none*/*/scores.json")]
+    with_two_beams = [
+        each["scores"]["ROUGE_L"] for each in evaluations if each["changed_settings"].get("decode.beams") == 2
+    ]
+    assert float(records[3]["val (decode.max_length=3) ROUGE-L"]) == pytest.approx(50 * sum(with_two_beams), abs=1e-3)
+    assert {each["split"] for each in evaluations} == {"val"} and len(evaluations) == 4
+    assert Run("models/s-mixer.kind=none-seed=2").settings.seed == 2
+    ordinary = avdialog.table(metrics=["ROUGE-L"], settings=list(vary))
+    assert sorted(ordinary.render("csv").splitlines()) == sorted(printed.out.splitlines())
+    assert "with other settings" in cli.refuses(*command, *TINY, "train.epochs=3")
