@@ -17,6 +17,7 @@ _HOMES = {
     "preprocess": "training.prepare",
     "check": "training.dry_run",
     "train": "training.loop",
+    "sweep": "training.sweep",
     "Run": "runs.run",
     "evaluate": "evaluation.evaluate",
     "score": "tasks.score",

@@ -50,7 +50,7 @@ def up_to_date(content: dict[str, Any], path: Path) -> dict[str, Any]:
 
 # Older runs and checkpoints. Run formats 1, 2 and 3 are those of 0.1.0, 0.2.0 and 0.3.0.
 
-# What 0.1.0 called these settings. Every release hashes those names into a default tag, so that tags stay.
+# What 0.1.0 called these settings. Up to 0.3.0, a default tag had a hash of those names.
 FIRST_NAMES = {"optim.lr": "optim.rate", "optim.backbone_lr": "optim.backbone_rate", "optim.min_lr": "optim.min_rate"}
 
 # The settings whose defaults, or values in a preset, were others before format 4, each with today's.

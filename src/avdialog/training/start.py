@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import torch
 
 from avdialog.config.experiment import orders_of, shaping_config
-from avdialog.config.hocon import flatten
-from avdialog.config.load import Overrides, override_layer
 from avdialog.config.plugins import code_fingerprint, refuse_edited_since_import
 from avdialog.config.scopes import Scope, diff, values_in
 from avdialog.config.settings import LOSS_WEIGHTS, Settings
@@ -22,7 +20,7 @@ from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing, write_json
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import hub_revision
-from avdialog.migrate import FIRST_NAMES, as_it_began, data_ids_up_to_date, for_a_new_run
+from avdialog.migrate import as_it_began, data_ids_up_to_date, for_a_new_run
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.code import keep_code
@@ -45,23 +43,6 @@ from avdialog.training.step import check_loss_weights, losses_that_compare_examp
 log = logging.getLogger(__name__)
 
 # A new run: its name, its first weights, and the record of all that shapes it.
-
-
-def default_tag(preset: str, overrides: Overrides, settings: Settings) -> str:
-    """The preset's name and a hash of the overrides, so that the same command resumes and another is another run."""
-    given = flatten(override_layer(overrides).values)
-    changes = {FIRST_NAMES.get(name, name): value for name, value in given.items()}
-    if not changes:
-        return preset
-    tag = f"{preset}-{fingerprint(changes, 6)}"
-    folder = settings.runs / tag
-    if is_run(folder) and _order(Run(folder).settings) != _order(settings):
-        return f"{tag}-{fingerprint(_order(settings), 6)}"  # the first hash is blind to the order
-    return tag
-
-
-def _order(settings: Settings) -> dict[str, list[str]]:
-    return {"the order of streams": list(settings.streams), "the order of mixture": list(settings.mixture)}
 
 
 def tag_of_settings(settings: Settings) -> str:
