@@ -114,7 +114,8 @@ class Tuned(Contestant):
     def _embed(self, batch: Batch) -> Tensor:
         rows = torch.cat([project(rows) for project, rows in zip(self.projections, batch.streams, strict=True)])
         flat = self.bart.get_input_embeddings()(batch.ids.flatten())
-        return flat.index_copy(0, torch.cat(batch.slots), rows.to(flat.dtype)).unflatten(0, batch.ids.shape)
+        places = batch.inputs.places[torch.cat(batch.slots)]
+        return flat.index_copy(0, places, rows.to(flat.dtype)).unflatten(0, batch.ids.shape)
 
 
 class Ours(Contestant):

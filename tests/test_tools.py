@@ -47,7 +47,7 @@ def test_compiling_makes_a_few_whole_graphs_and_the_same_losses(workspace, cli, 
     three_layers = (
         ["backbone.config.encoder_layers=3"] if family == "bart" else chat_backbone("llama", num_hidden_layers=3)
     )
-    settings = [*QUICK, *three_layers, "train.max_steps=12", "input.pack_length=0", "dataset.max_val_examples=4"]
+    settings = [*QUICK, *three_layers, "train.max_steps=12", "dataset.max_val_examples=4"]
     for compiled in ("false", "true"):
         cli("train", "--tag", compiled, *settings, f"train.compile={compiled}")
     assert [record["loss"] for record in logged("true")] == pytest.approx(
@@ -56,6 +56,10 @@ def test_compiling_makes_a_few_whole_graphs_and_the_same_losses(workspace, cli, 
 
     spec = Run("models/true").model_spec()
     sampler = StepSampler([split_of(spec, "train")], spec.settings)
-    shapes = {(batch.ids.shape, batch.labels.shape) for step in range(len(sampler)) for batch in sampler[step]}
+    shapes = {
+        (batch.ids.shape, batch.labels.shape, len(batch.inputs.places), len(batch.answers.places))
+        for step in range(len(sampler))
+        for batch in sampler[step]
+    }
     # For each shape: each class of layer, tracking at first and later, and write-back. The mixer: last or not.
     assert len(shapes) <= 2 and len(graphs) == len(shapes) * ((2 if family == "bart" else 1) + 3) + 2

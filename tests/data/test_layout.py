@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from avdialog import Dialog, Turn, UserError, load_settings
-from avdialog.data.batch import IGNORED, collate
+from avdialog.data.batch import IGNORED, Rounding
+from avdialog.data.packing import Ladder
 from avdialog.data.sampler import StepSampler, effective_batch, mixture_shares, sample_step
 from avdialog.data.store import StreamMedia
 from avdialog.data.vocabulary import TokenDialog
@@ -71,23 +72,26 @@ def test_text_that_spells_a_special_token_stays_text():
     assert vocabulary.decode(vocabulary.encode(text)) == text
 
 
+WIDE = Rounding(Ladder(100, 500, 1.5), Ladder(10, 50, 1.5))
+
+
 def test_any_batch_holds_each_example_whole():
     spec = spec_of()
 
-    @given(st.lists(st.integers(0, 10**6), min_size=1, max_size=6), st.sampled_from([0, 90, 400]))
-    def check(seeds, pack_length):
+    @given(st.lists(st.integers(0, 10**6), min_size=1, max_size=6), st.sampled_from([None, Rounding(), WIDE]))
+    def check(seeds, rounding):
         examples = [random_example(spec, seed, training=True) for seed in seeds]
-        batch = collate(examples, 1, pack_length)
+        batch = spec.layout.collate(examples, rounding)
         assert batch.mask.sum() == sum(len(example.ids) for example in examples)
         assert (batch.ids[~batch.mask] == 1).all() and (batch.mask[:, :-1] >= batch.mask[:, 1:]).all()
         assert (batch.labels != IGNORED).sum() == sum(len(example.labels) for example in examples)
-        for example, row, states, starts in zip(examples, batch.rows, batch.states, batch.starts, strict=True):
+        for row, (example, states, starts) in enumerate(zip(examples, batch.states, batch.starts, strict=True)):
             assert batch.ids[row, states].tolist() == [spec.vocabulary.id(t) for t in spec.settings.state_tokens]
             assert batch.ids[row, states[0] : states[0] + len(example.ids)].tolist() == example.ids
             assert (starts - states[0]).tolist() == [start for _, start, _ in example.modalities]
         for index, (rows, slots) in enumerate(zip(batch.streams, batch.slots, strict=True)):
             assert np.array_equal(rows, np.concatenate([example.streams[index] for example in examples]))
-            assert (batch.ids.flatten()[slots] == spec.layout.placeholder_id).all()
+            assert (batch.inputs.unpad(batch.ids)[slots] == spec.layout.placeholder_id).all()
         assert sum(map(len, batch.slots)) == (batch.ids == spec.layout.placeholder_id).sum()
 
     check()

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from avdialog import Dialog, Run, Turn, UserError
+from avdialog.data.batch import Rounding
 from avdialog.data.vocabulary import TokenDialog
 from avdialog.files.atomic import read_lines
 from avdialog.inference.generator import inference
@@ -41,8 +42,8 @@ def test_packed_dialogs_in_one_pass_equal_their_turns_one_by_one(family):
     overrides = chat_backbone(family)
     spec, by_turn = spec_of(*overrides), spec_of(*overrides, "input.one_pass=false")
     model, whole, turns = spec.build().double(), split_of(spec), split_of(by_turn)
-    packed = spec.layout.collate([whole.example(n) for n in range(3)], training=True)
-    assert (len(whole), len(turns), len(packed.ids)) == (3, 24, 1)
+    packed = spec.layout.collate([whole.example(n) for n in range(3)], Rounding())
+    assert (len(whole), len(turns), len(packed)) == (3, 24, 3)
     ours = summed_losses(model, packed)
     alone = [summed_losses(model, spec.layout.collate([turns.example(n)])) for n in range(24)]
     assert_close(ours["gen_loss"], sum(losses["gen_loss"] for losses in alone), atol=1e-4, rtol=0)

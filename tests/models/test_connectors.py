@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from avdialog.data.batch import Rounding
 from tests.helpers import chat_backbone, last, random_example, read, same_weights, spec_of, split_of
 from tests.training.test_state import SHORT, stop_at
 
@@ -41,7 +42,7 @@ def test_an_example_gets_the_same_losses_in_any_batch_and_a_silent_batch_has_gra
     examples = [random_example(spec, seed) for seed in range(12)]
     assert {(len(each.streams[3]), each.modalities[3][2]) for each in examples} >= {(0, 0), (5, 2), (8, 3)}
     alone = [model(spec.layout.collate([example])).losses for example in examples]
-    for name, loss in model(spec.layout.collate(examples, training=True)).losses.items():
+    for name, loss in model(spec.layout.collate(examples, Rounding())).losses.items():
         assert_close(loss, torch.cat([each[name] for each in alone]), atol=1e-5, rtol=0)
     silent = next(losses for losses, example in zip(alone, examples, strict=True) if not len(example.streams[3]))
     (gradient,) = torch.autograd.grad(silent["gen_loss"], model.projections[3].module.linear.weight)

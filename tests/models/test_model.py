@@ -28,10 +28,11 @@ def test_the_batched_mixer_equals_the_plain_equations(mlp_layers):
     tracker = spec.build().double().tracker
     batch = batch_of(spec, range(8))
     assert {0, 1, 2} <= set(batch.counts.flatten().tolist())
-    hidden = torch.randn(*batch.ids.shape, 48, dtype=torch.float64)
-    chosen = tracker.track(hidden, batch, None)
+    hidden = torch.randn(*batch.ids.shape, 48, dtype=torch.float64) * batch.mask[..., None]
+    flat = batch.inputs.unpad(hidden)
+    chosen = tracker.track(flat, batch, None)
     mixed = tracker.mix(chosen, True)
-    rewritten = tracker.write_back(hidden, batch, chosen, mixed.nodes)
+    rewritten = batch.inputs.pad(tracker.write_back(flat, batch, chosen, mixed.nodes))
     outputs = SimpleNamespace(last_call=(chosen, mixed))
     for row in range(8):
         nodes = [

@@ -13,6 +13,7 @@ from transformers.models.qwen2_5_omni.processing_qwen2_5_omni import Qwen2_5Omni
 
 import avdialog
 from avdialog import Dialog, Turn
+from avdialog.data.batch import Rounding
 from avdialog.data.store import StreamMedia
 from avdialog.dialog.question import make_question
 from avdialog.dialog.time import Stretch
@@ -129,9 +130,8 @@ def test_the_mixer_tracks_each_modalitys_own_tokens_in_any_batch():
         spec.layout.example(make_question(dialog, media), "It is")
         for media in (sounding, silent, sounding.replaced(["video"], None))
     ]
-    spec.layout.pack_length = 1024
     alone = [model(spec.layout.collate([example])) for example in examples]
-    for name, loss in model(spec.layout.collate(examples, training=True)).losses.items():
+    for name, loss in model(spec.layout.collate(examples, Rounding())).losses.items():
         assert_close(loss, torch.cat([each.losses[name] for each in alone]), atol=1e-4, rtol=0)
     for nodes, _ in alone[0].encoded.calls.values():
         for stream in (0, 1):

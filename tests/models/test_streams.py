@@ -58,7 +58,7 @@ def test_a_rows_time_is_its_place_in_its_own_stream():
     ]
     batch = spec.layout.collate(examples)
     assert batch.times[3].tolist() == pytest.approx([1 / 4, 3 / 4, *np.arange(1, 12, 2) / 12])
-    untimed, timed = (model.embed(batch).flatten(0, 1)[batch.slots[stream]] for stream in (2, 3))
+    untimed, timed = (model.embed(batch)[batch.slots[stream]] for stream in (2, 3))
     assert len(untimed.unique(dim=0)) == 1 and torch.cdist(timed, timed).topk(2, largest=False).indices[0].sum() == 3
 
 

@@ -18,15 +18,16 @@ pytestmark = pytest.mark.usefixtures("workspace")
 def test_our_loop_and_attention_rows_are_the_librarys(flan):
     spec = spec_of(*t5_backbone(flan), "mixer.kind=none")
     model, batch = spec.build(), spec.layout.collate([random_example(spec, seed) for seed in range(3)])
-    ours, embeddings = model(batch), model.embed(batch)
-    hidden, arguments = model.prepare(embeddings, batch, None)
-    rows = model.attention(model.layers[0], hidden, arguments, batch.rows, batch.states)
+    ours, embeddings = model(batch, trace=True), batch.inputs.pad(model.embed(batch))
+    _, rows = model.watch_layer(model.layers[0], *model.prepare(model.embed(batch), batch, None), batch.states)
     model.backbone.set_attn_implementation("eager")
     theirs = model.backbone(
         inputs_embeds=embeddings, attention_mask=batch.mask, labels=batch.labels, output_attentions=True
     )
     assert_close(ours.logits, theirs.logits[batch.labels >= 0], atol=1e-4, rtol=1e-4)
-    assert_close(rows, theirs.encoder_attentions[0].mean(1)[batch.rows[:, None], batch.states])
+    assert_close(rows, theirs.encoder_attentions[0].mean(1).take_along_dim(batch.states[..., None], 1))
+    for found, expected in zip(ours.encoded.attention, theirs.cross_attentions, strict=True):
+        assert_close(found[batch.labels >= 0], expected.mean(1)[batch.labels >= 0])
 
 
 def test_an_example_is_the_same_alone_and_in_a_batch():

@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import avdialog
 from avdialog import Dialog, Turn
+from avdialog.data.batch import Rounding
 from avdialog.data.store import StreamMedia
 from avdialog.demo.setup import make_demo_workspace
 from avdialog.dialog.question import make_question
@@ -96,11 +97,10 @@ def test_packed_dialogs_with_ears_and_the_mixer_equal_each_alone(family):
         layout.encode(dialog, [0, 1], [rows[:0], sound]),
     ]
     alone = [model(layout.collate([example])).losses for example in examples]
-    layout.pack_length = 1024
-    for batch in (layout.collate(examples), layout.collate(examples, training=True)):
+    for batch in (layout.collate(examples), layout.collate(examples, Rounding())):
         for name, loss in model(batch).losses.items():
             assert_close(loss, torch.cat([each[name] for each in alone]), atol=1e-4, rtol=0)
-    assert batch.packed and layout.one_pass
+    assert len(batch.inputs.places) > batch.mask.sum() and layout.one_pass
 
     labels = [label for label in examples[0].labels if label >= 0]
     assert (

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from avdialog import load_settings
+from avdialog.data.batch import Rounding
 from avdialog.data.sampler import StepSampler
 from avdialog.inference.decoding import NO_TOKEN, log_likelihoods
 from avdialog.runtime.devices import start_accelerator
@@ -67,7 +68,7 @@ def test_answers_after_one_prompt_have_the_probabilities_of_decoding_even_in_tra
     spec = spec_of(*backbone(family))
     prompts = [random_example(spec, seed, answer=False) for seed in range(3)]
     answers = [[7, 8, 9, 2], [2], [7, 30, 2]]
-    batch = model.layout.collate([model.layout.with_answers(prompt, answers) for prompt in prompts], training=True)
+    batch = model.layout.collate([model.layout.with_answers(prompt, answers) for prompt in prompts], Rounding())
     model.train()
     passes = []
     linear = next(part for part in model.layers[0].modules() if isinstance(part, torch.nn.Linear))

@@ -313,8 +313,14 @@ class InputSettings(Block):
     one_pass: Annotated[bool | Literal["loose"], Scope.MODEL] = True  # a stored run's `loose` allows other spacing
     """Decoder-only models with `history = null`: train on all of a dialog's answers at once, if the chat template
     writes an answered turn just as it asks for it."""
-    pack_length: Annotated[NonNegativeInt, Scope.LEARNING] = 1024
-    """Decoder-only models: pack training examples into rows of up to this length; 0 for no packing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_pack_length(cls, values: Any) -> Any:
+        """Stored runs, and the presets that they resume with, may have it. No padding is computed, whatever it says."""
+        if isinstance(values, dict):
+            return {name: value for name, value in values.items() if name != "pack_length"}
+        return values
 
     @property
     def reads_caption(self) -> bool:
@@ -492,7 +498,7 @@ class TrainSettings(Block):
     deterministic: Annotated[bool, Scope.LEARNING] = False
     """On a GPU, use only kernels that repeat to the last bit, as a CPU's do. They are slower."""
     compile: Annotated[bool, Scope.NOTHING] = False
-    """Run the backbone's layers and the mixer through `torch.compile`, with lengths padded to a few sizes."""
+    """Run the backbone's layers and the mixer through `torch.compile`, with batches rounded up to a few sizes."""
     cuda_graphs: Annotated[bool, Scope.NOTHING] = False
     """With `compile`, replay the compiled kernels as CUDA graphs."""
     workers: Annotated[NonNegativeInt, Scope.NOTHING] = 0

@@ -1,19 +1,23 @@
 """Examples, and the batch that they are collated into.
 
-Shapes: E examples, R rows of the batch (fewer than E if packed), L positions, M modalities.
+Shapes: E examples, L positions, M modalities, T label tokens.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from avdialog.data.packing import Ladder, Packing, branches_apart, pack, take
+from avdialog.dialog.time import Stretch
 from avdialog.scoring.spans import Span
 
 IGNORED = -100  # a label that takes no part in the loss
+UNKNOWN = Stretch(0, 0)
+TEXTS = ("caption", "question", "answer")  # what a position can hold, beside a stream's row and a template's token
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Example:
     branches: np.ndarray | None = None
     positions: np.ndarray | None = None  # if they do not just count up
     targets: Mapping[str, np.ndarray] = field(default_factory=dict)  # whatever a loss needs beside the labels
+    # Where the caption starts and ends, and then each question and each answer.
+    texts: Sequence[tuple[int, int]] = ()
+    stretch: Stretch = UNKNOWN  # of the video that the streams are of
+    turn_times: Sequence[float | None] = ()  # when each of the dialog's turns is asked, also those that were cut
 
     def row_positions(self, stream: int) -> np.ndarray:
         """The positions in `ids` at which a stream's features go."""
@@ -46,24 +54,57 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Examples as padded tensors. All indices are worked out here, so that the model never reads one from a GPU."""
+class Sequences:
+    """What is known of each position of some inputs, both in training and in answering. Each tensor is [E, L]."""
 
-    ids: Tensor  # [R, L]
-    mask: Tensor  # [R, L], false at padding
-    positions: Tensor  # [R, L], counted from each example's start
-    labels: Tensor  # [R, answer length], or [R, L] for a decoder-only model
-    label_slots: Tensor  # [label tokens], the index of each in the flattened labels
-    label_examples: Tensor  # [label tokens], the example that each belongs to
-    rows: Tensor  # [E], the row that holds each example
-    states: Tensor  # [E, M], each state token's position in its row
+    ids: Tensor
+    mask: Tensor  # false at padding
+    turns: Tensor  # each position's turn, from 1, with 0 before the dialog
+    seconds: Tensor  # when in the video a stream's row is, or a turn is asked
+    contents: Tensor  # 0 for a template's token, and else the number of what it is in `content_names`, from 1
+    content_names: tuple[str, ...]  # the streams', and `TEXTS`
+
+    @property
+    def modality(self) -> dict[str, Tensor]:
+        """For each stream, and for `caption`, `question` and `answer`, which positions hold it."""
+        return ByModality((name, self.contents == number) for number, name in enumerate(self.content_names, 1))
+
+    def each(self, change: Callable[[Tensor], Tensor]) -> "Sequences":
+        """The sequences with the same change to each tensor."""
+        tensors = self.ids, self.mask, self.turns, self.seconds, self.contents
+        ids, mask, turns, seconds, contents = map(change, tensors)
+        return Sequences(ids, mask, turns, seconds, contents, self.content_names)
+
+
+class ByModality(dict[str, Tensor]):
+    """A dictionary that answers a misspelt name with the names that it has."""
+
+    def __missing__(self, name: str) -> Tensor:
+        raise KeyError(f"There is no modality {name}. This model has: {', '.join(self)}.")
+
+
+@dataclass(frozen=True)
+class Batch(Sequences):
+    """Examples as padded tensors, with the places of their tokens in the flat tensors that a model computes.
+
+    All indices are worked out here, so that the model never reads one from a GPU.
+    """
+
+    positions: Tensor  # [E, L], counted from each example's start
+    labels: Tensor  # [E, answer length], or [E, L] for a decoder-only model
+    inputs: Packing  # of `ids`
+    answers: Packing  # of `labels`
+    apart: Packing  # the rows of `inputs` as plain sequences: where answers share a prompt, each with its own copy
+    label_slots: Tensor  # [T], the row of each label in `answers`
+    label_examples: Tensor  # [T], the example that each belongs to
+    states: Tensor  # [E, M], each state token's position
     starts: Tensor  # [E, M], each modality's first candidate
     counts: Tensor  # [E, M], each modality's number of candidates: 0 for an absent stream
     streams: list[Tensor]  # for each stream [n, width], the features of all examples
-    slots: list[Tensor]  # for each stream [n], each feature's index in the flattened ids
+    slots: list[Tensor]  # for each stream [n], each feature's row in `inputs`
     times: list[Tensor]  # for each stream [n], each feature's time, from 0 at its video's start to 1 at its end
-    noise: Tensor | None  # [R, L], uniform numbers that choose the first nodes in training
-    rotary: Tensor | None = None  # [3, R, L], in place of `positions` in the rotary embedding
+    noise: Tensor | None  # [E, L], uniform numbers that choose the first nodes in training
+    rotary: Tensor | None = None  # [3, E, L], in place of `positions` in the rotary embedding
     videos: Tensor | None = None  # [E], equal for examples of one video
     row_counts: tuple[tuple[int, ...], ...] = ()  # for each stream, each example's features; these stay on the host
     moments: tuple[Mapping[int, int], ...] = ()  # each example's
@@ -72,122 +113,158 @@ class Batch:
     targets: dict[str, Tensor] = field(default_factory=dict)  # the examples' targets, each [E, …]
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.ids)
 
-    @property
-    def packed(self) -> bool:
-        """Whether some examples share a row."""
-        return len(self.ids) < len(self.rows)
+    def at_labels(self, values: Tensor) -> Tensor:
+        """Of values that are laid out like `labels`, those [T] of the label tokens."""
+        return take(self.answers.unpad(values), self.label_slots)
+
+    def sequences(self) -> Sequences:
+        """The inputs as `apart` has them, and without anything that answering lacks, such as the labels."""
+        return self.each(lambda values: self.apart.pad(self.inputs.unpad(values)))
 
     def to(self, device: torch.device) -> "Batch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """The batch with each of its tensors changed."""
+        changed: dict[int, Tensor] = {}  # several fields may hold one tensor
 
         def apply(value: Any) -> Any:
+            if isinstance(value, Packing):
+                return Packing(*map(apply, value))
             if isinstance(value, list):
-                return [change(part) for part in value]
+                return [apply(part) for part in value]
             if isinstance(value, dict):
-                return {name: change(part) for name, part in value.items()}
-            return change(value) if isinstance(value, Tensor) else value
+                return {name: apply(part) for name, part in value.items()}
+            if isinstance(value, Tensor) and id(value) not in changed:
+                changed[id(value)] = change(value)
+            return changed.get(id(value), value)
 
         return Batch(*(apply(getattr(self, each.name)) for each in fields(self)))
 
 
+class Rounding(NamedTuple):
+    """How a training batch's sizes are rounded up. Kernels are built for each new shape, so a run keeps to a few."""
+
+    inputs: Ladder = Ladder()
+    answers: Ladder = Ladder()
+
+
 def collate(
-    examples: Sequence[Example], pad_id: int, pack_length: int = 0, multiple: int = 1, limit: int = 1 << 30
+    examples: Sequence[Example], pad_id: int, stream_names: Sequence[str], rounding: Rounding | None = None
 ) -> Batch:
-    """Make a batch. Its length is padded to a `multiple`, but not beyond `limit`.
-
-    With `pack_length`, several examples share a row of at most that length.
-    """
-    has_branches = examples[0].branches is not None
-    if has_branches:
-        pack_length = 0
-    rows, offsets = _pack([len(example.ids) for example in examples], pack_length)
-    ends = [offset + len(example.ids) for offset, example in zip(offsets, examples, strict=True)]
-    row_count = max(rows) + 1
-    length = _round_up(max(ends), multiple, limit)
+    first = examples[0]
+    inputs = pack([len(example.ids) for example in examples], rounding.inputs if rounding else None)
     # A decoder-only model has a label for each position. An encoder-decoder's labels are a sequence of their own.
-    label_length = length
-    if not pack_length and any(len(example.labels) != len(example.ids) for example in examples):
-        longest_labels = max(len(example.labels) for example in examples)
-        label_length = _round_up(longest_labels, multiple // 2, limit)
+    answers = inputs
+    if any(len(example.labels) != len(example.ids) for example in examples):
+        answers = pack([len(example.labels) for example in examples], rounding.answers if rounding else None)
 
-    ids = np.full((row_count, length), pad_id)
-    mask = np.zeros(ids.shape, bool)
-    positions = np.zeros(ids.shape, np.int64)
-    noise = np.zeros(ids.shape, np.float32)
-    rotary = None if examples[0].rotary is None else np.zeros((3, *ids.shape), np.int64)
-    labels = np.full((row_count, label_length), IGNORED)
-    example_of_label = np.zeros_like(labels)
-    branches = np.zeros_like(labels)
-    for index, (example, row, offset) in enumerate(zip(examples, rows, offsets, strict=True)):
-        span = slice(offset, offset + len(example.ids))
-        ids[row, span] = example.ids
-        mask[row, span] = True
-        positions[row, span] = np.arange(len(example.ids)) if example.positions is None else example.positions
-        if example.noise is not None:
-            noise[row, span] = example.noise
-        if rotary is not None and example.rotary is not None:
-            rotary[:, row, span] = example.rotary
-        label_span = slice(offset, offset + len(example.labels))
-        labels[row, label_span] = example.labels
-        example_of_label[row, label_span] = index
-        if example.branches is not None:
-            branches[row, label_span] = example.branches
-    label_slots = np.flatnonzero(labels != IGNORED)
+    def padded(values: Sequence[Any], fill: float = 0, like: Packing = inputs, dtype: type = np.int64) -> Tensor:
+        """Each example's values along its positions, as one tensor."""
+        array: np.ndarray = np.full(like.mask.shape, fill, dtype)
+        array[like.mask.numpy()] = np.concatenate(values)
+        return torch.from_numpy(array)
 
-    # An example counts positions from its own start, and a batch from the start of the row.
-    modalities = np.array([example.modalities for example in examples], np.int64)  # [E, M, 3]
-    states = modalities[..., 0] + np.array(offsets)[:, None]
-    starts = modalities[..., 1] + np.array(offsets)[:, None]
-    counts = modalities[..., 2].copy()
-    flat_offsets = np.array(rows) * length + offsets
-    streams, slots, times = _collate_streams(examples, flat_offsets)
+    labels = padded([example.labels for example in examples], IGNORED, answers)
+    is_label = labels != IGNORED
+    branches = None
+    apart = inputs
+    if first.branches is not None:
+        branches = padded([example.branches for example in examples], like=answers)
+    if branches is not None and first.positions is not None:  # the answers are part of the input
+        apart = branches_apart(inputs, branches.numpy())
+    rotary = None
+    if first.rotary is not None:
+        axes = zip(*(np.asarray(example.rotary) for example in examples), strict=True)
+        rotary = torch.stack([padded(axis) for axis in axes])
+
+    turns, seconds, contents = zip(*map(_describe_positions, examples), strict=True)
+    positions = [np.arange(len(each.ids)) if each.positions is None else each.positions for each in examples]
+    states, starts, counts = torch.tensor([example.modalities for example in examples]).movedim(-1, 0).contiguous()
+    streams, slots, times = _collate_streams(examples, inputs.rows.numpy())
     return Batch(
-        ids=torch.from_numpy(ids),
-        mask=torch.from_numpy(mask),
-        positions=torch.from_numpy(positions),
-        labels=torch.from_numpy(labels),
-        label_slots=torch.from_numpy(label_slots),
-        label_examples=torch.from_numpy(example_of_label.flatten()[label_slots]),
-        rows=torch.tensor(rows),
-        states=torch.from_numpy(states),
-        starts=torch.from_numpy(starts),
-        counts=torch.from_numpy(counts),
+        ids=padded([example.ids for example in examples], pad_id),
+        mask=inputs.mask,
+        turns=padded(turns),
+        seconds=padded(seconds, dtype=np.float32),
+        contents=padded(contents),
+        content_names=(*stream_names, *TEXTS),
+        positions=padded(positions),
+        labels=labels,
+        inputs=inputs,
+        answers=answers,
+        apart=apart,
+        label_slots=answers.rows[is_label],
+        label_examples=is_label.nonzero()[:, 0].contiguous(),
+        states=states,
+        starts=starts,
+        counts=counts,
         streams=streams,
         slots=slots,
         times=times,
-        noise=None if examples[0].noise is None else torch.from_numpy(noise),
-        rotary=None if rotary is None else torch.from_numpy(rotary),
+        noise=None if first.noise is None else padded([example.noise for example in examples], dtype=np.float32),
+        rotary=rotary,
         videos=torch.tensor([example.video for example in examples]),
         row_counts=tuple(zip(*(map(len, example.streams) for example in examples), strict=True)),
         moments=tuple(example.moments for example in examples),
-        candidates=_candidates(examples, offsets, length) if examples[0].interleaved else None,
-        branches=torch.from_numpy(branches) if has_branches else None,
+        candidates=_candidates(examples, inputs.mask.shape[1]) if first.interleaved else None,
+        branches=branches,
         targets={
-            name: torch.from_numpy(np.stack([example.targets[name] for example in examples]))
-            for name in examples[0].targets
+            name: torch.from_numpy(np.stack([example.targets[name] for example in examples])) for name in first.targets
         },
     )
 
 
-def _candidates(examples: Sequence[Example], offsets: list[int], length: int) -> Tensor:
+def _describe_positions(example: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each position's turn, second and content. A video of unknown length counts as lasting one second."""
+    length = len(example.ids)
+    turns = np.zeros(length, np.int64)
+    seconds = np.zeros(length, np.float32)
+    contents = np.zeros(length, np.int64)
+    stretch = example.stretch if example.stretch.seconds else Stretch(0, 1)
+
+    for stream in range(len(example.streams)):
+        positions = example.row_positions(stream)
+        count = max(len(positions), 1)
+        moments = min(example.moments.get(stream) or count, count)
+        middles = (np.arange(len(positions)) * moments // count + 0.5) / moments
+        seconds[positions] = stretch.start + middles * stretch.seconds
+        contents[positions] = stream + 1
+
+    caption, question, answer = range(len(example.streams) + 1, len(example.streams) + 4)
+    for start, end in example.texts[:1]:
+        contents[start:end] = caption
+    questions = example.texts[1::2]
+    times = example.turn_times[-len(questions) :] or [None] * len(questions)
+    for turn, ((start, end), time) in enumerate(zip(questions, times, strict=False), 1):
+        turns[start:] = turn
+        seconds[start:] = stretch.end if time is None else time
+        contents[start:end] = question
+    for start, end in example.texts[2::2]:
+        contents[start:end] = answer
+    if example.positions is not None and example.branches is not None:
+        # Each of several answers begins with the prompt's last token.
+        last_of_prompt = np.argmax(example.branches > 0)
+        contents[last_of_prompt:] = np.where(
+            example.positions[last_of_prompt:] == last_of_prompt, contents[last_of_prompt], answer
+        )
+    return turns, seconds, contents
+
+
+def _candidates(examples: Sequence[Example], length: int) -> Tensor:
     candidates = np.zeros((len(examples), len(examples[0].modalities), length), bool)
-    for index, (example, offset) in enumerate(zip(examples, offsets, strict=True)):
+    for index, example in enumerate(examples):
         for modality, (_, start, count) in enumerate(example.modalities):
             is_stream = modality < len(example.streams)
             positions = example.row_positions(modality) if is_stream else np.arange(start, start + count)
-            candidates[index, modality, offset + positions] = True
+            candidates[index, modality, positions] = True
     return torch.from_numpy(candidates)
 
 
-def _collate_streams(
-    examples: Sequence[Example], flat_offsets: np.ndarray
-) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """A batch's `streams`, `slots` and `times`. `flat_offsets` [E] are the examples' starts in the flattened ids."""
+def _collate_streams(examples: Sequence[Example], rows: np.ndarray) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """A batch's `streams`, `slots` and `times`. `rows` [E, L] are those of the input's packing."""
     streams = []
     slots = []
     times = []
@@ -195,38 +272,15 @@ def _collate_streams(
         stream_features = []
         stream_slots = []
         stream_times = []
-        for example, offset in zip(examples, flat_offsets, strict=True):
-            positions = example.row_positions(stream)
+        for example, its_rows in zip(examples, rows, strict=True):
             count = len(example.streams[stream])  # a connector may give the stream other than one position a row
             stream_features.append(example.streams[stream])
-            stream_slots.append(positions + offset)
+            stream_slots.append(its_rows[example.row_positions(stream)])
             stream_times.append((np.arange(count) + 0.5) / count)  # the middles of `count` equal intervals
         streams.append(torch.from_numpy(np.concatenate(stream_features)))
         slots.append(torch.from_numpy(np.concatenate(stream_slots)))
         times.append(torch.from_numpy(np.concatenate(stream_times)).float())
     return streams, slots, times
-
-
-def _round_up(length: int, multiple: int, limit: int) -> int:
-    """The length rounded up to a multiple. The padding stops at `limit`, but nothing is cut."""
-    padding = -length % max(multiple, 1)
-    return max(length, min(length + padding, limit))
-
-
-def _pack(lengths: list[int], pack_length: int) -> tuple[list[int], list[int]]:
-    """Each example's row, and its offset in that row, by first-fit packing. With a length of 0, no row is shared."""
-    filled: list[int] = []  # the positions used so far in each row
-    rows = []
-    offsets = []
-    for length in lengths:
-        row = next((row for row, used in enumerate(filled) if used + length <= pack_length), None)
-        if row is None:
-            row = len(filled)
-            filled.append(0)
-        rows.append(row)
-        offsets.append(filled[row])
-        filled[row] += length
-    return rows, offsets
 
 
 # The candidates among which a learned time span is chosen, and what it is trained on.

@@ -12,7 +12,7 @@ import torch
 
 from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import ANSWER_ROOM, DecodeSettings, Settings, StreamSettings
-from avdialog.data.batch import Batch, Example, collate
+from avdialog.data.batch import Batch, Example, Rounding, collate
 from avdialog.data.vocabulary import PLACEHOLDER, TokenDialog, Vocabulary
 from avdialog.dialog.messages import messages
 from avdialog.dialog.question import Question
@@ -76,7 +76,6 @@ class Layout(ABC):
     modalities: list[str]
     end_id: int  # ends an answer
     one_pass = False  # whether an example can train on several answers of a dialog at once
-    pack_length = 0
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any = None) -> None:
         """`config` is the backbone's."""
@@ -86,8 +85,6 @@ class Layout(ABC):
         self.positions = _most_positions(config)
         self.max_length = self.input.max_length or self.room_for_prompt()
         self.answer_room = ANSWER_ROOM  # training fits it to its answers, and the run records that
-        # Kernels are built for each new shape, and compiled graphs at far greater cost, so training keeps to a few.
-        self.padded_to = 64 if settings.train.compile else 8
         self.pad_id = vocabulary.tokenizer.pad_token_id or 0
         self.placeholder_id = vocabulary.id(PLACEHOLDER)
         self.stream_states = [self.state(token) for token in settings.stream_tokens]
@@ -115,7 +112,9 @@ class Layout(ABC):
         dialog = self.tokenize(question, answer)
         turns = [*earlier_turns, len(dialog.questions) - 1]
         example = self.encode(dialog, turns, question.media.streams(), rng)
-        return replace(example, video=int(fingerprint(video_key(question.dialog.video), 15), 16))
+        video = int(fingerprint(video_key(question.dialog.video), 15), 16)
+        times = [turn.end if turn.time is None else turn.time for turn in question.dialog.turns]
+        return replace(example, video=video, stretch=dialog.stretch, turn_times=times)
 
     def with_answers(self, prompt: Example, answers: Sequence[list[int]]) -> Example:
         """Several answers after one prompt, which is then encoded once. Each answer is its labels."""
@@ -168,10 +167,8 @@ class Layout(ABC):
         example = self._fit(dialog, turns, self._as_positions(streams), caption)
         return replace(example, streams=streams, noise=rng.random(len(example.ids), np.float32))
 
-    def collate(self, examples: Sequence[Example], training: bool = False) -> Batch:
-        if not training:
-            return collate(examples, self.pad_id)
-        return collate(examples, self.pad_id, self.pack_length, self.padded_to, self.positions)
+    def collate(self, examples: Sequence[Example], rounding: Rounding | None = None) -> Batch:
+        return collate(examples, self.pad_id, list(self.settings.streams), rounding)
 
     def answer_ids(self, answer: str) -> list[int]:
         """The labels of an answer, which no prompt changes."""

@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from avdialog.config.settings import Settings, TrainSettings
-from avdialog.data.batch import Batch, Example
+from avdialog.data.batch import Batch, Example, Rounding
 from avdialog.data.dataset import DialogDataset
+from avdialog.data.packing import Ladder
 from avdialog.errors import UserError
 
 Share = tuple[int, int]  # a dataset's size, and its quota: how many of its examples an epoch draws
@@ -27,6 +28,8 @@ Share = tuple[int, int]  # a dataset's size, and its quota: how many of its exam
 _DATASET_ORDER = 0
 _EPOCH_ORDER = 1
 _EXAMPLE_NOISE = 2
+
+_PROBED_STEPS = 32  # whose sizes tell what a run's usual ones are
 
 
 class Draw(NamedTuple):
@@ -125,6 +128,7 @@ class StepSampler(Dataset[list[Batch]]):
                 f"An effective batch of {self.effective_batch} cannot be shared among {processes} processes "
                 f"in batches of {self.batch_size}."
             )
+        self.rounding = self._rounding_to_compile() if self.train.compile else Rounding()
 
     def __len__(self) -> int:
         """The number of optimiser steps in the run."""
@@ -141,8 +145,23 @@ class StepSampler(Dataset[list[Batch]]):
         layout = self.datasets[0].layout
         batches = []
         for indices in np.array_split(np.arange(len(groups)), min(self.batch_count, len(groups))):
-            batches.append(layout.collate([example for index in indices for example in groups[index]], training=True))
+            batches.append(layout.collate([example for index in indices for example in groups[index]], self.rounding))
         return batches
+
+    def _rounding_to_compile(self) -> Rounding:
+        """Sizes that nearly every step fits, as each new shape is compiled again.
+
+        A step's count of tokens hardly varies. Its longest example does, so attention pads to the longest of all.
+        """
+        steps = [self.examples(step) for step in range(min(len(self), _PROBED_STEPS))]
+        most_tokens = max(sum(len(example.ids) for example in step) for step in steps)
+        most_labels = max(sum(len(example.labels) for example in step) for step in steps)
+        answers = {answer for dataset in self.datasets for answer in dataset.answers()}
+        longest_answer = max(len(self.datasets[0].layout.answer_ids(answer)) for answer in answers)
+        return Rounding(
+            inputs=Ladder(int(self.lengths.max()), math.ceil(1.02 * most_tokens), ratio=1.1),
+            answers=Ladder(longest_answer, math.ceil(1.06 * most_labels), ratio=1.4),
+        )
 
     @property
     def batch_count(self) -> int:

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache
 
 from avdialog.data.batch import IGNORED, Batch, Example
+from avdialog.models.attention import Watch
 from avdialog.models.backbones.causal import CausalDecoder, CausalModel
 from avdialog.models.mst_mixer import Model, select_by_attention
 
@@ -40,8 +39,9 @@ class PrefixCache:
 
     @classmethod
     def of(cls, model: Model) -> "PrefixCache | None":
-        """None for an encoder, which reads both ways, and for a user's selector, which may read the question."""
-        if isinstance(model, CausalModel) and (model.tracker is None or model.tracker.select is select_by_attention):
+        """None for an encoder, which reads both ways, and for a user's selector or module, which may do so too."""
+        has_own_selector = model.tracker and model.tracker.select is not select_by_attention
+        if isinstance(model, CausalModel) and not has_own_selector and not model.inserted:
             return cls(model)
         return None
 
@@ -56,9 +56,8 @@ class PrefixCache:
             decoder = self.model.start(self._collate(examples))
         else:
             # The last token is always run, as it predicts the answer's first.
-            rest, cache, visible = self._read_prefixes(examples, hashes, [len(each.ids) - 1 for each in examples])
-            states, _ = self.model.read_on(rest, cache, visible)
-            decoder = CausalDecoder(self.model, rest, states, cache, torch.cat([visible, rest.mask], 1))
+            prefixes, rest = self._split(examples, hashes, [len(each.ids) - 1 for each in examples])
+            decoder = self.model.start_after(prefixes, rest)
 
         def prompt(row: int) -> Prefix:
             return Prefix(hashes[row], examples[row].ids, _keys_and_values(decoder.cache, row)[decoder.visible[row, 0]])
@@ -74,17 +73,16 @@ class PrefixCache:
         """Each example's attention [positions] from its answer, averaged over layers, heads and tokens."""
         hashes = [self._introduction(example) for example in examples]
         first_labels = [int(np.argmax(np.array(example.labels) != IGNORED)) for example in examples]
-        rest, cache, visible = self._read_prefixes(examples, hashes, first_labels)
-        _, by_layer = self.model.read_on(rest, cache, visible, trace=True)
+        prefixes, rest = self._split(examples, hashes, first_labels)
+        watch = Watch()
+        is_position = self.model.start_after(prefixes, rest, watch).visible[:, 0]
+        by_layer = watch.probabilities
         is_answer = rest.labels != IGNORED
         attention = (sum(by_layer) * is_answer[..., None]).sum(1) / is_answer.sum(1, keepdim=True) / len(by_layer)
-        is_position = torch.cat([visible, rest.mask], 1)
         return [weights[keys].cpu().numpy() for weights, keys in zip(attention, is_position, strict=True)]
 
-    def _read_prefixes(
-        self, examples: Sequence[Example], hashes: list[bytes], limits: list[int]
-    ) -> tuple[Batch, Any, Tensor]:
-        """The batch of what follows each example's prefix, a cache of the prefixes, and which keys are no padding."""
+    def _split(self, examples: Sequence[Example], hashes: list[bytes], limits: list[int]) -> tuple[list[Tensor], Batch]:
+        """The keys and values of each example's longest known prefix, up to its limit, and a batch of the rest."""
         known = self.kept + self._read_new(examples, hashes, limits)
         prefixes = []
         for key, example, limit in zip(hashes, examples, limits, strict=True):
@@ -92,11 +90,8 @@ class PrefixCache:
             shared = [each.keys_and_values[: _common_length(each.ids, example.ids)] for each in alike]
             prefixes.append(max(shared, key=len)[:limit])
 
-        cache, visible = _as_cache(prefixes)
         rests = [_rest_of(example, len(prefix)) for example, prefix in zip(examples, prefixes, strict=True)]
-        rest = self._collate(rests)
-        positions = rest.positions + visible.sum(1, keepdim=True) if rest.rotary is None else rest.rotary[0]
-        return replace(rest, positions=positions), cache, visible
+        return prefixes, self._collate(rests)
 
     def _read_new(self, examples: Sequence[Example], hashes: list[bytes], limits: list[int]) -> list[Prefix]:
         """For each introduction that is not kept, compute as much as its examples have in common."""
@@ -108,8 +103,7 @@ class PrefixCache:
                 starts[key] = _start_of(start, min(limit, _common_length(start.ids, example.ids)))
         if not starts:
             return []
-        computed = DynamicCache()
-        self.model.encode(self._collate(list(starts.values())), with_losses=False, cache=computed)
+        computed = self.model.start(self._collate(list(starts.values()))).cache
         rows = enumerate(starts.items())
         return [Prefix(key, start.ids, _keys_and_values(computed, row)) for row, (key, start) in rows]
 
@@ -127,17 +121,6 @@ class PrefixCache:
 
     def _collate(self, examples: Sequence[Example]) -> Batch:
         return self.model.layout.collate(examples).to(self.model.device)
-
-
-def _as_cache(prefixes: list[Tensor]) -> tuple[Any, Tensor]:
-    """A cache with a row for each prefix, and which of its keys [E, positions] are no padding."""
-    padded = pad_sequence(prefixes, batch_first=True)
-    by_layer = padded.permute(2, 3, 0, 4, 1, 5)  # [layers, 2, E, heads, positions, d]
-    cache = DynamicCache()
-    for index, (keys, values) in enumerate(by_layer):
-        cache.update(keys, values, index)
-    lengths = torch.tensor([len(prefix) for prefix in prefixes], device=padded.device)
-    return cache, torch.arange(padded.shape[1], device=padded.device) < lengths[:, None]
 
 
 def _keys_and_values(cache: Any, row: int) -> Tensor:
@@ -160,4 +143,5 @@ def _start_of(example: Example, length: int) -> Example:
 def _rest_of(example: Example, length: int) -> Example:
     """The text that follows so many positions. It has no streams."""
     rotary = None if example.rotary is None else example.rotary[:, length:]
-    return Example(example.ids[length:], example.labels[length:], [(0, 0, 0)], [], rotary=rotary)
+    positions = np.arange(length, len(example.ids))
+    return Example(example.ids[length:], example.labels[length:], [(0, 0, 0)], [], rotary=rotary, positions=positions)

@@ -1,6 +1,6 @@
 """MST-MIXER (Abdessaied, Shi and Bulling, ECCV 2024): the whole method, with each formula beside its code.
 
-    1. The model    `Model.encode` is the loop: embed; for each layer, track, mix, write back, layer
+    1. The model    `MixerModel.encode` is the loop: embed; for each layer, track, mix, write back, layer
     2. Input        `StreamProjection`
     3. Tracking     `select_by_attention`, `Tracker.track`, and the way back: `Tracker.write_back`
     4. Graphs       `knn_graph`, `learn_graphs`, `APPNP`, `posterior_and_prior`
@@ -10,7 +10,7 @@
 Beam search is in `inference/decoding.py`. All modalities run as one dense tensor with a mask, so an example gets the
 same result in any batch.
 
-Shapes: E examples, R rows of the batch (E, unless examples are packed), L positions, d width, M modalities,
+Shapes: E examples, L positions, N tokens of all the inputs together, T label tokens, d width, M modalities,
 k nodes of a modality, and G groups of n nodes: M groups of k in the local stage, one of M·k in the global stage.
 """
 
@@ -28,11 +28,13 @@ from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import GENERATION_LOSS, SPAN_LOSS, MixerSettings, Settings, StreamSettings
 from avdialog.data.batch import Batch
 from avdialog.data.layout import Layout
+from avdialog.data.packing import take
 from avdialog.errors import UserError
-from avdialog.models.attention import Decoder
+from avdialog.models.attention import Decoder, Watch
 from avdialog.models.connectors import TIME_FREQUENCIES, Connector, embedding_scale, time_waves, whitening
 from avdialog.models.gnn import GAT, GCN, SAGE, GroupedLinear
-from avdialog.models.outputs import Encoded, Losses, Mixed, Nodes, Outputs, take
+from avdialog.models.modules import Modules, Reader
+from avdialog.models.outputs import Encoded, Losses, Mixed, Nodes, Outputs
 from avdialog.models.span_head import SpanHead
 from avdialog.runtime.execution import at_least_float32, compute_dtype, without_autocast
 
@@ -45,7 +47,7 @@ WRITTEN_BACK_SCALE = 0.1
 
 
 class Model(nn.Module, ABC):
-    """A pretrained backbone with stream projections and the mixer. `backbones/` has a subclass for each family."""
+    """A backbone with stream projections, modules and losses. `backbones/` has a subclass for each family."""
 
     model_types: ClassVar[tuple[str, ...]] = ()  # the `config.model_type` of each backbone that a subclass takes
     auto_class: ClassVar[Any]
@@ -60,12 +62,9 @@ class Model(nn.Module, ABC):
         self.register_buffer("added_ids", torch.tensor(layout.vocabulary.added_ids), persistent=False)
         self.added_embeddings: nn.Parameter | None = None  # used where the backbone's own embeddings are frozen
 
-        # One mixer, with one set of weights, runs before every `mixer.every`-th layer and before the last.
+        self.inserted = Modules(settings, table.embedding_dim, len(self.layers))
         self.tracker: Tracker | None = None
-        self.mixed_layers: list[int] = []
-        if settings.mixer.kind != "none":
-            self.tracker = Tracker(settings.mixer, len(layout.modalities), table.embedding_dim)
-            self.mixed_layers = sorted({*range(0, len(self.layers), settings.mixer.every), len(self.layers) - 1})
+        self.add_mixer(settings.mixer, table.embedding_dim)
 
         self.step = 0  # the trainer keeps it up to date, for losses that change over a run
         self.loss_functions = loss_functions(settings, layout.modalities, table.embedding_dim)
@@ -85,9 +84,8 @@ class Model(nn.Module, ABC):
 
     def forward(self, batch: Batch, trace: bool = False) -> Outputs:
         """Predict the batch's labels, and give every loss. `trace` also keeps attention and each call's graphs."""
-        states, encoded = self.answer_states(batch, trace)
-        states = take(states, batch.label_slots)
-        outputs = Outputs(batch, self.layout.modalities, encoded, states, self.logits(states), self.training, self.step)
+        states, logits, encoded = self.predict(batch, trace)
+        outputs = Outputs(batch, self.layout.modalities, encoded, states, logits, self.training, self.step)
         outputs.losses = {name: function(batch, outputs) for name, function in self.loss_functions.items()}
         if outputs.last_call:  # a custom selector, GNN or mixer may return losses too
             nodes, mixed = outputs.last_call
@@ -96,41 +94,26 @@ class Model(nn.Module, ABC):
         check_loss_shapes(outputs.losses, len(batch))
         return outputs
 
-    def encode(self, batch: Batch, *, with_losses: bool = True, trace: bool = False, cache: Any = None) -> Encoded:
-        """Run the input through the backbone's layers, with the mixer between them."""
-        hidden, arguments = self.prepare(self.embed(batch), batch, cache)
-        calls = {}
-        answer_attention = []
-        state_attention = None
-        for index, layer in enumerate(self.layers):
-            if self.tracker and index in self.mixed_layers:
-                last = trace or (with_losses and index == self.mixed_layers[-1])
-                nodes = self.tracker.track(hidden, batch, state_attention)
-                mixed = self.tracker.mix(nodes, last)
-                hidden = self.tracker.write_back(hidden, batch, nodes, mixed.nodes)
-                calls[index] = nodes, mixed
-            if index + 1 in self.mixed_layers:
-                # Only the state tokens' rows are needed, so the layer itself can use fused attention.
-                state_attention = self.attention(layer, hidden, arguments, batch.rows, batch.states)
-            if trace:
-                answer_attention += self.answer_attention(layer, hidden, arguments, batch)
-            hidden = self.run_layer(layer, hidden, arguments)
-        return Encoded(hidden, calls, answer_attention)
-
     def embed(self, batch: Batch) -> Tensor:
-        """The token embeddings [R, L, d], with each stream's projected rows in place of its placeholders."""
-        flat = self.backbone.get_input_embeddings()(batch.ids.flatten())
+        """The token embeddings [N, d], with each stream's projected rows in place of its placeholders."""
+        ids = batch.inputs.unpad(batch.ids)
+        flat = self.backbone.get_input_embeddings()(ids)
         if self.added_embeddings is not None:
-            matches = batch.ids.view(-1, 1) == self.get_buffer("added_ids")  # [R·L, added tokens]
+            matches = ids[:, None] == self.get_buffer("added_ids")  # [N, added tokens]
             added = F.embedding(matches.int().argmax(1), self.added_embeddings)
             flat = torch.where(matches.any(1, keepdim=True), added, flat)
-        if self.projections:
+        if batch.streams:
             projected = []
             for index, projection in enumerate(self.projections):
                 features = batch.streams[index].to(flat.dtype)
                 projected.append(projection(features, batch.times[index], batch.row_counts[index]))
             flat = flat.index_copy(0, torch.cat(batch.slots), torch.cat(projected).to(flat.dtype))
-        return flat.unflatten(0, batch.ids.shape)
+        return flat
+
+    def add_mixer(self, settings: MixerSettings, width: int) -> None:
+        if settings.kind != "none":
+            name = self.layout.settings.backbone.name
+            raise UserError(f"The mixer cannot run between the layers of {name}. Set mixer.kind=none.")
 
     @staticmethod
     def part_of(config: Any) -> Any:
@@ -147,36 +130,93 @@ class Model(nn.Module, ABC):
         """The standard deviation of the noise in the added tokens' initial embeddings."""
         return 0.02
 
-    def logits(self, states: Tensor) -> Tensor:
-        return at_least_float32(self.backbone.lm_head(states))
-
-    def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
-        return layer(hidden, **arguments)
-
-    def answer_attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], batch: Batch) -> list[Tensor]:
-        """The answer's attention in one of `layers`. Only a decoder-only model runs its answer through them."""
-        return []
-
     @property
     @abstractmethod
     def layers(self) -> nn.ModuleList:
-        """The layers that read the input, and that the mixer runs between."""
+        """The layers that read the input. The mixer and the modules run between them."""
 
     @abstractmethod
-    def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
-        """The first layer's input, and the keyword arguments of every layer."""
-
-    @abstractmethod
-    def attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], rows: Tensor, queries: Tensor) -> Tensor:
-        """The layer's attention [E, Q, L] from the positions `queries` [E, Q] of `rows` [E], averaged over heads."""
-
-    @abstractmethod
-    def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
-        """The last hidden states, one for each entry of the batch's labels, and the result of `encode`."""
+    def predict(self, batch: Batch, trace: bool) -> tuple[Tensor, Tensor, Encoded]:
+        """The hidden state [T, d] that each label is predicted from, its logits, and the input after `layers`."""
 
     @abstractmethod
     def start(self, batch: Batch) -> Decoder:
         """Encode the prompts, and begin one empty hypothesis for each."""
+
+
+class MixerModel(Model):
+    """A backbone whose layers run in a loop of ours, on the real tokens alone, with the mixer between them."""
+
+    mixed_layers: tuple[int, ...] = ()
+
+    def add_mixer(self, settings: MixerSettings, width: int) -> None:
+        """One mixer, with one set of weights, runs before every `mixer.every`-th layer and before the last."""
+        if settings.kind != "none":
+            self.tracker = Tracker(settings, len(self.layout.modalities), width)
+            self.mixed_layers = tuple(sorted({*range(0, len(self.layers), settings.every), len(self.layers) - 1}))
+
+    def encode(
+        self,
+        batch: Batch,
+        *,
+        with_losses: bool = True,
+        trace: bool = False,
+        cache: Any = None,
+        reader: Reader | None = None,
+    ) -> Encoded:
+        """Run the input through the layers. Answering passes a `cache` and a `reader`, to go on from there."""
+        hidden, arguments = self.prepare(self.embed(batch), batch, cache)
+        reader = reader or self.inserted.reader(batch)
+        calls = {}
+        traced = []
+        state_attention = None
+        for index, layer in enumerate(self.layers):
+            if self.tracker and index in self.mixed_layers:
+                last = trace or (with_losses and index == self.mixed_layers[-1])
+                nodes = self.tracker.track(hidden, batch, state_attention)
+                mixed = self.tracker.mix(nodes, last)
+                hidden = self.tracker.write_back(hidden, batch, nodes, mixed.nodes)
+                calls[index] = nodes, mixed
+
+            if trace:
+                hidden, attention = self.watch_layer(layer, hidden, arguments, None)
+                state_attention = attention.take_along_dim(batch.states[..., None], 1)
+                traced.append(attention)
+            elif index + 1 in self.mixed_layers:  # only the state tokens' rows, so the rest can stay fused
+                hidden, state_attention = self.watch_layer(layer, hidden, arguments, batch.states)
+            else:
+                hidden = self.run_layer(layer, hidden, arguments)
+
+            if reader and index in reader.layers:
+                hidden = batch.apart.unpad(reader.read(index, batch.apart.pad(hidden)))
+        return Encoded(hidden, calls, traced)
+
+    def watch_layer(
+        self, layer: Any, hidden: Tensor, arguments: dict[str, Any], positions: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """A layer's output, and its last attention [E, Q, L] from some positions [E, Q], or from all."""
+        watch = Watch(positions)
+        hidden = self.run_layer(layer, hidden, arguments | {"watch": watch})
+        return hidden, watch.probabilities[-1]
+
+    def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
+        """The library's layer takes the N tokens for one sequence."""
+        return layer(hidden.unsqueeze(0), **arguments).squeeze(0)
+
+    def predict(self, batch: Batch, trace: bool) -> tuple[Tensor, Tensor, Encoded]:
+        states, encoded = self.answer_states(batch, trace)
+        return states, self.logits(states), encoded
+
+    def logits(self, states: Tensor) -> Tensor:
+        return at_least_float32(self.backbone.lm_head(states))
+
+    @abstractmethod
+    def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
+        """The first layer's input [N, d], and the keyword arguments of every layer."""
+
+    @abstractmethod
+    def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
+        """The last hidden state [T, d] that each label is predicted from, and the result of `encode`."""
 
 
 # 2. Input
@@ -264,7 +304,7 @@ def select_by_attention(hidden: Tensor, batch: Batch, attention: Tensor | None, 
     if attention is not None:
         scores = attention
     elif batch.noise is not None:
-        scores = batch.noise[batch.rows, None]
+        scores = batch.noise[:, None]
     else:
         gaps = (batch.counts.clamp_max(k) - 1).clamp_min(1)
         step = (batch.counts - 1).double() / gaps  # in numpy.linspace's arithmetic, which decides the halves
@@ -274,7 +314,7 @@ def select_by_attention(hidden: Tensor, batch: Batch, attention: Tensor | None, 
         return batch.starts[..., None] + evenly_spaced
     candidates = batch.candidates
     if candidates is None:  # each modality is one stretch
-        offsets = torch.arange(hidden.shape[1], device=hidden.device) - batch.starts[..., None]
+        offsets = torch.arange(batch.ids.shape[1], device=hidden.device) - batch.starts[..., None]
         candidates = (offsets >= 0) & (offsets < batch.counts[..., None])
     return torch.where(candidates, scores, -1.0).topk(k, dim=-1).indices
 
@@ -292,12 +332,12 @@ class Tracker(nn.Module):
 
     def track(self, hidden: Tensor, batch: Batch, attention: Tensor | None) -> Nodes:
         """X_i: the rows of H at modality i's min(top_k, candidates) nodes."""
-        k = min(self.top_k, hidden.shape[1])
-        positions, losses = split_losses(self.select(hidden, batch, attention, k))
+        k = min(self.top_k, batch.ids.shape[1])
+        shown = hidden if self.select is select_by_attention else batch.inputs.pad(hidden)  # ours reads no states
+        positions, losses = split_losses(self.select(shown, batch, attention, k))
         mask = torch.arange(k, device=hidden.device) < batch.counts[..., None]
         positions = positions * mask  # padding points at position 0, which always exists
-        slots = batch.rows[:, None, None] * hidden.shape[1] + positions
-        return Nodes(take(hidden, slots), positions, mask, losses)
+        return Nodes(take(hidden, batch.inputs.rows_at(positions)), positions, mask, losses)
 
     def mix(self, nodes: Nodes, last: bool) -> Mixed:
         """Z, the mixer's new values for the nodes."""
@@ -325,11 +365,10 @@ class Tracker(nn.Module):
         written = torch.cat([nodes.mask, present & ~state_is_node], 2)
         positions = torch.cat([nodes.positions, states], 2)
         targets = torch.cat([z, means], 2)
-        slots = batch.rows[:, None, None] * hidden.shape[1] + positions
+        rows = batch.inputs.rows_at(positions)
         # The formula equals H + (1 - keep) · (H' - H), and H' - H is 0 but for those few rows.
-        changes = (targets - take(hidden, slots)) * written[..., None]
-        flat = hidden.flatten(0, 1).index_add(0, slots.flatten(), changes.flatten(0, 2), alpha=1 - self.keep)
-        return flat.view_as(hidden)
+        changes = (targets - take(hidden, rows)) * written[..., None]
+        return hidden.index_add(0, rows.flatten(), changes.flatten(0, 2), alpha=1 - self.keep)
 
 
 # 4. Graphs. X is [E, G, n, d], `mask` [E, G, n] and a graph [E, G, n, n], with 0 wherever a node is padding.

@@ -1,14 +1,16 @@
 """The outputs of a forward pass, as a loss function is given them.
 
-Shapes: E examples, R rows of the batch, L positions, T label tokens, M modalities, k nodes, d width.
+Shapes: E examples, L positions, N tokens of all inputs, T label tokens, M modalities, k nodes, d width.
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
 
-from avdialog.data.batch import Batch
+from avdialog.data.batch import Batch, ByModality
+from avdialog.data.packing import take
 
 Losses = dict[str, Tensor]
 
@@ -33,7 +35,7 @@ class Nodes(NamedTuple):
 class Encoded(NamedTuple):
     """The input after the backbone's layers."""
 
-    hidden: Tensor  # [R, L, d]
+    hidden: Tensor  # [N, d]
     calls: dict[int, tuple[Nodes, Mixed]]  # the mixer's input and result, by the index of the layer after it
     attention: list[Tensor]  # if traced, for each layer [E, labels, L]: from the answer to the input
 
@@ -54,18 +56,18 @@ class Outputs:
     @property
     def labels(self) -> Tensor:
         """The token that each row of `logits` should predict, [T]."""
-        return self.batch.labels.flatten()[self.batch.label_slots]
+        return self.batch.at_labels(self.batch.labels)
 
-    @property
+    @cached_property
     def hidden(self) -> Tensor:
-        """The input's last hidden states, [R, L, d]."""
-        return self.encoded.hidden
+        """The input's last hidden states, [E, L, d]."""
+        return self.batch.inputs.pad(self.encoded.hidden)
 
     @property
     def states(self) -> dict[str, Tensor]:
         """Each state token's last hidden state, [E, d]."""
-        slots = self.batch.rows[:, None] * self.hidden.shape[1] + self.batch.states
-        return self._by_name(take(self.hidden, slots))
+        rows = self.batch.inputs.rows_at(self.batch.states)
+        return self._by_name(take(self.encoded.hidden, rows))
 
     @property
     def present(self) -> dict[str, Tensor]:
@@ -112,23 +114,10 @@ class Outputs:
         return values.new_zeros(len(self.batch)).index_add(0, self.batch.label_examples, values)
 
     def _by_name(self, tensor: Tensor) -> dict[str, Tensor]:
-        return _ByModality(zip(self.modalities, tensor.unbind(1), strict=True))
+        return ByModality(zip(self.modalities, tensor.unbind(1), strict=True))
 
 
 def _diagonal_blocks(graph: Tensor, modalities: int) -> Tensor:
     """[E, 1, M·k, M·k] -> [E, M, k, k]"""
     blocks = graph[:, 0].unflatten(2, (modalities, -1)).unflatten(1, (modalities, -1))  # [E, M, k, M, k]
     return blocks.diagonal(dim1=1, dim2=3).movedim(-1, 1)
-
-
-class _ByModality(dict[str, Tensor]):
-    """A dictionary that answers a misspelt name with the names that it has."""
-
-    def __missing__(self, name: str) -> Tensor:
-        raise KeyError(f"There is no modality {name}. This model has: {', '.join(self)}.")
-
-
-def take(hidden: Tensor, slots: Tensor) -> Tensor:
-    """The rows of `hidden` [R, L, d] at `slots`, which count through all R · L positions."""
-    # Unlike indexing, index_select sums its gradient in a fixed order on the CPU.
-    return hidden.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)

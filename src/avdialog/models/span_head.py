@@ -107,7 +107,7 @@ def _mean_of_answer(batch: Batch, outputs: Outputs) -> Tensor:
 
 def _mean_of_last_modality(batch: Batch, outputs: Outputs) -> Tensor:
     """Of the question, or for a decoder-only model of the caption. Its answer's states have read the question."""
-    hidden = at_least_float32(outputs.hidden)[batch.rows]
+    hidden = at_least_float32(outputs.hidden)
     offsets = torch.arange(hidden.shape[1], device=hidden.device) - batch.starts[:, -1:]
     is_own = (offsets >= 0) & (offsets < batch.counts[:, -1:])
     return (hidden * is_own[..., None]).sum(1) / batch.counts[:, -1:].clamp_min(1)

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 # Not cuDNN's, which recent GPUs prefer: it compiles a plan for each new shape, and our batches have hundreds.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-MAX_GRAPHS = 256  # of one compiled function: it gets one for each padded length and batch size
+MAX_GRAPHS = 256  # of one compiled function: it gets one for each shape of batch
 _ALIGNMENT = 128  # elements; fast kernels need their operands aligned in memory
 
 
@@ -147,6 +147,8 @@ def compile_methods(methods: Iterable[tuple[Any, str]], cuda_graphs: bool) -> No
     """Compile each object's named method as one graph of fixed shapes. Layers of one class share their graphs."""
     torch._dynamo.config.recompile_limit = MAX_GRAPHS
     torch._dynamo.config.accumulated_recompile_limit = 8 * MAX_GRAPHS
+    # A checkpointed layer may hand its attention to the mixer, which need not happen again in the backward pass.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     mode = "reduce-overhead" if cuda_graphs else None
     for owner, name in methods:
         compiled = torch.compile(getattr(owner, name), fullgraph=True, dynamic=False, mode=mode)

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from avdialog.config.load import change_settings
 from avdialog.data.arrays import row_indices
+from avdialog.data.batch import Rounding
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.sampler import StepSampler
 from avdialog.models.build import ModelSpec
@@ -65,7 +66,7 @@ def peak_bytes(
         peaks = []
         for size in sizes:
             live.peak = live.now
-            batch = model.layout.collate(trainer.objective.largest(dataset, index) * size, training=True)
+            batch = model.layout.collate(trainer.objective.largest(dataset, index) * size, Rounding())
             accumulated = 2 if size < sampler.largest_share else 1  # a later batch runs beside the gradients so far
             trainer.accumulate(trainer.objective.completed([batch] * accumulated), 0, defaultdict(lambda: 1))
             trainer.update(0)

@@ -336,9 +336,6 @@ def _checkpoint_activations(model: Model, computing: Context | None) -> None:
         options["context_fn"] = lambda: (nullcontext(), computing())
     model.backbone.activation_checkpointing_enable(options)
     model.backbone.disable_input_require_grads()
-    for module in model.backbone.modules():  # T5's would then ask for a gradient that nothing needs
-        if type(module).__name__ == "T5Attention":
-            module.gradient_checkpointing = False
 
 
 def _compile(model: Model, cuda_graphs: bool) -> None:
@@ -350,11 +347,9 @@ def _compile(model: Model, cuda_graphs: bool) -> None:
 
 
 def _shard(model: Model, accelerator: Accelerator, precision: str) -> None:
-    # Tracking calls the projections of the layer before the mixer by themselves, so those stay gathered.
-    # So does the first layer, which in T5 holds the position bias of all.
-    gathered = {model.layers[0]}
-    gathered |= {model.layers[index - 1] for index in model.mixed_layers if index > 0}
-    shard(model, [layer for layer in _backbone_layers(model) if layer not in gathered], accelerator, precision)
+    # A first layer stays gathered, as in T5 it holds the position bias of all.
+    first_layers = {stack[0] for stack in model.backbone.modules() if isinstance(stack, nn.ModuleList) and len(stack)}
+    shard(model, [layer for layer in _backbone_layers(model) if layer not in first_layers], accelerator, precision)
 
 
 @contextmanager

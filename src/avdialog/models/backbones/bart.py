@@ -1,7 +1,6 @@
-"""BART as the backbone: the mixer runs in the encoder, and the decoder is the library's own."""
+"""BART as the backbone: the mixer runs in the encoder, and the decoder's layers follow as they are."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,18 +12,12 @@ from transformers import AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCach
 from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED, Batch, Example
 from avdialog.data.layout import Layout
+from avdialog.data.packing import take
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
-from avdialog.models.attention import (
-    IMPLEMENTATION,
-    Decoder,
-    additive_mask,
-    attention_probabilities,
-    branching_mask,
-    split_heads,
-)
-from avdialog.models.mst_mixer import Model
+from avdialog.models.attention import Decoder, FlatMask, additive_mask
+from avdialog.models.mst_mixer import MixerModel
 from avdialog.models.outputs import Encoded
-from avdialog.runtime.execution import at_least_float32, compute_dtype
+from avdialog.runtime.execution import compute_dtype
 
 
 class BartLayout(Layout):
@@ -56,28 +49,32 @@ class BartLayout(Layout):
             modalities.append((len(ids), len(ids) + len(state), len(rows)))
             ids += state + [self.placeholder_id] * len(rows)
 
+        texts = [(0, 0)]  # where the caption, and each question and answer, start and end
         if self.input.history_token:
             ids += self.start
             history_start = len(ids)
             ids += self.history_state
             if caption:
+                texts = [(len(ids), len(ids) + len(caption))]
                 ids += [*caption, end]
             for earlier in range(first, turn):
-                earlier_answer = dialog.answers[earlier] or []
-                ids += [end, *dialog.questions[earlier], end, *earlier_answer]
+                for utterance in (dialog.questions[earlier], dialog.answers[earlier] or []):
+                    texts.append((len(ids), len(ids) + 1 + len(utterance)))
+                    ids += [end, *utterance]
             ids.append(end)
             # As published, the history's state token is one of its own candidates.
             modalities.append((history_start, history_start, len(ids) - history_start))
 
         question = [*dialog.questions[turn], end]
         modalities.append((len(ids), len(ids) + len(self.question_state), len(question)))
+        texts.append((len(ids), len(ids) + len(self.question_state + question)))
         ids += self.question_state + question
         answer = dialog.answers[turn]
         labels = [] if answer is None else [*answer, end]
-        return Example(ids, labels, modalities, streams), len(ids)
+        return Example(ids, labels, modalities, streams, texts=texts), len(ids)
 
 
-class BartModel(Model):
+class BartModel(MixerModel):
     """MST-MIXER on BART."""
 
     model_types: ClassVar[tuple[str, ...]] = ("bart",)
@@ -89,66 +86,59 @@ class BartModel(Model):
     def layers(self) -> nn.ModuleList:
         return self.backbone.model.encoder.layers
 
+    @property
+    def decoder_layers(self) -> nn.ModuleList:
+        return self.backbone.model.decoder.layers
+
     def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
-        encoder = self.backbone.model.encoder
-        hidden = encoder.layernorm_embedding(embeddings + encoder.embed_positions(batch.ids))
-        mask = additive_mask(batch.mask[:, None, None], hidden.dtype)
-        return F.dropout(hidden, encoder.dropout, self.training), {"attention_mask": mask}
+        hidden = self._with_positions(self.backbone.model.encoder, embeddings, batch.inputs.unpad(batch.positions))
+        return hidden, {"attention_mask": FlatMask.whole(batch.inputs, batch.inputs, hidden.dtype)}
+
+    def prepare_decoder(self, ids: Tensor, positions: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Any]]:
+        """The same for the decoder, from the ids and the positions of all answers' tokens."""
+        decoder = self.backbone.model.decoder
+        hidden = self._with_positions(decoder, decoder.embed_tokens(ids), positions)
+        return hidden, {"attention_mask": FlatMask.causal(batch.answers, batch.branches, hidden.dtype)}
+
+    def _with_positions(self, stack: Any, embeddings: Tensor, positions: Tensor) -> Tensor:
+        """The input of the encoder's or the decoder's first layer."""
+        hidden = embeddings + stack.embed_positions(positions, position_ids=positions).squeeze(0)
+        return F.dropout(stack.layernorm_embedding(hidden), stack.dropout, self.training)
 
     def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
-        layerdrop = self.backbone.model.encoder.layerdrop
+        model = self.backbone.model
+        layerdrop = model.decoder.layerdrop if layer.self_attn.is_decoder else model.encoder.layerdrop
         if self.training and layerdrop and torch.rand(()) < layerdrop:
             return hidden
-        return layer(hidden, **arguments)
-
-    @torch.no_grad()
-    def attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], rows: Tensor, queries: Tensor) -> Tensor:
-        module = layer.self_attn  # BART is post-norm, so queries and keys are linear maps of the layer's input
-        query = split_heads(module.q_proj(hidden[rows[:, None], queries]), module.num_heads)
-        key = split_heads(module.k_proj(hidden), module.num_heads)
-        return attention_probabilities(query, key, arguments["attention_mask"], module.scaling)
+        return super().run_layer(layer, hidden, arguments)
 
     def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
         encoded = self.encode(batch, trace=trace)
         dtype = encoded.hidden.dtype
         memory = self.memory(encoded).to(compute_dtype(self.device, dtype))  # cast once for all layers
-        # Teacher forcing: the decoder reads the labels, shifted right by one.
-        previous = batch.labels[:, :-1]
-        previous = previous.masked_fill(previous == IGNORED, self.layout.pad_id)
-        decoder_ids = F.pad(previous, (1, 0), value=self.layout.decoder_start_id)
-        memory_mask = additive_mask(batch.mask[:, None, None], dtype)
+        hidden, arguments = self.prepare_decoder(*self._teacher_forced(batch), batch)
+        arguments["encoder_hidden_states"] = memory.unsqueeze(0)
+        arguments["encoder_attention_mask"] = FlatMask.whole(batch.answers, batch.inputs, dtype)
+
+        cross_attention = []
+        for layer in self.decoder_layers:
+            if trace:
+                hidden, attention = self.watch_layer(layer, hidden, arguments, None)
+                cross_attention.append(attention)
+            else:
+                hidden = self.run_layer(layer, hidden, arguments)
+        return take(hidden, batch.label_slots), encoded._replace(attention=cross_attention)
+
+    def _teacher_forced(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The flat ids and positions that the decoder reads: each answer's labels, shifted right by one."""
+        places = torch.arange(batch.labels.shape[1], device=self.device)
+        starts = places == 0
         if batch.branches is not None:  # each answer starts afresh
-            starts = batch.branches.diff(prepend=torch.zeros_like(batch.branches[:, :1])) != 0
-            decoder_ids = decoder_ids.masked_fill(starts, self.layout.decoder_start_id)
-            mask = branching_mask(batch.branches, dtype)
-            return self.decode_branches(decoder_ids, starts, mask, memory, memory_mask), encoded
-
-        length = batch.labels.shape[1]
-        causal = torch.ones(1, 1, length, length, dtype=torch.bool, device=self.device).tril()
-        with self._eager_attention() if trace else nullcontext():
-            output = self.backbone.get_decoder()(
-                input_ids=decoder_ids,
-                attention_mask=additive_mask(causal, dtype),
-                encoder_hidden_states=memory,
-                encoder_attention_mask=memory_mask,
-                use_cache=False,
-                output_attentions=trace,
-            )
-        cross_attentions = output.cross_attentions or ()  # only if traced
-        attention = [at_least_float32(layer.detach()).mean(1) for layer in cross_attentions]
-        return output.last_hidden_state, encoded._replace(attention=attention)
-
-    def decode_branches(self, ids: Tensor, starts: Tensor, mask: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
-        """The decoder's states for several answers in a row, whose positions begin again at each of `starts`."""
-        decoder = self.backbone.model.decoder
-        places = torch.arange(ids.shape[1], device=self.device)
+            starts = starts | (batch.branches != batch.branches.roll(1, 1))
+        starts = starts | (batch.labels == IGNORED)  # and so does each position of padding
+        ids = batch.labels.roll(1, 1).masked_fill(starts, self.layout.decoder_start_id)
         positions = places - (places * starts).cummax(1).values
-        positions = positions.clamp_max(self.layout.positions - 1)  # padding may be longer than any answer
-        embeddings = decoder.embed_tokens(ids) + decoder.embed_positions(ids, position_ids=positions)[0]
-        hidden = F.dropout(decoder.layernorm_embedding(embeddings), decoder.dropout, self.training)
-        for layer in decoder.layers:
-            hidden = layer(hidden, mask, memory, encoder_attention_mask=memory_mask, use_cache=False)
-        return hidden
+        return batch.answers.unpad(ids), batch.answers.unpad(positions)
 
     def memory(self, encoded: Encoded) -> Tensor:
         """What the decoder attends to."""
@@ -160,15 +150,6 @@ class BartModel(Model):
     def start(self, batch: Batch) -> Decoder:
         return BartDecoder(self, batch)
 
-    @contextmanager
-    def _eager_attention(self) -> Iterator[None]:
-        """Switch to the library's unfused attention, which returns its probabilities."""
-        self.backbone.set_attn_implementation("eager")
-        try:
-            yield
-        finally:
-            self.backbone.set_attn_implementation(IMPLEMENTATION)
-
 
 class BartDecoder(Decoder):
     """BART's decoder layers over the encoded input, whose keys the cache computes once."""
@@ -177,7 +158,7 @@ class BartDecoder(Decoder):
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         super().__init__(cache, visible=batch.mask[:, :0])  # the decoder has no keys of its own yet
         self.model = model
-        self.encoded = model.memory(model.encode(batch, with_losses=False))
+        self.encoded = batch.inputs.pad(model.memory(model.encode(batch, with_losses=False)))
         self.encoder_mask = additive_mask(batch.mask[:, None, None], self.dtype)
         parents = batch.ids.new_zeros(len(batch), 1)
         self.extend(parents, torch.full_like(parents, model.layout.decoder_start_id))

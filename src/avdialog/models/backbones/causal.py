@@ -14,15 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, DynamicCache
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from avdialog.config.settings import Settings
 from avdialog.data.batch import IGNORED, Batch, Example
 from avdialog.data.layout import Layout, share_of_prompt
+from avdialog.data.packing import Packing, pack, take
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
 from avdialog.errors import UserError
-from avdialog.models.attention import Decoder, additive_mask, attention_probabilities, branching_mask
-from avdialog.models.mst_mixer import Model
+from avdialog.models.attention import Decoder, FlatMask, Watch, additive_mask
+from avdialog.models.modules import Reader, after_layers
+from avdialog.models.mst_mixer import MixerModel
 from avdialog.models.outputs import Encoded
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,6 @@ class ChatLayout(Layout):
             raise UserError(f"{settings.backbone.name} has no chat template. Use an instruction-tuned model.")
         self.modalities = [*settings.streams, "caption"]
         self.caption_state = self.state(self.input.history_token or self.input.question_token)
-        self.pack_length = self.input.pack_length
         self._prompts: dict[int, list[list[int] | int]] = {}
 
         # Mistral's tokenizer puts a space in front of any text, which must not happen to each piece of the template.
@@ -69,8 +69,11 @@ class ChatLayout(Layout):
             modalities.append((len(ids) + len(content), len(ids), len(content)))
             ids += content + state
 
+        _, caption_start, _ = modalities[-1]
+        texts = [(caption_start, caption_start + len(caption))]
         answer_starts = {}
-        for piece in self._prompt(turns[-1] - first):
+        last_answer = 2 * (turns[-1] - first) + 1
+        for piece in [*self._prompt(turns[-1] - first), last_answer]:
             if isinstance(piece, list):
                 ids += piece
                 continue
@@ -78,12 +81,9 @@ class ChatLayout(Layout):
             turn = first + rounds
             if is_answer:
                 answer_starts[turn] = len(ids)
-                ids += dialog.answers[turn] or []
-            else:
-                ids += dialog.questions[turn]
-        prompt_length = len(ids)
-        answer_starts[turns[-1]] = prompt_length
-        ids += dialog.answers[turns[-1]] or []
+            utterance = (dialog.answers if is_answer else dialog.questions)[turn] or []
+            texts.append((len(ids), len(ids) + len(utterance)))
+            ids += utterance
 
         labels = [IGNORED] * len(ids)
         for turn in turns:
@@ -91,7 +91,7 @@ class ChatLayout(Layout):
             if answer is not None:
                 start = answer_starts[turn]
                 labels[start - 1 : start + len(answer)] = [*answer, self.end_id]
-        return Example(ids, labels, modalities, streams), prompt_length
+        return Example(ids, labels, modalities, streams, texts=texts), answer_starts[turns[-1]]
 
     def with_answers(self, prompt: Example, answers: Sequence[list[int]]) -> Example:
         """The answers follow one another. Each begins with the prompt's last token, which predicts its first."""
@@ -190,7 +190,7 @@ class ChatLayout(Layout):
         return self.vocabulary.tokenizer.encode(text, add_special_tokens=False)
 
 
-class CausalModel(Model):
+class CausalModel(MixerModel):
     """MST-MIXER on Llama, Mistral or Qwen."""
 
     model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral", "qwen2", "qwen3")
@@ -207,103 +207,84 @@ class CausalModel(Model):
         return self.text_model.layers
 
     def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
-        # Padding comes last, where nothing attends to it, so only packed rows and branching answers need a mask.
-        mask = None
-        if batch.branches is not None:
-            mask = branching_mask(batch.branches, embeddings.dtype)
-        elif batch.packed:
-            everywhere = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
-            mask = _causal_mask(batch.positions, everywhere, embeddings.dtype)
-        rotary = self._rotary(embeddings, batch)
-        arguments = {"attention_mask": mask, "position_ids": batch.positions, "position_embeddings": rotary}
-        return embeddings, arguments | {"cache": cache}
-
-    @torch.no_grad()
-    def attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], rows: Tensor, queries: Tensor) -> Tensor:
-        normed = layer.input_layernorm(hidden)
-        cos, sin = arguments["position_embeddings"]
-        at_queries = rows[:, None], queries
-        query = _heads(layer, "q", normed[at_queries], cos[at_queries], sin[at_queries])
-        key = _heads(layer, "k", normed, cos, sin)[rows]
-        mask = _causal_mask(arguments["position_ids"][rows], queries, hidden.dtype)
-        return attention_probabilities(query, key, mask, layer.self_attn.scaling)
-
-    def answer_attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], batch: Batch) -> list[Tensor]:
-        everywhere = torch.arange(hidden.shape[1], device=self.device).expand(len(batch), -1)
-        return [self.attention(layer, hidden, arguments, batch.rows, everywhere)]
+        positions = batch.positions if batch.rotary is None else batch.rotary
+        flat_positions = positions.flatten(-2)[..., None, batch.inputs.places]
+        return embeddings, {
+            "attention_mask": FlatMask.causal(batch.inputs, batch.branches, embeddings.dtype),
+            "position_embeddings": self.text_model.rotary_emb(embeddings, flat_positions),
+            "cache": cache,
+        }
 
     def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
         encoded = self.encode(batch, trace=trace)
-        return self.text_model.norm(encoded.hidden), encoded
+        return self.text_model.norm(take(encoded.hidden, batch.label_slots)), encoded
 
     def start(self, batch: Batch) -> "CausalDecoder":
         cache = DynamicCache()
-        hidden = self.encode(batch, with_losses=False, cache=cache).hidden
-        return CausalDecoder(self, batch, self.text_model.norm(hidden), cache, batch.mask)
+        reader = self.inserted.reader(batch)
+        hidden = self.encode(batch, with_losses=False, cache=cache, reader=reader).hidden
+        return CausalDecoder(self, batch, hidden, cache, batch.inputs, reader)
 
-    def read_on(self, batch: Batch, cache: Any, visible: Tensor, trace: bool = False) -> tuple[Tensor, list[Tensor]]:
-        """Run text that follows the positions in the cache that are `visible` [E, keys]. The mixer is done by then.
+    def start_after(self, prefixes: list[Tensor], batch: Batch, watch: Watch | None = None) -> "CausalDecoder":
+        """`start` for text that follows some keys and values, each [positions, layers, 2, heads, d].
 
-        It gives the last hidden states, and if traced, each layer's attention [E, L, keys + L].
+        The mixer is done by then.
         """
-        examples, length = batch.ids.shape
-        earlier = visible[:, None].expand(-1, length, -1)
-        causal = visible.new_ones(length, length).tril().expand(examples, -1, -1)
-        mask = additive_mask(torch.cat([earlier, causal], -1)[:, None], self.text_model.norm.weight.dtype)
-        output = self.text_model(
-            batch.ids, mask, batch.positions, cache=cache, use_cache=True, output_hidden_states=trace
-        )
-        if not trace:
-            return output.last_hidden_state, []
+        cache = DynamicCache()
+        known = torch.cat(prefixes)
+        for index, (keys, values) in enumerate(known.permute(1, 2, 3, 0, 4)):
+            cache.update(keys[None], values[None], index)
 
-        attention = []
-        cos, sin = self._rotary(output.last_hidden_state, batch)
-        layers: Any = self.layers
-        for layer, layer_input, cached in zip(layers, output.hidden_states, cache.layers, strict=False):
-            query = _heads(layer, "q", layer.input_layernorm(layer_input), cos, sin)
-            attention.append(attention_probabilities(query, cached.keys, mask, layer.self_attn.scaling))
-        return output.last_hidden_state, attention
+        # The layers append their keys to the cache, so an example's are its prefix's, and then its own.
+        earlier = pack([len(prefix) for prefix in prefixes])
+        is_earlier = earlier.mask.to(self.device)
+        rows = torch.cat([earlier.rows.to(self.device), batch.inputs.rows + len(known)], 1)
+        keys = batch.inputs._replace(mask=torch.cat([is_earlier, batch.mask], 1), rows=rows)
+        length = batch.ids.shape[1]
+        visible = keys.mask[:, None, None].expand(-1, -1, length, -1).tril(is_earlier.shape[1])
 
-    def _rotary(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.text_model.rotary_emb(hidden, batch.positions if batch.rotary is None else batch.rotary)
-
-
-def _heads(layer: Any, kind: str, normed: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The queries (`q`) or keys (`k`) [rows, heads, positions, d] of a layer's normed input, as the layer has them."""
-    module = layer.self_attn
-    projected = getattr(module, f"{kind}_proj")(normed).unflatten(-1, (-1, module.head_dim))
-    projected = getattr(module, f"{kind}_norm", nn.Identity())(projected).transpose(1, 2)  # Qwen3 has norms
-    return apply_rotary_pos_emb(projected, projected[:, :0], cos, sin)[0]
-
-
-def _causal_mask(positions: Tensor, queries: Tensor, dtype: torch.dtype) -> Tensor:
-    """The mask [E, 1, Q, L] that lets each of `queries` [E, Q] attend to its own example, up to itself."""
-    example_starts = queries - positions.gather(1, queries)
-    keys = torch.arange(positions.shape[1], device=positions.device)
-    return additive_mask(((keys >= example_starts[..., None]) & (keys <= queries[..., None]))[:, None], dtype)
+        hidden, arguments = CausalModel.prepare(self, self.embed(batch), batch, cache)
+        arguments["attention_mask"] = FlatMask(batch.inputs, keys, additive_mask(visible, hidden.dtype))
+        for layer in self.layers:
+            hidden = CausalModel.run_layer(self, layer, hidden, arguments | {"watch": watch})
+        return CausalDecoder(self, batch, hidden, cache, keys)
 
 
 class CausalDecoder(Decoder):
     """The whole model after the prompt, whose keys start the cache."""
 
-    def __init__(self, model: CausalModel, batch: Batch, states: Tensor, cache: Any, visible: Tensor) -> None:
-        """`batch` is the prompts, or their ends. It has been run into the cache, and gave the last hidden `states`."""
-        super().__init__(cache, visible)
+    def __init__(
+        self, model: CausalModel, batch: Batch, hidden: Tensor, cache: Any, keys: Packing, reader: Reader | None = None
+    ) -> None:
+        """`batch` is the prompts, or their ends, and `hidden` its last layer's output. `keys` lays out the cache."""
+        super().__init__(cache, keys.mask)
+        for layer in cache.layers:  # [1, heads, N, d] -> [E, heads, L, d]
+            layer.keys = take(layer.keys[0].transpose(0, 1), keys.rows).transpose(1, 2)
+            layer.values = take(layer.values[0].transpose(0, 1), keys.rows).transpose(1, 2)
         self.model = model
+        self.reader = reader
         last = batch.mask.sum(1, keepdim=True) - 1
         positions = batch.positions if batch.rotary is None else batch.rotary[0]  # a video's tokens may share some
         self.first_positions = positions.gather(1, last) + 1
-        self.predict(model.logits(states.take_along_dim(last[..., None], 1)))
+        self.predict(model.logits(model.text_model.norm(take(hidden, batch.inputs.rows_at(last)))))
 
     @property
     def dtype(self) -> torch.dtype:
         return self.log_probs.dtype
 
+    def extend(self, parents: Tensor, tokens: Tensor) -> None:
+        if self.reader:
+            self.reader.extend(parents, tokens)
+        super().extend(parents, tokens)
+
     def keep(self, examples: Tensor) -> None:
         super().keep(examples)
         self.first_positions = self.first_positions[examples]
+        if self.reader:
+            self.reader.keep(examples)
 
     def logits(self, tokens: Tensor, attention_mask: Tensor) -> Tensor:
         positions = (self.first_positions + self.length).expand_as(tokens)
-        output = self.model.text_model(tokens, attention_mask, positions, cache=self.cache, use_cache=True)
+        with after_layers(self.model.layers, self.reader):
+            output = self.model.text_model(tokens, attention_mask, positions, cache=self.cache, use_cache=True)
         return self.model.logits(output.last_hidden_state)

@@ -129,8 +129,8 @@ class Qwen3VlModel(QwenVlModel):
     def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
         layer_arguments = dict(arguments)
         slots, levels = layer_arguments.pop("deepstack")
-        hidden = layer(hidden, **layer_arguments)
+        hidden = super().run_layer(layer, hidden, layer_arguments)
         index = layer.self_attn.layer_idx
         if index >= len(levels):
             return hidden
-        return hidden.flatten(0, 1).index_add(0, slots, levels[index]).view_as(hidden)
+        return hidden.index_add(0, slots, levels[index])

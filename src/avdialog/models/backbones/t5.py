@@ -10,10 +10,10 @@ from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch
 from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import Vocabulary
-from avdialog.models.attention import Decoder, additive_mask, attention_probabilities, split_heads
+from avdialog.models.attention import Decoder, FlatMask
 from avdialog.models.backbones.bart import BartDecoder, BartLayout, BartModel
 from avdialog.models.frozen import LargeOutputLinear
-from avdialog.models.mst_mixer import Model
+from avdialog.models.mst_mixer import MixerModel, Model
 from avdialog.models.outputs import Encoded
 
 
@@ -42,6 +42,10 @@ class T5Model(BartModel):
     def layers(self) -> nn.ModuleList:
         return self.backbone.encoder.block
 
+    @property
+    def decoder_layers(self) -> nn.ModuleList:
+        return self.backbone.decoder.block
+
     @staticmethod
     def make_room(backbone: Any, tokens: int) -> None:
         """Resize, and keep Flan-T5's separate output layer, which resizing would tie to the embeddings."""
@@ -56,30 +60,30 @@ class T5Model(BartModel):
         return 0.4 * self.backbone.shared.weight.detach().std()
 
     def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
-        length = embeddings.shape[1]
-        mask = additive_mask(batch.mask[:, None, None], embeddings.dtype)
-        # The first layer holds the position bias of all layers.
-        bias = self.backbone.encoder.block[0].layer[0].SelfAttention.compute_bias(length, length)
+        mask = FlatMask.whole(batch.inputs, batch.inputs, embeddings.dtype)
+        bias = _position_bias(self.layers, batch.ids.shape[1])
         return self.backbone.encoder.dropout(embeddings), {"attention_mask": mask, "position_bias": bias}
 
+    def prepare_decoder(self, ids: Tensor, positions: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Any]]:
+        """T5's positions are relative, so the mask is enough to keep several answers apart."""
+        decoder = self.backbone.decoder
+        hidden = decoder.dropout(decoder.embed_tokens(ids))
+        length = batch.labels.shape[1]
+        branches = batch.labels.new_zeros(1, length) if batch.branches is None else batch.branches
+        mask = FlatMask.causal(batch.answers, branches, hidden.dtype)  # spelled out, as the bias is added to it
+        return hidden, {
+            "attention_mask": mask,
+            "position_bias": _position_bias(self.decoder_layers, length),
+            "encoder_decoder_position_bias": hidden.new_zeros(1),  # or the library makes zeros for all pairs of tokens
+        }
+
     def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
-        return layer(hidden, **arguments)[0]
+        hidden, *_ = layer(hidden.unsqueeze(0), **arguments)
+        return hidden.squeeze(0)
 
-    @torch.no_grad()
-    def attention(self, layer: Any, hidden: Tensor, arguments: dict[str, Any], rows: Tensor, queries: Tensor) -> Tensor:
-        module = layer.layer[0].SelfAttention
-        normed = layer.layer[0].layer_norm(hidden)
-        query = split_heads(module.q(normed[rows[:, None], queries]), module.n_heads)
-        key = split_heads(module.k(normed), module.n_heads)
-        bias = arguments["position_bias"][0][:, queries].transpose(0, 1)  # [E, heads, Q, L]
-        return attention_probabilities(query, key, arguments["attention_mask"] + bias, module.scaling)
-
-    def decode_branches(self, ids: Tensor, starts: Tensor, mask: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
-        """T5's positions are relative, so the mask is enough."""
-        output = self.backbone.decoder(
-            ids, mask, encoder_hidden_states=memory, encoder_attention_mask=memory_mask, use_cache=False
-        )
-        return output.last_hidden_state
+    def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
+        states, encoded = super().answer_states(batch, trace)
+        return self.backbone.decoder.dropout(self.backbone.decoder.final_layer_norm(states)), encoded
 
     def memory(self, encoded: Encoded) -> Tensor:
         return self.backbone.encoder.dropout(self.backbone.encoder.final_layer_norm(encoded.hidden))
@@ -88,10 +92,15 @@ class T5Model(BartModel):
         config = self.backbone.config
         if config.scale_decoder_outputs:
             states = states * config.d_model**-0.5
-        return Model.logits(self, states)  # not BART's, which adds a bias
+        return MixerModel.logits(self, states)  # not BART's, which adds a bias
 
     def start(self, batch: Batch) -> Decoder:
         return T5Decoder(self, batch)
+
+
+def _position_bias(layers: Any, length: int) -> Tensor:
+    """[1, heads, L, L]. The first layer holds that of all."""
+    return layers[0].layer[0].SelfAttention.compute_bias(length, length)
 
 
 class T5Decoder(BartDecoder):

@@ -130,7 +130,7 @@ class VideoLayout(ChatLayout):
         for number, turn in enumerate(range(first, turns[-1] + 1)):
             if number > 0:
                 prompt.add(*self._pieces(parts[2 * number]))
-            prompt.add(self.vocabulary.decode(dialog.questions[turn]))
+            prompt.add(self.vocabulary.decode(dialog.questions[turn]), name=("question", turn))
             # In one pass an answer is both asked for and history, so it is always written as it is asked for.
             if turn in turns or self.one_pass:
                 opening, lead = self._answer_opening(number)
@@ -160,7 +160,9 @@ class VideoLayout(ChatLayout):
 
         prompt_length, _ = sections["answer", turns[-1]]
         moments = {self.video: self.time_steps(dialog.stretch)}
-        example = Example(ids, labels, modalities, streams, slots=slots, moments=moments)
+        utterances = [sections[kind, turn] for turn in range(first, turns[-1] + 1) for kind in ("question", "answer")]
+        texts = [sections[len(streams)], *utterances]
+        example = Example(ids, labels, modalities, streams, slots=slots, moments=moments, texts=texts)
         return self.with_positions(example, dialog.stretch), prompt_length
 
     def _add_introduction(

@@ -138,7 +138,7 @@ class PolicyObjective(Objective, ABC):
 def branch_of_labels(batch: Batch) -> Tensor:
     """For each label [T], the number of its answer among its example's, from 0."""
     assert batch.branches is not None
-    return batch.branches.flatten()[batch.label_slots] - 1
+    return batch.at_labels(batch.branches) - 1
 
 
 @torch.no_grad()
