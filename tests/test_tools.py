@@ -61,5 +61,6 @@ def test_compiling_makes_a_few_whole_graphs_and_the_same_losses(workspace, cli, 
         for step in range(len(sampler))
         for batch in sampler[step]
     }
-    # For each shape: each class of layer, tracking at first and later, and write-back. The mixer: last or not.
-    assert len(shapes) <= 2 and len(graphs) == len(shapes) * ((2 if family == "bart" else 1) + 3) + 2
+    # For each shape: each class of layer, the watched one, tracking at first and later, and write-back.
+    # The mixer: last or not.
+    assert len(shapes) <= 2 and len(graphs) == len(shapes) * ((2 if family == "bart" else 1) + 4) + 2

@@ -11,7 +11,8 @@ from avdialog.data.store import StreamMedia
 from avdialog.dialog.question import make_question
 from avdialog.dialog.time import Stretch
 from avdialog.training.module_check import check_modules
-from tests.helpers import QUICK, chat_backbone, same_weights, spec_of, split_of, t5_backbone
+from tests.helpers import QUICK, chat_backbone, last, logged, read, same_weights, spec_of, split_of, t5_backbone
+from tests.training.test_state import SHORT, stop_at
 from tests.video_models import tiny_video_model
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -15,6 +15,7 @@ from accelerate import Accelerator
 from avdialog.config.load import change_settings
 from avdialog.config.settings import Settings
 from avdialog.data.arrays import row_indices
+from avdialog.data.batch import Rounding
 from avdialog.data.dataset import DialogDataset
 from avdialog.data.extracted import Stream
 from avdialog.data.sampler import StepSampler
@@ -139,7 +140,7 @@ def _seconds_per_step(trainer: Trainer, batch_size: int) -> float:
         for step in range(3):
             examples = sampler.examples(step)
             chosen = [examples[index] for index in row_indices(len(examples), batch_size)]
-            batch = trainer.model.layout.collate(chosen, training=True).to(trainer.device)
+            batch = trainer.model.layout.collate(chosen, Rounding()).to(trainer.device)
             passes = _seconds(trainer.device, partial(trainer.compute_gradients, [batch], step))
             update = _seconds(trainer.device, partial(trainer.update, step))
             seconds.append(passes * sampler.effective_batch / batch_size + update)
