@@ -8,6 +8,7 @@ import avdialog
 from avdialog import UserError
 from avdialog.runs.evaluations import Evaluation
 from avdialog.tasks import avsd_scores
+from tests.benchmark_files import WRITERS, dataset
 from tests.helpers import lines_of, read, write, write_csv
 from tests.media import write_video
 
@@ -43,6 +44,17 @@ def test_the_first_dialogs_are_scored_alone_marked_and_kept_from_published_score
         avdialog.compare([few], summary["references"]["file"], meteor=False)
     with pytest.raises(UserError, match="never replaces"):
         avdialog.evaluate(echo, overrides=overrides, limit=3, out=full, **QUIET)
+
+
+@pytest.mark.parametrize("reader", WRITERS)
+@pytest.mark.parametrize("has_references", [False, True])
+def test_every_kind_of_benchmark_has_a_limit(workspace, reader, has_references):
+    overrides = dataset(reader)
+    if has_references:
+        overrides.append(overrides[-1].replace("dataset.test", "dataset.references"))
+    _, summary = avdialog.evaluate(echo, overrides=overrides, limit=2, **QUIET)
+    assert summary["protocol"]["count"] == (8 if reader == "simmc" else 2)  # its dialogs have four turns
+    assert "|limit:2:" in summary["signature"] and summary["split"].endswith("-first2")
 
 
 def test_a_dialog_counts_once_and_held_out_videos_stay_the_same(workspace):

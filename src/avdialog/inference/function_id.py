@@ -105,7 +105,7 @@ def _parts_of_function(function: FunctionType) -> list[Any]:
     used = [function.__globals__[name] for name in names if name in function.__globals__]
     for imported in [each for each in used if isinstance(each, ModuleType) and _is_users(each.__name__)]:
         used += [vars(imported)[name] for name in names if name in vars(imported)]  # as in `my_model.NETWORK`
-    return [function.__code__, _code_of(module), function.__defaults__, function.__kwdefaults__, enclosed, used]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, enclosed, used]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -183,7 +183,7 @@ def _is_users(module: str | None) -> bool:
 
 @cache
 def _code_of(module: str) -> str | None:
-    """The fingerprint of a module of the user's. A script has none, as it also holds the call that evaluates."""
+    """The fingerprint of a module of the user's."""
     if module == "__main__" or module not in sys.modules or not _is_users(module):
         return None
     return code_fingerprint(f"{module}:")

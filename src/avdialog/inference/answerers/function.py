@@ -3,6 +3,7 @@
 import inspect
 import logging
 import reprlib
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,13 +33,9 @@ class FunctionAnswerer(Answerer):
         self.settings = choice.settings
         self.loader = FileLoader(self.settings, choice.videos, can_hear=True)
         found: Any = choice.function
-        code = None
+        name = found if isinstance(found, str) else _name_of(found)
         if isinstance(found, str):
-            name = found
             found = plugin("--answerer", name)
-            code = code_fingerprint(name)
-        else:
-            name = _name_of(found)
 
         # A class is made now, and not on loading, as the weights that it holds are part of its identity.
         if inspect.isclass(found):
@@ -50,7 +47,8 @@ class FunctionAnswerer(Answerer):
 
         self._with_options = self.function, dict(choice.options)  # a class need not keep its own
         self._id = function_id(self._with_options)
-        self.identity = baseline_identity(replace(choice, name=name), fingerprint([code, self._id], 16))
+        weights = fingerprint([self._id, _code_of_its_file(found)], 16)
+        self.identity = baseline_identity(replace(choice, name=name), weights)
         unused = [setting for setting in self.identity.asked_with if setting.startswith(("decode.", "backbone."))]
         if unused:
             log.warning("%s decodes by itself, so these settings change nothing: %s.", name, some_of(unused))
@@ -135,10 +133,21 @@ def _is_all_at_once(function: Any) -> bool:
     return any(getattr(each, "all_at_once", False) for each in (_without_options(function), _definition(function)))
 
 
-def _name_of(function: Any) -> str:
-    """Its dotted path, or in a script or notebook its name alone. An object goes by its class."""
+def _named(function: Any) -> Any:
+    """The function itself, or an object's class."""
     function = _without_options(function)
-    named = function if hasattr(function, "__qualname__") else type(function)
+    return function if hasattr(function, "__qualname__") else type(function)
+
+
+def _code_of_its_file(function: Any) -> str | None:
+    """A script's has no part in the identity, as it also holds the call that evaluates."""
+    module = _named(function).__module__
+    return code_fingerprint(f"{module}:") if module in sys.modules and module != "__main__" else None
+
+
+def _name_of(function: Any) -> str:
+    """Its dotted path, or in a script or notebook its name alone."""
+    named = _named(function)
     name = named.__qualname__.rpartition("<locals>.")[2].strip("<>")  # as in <lambda>
     return name if named.__module__ in ("__main__", None) else f"{named.__module__}.{name}"
 
