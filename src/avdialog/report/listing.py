@@ -13,6 +13,7 @@ from avdialog.runs.evaluations import (
     current_evaluations,
     name_with_checkpoint,
     name_with_history,
+    name_with_limit,
     runs_and_baselines,
 )
 from avdialog.runs.run import Run, read_metrics
@@ -29,7 +30,7 @@ def list_runs(places: Sequence[Run | str | Path] | str | Path = ()) -> list[Desc
     no_settings = dict.fromkeys(all_settings[0]) if runs else {}
     for folder in baselines:
         about: Described = {"run": str(folder), "state": "pretrained", "step": None, "steps": None, "best": {}}
-        scores = {name_with_history(name, each): _main_score(each) for name, each in by_split(folder).items()}
+        scores = {_in_full(name, each): _main_score(each) for name, each in by_split(folder).items()}
         described.append(about | {"scores": scores, "settings": no_settings})
     return described
 
@@ -44,7 +45,7 @@ def _describe(run: Run, settings: dict[str, Any]) -> Described:
         best[train.criterion] = max(values) if train.selects_by_score else min(values)
     scores = {}
     for evaluation in current_evaluations(run):
-        name = name_with_history(name_with_checkpoint(evaluation, run), evaluation)
+        name = _in_full(name_with_checkpoint(evaluation, run), evaluation)
         scores[name] = _main_score(evaluation)
     return {
         "run": str(run.folder),
@@ -55,6 +56,10 @@ def _describe(run: Run, settings: dict[str, Any]) -> Described:
         "scores": scores,
         "settings": settings,
     }
+
+
+def _in_full(name: str, evaluation: Evaluation) -> str:
+    return name_with_limit(name_with_history(name, evaluation), evaluation)
 
 
 def _main_score(evaluation: Evaluation) -> dict[str, float]:

@@ -21,6 +21,7 @@ from avdialog.runs.evaluations import (
     EvaluationRecord,
     name_with_checkpoint,
     name_with_history,
+    name_with_limit,
 )
 from avdialog.scoring.scored import Protocol
 
@@ -110,10 +111,7 @@ def _columns_of_runs(entries: Sequence[Entry], shown: Sequence[str]) -> list[Col
 
 def _column_name(name: str, evaluation: Evaluation) -> str:
     """Such as `dstc7`, `val-last`, `val-own`, `val-first10` or `simmc2-val`."""
-    name = name_with_history(name, evaluation)
-    limit = evaluation.record.limit
-    if limit and f"-first{limit}-" not in f"{name}-":  # --out has hidden it
-        name += f"-first{limit}"
+    name = name_with_limit(name_with_history(name, evaluation), evaluation)
     benchmark = evaluation.record.protocol.benchmark
     if benchmark in ("plain", "choices") or name.startswith(benchmark):
         return name

@@ -333,6 +333,12 @@ def name_with_history(name: str, evaluation: Evaluation) -> str:
     return f"{name}-own" if is_own and "-own-" not in f"{name}-" else name
 
 
+def name_with_limit(name: str, evaluation: Evaluation) -> str:
+    """A name of the evaluation, which ends as in `-first10` if it had a limit and --out has hidden that."""
+    limit = evaluation.record.limit
+    return f"{name}-first{limit}" if limit and f"-first{limit}-" not in f"{name}-" else name
+
+
 def each_once(paths: Iterable[Path]) -> list[Path]:
     """The paths, without those that lead to the same place as an earlier one."""
     found: dict[Path, Path] = {}

@@ -15,8 +15,9 @@ from avdialog.config.plugins import plugin, refuse_edited_since_import
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings, Split
 from avdialog.errors import Interrupted, UserError, first_line, place_in_plugin
-from avdialog.evaluation.evaluate import Job, evaluate
+from avdialog.evaluation.evaluate import evaluate
 from avdialog.evaluation.folder import default_folder
+from avdialog.evaluation.job import Job
 from avdialog.files.atomic import locked
 from avdialog.inference.answerers.answerer import ModelChoice
 from avdialog.models.build import ModelSpec
