@@ -99,4 +99,5 @@ def test_a_run_tries_a_few_beside_its_full_evaluation(trained, cli):
     assert list(avdialog.table(on=["dstc7-first2"]).results) == ["dstc7-first2"]
     cli("evaluate", "--limit", 2, "--out", trained / "hidden", *quiet)
     assert "first2" in next(iter(avdialog.table(on=["hidden"]).results))
+    assert "hidden-first2" in cli("runs").out
     assert "from 1 up" in cli.refuses("evaluate", "--limit", 0)
