@@ -28,11 +28,22 @@ class Connector(torch.nn.Linear):
     def forward(self, rows):
         return super().forward(rows) * gains.table.GAIN + OFFSET
 """
-MODULES = ("connector", "gains", "offset", "reading")
+MODULE = """
+from torch import nn
+
+class Shift(nn.Linear):
+    def __init__(self, width, by=1):
+        super().__init__(width, width)
+        self.by = by
+
+    def forward(self, hidden, batch):
+        return hidden + self.by * super().forward(hidden)
+"""
+IMPORTED = ("connector", "gains", "offset", "reading")
 
 
 def forget_modules():
-    for name in [name for name in sys.modules if name.partition(".")[0] in MODULES]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in IMPORTED]:
         del sys.modules[name]
     importlib.invalidate_caches()
 
@@ -179,3 +190,16 @@ def test_a_notebooks_class_trains_and_is_exported(monkeypatch, caplog):
     caplog.clear()
     assert offset_of(Run(avdialog.export(first.folder, "first")).trust_code()) == 5
     assert "has changed" not in caplog.text
+
+
+def test_a_module_is_carried_with_its_options_and_layers(monkeypatch):
+    notebook = Notebook(monkeypatch)
+    notebook(MODULE)
+    memory = {"path": notebook.names["Shift"], "layers": [0, -1], "by": 3}
+    run = avdialog.train(avdialog.load_settings("mixer", [*TINY, {"modules.shift": memory}]), "a")
+    _, trained = avdialog.evaluate(run, split="val", meteor=False, report=False)
+
+    Notebook(monkeypatch)
+    shared = avdialog.export("models/a", "shared")
+    _, exported = avdialog.evaluate(shared, split="val", meteor=False, report=False, trust_code=True)
+    assert (exported["gen_loss"], exported["signature"]) == (trained["gen_loss"], trained["signature"])
