@@ -13,7 +13,7 @@ from avdialog.files.formats import fingerprint
 from avdialog.runs.evaluations import named_run
 from avdialog.runs.names import default_tag
 from avdialog.runs.run import write_with_experiment
-from tests.helpers import ROOT
+from tests.helpers import ROOT, write
 from tests.report.made_up import evaluation, rows_of
 from tests.report.test_by_group import cells, everything, the_first_turn
 
@@ -178,3 +178,13 @@ def test_a_run_and_its_export_are_one_row(release):
     run = shutil.copytree(ROOT / "tests/stored" / release / "video/models/finished", Path("models/finished"))
     shutil.copytree(run / "val", export(Run(run), Path("models/shared")) / "val")
     assert list(avdialog.table().rows) == ["finished"]
+
+
+def test_one_file_evaluated_as_two_splits_keeps_both():
+    def answer(question):
+        return "rain"
+
+    overrides = {"dataset.reader": "table", "dataset.test": write("rows.json", rows_of()), "dataset.val": "rows.json"}
+    for split in ("test", "val"):
+        avdialog.evaluate(answer, split=split, overrides=overrides, meteor=False, report=False)
+    assert printed()[0] == [["system", "test Exact", "val Exact"], [f"{__name__}.answer", "100.0", "100.0"]]
