@@ -34,7 +34,7 @@ def test_from_stores_to_a_report(capsys):
     (listed,) = avdialog.list_runs()
     assert (listed["run"], listed["state"], list(listed["scores"])) == (str(run.folder), "finished", ["val"])
     assert avdialog.change_settings(settings, {"train.init_from": run}).train.init_from == run.folder
-    assert run.name in avdialog.table([run], on=["val"]).render()
+    assert list(avdialog.table([run], on=["val"]).results["val"]["systems"]) == ["backbone"]
 
 
 def test_extraction_goes_on_past_a_broken_video_and_then_names_it():
@@ -47,6 +47,10 @@ def test_extraction_goes_on_past_a_broken_video_and_then_names_it():
         avdialog.extract_features("clips", settings, out="made")
     outcome = avdialog.extract_features([Path("clips/a.mp4")], settings, out="made")
     assert (outcome.extracted, outcome.skipped) == (0, 1)
+
+    write_video(Path("clips/VA0000.mp4"))
+    assert avdialog.extract_features("clips", settings, out="asked", only_in_dialogs=True).extracted == 1
+    assert [file.stem for file in Path("asked/look").iterdir()] == ["VA0000"]
 
 
 def test_a_stopped_run_goes_on_where_its_data_has_moved(cli):

@@ -50,10 +50,9 @@ class NotebookCode:
         if _is_defined_here(value):
             self._add_definition(name, value)
         elif inspect.ismodule(value):
-            self._imports.add(f"import {name}" if value.__name__ == name else f"import {value.__name__} as {name}")
+            self._imports.add(f"import {_as_named(value, name)}")
         elif callable(value) and (home := home_of(value)):
-            alias = "" if value.__name__ == name else f" as {name}"
-            self._imports.add(f"from {home} import {value.__name__}{alias}")
+            self._imports.add(f"from {home} import {_as_named(value, name)}")
         else:
             self._variables.append(name)
 
@@ -123,6 +122,10 @@ def home_of(code: Any) -> str | None:
     name = getattr(code, "__name__", "")
     modules = accumulate(str(getattr(code, "__module__", "")).split("."), "{}.{}".format)
     return next((module for module in modules if getattr(sys.modules.get(module), name, None) is code), None)
+
+
+def _as_named(imported: Any, name: str) -> str:
+    return name if imported.__name__ == name else f"{imported.__name__} as {name}"
 
 
 def _is_defined_here(value: Any) -> bool:

@@ -106,7 +106,7 @@ def _setup_of(spec: ModelSpec) -> dict[str, Any]:
 
 @torch.no_grad()
 def check_losses(model: Model, data: TrainingData, settings: Settings) -> None:
-    """Try the user's modules and losses once, so that a fault in one, or in a weight's name, shows before a run is made."""
+    """Try the user's modules and losses, so that a fault in one, or in a weight's name, shows before a run exists."""
     check_modules(model, data.training)
     weighted = settings.loss_weights.keys() - LOSS_WEIGHTS.keys()
     if not (weighted or settings.losses):
