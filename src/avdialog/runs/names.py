@@ -2,11 +2,14 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.config.experiment import orders_of
 from avdialog.config.hocon import flatten, parse_override
 from avdialog.config.load import Overrides, override_layer
+from avdialog.config.plugins import code_fingerprint
+from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import Settings
 from avdialog.files.formats import fingerprint
 from avdialog.migrate import FIRST_NAMES
@@ -32,6 +35,15 @@ def default_tag(stem: str, overrides: Overrides, settings: Settings) -> str:
     if is_run(folder) and orders_of(Run(folder).settings) != orders_of(settings):
         return f"{tag}-{_hash(orders_of(settings))}"  # a name is blind to the order of streams or plugins
     return tag
+
+
+def tag_of_settings(settings: Settings) -> str:
+    """Where no overrides are known: the backbone, a hash of the settings and code that shape a run, and the seed."""
+    backbone = re.sub(r"\W+", "-", Path(settings.backbone.name).name).strip("-") or "run"
+    values = values_in(settings, Scope.STORE | Scope.LEARNING)
+    seed = values.pop("seed")
+    code = [code_fingerprint(path) for path in settings.named_code().values()]
+    return f"{backbone}-{_hash([values, orders_of(settings), code])}-seed={seed}"
 
 
 def _spelled_out(stem: str, given: dict[str, Any]) -> str:

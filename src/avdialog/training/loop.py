@@ -14,6 +14,7 @@ from avdialog.data.sampler import StepSampler
 from avdialog.errors import Interrupted, UserError
 from avdialog.files.atomic import locked_by_first_process, remove_temporary_files
 from avdialog.models.build import ModelSpec
+from avdialog.runs.names import tag_of_settings
 from avdialog.runs.run import Run
 from avdialog.runs.run_records import Progress
 from avdialog.runs.weights import load_model
@@ -40,7 +41,6 @@ from avdialog.training.start import (
     new_model,
     record_new_run,
     record_resume,
-    tag_of_settings,
 )
 from avdialog.training.state import TrainingState, read_back
 from avdialog.training.step import Trainer, deterministic

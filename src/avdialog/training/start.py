@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from avdialog.config.experiment import orders_of, shaping_config
-from avdialog.config.plugins import code_fingerprint, refuse_edited_since_import
-from avdialog.config.scopes import Scope, diff, values_in
+from avdialog.config.plugins import refuse_edited_since_import
+from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import LOSS_WEIGHTS, Settings
 from avdialog.data.dataset import stream_rows
 from avdialog.data.sampler import StepSampler
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing, write_json
-from avdialog.files.formats import fingerprint
 from avdialog.files.hub import hub_revision
 from avdialog.migrate import as_it_began, data_ids_up_to_date, for_a_new_run
 from avdialog.models.build import ModelSpec
@@ -43,15 +42,7 @@ from avdialog.training.step import check_loss_weights, losses_that_compare_examp
 
 log = logging.getLogger(__name__)
 
-# A new run: its name, its first weights, and the record of all that shapes it.
-
-
-def tag_of_settings(settings: Settings) -> str:
-    """The backbone's name and a hash of the settings and the code that shape a run, for one that is given no name."""
-    backbone = re.sub(r"\W+", "-", Path(settings.backbone.name).name).strip("-") or "run"
-    code = [code_fingerprint(path) for path in settings.named_code().values()]
-    shaping = [values_in(settings, Scope.STORE | Scope.LEARNING), orders_of(settings), code]
-    return f"{backbone}-{fingerprint(shaping, 6)}"
+# A new run: its first weights, and the record of all that shapes it.
 
 
 def continued_settings(run: Run) -> Settings:
