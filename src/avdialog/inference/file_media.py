@@ -30,7 +30,7 @@ KEPT_VIDEOS = 8  # all of a split's would not fit in memory
 NAME_THE_VIDEOS = "Name their folder with --videos."
 
 
-class Clip(NamedTuple):
+class Recording(NamedTuple):
     """A video file. With its id, so that a new file at the same path is no hit in a cache."""
 
     path: Path
@@ -40,7 +40,7 @@ class Clip(NamedTuple):
 class Excerpt(NamedTuple):
     """What a question gets of a file."""
 
-    clip: Clip
+    recording: Recording
     stretch: Stretch | None = None  # None for all of it
     asked_about: str = ""  # the video that the question names. All questions about one share a playback.
 
@@ -59,7 +59,7 @@ class FileReader:
             requests = max(KEPT_VIDEOS, 2 * settings.pretrained.requests)
             batch = max(requests, 2 * settings.decode.batch_size)
         self.file = lru_cache(KEPT_VIDEOS)(self._file)
-        self._seconds: dict[Clip, float] = {}  # of every file that has been opened, as opening reads all of it
+        self._seconds: dict[Recording, float] = {}  # of every file that has been opened, as opening reads all of it
         self.has_sound_track = lru_cache(None)(self._has_sound_track)
         self.frames = _keeping(self._frames, requests)
         self.sound = _keeping(self._sound, requests)
@@ -80,26 +80,26 @@ class FileReader:
                 extractors[name] = extractor.model_copy(update={"precision": self.settings.decode.precision})
         return Extraction(extractors, best_device(self.settings.cpu), KINDS | {"tower": BaselineTower})
 
-    def planned(self, clip: Clip, stretch: Stretch | None, asked_about: str) -> Excerpt:
+    def planned(self, recording: Recording, stretch: Stretch | None, asked_about: str) -> Excerpt:
         """The excerpt. A split's is known before any is read, so that one decoding can serve them all."""
         if stretch is None:
-            return Excerpt(clip)
+            return Excerpt(recording)
         if asked_about:
-            self._plans[Excerpt(clip, None, asked_about)].add(stretch)
-        return Excerpt(clip, stretch, asked_about)
+            self._plans[Excerpt(recording, None, asked_about)].add(stretch)
+        return Excerpt(recording, stretch, asked_about)
 
-    def seconds(self, clip: Clip) -> float:
-        if clip not in self._seconds:
-            self.file(clip)
-        return self._seconds[clip]
+    def seconds(self, recording: Recording) -> float:
+        if recording not in self._seconds:
+            self.file(recording)
+        return self._seconds[recording]
 
-    def _file(self, clip: Clip) -> VideoFile:
-        file = VideoFile(clip.path, or_sound=True)
-        self._seconds[clip] = round(file.seconds, 3)  # as a record of features has it
+    def _file(self, recording: Recording) -> VideoFile:
+        file = VideoFile(recording.path, or_sound=True)
+        self._seconds[recording] = round(file.seconds, 3)  # as a record of features has it
         return file
 
-    def _has_sound_track(self, clip: Clip) -> bool:
-        return next(self.file(clip).sound(rate=16000), None) is not None
+    def _has_sound_track(self, recording: Recording) -> bool:
+        return next(self.file(recording).sound(rate=16000), None) is not None
 
     def _frames(self, excerpt: Excerpt, most: int) -> list["Image"]:
         self._look_at(excerpt)
@@ -123,7 +123,7 @@ class FileReader:
 
     def _video(self, excerpt: Excerpt) -> Video:
         if excerpt.stretch is None:
-            return self.file(excerpt.clip)
+            return self.file(excerpt.recording)
         return VideoStretch(self._playback(excerpt), excerpt.stretch)
 
     def _look_at(self, excerpt: Excerpt) -> None:
@@ -137,7 +137,7 @@ class FileReader:
         key = excerpt._replace(stretch=None)
         playback = self._playbacks.pop(key, None)
         if playback is None:
-            playback = Playback(self.file(excerpt.clip))
+            playback = Playback(self.file(excerpt.recording))
             for stretch in self._plans[key]:
                 video = VideoStretch(playback, stretch)
                 video.plan(video.frame_times(self.most_frames, self.fps))
@@ -186,15 +186,15 @@ class FileMedia(Media):
         If it has not so many, its last picture stays and it falls silent, so that only the input's content changes.
         """
         if excerpt is None or self.timed is None:
-            return excerpt and Excerpt(excerpt.clip)
-        seconds = max(self.reader.seconds(each.clip) for each in (other.picture, other.sound_track) if each)
+            return excerpt and Excerpt(excerpt.recording)
+        seconds = max(self.reader.seconds(each.recording) for each in (other.picture, other.sound_track) if each)
         stretch = self.timed
         if stretch.end > seconds:
             length = round(stretch.seconds, 6)
             start = round(max(0, seconds - length), 6)
             stretch = stretch._replace(start=start, end=start + length)
         own = self.picture or self.sound_track
-        return self.reader.planned(excerpt.clip, stretch, own.asked_about if own else "")
+        return self.reader.planned(excerpt.recording, stretch, own.asked_about if own else "")
 
     def last(self, seconds: float) -> "FileMedia":
         """The media of a question with a time, cut to its last seconds."""
@@ -214,7 +214,7 @@ class FileMedia(Media):
         return [self.reader.tokens(self.picture)]
 
     def stretch(self) -> Stretch:
-        return self.timed or Stretch(0, self.reader.seconds(self.picture.clip) if self.picture else 0)
+        return self.timed or Stretch(0, self.reader.seconds(self.picture.recording) if self.picture else 0)
 
     def frames(self, count: int) -> list["Image"]:
         return self.reader.frames(self.picture, count) if self.picture else []
@@ -232,25 +232,25 @@ class FileMedia(Media):
     def file(self) -> Path | None:
         if self.timed or self.picture is None:
             return None
-        path = self.picture.clip.path
+        path = self.picture.recording.path
         has_its_sound = self.sound_track == self.picture and self.hearing != "none"
         return path if has_its_sound or is_picture(path.name) else None
 
     def too_few_frames(self) -> str:
         """Words for so few frames of so long a stretch that a model misses most of it, and else none."""
-        if self.picture is None or is_picture(self.picture.clip.path.name):
+        if self.picture is None or is_picture(self.picture.recording.path.name):
             return ""
         stretch = self.stretch()
         return sparse_frames(stretch, len(stretch.frame_times(self.reader.most_frames, self.reader.fps)))
 
     def has_more_sound_than(self, seconds: float, rate: int) -> bool:
         """Only a long video that is given whole is decoded to find that out."""
-        if self.sound_track is None or is_picture(self.sound_track.clip.path.name):
+        if self.sound_track is None or is_picture(self.sound_track.recording.path.name):
             return False
-        clip = self.sound_track.clip
+        recording = self.sound_track.recording
         if self.timed:
-            return round(self.timed.seconds, 3) > seconds and self.reader.has_sound_track(clip)
-        return self.reader.seconds(clip) > seconds and len(self.sound(rate)) > seconds * rate
+            return round(self.timed.seconds, 3) > seconds and self.reader.has_sound_track(recording)
+        return self.reader.seconds(recording) > seconds and len(self.sound(rate)) > seconds * rate
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from avdialog.errors import UserError, some_of
 from avdialog.extract.decode import VideoFile
 from avdialog.files.formats import content_id
 from avdialog.files.videos import check_is_file, find_named, find_sounds, is_picture, video_id, video_key
-from avdialog.inference.file_media import Clip, Excerpt, FileMedia, FileReader, NoVideo
+from avdialog.inference.file_media import Excerpt, FileMedia, FileReader, NoVideo, Recording
 from avdialog.runs.run import Videos
 from avdialog.tasks.task import Task, asked_dialogs, reply_forms
 
@@ -145,74 +145,74 @@ class FileLoader(MediaLoader):
         videos = [dialog.video for dialog in dialogs]
         if self.settings.decode.history == "own":  # earlier turns are answered too, and may be about other videos
             videos += [turn.video for dialog in dialogs for turn in dialog.turns if turn.video]
-        clips = self._find(folder, list(dict.fromkeys(videos)), source)
-        sounds = self._find_sounds(folder, list(clips), task)
-        if not sounds and all(is_picture(clip.path.name) for clip in clips.values()):
+        recordings = self._find(folder, list(dict.fromkeys(videos)), source)
+        sounds = self._find_sounds(folder, list(recordings), task)
+        if not sounds and all(is_picture(recording.path.name) for recording in recordings.values()):
             self.hearing = "none"  # so no server need hear, and no test is deaf
 
         def question(dialog: Dialog) -> Question:
-            clip = clips[dialog.video]
-            media = self._media(dialog, clip, sounds.get(dialog.video, clip), asked_about=dialog.video)
+            recording = recordings[dialog.video]
+            media = self._media(dialog, recording, sounds.get(dialog.video, recording), asked_about=dialog.video)
             return task.question(dialog, media, self.choices)
 
-        files = {video: clip.path for video, clip in clips.items()}
-        sound_clips = {f"the sound of {video}": clip for video, clip in sounds.items()}
-        content = split_data_id(task, dialogs, self._id_of(clips | sound_clips))
+        files = {video: recording.path for video, recording in recordings.items()}
+        sound_recordings = {f"the sound of {video}": recording for video, recording in sounds.items()}
+        content = split_data_id(task, dialogs, self._id_of(recordings | sound_recordings))
         return QuestionSet(list(map(question, dialogs)), dialogs, files, fingerprint=content, question=question)
 
-    def _id_of(self, clips: dict[str, Clip]) -> list[object]:
+    def _id_of(self, recordings: dict[str, Recording]) -> list[object]:
         """The videos' content, and any other model than the one that answers which turns them into its input."""
         names = [TRANSCRIPT] if self.hearing == "transcript" else []
         tower = self.settings.video_stream
         if tower and self.settings.extract[tower].model:
             names.append(tower)
         extractors = [self.reader.extraction.origin(name).without_place() for name in names]
-        return [{video: clip.id for video, clip in clips.items()}, extractors]
+        return [{video: recording.id for video, recording in recordings.items()}, extractors]
 
     def open(self, video: Path, dialog: Dialog) -> Opened:
-        clip = Clip(video, video_id(video))
-        file = self.reader.file(clip)  # one that cannot be read is refused now, not at the first question
-        picture = clip if file.has_pictures else None
-        whole = self._media(replace(dialog, turns=()), picture, clip)
+        recording = Recording(video, video_id(video))
+        file = self.reader.file(recording)  # one that cannot be read is refused now, not at the first question
+        picture = recording if file.has_pictures else None
+        whole = self._media(replace(dialog, turns=()), picture, recording)
         if not file.has_pictures:
             check_is_heard(file, self.hearing, whole.transcript())
         warnings = what_is_not_seen(file, dialog.video) + what_is_not_heard(file, dialog.video, self.hearing)
 
         def question(asked: Dialog) -> Question:
-            return make_question(asked, self._media(asked, picture, clip), wants_span=True)
+            return make_question(asked, self._media(asked, picture, recording), wants_span=True)
 
         return Opened(question, warnings, whole)
 
-    def _media(self, dialog: Dialog, picture: Clip | None, sound: Clip, asked_about: str = "") -> FileMedia:
+    def _media(self, dialog: Dialog, picture: Recording | None, sound: Recording, asked_about: str = "") -> FileMedia:
         """What the dialog's last turn is given, or if it has none, the whole video."""
         stretch = None
         if dialog.turns and dialog.last.is_timed:
-            seconds = max(self.reader.seconds(clip) for clip in (picture, sound) if clip)
+            seconds = max(self.reader.seconds(recording) for recording in (picture, sound) if recording)
             stretch = stretch_of(dialog, seconds, self.settings.input.window)
         seen: Excerpt | None = None
         if picture and self.settings.pretrained.frames:
             seen = self.reader.planned(picture, stretch, asked_about)
         return FileMedia(self.reader, self.hearing, seen, self.reader.planned(sound, stretch, asked_about), stretch)
 
-    def _find(self, folder: Path, videos: list[str], source: Source) -> dict[str, Clip]:
+    def _find(self, folder: Path, videos: list[str], source: Source) -> dict[str, Recording]:
         files = find_named([folder], videos)
         missing = [video for video in videos if video not in files]
         if missing:
             raise UserError(
                 f"{folder} lacks {len(missing)} of the {len(videos)} videos of {source.path}: {some_of(missing)}."
             )
-        clips = {}
+        recordings = {}
         for video in videos:
             path = files[video]
             check_is_file(source.task.video_file(video), path)
-            clip = clips[video] = Clip(path, video_id(path))
+            recording = recordings[video] = Recording(path, video_id(path))
             is_read = self.hearing != "none" or self.settings.pretrained.frames > 0
             if is_read and not is_picture(path.name):
-                self.reader.file(clip).check_pictures()
-                self._check_sound(clip)
-        return clips
+                self.reader.file(recording).check_pictures()
+                self._check_sound(recording)
+        return recordings
 
-    def _find_sounds(self, folder: Path, videos: list[str], task: Task) -> dict[str, Clip]:
+    def _find_sounds(self, folder: Path, videos: list[str], task: Task) -> dict[str, Recording]:
         """The sound of those videos that have it in a file of its own. It takes the place of any in the video."""
         named = {video: task.sound_files[video_key(video)] for video in videos if video_key(video) in task.sound_files}
         if named and self.hearing == "none":
@@ -220,13 +220,13 @@ class FileLoader(MediaLoader):
             return {}
         sounds = {}
         for video, path in find_sounds(folder, named).items():
-            sounds[video] = Clip(path, video_id(path))
+            sounds[video] = Recording(path, video_id(path))
             self._check_sound(sounds[video])
         return sounds
 
-    def _check_sound(self, clip: Clip) -> None:
+    def _check_sound(self, recording: Recording) -> None:
         if self.hearing != "none":
-            self.reader.file(clip).check_sound()
+            self.reader.file(recording).check_sound()
 
 
 def _choices(settings: Settings, has_likelihood: bool) -> Choices | None:
