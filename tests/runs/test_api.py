@@ -53,6 +53,24 @@ def test_extraction_goes_on_past_a_broken_video_and_then_names_it():
     assert [file.stem for file in Path("asked/look").iterdir()] == ["VA0000"]
 
 
+@pytest.mark.slow
+def test_features_are_extracted_as_for_a_run(cli):
+    write_video(Path("clips/a.mp4"))
+    write("one.json", {"dialogs": [{"image_id": "a", "dialog": [{"question": "who ?", "answer": "a man"}]}]})
+    overrides = {
+        "streams": None,
+        "streams.look.width": 16,
+        "extract.look": {"kind": "frames", "model": tiny_encoder("vit"), "size": 32},
+        "dataset": {"train": "one.json", "val": None},
+        "train.max_steps": 1,
+    }
+    settings = avdialog.load_settings("mixer", [*SHORT, overrides])
+    avdialog.extract_features("clips", settings)
+    run = avdialog.train(settings)
+    assert avdialog.extract_features("clips", run=run, out="again").extracted == 1
+    assert cli("extract", "clips", "--run", run.folder, "--out", "again").out.startswith("again: 0 extracted, 1 done")
+
+
 def test_a_stopped_run_goes_on_where_its_data_has_moved(cli):
     cli("train", "--tag", "whole", *SHORT)
     stop_at(2, "--tag", "a", *SHORT)

@@ -46,7 +46,7 @@ class NotebookCode:
         if name in self._seen or name not in self._notebook or _is_special(name):
             return
         self._seen.add(name)
-        value: Any = self._notebook[name]
+        value = self._notebook[name]
         if _is_defined_here(value):
             self._add_definition(name, value)
         elif inspect.ismodule(value):
@@ -57,9 +57,10 @@ class NotebookCode:
             self._variables.append(name)
 
     def _add_definition(self, name: str, value: Any) -> None:
-        if value.__name__ != name and self._notebook.get(value.__name__) is value:
-            self._add(value.__name__)
-            self._definitions[name] = f"{name} = {value.__name__}"
+        own_name = value.__name__
+        if own_name != name and self._notebook.get(own_name) is value:
+            self._add(own_name)
+            self._definitions[name] = f"{name} = {own_name}"
             return
         running = [code for function in _functions_of(value) for code in _with_inner(function.__code__)]
         source = _source_of(name, value)
