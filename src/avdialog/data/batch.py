@@ -52,6 +52,21 @@ class Example:
         _, start, count = self.modalities[stream]
         return np.arange(start, start + count)
 
+    def position_moments(self, stream: int) -> tuple[np.ndarray, int]:
+        """The moment of each of a stream's positions, and the number of moments. Any left over are in the last."""
+        count = len(self.row_positions(stream))
+        moments = max(1, min(self.moments.get(stream) or count, count))
+        return np.minimum(np.arange(count) // (count // moments), moments - 1), moments
+
+    def position_times(self, stream: int, row_times: list[float] | None) -> list[float] | None:
+        """When each of a stream's positions is. None if a connector has mixed rows of different times."""
+        moment_of, moments = self.position_moments(stream)
+        if not row_times or len(row_times) == len(moment_of):
+            return row_times
+        if stream not in self.moments or not len(moment_of):
+            return None
+        return [row_times[moment * len(row_times) // moments] for moment in moment_of]
+
 
 @dataclass(frozen=True)
 class Sequences:
@@ -227,9 +242,8 @@ def _describe_positions(example: Example) -> tuple[np.ndarray, np.ndarray, np.nd
 
     for stream in range(len(example.streams)):
         positions = example.row_positions(stream)
-        count = max(len(positions), 1)
-        moments = min(example.moments.get(stream) or count, count)
-        middles = (np.arange(len(positions)) * moments // count + 0.5) / moments
+        moment_of, moments = example.position_moments(stream)
+        middles = (moment_of + 0.5) / moments
         seconds[positions] = stretch.start + middles * stretch.seconds
         contents[positions] = stream + 1
 

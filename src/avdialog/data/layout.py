@@ -16,6 +16,7 @@ from avdialog.data.batch import Batch, Example, Rounding, collate
 from avdialog.data.vocabulary import PLACEHOLDER, TokenDialog, Vocabulary
 from avdialog.dialog.messages import messages
 from avdialog.dialog.question import Question
+from avdialog.dialog.time import Stretch
 from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
 from avdialog.files.videos import video_key
@@ -41,12 +42,13 @@ class PositionCounts:
         self.name = name
         self.stream = stream
         self.width = width
-        self._known = {0: 0}
+        self._known: dict[tuple[int, int], int] = {}
 
-    def __getitem__(self, rows: int) -> int:
-        if rows not in self._known:
-            self._known[rows] = self._try(rows)
-        return self._known[rows]
+    def of(self, groups: int, rows: int) -> int:
+        """For each of some groups of rows that run together: videos, or a video's frames."""
+        if (groups, rows) not in self._known:
+            self._known[groups, rows] = self._try(groups, rows) if rows else 0
+        return self._known[groups, rows]
 
     @cached_property
     def _module(self) -> Any:
@@ -54,14 +56,23 @@ class PositionCounts:
             return build_custom_connector(self.name, self.stream, self.width).eval()
 
     @torch.no_grad()
-    def _try(self, rows: int) -> int:
-        shape = tuple(self._module(torch.zeros(1, rows, self.stream.width)).shape)
-        if len(shape) != 3 or shape[0] != 1 or shape[1] == 0 or shape[2] != self.width:
+    def _try(self, groups: int, rows: int) -> int:
+        shape = tuple(self._module(torch.zeros(groups, rows, self.stream.width)).shape)
+        if len(shape) != 3 or shape[0] != groups or shape[1] == 0 or shape[2] != self.width:
             raise UserError(
-                f"streams.{self.name}.projection must turn [videos, {rows}, {self.stream.width}] into "
-                f"[videos, one or more, {self.width}], and for one video gave {list(shape)}"
+                f"streams.{self.name}.projection must turn [{groups}, {rows}, {self.stream.width}] into "
+                f"[{groups}, one or more, {self.width}], and for one video gave {list(shape)}"
             )
         return shape[1]
+
+
+def check_position_counts(names: Sequence[str], projected: list[torch.Tensor], slots: list[torch.Tensor]) -> None:
+    for name, embeddings, its_slots in zip(names, projected, slots, strict=False):
+        if len(embeddings) != len(its_slots):
+            raise UserError(
+                f"streams.{name}.projection gave {len(embeddings)} embeddings, and for zeros of the same shape "
+                f"{len(its_slots)}. Their number must follow from the input's shape alone, in training as in answering."
+            )
 
 
 # Each family of backbone says where the text and the streams go.
@@ -88,10 +99,11 @@ class Layout(ABC):
         self.pad_id = vocabulary.tokenizer.pad_token_id or 0
         self.placeholder_id = vocabulary.id(PLACEHOLDER)
         self.stream_states = [self.state(token) for token in settings.stream_tokens]
-        self._position_counts = {}
+        self.connectors: dict[int, PositionCounts] = {}  # the user's own, by stream
         for index, (name, stream) in enumerate(settings.streams.items()):
             if stream.projection not in BUILT_IN:
-                self._position_counts[index] = PositionCounts(name, stream, config.get_text_config().hidden_size)
+                width = stream.width if name in settings.native_streams else config.get_text_config().hidden_size
+                self.connectors[index] = PositionCounts(name, stream, width)
 
         tokens: dict[str, str | None] = dict(zip(settings.streams, settings.stream_tokens, strict=True))
         tokens["history"] = self.input.history_token
@@ -126,7 +138,7 @@ class Layout(ABC):
         """Whether the question's whole prompt takes at most `limit` positions."""
         dialog = self.tokenize(question, answer)
         turn = len(dialog.questions) - 1
-        streams = self._as_positions(question.media.streams())
+        streams = self._as_positions(question.media.streams(), dialog.stretch)
 
         def fits_with(rounds: int) -> bool:
             _, length = self.arrange(dialog, turn - rounds, [turn], streams, dialog.caption)
@@ -159,12 +171,13 @@ class Layout(ABC):
         """The example that asks `turns` of a tokenised dialog. With `rng`, inputs are dropped out as in training."""
         caption = dialog.caption + dialog.summary
         if rng is None:
-            return replace(self._fit(dialog, turns, self._as_positions(streams), caption), streams=streams)
+            example = self._fit(dialog, turns, self._as_positions(streams, dialog.stretch), caption)
+            return replace(example, streams=streams)
         if rng.random() < self.input.caption_drop_rate:
             caption = []
         if self.input.stream_drop_rate:
             streams = [rows[:0] if rng.random() < self.input.stream_drop_rate else rows for rows in streams]
-        example = self._fit(dialog, turns, self._as_positions(streams), caption)
+        example = self._fit(dialog, turns, self._as_positions(streams, dialog.stretch), caption)
         return replace(example, streams=streams, noise=rng.random(len(example.ids), np.float32))
 
     def collate(self, examples: Sequence[Example], rounding: Rounding | None = None) -> Batch:
@@ -203,12 +216,14 @@ class Layout(ABC):
             return [self.vocabulary.id(token)]
         return []
 
-    def _as_positions(self, streams: list[np.ndarray]) -> list[np.ndarray]:
-        """The streams, but for a connector's, which becomes an array that is as long as the connector's output."""
-        stand_ins = list(streams)
-        for index, counts in self._position_counts.items():
-            stand_ins[index] = np.empty((counts[len(streams[index])], 0))
-        return stand_ins
+    def position_count(self, stream: int, rows: int, stretch: Stretch) -> int:
+        """How many positions so many rows of a stream take."""
+        return self.connectors[stream].of(1, rows) if stream in self.connectors else rows
+
+    def _as_positions(self, streams: list[np.ndarray], stretch: Stretch) -> list[np.ndarray]:
+        """What `arrange` is given for each stream: for each of its positions, the number of the row that it is at."""
+        counts = [self.position_count(index, len(rows), stretch) for index, rows in enumerate(streams)]
+        return [np.arange(count) * len(rows) // count for count, rows in zip(counts, streams, strict=True)]
 
     def _fit(self, dialog: TokenDialog, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]) -> Example:
         """Drop the oldest rounds, then the caption's tail, until the prompt is within `max_length`."""

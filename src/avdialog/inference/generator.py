@@ -265,10 +265,14 @@ class Generator:
 
     def _attended_spans(self, examples: list[Example], timelines: list[Timeline | None]) -> list[Span | None]:
         attention = self.prefixes.attention(examples) if self.prefixes else self.trace(examples)[1]
-        spans = []
+        spans: list[Span | None] = []
         for timeline, example, weights in zip(timelines, examples, attention, strict=True):
             by_stream = [weights[example.row_positions(stream)] for stream in range(len(example.streams))]
-            spans.append(attended_span(by_stream, timeline, self.decode.span_threshold) if timeline else None)
+            if timeline is None:
+                spans.append(None)
+                continue
+            times = [example.position_times(stream, times) for stream, times in enumerate(timeline.row_times)]
+            spans.append(attended_span(by_stream, timeline._replace(row_times=times), self.decode.span_threshold))
         return spans
 
     def _as_answer(self, ids: list[int], truncated: bool) -> Answer:

@@ -51,8 +51,8 @@ def trace_answer(generator: Generator, question: Question, answer: Answer, timel
 def _rows(example: Example, stream: int, timeline: Timeline | None, first_second: float) -> list[Piece]:
     """A stream's rows by their seconds, or else by their numbers. A frame's many tokens make one piece."""
     positions = example.row_positions(stream)
-    times = timeline.row_times[stream] if timeline and not timeline.is_still else None
-    if not times or len(times) != len(positions):
+    times = example.position_times(stream, timeline.row_times[stream]) if timeline and not timeline.is_still else None
+    if not times:
         return [(f"#{row + 1}", positions[row : row + 1]) for row in range(len(positions))]
     starts = [0, *(np.flatnonzero(np.diff(times)) + 1), len(times)]
     return [(f"{first_second + times[start]:.1f} s", positions[start:end]) for start, end in pairwise(starts)]

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import GENERATION_LOSS, SPAN_LOSS, MixerSettings, Settings, StreamSettings
 from avdialog.data.batch import Batch
-from avdialog.data.layout import Layout
+from avdialog.data.layout import Layout, check_position_counts
 from avdialog.data.packing import take
 from avdialog.errors import UserError
 from avdialog.models.attention import Decoder, Watch
@@ -58,7 +58,7 @@ class Model(nn.Module, ABC):
         self.backbone = backbone
         self.layout = layout
         table = backbone.get_input_embeddings()
-        self.projections: Any = nn.ModuleList(build_projection(name, settings, table) for name in settings.streams)
+        self.projections: Any = nn.ModuleList(self.projection(name, settings, table) for name in settings.streams)
         self.register_buffer("added_ids", torch.tensor(layout.vocabulary.added_ids), persistent=False)
         self.added_embeddings: nn.Parameter | None = None  # used where the backbone's own embeddings are frozen
 
@@ -103,12 +103,22 @@ class Model(nn.Module, ABC):
             added = F.embedding(matches.int().argmax(1), self.added_embeddings)
             flat = torch.where(matches.any(1, keepdim=True), added, flat)
         if batch.streams:
-            projected = []
-            for index, projection in enumerate(self.projections):
-                features = batch.streams[index].to(flat.dtype)
-                projected.append(projection(features, batch.times[index], batch.row_counts[index]))
-            flat = flat.index_copy(0, torch.cat(batch.slots), torch.cat(projected).to(flat.dtype))
+            projected = [self.project(stream, batch, flat.dtype) for stream in range(len(batch.streams))]
+            check_position_counts(self.layout.modalities, projected, batch.slots)
+            flat = self.place(flat, projected, batch.slots)
         return flat
+
+    def projection(self, name: str, settings: Settings, table: nn.Embedding) -> nn.Module:
+        """A new projection for the stream of this name."""
+        return build_projection(name, settings, table)
+
+    def project(self, stream: int, batch: Batch, dtype: torch.dtype) -> Tensor:
+        """The embedding of each of a stream's positions."""
+        return self.projections[stream](batch.streams[stream].to(dtype), batch.times[stream], batch.row_counts[stream])
+
+    def place(self, tokens: Tensor, projected: list[Tensor], slots: list[Tensor]) -> Tensor:
+        """The tokens' embeddings, with each stream's at its slots."""
+        return tokens.index_copy(0, torch.cat(slots), torch.cat(projected).to(tokens.dtype))
 
     def add_mixer(self, settings: MixerSettings, width: int) -> None:
         if settings.kind != "none":
@@ -252,13 +262,15 @@ class StreamProjection(nn.Linear):
 
     def forward(self, rows: Tensor, times: Tensor, counts: tuple[int, ...] = ()) -> Tensor:  # type: ignore[override]
         if self.standardize:
-            whitened = (rows - self.mean) @ self.whitening
-            embeddings = self.scale * super().forward(self.dropout(whitened))
+            embeddings = self.scale * self.transform((rows - self.mean) @ self.whitening)
         else:
-            embeddings = super().forward(self.dropout(rows))
+            embeddings = self.transform(rows)
         if self.time is None:
             return embeddings
         return embeddings + (self.scale * time_waves(times, self.time.dtype)) @ self.time
+
+    def transform(self, rows: Tensor) -> Tensor:
+        return F.linear(self.dropout(rows), self.weight, self.bias)
 
 
 class NativeTokenProjection(StreamProjection):
