@@ -10,6 +10,7 @@ from avdialog.models.backbones.video import VideoLayout, VideoModel
 
 class OneVisionLayout(VideoLayout):
     marker = "<video>"
+    closing_tokens = 1
 
 
 class OneVisionModel(VideoModel):

@@ -4,7 +4,6 @@ Their tokens alternate in chunks of two seconds, and a token's position in time 
 """
 
 import itertools
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from avdialog.config.settings import Settings
 from avdialog.data.batch import Example
 from avdialog.data.vocabulary import PLACEHOLDER, Vocabulary
 from avdialog.dialog.time import Stretch
-from avdialog.models.backbones.qwen_vl import QwenVlLayout, QwenVlModel
+from avdialog.models.backbones.qwen_vl import QwenVlLayout, QwenVlModel, token_grid
 
 
 class OmniLayout(QwenVlLayout):
@@ -42,7 +41,8 @@ class OmniLayout(QwenVlLayout):
         """Share the slots out between picture and sound, and give each token its position in time, height and width."""
         assert example.slots is not None
         pictures, sounds = self._counts(example.streams)
-        grids = [self._picture_grid(pictures, stretch), np.tile(np.arange(sounds), (3, 1))]
+        sound_times = np.arange(0) if self.audio is None else example.streams[self.audio]  # each one's row
+        grids = [self._picture_grid(pictures, stretch), np.tile(sound_times, (3, 1))]
         chunks = self._interleaved(grids)
         all_slots = example.slots[self.video]
         is_sound = np.concatenate([np.full(chunk.shape[1], kind == 1) for kind, chunk in chunks])
@@ -63,8 +63,7 @@ class OmniLayout(QwenVlLayout):
     def _picture_grid(self, tokens: int, stretch: Stretch) -> np.ndarray:
         """The (t, y, x) of each of the picture's tokens, [3, tokens]. As for the sound, t starts at 0."""
         time_steps = self.time_steps(stretch)
-        side = math.isqrt(tokens // time_steps)
-        grid = np.indices((time_steps, side, side)).reshape(3, -1)
+        grid = token_grid(time_steps, tokens // time_steps)
         # In float32 and in this order, to round as the library does.
         frames_per_step = self.config.vision_config.temporal_patch_size
         step_seconds = np.float32(frames_per_step * stretch.seconds / self.frame_count(stretch))

@@ -9,12 +9,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from avdialog.data.batch import Batch
 from avdialog.data.vocabulary import PLACEHOLDER
 from avdialog.dialog.time import Stretch
-from avdialog.models.backbones.video import VideoLayout, VideoModel
+from avdialog.models.backbones.video import TowerModel, VideoLayout, VideoModel
+
+
+def token_grid(moments: int, of_a_moment: int) -> np.ndarray:
+    """The (t, y, x) of each of a video's tokens, [3, tokens].
+
+    A moment's tokens fill the smallest square that holds them, row by row, as a connector may give any number.
+    """
+    side = math.ceil(math.sqrt(of_a_moment))
+    moment, place = np.indices((moments, of_a_moment)).reshape(2, -1)
+    return np.stack([moment, *np.divmod(place, max(side, 1))])
 
 
 class QwenVlLayout(VideoLayout):
@@ -33,13 +44,12 @@ class QwenVlLayout(VideoLayout):
         if not len(slots):
             return positions
         time_step = np.float32(self._time_step(stretch))  # in float32, to round as the library does
-        side = math.isqrt(len(slots) // self.time_steps(stretch))
+        of_a_moment = len(slots) // self.time_steps(stretch)
 
         # A block is a run of neighbouring slots: the whole video, or for Qwen3-VL one moment.
         block_starts = np.flatnonzero(np.diff(slots) > 1) + 1
         for block in np.split(slots, block_starts):
-            moments = len(block) // side**2
-            grid = np.indices((moments, side, side)).reshape(3, -1)
+            grid = token_grid(len(block) // of_a_moment, of_a_moment)
             grid[0] = grid[0].astype(np.float32) * time_step
             positions[:, block] = positions[0, block[0]] + grid
 
@@ -58,9 +68,8 @@ class QwenVlLayout(VideoLayout):
         return tokens_per_second * vision.temporal_patch_size * stretch.seconds / self.frame_count(stretch)
 
 
-class QwenVlModel(VideoModel):
-    model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl", "qwen2_5_vl")
-    layout_class = QwenVlLayout
+class QwenTowerModel(TowerModel):
+    """The tower that all of Qwen's models have."""
 
     @staticmethod
     def frame_size(config: Any) -> int:
@@ -98,6 +107,11 @@ class QwenVlModel(VideoModel):
         return tokens.unflatten(0, (moments, side, side)), None
 
 
+class QwenVlModel(QwenTowerModel, VideoModel):
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl", "qwen2_5_vl")
+    layout_class = QwenVlLayout
+
+
 class Qwen3VlLayout(QwenVlLayout):
     def video_prompt(self, tokens: int, stretch: Stretch) -> str:
         frames_per_moment = self.config.vision_config.temporal_patch_size
@@ -114,23 +128,27 @@ class Qwen3VlModel(QwenVlModel):
 
     model_types = ("qwen3_vl",)
     layout_class = Qwen3VlLayout
-    layout: Qwen3VlLayout
 
     @staticmethod
     def token_width(config: Any) -> int:
         return config.text_config.hidden_size * (1 + len(config.vision_config.deepstack_visual_indexes))
 
+    def place(self, tokens: Tensor, projected: list[Tensor], slots: list[Tensor]) -> Tensor:
+        """All positions get the video's further columns, which are 0 for the others. `prepare` takes them off."""
+        width = projected[self.layout.video].shape[1]
+        tokens, *projected = (F.pad(rows, (0, width - rows.shape[1])) for rows in (tokens, *projected))
+        return super().place(tokens, projected, slots)
+
     def prepare(self, embeddings: Tensor, batch: Batch, cache: Any) -> tuple[Tensor, dict[str, Any]]:
-        hidden, arguments = super().prepare(embeddings, batch, cache)
-        features = batch.streams[self.layout.video].to(hidden.dtype)
-        _, *levels = features.split(hidden.shape[-1], -1)  # the first part is the embedding
-        return hidden, arguments | {"deepstack": (batch.slots[self.layout.video], levels)}
+        embeddings, *levels = embeddings.split(self.text_model.config.hidden_size, -1)
+        hidden, arguments = super().prepare(embeddings.contiguous(), batch, cache)
+        return hidden, arguments | {"deepstack": levels}
 
     def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
         layer_arguments = dict(arguments)
-        slots, levels = layer_arguments.pop("deepstack")
+        levels = layer_arguments.pop("deepstack")
         hidden = super().run_layer(layer, hidden, layer_arguments)
         index = layer.self_attn.layer_idx
         if index >= len(levels):
             return hidden
-        return hidden.index_add(0, slots, levels[index])
+        return hidden + levels[index]

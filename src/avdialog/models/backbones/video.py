@@ -11,17 +11,20 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, ProcessorMixin
 
 from avdialog.config.settings import Settings
-from avdialog.data.batch import IGNORED, Example
+from avdialog.data.batch import IGNORED, Batch, Example
 from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import PLACEHOLDER, TokenDialog, Vocabulary
 from avdialog.dialog.time import Stretch
 from avdialog.errors import UserError
 from avdialog.files.hub import from_pretrained
 from avdialog.models.backbones.causal import SLOT, CausalModel, ChatLayout
+from avdialog.models.mst_mixer import Model
+from avdialog.models.native_tokens import NativeTokenProjection
 
 LANGUAGE_MODELS = {"text_model", "language_model"}  # what the library calls that part
 
@@ -65,6 +68,7 @@ class VideoLayout(ChatLayout):
     """
 
     marker: str  # what the template writes for a video
+    closing_tokens = 0  # the rows of a video's stream that follow its last frame's
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any) -> None:
         if not settings.video_stream:
@@ -120,6 +124,14 @@ class VideoLayout(ChatLayout):
     def time_steps(self, stretch: Stretch) -> int:
         """The number of points in time among the video's tokens."""
         return self.frame_count(stretch)
+
+    def position_count(self, stream: int, rows: int, stretch: Stretch) -> int:
+        """A connector is given a video moment by moment, so each keeps its place, its time and its words."""
+        if stream != self.video or stream not in self.connectors or not rows:
+            return super().position_count(stream, rows, stretch)
+        moments = self.time_steps(stretch)
+        of_a_moment = self.connectors[stream].of(moments, (rows - self.closing_tokens) // moments)
+        return moments * of_a_moment + self.closing_tokens
 
     def arrange(
         self, dialog: TokenDialog, first: int, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]
@@ -227,10 +239,14 @@ class VideoLayout(ChatLayout):
         return pieces
 
 
-class VideoModel(CausalModel):
-    """A video-language model's language model. Its frozen vision tower has run in `extract`, and is dropped."""
+class TowerModel(Model):
+    """A model with a vision tower of its own. That is frozen, has run in `extract`, and is dropped.
+
+    A family derives from this, and then from the class that runs its language model.
+    """
 
     auto_class: ClassVar[Any] = AutoModelForImageTextToText
+    layout: VideoLayout
 
     def __init__(self, backbone: Any, settings: Settings, layout: Layout) -> None:
         parts = dict(backbone.model.named_children())
@@ -242,6 +258,19 @@ class VideoModel(CausalModel):
     @property
     def text_model(self) -> Any:
         return next(self.backbone.model.children())
+
+    def projection(self, name: str, settings: Settings, table: nn.Embedding) -> nn.Module:
+        if name not in settings.native_streams:
+            return super().projection(name, settings, table)
+        closing_tokens = self.layout.closing_tokens if name == settings.video_stream else 0
+        return NativeTokenProjection(name, settings.streams[name], table, closing_tokens)
+
+    def project(self, stream: int, batch: Batch, dtype: torch.dtype) -> Tensor:
+        if stream != self.layout.video:
+            return super().project(stream, batch, dtype)
+        rows = batch.streams[stream].to(dtype)
+        moments = [by_stream[stream] for by_stream in batch.moments]
+        return self.projections[stream](rows, batch.times[stream], batch.row_counts[stream], moments)
 
     @staticmethod
     def frame_size(config: Any) -> int:
@@ -275,3 +304,7 @@ class VideoModel(CausalModel):
     def encode_video(cls, model: Any, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens [times, side, side, width] of frames [frames, 3, size, size], and any [n, width] that follow."""
         raise NotImplementedError
+
+
+class VideoModel(TowerModel, CausalModel):
+    """One whose language model has Llama's structure, and so runs in our own loop, with the mixer."""
