@@ -22,7 +22,7 @@ from avdialog.files.formats import fingerprint
 from avdialog.files.hub import from_pretrained, load_tokenizer, load_weights
 from avdialog.models import backbones
 from avdialog.models.attention import IMPLEMENTATION
-from avdialog.models.backbones.video import VideoModel
+from avdialog.models.backbones.video import TowerModel
 from avdialog.models.frozen import quantize, store_in, widen
 from avdialog.models.mst_mixer import Model
 from avdialog.runtime.devices import best_device
@@ -58,7 +58,7 @@ class ModelSpec:
         name = str(folder or settings.backbone.name)
         self.config = _load_config(name, settings.backbone.config)
         self.family = families()[self.config.model_type]
-        if settings.video_stream and not issubclass(self.family, VideoModel):
+        if settings.video_stream and not issubclass(self.family, TowerModel):
             raise UserError(f"The stream {settings.video_stream} needs a video-language model, and {name} is none.")
         if settings.audio_stream and not hasattr(self.family, "encode_audio"):
             raise UserError(f"The stream {settings.audio_stream} needs a backbone that hears, and {name} does not.")

@@ -110,7 +110,10 @@ class Model(nn.Module, ABC):
 
     def projection(self, name: str, settings: Settings, table: nn.Embedding) -> nn.Module:
         """A new projection for the stream of this name."""
-        return build_projection(name, settings, table)
+        stream = settings.streams[name]
+        if stream.projection == "linear":
+            return StreamProjection(stream, table)
+        return Connector(name, stream, table, settings.input.rows)
 
     def project(self, stream: int, batch: Batch, dtype: torch.dtype) -> Tensor:
         """The embedding of each of a stream's positions."""
@@ -271,37 +274,6 @@ class StreamProjection(nn.Linear):
 
     def transform(self, rows: Tensor) -> Tensor:
         return F.linear(self.dropout(rows), self.weight, self.bias)
-
-
-class NativeTokenProjection(StreamProjection):
-    """For a video-language model's own tokens, which are embeddings already: x + a projection of x.
-
-    The projection starts at 0, so the model starts as it was pretrained. What tells frames apart is a small part of x,
-    which a model finds far sooner once it is whitened.
-    """
-
-    def __init__(self, stream: StreamSettings, table: nn.Embedding) -> None:
-        super().__init__(stream.model_copy(update={"width": table.embedding_dim}), table)
-        for weight in self.parameters():
-            nn.init.zeros_(weight)
-
-    def fit(self, rows: Tensor) -> None:
-        tokens = rows[:, : self.in_features]
-        super().fit(tokens)
-        self.scale.copy_(tokens.std())
-
-    def forward(self, rows: Tensor, times: Tensor, counts: tuple[int, ...] = ()) -> Tensor:  # type: ignore[override]
-        tokens = rows[:, : self.in_features]  # any further columns are for deeper layers, as in Qwen3-VL
-        return tokens + super().forward(tokens, times)
-
-
-def build_projection(name: str, settings: Settings, table: nn.Embedding) -> nn.Module:
-    stream = settings.streams[name]
-    if name in settings.native_streams:
-        return NativeTokenProjection(stream, table)
-    if stream.projection == "linear":
-        return StreamProjection(stream, table)
-    return Connector(name, stream, table, settings.input.rows)
 
 
 # 3. Tracking and write-back
