@@ -73,7 +73,7 @@ def agenda_for(dialogs, settings=OWN, choices="letter"):
 
 def answered(model, dialogs, at_once=2, partial=None, choices="letter"):
     agenda = agenda_for(dialogs, model.settings, choices)
-    return answer_agenda(model, agenda, at_once, Accelerator(cpu=True), partial)
+    return answer_agenda(model, agenda, lambda: at_once, Accelerator(cpu=True), partial)
 
 
 def texts(answers):
@@ -217,7 +217,7 @@ def test_blind_tests_change_every_turn_and_no_history_has_none():
     seen = {}
     for test, changed in blind_agendas(agenda, OWN):
         model = Model()
-        result = answer_agenda(model, changed, 1, Accelerator(cpu=True))
+        result = answer_agenda(model, changed, lambda: 1, Accelerator(cpu=True))
         seen[test.name] = [(each.media.video, each.dialog.caption) for each in model.asked], result.answers[0].text
     assert seen == {
         "no picture": ([("nothing", "A day.")] * 4, "b(a())"),

@@ -98,7 +98,7 @@ def test_no_dialogs_prompt_is_computed_again(workspace):
     agenda = agenda_of(asked, spec.settings)
 
     def answers(generator):
-        return answer_agenda(generator.answer, agenda, 6, Accelerator(cpu=True))
+        return answer_agenda(generator.answer, agenda, lambda: 6, Accelerator(cpu=True))
 
     expected = answers(without_sharing(model, spec.settings))
     computed = []  # the prompts' tokens that pass the model

@@ -51,6 +51,7 @@ Schedule = Literal[
 ]
 
 DEFAULT_BATCH_SIZE = 16
+DEFAULT_DECODE_BATCH_SIZE = 32
 ANSWER_ROOM = 1024  # the tokens that a model may write, where no training answers tell how many it needs
 DEFAULT_INSTRUCTION = "These are frames of one video. Answer the questions about it in one short sentence."
 GENERATION_LOSS = "gen_loss"  # the cross-entropy of the answers
@@ -609,6 +610,11 @@ class DecodeSettings(Block):
     """What consensus measures agreement by."""
     span_threshold: Annotated[PositiveFloat, Scope.MODEL] = 0.8
     """An answer's time span covers where its attention is above this many times the mean."""
+
+    @property
+    def fixed_batch_size(self) -> int:
+        """The batch size wherever a GPU's memory does not decide it."""
+        return self.batch_size if isinstance(self.batch_size, int) else DEFAULT_DECODE_BATCH_SIZE
 
     @property
     def most_tokens(self) -> int:

@@ -1,6 +1,6 @@
 """Answering all of a split's questions, as they are and in blind tests."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, compress
 from pathlib import Path
@@ -42,7 +42,7 @@ def agenda_of(asked: QuestionSet, settings: Settings) -> Agenda:
 def answer_agenda(
     answer: AnswerFunction,
     agenda: Agenda,
-    dialogs_at_once: int,
+    dialogs_at_once: Callable[[], int],
     accelerator: Accelerator,
     partial: Path | None = None,
     title: str = "Answering",

@@ -137,7 +137,7 @@ class Job:
 
     def _answer(self, agenda: Agenda, accelerator: Accelerator, kept_in: Path, title: str) -> Answered:
         answerer = self.answerer
-        answered = answer_agenda(answerer.answer, agenda, answerer.dialogs_at_once, accelerator, kept_in, title)
+        answered = answer_agenda(answerer.answer, agenda, lambda: answerer.dialogs_at_once, accelerator, kept_in, title)
         self._check_answered(answered.answers)
         return answered
 

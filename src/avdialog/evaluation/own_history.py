@@ -1,7 +1,7 @@
 """Answering dialogs turn by turn, each on the model's own earlier answers, and many side by side."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, islice
 
@@ -69,9 +69,12 @@ def _with_history(question: Question, history: Sequence[Turn]) -> Question:
 
 
 def answer_in_order(
-    agenda: Agenda, replies: Replies, at_once: int, accelerator: Accelerator, title: str
+    agenda: Agenda, replies: Replies, at_once: Callable[[], int], accelerator: Accelerator, title: str
 ) -> tuple[list[Question], list[Answer]]:
-    """The agenda's questions with the history that they had, and their answers. `at_once` dialogs go side by side."""
+    """The agenda's questions with the history that they had, and their answers.
+
+    `at_once` tells how many dialogs go side by side, which falls if the model runs out of memory.
+    """
     numbers = count()
     dialogs = [DialogSoFar(agenda, turns, numbers) for turns in agenda.dialogs]
     for dialog in dialogs:
@@ -98,13 +101,14 @@ def _share(dialogs: list[DialogSoFar], replies: Replies, accelerator: Accelerato
     return [dialogs[index] for index in by_video(firsts, longest_first)]
 
 
-def _answer_side_by_side(dialogs: list[DialogSoFar], replies: Replies, at_once: int, bar: tqdm) -> None:
+def _answer_side_by_side(dialogs: list[DialogSoFar], replies: Replies, at_once: Callable[[], int], bar: tqdm) -> None:
     """Each round asks one turn of the dialog in each slot. A dialog that ends leaves its slot to one that waits."""
     waiting = deque(dialogs)
-    slots = {slot: waiting.popleft() for slot in range(min(at_once, len(waiting)))}
+    slots: dict[int, DialogSoFar] = {}
     failures_in_a_row: list[str] = []
-    while slots:
+    while slots or waiting:
         _check_server(failures_in_a_row)
+        slots = _filled(slots, waiting, min(at_once(), len(dialogs)))
         asked: dict[int, Question] = {}
         for slot, dialog in slots.items():
             asked |= dialog.next_questions(slot)
@@ -115,12 +119,21 @@ def _answer_side_by_side(dialogs: list[DialogSoFar], replies: Replies, at_once: 
             reply = replies.known[number]
             is_servers_fault = reply.failure and not reply.rejected
             failures_in_a_row = [*failures_in_a_row, reply.failure] if is_servers_fault else []
-        for slot, dialog in list(slots.items()):
+        for dialog in slots.values():
             dialog.go_on(replies.known)
-            if dialog.is_over and waiting:
-                slots[slot] = waiting.popleft()
-            elif dialog.is_over:
-                del slots[slot]
+        slots = {slot: dialog for slot, dialog in slots.items() if not dialog.is_over}
+
+
+def _filled(slots: dict[int, DialogSoFar], waiting: deque[DialogSoFar], size: int) -> dict[int, DialogSoFar]:
+    """The first `size` slots, with a waiting dialog in each that was free. The dialogs of any others wait again."""
+    waiting.extendleft(dialog for slot, dialog in reversed(slots.items()) if slot >= size)
+    filled = {}
+    for slot in range(size):
+        if slot in slots:
+            filled[slot] = slots[slot]
+        elif waiting:
+            filled[slot] = waiting.popleft()
+    return filled
 
 
 def _check_server(failures_in_a_row: list[str]) -> None:

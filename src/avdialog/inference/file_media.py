@@ -57,7 +57,7 @@ class FileReader:
         requests = batch = KEPT_VIDEOS
         if settings.decode.history == "own":  # the dialogs that are answered side by side take turns
             requests = max(KEPT_VIDEOS, 2 * settings.pretrained.requests)
-            batch = max(requests, 2 * settings.decode.batch_size)
+            batch = max(requests, 2 * settings.decode.fixed_batch_size)
         self.file = lru_cache(KEPT_VIDEOS)(self._file)
         self._seconds: dict[Recording, float] = {}  # of every file that has been opened, as opening reads all of it
         self.has_sound_track = lru_cache(None)(self._has_sound_track)

@@ -65,6 +65,8 @@ class Progress:
     validation: str | None = None  # a fingerprint of the examples that `best_value` was measured on
     total_steps: int | None = None
     batch_size: int | None = None  # the one that was found to fit
+    decode_batch_size: int | None = None  # the same, for sampling and for validation's answers
+    recomputes: bool = False  # whether the layers' activations were found not to fit
     processes: int | None = None
     numbers: dict[str, bool] = field(default_factory=dict)  # an optimiser's states that are numbers, and if whole
     stopping: bool = False  # whether a callback has ended the run early

@@ -178,7 +178,7 @@ def _answers(state: TrainingState, dataset: DialogDataset, asked: QuestionSet) -
     agenda = agenda_of(asked, trainer.settings)
     with trainer.evaluating(decoding=True):
         generator = state.generator(dataset)
-        return answer_agenda(generator.answer, agenda, generator.dialogs_at_once, trainer.accelerator).answers
+        return answer_agenda(generator.answer, agenda, lambda: generator.dialogs_at_once, trainer.accelerator).answers
 
 
 def update_best(state: TrainingState, metrics: Metrics) -> None:

@@ -92,7 +92,7 @@ class Answerer(ABC):
     @property
     def dialogs_at_once(self) -> int:
         """How many dialogs the loaded model should be given side by side, where it answers on its own history."""
-        return self.settings.decode.batch_size
+        return self.settings.decode.fixed_batch_size
 
     def answer_aloud(self, question: Question, on_text: TextListener) -> Answer:
         """One answer, whose text is given to `on_text` as it grows, if this kind of model can tell."""

@@ -40,9 +40,13 @@ class BackboneAnswerer(BaselineAnswerer):
         end_turns_at(generation_config, spec.vocabulary.tokenizer)
         self.generator = Generator(model, self.as_backbone, answers, generation_config, asks_again=True)
 
+    @property
+    def dialogs_at_once(self) -> int:
+        return min(super().dialogs_at_once, self.generator.dialogs_at_once)
+
     def answer(self, questions: Sequence[Question], listener: Listener | None = None) -> list[Answer]:
         """A batch at a time, in the split's order, as all videos' tokens would not fit in memory."""
-        size = self.settings.decode.batch_size
+        size = self.settings.decode.fixed_batch_size
         answers: list[Answer] = []
         for start in range(0, len(questions), size):
             made = self.generator.answer(questions[start : start + size])
