@@ -353,7 +353,7 @@ class BackboneSettings(Block):
     """The pretrained language model."""
 
     name: Annotated[str, Scope.MODEL] = "facebook/bart-large"
-    """A Hugging Face name or a folder. Its `model_type` picks the family."""
+    """A Hugging Face name or a folder: BART, T5, any decoder-only model, or a video-language model."""
     family: Annotated[str | None, Scope.MODEL] = None
     """The dotted path of a [family](extending.md#a-backbone) or a [whole model](extending.md#a-whole-model) of your
     own, in place of that one."""
@@ -370,6 +370,11 @@ class BackboneSettings(Block):
     precision that the run trains in; for `--pretrained`, `decode.precision`."""
     quantize: Annotated[Literal["nf4"] | None, Scope.MODEL] = None
     """`nf4` keeps the frozen linear layers in 4 bits, as QLoRA does. It needs the extra `nf4`."""
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return self.family or self.name
 
 
 class PluginSettings(Block):
