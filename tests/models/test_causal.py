@@ -8,9 +8,9 @@ import pytest
 import torch
 from tokenizers import SentencePieceBPETokenizer, pre_tokenizers
 from torch.testing import assert_close
-from transformers import AutoConfig, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
-from avdialog import Dialog, Run, Turn, UserError
+from avdialog import Dialog, Run, Turn
 from avdialog.data.batch import Rounding
 from avdialog.data.vocabulary import TokenDialog
 from avdialog.files.atomic import read_lines
@@ -91,12 +91,6 @@ def test_it_trains_reloads_and_answers(cli, family, more):
     assert read("models/a/val/scores.json")["gen_loss"] == pytest.approx(records[-1]["val/gen_loss"])
     assert records[-1]["gen_loss"] < records[0]["gen_loss"]
     assert "IoU-1" in cli("evaluate", "--dstc", 10, "--no-meteor").out
-
-
-def test_an_unsupported_type_lists_the_supported_ones():
-    AutoConfig.for_model("gpt2").save_pretrained("other")
-    with pytest.raises(UserError, match=r"gpt2 model\. Supported types: bart, llama, mistral, qwen2, .*smolvlm, t5"):
-        spec_of("backbone.name=other")
 
 
 @pytest.mark.parametrize("family", ["bart", "llama"])

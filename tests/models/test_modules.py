@@ -27,6 +27,8 @@ def module(name, *options):
 def spec_for(family, *overrides):
     if family in ("smolvlm", "qwen3_vl"):
         return spec_of(*tiny_video_model(family), "streams.sound=null", *overrides, preset="smolvlm")
+    if family in ("gpt2", "mamba"):
+        return spec_of(*chat_backbone(family), "mixer.kind=none", *overrides)
     backbone = {"bart": list, "t5": t5_backbone}.get(family, lambda: chat_backbone(family))()
     return spec_of(*backbone, "input.history=null", *overrides)
 
@@ -70,6 +72,8 @@ def test_the_batch_says_each_positions_turn_modality_and_time(family):
         ("llama", "WholePrompt"),
         ("smolvlm", "Causal"),
         ("qwen3_vl", "Causal"),
+        ("gpt2", "WholePrompt"),
+        ("mamba", "Causal"),
     ],
 )
 @torch.no_grad()

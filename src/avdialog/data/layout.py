@@ -87,13 +87,14 @@ class Layout(ABC):
     modalities: list[str]
     end_id: int  # ends an answer
     one_pass = False  # whether an example can train on several answers of a dialog at once
+    slides_windows = False  # whether the model applies its sliding window, so that a prompt may be longer than that
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any = None) -> None:
         """`config` is the backbone's."""
         self.settings = settings
         self.input = settings.input
         self.vocabulary = vocabulary
-        self.positions = _most_positions(config)
+        self.positions = _most_positions(config, self.slides_windows)
         self.max_length = self.input.max_length or self.room_for_prompt()
         self.answer_room = ANSWER_ROOM  # training fits it to its answers, and the run records that
         self.pad_id = vocabulary.tokenizer.pad_token_id or 0
@@ -261,13 +262,15 @@ def share_of_prompt(context: int) -> int:
     return context - min(256, context // 8)
 
 
-def _most_positions(config: Any) -> int:
+def _most_positions(config: Any, slides_windows: bool) -> int:
     """The most positions that a backbone reads or writes."""
     if config is None:
         return NO_LIMIT
     text_config = config.get_text_config()
-    limits = [getattr(text_config, key, None) for key in ("max_position_embeddings", "sliding_window")]
-    return min(limit or NO_LIMIT for limit in limits)
+    keys = ["max_position_embeddings", "max_seq_len"]
+    if not slides_windows:
+        keys.append("sliding_window")
+    return min(getattr(text_config, key, None) or NO_LIMIT for key in keys)
 
 
 def _most_that_fit(total: int, fits: Callable[[int], bool]) -> int:

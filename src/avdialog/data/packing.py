@@ -42,6 +42,13 @@ def take(flat: Tensor, rows: Tensor) -> Tensor:
     return flat.index_select(0, rows.flatten()).view(*rows.shape, *flat.shape[1:])
 
 
+def roll_each(padded: Tensor, shifts: Tensor) -> Tensor:
+    """Roll each sequence of [E, L, …] to the right by its own shift [E], as to move its padding to the other end."""
+    sequences = torch.arange(len(padded), device=padded.device)[:, None]
+    positions = torch.arange(padded.shape[1], device=padded.device)
+    return padded[sequences, (positions - shifts[:, None]) % padded.shape[1]]
+
+
 class Ladder(NamedTuple):
     """The sizes that sequences are rounded up to: a usual size, times a whole power of `ratio`."""
 

@@ -225,14 +225,30 @@ def attention_probabilities(query: Tensor, key: Tensor, mask: Tensor, scaling: f
 
 
 class Decoder(ABC):
-    """B hypotheses for each of E examples, extended one token at a time.
-
-    An example's hypotheses run as B positions of one sequence, and a mask shows each its own ancestors. So the
-    input's keys are kept once for all of them, and choosing hypotheses never copies the cache.
-    """
+    """B hypotheses for each of E examples, extended one token at a time."""
 
     log_probs: Tensor  # [E, B, vocabulary], of each hypothesis's next token
     offsets: Tensor  # [E, B, 1], what turns those back into logits
+
+    def predict(self, logits: Tensor) -> None:
+        """Take up the logits [E, B, vocabulary] of each hypothesis's next token."""
+        self.log_probs = logits.log_softmax(-1)
+        self.offsets = logits[..., :1] - self.log_probs[..., :1]
+
+    @abstractmethod
+    def extend(self, parents: Tensor, tokens: Tensor) -> None:
+        """Go on with new hypotheses: each of `tokens` [E, B] appended to the present one that `parents` names."""
+
+    @abstractmethod
+    def keep(self, examples: Tensor) -> None:
+        """Drop all examples but these, before the next `extend`."""
+
+
+class TreeDecoder(Decoder):
+    """An example's hypotheses run as B positions of one sequence, and a mask shows each its own ancestors.
+
+    So the input's keys are kept once for all of them, and choosing hypotheses never copies the cache.
+    """
 
     def __init__(self, cache: Any, visible: Tensor) -> None:
         """`visible` [E, keys] marks the keys in the cache that the first hypothesis attends to."""
@@ -241,7 +257,6 @@ class Decoder(ABC):
         self.length = 0
 
     def extend(self, parents: Tensor, tokens: Tensor) -> None:
-        """Go on with new hypotheses: each of `tokens` [E, B] appended to the present one that `parents` names."""
         examples, hypotheses = tokens.shape
         ancestors = self.visible.take_along_dim(parents[..., None], 1)
         itself = torch.eye(hypotheses, dtype=torch.bool, device=tokens.device).expand(examples, -1, -1)
@@ -250,13 +265,7 @@ class Decoder(ABC):
         self.predict(self.logits(tokens, attention_mask))
         self.length += 1
 
-    def predict(self, logits: Tensor) -> None:
-        """Take up the logits [E, B, vocabulary] of each hypothesis's next token."""
-        self.log_probs = logits.log_softmax(-1)
-        self.offsets = logits[..., :1] - self.log_probs[..., :1]
-
     def keep(self, examples: Tensor) -> None:
-        """Drop all examples but these, before the next `extend`."""
         self.cache.batch_select_indices(examples)
         self.visible = self.visible[examples]
 

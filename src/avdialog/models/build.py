@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 import pkgutil
 import zlib
 from collections.abc import Iterable
@@ -12,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
 
+from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import LoraSettings, Settings
 from avdialog.data.layout import Layout
 from avdialog.data.vocabulary import PLACEHOLDER, Vocabulary
@@ -21,7 +23,8 @@ from avdialog.errors import UserError, first_line, import_extra, suggestion
 from avdialog.files.formats import fingerprint
 from avdialog.files.hub import from_pretrained, load_tokenizer, load_weights
 from avdialog.models import backbones
-from avdialog.models.attention import IMPLEMENTATION
+from avdialog.models.backbones.library import LibraryModel
+from avdialog.models.backbones.own import DialogModel, OwnBackbone, OwnModel
 from avdialog.models.backbones.video import TowerModel
 from avdialog.models.frozen import quantize, store_in, widen
 from avdialog.models.mst_mixer import Model
@@ -56,15 +59,28 @@ class ModelSpec:
         self.settings = settings
         self.dtype = backbone_dtype(settings, auto_dtype)
         name = str(folder or settings.backbone.name)
-        self.config = _load_config(name, settings.backbone.config)
-        self.family = families()[self.config.model_type]
+        self.family: type[Model]
+        self._make_own: Any = None  # the constructor of a model that is wholly the user's
+        named = _named_class(settings)
+        if named and issubclass(named, DialogModel):
+            self.family = OwnModel
+            self.vocabulary = Vocabulary.load(settings, folder)
+            self._make_own = _with_options(named, settings, positional=0, tokens=len(self.vocabulary))
+            with torch.random.fork_rng(devices=[]):  # only an instance tells its width
+                self.config = OwnBackbone(self._make_own()).config
+        else:
+            config = from_pretrained(AutoConfig.from_pretrained, name, trust_remote_code=False)
+            self.family = named or _family_of(config, settings)
+            self.config = _changed(self.family.part_of(config), settings.backbone.config, name)
+            self.vocabulary = Vocabulary.load(settings, folder)
+        if not is_baseline:
+            self.family.check(settings)
         if settings.video_stream and not issubclass(self.family, TowerModel):
             raise UserError(f"The stream {settings.video_stream} needs a video-language model, and {name} is none.")
         if settings.audio_stream and not hasattr(self.family, "encode_audio"):
             raise UserError(f"The stream {settings.audio_stream} needs a backbone that hears, and {name} does not.")
         if getattr(self.config, "encoder_layerdrop", 0) and settings.mixer.kind != "none":
             raise UserError("The mixer needs every layer to run: set backbone.config.encoder_layerdrop=0.")
-        self.vocabulary = Vocabulary.load(settings, folder)
         self.layout: Layout = self.family.layout_class(settings, self.vocabulary, self.config)
         if self.layout.max_length > self.layout.positions:
             raise UserError(
@@ -89,6 +105,10 @@ class ModelSpec:
     def build(self, pretrained: bool | None = None, revision: str | None = None) -> Model:
         """A new model, on the CPU. The same settings give the same new weights."""
         settings = self.settings
+        if self._make_own:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(settings.seed)
+                return OwnModel(OwnBackbone(self._make_own()), settings, self.layout).eval()
         pretrained = settings.backbone.pretrained if pretrained is None else pretrained
         uses_lora = settings.backbone.lora.rank > 0
         with torch.random.fork_rng(devices=[]):
@@ -98,15 +118,16 @@ class ModelSpec:
             # The backbone's own tokens keep their embeddings, even one that serves as a state token.
             known = len(load_tokenizer(settings.backbone.name)) if pretrained else self.vocabulary.id(PLACEHOLDER)
             self._add_tokens(backbone, known)
-            embeddings = backbone.get_input_embeddings().weight
+            table = backbone.get_input_embeddings()
+            embeddings = table.weight
             noise = self._token_noise(known, embeddings.shape[1])
-            model = self.family(backbone, settings, self.layout)
+            model = _with_options(self.family, settings, positional=3)(backbone, settings, self.layout)
             # Each added token starts at the mean embedding plus noise of its own.
             added = embeddings.detach()[self.vocabulary.added_ids] + model.token_noise() * noise
             store_in(backbone, self.dtype)
             if uses_lora:
                 _add_lora(backbone, settings.backbone.lora)
-                model.added_embeddings = nn.Parameter(added)
+                model.added_embeddings = nn.Parameter(added * getattr(table, "embed_scale", 1))  # as Gemma's table does
             else:
                 embeddings.data[self.vocabulary.added_ids] = added.to(embeddings.dtype)
         if settings.backbone.quantize:
@@ -124,11 +145,12 @@ class ModelSpec:
     def download(self) -> None:
         """Fetch the pretrained weights into the cache, without reading them."""
         load_tokenizer(self.settings.backbone.name)
-        self._backbone(True, self.dtype, None, device_map="meta")
+        if not self._make_own:
+            self._backbone(True, self.dtype, None, device_map="meta")
 
     def _backbone(self, pretrained: bool, dtype: str, revision: str | None, **options: Any) -> Any:
         auto_class = self.family.auto_class
-        options |= {"dtype": getattr(torch, dtype), "attn_implementation": IMPLEMENTATION}
+        options |= {"dtype": getattr(torch, dtype), "attn_implementation": self.family.attention_name}
         config = type(self.config).from_dict(self.config.to_dict())  # a copy, as the library changes it
         if pretrained:
             return load_weights(auto_class, self.settings.backbone.name, config=config, revision=revision, **options)
@@ -138,8 +160,8 @@ class ModelSpec:
         """Give the tokens from `known` on the mean of the others' embeddings."""
         known = min(known, backbone.get_input_embeddings().num_embeddings)
         self.family.make_room(backbone, len(self.vocabulary))
-        for table in (backbone.get_input_embeddings(), backbone.get_output_embeddings()):
-            table.weight.data[known : len(self.vocabulary)] = table.weight.data[:known].mean(0)
+        for weight in token_weights(backbone):
+            weight.data[known : len(self.vocabulary)] = weight.data[:known].mean(0)
 
     def _token_noise(self, known: int, width: int) -> Tensor:
         """A row of noise for each added token, which is 0 for one that the backbone has already."""
@@ -160,11 +182,50 @@ def backbone_dtype(settings: Settings, auto: str | None = None) -> str:
     return "bfloat16" if backbone.quantize else "float32"  # who quantises has no room for float32
 
 
-def _load_config(name: str, changes: dict[str, Any]) -> Any:
-    config = from_pretrained(AutoConfig.from_pretrained, name, trust_remote_code=False)
-    if config.model_type not in families():
-        raise UserError(f"{name} is a {config.model_type} model. Supported types: {', '.join(families())}.")
-    config = families()[config.model_type].part_of(config)
+def token_weights(backbone: Any) -> list[Tensor]:
+    """The weights that have a row for each token. Gemma 4 has a table for its layers too, and Phi a bias."""
+    output = backbone.get_output_embeddings()
+    per_layer = [table for name, table in backbone.named_modules() if name.endswith("embed_tokens_per_layer")]
+    tables = [backbone.get_input_embeddings(), output, *per_layer]
+    weights = [getattr(table, name, None) for table in tables for name in ("weight", "bias")]
+    return [weight for weight in weights if weight is not None]
+
+
+def _named_class(settings: Settings) -> Any:
+    """The class that `backbone.family` names, if it is set."""
+    path = settings.backbone.family
+    if not path:
+        return None
+    found = plugin("backbone.family", path)
+    if not (isinstance(found, type) and issubclass(found, Model | DialogModel)) or inspect.isabstract(found):
+        raise UserError(
+            f"backbone.family = {path!r} must name a subclass of avdialog.DialogModel, LibraryModel or CausalModel."
+        )
+    return found
+
+
+def _with_options(family: type, settings: Settings, positional: int, **offered: Any) -> Any:
+    return with_options("backbone.family", family, settings.backbone.family_options, positional, **offered)
+
+
+def _family_of(config: Any, settings: Settings) -> type[Model]:
+    """The family that is written for this type of model, or else the one for any decoder-only model."""
+    reads_both_ways = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    is_decoder_only = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not (config.is_encoder_decoder or reads_both_ways)
+    family = families().get(config.model_type)
+    # With no stream of its own tower, a model such as Gemma 4 serves as a language model.
+    if family and not (is_decoder_only and issubclass(family, TowerModel) and not settings.video_stream):
+        return family
+    if is_decoder_only:
+        return LibraryModel
+    kind = "an encoder-decoder" if config.is_encoder_decoder else "not a decoder-only language model"
+    raise UserError(
+        f"{settings.backbone.name} is of the type {config.model_type}, which is {kind}. A backbone is any decoder-only "
+        f"model of transformers, or one of: {', '.join(families())}."
+    )
+
+
+def _changed(config: Any, changes: dict[str, Any], name: str) -> Any:
     for key, value in changes.items():
         if not hasattr(config, key):
             raise UserError(f"backbone.config.{key} is unknown to {name}.{suggestion(key, config.to_dict())}")
@@ -183,12 +244,19 @@ def _add_lora(backbone: Any, settings: LoraSettings) -> None:
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
         target_modules=list(settings.targets) if settings.targets else "all-linear",
+        exclude_modules=None if settings.targets else _read_without_a_call(backbone),
     )
     try:
         peft.inject_adapter_in_model(config, backbone)
     except ValueError as error:
         raise UserError(f"backbone.lora.targets: {error}") from error
     widen(weight for weight in backbone.parameters() if weight.requires_grad)  # the library gives them the layer's type
+
+
+def _read_without_a_call(backbone: Any) -> list[str] | None:
+    """The linear layers whose weights Mamba's mixers use directly, so that an adapter would do nothing."""
+    mixers = [name for name, module in backbone.named_modules() if type(module).__name__.endswith("Mixer")]
+    return [f"{mixer}.{layer}" for mixer in mixers for layer in ("out_proj", "dt_proj")] or None
 
 
 # A checksum of weights, to tell later whether they are still the same.

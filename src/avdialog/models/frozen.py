@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from avdialog.errors import import_extra
 from avdialog.runtime.execution import HALF_TYPES, at_least_float32, compute_dtype, without_autocast
@@ -86,6 +87,16 @@ class NF4Linear(nn.Module):
         )
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return bitsandbytes.matmul_4bit(x, self.weight, state, bias=bias)
+
+
+def replace_conv1d(model: nn.Module) -> None:
+    """Turn GPT-2's `Conv1D`, a linear layer with a transposed weight, into torch's, which all that follows knows."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, Conv1D):
+            linear = nn.Linear(layer.nx, layer.nf, device="meta")
+            linear.weight = nn.Parameter(layer.weight.detach().T.contiguous())
+            linear.bias = layer.bias
+            model.set_submodule(name, linear)
 
 
 def store_in(model: nn.Module, dtype: str) -> None:

@@ -5,9 +5,8 @@ positions so far, and computes what it computed in training, provided that no po
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,8 @@ from torch import Tensor, nn
 
 from avdialog.config.plugins import plugin, with_options
 from avdialog.config.settings import Settings
-from avdialog.data.batch import Batch, Sequences
+from avdialog.data.batch import Sequences
+from avdialog.data.packing import roll_each
 from avdialog.errors import UserError
 from avdialog.runtime.execution import at_least_float32
 
@@ -40,53 +40,39 @@ class Modules(nn.ModuleDict):
             for layer in {layer % layers for layer in custom.layers}:
                 self.names_after.setdefault(layer, []).append(name)
 
-    def reader(self, batch: Batch) -> "Reader | None":
-        """What runs the modules on this batch, if there are any."""
-        return Reader(self, batch.sequences()) if self else None
+    def reader(self, batch: Sequences, left_padding: Tensor | None = None) -> "Reader | None":
+        """What runs the modules on these sequences, if there are any."""
+        if not self:
+            return None
+        return Reader(self, batch.sequences(), left_padding)
 
 
 def call_module(name: str, module: nn.Module, hidden: Tensor, batch: Sequences) -> Tensor:
-    """A module's new hidden states. It gets a copy of the old ones, with zeros at padding."""
+    """A module's new hidden states. It gets a copy of the old ones, with zeros at padding. Errors call it `name`."""
     output = module(at_least_float32(hidden) * batch.mask[..., None], batch)
     if getattr(output, "shape", None) != hidden.shape:
         found = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise UserError(f"modules.{name} must give hidden states of the shape {list(hidden.shape)}, and gave {found}.")
+        raise UserError(f"{name} must give hidden states of the shape {list(hidden.shape)}, and gave {found}.")
     return output.to(hidden.dtype)
 
 
-class Reader:
-    """Runs the modules on some sequences, and keeps their inputs, so that the sequences can grow token by token.
+class GrowingSequences:
+    """Sequences that grow token by token, with tensors that are kept for each of their positions.
 
-    Shapes: E examples with B hypotheses each, which are E·B sequences of up to L positions.
+    Shapes: E examples with B hypotheses each, which are E·B sequences of up to L positions, padded on the right.
     """
 
-    def __init__(self, modules: Modules, batch: Sequences) -> None:
-        self.modules = modules
-        self.layers = modules.names_after.keys()
+    def __init__(self, batch: Sequences) -> None:
         self.batch = batch
-        self.inputs: dict[tuple[int, str], Tensor] = {}  # [E·B, L, d], by layer and module
+        self.kept: dict[Any, Tensor] = {}  # each [E·B, L, d]
         self.hypotheses = 1
         self.newest: tuple[Tensor, Tensor] | None = None  # once they have grown, the index of each one's last position
 
-    def read(self, layer: int, hidden: Tensor) -> Tensor:
-        """A layer's output after its modules: at first of whole sequences, and after `extend` of the new tokens."""
-        for name in self.modules.names_after[layer]:
-            if self.newest is None:
-                self.inputs[layer, name] = hidden
-                hidden = call_module(name, self.modules[name], hidden, self.batch)
-            else:
-                inputs = self.inputs[layer, name]
-                inputs[self.newest] = hidden.flatten(0, -2).to(inputs.dtype)
-                outputs = call_module(name, self.modules[name], inputs, self.batch)
-                hidden = outputs[self.newest].view_as(hidden).to(hidden.dtype)
-        return hidden
-
     def extend(self, parents: Tensor, tokens: Tensor) -> None:
         """Go on with new hypotheses: each of `tokens` [E, B] appended to the present one that `parents` names."""
-        first_of_example = self.hypotheses * torch.arange(len(parents), device=parents.device)
-        self._select((first_of_example[:, None] + parents).flatten())
+        self._select(parent_rows(parents, self.hypotheses))
         self.hypotheses = parents.shape[1]
-        self.inputs = {key: F.pad(inputs, (0, 0, 0, 1)) for key, inputs in self.inputs.items()}
+        self.kept = {key: F.pad(values, (0, 0, 0, 1)) for key, values in self.kept.items()}
 
         sequences = torch.arange(tokens.numel(), device=tokens.device)
         lengths = self.batch.mask.sum(1)
@@ -101,12 +87,55 @@ class Reader:
 
     def keep(self, examples: Tensor) -> None:
         """Drop all examples but these."""
-        hypotheses = torch.arange(self.hypotheses, device=examples.device)
-        self._select((examples[:, None] * self.hypotheses + hypotheses).flatten())
+        self._select(rows_of_examples(examples, self.hypotheses))
 
     def _select(self, sequences: Tensor) -> None:
         self.batch = self.batch.each(lambda values: values[sequences])
-        self.inputs = {key: inputs[sequences] for key, inputs in self.inputs.items()}
+        self.kept = {key: values[sequences] for key, values in self.kept.items()}
+
+
+class Reader(GrowingSequences):
+    """Runs the modules on some sequences, and keeps their inputs, so that the sequences can grow."""
+
+    def __init__(self, modules: Modules, batch: Sequences, left_padding: Tensor | None = None) -> None:
+        """`left_padding` [E] is for layers that have the prompts' padding before them. A module never does."""
+        super().__init__(batch)
+        self.modules = modules
+        self.layers = modules.names_after.keys()
+        self.left_padding = left_padding
+
+    def read(self, layer: int, hidden: Tensor) -> Tensor:
+        """A layer's output after its modules: at first of whole sequences, and after `extend` of the new tokens."""
+        if self.newest:
+            return self._read_newest(layer, hidden, self.newest)
+        if self.left_padding is None:
+            return self._read_whole(layer, hidden)
+        return roll_each(self._read_whole(layer, roll_each(hidden, -self.left_padding)), self.left_padding)
+
+    def _read_whole(self, layer: int, hidden: Tensor) -> Tensor:
+        for name in self.modules.names_after[layer]:
+            self.kept[layer, name] = hidden
+            hidden = call_module(f"modules.{name}", self.modules[name], hidden, self.batch)
+        return hidden
+
+    def _read_newest(self, layer: int, hidden: Tensor, newest: tuple[Tensor, Tensor]) -> Tensor:
+        for name in self.modules.names_after[layer]:
+            inputs = self.kept[layer, name]
+            inputs[newest] = hidden.flatten(0, -2).to(inputs.dtype)
+            outputs = call_module(f"modules.{name}", self.modules[name], inputs, self.batch)
+            hidden = outputs[newest].view_as(hidden).to(hidden.dtype)
+        return hidden
+
+
+def parent_rows(parents: Tensor, hypotheses: int) -> Tensor:
+    """The row of each of `parents` [E, B], where each example has rows for so many hypotheses."""
+    first_of_example = hypotheses * torch.arange(len(parents), device=parents.device)
+    return (first_of_example[:, None] + parents).flatten()
+
+
+def rows_of_examples(examples: Tensor, hypotheses: int) -> Tensor:
+    """The rows of all the hypotheses of some examples."""
+    return (examples[:, None] * hypotheses + torch.arange(hypotheses, device=examples.device)).flatten()
 
 
 def _repeat_last(values: Tensor, lengths: Tensor) -> Tensor:
@@ -115,17 +144,33 @@ def _repeat_last(values: Tensor, lengths: Tensor) -> Tensor:
     return F.pad(values, (0, 1)).scatter(1, lengths[:, None], last)
 
 
+class _LayerWithModules(nn.Module):
+    """Stands in for a layer during one pass. A hook would be gone when a checkpointed layer is computed again."""
+
+    def __init__(self, layer: nn.Module, index: int, reader: Reader) -> None:
+        super().__init__()
+        vars(self).update(layer=layer, index=index, reader=reader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)  # such as its kind of attention, which the library's loop asks for
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        output = self.layer(*arguments, **options)
+        if isinstance(output, Tensor):
+            return self.reader.read(self.index, output)
+        return self.reader.read(self.index, output[0]), *output[1:]
+
+
 @contextmanager
 def after_layers(layers: nn.ModuleList, reader: Reader | None) -> Iterator[None]:
     """Have the modules run where it is the library that calls the layers."""
-
-    def hook(reader: Reader, index: int, layer: nn.Module, arguments: Any, output: Any) -> Any:
-        if isinstance(output, Tensor):
-            return reader.read(index, output)
-        return reader.read(index, output[0]), *output[1:]
-
-    with ExitStack() as stack:
+    originals = {}
+    try:
         if reader:
             for index in reader.layers:
-                stack.enter_context(layers[index].register_forward_hook(partial(hook, reader, index)))
+                originals[index] = layers[index]
+                layers[index] = _LayerWithModules(layers[index], index, reader)
         yield
+    finally:
+        for index, layer in originals.items():
+            layers[index] = layer

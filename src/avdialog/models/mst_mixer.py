@@ -30,7 +30,7 @@ from avdialog.data.batch import Batch
 from avdialog.data.layout import Layout, check_position_counts
 from avdialog.data.packing import take
 from avdialog.errors import UserError
-from avdialog.models.attention import Decoder, Watch
+from avdialog.models.attention import IMPLEMENTATION, Decoder, Watch
 from avdialog.models.connectors import TIME_FREQUENCIES, Connector, embedding_scale, time_waves, whitening
 from avdialog.models.gnn import GAT, GCN, SAGE, GroupedLinear
 from avdialog.models.modules import Modules, Reader
@@ -52,6 +52,7 @@ class Model(nn.Module, ABC):
     model_types: ClassVar[tuple[str, ...]] = ()  # the `config.model_type` of each backbone that a subclass takes
     auto_class: ClassVar[Any]
     layout_class: ClassVar[type[Layout]]
+    attention_name: ClassVar[str | None] = None  # the backbone's `attn_implementation`, if not the library's choice
 
     def __init__(self, backbone: Any, settings: Settings, layout: Layout) -> None:
         super().__init__()
@@ -82,6 +83,11 @@ class Model(nn.Module, ABC):
     def device(self) -> torch.device:
         return self.get_buffer("added_ids").device
 
+    @property
+    def can_trace(self) -> bool:
+        """Whether its attention can be read, for time spans and the report."""
+        return self.attention_name == IMPLEMENTATION
+
     def forward(self, batch: Batch, trace: bool = False) -> Outputs:
         """Predict the batch's labels, and give every loss. `trace` also keeps attention and each call's graphs."""
         states, logits, encoded = self.predict(batch, trace)
@@ -94,14 +100,18 @@ class Model(nn.Module, ABC):
         check_loss_shapes(outputs.losses, len(batch))
         return outputs
 
+    def embed_tokens(self, ids: Tensor) -> Tensor:
+        """The embeddings [N, d] of ids [N]."""
+        flat = self.backbone.get_input_embeddings()(ids)
+        if self.added_embeddings is None:
+            return flat
+        matches = ids[:, None] == self.get_buffer("added_ids")  # [N, added tokens]
+        added = F.embedding(matches.int().argmax(1), self.added_embeddings)
+        return torch.where(matches.any(1, keepdim=True), added, flat)
+
     def embed(self, batch: Batch) -> Tensor:
         """The token embeddings [N, d], with each stream's projected rows in place of its placeholders."""
-        ids = batch.inputs.unpad(batch.ids)
-        flat = self.backbone.get_input_embeddings()(ids)
-        if self.added_embeddings is not None:
-            matches = ids[:, None] == self.get_buffer("added_ids")  # [N, added tokens]
-            added = F.embedding(matches.int().argmax(1), self.added_embeddings)
-            flat = torch.where(matches.any(1, keepdim=True), added, flat)
+        flat = self.embed_tokens(batch.inputs.unpad(batch.ids))
         if batch.streams:
             projected = [self.project(stream, batch, flat.dtype) for stream in range(len(batch.streams))]
             check_position_counts(self.layout.modalities, projected, batch.slots)
@@ -124,8 +134,13 @@ class Model(nn.Module, ABC):
         return tokens.index_copy(0, torch.cat(slots), torch.cat(projected).to(tokens.dtype))
 
     def add_mixer(self, settings: MixerSettings, width: int) -> None:
-        if settings.kind != "none":
-            name = self.layout.settings.backbone.name
+        """Only a `MixerModel` has one."""
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        """Refuse the settings that this family cannot follow, before any weights are loaded."""
+        if settings.mixer.kind != "none" and not issubclass(cls, MixerModel):
+            name = settings.backbone.label
             raise UserError(f"The mixer cannot run between the layers of {name}. Set mixer.kind=none.")
 
     @staticmethod
@@ -160,6 +175,7 @@ class Model(nn.Module, ABC):
 class MixerModel(Model):
     """A backbone whose layers run in a loop of ours, on the real tokens alone, with the mixer between them."""
 
+    attention_name = IMPLEMENTATION
     mixed_layers: tuple[int, ...] = ()
 
     def add_mixer(self, settings: MixerSettings, width: int) -> None:

@@ -14,7 +14,7 @@ from avdialog.data.batch import IGNORED, Batch, Example
 from avdialog.data.layout import Layout
 from avdialog.data.packing import take
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
-from avdialog.models.attention import Decoder, FlatMask, additive_mask
+from avdialog.models.attention import Decoder, FlatMask, TreeDecoder, additive_mask
 from avdialog.models.mst_mixer import MixerModel
 from avdialog.models.outputs import Encoded
 from avdialog.runtime.execution import compute_dtype
@@ -151,7 +151,7 @@ class BartModel(MixerModel):
         return BartDecoder(self, batch)
 
 
-class BartDecoder(Decoder):
+class BartDecoder(TreeDecoder):
     """BART's decoder layers over the encoded input, whose keys the cache computes once."""
 
     def __init__(self, model: BartModel, batch: Batch) -> None:

@@ -21,7 +21,7 @@ from avdialog.data.layout import Layout, share_of_prompt
 from avdialog.data.packing import Packing, pack, take
 from avdialog.data.vocabulary import TokenDialog, Vocabulary
 from avdialog.errors import UserError
-from avdialog.models.attention import Decoder, FlatMask, Watch, additive_mask
+from avdialog.models.attention import FlatMask, TreeDecoder, Watch, additive_mask
 from avdialog.models.modules import Reader, after_layers
 from avdialog.models.mst_mixer import MixerModel
 from avdialog.models.outputs import Encoded
@@ -31,6 +31,12 @@ log = logging.getLogger(__name__)
 
 SLOT = re.compile(r"@@(\d+)@@")
 ROLES = ("user", "assistant")
+# For a model with no chat template. An utterance starts a line, as it is tokenised with no space before it.
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}"
+    "{% if message.role == 'user' %}Question:\n{{ message.content }}\nAnswer:\n"
+    "{% else %}{{ message.content }}{{ eos_token or sep_token }}{% endif %}{% endfor %}"
+)
 
 
 class ChatLayout(Layout):
@@ -44,7 +50,9 @@ class ChatLayout(Layout):
         super().__init__(settings, vocabulary, config)
         tokenizer = vocabulary.tokenizer
         if not tokenizer.chat_template:
-            raise UserError(f"{settings.backbone.name} has no chat template. Use an instruction-tuned model.")
+            if not (tokenizer.eos_token or tokenizer.sep_token):
+                raise UserError(f"The tokenizer of {settings.backbone.name} has no token that could end an answer.")
+            tokenizer.chat_template = PLAIN_TEMPLATE
         self.modalities = [*settings.streams, "caption"]
         self.caption_state = self.state(self.input.history_token or self.input.question_token)
         self._prompts: dict[int, list[list[int] | int]] = {}
@@ -160,9 +168,10 @@ class ChatLayout(Layout):
         """The start token, if the template begins with it and does not repeat it for each turn."""
         tokenizer = self.vocabulary.tokenizer
         text = self._render(3)
-        if tokenizer.bos_token and text.startswith(tokenizer.bos_token) and text.count(tokenizer.bos_token) == 1:
-            return [tokenizer.bos_token_id]
-        return []
+        if not (tokenizer.bos_token and text.startswith(tokenizer.bos_token)):
+            return []
+        is_plain = tokenizer.chat_template == PLAIN_TEMPLATE  # in which GPT-2's start token also ends each answer
+        return [tokenizer.bos_token_id] if is_plain or text.count(tokenizer.bos_token) == 1 else []
 
     def _only_appends(self, rounds: int) -> bool:
         """Whether one more round leaves the earlier prompt as it was, so that one pass can train on both."""
@@ -250,7 +259,7 @@ class CausalModel(MixerModel):
         return CausalDecoder(self, batch, hidden, cache, keys)
 
 
-class CausalDecoder(Decoder):
+class CausalDecoder(TreeDecoder):
     """The whole model after the prompt, whose keys start the cache."""
 
     def __init__(
