@@ -32,8 +32,11 @@ class PaddedModel(Model):
     @classmethod
     def check(cls, settings: Settings) -> None:
         super().check(settings)
+        name = settings.backbone.label
         if settings.train.compile:
-            raise UserError(f"train.compile is not available for {settings.backbone.label}.")
+            raise UserError(f"train.compile is not available for {name}.")
+        if any(reward.path == "IoU" for reward in settings.rewards.values()) and not settings.train.spans:
+            raise UserError(f"The reward IoU needs train.spans, as time spans cannot be read from {name}'s attention.")
 
     @abstractmethod
     def read(self, embeddings: Tensor, batch: Sequences, positions: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
