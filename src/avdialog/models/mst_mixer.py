@@ -88,6 +88,10 @@ class Model(nn.Module, ABC):
         """Whether its attention can be read, for time spans and the report."""
         return self.attention_name == IMPLEMENTATION
 
+    @property
+    def gives_spans(self) -> bool:
+        return self.can_trace or self.span_head is not None
+
     def forward(self, batch: Batch, trace: bool = False) -> Outputs:
         """Predict the batch's labels, and give every loss. `trace` also keeps attention and each call's graphs."""
         states, logits, encoded = self.predict(batch, trace)
