@@ -252,7 +252,7 @@ class Generator:
         """The answers with a time span where one is wanted: the learned one, or else the one that they attended to."""
         timelines = [question.media.timeline() if question.wants_span else None for question in questions]
         timelines = [None if timeline and timeline.is_still else timeline for timeline in timelines]
-        if not any(timelines):
+        if not (any(timelines) and self.model.gives_spans):
             return answers
         examples = [self.example(question, answer.reply) for question, answer in zip(questions, answers, strict=True)]
         if self.model.span_head:

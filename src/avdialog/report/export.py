@@ -261,6 +261,8 @@ def _code(text: str) -> str:
 
 def _backbone(run: Run) -> str:
     name = _code(run.settings.backbone.name)
+    if run.settings.backbone.family and not run.record.backbone_checksum:
+        return f"as the class {_code(run.settings.backbone.family)}, with the tokenizer of {name}"
     if run.settings.train.init_from or run.record.imported_from:  # its first weights were another's
         return f"with the architecture of {name}"
     if not run.settings.backbone.pretrained:

@@ -102,7 +102,10 @@ class Run:
         """The model without its weights, from the run's own copy of the configuration and tokenizer."""
         from avdialog.models.build import ModelSpec
 
-        spec = ModelSpec(settings or self.settings, self.folder / "backbone", auto_dtype=self.record.backbone_dtype)
+        settings = settings or self.settings
+        if settings.backbone.family:  # which even a model without weights imports
+            check_trusted(self, settings)
+        spec = ModelSpec(settings, self.folder / "backbone", auto_dtype=self.record.backbone_dtype)
         spec.layout.answer_room = self.record.answer_room
         return spec
 
@@ -247,7 +250,7 @@ def _may_import_or_explain(run: Run, path: str) -> bool:
 
 def may_import(run: Run, path: str) -> bool:
     """Whether the run is trusted, or the code is the user's own. Raises if that is not at hand."""
-    if run.trusted:
+    if run.trusted or path in ("avdialog.LibraryModel", "avdialog.CausalModel"):
         return True
     if run.is_export or run.results != run.folder:  # it was made to be handed over
         return False

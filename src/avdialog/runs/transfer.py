@@ -11,7 +11,7 @@ from avdialog.config.settings import Settings
 from avdialog.data.extracted import Origins, is_same_origin
 from avdialog.data.layout import Layout
 from avdialog.errors import UserError, some_of
-from avdialog.models.build import ModelSpec
+from avdialog.models.build import ModelSpec, token_weights
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.run import Run, warn_of_changed_model_code
 from avdialog.runs.run_records import read_checkpoint_record
@@ -19,10 +19,7 @@ from avdialog.runs.weights import has_backbone_of, make_room_for_trained, read_t
 
 log = logging.getLogger(__name__)
 
-# The weights that have an entry for each token, by the end of their names, with the axis of those entries.
-TOKEN_AXES = {"shared.weight": 0, "embed_tokens.weight": 0, "lm_head.weight": 0, "final_logits_bias": 1}
-
-Matches = dict[int, int]  # the other run's index for each of ours
+Matches = dict[int, int]  # for each of our indices, the other run's
 
 
 @torch.no_grad()
@@ -40,6 +37,7 @@ def start_from(model: Model, spec: ModelSpec, origins: Origins, other: Run) -> N
 
     modalities = _name_matches(ours.modalities, theirs.modalities)
     tokens = _token_matches(ours, theirs)
+    by_token = set(token_weights(model.backbone))
     added_tokens = _added_token_matches(ours, theirs, tokens)
     streams = _stream_matches(settings, origins, other)
 
@@ -47,9 +45,10 @@ def start_from(model: Model, spec: ModelSpec, origins: Origins, other: Run) -> N
         source = sources.get(_their_name(name, streams))
         if source is None:
             return False
-        for ending, axis in TOKEN_AXES.items():
-            if name.endswith(ending):
-                return _copy_rows(target.movedim(axis, 0), source.movedim(axis, 0), tokens)
+        if target in by_token:
+            return _copy_rows(target, source, tokens)
+        if name.endswith("final_logits_bias"):  # BART's, [1, tokens]
+            return _copy_rows(target.T, source.T, tokens)
         if name == "added_embeddings":
             return _copy_rows(target, source, added_tokens)
         if _is_per_modality(name, target, ours) and _is_per_modality(name, source, theirs):

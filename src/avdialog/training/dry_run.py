@@ -268,7 +268,7 @@ def _findings(settings: Settings, download: bool, measure: bool) -> Iterator[Fin
         weights = count_weights(spec)
         cached = "; all that it needs is cached" if download else ""
         origin = "" if settings.backbone.pretrained else "'s architecture, from random weights"
-        yield Finding("ok", f"{settings.backbone.name}{origin}: {weights.trained:,} weights to train{cached}.")
+        yield Finding("ok", f"{settings.backbone.label}{origin}: {weights.trained:,} weights to train{cached}.")
         if sources:
             data = sources.open(spec.layout, stores.open)
     if problems:

@@ -73,9 +73,15 @@ def new_model(spec: ModelSpec, data: TrainingData) -> Model:
         model.double()
     if settings.train.init_from:
         parent = Run(settings.train.init_from)
+        parent.trusted = _names_no_other_code(parent, settings)
         start_from(model, spec, data.origins, parent)
         _warn_of_changed_backbone(spec, parent)
     return model
+
+
+def _names_no_other_code(run: Run, settings: Settings) -> bool:
+    """Whether all the code that a run names is also in these settings, which the user has given."""
+    return set(run.settings.named_code().values()) <= set(settings.named_code().values()) and not run.is_export
 
 
 def _warn_of_changed_backbone(spec: ModelSpec, parent: Run) -> None:

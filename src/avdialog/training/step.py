@@ -270,7 +270,7 @@ def parameter_groups(weights: Iterable[tuple[str, nn.Parameter]], settings: Opti
     """A learning rate each for pretrained and new weights, and no decay on norms and biases."""
     groups: dict[tuple[float, float], dict[str, Any]] = {}
     for name, weight in weights:
-        is_pretrained = name.startswith("backbone.") and "lora_" not in name
+        is_pretrained = name.startswith("backbone.") and not name.startswith("backbone.own.") and "lora_" not in name
         is_norm_or_bias = weight.ndim < 2 or name.endswith("bias")
         lr = settings.backbone_lr if is_pretrained else settings.lr
         decay = 0 if is_norm_or_bias else settings.weight_decay

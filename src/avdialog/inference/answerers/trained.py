@@ -116,6 +116,8 @@ class RunAnswerer(Answerer):
             return measure_losses(model, asked.dataset, self.settings.train.fixed_batch_size, accelerator)
 
     def with_spans(self, asked: QuestionSet, answers: list[Answer]) -> list[Answer]:
+        if not self.generator.model.gives_spans and any(question.wants_span for question in asked.questions):
+            log.warning("No answer has a time span: this backbone gives one only if it is trained with train.spans.")
         try:
             timed = timed_questions(asked)
         except UserError as error:  # no answer or score needed the table of durations
@@ -132,6 +134,8 @@ class RunAnswerer(Answerer):
         return [spanned.get(index, answer) for index, answer in enumerate(answers)]
 
     def traces(self, asked: QuestionSet, answers: dict[int, Answer]) -> list[Trace]:
+        if not self.generator.model.can_trace:
+            return []
         assert asked.dataset is not None
         try:
             timelines = {index: asked.dataset.timeline(clip_of(asked.dialogs[index])) for index in answers}
