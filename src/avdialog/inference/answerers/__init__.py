@@ -15,8 +15,8 @@ ANSWERERS: list[type[Answerer]] = [
     FunctionAnswerer,
     ServedAnswerer,
     QwenOmniAnswerer,
-    BackboneAnswerer,
     HearingAnswerer,
+    BackboneAnswerer,
     LibraryAnswerer,
 ]
 
