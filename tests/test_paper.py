@@ -36,15 +36,14 @@ pretrained {{ extends = pretrained, extract.transcript = null, decode.max_length
 
 
 def commands(page):
-    """The arguments of each command, with its loops over seeds written out."""
+    """The arguments of each command."""
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.strip().startswith("avdialog "):
-            for seed in "123" if "$seed" in line else "1":
-                yield shlex.split(line.replace("$seed", seed))[1:]
+            yield shlex.split(line, comments=True)[1:]
 
 
 @pytest.mark.slow  # it downloads the judge
-def test_the_page_ends_with_a_table_of_its_four_systems(corpus, tmp_path, monkeypatch, cli):
+def test_the_page_ends_with_a_table_of_its_five_systems(corpus, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", "")  # METEOR's Java would take half a minute for each evaluation
     monkeypatch.setattr(clips, "write_clips", partial(clips.write_clips, train=10, test=2))
@@ -64,7 +63,8 @@ def test_the_page_ends_with_a_table_of_its_four_systems(corpus, tmp_path, monkey
         for command in commands("docs/paper.md"):
             printed = cli(*(stand_ins.get(word, word) for word in command)).out
 
-    assert "\\toprule" in printed and "mixer (3 seeds)" in printed and "tuned" in printed
+    assert "\\toprule" in printed and "tuned" in printed
+    assert "bart (mixer.kind=none, 3 seeds)" in printed and "bart (mixer.kind=mst, 3 seeds)" in printed
     assert "smolvlm (frames=2)" in printed and "MODEL (served" in printed
     turns = [turn for dialog in read("clips/test.json")["dialogs"] for turn in dialog["dialog"]]
     served = lines_of(next(Path("models/pretrained-MODEL-served").glob("clips*/questions.jsonl")))

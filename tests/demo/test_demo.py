@@ -105,9 +105,9 @@ def test_init_makes_a_folder_in_which_the_main_job_runs(demo, tmp_path):
 
 
 def test_the_ablation_with_three_seeds_in_the_docs(demo):
-    (script,) = [block for block in blocks("docs/training.md", "sh") if "for seed" in block]
+    (script,) = [block for block in blocks("docs/training.md", "sh") if "avdialog sweep" in block]
     table = shell(script).partition("\\begin{tabular}")[2]
-    assert "mixer (3 seeds)" in table and "mixer\\_knn (3 seeds)" in table
+    assert "mixer (max\\_steps=20, 3 seeds)" in table and "mixer\\_knn (max\\_steps=20, 3 seeds)" in table
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])
