@@ -55,21 +55,59 @@ FAMILIES = {
     ),
 }
 
+# Those whose language model runs by the library's own forward pass, and so has no mixer.
+
+QWEN3_5_TEXT = QWEN_TEXT | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+QWEN3_5_TEXT |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+QWEN3_5_TEXT |= {"linear_num_value_heads": 2, "partial_rotary_factor": 1.0}
+QWEN3_5_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+QWEN3_5_EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+QWEN3_5_VISION = {key: value for key, value in FAMILIES["qwen3_vl"][1].items() if "deepstack" not in key}
+# As in the real one, the answer that is asked for begins with an empty thought, and earlier answers do not.
+QWEN3_5_TEMPLATE = template(QWEN_VIDEO, "\n", "").removesuffix("{% endif %}") + "<think></think>{% endif %}"
+
+GEMMA_MARKERS = {"boi_token": "<|image>", "eoi_token": "<image|>", "video_token": "<|video|>"}
+GEMMA_TEXT = TEXT | {"global_head_dim": 16, "sliding_window": 12, "final_logit_softcapping": 5.0}
+GEMMA_TEXT |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA_VISION = {key: value for key, value in VISION.items() if key != "image_size"}
+GEMMA_VISION |= {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2, "position_embedding_size": 16}
+GEMMA_VISION |= {"initializer_range": 0.2}
+SMALL_GEMMA = {"hidden_size_per_layer_input": 4, "num_kv_shared_layers": 2}
+LARGE_GEMMA = {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision", "attention_k_eq_v": True}
+LARGE_GEMMA |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+
+LIBRARY_FAMILIES = {
+    "qwen3_5": (QWEN3_5_TEXT, QWEN3_5_VISION, QWEN3_5_TEMPLATE),
+    "qwen3_5_moe": (QWEN3_5_TEXT | QWEN3_5_EXPERTS, QWEN3_5_VISION, QWEN3_5_TEMPLATE),
+    "gemma4": (GEMMA_TEXT | SMALL_GEMMA, GEMMA_VISION, template("<|video|>", "\n", "")),
+    "gemma4_large": (GEMMA_TEXT | LARGE_GEMMA, GEMMA_VISION, template("<|video|>", "\n", "")),
+}
+ALL_FAMILIES = FAMILIES | LIBRARY_FAMILIES
+
 
 def tiny_video_model(family, frames=4):
     """Write it in the current folder, and give the overrides that make it the backbone of the preset `smolvlm`."""
-    text, vision, chat_template = FAMILIES[family]
+    text, vision, chat_template = ALL_FAMILIES[family]
+    is_gemma = "gemma" in family
     pieces = ByteLevelBPETokenizer()
     pieces.train_from_iterator([WORDS] * 2, special_tokens=SPECIAL, show_progress=False)
     tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, eos_token="<|im_end|>")
+    if is_gemma:
+        tokenizer = hf.PreTrainedTokenizerFast(
+            tokenizer_object=pieces._tokenizer, eos_token="<|im_end|>", extra_special_tokens=GEMMA_MARKERS
+        )
     tokenizer.save_pretrained(family)
     Path(family, "chat_template.json").write_text(json.dumps({"chat_template": chat_template}))
-    Path(family, "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    mean, std = (0.0, 1.0) if is_gemma else (0.5, 0.5)
+    Path(family, "preprocessor_config.json").write_text(json.dumps({"image_mean": [mean] * 3, "image_std": [std] * 3}))
     ids = {"image_token_id": 4, "video_token_id": 8 if "qwen" in family else 3, "pad_token_id": 1}
     ids |= {"vision_start_token_id": 7, "vision_end_token_id": 9} if "qwen" in family else {}
     text = text | {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    if is_gemma:
+        ids |= {"video_token_id": tokenizer.video_token_id, "audio_token_id": 5}
+        text |= {"vocab_size_per_layer_input": len(tokenizer)}
     torch.manual_seed(0)
-    config = hf.AutoConfig.for_model(family, text_config=text, vision_config=dict(vision), **ids)
+    config = hf.AutoConfig.for_model(family.removesuffix("_large"), text_config=text, vision_config=dict(vision), **ids)
     hf.AutoModelForImageTextToText.from_config(config).save_pretrained(family)
     return [
         f"backbone.name={family}",
@@ -99,9 +137,17 @@ def stock_inputs(family, pictures, seconds, texts):
         processor.video_processor = SimpleNamespace(merge_size=2, temporal_patch_size=2)
         processor.vision_start_token, processor.video_token, processor.vision_end_token = SPECIAL[-3:]
         processor._calculate_timestamps = lambda *given: hf.Qwen3VLProcessor._calculate_timestamps(None, *given)
-        replaced = QWEN_VIDEO if family == "qwen3_vl" else "<|video_pad|>"
-        owner[family] = hf.Qwen3VLProcessor if family == "qwen3_vl" else hf.Qwen2_5_VLProcessor
-    video = owner[family].replace_video_token(processor, inputs | {"video_metadata": [metadata]}, 0)
+        replaced = QWEN_VIDEO if "qwen3" in family else "<|video_pad|>"
+        owner[family] = hf.Qwen3VLProcessor if "qwen3" in family else hf.Qwen2_5_VLProcessor
+    described = {"video_metadata": [metadata]}
+    if "gemma" in family:  # a video's frames are prepared as pictures are, with padding
+        prepare = hf.Gemma4ImageProcessorPil(patch_size=8, pooling_kernel_size=2, max_soft_tokens=70, do_resize=False)
+        each = prepare(list(frames), return_tensors="pt")
+        inputs = {"pixel_values_videos": each.pixel_values, "video_position_ids": each.image_position_ids}
+        inputs["num_frames_per_video"] = torch.tensor([count])
+        described["num_soft_tokens_per_video"] = [int(each.num_soft_tokens_per_image[0])]
+        processor, replaced, owner[family] = tokenizer, tokenizer.video_token, hf.Gemma4Processor
+    video = owner[family].replace_video_token(processor, inputs | described, 0)
     messages = [
         {
             "role": ("user", "assistant")[n % 2],
@@ -109,7 +155,9 @@ def stock_inputs(family, pictures, seconds, texts):
         }
         for n, t in enumerate(texts)
     ]
-    options = {"chat_template": FAMILIES[family][2], "tokenize": False, "add_generation_prompt": True}
+    options = {"chat_template": ALL_FAMILIES[family][2], "tokenize": False, "add_generation_prompt": True}
     prompt = tokenizer.apply_chat_template(messages, **options).replace(replaced, video)
     ids = tokenizer(prompt, add_special_tokens=False, return_tensors="pt").input_ids
-    return inputs | {"input_ids": ids} | ({"mm_token_type_ids": 2 * (ids == 8).int()} if "qwen" in family else {})
+    if "qwen" in family or "gemma" in family:
+        inputs["mm_token_type_ids"] = 2 * (ids == hf.AutoConfig.from_pretrained(family).video_token_id).int()
+    return inputs | {"input_ids": ids}
