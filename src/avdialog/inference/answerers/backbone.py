@@ -12,7 +12,7 @@ from avdialog.inference.answerers.baseline import BaselineAnswerer
 from avdialog.inference.decoding import end_turns_at
 from avdialog.inference.generator import Generator
 from avdialog.inference.loaders import FileLoader
-from avdialog.models.backbones.video import VideoModel
+from avdialog.models.backbones.video import TowerModel
 from avdialog.models.build import ModelSpec, families
 from avdialog.runtime.devices import best_device
 
@@ -29,7 +29,7 @@ class BackboneAnswerer(BaselineAnswerer):
     @classmethod
     def accepts(cls, choice: ModelChoice) -> bool:
         family = families().get(choice.config.model_type)
-        return family is not None and issubclass(family, VideoModel)
+        return family is not None and issubclass(family, TowerModel)
 
     def load(self) -> None:
         self.loader.load()

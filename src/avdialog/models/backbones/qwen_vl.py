@@ -1,7 +1,7 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL as the backbone.
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5 as the backbone.
 
 A token stands for two frames, and its rotary position is one in time, height and width. Qwen2.5-VL counts that time in
-seconds. Qwen3-VL writes it in words instead, and adds more of its tower's layers to its own first layers.
+seconds. The later ones write it in words instead. Qwen3-VL adds more of its tower's layers to its own first layers.
 """
 
 import math
@@ -15,6 +15,7 @@ from torch import Tensor
 from avdialog.data.batch import Batch
 from avdialog.data.vocabulary import PLACEHOLDER
 from avdialog.dialog.time import Stretch
+from avdialog.models.backbones.library import LibraryModel
 from avdialog.models.backbones.video import TowerModel, VideoLayout, VideoModel
 
 
@@ -152,3 +153,10 @@ class Qwen3VlModel(QwenVlModel):
         if index >= len(levels):
             return hidden
         return hidden + levels[index]
+
+
+class Qwen35Model(QwenTowerModel, LibraryModel):
+    """It has Qwen3-VL's prompt. Most of its layers are recurrent, which our own loop cannot run."""
+
+    model_types = ("qwen3_5", "qwen3_5_moe")
+    layout_class = Qwen3VlLayout

@@ -255,10 +255,6 @@ class TowerModel(Model):
             delattr(backbone.model, name)
         super().__init__(backbone, settings, layout)
 
-    @property
-    def text_model(self) -> Any:
-        return next(self.backbone.model.children())
-
     def projection(self, name: str, settings: Settings, table: nn.Embedding) -> nn.Module:
         if name not in settings.native_streams:
             return super().projection(name, settings, table)
@@ -308,3 +304,7 @@ class TowerModel(Model):
 
 class VideoModel(TowerModel, CausalModel):
     """One whose language model has Llama's structure, and so runs in our own loop, with the mixer."""
+
+    @property
+    def text_model(self) -> Any:
+        return next(self.backbone.model.children())
