@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
@@ -66,7 +66,8 @@ def peak_bytes(
         peaks = []
         for size in sizes:
             live.peak = live.now
-            batch = model.layout.collate(trainer.objective.largest(dataset, index) * size, Rounding())
+            with unset_fake_temporarily():  # collating reads its own values
+                batch = model.layout.collate(trainer.objective.largest(dataset, index) * size, Rounding())
             accumulated = 2 if size < sampler.largest_share else 1  # a later batch runs beside the gradients so far
             trainer.accumulate(trainer.objective.completed([batch] * accumulated), 0, defaultdict(lambda: 1))
             trainer.update(0)
