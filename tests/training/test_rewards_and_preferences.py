@@ -251,7 +251,7 @@ def test_a_run_learns_resumes_exactly_and_does_not_depend_on_its_batches(cli, mo
         trainer.model.start = failing_to_sample
 
     at_step(monkeypatch, 2, run_out_of_memory)
-    cli("train", "--tag", "cut", *settings, "train.batch_size=auto")
+    cli("train", "--tag", "cut", *settings, "train.batch_size=auto", "decode.batch_size=auto")
     assert_close(last("cut"), last("whole"), atol=1e-4, rtol=0)
 
 

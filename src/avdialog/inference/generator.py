@@ -33,9 +33,10 @@ from avdialog.inference.prefixes import PrefixCache
 from avdialog.inference.reasoning import hidden_ids, opened_reasoning, with_room_to_finish
 from avdialog.models.attention import Decoder
 from avdialog.models.mst_mixer import Model, mean_losses
-from avdialog.models.outputs import Outputs
+from avdialog.models.outputs import Losses, Outputs
 from avdialog.progress import progress_bar
 from avdialog.runtime.execution import cast_once, computing, reusing_freed_memory
+from avdialog.runtime.memory import Batching
 from avdialog.scoring.spans import Span
 
 MOST_CANDIDATES = 2048  # in a closed set, and in a batch: each has a row of logits
@@ -51,11 +52,13 @@ class Generator:
         training_answers: Sequence[str] = (),
         generation_config: Any = None,
         asks_again: bool = False,
+        batching: Batching | None = None,
     ) -> None:
         """`training_answers` are the closed set to choose from, or give consensus its n-gram weights.
 
         `generation_config` is a pretrained model's own, for beam search to follow. With `asks_again`, a reply that
-        is cut off while it reasons gets more room, which training could not wait for.
+        is cut off while it reasons gets more room, which training could not wait for. Generators that share
+        a `batching` share what it has learned of the memory.
         """
         self.model = model
         self.settings = settings
@@ -64,6 +67,7 @@ class Generator:
         self.layout = model.layout
         self.vocabulary = model.layout.vocabulary
         self.asks_again = asks_again
+        self.batching = batching or Batching.for_decoding(settings.decode, model.device)
         self.hidden_ids = hidden_ids(self.vocabulary.tokenizer) | set(self.vocabulary.added_ids)
         # A run has learned to answer straight after its prompt, and to end with its layout's end token.
         self.opening = opened_reasoning(self.layout.template_end()) if generation_config else ""
@@ -78,24 +82,35 @@ class Generator:
     @property
     def dialogs_at_once(self) -> int:
         """A batch of them if their prompts are kept between turns. Else all, so that like lengths can be batched."""
-        return self.decode.batch_size if self.prefixes else sys.maxsize
+        return self.batching.size if self.prefixes else sys.maxsize
 
     def answer(
         self, questions: Sequence[Question], listener: Listener | None = None, on_text: TextListener | None = None
     ) -> list[Answer]:
         """`on_text` follows the beam search for a single question."""
         examples = [self.example(question) for question in questions]
+        candidates = [len(self._candidates(question)) for question in questions]
+        most = max(1, MOST_CANDIDATES // max([1, *candidates]))
+        order = self._order(questions, examples)
+        # Questions whose answer is chosen share no batch with those whose answer is written.
+        chosen = [index for index in order if candidates[index]]
+        written = [index for index in order if not candidates[index]]
+
+        def answer_batch(indices: list[int]) -> dict[int, Answer]:
+            made = self._answer_batch([questions[i] for i in indices], [examples[i] for i in indices], on_text)
+            batch = dict(zip(indices, made, strict=True))
+            if self.asks_again:
+                batch = {i: self._finished(batch[i], questions[i], examples[i], on_text) for i in indices}
+            return batch
+
         answers: dict[int, Answer] = {}
         torch.manual_seed(self.settings.seed)  # for the ablation with random graphs
         with inference(self.model, self.decode.precision, self.settings.cpu_speedups):
-            for indices in self._batches(questions, examples):
-                made = self._answer_batch([questions[i] for i in indices], [examples[i] for i in indices], on_text)
-                batch = dict(zip(indices, made, strict=True))
-                if self.asks_again:
-                    batch = {i: self._finished(batch[i], questions[i], examples[i], on_text) for i in indices}
-                answers |= batch
-                if listener:
-                    listener(batch)
+            for indices in (chosen, written):
+                for batch in self.batching.run(answer_batch, indices, most):
+                    answers |= batch
+                    if listener:
+                        listener(batch)
         return [answers[index] for index in range(len(questions))]
 
     def example(self, question: Question, answer: str | None = None) -> Example:
@@ -117,17 +132,6 @@ class Generator:
         is_answer = batch.labels != IGNORED
         attention = (sum(by_layer) * is_answer[..., None]).sum(1) / is_answer.sum(1, keepdim=True)
         return outputs, (attention / len(by_layer)).cpu().numpy()
-
-    def _batches(self, questions: Sequence[Question], examples: list[Example]) -> Iterator[list[int]]:
-        """The questions' indices. Those whose answer is chosen share no batch with those whose answer is written."""
-        candidates = [len(self._candidates(question)) for question in questions]
-        size = min(self.decode.batch_size, max(1, MOST_CANDIDATES // max([1, *candidates])))
-        order = self._order(questions, examples)
-        chosen = [index for index in order if candidates[index]]
-        written = [index for index in order if not candidates[index]]
-        for indices in (chosen, written):
-            for start in range(0, len(indices), size):
-                yield indices[start : start + size]
 
     def _order(self, questions: Sequence[Question], examples: list[Example]) -> list[int]:
         """The questions' indices, longest first. Where a video's prompt can be shared, its questions stay together."""
@@ -162,7 +166,7 @@ class Generator:
         for index, example in enumerate(examples):
             if example.cut:
                 answers[index] = replace(answers[index], input_cut=True)
-        return self.with_spans(questions, answers)
+        return self._with_spans(questions, answers)
 
     def _finished(self, answer: Answer, question: Question, example: Example, on_text: TextListener | None) -> Answer:
         def ask_again(room: int) -> Answer:
@@ -176,12 +180,18 @@ class Generator:
     def _start(self, questions: list[Question], examples: list[Example]) -> Decoder:
         decoder: Decoder
         if self.prefixes:
-            decoder = self.prefixes.start(examples, [question.slot for question in questions])
+            decoder = self.prefixes.start(examples, self._slots(self.prefixes, questions))
         else:
             decoder = self.model.start(self.layout.collate(examples).to(self.model.device))
         failed = decoder.log_probs[:, 0, 0].isnan().tolist()
         check_finite(question.dialog.video for question in itertools.compress(questions, failed))
         return decoder
+
+    def _slots(self, prefixes: PrefixCache, questions: list[Question]) -> list[int | None]:
+        """Where each question's prompt is kept. That takes memory too, so there are no more slots than a batch has."""
+        slots = range(self.batching.size)
+        prefixes.slots = {slot: prompt for slot, prompt in prefixes.slots.items() if slot in slots}
+        return [question.slot if question.slot in slots else None for question in questions]
 
     def _search(
         self, questions: list[Question], examples: list[Example], on_text: TextListener | None = None
@@ -250,6 +260,13 @@ class Generator:
 
     def with_spans(self, questions: list[Question], answers: list[Answer]) -> list[Answer]:
         """The answers with a time span where one is wanted: the learned one, or else the one that they attended to."""
+
+        def of_batch(indices: list[int]) -> list[Answer]:
+            return self._with_spans([questions[i] for i in indices], [answers[i] for i in indices])
+
+        return list(itertools.chain(*self.batching.run(of_batch, range(len(questions)))))
+
+    def _with_spans(self, questions: list[Question], answers: list[Answer]) -> list[Answer]:
         timelines = [question.media.timeline() if question.wants_span else None for question in questions]
         timelines = [None if timeline and timeline.is_still else timeline for timeline in timelines]
         if not (any(timelines) and self.model.gives_spans):
@@ -358,21 +375,27 @@ def _density(attention: list[np.ndarray], timeline: Timeline) -> np.ndarray:
 # A model's losses on a whole split, with the work shared among processes.
 
 
-def measure_losses(model: Model, dataset: DialogDataset, batch_size: int, accelerator: Accelerator) -> dict[str, float]:
+def measure_losses(
+    model: Model, dataset: DialogDataset, batching: Batching, accelerator: Accelerator
+) -> dict[str, float]:
     """The cross-entropy for each label token of the split, and the other losses as means over its examples."""
     torch.manual_seed(0)  # the ablation with random graphs then gives the same weights the same loss
-    rank = accelerator.process_index
-    processes = accelerator.num_processes
-    order = np.argsort(-dataset.lengths, kind="stable")
+    order = np.argsort(-dataset.lengths, kind="stable").tolist()
+    mine = order[accelerator.process_index :: accelerator.num_processes]
+
+    def measure(indices: list[int]) -> tuple[list[int], int, Losses]:
+        batch = model.layout.collate([dataset.example(index) for index in indices])
+        return indices, len(batch.label_slots), model(batch.to(model.device)).losses
+
     batches = []
-    for start in progress_bar("Validating", "batch", range(0, len(order), batch_size * processes)):
-        indices = order[start : start + batch_size * processes][rank::processes]
-        # A sharded model needs every process in every pass, even one with nothing left to do.
-        examples = [dataset.example(index) for index in (indices if len(indices) else order[-1:])]
-        batch = model.layout.collate(examples)
-        losses = model(batch.to(model.device)).losses
-        if len(indices):
-            batches.append((indices, len(batch.label_slots), losses))
+    with progress_bar("Validating", "example", total=len(mine)) as bar:
+        for indices, tokens, losses in batching.run(measure, mine):
+            batches.append((indices, tokens, losses))
+            bar.update(len(indices))
+    # A sharded model needs every process in every pass, even one with nothing left to do.
+    others_have_more = len(mine) < len(order) / accelerator.num_processes
+    if others_have_more and len(mine) % batching.size == 0:
+        measure(order[-1:])
 
     on_host = []  # read only now, so that the device is never waited for between batches
     for indices, tokens, losses in batches:

@@ -126,11 +126,6 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
-    signs = "can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
-
-
 # Several processes: summing values and gradients over them, and sharding a model.
 
 BUCKET_ELEMENTS = 1 << 26

@@ -18,6 +18,7 @@ from avdialog.inference.generator import measure_losses
 from avdialog.inference.loaders import QuestionSet
 from avdialog.inference.stream_loader import questions_of
 from avdialog.runs.run import FINISHED
+from avdialog.runtime.memory import Batching
 from avdialog.tasks.own_metrics import own_metrics
 from avdialog.tasks.score import pair_answers, scorer_of
 from avdialog.training.state import TrainingState
@@ -154,11 +155,9 @@ def measure_validation(state: TrainingState) -> Metrics:
 
 def _losses(state: TrainingState, dataset: DialogDataset) -> dict[str, float]:
     trainer = state.trainer
-    batch_size = trainer.settings.train.fixed_batch_size
-    if trainer.fits_batch:
-        batch_size = min(batch_size, trainer.sampler.batch_size)
+    size = trainer.sampler.batch_size if trainer.fits_batch else trainer.settings.train.fixed_batch_size
     with trainer.evaluating() as model:
-        return measure_losses(model, dataset, batch_size, trainer.accelerator)
+        return measure_losses(model, dataset, Batching(size, trainer.fits_batch), trainer.accelerator)
 
 
 def _scores(state: TrainingState, dataset: DialogDataset) -> dict[str, float]:

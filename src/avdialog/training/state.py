@@ -88,7 +88,8 @@ class TrainingState:
         decode = settings.decode.model_copy(update={"method": "choose" if closed_set else "beam"})
         if self.trainer.sharded and self.trainer.precision in HALF_TYPES:  # its layers are gathered so
             decode = decode.model_copy(update={"precision": self.trainer.precision})
-        return Generator(self.model, settings.model_copy(update={"decode": decode}), closed_set)
+        settings = settings.model_copy(update={"decode": decode})
+        return Generator(self.model, settings, closed_set, batching=self.trainer.objective.decode_batching)
 
     # Saving
 
@@ -99,7 +100,7 @@ class TrainingState:
         callback_tensors: dict[str, Tensor] = {}
         progress.callbacks = self.callback_states(callback_tensors)
         progress.scaler = trainer.scaler.state_dict()
-        progress.batch_size = trainer.sampler.batch_size if trainer.fits_batch else None
+        self._note_what_fits()
         progress.toggled = self.weight_changes.toggled()
 
         self.weight_changes.check_shapes()
@@ -117,6 +118,14 @@ class TrainingState:
                 on_host[OPTIMIZER_PREFIX + CALLBACK_PREFIX + name] = whole.to("cpu", copy=True)
         if self.is_main_process:
             write_checkpoint(self.run.path(checkpoint), on_host, progress)
+
+    def _note_what_fits(self) -> None:
+        """Keep what was found by running out of memory, so that a resumed run rounds as this one does."""
+        trainer = self.trainer
+        decoding = trainer.objective.decode_batching
+        self.progress.batch_size = trainer.sampler.batch_size if trainer.fits_batch else None
+        self.progress.decode_batch_size = decoding.size if decoding.fits else None
+        self.progress.recomputes = trainer.recomputes and trainer.fits_recomputing
 
     def callback_states(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         """Each callback's state as JSON, with its tensors put into `tensors`."""
@@ -172,8 +181,17 @@ class TrainingState:
             callback.load_state_dict(self._restored(name, self.progress.callbacks[name], callback_tensors))
         if self.progress.scaler:
             trainer.scaler.load_state_dict(self.progress.scaler)
+        self._restore_what_fits()
+
+    def _restore_what_fits(self) -> None:
+        trainer = self.trainer
+        decoding = trainer.objective.decode_batching
         if trainer.fits_batch and self.progress.batch_size:
             trainer.sampler.batch_size = self.progress.batch_size
+        if decoding.fits and self.progress.decode_batch_size:
+            decoding.size = min(decoding.size, self.progress.decode_batch_size)
+        if trainer.fits_recomputing and self.progress.recomputes:
+            trainer.recompute_layers()
 
     def restore_freezing(self) -> None:
         """Freeze and unfreeze as at the checkpoint. It follows `on_start`, which may do so as for the first step."""

@@ -1,7 +1,6 @@
 """One optimiser step, the same on one process or many. Nothing in it waits for the device."""
 
 import logging
-import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -28,7 +27,6 @@ from avdialog.runtime.devices import (
     copy_from_first_process,
     full_tensor,
     gathered,
-    is_out_of_memory,
     release_memory,
     release_root,
     shard,
@@ -37,6 +35,7 @@ from avdialog.runtime.devices import (
     sum_over_processes,
 )
 from avdialog.runtime.execution import cast_once, choose_precision, compile_methods, compute_dtype, computing
+from avdialog.runtime.memory import fits_batch, halved, is_out_of_memory
 from avdialog.training.freezing import freeze, widen_unfrozen
 from avdialog.training.objectives import Counts, make_objective
 
@@ -45,12 +44,6 @@ log = logging.getLogger(__name__)
 Metrics = dict[str, Any]  # numbers, or tensors of one number that are still on the device
 
 _DROPOUT = 3  # its entry in a step's seed; the sampler's uses have 0 to 2
-
-
-def fits_batch(settings: TrainSettings, device: torch.device) -> bool:
-    """Whether the settings leave the batch size to the device."""
-    size = settings.batch_size
-    return size == "auto" or (size is None and device.type == "cuda")
 
 
 def check_loss_weights(settings: Settings, losses: Collection[str]) -> None:
@@ -106,7 +99,12 @@ class Trainer:
         if self.precision == "float64":
             model.double()
         self.frozen_at_first = freeze(model, settings.train)
-        prepare_model(model, settings.train, accelerator, self.precision, self.computing)
+        self.recomputes = False
+        wanted = settings.train.checkpoint_activations
+        # A sharded run cannot find out by trying, and is sharded because memory is short.
+        if wanted is True or (wanted == "auto" and self.sharded and can_recompute(model)):
+            self.recompute_layers()
+        prepare_model(model, settings.train, accelerator, self.precision)
         self.objective = make_objective(model, settings, sampler)
         self.optimizer = make_optimizer(model, settings.optim)
         self.schedule = make_schedule(self.optimizer, settings.optim, len(sampler))
@@ -117,6 +115,22 @@ class Trainer:
         """Whether a batch is as large as fits in memory: the whole step at first, and halved whenever that fails."""
         # When sharded, every batch is a meeting of all processes, so one of them cannot start over by itself.
         return not self.sharded and fits_batch(self.settings.train, self.device)
+
+    @property
+    def fits_recomputing(self) -> bool:
+        """Whether the layers are computed twice from when the smallest batch is found not to fit otherwise."""
+        return self.settings.train.checkpoint_activations == "auto" and not self.sharded and can_recompute(self.model)
+
+    def recompute_layers(self) -> None:
+        """Activation checkpointing: from now on, the backward pass computes each of the backbone's layers again."""
+        if not can_recompute(self.model):
+            raise UserError("This backbone has no activation checkpointing. Set train.checkpoint_activations=auto.")
+        options: dict[str, Any] = {"use_reentrant": False}
+        if not self.settings.train.compile:  # it must do so with the same kernels
+            options["context_fn"] = lambda: (nullcontext(), self.computing())
+        self.model.backbone.activation_checkpointing_enable(options)
+        self.model.backbone.disable_input_require_grads()
+        self.recomputes = True
 
     @property
     def cpu_speedups(self) -> bool:
@@ -131,19 +145,27 @@ class Trainer:
         return self.compute_gradients(batches, step) | self.update(step)
 
     def compute_gradients(self, batches: list[Batch], step: int) -> Metrics:
-        """Set the gradients of the step's loss, and give its parts. Out of memory, try again in smaller batches."""
+        """Set the gradients of the step's loss, and give its parts. Out of memory, try again with less."""
         counts = self.objective.counts(batches)
         totals = dict(zip(counts, sum_on_host(*counts.values()), strict=True))
         widen_unfrozen(self.model, self.sharded)
         while True:
             size = min(len(batches[0]), self.sampler.batch_size)
+            can_halve = self.fits_batch and size > 1
             try:
                 losses = self.accumulate(self.objective.completed(batches), step, totals)
                 break
             except RuntimeError as error:
-                if not (self.fits_batch and is_out_of_memory(error) and size > 1):
+                can_use_less = can_halve or (self.fits_recomputing and not self.recomputes)
+                if not (is_out_of_memory(error) and can_use_less):
                     raise
-            self._halve_batch(size)  # outside `except`, where the error would still hold the tensors
+            self.optimizer.zero_grad()
+            release_memory()  # outside `except`, where the error would still hold the tensors
+            if can_halve:
+                self._halve_batch(size)
+            else:
+                log.info("A batch of %d does not fit in memory, so the layers are computed twice from now on.", size)
+                self.recompute_layers()
             batches = self.objective.cut_again(step)
 
         values = torch.stack(list(losses.values()))
@@ -153,9 +175,6 @@ class Trainer:
         return dict(zip(losses, values.unbind(), strict=True))
 
     def _halve_batch(self, too_large: int) -> None:
-        self.sampler.batch_size = math.ceil(too_large / 2)
-        self.optimizer.zero_grad()
-        release_memory()
         if self.settings.code_that_sees_batches():
             with self.evaluating() as model:
                 dependent = losses_that_compare_examples(model, self.sampler.datasets[0])
@@ -164,7 +183,7 @@ class Trainer:
                     f"A batch of {too_large} does not fit in memory, and a smaller one would change the loss "
                     f"{dependent[0]}, which compares a batch's examples. Choose one with train.batch_size."
                 )
-        log.info("A batch of %d does not fit in memory, so batches of %d follow.", too_large, self.sampler.batch_size)
+        self.sampler.batch_size = halved(too_large)
 
     def accumulate(self, batches: list[Batch], step: int, totals: Counts) -> Losses:
         """Gradient accumulation: this process's part of the step's gradients and losses."""
@@ -301,17 +320,11 @@ def make_schedule(
     return learning_rate
 
 
-# What is applied to a model from outside, for training: activation checkpointing, compiling and sharding.
-
-Context = Callable[[], AbstractContextManager[None]]
+# What is applied to a model from outside, for training: compiling and sharding.
 
 
-def prepare_model(
-    model: Model, settings: TrainSettings, accelerator: Accelerator, precision: str, computing: Context
-) -> None:
-    """Put the model on its devices, as the settings ask. `computing` is the context of its forward passes."""
-    if settings.checkpoint_activations:
-        _checkpoint_activations(model, None if settings.compile else computing)
+def prepare_model(model: Model, settings: TrainSettings, accelerator: Accelerator, precision: str) -> None:
+    """Put the model on its devices, as the settings ask."""
     if settings.compile:
         _compile(model, settings.cuda_graphs)
     if is_sharded(settings, accelerator):
@@ -330,12 +343,8 @@ def _backbone_layers(model: Model) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def _checkpoint_activations(model: Model, computing: Context | None) -> None:
-    options: dict[str, Any] = {"use_reentrant": False}
-    if computing:  # the backward pass must compute a layer again with the same kernels
-        options["context_fn"] = lambda: (nullcontext(), computing())
-    model.backbone.activation_checkpointing_enable(options)
-    model.backbone.disable_input_require_grads()
+def can_recompute(model: Model) -> bool:
+    return getattr(model.backbone, "supports_gradient_checkpointing", False)
 
 
 def _compile(model: Model, cuda_graphs: bool) -> None:

@@ -21,6 +21,7 @@ from avdialog.runs.run import Run, changed_code, check_overrides, check_trusted
 from avdialog.runs.run_records import read_checkpoint_record, weights_fingerprint
 from avdialog.runs.weights import load_model
 from avdialog.runtime.devices import best_device
+from avdialog.runtime.memory import Batching, fits_batch
 
 log = logging.getLogger(__name__)
 
@@ -112,8 +113,13 @@ class RunAnswerer(Answerer):
     def losses(self, asked: QuestionSet, accelerator: Accelerator) -> dict[str, float]:
         assert asked.dataset is not None
         model = self.generator.model
+        train = self.settings.train
+        size = train.fixed_batch_size
+        if fits_batch(train, model.device):
+            size = train.effective_batch or size
+        # Even a fixed size may be too large here: it was chosen for training's device and precision.
         with inference(model, "float32", self.settings.cpu_speedups):
-            return measure_losses(model, asked.dataset, self.settings.train.fixed_batch_size, accelerator)
+            return measure_losses(model, asked.dataset, Batching(size, fits=True), accelerator)
 
     def with_spans(self, asked: QuestionSet, answers: list[Answer]) -> list[Answer]:
         if not self.generator.model.gives_spans and any(question.wants_span for question in asked.questions):
@@ -123,14 +129,9 @@ class RunAnswerer(Answerer):
         except UserError as error:  # no answer or score needed the table of durations
             log.warning("The report has no time spans: %s", error)
             return answers
-        indices = list(timed)
-        size = self.settings.decode.batch_size
-        spanned: dict[int, Answer] = {}
         with inference(self.generator.model, self.settings.decode.precision, self.settings.cpu_speedups):
-            for start in range(0, len(indices), size):
-                batch = indices[start : start + size]
-                made = self.generator.with_spans([timed[i] for i in batch], [answers[i] for i in batch])
-                spanned.update(zip(batch, made, strict=True))
+            made = self.generator.with_spans(list(timed.values()), [answers[index] for index in timed])
+        spanned = dict(zip(timed, made, strict=True))
         return [spanned.get(index, answer) for index, answer in enumerate(answers)]
 
     def traces(self, asked: QuestionSet, answers: dict[int, Answer]) -> list[Trace]:

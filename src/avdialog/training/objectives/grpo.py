@@ -21,7 +21,7 @@ from avdialog.inference.generator import Generator, check_finite
 from avdialog.judges import judge
 from avdialog.models.mst_mixer import Model
 from avdialog.models.outputs import Losses
-from avdialog.runtime.devices import gathered, is_out_of_memory, release_memory
+from avdialog.runtime.devices import gathered
 from avdialog.scoring.exact import is_exact_match
 from avdialog.scoring.overlap import NGramWeights, Sentence, cider, rouge_l
 from avdialog.scoring.replies import parse_yes_no, truth_of
@@ -183,7 +183,6 @@ class Grpo(PolicyObjective):
         # Nothing may be banned, or the samples would not come from the distribution that is trained.
         decode = settings.decode.model_copy(update={"temperature": self.temperature, "min_length": 0})
         self.decode = model.layout.with_room(decode)
-        self.sampled_at_once = settings.decode.batch_size  # prompts; halved if they do not fit in memory
 
     def make_examples(self, draws: list[Draw]) -> list[list[Example]]:
         questions = [draw.dataset.question(draw.number, draw.rng)[0] for draw in draws]
@@ -202,18 +201,11 @@ class Grpo(PolicyObjective):
         """Each prompt's group. Its random numbers are its draw's, so they are new at each step, and resume exactly."""
         shape = self.grpo.group_size, self.decode.most_tokens
         uniforms = torch.from_numpy(np.stack([draw.rng.random(shape) for draw in draws]))
-        groups: list[Group] = []
-        while len(groups) < len(prompts):
-            batch = slice(len(groups), len(groups) + self.sampled_at_once)
-            try:
-                groups += self._sample_batch(prompts[batch], draws[batch], uniforms[batch])
-                continue
-            except RuntimeError as error:
-                if not is_out_of_memory(error) or len(prompts[batch]) == 1:
-                    raise
-            self.sampled_at_once = len(prompts[batch]) // 2
-            release_memory()
-        return groups
+
+        def of_batch(indices: list[int]) -> list[Group]:
+            return self._sample_batch([prompts[i] for i in indices], [draws[i] for i in indices], uniforms[indices])
+
+        return list(itertools.chain(*self.decode_batching.run(of_batch, range(len(prompts)))))
 
     def _sample_batch(self, prompts: list[Example], draws: list[Draw], uniforms: torch.Tensor) -> list[Group]:
         layout = self.model.layout
@@ -276,7 +268,8 @@ class Grpo(PolicyObjective):
         if self.rewards.need_spans:
             timed = draw.dataset.asking_for_span(question)
             plain = self.settings.model_copy(update={"decode": self.decode.model_copy(update={"method": "sample"})})
-            answers = Generator(self.model, plain).with_spans([timed] * len(answers), answers)
+            generator = Generator(self.model, plain, batching=self.decode_batching)
+            answers = generator.with_spans([timed] * len(answers), answers)
         asked_once = replace(question, choices="letter")
         return [answer_from(asked_once, [answer]) for answer in answers]
 

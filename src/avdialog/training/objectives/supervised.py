@@ -11,6 +11,7 @@ from avdialog.data.dataset import DialogDataset
 from avdialog.data.sampler import StepSampler
 from avdialog.models.mst_mixer import Model, mean_losses
 from avdialog.models.outputs import Losses
+from avdialog.runtime.memory import Batching
 
 Counts = dict[str, int]  # such as the label tokens and the examples of a step
 
@@ -30,13 +31,14 @@ class Objective:
         self.settings = settings
         self.sampler = sampler
         self.kept: dict[str, Tensor] = {}  # tensors that checkpoints hold, so that a resumed run has them again
+        self.decode_batching = Batching.for_decoding(settings.decode, model.device)  # for samples, and for validation
 
     def steps(self, start: int, device: torch.device) -> Generator[list[Batch], None, None]:
         """This process's batches of each step, from the one that follows `start` finished ones."""
         return self.sampler.load_from(start, device)
 
     def cut_again(self, step: int) -> list[Batch]:
-        """The same examples as the step had, in batches of `sampler.batch_size`, which has just been lowered."""
+        """The same examples as the step had, in batches of `sampler.batch_size`, which may just have been lowered."""
         return self.sampler[step]
 
     def completed(self, batches: list[Batch]) -> list[Batch]:
