@@ -65,6 +65,7 @@ NEW_DEFAULTS: dict[str, Any] = {
     "dataset.test_turns": None,
 }
 NEW_IN_MIXER_CLIPS = {"input.history_drop_rate": Change(0, 0.5)}  # what that preset had then, and has today
+PRESETS_7B = ("Qwen/Qwen2.5-VL-7B-Instruct", "Qwen/Qwen2.5-Omni-7B")  # their backbones
 NO_REWARD = 1e-30  # asks for the published search, and changes no score in it
 COLUMNS_OF_FORMAT_3 = ("options", "id", "type")  # of a table; they were not read before
 READING_TIMES = {"columns": dict.fromkeys(TIMES)}  # a dataset's settings today; before format 4, no times were read
@@ -111,7 +112,19 @@ def _stored_settings(old: dict[str, Any], path: Path) -> Settings:
         raise UserError(f"{path} has no settings.")
     todays_names = {first.removeprefix("optim."): name.removeprefix("optim.") for name, first in FIRST_NAMES.items()}
     optim = {todays_names.get(name, name): value for name, value in values.get("optim", {}).items()}
-    return as_in_format(Settings.model_validate(values | {"optim": optim}), old["version"])
+    settings = Settings.model_validate(values | {"optim": optim})
+    return as_in_format(_fitting_the_memory(settings), old["version"])
+
+
+def _fitting_the_memory(settings: Settings) -> Settings:
+    """The settings with `auto` where a default or a preset had guessed at the memory, which shapes no result."""
+    is_7b = settings.backbone.name in PRESETS_7B
+    values = settings.model_dump()
+    if settings.decode.batch_size == (8 if is_7b else 32):
+        values["decode"]["batch_size"] = "auto"
+    if settings.train.checkpoint_activations == is_7b:
+        values["train"]["checkpoint_activations"] = "auto"
+    return Settings.model_validate(values)
 
 
 def _stored_progress(folder: Path) -> dict[str, Any]:

@@ -130,7 +130,10 @@ def _message(error: BaseException) -> str | None:
     if isinstance(error, OSError):  # a full disk or a closed folder, wherever it is met
         return f"{error.filename or 'A file'}: {error.strerror or error}."
     if type(error).__name__ == "OutOfMemoryError":  # torch's, which is not imported here
-        remedy = "Lower train.batch_size or decode.batch_size, or set train.checkpoint_activations=true."
+        remedy = (
+            "Set train.batch_size, train.checkpoint_activations and decode.batch_size to auto, or under FSDP lower the "
+            "first. If they are, not even one example fits: see Memory in docs/training.md."
+        )
         return f"The GPU is out of memory. {remedy} With its --tag, a run resumes."
     return str(error) if isinstance(error, UserError) else None
 

@@ -499,8 +499,9 @@ class TrainSettings(Block):
     """`auto` is bfloat16 where the hardware has it, float16 on older GPUs, and else float32."""
     parallel: Annotated[Literal["ddp", "fsdp"], Scope.NOTHING] = "ddp"
     """With several processes: a copy of the model in each, or a shard."""
-    checkpoint_activations: Annotated[bool, Scope.NOTHING] = False
-    """Compute each layer again in the backward pass, to save memory."""
+    checkpoint_activations: Annotated[bool | Literal["auto"], Scope.NOTHING] = "auto"
+    """Compute each layer again in the backward pass, to save memory. `auto` does so once the smallest allowed batch
+    does not fit, and always under FSDP."""
     deterministic: Annotated[bool, Scope.LEARNING] = False
     """On a GPU, use only kernels that repeat to the last bit, as a CPU's do. They are slower."""
     compile: Annotated[bool, Scope.NOTHING] = False
@@ -590,8 +591,8 @@ class DecodeSettings(Block):
     own](dialog.md#own-history)."""
     per_token: Annotated[bool, Scope.MODEL] = False
     """In choosing, among options too: compare the mean log-probability of the tokens, and not their sum."""
-    batch_size: Annotated[PositiveInt, Scope.NOTHING] = 32
-    """Questions answered together."""
+    batch_size: Annotated[PositiveInt | Literal["auto"], Scope.NOTHING] = "auto"
+    """Questions answered together. `auto` starts at 256 on a GPU and 32 on a CPU, and halves if memory runs out."""
     precision: Annotated[Literal["float32", "bfloat16"], Scope.MODEL] = "float32"
     """bfloat16 is faster where the hardware has it, and changes some answers."""
     beams: Annotated[PositiveInt, Scope.MODEL] = 1

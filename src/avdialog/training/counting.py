@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from avdialog.config.load import change_settings
+from avdialog.config.settings import Settings
 from avdialog.data.arrays import row_indices
 from avdialog.data.batch import Rounding
 from avdialog.data.dataset import DialogDataset
@@ -46,6 +47,7 @@ def flops_per_example(spec: ModelSpec, sampler: StepSampler) -> float:
 
 def peak_bytes(
     spec: ModelSpec,
+    settings: Settings,
     sampler: StepSampler,
     accelerator: Accelerator,
     dataset: DialogDataset,
@@ -56,7 +58,7 @@ def peak_bytes(
     model = without_weights(spec)
     with FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live:
         _make_fake(model, accelerator.device)
-        trainer = Trainer(model, change_settings(spec.settings, UNCOMPILED), sampler, accelerator)
+        trainer = Trainer(model, change_settings(settings, UNCOMPILED), sampler, accelerator)
         trainer.scaler = torch.amp.GradScaler(enabled=False)  # it reads values, and holds no memory
         # A first update makes the optimiser's state, which every later step holds.
         for weight in model.parameters():

@@ -30,6 +30,7 @@ from avdialog.models.build import ModelSpec
 from avdialog.runs.run import Run, Videos
 from avdialog.runtime.devices import free_memory, start_accelerator, synchronize
 from avdialog.runtime.execution import choose_precision, reusing_freed_memory
+from avdialog.runtime.memory import fits_batch
 from avdialog.scoring.meteor import why_unavailable
 from avdialog.tasks.score import scorer_of, try_scoring
 from avdialog.training.callbacks import own_callbacks
@@ -37,7 +38,7 @@ from avdialog.training.counting import UNCOMPILED, peak_bytes, without_weights
 from avdialog.training.examples import TrainingData, TrainingSources
 from avdialog.training.objectives import make_objective, objective_class
 from avdialog.training.start import check_losses
-from avdialog.training.step import Trainer, fits_batch
+from avdialog.training.step import Trainer, can_recompute
 
 # How much memory a run will take, by counting, and how much time, from a few steps with random weights.
 
@@ -73,6 +74,14 @@ class Forecast(NamedTuple):
     text: str
 
 
+RECOMPUTING = Forecast(True, "No batch fits with its activations kept, so the layers will be computed twice.")
+RECOMPUTING_ON_A_CPU = Forecast(
+    False,
+    "No batch fits with its activations kept, and a CPU that runs out of memory may end the process. "
+    "Set train.checkpoint_activations=true, as what follows assumes.",
+)
+
+
 def count_weights(spec: ModelSpec) -> WeightCounts:
     weights = list(without_weights(spec.unquantised()).parameters())
     total = sum(weight.numel() for weight in weights)
@@ -87,17 +96,26 @@ def estimate_run(spec: ModelSpec, data: TrainingData) -> Iterator[Forecast]:
     device = accelerator.device
     sampler = StepSampler(data.training, settings)
     size = sampler.largest_share if fits_batch(settings.train, device) else sampler.batch_size
+    smallest = 1 if fits_batch(settings.train, device) else size
+    may_recompute = settings.train.checkpoint_activations == "auto" and can_recompute(without_weights(spec))
+    free = free_memory(device)
     try:
-        memory = _count_memory(spec, data, accelerator, size)
+        memory = _count_memory(spec, settings, data, accelerator, size)
+        recomputes = may_recompute and memory.of(smallest) > USABLE_SHARE * free
+        if recomputes:
+            size = smallest
+            settings = change_settings(settings, ["train.checkpoint_activations=true"])
+            memory = _count_memory(spec, settings, data, accelerator, size)
     except RuntimeError as error:  # a plugin's shapes may depend on values
         yield Forecast(False, f"Memory cannot be counted for this model: {first_line(error)}")
         size = sampler.batch_size
     else:
-        free = free_memory(device)
         fitting = memory.largest_batch(USABLE_SHARE * free)
         if fits_batch(settings.train, device):
             size = max(1, min(size, fitting))
         precision = choose_precision(settings.train.precision, device)
+        if recomputes:
+            yield RECOMPUTING_ON_A_CPU if device.type == "cpu" else RECOMPUTING
         yield Forecast(
             size <= fitting,
             f"Memory: about {as_size(memory.of(size))} for a batch of {size}, of the longest examples and in "
@@ -124,12 +142,15 @@ def estimate_run(spec: ModelSpec, data: TrainingData) -> Iterator[Forecast]:
     )
 
 
-def _count_memory(spec: ModelSpec, data: TrainingData, accelerator: Accelerator, size: int) -> Memory:
+def _count_memory(
+    spec: ModelSpec, settings: Settings, data: TrainingData, accelerator: Accelerator, size: int
+) -> Memory:
     """A step's memory, from counts at this batch size and at another."""
     dataset = max(data.training, key=lambda dataset: dataset.lengths.max())
     other = 1 if size > 1 else 2
-    sampler = StepSampler(data.training, spec.settings)
-    peak, other_peak = peak_bytes(spec, sampler, accelerator, dataset, int(dataset.lengths.argmax()), [size, other])
+    sampler = StepSampler(data.training, settings)
+    longest = int(dataset.lengths.argmax())
+    peak, other_peak = peak_bytes(spec, settings, sampler, accelerator, dataset, longest, [size, other])
     return Memory(size, peak, per_example=max(1, (peak - other_peak) // (size - other)))
 
 
