@@ -1,5 +1,6 @@
 """A connector for a video-language model's own tokens, which may make them fewer."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ from avdialog.dialog.question import Timeline, make_question
 from avdialog.dialog.time import Stretch
 from avdialog.inference.generator import Generator
 from avdialog.inference.traces import trace_answer
-from tests.helpers import QUICK, last, read, same_weights, spec_of
+from tests.helpers import QUICK, last, read, same_weights, spec_of, split_of
+from tests.media import write_video
 from tests.models.test_omni import tiny_omni
 from tests.models.test_video_models import TURNS, clips, clips_once  # noqa: F401
 from tests.training.test_state import PLUGINS, stop_at
@@ -191,3 +193,18 @@ def test_such_a_run_trains_by_preferences_resumes_is_tested_blind_and_is_exporte
     cli("evaluate", "--run", "shared", "--trust-code", "--no-meteor", "--out", "theirs")
     assert read("theirs/answers.json") == read("own/answers.json")
     assert avdialog.load_run("models/whole").open(Path("new_clip.mp4")).ask("What?").span
+
+
+@pytest.mark.slow
+def test_questions_with_times_get_as_many_frames_as_their_stretches_give(cli):
+    turns = [{"question": "What?", "answer": "It is.", "time": time} for time in (1, 2, 3)]
+    videos = [write_video(f"{name}.mp4").stem for name in "ab"]
+    Path("timed.json").write_text(json.dumps({"dialogs": [{"image_id": video, "dialog": turns} for video in videos]}))
+    settings = *tiny_video_model("smolvlm"), "streams.sound=null", "extract.sound=null", "extract.video.fps=1", *QUICK
+    settings += "dataset={train = timed.json, val = null}", "train.max_steps=1"
+    settings += (f"streams.video.projection={__name__}.Compressor",)
+    cli("extract", "a.mp4", "b.mp4", "--model", "smolvlm", *settings)
+    cli("train", "--tag", "a", "--model", "smolvlm", *settings)
+    dataset = split_of(spec_of(*settings, preset="smolvlm"), "train")
+    assert [len(dataset.example(turn).row_positions(0)) for turn in range(3)] == [3, 6, 9]
+    assert 0 < avdialog.load_run("models/a").open("a.mp4").ask("What?", time=2).span[1] <= 2

@@ -79,7 +79,9 @@ def test_it_trains_resumes_and_answers_from_an_export_that_is_trusted(cli, monke
     stop_at(2, "--tag", "resumed", *settings)
     cli("train", "--tag", "resumed", *settings)
     assert logged("whole") == logged("resumed") and same_weights(last("whole"), last("resumed"))
-    started = cli("train", "--tag", "next", *QUICK, *own(home="mine"), "train.init_from=models/whole", "train.max_steps=1")
+    started = cli(
+        "train", "--tag", "next", *QUICK, *own(home="mine"), "train.init_from=models/whole", "train.max_steps=1"
+    )
     assert "New weights: none" in started.err
 
     cli("evaluate", "--run", "models/whole", "--split", "val", "--no-meteor")
