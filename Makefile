@@ -29,9 +29,10 @@ benchmark: .venv/.core
 	$(BIN) benchmarks.operations
 	$(BIN) benchmarks.data
 
+# For single parts: make gpu-check ARGS="--only recipe"
 gpu-check: .venv/.core
 	$(INSTALL) ".[nf4,video]"
-	HF_HUB_OFFLINE=1 $(BIN) benchmarks.gpu_check
+	HF_HUB_OFFLINE=1 $(BIN) benchmarks.gpu_check $(ARGS)
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

@@ -98,7 +98,7 @@ class Tuned(Contestant):
     @torch.no_grad()
     def answer(self, seed: int, count: int) -> None:
         self.bart.eval()
-        ids, size = self.question_ids(seed, count), self.settings.decode.batch_size
+        ids, size = self.question_ids(seed, count), self.settings.decode.fixed_batch_size
         with self._autocast():
             for start in range(0, count, size):
                 examples = [self.dataset.example(index) for index in ids[start : start + size]]

@@ -37,6 +37,7 @@ Round = Callable[[], object]
 
 COMMON = ["streams.sound=null", "extract.sound=null", "cpu_speedups=false", "dataset.val=null", "input.caption=none"]
 COMMON += ["input.history=0", "input.stream_drop_rate=0", f"decode.max_length={ANSWER_TOKENS + 1}"]
+COMMON += ["decode.batch_size=32"]  # the same on both sides
 
 
 def answering(settings: Settings) -> dict[str, Round]:
@@ -49,9 +50,9 @@ def answering(settings: Settings) -> dict[str, Round]:
 
     @torch.no_grad()
     def stock_round() -> None:
-        for start in range(0, len(questions), settings.decode.batch_size):
+        for start in range(0, len(questions), settings.decode.fixed_batch_size):
             prompts = []
-            for question in questions[start : start + settings.decode.batch_size]:
+            for question in questions[start : start + settings.decode.fixed_batch_size]:
                 example = data.spec.layout.example(question)
                 ids = torch.tensor(example.ids, device=data.device).clamp_max(stock.config.image_token_id)
                 embeddings = stock.get_input_embeddings()(ids)

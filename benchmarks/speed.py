@@ -45,7 +45,9 @@ class Side(ProcessPoolExecutor):
 
 def measure(settings: Settings, precision: str, profile: Path | None) -> dict[str, Any]:
     """After an untimed round, the two sides take turns on the same steps and questions."""
-    steps, questions = (1, settings.decode.batch_size) if settings.cpu else (10, 4 * settings.decode.batch_size)
+    at_once = settings.decode.fixed_batch_size
+    settings = change_settings(settings, [f"decode.batch_size={at_once}"])  # the same on both sides
+    steps, questions = (1, at_once) if settings.cpu else (10, 4 * at_once)
     examples = steps * effective_batch(settings.train, 1)
     rates: dict[str, list[float]] = defaultdict(list)
     with Side("benchmarks.contestants.Ours", settings) as ours:
@@ -76,7 +78,7 @@ def measure(settings: Settings, precision: str, profile: Path | None) -> dict[st
     }
     return {
         "precision": precision,
-        "batch_sizes": {"step": examples // steps, "train": batch_size, "answer": settings.decode.batch_size},
+        "batch_sizes": {"step": examples // steps, "train": batch_size, "answer": at_once},
         "examples_per_second": {name: spread(values) for name, values in rates.items()},
         "ratios": {name: ratio["median"] for name, ratio in ratios.items()}
         | {"memory": memory["ours"] / memory["tuned"]},
@@ -135,9 +137,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--random", choices=["tiny", "base", "large"], help="random weights and made-up dialogs")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--profile", type=Path, metavar="FILE", help="write a trace of two of our steps, for Perfetto")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     args = parser.parse_args(arguments)
-    results = benchmark(args.device, args.random, args.overrides)
+    results = benchmark(args.device, args.random, args.overrides, args.profile)
     print(json.dumps(results, indent=1) if args.json else describe(results))
 
 

@@ -67,14 +67,19 @@ def write_workload(folder: Path, videos: int, made_up: bool = False) -> tuple[li
     return overrides, f"{origin}, four made-up streams of real widths and lengths"
 
 
+def made_up_texts() -> list[str]:
+    """Enough to train a tokenizer in which each word of the made-up dialogs is one token."""
+    return [turn[key] for dialog in _made_up_dialogs(20) for turn in dialog["dialog"] for key in turn]
+
+
 def random_backbone(folder: Path, size: str) -> list[str]:
     """BART of that shape, with random weights and a tokenizer made here, so nothing is downloaded."""
     from tokenizers import ByteLevelBPETokenizer
 
     width, layers, heads = SHAPES[size]
     tokenizer = ByteLevelBPETokenizer()
-    text = [turn[key] for dialog in _made_up_dialogs(20) for turn in dialog["dialog"] for key in turn]
-    tokenizer.train_from_iterator(text, special_tokens=["<s>", "<pad>", "</s>", "<unk>", "<mask>"], show_progress=False)
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    tokenizer.train_from_iterator(made_up_texts(), special_tokens=special, show_progress=False)
     config = {"model_type": "bart", "d_model": width, "attention_dropout": 0.1, "activation_dropout": 0.1}
     for side in ("encoder", "decoder"):
         config |= {f"{side}_layers": layers, f"{side}_attention_heads": heads, f"{side}_ffn_dim": 4 * width}
