@@ -26,7 +26,7 @@ from avdialog.models import backbones
 from avdialog.models.backbones.library import LibraryModel
 from avdialog.models.backbones.own import DialogModel, OwnBackbone, OwnModel
 from avdialog.models.backbones.video import TowerModel
-from avdialog.models.frozen import quantize, store_in, widen
+from avdialog.models.frozen import quantize, read_without_a_call, store_in, widen
 from avdialog.models.mst_mixer import Model
 from avdialog.runtime.devices import best_device
 from avdialog.runtime.execution import HALF_TYPES, choose_precision
@@ -244,19 +244,13 @@ def _add_lora(backbone: Any, settings: LoraSettings) -> None:
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
         target_modules=list(settings.targets) if settings.targets else "all-linear",
-        exclude_modules=None if settings.targets else _read_without_a_call(backbone),
+        exclude_modules=None if settings.targets else list(read_without_a_call(backbone)),
     )
     try:
         peft.inject_adapter_in_model(config, backbone)
     except ValueError as error:
         raise UserError(f"backbone.lora.targets: {error}") from error
     widen(weight for weight in backbone.parameters() if weight.requires_grad)  # the library gives them the layer's type
-
-
-def _read_without_a_call(backbone: Any) -> list[str] | None:
-    """The linear layers whose weights Mamba's mixers use directly, so that an adapter would do nothing."""
-    mixers = [name for name, module in backbone.named_modules() if type(module).__name__.endswith("Mixer")]
-    return [f"{mixer}.{layer}" for mixer in mixers for layer in ("out_proj", "dt_proj")] or None
 
 
 # A checksum of weights, to tell later whether they are still the same.

@@ -99,12 +99,24 @@ def replace_conv1d(model: nn.Module) -> None:
             model.set_submodule(name, linear)
 
 
+def read_without_a_call(model: nn.Module) -> dict[str, nn.Module]:
+    """The linear layers whose weights Mamba's mixers use directly. They can be neither adapted nor kept small."""
+    found = {}
+    for name, module in model.named_modules():
+        if type(module).__name__.endswith("Mixer"):
+            for part in ("dt_proj", "out_proj"):
+                if hasattr(module, part):
+                    found[f"{name}.{part}"] = getattr(module, part)
+    return found
+
+
 def store_in(model: nn.Module, dtype: str) -> None:
     """Keep the model's matrices in this type, and all else in float32. It can then compute in any precision."""
     small = set()
     if dtype in HALF_TYPES:
+        whole = set(read_without_a_call(model).values())
         for layer in model.modules():
-            if _is_kept_small(layer, dtype):
+            if _is_kept_small(layer, dtype) and layer not in whole:
                 _make_casting(layer)
                 small.add(layer.weight)
     for tensor in [*model.parameters(), *model.buffers()]:
@@ -134,9 +146,10 @@ def _in_float32(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
 def quantize(model: nn.Module, output_layer: nn.Module, device: torch.device) -> None:
     """Put the model's linear layers in NF4, one at a time. Adapters and the output layer stay as they are."""
     names = [name for name, layer in model.named_modules() if type(layer) in (nn.Linear, CastingLinear)]
+    whole = {output_layer, *read_without_a_call(model).values()}
     for name in names:
         layer: Any = model.get_submodule(name)
-        if layer is not output_layer and ".lora_" not in name:
+        if layer not in whole and ".lora_" not in name:
             model.set_submodule(name, NF4Linear(layer, device))
 
 

@@ -84,7 +84,12 @@ class LibraryModel(PaddedModel):
         return hidden[0], at_least_float32(output.logits[0]), output.get("cache")
 
     def start(self, batch: Batch) -> Decoder:
-        return LibraryDecoder(self, batch) if self.uses_cache else super().start(batch)
+        if self.uses_cache:
+            decoder = LibraryDecoder(self, batch)
+            if decoder.cache is not None:
+                return decoder
+            self.uses_cache = False  # the family has none to give
+        return super().start(batch)
 
 
 class LibraryDecoder(Decoder):
