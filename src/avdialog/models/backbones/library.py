@@ -19,7 +19,6 @@ from avdialog.config.settings import Settings
 from avdialog.data.batch import Batch, Sequences
 from avdialog.data.layout import Layout
 from avdialog.data.packing import roll_each, take
-from avdialog.errors import UserError
 from avdialog.models.attention import Decoder
 from avdialog.models.backbones.padded import PaddedModel, last_places
 from avdialog.models.frozen import replace_conv1d
@@ -33,8 +32,6 @@ class LibraryModel(PaddedModel):
     auto_class: ClassVar[Any] = AutoModelForCausalLM
 
     def __init__(self, backbone: Any, settings: Settings, layout: Layout) -> None:
-        if settings.train.checkpoint_activations and not backbone.supports_gradient_checkpointing:
-            raise UserError(f"train.checkpoint_activations is not available for {settings.backbone.label}.")
         _drop_towers(backbone)
         replace_conv1d(backbone)
         super().__init__(backbone, settings, layout)

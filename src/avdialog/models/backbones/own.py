@@ -35,6 +35,8 @@ class DialogModel(nn.Module):
 class OwnBackbone(nn.Module):
     """A `DialogModel`, with the names by which the library's models give their embeddings."""
 
+    supports_gradient_checkpointing = False
+
     def __init__(self, own: DialogModel) -> None:
         super().__init__()
         self.own = own
@@ -68,7 +70,6 @@ class OwnModel(PaddedModel):
             "backbone.dtype": backbone.dtype not in ("auto", "float32"),
             "backbone.quantize": backbone.quantize,
             "modules": settings.modules,
-            "train.checkpoint_activations": settings.train.checkpoint_activations,
             "train.parallel = fsdp": settings.train.parallel == "fsdp",
         }
         for name, value in is_set.items():
