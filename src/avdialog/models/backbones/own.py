@@ -35,8 +35,6 @@ class DialogModel(nn.Module):
 class OwnBackbone(nn.Module):
     """A `DialogModel`, with the names by which the library's models give their embeddings."""
 
-    supports_gradient_checkpointing = False
-
     def __init__(self, own: DialogModel) -> None:
         super().__init__()
         self.own = own
