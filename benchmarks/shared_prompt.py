@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForImageTextToText, AutoTokenizer, TrainerCallback
@@ -56,7 +57,7 @@ def answering(settings: Settings) -> dict[str, Round]:
                 example = data.spec.layout.example(question)
                 ids = torch.tensor(example.ids, device=data.device).clamp_max(stock.config.image_token_id)
                 embeddings = stock.get_input_embeddings()(ids)
-                embeddings[example.row_positions(0)] = torch.tensor(example.streams[0]).to(embeddings)
+                embeddings[example.row_positions(0)] = torch.tensor(np.asarray(example.streams[0])).to(embeddings)
                 prompts.append(embeddings)
             padded = pad_sequence(prompts, batch_first=True, padding_side="left")
             mask = pad_sequence([torch.ones(len(each)) for each in prompts], batch_first=True, padding_side="left")
