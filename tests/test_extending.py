@@ -36,14 +36,16 @@ def my_ideas(workspace, monkeypatch):
 
 @pytest.fixture
 def follow(my_ideas, cli):
-    """Runs a section's commands, with these further overrides."""
+    """Runs a section's commands, with these further overrides, and gives the last one's result."""
 
     def run_section(heading, *overrides):
+        result = None
         for line in "".join(re.findall(r"```sh\n(.*?)```", SECTIONS[heading], re.DOTALL)).splitlines():
             if line.startswith("avdialog "):
-                cli(*shlex.split(line)[1:], "wandb.mode=disabled", *overrides)
+                result = cli(*shlex.split(line)[1:], "wandb.mode=disabled", *overrides)
             else:
                 subprocess.run(line, shell=True, check=True)
+        return result
 
     return run_section
 
@@ -60,7 +62,7 @@ def distilgpt2(workspace):
 
 
 def test_each_section_with_commands_is_followed_here():
-    followed = re.findall(r'\n +follow\("([^"]+)"', Path(__file__).read_text())
+    followed = re.findall(r' follow\("([^"]+)"', Path(__file__).read_text())
     assert set(followed) == {heading for heading, text in SECTIONS.items() if "```sh" in text}
 
 
@@ -180,8 +182,12 @@ def test_the_callback_stops_the_run_after_one_step(follow):
 
 
 @pytest.mark.slow
-def test_the_gnns_loss_is_added_with_its_weight(follow):
-    follow("The mixer's parts")
+def test_the_losses_of_the_mixers_parts_are_added(follow):
+    result = follow("The mixer's parts")
+    assert "New weights: tracker.mixer.linear.weight, tracker.mixer.linear.bias." in result.err
+    mean = metrics_of("mean")[0]
+    assert mean["shift"] > 0 and math.isclose(mean["loss"], mean["gen_loss"] + mean["shift"], rel_tol=1e-5)
+
     first = metrics_of("hop")[0]
     total = first["gen_loss"] + weighted_elbos(first) + 0.5 * first["density"]
     assert first["density"] > 0 and math.isclose(first["loss"], total, rel_tol=1e-5)
