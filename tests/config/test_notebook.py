@@ -110,3 +110,22 @@ def test_an_array_counts_by_its_values_and_a_log_does_not(notebook):
     assert code_fingerprint("__main__.loss") == before
     notebook("TABLE[2500] = 1")
     assert code_fingerprint("__main__.loss") != before
+
+
+@pytest.mark.parametrize(
+    ("cell", "change"),
+    [
+        ("class Config:\n    pass\nTHING = Config()\nTHING.slots = 4", "THING.slots = 8"),
+        ("import torch\nTHING = torch.nn.Linear(2, 2)", "THING.weight.data += 1"),
+        ("import numpy\nTHING = {'table': numpy.zeros(3000)}", "THING['table'][1500] = 1"),
+        ("import types\nTHING = types.SimpleNamespace(layers=[1])", "THING.layers = [2]"),
+        ("import torch\nTHING = torch.float16", "THING = torch.bfloat16"),
+        ("import re\nTHING = re.compile('a')", "THING = re.compile('b')"),
+    ],
+)
+def test_an_object_counts_by_what_it_holds(notebook, cell, change):
+    notebook(f"{cell}\ndef loss():\n    return THING")
+    before = code_fingerprint("__main__.loss")
+    assert code_fingerprint("__main__.loss") == before
+    notebook(change)
+    assert code_fingerprint("__main__.loss") != before

@@ -1,5 +1,7 @@
 """Evaluating a function of the user's."""
 
+import re
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,7 @@ import torch
 
 import avdialog
 from avdialog import UserError
-from avdialog.inference.function_id import function_id
+from avdialog.config.value_id import value_id
 from tests.helpers import lines_of, read, write, write_csv
 from tests.media import write_video
 
@@ -197,6 +199,18 @@ def test_chat_takes_a_function(here, cli, monkeypatch):
     assert cli("chat", "--answerer", "counting.answer", "--video", write_clock("a"), *asking).out == "0 2.0\n1 4.0\n"
 
 
+def test_python_converses_with_a_function(here):
+    assistant = avdialog.load_pretrained(lambda question, word: f"{word} {question.text}", options={"word": "well"})
+    assert assistant.open(write_clock("a")).ask("now?").text == "well now?"
+
+
+def test_a_mistyped_override_is_refused_before_torch_is_imported(here):
+    command = ["evaluate", "--answerer", "a.b", "decode.beam=2"]
+    code = f"import sys; from avdialog.cli.main import run; print(run({command}), 'torch' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert result.stdout == "2 False\n" and "Did you mean decode.beams" in result.stderr
+
+
 def test_a_notebooks_function_resumes_and_keeps_its_row_though_it_fills_a_list(workspace):
     source = """
 def answer(question):
@@ -223,7 +237,7 @@ def test_an_id_follows_code_values_and_weights(here):
     network = torch.nn.Linear(200, 200)
 
     def id_of(text=source, word="a"):
-        return function_id(in_a_notebook(text, WORD=word, NETWORK=network, UNUSED=object()))
+        return value_id(in_a_notebook(text, WORD=word, NETWORK=network, UNUSED=object()))
 
     ids = [id_of()]
     assert id_of(f"\n\n# a later cell\n{source}") == ids[0]
@@ -241,7 +255,8 @@ def test_an_id_follows_code_values_and_weights(here):
         def __init__(self, size):
             self.size = size
 
-    ids += map(function_id, [saying("a"), saying("b"), partial(saying, 1), partial(saying, 2), Model(1), Model(2)])
+    ids += map(value_id, [saying("a"), saying("b"), partial(saying, 1), partial(saying, 2), Model(1), Model(2)])
+    ids += [value_id(saying(each)) for each in (torch.relu, torch.tanh, re.compile("a"), re.compile("b"))]
     assert len(set(ids)) == len(ids)
 
 

@@ -94,6 +94,28 @@ def test_rows_of_one_preset_are_told_apart_by_their_settings():
     ]
 
 
+def test_a_benchmark_is_in_a_label_only_where_runs_differ_in_it():
+    for preset, top_k in (("mixer", 1), ("other", 2)):
+        evaluated(run_with("dataset.name=mine", f"mixer.top_k={top_k}", tag=f"{preset}-mine-seed=1"))
+    assert [line[0] for line in printed()[0][1:]] == ["mixer", "other"]
+    evaluated(run_with(tag="mixer"))
+    assert [line[0] for line in printed()[0][1:]] == ["mixer", "mixer-mine", "other-mine"]
+
+
+def test_a_tag_that_only_looks_like_an_override_stays_whole():
+    for top_k in (1, 2):
+        evaluated(run_with(f"mixer.top_k={top_k}", tag=f"ours-k={top_k}"))
+    assert [line[0] for line in printed()[0][1:]] == ["ours-k=1", "ours-k=2"]
+
+
+def test_nothing_is_bold_where_all_tie():
+    for top_k in (1, 2):
+        evaluated(run_with(f"mixer.top_k={top_k}"))
+    assert "textbf" not in avdialog.table(metrics=["Exact"]).render("latex")
+    evaluated(run_with("mixer.top_k=3"), is_right=the_first_turn)
+    assert avdialog.table(metrics=["Exact"]).render("latex").count("textbf") == 2
+
+
 def test_hashed_names_are_told_apart_by_what_differs():
     evaluated(run_with(tag="mixer-aaaaa1"))
     evaluated(run_with("streams.vggish=null", tag="mixer-aaaaa2"))

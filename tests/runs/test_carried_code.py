@@ -11,7 +11,7 @@ import torch
 import avdialog
 from avdialog import Run, UserError
 from tests.config.notebooks import Notebook
-from tests.helpers import QUICK, read, write
+from tests.helpers import QUICK, ROOT, read, write
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -203,3 +203,18 @@ def test_a_module_is_carried_with_its_options_and_layers(monkeypatch):
     shared = avdialog.export("models/a", "shared")
     _, exported = avdialog.evaluate(shared, split="val", meteor=False, report=False, trust_code=True)
     assert (exported["gen_loss"], exported["signature"]) == (trained["gen_loss"], trained["signature"])
+
+
+@pytest.mark.slow
+def test_an_export_with_a_family_is_trained_further_once_that_very_folder_is_trusted(cli):
+    shutil.copy(ROOT / "tests/models/own_models.py", "reading.py")
+    own = [*TINY, "backbone.family=reading.Recurrent", "mixer.kind=none"]
+    avdialog.export(avdialog.train(avdialog.load_settings("mixer", own), "a"), "shared")
+    shutil.copytree("shared", "copy")
+    assert "--trust-code" in cli.refuses("train", "--continue-from", "shared")
+    continued = Run("shared").trust_code().continued_settings()
+    assert avdialog.train(continued, "b").settings.train.init_from == Path("shared")
+
+    with pytest.raises(UserError, match="copy names code to import"):
+        avdialog.train(avdialog.change_settings(continued, {"train.init_from": "copy"}), "c")
+    assert "New weights: none" in cli("train", "--tag", "c", *own, "train.init_from=copy", "--trust-code").err

@@ -16,7 +16,9 @@ from avdialog.files.atomic import locked
 from avdialog.training import sweep as sweeping
 from avdialog.training.grid import Grid
 from avdialog.training.sweep import SweepError, Work, sweep
-from tests.helpers import read
+from tests.config.notebooks import Notebook
+from tests.helpers import TRAIN_FILE, read, write
+from tests.runs.test_carried_code import MODULE
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -171,4 +173,25 @@ def test_a_sweep_keeps_what_it_has_done_and_ends_in_the_ordinary_table(cli, monk
     assert Run("models/s-mixer.kind=none-seed=2").settings.seed == 2
     ordinary = avdialog.table(metrics=["ROUGE-L"], settings=list(vary))
     assert sorted(ordinary.render("csv").splitlines()) == sorted(printed.out.splitlines())
-    assert "with other settings" in cli.refuses(*command, *TINY, "train.epochs=3")
+    refusal = cli.refuses(*command, *TINY, "train.epochs=3")
+    assert "train.epochs was" in refusal and "--tag s-2" in refusal
+
+
+@pytest.mark.slow
+def test_a_finished_run_is_tested_on_the_file_that_its_benchmark_names_now(monkeypatch):
+    def asked_videos(test):
+        Path("config/mine.conf").write_text(
+            f'mine.dataset {{ train = "{TRAIN_FILE}", holdout = 0.2, test = "{test}" }}'
+        )
+        vary = {"modules.shift": [notebook.names["Shift"]]}
+        made = sweep("mixer", vary, overrides=TINY, benchmark="mine", split="test")
+        (row,) = made.rows.values()
+        assert (row.label.name, str(row.values["modules.shift.path"])) == ("mixer", "Shift")
+        return {reply.video for reply in row.entries[0].evaluation.details().asked}
+
+    notebook = Notebook(monkeypatch)
+    notebook(MODULE)
+    dialogs = read("data/raw/valid_set4DSTC7-AVSD.json")["dialogs"]
+    for name, dialog in zip(("a.json", "b.json"), dialogs, strict=False):
+        assert asked_videos(write(name, {"dialogs": [dialog]})) == {dialog["image_id"]}
+    assert len(avdialog.list_runs()) == 1

@@ -207,9 +207,13 @@ def chosen_run(args: Namespace) -> "Run":
     return run.trust_code() if args.trust_code else run
 
 
-def chosen_run_if_any(args: Namespace) -> "Run | None":
-    """None where the flags name another kind of model."""
-    return None if args.pretrained or args.url or args.answerer or args.option else chosen_run(args)
+def chosen_run_if_any(args: Namespace, overrides: list[str]) -> "Run | None":
+    """None where the flags name another kind of model. A mistyped override is refused now, before torch is imported."""
+    from avdialog.config.load import load_settings, with_benchmark
+
+    run = None if args.pretrained or args.url or args.answerer or args.option else chosen_run(args)
+    with_benchmark(run.settings if run else load_settings("pretrained"), getattr(args, "benchmark", None), overrides)
+    return run
 
 
 def chosen_options(args: Namespace) -> dict[str, Any]:
@@ -233,7 +237,7 @@ def chosen_assistant(args: Namespace) -> "Assistant":
     overrides = [*args.overrides, "dataset.transcripts=true"] if args.transcribe else args.overrides
     if args.transcribe and (args.pretrained or args.answerer):
         raise UserError("--transcribe is for a trained run, and cannot go with --pretrained or --answerer.")
-    run = chosen_run_if_any(args)
+    run = chosen_run_if_any(args, overrides)
 
     from avdialog.inference.answerers import open_answerer  # only now, as it takes seconds to import
     from avdialog.inference.choosing import choose_model

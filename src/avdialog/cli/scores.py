@@ -65,7 +65,7 @@ def evaluate_command(args: Namespace) -> None:
     overrides = flag_overrides(args, **flags)
     if args.dstc:  # the edition's file, and not one that the run names
         overrides.insert(0, "dataset.test=null")
-    run = chosen_run_if_any(args)
+    run = chosen_run_if_any(args, overrides)
 
     from avdialog.evaluation.evaluate import evaluate  # only now, as it takes seconds to import
     from avdialog.runs.evaluations import Evaluation

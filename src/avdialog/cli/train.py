@@ -46,6 +46,7 @@ def train_command(args: Namespace) -> None:
     """
     from avdialog.config.hocon import flatten
     from avdialog.config.load import override_layer, with_benchmark
+    from avdialog.runs.run import as_run
 
     flags = {"wandb_mode": "wandb.mode", "wandb_project": "wandb.project"}
     if args.continue_from:
@@ -53,17 +54,14 @@ def train_command(args: Namespace) -> None:
             raise UserError(
                 "--continue-from takes its settings from the run, so it cannot go with --model or --config."
             )
-        from avdialog.runs.run import Run
-        from avdialog.training.start import continued_settings
-
-        run = Run(args.continue_from)
-        if args.trust_code:
-            run.trust_code()
-        settings = with_benchmark(continued_settings(run), args.benchmark, flag_overrides(args, **flags))
+        run = as_run(args.continue_from, args.trust_code)
+        settings = with_benchmark(run.continued_settings(), args.benchmark, flag_overrides(args, **flags))
         name = f"{run.name}-continued"
     else:
         settings = preset_settings(args, **flags)
         name = args.model
+        if args.trust_code and settings.train.init_from:
+            as_run(settings.train.init_from, trust_code=True)
     if args.benchmark:
         name += f"-{args.benchmark}"
 

@@ -10,7 +10,6 @@ import ast
 import dis
 import inspect
 import linecache
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -19,7 +18,8 @@ from operator import attrgetter
 from types import CodeType, FunctionType
 from typing import Any
 
-MAIN = "__main__"
+from avdialog.config.value_id import MAIN, bare_repr, value_id, with_inner
+
 LONGEST_CONSTANT = 1000  # in characters; a longer value is data, which is not for an export to pass on
 CHANGING_METHODS = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "clear")
 
@@ -62,7 +62,7 @@ class NotebookCode:
             self._add(own_name)
             self._definitions[name] = f"{name} = {own_name}"
             return
-        running = [code for function in _functions_of(value) for code in _with_inner(function.__code__)]
+        running = [code for function in _functions_of(value) for code in with_inner(function.__code__)]
         source = _source_of(name, value)
         if source is None:
             self.unknown[name] = [_described(value), [code.co_code.hex() for code in running]]
@@ -73,7 +73,7 @@ class NotebookCode:
         flags = __future__.annotations.compiler_flag
         if any(code.co_flags & flags for code in running):
             self._imports.add("from __future__ import annotations")
-        compiled = list(_with_inner(compile(source, name, "exec")))
+        compiled = list(with_inner(compile(source, name, "exec")))
         its_own = _names(compiled, "STORE_NAME")
         for used in _names(compiled, "LOAD_NAME"):  # as the statement runs: base classes, decorators and defaults
             if used not in its_own:
@@ -94,7 +94,7 @@ class NotebookCode:
             elif _is_constant(value):
                 assignments.append(f"{name} = {_described(value)}")
             else:
-                self.unknown[name] = _described(value)
+                self.unknown[name] = value_id(value)
         return assignments
 
     def _compare_with_what_runs(self) -> None:
@@ -180,13 +180,6 @@ def _undecorated(member: Any) -> Any:
     return inspect.unwrap(member) if callable(member) or isinstance(member, classmethod) else member
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
-
-
 def _names(codes: list[CodeType], operation: str) -> list[str]:
     return [each.argval for code in codes for each in dis.get_instructions(code) if each.opname == operation]
 
@@ -222,7 +215,7 @@ def _described(value: Any, inside: tuple[int, ...] = ()) -> Any:
         members = [pair for each in value.__mro__ if each.__module__ == MAIN for pair in vars(each).items()]
         return [(name, _described(each, inside)) for name, each in members if callable(each) or not _is_special(name)]
     if isinstance(value, FunctionType) and value.__module__ == MAIN:
-        codes = list(_with_inner(value.__code__))
+        codes = list(with_inner(value.__code__))
         parts = [each for code in codes for each in (code.co_names, *code.co_consts) if not isinstance(each, CodeType)]
         parts += [value.__defaults__, value.__kwdefaults__, *(cell.cell_contents for cell in value.__closure__ or ())]
         return [_described(part, inside) for part in parts]
@@ -230,4 +223,4 @@ def _described(value: Any, inside: tuple[int, ...] = ()) -> Any:
         return "{" + ", ".join(sorted(map(repr, value))) + "}"
     if hasattr(value, "tolist") and not inspect.isclass(value):  # an array's `repr` leaves most of it out
         return value.tolist()
-    return repr(value) if _is_constant(value) else re.sub(" at 0x[0-9a-fA-F]+", "", repr(value))
+    return repr(value) if _is_constant(value) else bare_repr(value)

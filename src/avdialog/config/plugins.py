@@ -6,7 +6,7 @@ import pkgutil
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
@@ -16,7 +16,18 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from avdialog.config.carried import is_carried, top_level
-from avdialog.config.notebook import MAIN, NotebookCode, home_of
+from avdialog.config.notebook import NotebookCode, home_of
+from avdialog.config.source_files import (
+    LIBRARIES,
+    files_along,
+    fingerprint_of_file,
+    imported_files,
+    is_installed,
+    parsed,
+    place_of,
+    sources_of,
+)
+from avdialog.config.value_id import MAIN
 from avdialog.errors import PLUGIN_PACKAGES, UserError, suggestion
 from avdialog.files.formats import fingerprint
 
@@ -124,8 +135,6 @@ def _converted(setting: str, parameter: inspect.Parameter, value: Any) -> Any:
 
 # A fingerprint of a plugin's code: of its file, and of the files beside it that it imports.
 
-LIBRARIES = ("avdialog.", "torch.", "transformers.")  # a run records their versions instead
-
 
 def code_fingerprint(path: str) -> str | None:
     """A hash of the code behind a dotted path, without its comments and layout. Compiled code has none."""
@@ -135,15 +144,10 @@ def code_fingerprint(path: str) -> str | None:
     name = name_in_notebook(path)
     if name:
         code = NotebookCode([name])
-        beside = [ast.unparse(_parsed(file)) for file in files_of_notebook(code.source).values()]
+        beside = [ast.unparse(parsed(file)) for file in files_of_notebook(code.source).values()]
         return fingerprint([ast.unparse(ast.parse(code.source)), beside, code.unknown, code.outdated])
-    place = _place_of(path)
+    place = place_of(path)
     return fingerprint_of_file(*place) if place else None
-
-
-def fingerprint_of_file(file: Path, root: Path) -> str:
-    """The same for a file that is imported from the folder `root`."""
-    return fingerprint(list(_sources([file], root).values()))
 
 
 def name_in_notebook(path: str) -> str | None:
@@ -155,54 +159,28 @@ def name_in_notebook(path: str) -> str | None:
 def files_of(path: str) -> dict[str, Path]:
     """The user's files that importing a dotted path runs, by their paths from the folder that they are found in."""
     plugin(path, path)
-    place = None if name_in_notebook(path) else _place_of(path)
+    place = None if name_in_notebook(path) else place_of(path)
     if not place:
         return {}
     file, root = place
-    return _own_files([*_files_along(root, path.partition(":")[0]), file], root)
+    return _own_files([*files_along(root, path.partition(":")[0]), file], root)
 
 
 def files_of_notebook(source: str) -> dict[str, Path]:
     """The same for code from a notebook, which imports from the current folder, or a script from its own."""
     script = getattr(sys.modules[MAIN], "__file__", None)
     root = Path(script).absolute().parent if script else Path.cwd()
-    return _own_files(_imported_files(ast.parse(source), root / f"{MAIN}.py", root), root)
+    return _own_files(imported_files(ast.parse(source), root / f"{MAIN}.py", root), root)
 
 
 def _own_files(first: Iterable[Path], root: Path) -> dict[str, Path]:
     files = {}
-    for file in _sources(first, root):
+    for file in sources_of(first, root):
         name = file.relative_to(root)
         # `import evaluate` may mean a library, although a workspace has a file of that name.
         if not any(map(is_installed, _places(name.parts[0].removesuffix(".py")))):
             files[name.as_posix()] = file
     return files
-
-
-def _place_of(path: str) -> tuple[Path, Path] | None:
-    """The file of a dotted path that has been imported, and the folder that it was imported from."""
-    module = path.partition(":")[0]
-    while module not in sys.modules:
-        module = module.rpartition(".")[0]
-    file = Path(getattr(sys.modules[module], "__file__", None) or "")
-    if file.suffix != ".py":
-        return None
-    as_module = file.parent if file.stem == "__init__" else file
-    own_name = module.partition(".")[2] if is_carried(module) else module
-    return file, as_module.parents[own_name.count(".")]
-
-
-def _sources(first: Iterable[Path], root: Path) -> dict[Path, str]:
-    """The bare code of these files, and of those under `root` that they import."""
-    sources = {}
-    waiting = list(first)
-    while waiting:
-        file = waiting.pop()
-        tree = _parsed(file)
-        sources[file] = ast.unparse(tree)
-        if not is_installed(root):  # or every library would be beside it
-            waiting += [other for other in _imported_files(tree, file, root) if other not in sources]
-    return sources
 
 
 _AS_IMPORTED: dict[Path, tuple[Any, str]] = {}  # a file's `__spec__`, which a reload replaces, and its code then
@@ -218,7 +196,7 @@ def refuse_edited_since_import(paths: Iterable[str]) -> None:
         for name, file in files_of(path).items():
             module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
             spec = getattr(sys.modules.get(module), "__spec__", None)
-            source = ast.unparse(_parsed(file))
+            source = ast.unparse(parsed(file))
             known_spec, known_source = _AS_IMPORTED.get(file, (None, source))
             if spec and spec is known_spec and source != known_source:
                 raise UserError(
@@ -226,40 +204,6 @@ def refuse_edited_since_import(paths: Iterable[str]) -> None:
                     f"Start Python again, or use importlib.reload on {module} and on what imports it."
                 )
             _AS_IMPORTED[file] = spec, source
-
-
-def is_installed(place: Path) -> bool:
-    """Whether a file or folder is part of Python, or of an installed package."""
-    in_python = place.resolve().is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
-    return in_python or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
-
-
-def _parsed(file: Path) -> ast.Module:
-    try:
-        return ast.parse(file.read_bytes())
-    except (OSError, SyntaxError) as error:
-        raise UserError(f"Cannot read the plugin's file {file}: {error}.") from error
-
-
-def _imported_files(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:
-    """The files under `root` that the file's import statements name, with their packages' own."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from _files_along(root, alias.name)
-        elif isinstance(node, ast.ImportFrom):
-            start = file.parents[node.level - 1] if node.level else root
-            for alias in node.names:
-                yield from _files_along(start, f"{node.module or ''}.{alias.name}")
-
-
-def _files_along(place: Path, dotted: str) -> Iterator[Path]:
-    if f"{dotted}.".startswith(LIBRARIES):
-        return
-    for name in dotted.split("."):
-        place = place / name
-        candidates = [place / "__init__.py", place.parent / f"{name}.py"]
-        yield from filter(Path.is_file, candidates)
 
 
 # Which of the code that a run names may be imported unasked: only the user's own, whatever the run says of itself.

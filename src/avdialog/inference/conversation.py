@@ -2,11 +2,12 @@
 
 import logging
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from avdialog.config.load import Overrides, change_settings, load_settings
+from avdialog.config.load import Overrides, change_settings
 from avdialog.dialog.messages import answer_from
 from avdialog.dialog.question import Answer, TextListener
 from avdialog.dialog.time import with_times_read
@@ -16,6 +17,7 @@ from avdialog.files.text import as_text
 from avdialog.files.videos import video_name
 from avdialog.inference.answerers import open_answerer
 from avdialog.inference.answerers.answerer import Answerer, ModelChoice
+from avdialog.inference.choosing import choose_model
 from avdialog.inference.loaders import Opened
 from avdialog.runs.run import Run, as_run
 
@@ -137,6 +139,14 @@ def load_run(
     return Assistant(open_answerer(ModelChoice(settings, run, checkpoint, features)))
 
 
-def load_pretrained(name: str, overrides: Overrides = (), *, url: str = "") -> Assistant:
-    """A pretrained video-language model to converse with: run here, or by the server at `url`."""
-    return Assistant(open_answerer(ModelChoice(load_settings("pretrained", overrides), name=name, url=url)))
+def load_pretrained(
+    name: str | Callable[..., Any],
+    overrides: Overrides = (),
+    *,
+    url: str = "",
+    options: Mapping[str, Any] | None = None,
+) -> Assistant:
+    """A video-language model to converse with: run here, served at `url`, or a function of yours with its `options`."""
+    pretrained, function = (None, name) if callable(name) else (name, None)
+    choice = choose_model(pretrained=pretrained, url=url, function=function, options=options, overrides=overrides)
+    return Assistant(open_answerer(choice))

@@ -141,9 +141,9 @@ def _sections_with() -> Counter[str]:
 
 
 def _short_value(value: Any) -> str:
-    """A path or a model's name on the hub goes by its last part."""
+    """A path or a model's name on the hub goes by its last part, and a notebook's class by its name."""
     if isinstance(value, str):
-        return value if " " in value else Path(value).name or value
+        return value if " " in value else Path(value).name.removeprefix("__main__.") or value
     if isinstance(value, list):
         return f"[{', '.join(map(_short_value, value))}]"
     if isinstance(value, float):

@@ -188,8 +188,8 @@ def _by_group(paper: PaperTable, make_table: Callable[[PaperTable], Table]) -> T
         part = make_table(paper._replace(results=results))
         added = [label, *(theirs[label] for theirs in sizes.values())]
         latex_rows |= {len(rows) + row for row in part.latex_names}
-        if len(paper.rows) > 1:  # one system alone is the best of nothing, and needs no line after each row
-            bold |= {(len(rows) + row, len(added) + column) for row, column in part.bold}
+        bold |= {(len(rows) + row, len(added) + column) for row, column in part.bold}
+        if len(paper.rows) > 1:  # one system alone needs no line after each row
             rules.add(len(rows))
         rows += [[*cells[:lead], *added, *cells[lead:]] for cells in part.rows]
     titles = make_table(paper).header
@@ -213,7 +213,7 @@ def _group_sizes(paper: PaperTable, labels: Sequence[str]) -> dict[str, dict[str
 
 
 def _for_reading(paper: PaperTable) -> Table:
-    """Each column's best system is bold, and † marks p < 0.05 against its first."""
+    """Each column's best system is bold unless all tie, and † marks p < 0.05 against its first."""
     columns = [(name, metric) for name in paper.results for metric in paper.metrics[name]]
     rows: list[list[str]] = []
     bold = set()
@@ -228,7 +228,8 @@ def _for_reading(paper: PaperTable) -> Table:
             if system not in systems or metric not in systems[system]["scores"]:
                 cells.append("–")
                 continue
-            if systems[system]["scores"][metric] == max(each["scores"][metric] for each in systems.values()):
+            scores = [each["scores"][metric] for each in systems.values()]
+            if systems[system]["scores"][metric] == max(scores) > min(scores):
                 bold.add((len(rows), len(cells)))
             cells.append(_cell(systems[system], metric, paper.errors, with_count=len(counts) > 1))
         rows.append(cells)

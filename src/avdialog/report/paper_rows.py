@@ -206,13 +206,20 @@ def _rows_of_runs(runs: Sequence[Run], entries: Sequence[Entry]) -> list[Row]:
     for run in runs:
         if not any(is_copy(original, run) for original in originals):
             originals.append(run)
+    ending = _shared_ending(runs)
     rows = []
     for group in group_by_seed(originals):
         # A copy joins its original's row, as it may hold evaluations that the original lacks.
         members = group + [run for run in runs if run not in originals and any(is_copy(each, run) for each in group)]
         theirs = [entry for run in members for entry in entries if entry.run is run]
-        rows.append(Row(Label(name_of_group(group)), theirs, members))
+        rows.append(Row(Label(name_of_group(group).removesuffix(ending)), theirs, members))
     return rows
+
+
+def _shared_ending(runs: Sequence[Run]) -> str:
+    """What `--benchmark` adds to a default name, if all runs have trained on that one. It tells no row apart."""
+    benchmarks = {run.settings.dataset.name for run in runs}
+    return f"-{benchmarks.pop()}" if len(benchmarks) == 1 and None not in benchmarks else ""
 
 
 def _rows_of_baselines(entries: Sequence[Entry]) -> list[Row]:

@@ -7,16 +7,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from avdialog.config.carried import folder_of, has_module, is_carried, top_level
-from avdialog.config.notebook import MAIN, NotebookCode
-from avdialog.config.plugins import (
-    LIBRARIES,
-    files_of,
-    files_of_notebook,
-    fingerprint_of_file,
-    name_in_notebook,
-    plugin,
-)
+from avdialog.config.notebook import NotebookCode
+from avdialog.config.plugins import files_of, files_of_notebook, name_in_notebook, plugin
 from avdialog.config.settings import MODEL_CODE, Settings
+from avdialog.config.source_files import LIBRARIES, fingerprint_of_file
+from avdialog.config.value_id import MAIN
 from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
 from avdialog.runs.run import KEPT_CODE, Run, changed_code, may_import

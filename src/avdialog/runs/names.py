@@ -19,7 +19,8 @@ LONGEST_NAME = 120
 PLAIN_OVERRIDE = re.compile(r"[\w.]+=[\w.+-]{1,40}", re.ASCII)
 
 # The parts of a name. Six digits alone are more likely the user's date than a hash.
-OVERRIDE_PART = re.compile(r"-([\w.]+)=.*?(?=-[\w.]+=|-continued|$)")
+SETTING = rf"(?:{'|'.join(Settings.model_fields)})(?:\.[\w.]+)?"  # in a tag such as `ours-k=4`, the `k=4` is stem
+OVERRIDE_PART = re.compile(rf"-({SETTING})=.*?(?=-[\w.]+=|-continued|$)")
 HASH_PART = re.compile(r"-(?!\d{6})[0-9a-f]{6}(?=-|$)")
 
 

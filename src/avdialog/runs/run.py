@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from avdialog import __version__
-from avdialog.config.carried import has_module, is_carried, open_package, top_level
+from avdialog.config.carried import folder_of, has_module, is_carried, open_package, top_level
 from avdialog.config.experiment import experiment_id
 from avdialog.config.plugins import code_fingerprint, is_own_code, is_torch_optimizer
 from avdialog.config.scopes import Scope, diff
@@ -35,7 +35,7 @@ from avdialog.files.formats import VERSIONS
 from avdialog.files.hub import download_folder
 from avdialog.files.text import read_own_json
 from avdialog.files.videos import video_key
-from avdialog.migrate import code_fingerprint_in_format
+from avdialog.migrate import code_fingerprint_in_format, for_a_new_run
 from avdialog.runs.run_records import Progress, RunRecord, read_checkpoint_record
 
 if TYPE_CHECKING:
@@ -87,6 +87,19 @@ class Run:
         self.trusted = True
         _open_its_code(self)
         return self
+
+    def continued_settings(self) -> Settings:
+        """The settings of a new run that goes on from this one's last weights, with a new schedule and order."""
+        settings = for_a_new_run(self.settings, self.record.began_in_format, self.folder)
+        check_trusted(self, settings, to_train=True)
+        changes: dict[str, Any] = {
+            "init_from": self.folder,
+            "init_checkpoint": "last" if "last" in self.checkpoints else None,
+        }
+        if settings.train.freeze_steps:  # those steps are over
+            changes |= {"freeze": (), "freeze_steps": None}
+        train = settings.train.model_copy(update=changes)
+        return settings.model_copy(update={"train": train, "seed": (settings.seed + 1) % 2**32})
 
     # Its model. Only these methods need torch.
 
@@ -223,7 +236,7 @@ def check_trusted(run: Run, settings: Settings, to_train: bool = False) -> None:
     if foreign:
         raise UserError(
             f"{run.folder} names code to import that is not known to be your own: {', '.join(foreign)}. "
-            "If you trust it, give --trust-code, or trust_code=True in Python."
+            "If you trust it, give --trust-code. In Python, give trust_code=True, or call the Run's trust_code()."
         )
 
 
@@ -237,6 +250,21 @@ def _open_its_code(run: Run) -> None:
             open_package(folder / top_level(path))
         elif str(folder) not in sys.path:  # a file that was copied there by hand comes before any other of its name
             sys.path.insert(0, str(folder))
+
+
+def needs_no_more_trust(run: Run, settings: Settings) -> bool:
+    """Whether all the code that a run names is allowed already: by trust in its folder, or by the user's settings."""
+    folder = run.folder.resolve()
+
+    def is_allowed(path: str) -> bool:
+        is_named = path in settings.named_code().values()
+        if not has_module(folder, path):
+            return is_named
+        if is_carried(path):
+            return folder_of(top_level(path)) == folder / top_level(path)
+        return is_named and str(folder) in sys.path
+
+    return all(map(is_allowed, run.settings.named_code().values()))
 
 
 def _may_import_or_explain(run: Run, path: str) -> bool:

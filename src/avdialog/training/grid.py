@@ -26,7 +26,7 @@ class Combination:
 
     values: dict[str, Any]
     settings: Settings  # with all of them
-    asked_with: list[Override]  # what its evaluation changes in its run's settings
+    given: list[str]  # the settings that the sweep sets for it
 
     def __str__(self) -> str:
         return _in_words(self.values)
@@ -114,9 +114,8 @@ class Grid:
         in_name = varied_in_training if self.tag else fixed_in_training + varied_in_training
         tag = default_tag(self._stem(model), in_name, run_settings)
 
-        asked_with = [each for each in [*self.fixed, *varied] if each not in fixed_in_training + varied_in_training]
         run = PlannedRun(tag, run_settings, _settings_of(trained_with))
-        return run, Combination(values, settings, asked_with)
+        return run, Combination(values, settings, _settings_of([*self.fixed, *varied]))
 
     def _stem(self, model: str) -> str:
         if self.tag:

@@ -19,7 +19,7 @@ from avdialog.data.sampler import StepSampler
 from avdialog.errors import UserError, some_of
 from avdialog.files.atomic import replacing, write_json
 from avdialog.files.hub import hub_revision
-from avdialog.migrate import as_it_began, data_ids_up_to_date, for_a_new_run
+from avdialog.migrate import as_it_began, data_ids_up_to_date
 from avdialog.models.build import ModelSpec
 from avdialog.models.mst_mixer import Model
 from avdialog.runs.code import keep_code
@@ -28,8 +28,8 @@ from avdialog.runs.run import (
     Run,
     changed_code,
     check_free,
-    check_trusted,
     is_run,
+    needs_no_more_trust,
     new_record,
     write_with_experiment,
 )
@@ -43,20 +43,6 @@ from avdialog.training.step import check_loss_weights, losses_that_compare_examp
 log = logging.getLogger(__name__)
 
 # A new run: its first weights, and the record of all that shapes it.
-
-
-def continued_settings(run: Run) -> Settings:
-    """The settings of a new run that goes on from this one's last weights, with a new schedule and order."""
-    settings = for_a_new_run(run.settings, run.record.began_in_format, run.folder)
-    check_trusted(run, settings, to_train=True)
-    changes: dict[str, Any] = {
-        "init_from": run.folder,
-        "init_checkpoint": "last" if "last" in run.checkpoints else None,
-    }
-    if settings.train.freeze_steps:  # those steps are over
-        changes |= {"freeze": (), "freeze_steps": None}
-    train = settings.train.model_copy(update=changes)
-    return settings.model_copy(update={"train": train, "seed": (settings.seed + 1) % 2**32})
 
 
 def new_model(spec: ModelSpec, data: TrainingData) -> Model:
@@ -73,15 +59,10 @@ def new_model(spec: ModelSpec, data: TrainingData) -> Model:
         model.double()
     if settings.train.init_from:
         parent = Run(settings.train.init_from)
-        parent.trusted = _names_no_other_code(parent, settings)
+        parent.trusted = needs_no_more_trust(parent, settings)
         start_from(model, spec, data.origins, parent)
         _warn_of_changed_backbone(spec, parent)
     return model
-
-
-def _names_no_other_code(run: Run, settings: Settings) -> bool:
-    """Whether all the code that a run names is also in these settings, which the user has given."""
-    return set(run.settings.named_code().values()) <= set(settings.named_code().values()) and not run.is_export
 
 
 def _warn_of_changed_backbone(spec: ModelSpec, parent: Run) -> None:

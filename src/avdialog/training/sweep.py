@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 import torch
 
-from avdialog.config.load import Overrides, change_settings, refuse_stored_only
+from avdialog.config.load import Overrides, refuse_stored_only
 from avdialog.config.plugins import plugin, refuse_edited_since_import
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings, Split
@@ -20,6 +20,7 @@ from avdialog.evaluation.folder import default_folder
 from avdialog.evaluation.job import Job
 from avdialog.files.atomic import locked
 from avdialog.inference.answerers.answerer import ModelChoice
+from avdialog.migrate import as_it_began
 from avdialog.models.build import ModelSpec
 from avdialog.report.paper import PaperTable, check_options, table
 from avdialog.runs.evaluations import SCORES, Evaluation
@@ -109,7 +110,7 @@ def _check(grid: Grid, runs: Sequence[PlannedRun], split: Split) -> None:
     for run in runs:
         is_finished = _finished(run) is not None
         if not is_finished:
-            earlier_run(run.folder, run.settings, run.given)  # refuses a folder that holds something else
+            _check_folder(run, grid.tag)
         for combination in run.combinations:
             if combination.values.get("seed") != first_seed:
                 continue
@@ -119,6 +120,19 @@ def _check(grid: Grid, runs: Sequence[PlannedRun], split: Split) -> None:
                     _check_model(combination)
             except UserError as error:
                 raise UserError(f"With {combination}: {error}" if combination.values else str(error)) from error
+
+
+def _check_folder(run: PlannedRun, tag: str | None) -> None:
+    """Refuse a folder that holds something else."""
+    try:
+        earlier_run(run.folder, run.settings, run.given)
+    except UserError as error:
+        if not tag:
+            raise
+        raise UserError(
+            f"{error} A sweep's tag stands for all that it does not vary. Run this one with --tag {tag}-2, or with "
+            "no tag, which puts the overrides in its runs' names. The earlier runs are kept either way."
+        ) from error
 
 
 def _check_split(combination: Combination, split: Split) -> None:
@@ -194,7 +208,11 @@ class Work:
             return
         for combination in planned.combinations:
             with self._noting_failure(f"Evaluating {planned.folder} with {str(combination) or 'its settings'}"):
-                folder = self._evaluate(run, change_settings(run.settings, combination.asked_with))
+                # Not the run's own settings, as its preset may name another test file or decoding by now.
+                settings = as_it_began(
+                    combination.settings, run.settings, run.record.began_in_format, combination.given
+                )
+                folder = self._evaluate(run, settings)
                 self.evaluations.setdefault(planned.tag, []).append(folder)
 
     def _evaluate(self, run: Run, settings: Settings) -> Path:

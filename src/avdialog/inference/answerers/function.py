@@ -11,12 +11,12 @@ from os import PathLike
 from typing import Any
 
 from avdialog.config.plugins import code_fingerprint, plugin, with_options
+from avdialog.config.value_id import MAIN, keep_id, value_id
 from avdialog.dialog import users_question
 from avdialog.dialog.question import Answer, Listener, Question
 from avdialog.errors import UserError, some_of
 from avdialog.files.formats import fingerprint
 from avdialog.inference.answerers.answerer import Answerer, ModelChoice, baseline_identity
-from avdialog.inference.function_id import function_id, keep_id
 from avdialog.inference.loaders import FileLoader, QuestionSet
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class FunctionAnswerer(Answerer):
         self.takes_lists = _is_all_at_once(self.function)
 
         self._with_options = self.function, dict(choice.options)  # a class need not keep its own
-        self._id = function_id(self._with_options)
+        self._id = value_id(self._with_options)
         weights = fingerprint([self._id, _code_of_its_file(found)], 16)
         self.identity = baseline_identity(replace(choice, name=name), weights)
         unused = [setting for setting in self.identity.asked_with if setting.startswith(("decode.", "backbone."))]
@@ -142,14 +142,14 @@ def _named(function: Any) -> Any:
 def _code_of_its_file(function: Any) -> str | None:
     """A script's has no part in the identity, as it also holds the call that evaluates."""
     module = _named(function).__module__
-    return code_fingerprint(f"{module}:") if module in sys.modules and module != "__main__" else None
+    return code_fingerprint(f"{module}:") if module in sys.modules and module != MAIN else None
 
 
 def _name_of(function: Any) -> str:
     """Its dotted path, or in a script or notebook its name alone."""
     named = _named(function)
     name = named.__qualname__.rpartition("<locals>.")[2].strip("<>")  # as in <lambda>
-    return name if named.__module__ in ("__main__", None) else f"{named.__module__}.{name}"
+    return name if named.__module__ in (MAIN, None) else f"{named.__module__}.{name}"
 
 
 def _as_shown(value: Any) -> Any:

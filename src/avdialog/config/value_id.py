@@ -1,4 +1,4 @@
-"""An id of a function as it is now: its code, and the values, weights and files of weights that it can reach.
+"""An id of a function or any other value as it is now: of the code, values, weights and files of weights it can reach.
 
 A file's fingerprint would not do. A notebook's function has no file, one `def` may make many functions, and the model
 that it calls may have been trained since. Where in doubt, the id differs: that costs a row in a table or a fresh start,
@@ -7,20 +7,24 @@ while an equal one would mix two models' answers.
 
 import hashlib
 import os
+import re
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 
-from avdialog.config.plugins import LIBRARIES, code_fingerprint, is_installed
+from avdialog.config.source_files import LIBRARIES, fingerprint_of_file, is_installed, place_of
 from avdialog.files.formats import content_id
 from avdialog.files.videos import is_on_disk
 
+MAIN = "__main__"  # the module of a notebook, or of the script that is running
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".npz", ".pkl")
 SAMPLED = 4096  # so many of a tensor's numbers stand for it, as all of a large model's would take minutes
 PLAIN = (type(None), int, float, complex, bytes, range)
@@ -28,20 +32,33 @@ PLAIN = (type(None), int, float, complex, bytes, range)
 _BEFORE_ANSWERING: dict[str, str] = {}  # each function's id, by its hash after it had answered
 
 
-def function_id(function: Any) -> str:
-    """The same in any process, as long as all that the function can reach is."""
+def value_id(value: Any) -> str:
+    """The same in any process, as long as all that the value can reach is."""
     for from_disk in (_weights_at, _code_of, _is_users):
         from_disk.cache_clear()
-    found = _hash(function)
+    found = _hash(value)
     return _BEFORE_ANSWERING.get(found, found)
 
 
 def keep_id(function: Any, id_before: str) -> None:
     """Let a function keep its id despite what it has changed by answering, such as a cache that it fills.
 
-    Files count as `function_id` read them, so one that has changed meanwhile still makes a new id.
+    Files count as `value_id` read them, so one that has changed meanwhile still makes a new id.
     """
     _BEFORE_ANSWERING[_hash(function)] = id_before
+
+
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of the functions and classes inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_inner(constant)
+
+
+def bare_repr(value: Any) -> str:
+    """Without addresses, which differ between processes."""
+    return re.sub(" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 def _hash(start: Any) -> str:
@@ -67,7 +84,7 @@ def _hash(start: Any) -> str:
 
 def _parts(value: Any) -> list[Any]:
     """What a value consists of."""
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+    if _is_torch(value, "Tensor") or isinstance(value, np.ndarray | np.generic):
         return _sample(value)
     if hasattr(type(value), "to_numpy"):  # a data frame
         return [value.to_numpy()]
@@ -97,22 +114,15 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _parts_of_function(function: FunctionType) -> list[Any]:
-    module = function.__globals__.get("__name__", "__main__")
+    module = function.__globals__.get("__name__", MAIN)
     enclosed = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
     if not _is_users(module):  # such as a decorator's wrapper
         return [module, function.__code__.co_qualname, enclosed]
-    names = list(dict.fromkeys(_names_in(function.__code__)))
+    names = list(dict.fromkeys(name for code in with_inner(function.__code__) for name in code.co_names))
     used = [function.__globals__[name] for name in names if name in function.__globals__]
     for imported in [each for each in used if isinstance(each, ModuleType) and _is_users(each.__name__)]:
         used += [vars(imported)[name] for name in names if name in vars(imported)]  # as in `my_model.NETWORK`
     return [function.__code__, function.__defaults__, function.__kwdefaults__, enclosed, used]
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
 
 
 def _parts_of_class(kind: type) -> list[Any]:
@@ -125,15 +135,22 @@ def _parts_of_class(kind: type) -> list[Any]:
 def _parts_of_object(value: Any) -> list[Any]:
     attributes = dict(getattr(value, "__dict__", {}))
     kind = type(value)
-    if isinstance(value, torch.nn.Module):
+    if _is_torch(value, "nn.Module"):
         own = [value._parameters, value._buffers, value._modules]
         return [kind, *own, attributes if _is_users(kind.__module__) else _plain(attributes)]
-    if _is_users(kind.__module__):
+    if _is_users(kind.__module__) or isinstance(value, Namespace | SimpleNamespace):
         slots = [getattr(value, name, None) for name in getattr(kind, "__slots__", ())]
         return [kind, attributes, slots]
+    if not attributes or isinstance(value, Enum):  # such as a pattern, a dtype or a compiled function
+        return [kind, bare_repr(value)]
     # A library's object, such as a client, a pipeline or a cached function. Deeper inside lie clocks and connections.
-    models = [each for each in attributes.values() if isinstance(each, torch.nn.Module)]
+    models = [each for each in attributes.values() if _is_torch(each, "nn.Module")]
     return [kind, _plain(attributes), models, attributes.get("__wrapped__", attributes.get("func"))]
+
+
+def _is_torch(value: Any, kind: str) -> bool:
+    """Whether it is of that class of torch's, which takes too long to import just for this."""
+    return "torch" in sys.modules and isinstance(value, attrgetter(kind)(sys.modules["torch"]))
 
 
 def _plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,7 +161,7 @@ def _plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 def _sample(numbers: Any) -> list[Any]:
     """Some of an array's numbers, spread evenly over it."""
-    if not isinstance(numbers, torch.Tensor):
+    if not _is_torch(numbers, "Tensor"):
         some = numbers.flat[:: _stride(numbers.size)]
         return [numbers.shape, some.tolist() if some.dtype.hasobject else some.tobytes()]
     try:
@@ -173,7 +190,7 @@ def _weights_at(text: str) -> list[str]:
 def _is_users(module: str | None) -> bool:
     """Whether a module's code is the user's, and not that of Python, of an installed package or ours."""
     found = sys.modules.get(module or "")
-    if found is None or module == "__main__":
+    if found is None or module == MAIN:
         return True
     file = getattr(found, "__file__", None)
     if f"{module}.".startswith(LIBRARIES) or (file and is_installed(Path(file))):
@@ -184,6 +201,7 @@ def _is_users(module: str | None) -> bool:
 @cache
 def _code_of(module: str) -> str | None:
     """The fingerprint of a module of the user's."""
-    if module == "__main__" or module not in sys.modules or not _is_users(module):
+    if module == MAIN or module not in sys.modules or not _is_users(module):
         return None
-    return code_fingerprint(f"{module}:")
+    place = place_of(module)
+    return fingerprint_of_file(*place) if place else None
