@@ -52,3 +52,35 @@ class Normed(nn.Module):
 class Shorter(nn.Module):
     def forward(self, hidden, batch):
         return hidden[:, 1:]
+
+
+class NextToken(nn.Module):
+    """Reads the next position, behind a gate that is shut at first."""
+
+    def __init__(self, gate="training"):
+        super().__init__()
+        self.kind = gate
+        self.weight = nn.Parameter(torch.zeros(()))
+        self.warmth = nn.Buffer(torch.zeros(()))
+
+    def forward(self, hidden, batch):
+        gates = {"training": self.training, "buffer": self.warmth, "above": self.weight.relu()}
+        gate = gates.get(self.kind, (-self.weight).relu())
+        return hidden + gate * nn.functional.pad(hidden[:, 1:], (0, 0, 0, 1))
+
+
+class NotFiniteAtPadding(nn.Module):
+    def forward(self, hidden, batch):
+        return hidden / batch.mask[..., None]
+
+
+class Unusual(nn.Module):
+    """Sound, though its weight must be positive, it cannot be copied, and it is random in training."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.variance = nn.Parameter(torch.full((width,), 0.3))
+        self.linear = nn.utils.weight_norm(nn.Linear(width, width))
+
+    def forward(self, hidden, batch):
+        return hidden + nn.functional.dropout(self.linear(hidden), 0.5, self.training) * self.variance.sqrt()

@@ -33,6 +33,10 @@ def test_a_packing_gives_each_token_one_row_and_its_bounds_cover_all(lengths, la
     assert sizes.max() <= packing.mask.shape[1]
 
 
+def test_rounding_stops_at_the_longest_that_a_model_reads():
+    assert [Ladder(longest=196).sizes([length, 3])[0] for length in (194, 196, 199)] == [196, 196, 199]
+
+
 def gradients(model, batch):
     model.zero_grad()
     losses = summed_losses(model, batch)

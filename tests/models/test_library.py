@@ -14,7 +14,7 @@ from avdialog.data.batch import Rounding
 from avdialog.inference.decoding import beam_search
 from avdialog.models.backbones.causal import CausalModel
 from avdialog.models.backbones.library import LibraryModel
-from avdialog.training.module_check import check_decoding
+from avdialog.training.decoding_check import check_decoding
 from tests.helpers import QUICK, chat_backbone, last, logged, random_example, read, same_weights, spec_of, split_of
 from tests.models.test_modules import module
 from tests.training.test_state import SHORT, stop_at

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from avdialog import Dialog, Turn, UserError
+from avdialog import Dialog, Turn, UserError, check, load_settings
 from avdialog.data.batch import Rounding
 from avdialog.data.store import StreamMedia
 from avdialog.dialog.question import make_question
@@ -119,19 +119,22 @@ def test_decoding_and_shared_prompts_give_the_probabilities_of_training(family, 
         ("llama", [*module("WholeTurn", "start=0"), "input.one_pass=false"], "later tokens of the answer"),
         ("llama", module("Normed"), "later tokens of the answer"),
         ("bart", module("WithPadding", "start=0"), "other values in a batch than alone"),
+        ("llama", module("Unusual"), None),
+        *[
+            ("llama", [*module("NextToken", f"gate={gate}"), "input.one_pass=false"], "later tokens of the answer")
+            for gate in ("training", "buffer", "above", "below")
+        ],
+        ("bart", module("NotFiniteAtPadding"), "not finite"),
         ("bart", module("Shorter"), "must give hidden states of the shape"),
     ],
 )
 def test_a_module_that_would_answer_otherwise_than_it_trains_is_found(family, overrides, message):
     spec = spec_for(family, *overrides)
-    model = spec.build()
-    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     if message:
         with pytest.raises(UserError, match=message):
-            check_modules(model, [split_of(spec)])
+            check_modules(spec, [split_of(spec)])
     else:
-        check_modules(model, [split_of(spec)])
-    assert same_weights(before, model.state_dict())
+        check_modules(spec, [split_of(spec)])
 
 
 @pytest.mark.parametrize(
@@ -151,6 +154,14 @@ def test_a_wrong_setting_is_named(overrides, message):
 def test_no_run_is_made_with_a_module_that_reads_ahead(cli, workspace):
     assert "later tokens" in cli.refuses("train", "--tag", "a", *QUICK, *chat_backbone("llama"), *module("WholeTurn"))
     assert not (workspace / "models/a/run.json").exists()
+
+
+def test_check_and_validation_in_one_pass_are_covered_too(cli):
+    settings = *QUICK, *chat_backbone("llama"), *module("WholePrompt"), "input.history_drop_rate=0.1"
+    assert "input.one_pass=false" in cli.refuses("train", "--tag", "a", *settings)
+    with pytest.raises(UserError):
+        check(load_settings("mixer", [*settings, "train.objective=dpo"]), measure=False)
+    check(load_settings("mixer", [*settings, "train.objective=dpo", "input.one_pass=false"]), measure=False)
 
 
 @pytest.mark.slow

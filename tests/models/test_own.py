@@ -59,7 +59,7 @@ def test_all_its_weights_train_at_the_rate_of_new_ones():
 def test_a_fault_is_found_before_training(overrides, message):
     with pytest.raises(UserError, match=message):
         spec = spec_of(*overrides)
-        check_modules(spec.build(), [split_of(spec)])
+        check_modules(spec, [split_of(spec)])
 
 
 @pytest.mark.slow

@@ -90,10 +90,6 @@ class Sequences:
         ids, mask, turns, seconds, contents = map(change, tensors)
         return Sequences(ids, mask, turns, seconds, contents, self.content_names)
 
-    def sequences(self) -> "Sequences":
-        """What a module is given of them."""
-        return self
-
 
 class ByModality(dict[str, Tensor]):
     """A dictionary that answers a misspelt name with the names that it has."""

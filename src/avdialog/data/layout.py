@@ -182,6 +182,8 @@ class Layout(ABC):
         return replace(example, streams=streams, noise=rng.random(len(example.ids), np.float32))
 
     def collate(self, examples: Sequence[Example], rounding: Rounding | None = None) -> Batch:
+        if rounding:
+            rounding = Rounding(*(ladder._replace(longest=self.positions) for ladder in rounding))
         return collate(examples, self.pad_id, list(self.settings.streams), rounding)
 
     def answer_ids(self, answer: str) -> list[int]:

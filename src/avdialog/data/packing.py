@@ -4,6 +4,7 @@ Shapes: E sequences, L positions of the longest, N rows of the flat tensor.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -55,11 +56,13 @@ class Ladder(NamedTuple):
     length: int = 1  # the usual L, which is also the least
     tokens: int = 1  # the usual N
     ratio: float = 1.03
+    longest: int = sys.maxsize  # L is not rounded up beyond it
 
     def sizes(self, lengths: Sequence[int]) -> tuple[int, int]:
         """L and N for sequences of these lengths."""
         length = self._rung(max(*lengths, self.length), self.length)
         length += -length % 8  # as attention's kernels want it
+        length = max(*lengths, min(length, self.longest))
         return length, min(self._rung(sum(lengths), self.tokens), len(lengths) * length)
 
     def _rung(self, size: int, usual: int) -> int:

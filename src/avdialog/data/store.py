@@ -177,10 +177,8 @@ class Store:
         self.transcripts: dict[str, str] = content.get("transcripts", {})
 
     def __reduce__(self) -> tuple[Callable[[Path, str], "Store"], tuple[Path, str]]:
-        return _opened_again, (
-            self.folder,
-            self.manifest.features,
-        )  # a worker process maps the arrays again instead of copying them
+        """A worker process maps the arrays again, instead of copying them."""
+        return _opened_again, (self.folder, self.manifest.features)
 
     def media(self, clip: str, timeline: Timeline | None = None) -> StreamMedia:
         rows = dict(zip(self.widths, self.rows(clip), strict=True))

@@ -44,7 +44,7 @@ class Modules(nn.ModuleDict):
         """What runs the modules on these sequences, if there are any."""
         if not self:
             return None
-        return Reader(self, batch.sequences(), left_padding)
+        return Reader(self, batch, left_padding)
 
 
 def call_module(name: str, module: nn.Module, hidden: Tensor, batch: Sequences) -> Tensor:

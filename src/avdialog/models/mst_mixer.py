@@ -199,7 +199,8 @@ class MixerModel(Model):
     ) -> Encoded:
         """Run the input through the layers. Answering passes a `cache` and a `reader`, to go on from there."""
         hidden, arguments = self.prepare(self.embed(batch), batch, cache)
-        reader = reader or self.inserted.reader(batch)
+        if self.inserted and not reader:
+            reader = self.inserted.reader(batch.sequences())
         calls = {}
         traced = []
         state_attention = None

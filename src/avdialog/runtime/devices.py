@@ -195,6 +195,9 @@ def shard(model: nn.Module, layers: Iterable[nn.Module], accelerator: Accelerato
     The layers are gathered in the training precision. If autocast converted them, the backward pass would keep
     every layer's copy.
     """
+    for name, weight in model.named_parameters():
+        if weight.ndim == 0:
+            raise UserError(f"FSDP cannot shard {name}, which has no dimensions. Give it the shape (1,).")
     # By hand, as accelerate's FSDP plugin falls back on DDP on the CPU, silently.
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
     policy = MixedPrecisionPolicy()

@@ -36,6 +36,7 @@ from avdialog.tasks.score import scorer_of, try_scoring
 from avdialog.training.callbacks import own_callbacks
 from avdialog.training.counting import UNCOMPILED, peak_bytes, without_weights
 from avdialog.training.examples import TrainingData, TrainingSources
+from avdialog.training.module_check import check_modules
 from avdialog.training.objectives import make_objective, objective_class
 from avdialog.training.start import check_losses
 from avdialog.training.step import Trainer, can_recompute
@@ -319,6 +320,7 @@ def _findings(settings: Settings, download: bool, measure: bool) -> Iterator[Fin
         if settings.train.init_from:
             Run(settings.train.init_from).checkpoint(settings.train.init_checkpoint)
         own_callbacks(settings)
+        check_modules(spec, data.datasets)
         make_objective(without_weights(spec), settings, StepSampler(data.training, settings))
         if measure:
             for fits, text in estimate_run(spec, data):

@@ -45,6 +45,10 @@ class TrainingData(NamedTuple):
     videos: SeenVideos
 
     @property
+    def datasets(self) -> list[DialogDataset]:
+        return [*self.training, *self.validation.values()]
+
+    @property
     def has_captions(self) -> bool:
         return any(dialog.caption or dialog.summary for dataset in self.training for dialog in dataset.store.dialogs)
 

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from avdialog.config.settings import WandbSettings
 from avdialog.errors import first_line
 from avdialog.files.atomic import append_lines, write_lines
@@ -133,7 +135,8 @@ def _examples_per_second_at_peak(state: TrainingState) -> float | None:
     """The speed if the devices did nothing but arithmetic. It is known for some GPUs, in half precision."""
     trainer = state.trainer
     flops = peak_flops(trainer.device) if trainer.precision in HALF_TYPES else None
-    if not flops or trainer.objective.makes_examples:
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in trainer.model.modules())  # slow to count
+    if not flops or trainer.objective.makes_examples or is_recurrent:
         return None
     try:
         per_example = flops_per_example(state.run.model_spec(trainer.settings), trainer.sampler)

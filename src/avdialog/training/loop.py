@@ -30,6 +30,7 @@ from avdialog.training.callbacks import (
 )
 from avdialog.training.examples import TrainingSources
 from avdialog.training.logger import Logger
+from avdialog.training.module_check import check_modules
 from avdialog.training.start import (
     Earlier,
     check_finished_with_same_code,
@@ -87,6 +88,7 @@ def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> Trainin
     callbacks = own_callbacks(settings)
     spec = earlier.run.model_spec(settings) if earlier else ModelSpec(settings)
     data = sources.open(spec.layout)
+    check_modules(spec, data.datasets)
     if earlier:
         in_float64 = settings.train.precision == "float64"
         model = load_model(earlier.run.record, earlier.run.path("last"), spec, in_float64)

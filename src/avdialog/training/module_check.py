@@ -1,102 +1,131 @@
-"""Finding, before training, a module or a model that would compute something else in answering.
+"""Finding, before training, a module or a model of the user's that would compute something else in answering.
 
 In training an input holds its answers and lies among others. In answering it ends at the token that is being written.
 So a module must give each position the same values in both cases, whatever its weights will be.
 """
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from avdialog.data.arrays import row_indices
-from avdialog.data.batch import IGNORED, Example, Sequences
+from avdialog.data.batch import IGNORED, Example, Rounding, Sequences
 from avdialog.data.dataset import DialogDataset
-from avdialog.data.layout import Layout
-from avdialog.data.vocabulary import TokenDialog
-from avdialog.errors import UserError, first_line
-from avdialog.models.backbones.library import LibraryModel
+from avdialog.errors import UserError
 from avdialog.models.backbones.own import OwnModel
-from avdialog.models.modules import call_module
-from avdialog.models.mst_mixer import Model
-from avdialog.runtime.execution import HALF_TYPES
+from avdialog.models.build import ModelSpec
+from avdialog.models.modules import Modules, call_module
+from avdialog.training.counting import without_weights
+from avdialog.training.objectives.policy import turn_off_dropout
 
 TOLERANCE = 3e-5  # of the outputs' spread. Rounding in float32 stays well below it
+NOISES = (0.5, 0.1, 0.02)  # the largest that leaves the outputs finite is added to the weights
 
 
 @torch.no_grad()
-def check_modules(model: Model, datasets: list[DialogDataset]) -> None:
-    backbone = model.layout.settings.backbone
-    modules = {f"modules.{name}": module for name, module in model.inserted.items()}
-    if isinstance(model, OwnModel):
-        modules[backbone.label] = model.backbone.own
-    if modules:
-        _try_modules(modules, model, datasets)
-    # A mixer may be random even when it answers.
-    if isinstance(model, LibraryModel) or (backbone.family and not model.tracker):
-        check_decoding(model)
-
-
-def _try_modules(modules: dict[str, nn.Module], model: Model, datasets: list[DialogDataset]) -> None:
+def check_modules(spec: ModelSpec, datasets: Sequence[DialogDataset]) -> None:
+    """Try new instances of the modules on a few examples of each dataset."""
+    if not (spec.settings.modules or issubclass(spec.family, OwnModel)):
+        return
     examples = [dataset.example(index) for dataset in datasets for index in _telling_indices(dataset)]
-    batch = model.layout.collate(examples).sequences()
-    width = model.backbone.get_input_embeddings().embedding_dim
+    batch = spec.layout.collate(examples, Rounding()).sequences()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
+        modules, width = _new_modules(spec)
         hidden = torch.randn(*batch.ids.shape, width)
         for name, module in modules.items():
-            trial = Trial(name, module, hidden, batch)
-            trial.check_each_alone(examples)
-            trial.check_without_the_future(examples)
+            Trial(name, module.float(), hidden, batch, examples).run()
+
+
+def _new_modules(spec: ModelSpec) -> tuple[dict[str, nn.Module], int]:
+    """The modules by what errors call them, and their width."""
+    if issubclass(spec.family, OwnModel):
+        own = spec.build().backbone.own
+        return {spec.settings.backbone.label: own}, own.embeddings.embedding_dim
+    model = without_weights(spec)
+    width = model.backbone.get_input_embeddings().embedding_dim
+    modules = Modules(spec.settings, width, len(model.layers))
+    return {f"modules.{name}": module for name, module in modules.items()}, width
 
 
 def _telling_indices(dataset: DialogDataset) -> list[int]:
     """A few examples: the shortest, in which one token counts most, and one that trains on the most answers."""
     most_answers = max(range(len(dataset)), key=lambda index: len(dataset.items[index][1]))
-    return list({int(dataset.lengths.argmin()), most_answers, *row_indices(len(dataset), 2)})
+    return list({int(dataset.lengths.argmin()), most_answers, *row_indices(len(dataset), 1)})
 
 
 class Trial:
-    """A copy of a module with other weights, as those that start at 0 would hide what it reads."""
+    """One module on random hidden states [E, L, d] for some examples."""
 
-    def __init__(self, name: str, module: nn.Module, hidden: Tensor, batch: Sequences) -> None:
+    def __init__(self, name: str, module: nn.Module, hidden: Tensor, batch: Sequences, examples: list[Example]) -> None:
         self.name = name
+        self.module = module
         self.hidden = hidden
         self.batch = batch
-        self.module = copy.deepcopy(module).cpu().float().eval()
-        for weight in self.module.parameters():
-            inputs = weight.shape[-1] if weight.ndim > 1 else 1
-            weight.add_(torch.randn_like(weight), alpha=0.5 / inputs**0.5)
+        self.examples = examples
 
-    def check_each_alone(self, examples: list[Example]) -> None:
-        together = call_module(self.name, self.module, self.hidden, self.batch)
-        if not together[self.batch.mask].isfinite().all():
-            raise UserError(f"{self.name} gives values that are not finite, as from a mean over no positions.")
-        for index, example in enumerate(examples):
+    def run(self) -> None:
+        turn_off_dropout(self.module)
+        self.module.eval()
+        if not self._together().isfinite().all():
+            raise UserError(
+                f"{self.name} gives values that are not finite, as a mean or a softmax over no positions does. "
+                "Even at padding they would spoil its gradient. Mask with -1e4, and divide by at least 1."
+            )
+        for _ in self._with_other_weights():
+            self.module.eval()
+            self._check_each_alone()
+            self._check_without_the_future()
+            self._as_in_training()
+            self._check_without_the_future()
+
+    def _with_other_weights(self) -> Iterator[None]:
+        """Move the weights one way and then the other, as a gate that is shut at first would hide what is read."""
+        gates = [buffer for buffer in self.module.buffers() if buffer.is_floating_point() and buffer.numel() == 1]
+        weights = [*self.module.parameters(), *gates]
+        starts = [weight.clone() for weight in weights]
+        directions = [_noise_for(weight) for weight in weights]
+        for sign in (1, -1):
+            for noise in (*NOISES, 0):
+                for weight, start, direction in zip(weights, starts, directions, strict=True):
+                    weight.copy_(start + sign * noise * direction)
+                self.module.eval()
+                if self._together().isfinite().all():
+                    break
+            yield
+
+    def _as_in_training(self) -> None:
+        """A module that is random even without its dropout cannot be compared. Its norms still can."""
+        self.module.train()
+        length = len(self.examples[0].ids)
+        if _differ(self._alone(0, length), self._alone(0, length)):
+            for layer in self.module.modules():
+                layer.training = hasattr(layer, "track_running_stats")
+
+    def _check_each_alone(self) -> None:
+        together = self._together()
+        for index, example in enumerate(self.examples):
             length = len(example.ids)
-            if _differ(together[index, :length], self._outputs(index, length)):
+            if _differ(together[index, :length], self._alone(index, length)):
                 raise UserError(
                     f"{self.name} gives an example other values in a batch than alone, so answers would "
                     "depend on their batch. It must read no other example, and no position where batch.mask is false."
                 )
 
-    def check_without_the_future(self, examples: list[Example]) -> None:
-        for layer in self.module.modules():  # in training, their statistics are over all positions
-            layer.train(layer.training or isinstance(layer, nn.modules.batchnorm._BatchNorm))
+    def _check_without_the_future(self) -> None:
         reads_later_turns = False
-        for index, example in enumerate(examples):
-            answer_starts = [start for start, _ in example.texts[2::2]]
-            has_own_answer = len(example.texts) % 2 == 1 and len(answer_starts) > 0  # an encoder never reads it
-            if not has_own_answer:
+        for index, example in enumerate(self.examples):
+            answers = example.texts[2::2]
+            if len(answers) < len(example.texts[1::2]):  # an encoder's input has no answer to its last question
                 continue
-            whole = self._outputs(index, len(example.ids))
+            last_answer_start, _ = answers[-1]
+            whole = self._alone(index, len(example.ids))
             for length in _lengths_in_answering(example):
-                if not _differ(whole[:length], self._outputs(index, length)):
+                if not _differ(whole[:length], self._alone(index, length)):
                     continue
-                if length >= answer_starts[-1]:
+                if length >= last_answer_start:
                     raise UserError(
                         f"{self.name} lets a position read later tokens of the answer. Training would copy "
                         "them, and in answering they are not there. A position may read only those before it, or "
@@ -109,69 +138,31 @@ class Trial:
                 "Set input.one_pass=false to train turn by turn, or let a position read only those before it."
             )
 
-    def _outputs(self, index: int, length: int) -> Tensor:
+    def _together(self) -> Tensor:
+        return call_module(self.name, self.module, self.hidden, self.batch)
+
+    def _alone(self, index: int, length: int) -> Tensor:
         """The module's outputs for the start of one example."""
         start = self.batch.each(lambda values: values[index : index + 1, :length])
         return call_module(self.name, self.module, self.hidden[index : index + 1, :length], start)[0]
 
 
+def _noise_for(weight: Tensor) -> Tensor:
+    """Noise that changes a layer's outputs by about the size of its inputs."""
+    inputs = weight.shape[-1] if weight.ndim > 1 else 1
+    return torch.randn_like(weight) / inputs**0.5
+
+
 def _lengths_in_answering(example: Example) -> list[int]:
-    """Some lengths that the input has while its answers are written: at the first, second and last token of each."""
+    """Some lengths that the input has while its answers are written.
+
+    They are those at the first, second and last token of the last answer, and at the first token of two earlier ones.
+    """
     is_label = np.array([*example.labels, IGNORED]) != IGNORED
-    lengths = set()
-    for start, end in example.texts[2::2]:
-        if is_label[start - 1]:
-            lengths |= {start, min(start + 1, end), max(start, end - 1)}
-    return sorted(lengths)
+    *earlier, (start, end) = example.texts[2::2]
+    trained_on = [first for first, _ in earlier if is_label[first - 1]]
+    return sorted({*trained_on[:1], *trained_on[-1:], start, min(start + 1, end), max(start, end - 1)})
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
     return not torch.allclose(first, second, rtol=0, atol=TOLERANCE * float(first.std()))
-
-
-# A backbone that we have no code for may ignore a mask, read ahead, or have a cache that cannot be reordered.
-
-
-@torch.no_grad()
-def check_decoding(model: Model) -> None:
-    """Refuse a backbone that decodes two short prompts with other probabilities than it is trained on."""
-    layout = model.layout
-    settings = layout.settings
-    name = settings.backbone.label
-    words = layout.vocabulary.encode("yes , there is a man in the room and he is not alone")
-    answers = [words[:2], words[2:4]]
-    prompts = [_prompt(layout, words[:1]), _prompt(layout, words)]
-    is_small = any(weight.dtype in HALF_TYPES.values() for weight in model.parameters())
-    with _refusing_failure(f"{name} cannot be run as a backbone", "backbone.dtype=float32" if is_small else ""):
-        batch = layout.collate([layout.with_answers(prompt, [[*each, 0] for each in answers]) for prompt in prompts])
-        _, logits, _ = model.predict(batch.to(model.device), trace=False)
-        trained = logits.log_softmax(-1).view(2, 2, 3, -1)  # [prompts, answers, tokens, vocabulary]
-
-    uses_cache = isinstance(model, LibraryModel) and model.uses_cache
-    remedy = "backbone.config.use_cache=false, which is slower" if uses_cache else ""
-    with _refusing_failure(f"{name} cannot decode", remedy):
-        decoder = model.start(layout.collate(prompts).to(model.device))
-        tokens = torch.tensor([answers, answers], device=model.device)
-        decoder.extend(torch.zeros_like(tokens[..., 0]), tokens[..., 0])
-        # The two hypotheses change places, as they do in beam search.
-        decoder.extend(tokens.new_tensor([[1, 0], [1, 0]]), tokens[..., 1].flip(1))
-    tolerance = (0.05 if is_small else 1e-3) * float(trained.std())
-    if not torch.allclose(decoder.log_probs.flip(1), trained[:, :, 2], rtol=0, atol=tolerance):
-        hint = f" If its cache is the cause, set {remedy}." if remedy else ""
-        raise UserError(f"{name} would answer with other probabilities than it is trained on.{hint}")
-
-
-def _prompt(layout: Layout, question: list[int]) -> Example:
-    no_rows = [np.zeros((0, stream.width), np.float32) for stream in layout.settings.streams.values()]
-    return layout.encode(TokenDialog([question], [None], [], []), [0], no_rows)
-
-
-@contextmanager
-def _refusing_failure(problem: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # each family has errors of its own
-        hint = f" Try {remedy}." if remedy else ""
-        raise UserError(f"{problem}: {first_line(error).rstrip('.')}.{hint}") from error

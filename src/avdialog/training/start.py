@@ -35,8 +35,8 @@ from avdialog.runs.run import (
 )
 from avdialog.runs.run_records import Progress, read_checkpoint_record, weights_fingerprint
 from avdialog.runs.transfer import start_from
+from avdialog.training.decoding_check import check_decoding
 from avdialog.training.examples import TrainingData
-from avdialog.training.module_check import check_modules
 from avdialog.training.objectives import Objective, objective_class
 from avdialog.training.step import check_loss_weights, losses_that_compare_examples
 
@@ -84,8 +84,8 @@ def _setup_of(spec: ModelSpec) -> dict[str, Any]:
 
 @torch.no_grad()
 def check_losses(model: Model, data: TrainingData, settings: Settings) -> None:
-    """Try the user's modules and losses, so that a fault in one, or in a weight's name, shows before a run exists."""
-    check_modules(model, data.training)
+    """Try the backbone, the user's losses and the names of their weights, before a run exists."""
+    check_decoding(model)
     weighted = settings.loss_weights.keys() - LOSS_WEIGHTS.keys()
     if not (weighted or settings.losses):
         return

@@ -108,9 +108,8 @@ class BartModel(MixerModel):
     def run_layer(self, layer: Any, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
         model = self.backbone.model
         layerdrop = model.decoder.layerdrop if layer.self_attn.is_decoder else model.encoder.layerdrop
-        if self.training and layerdrop and torch.rand(()) < layerdrop:
-            return hidden
-        return super().run_layer(layer, hidden, arguments)
+        is_kept = not (self.training and layerdrop) or torch.rand(()) >= layerdrop
+        return super().run_layer(layer, hidden, arguments) if is_kept else hidden
 
     def answer_states(self, batch: Batch, trace: bool) -> tuple[Tensor, Encoded]:
         encoded = self.encode(batch, trace=trace)

@@ -230,7 +230,7 @@ class CausalModel(MixerModel):
 
     def start(self, batch: Batch) -> "CausalDecoder":
         cache = DynamicCache()
-        reader = self.inserted.reader(batch)
+        reader = self.inserted.reader(batch.sequences())
         hidden = self.encode(batch, with_losses=False, cache=cache, reader=reader).hidden
         return CausalDecoder(self, batch, hidden, cache, batch.inputs, reader)
 

@@ -39,7 +39,7 @@ class PolicyObjective(Objective, ABC):
         super().__init__(model, settings, sampler)
         self._groups: list[list[Example]] = []
         self._seed = settings.seed  # of the step's passes
-        _turn_off_dropout(model)
+        turn_off_dropout(model)
 
     @abstractmethod
     def make_examples(self, draws: list[Draw]) -> list[list[Example]]:
@@ -158,7 +158,7 @@ def _train_as_in_answering(model: Model) -> None:
             module.training = True
 
 
-def _turn_off_dropout(model: nn.Module) -> None:
+def turn_off_dropout(model: nn.Module) -> None:
     """Set every rate to 0, for the modules that must stay in training mode."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
