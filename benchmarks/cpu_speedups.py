@@ -15,7 +15,7 @@ from benchmarks.contestants import Ours
 from benchmarks.workload import hardware, spread, with_range, write_workload
 
 ROUNDS = 3
-KERNELS = {"dropout": [F.dropout, torch.native_dropout], "oneDNN": [F.linear]}
+KERNELS = {"dropout": [F.dropout, torch.Tensor.bernoulli_], "oneDNN": [F.linear]}
 
 
 def seconds(ours: Ours, step: int, speedup: str | None) -> float:

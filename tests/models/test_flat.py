@@ -13,6 +13,8 @@ from avdialog.data.batch import IGNORED, Rounding
 from avdialog.data.packing import Ladder, pack
 from avdialog.data.sampler import StepSampler
 from avdialog.models import attention
+from avdialog.models.cpu_attention import attention_with_dropout
+from avdialog.runtime.execution import fast_kernels
 from tests.helpers import chat_backbone, random_example, spec_of, split_of, summed_losses, t5_backbone
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -70,6 +72,22 @@ def test_bart_has_the_librarys_logits_and_gradient():
     loss.backward()
     assert_close(losses["gen_loss"], loss)
     assert_close(ours, {name: model.get_parameter(name).grad for name in ours}, atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize("speedups", [False, True])
+def test_attention_with_dropout_is_the_formula_with_its_gradient(speedups):
+    torch.manual_seed(0)
+    query, key = torch.randn(2, 2, 3, 40, 8, dtype=torch.float64).unbind()
+    value = torch.eye(40, dtype=torch.float64).repeat(2, 3, 1, 1)  # so the output shows what was dropped
+    mask = torch.randn(2, 1, 1, 40, dtype=torch.float64)
+    inputs = [tensor.requires_grad_() for tensor in (query, key, value, mask)]
+    with fast_kernels(speedups):
+        ours = attention_with_dropout(*inputs, scaling=0.3, rate=0.25)
+    assert (ours == 0).double().mean() == pytest.approx(0.25, abs=0.015)
+    plain = ((0.3 * query @ key.mT + mask).softmax(-1) * (ours != 0) / 0.75) @ value
+    assert_close(ours, plain)
+    direction = torch.randn_like(ours)
+    assert_close(torch.autograd.grad(ours, inputs, direction), torch.autograd.grad(plain, inputs, direction))
 
 
 def plain_varlen_attention(query, key, value, query_bounds, key_bounds, longest_query, longest_key, scale, window_size):

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from avdialog.data.packing import Packing, take
+from avdialog.models.cpu_attention import attention_with_dropout
 from avdialog.runtime.execution import HALF_TYPES, at_least_float32, compute_dtype
 
 IMPLEMENTATION = "avdialog"  # the name that `attention` is registered under with `transformers`
@@ -184,10 +185,7 @@ def _padded_attention(
         output = F.scaled_dot_product_attention(grouped, key, value, mask.repeat(1, 1, groups, 1), scale=scaling)
         output = output.reshape(rows, heads, length, -1)
     elif mask is not None and groups == 1 and dropout and query.device.type == "cpu":
-        # Dropout on a CPU, for which torch would convert everything to float32.
-        probabilities = torch.add(mask, query @ key.mT, alpha=scaling).softmax(-1)
-        probabilities, _ = torch.native_dropout(probabilities, dropout, True)
-        output = probabilities @ value
+        output = attention_with_dropout(query, key, value, mask, scaling, dropout)
     elif mask is None and groups > 1 and query.is_cuda and compute_dtype(key.device, key.dtype) != torch.bfloat16:
         # Only FlashAttention takes grouped queries, and it runs neither in float32 nor on cards without bfloat16.
         key = key.repeat_interleave(groups, 1)

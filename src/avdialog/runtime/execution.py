@@ -183,12 +183,22 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = Fa
     threshold = round(p * _LEVELS)
     if not training or not 0 < threshold < _LEVELS:
         return F.dropout(x, p, training, inplace)
+    kept = _random_levels(x.numel()) >= threshold
+    return _Mask.apply(x, torch.from_numpy(kept.view(np.uint8)).view(x.shape), _LEVELS / (_LEVELS - threshold))
+
+
+def bernoulli_(x: Tensor, p: Any = 0.5, **options: Any) -> Tensor:
+    """`Tensor.bernoulli_`, in the same way for a boolean mask such as attention's."""
+    if x.dtype != torch.bool or options or not isinstance(p, float):
+        return x.bernoulli_(p, **options)
+    return x.copy_(torch.from_numpy(_random_levels(x.numel()) < round(p * _LEVELS)).view(x.shape))
+
+
+def _random_levels(count: int) -> np.ndarray:
     # Seeded from torch's generator, which activation checkpointing rewinds.
     generator = np.random.SFC64(int(torch.randint(2**62, ())))
-    draws = generator.random_raw((x.numel() + 3) // 4)  # each has 64 bits, and so serves four entries
-    levels = draws.view(np.uint16)[: x.numel()]
-    kept = torch.from_numpy((levels >= threshold).view(np.uint8)).view(x.shape)
-    return _Mask.apply(x, kept, _LEVELS / (_LEVELS - threshold))
+    draws = generator.random_raw((count + 3) // 4)  # each has 64 bits, and so serves four entries
+    return draws.view(np.uint16)[:count]
 
 
 class _Mask(torch.autograd.Function):
@@ -251,7 +261,7 @@ class _Linear(torch.autograd.Function):
 
 _REPLACEMENTS: dict[Any, Any] = {
     F.dropout: dropout,
-    torch.native_dropout: lambda *arguments: (dropout(*arguments), None),  # attention's, which ignores the mask
+    torch.Tensor.bernoulli_: bernoulli_,
     F.linear: linear,
 }
 
