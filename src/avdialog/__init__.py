@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 # No name may be that of a subpackage or a file, which would take its place once it is imported.
 _HOMES = {
