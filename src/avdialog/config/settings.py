@@ -137,7 +137,7 @@ class ExtractorSettings(Block):
     pool: Annotated[PositiveInt, Scope.ANSWERS] = 1
     """For `tower`: average a frame's tokens over squares of this side, which leaves 1 / pool² of them."""
     points: Annotated[int, Field(ge=1, le=32), Scope.ANSWERS] = 8
-    """For `objects`: they are looked for at a grid of so many points each way."""
+    """For `objects`: they are looked for at a square grid with this many points on a side."""
     speech_detector: Annotated[str, Scope.ANSWERS] = "openai/whisper-base"
     """For `speech` with a distilled Whisper, such as large-v3-turbo: a whole one, to tell where nobody speaks."""
     batch_size: Annotated[PositiveInt, Scope.NOTHING] = 8
@@ -238,9 +238,9 @@ class DatasetSettings(Block):
     allow_overlap: Annotated[bool, Scope.NOTHING] = False
     """Train and score although splits have [videos in common](training.md#leaks). The signature counts those."""
     max_examples: Annotated[PositiveInt | None, Scope.LEARNING] = None
-    """Train on the first so many turns only."""
+    """Train on only this many turns, from the first."""
     max_val_examples: Annotated[PositiveInt | None, Scope.MODEL] = None
-    """Validate on the first so many turns only."""
+    """Validate on only this many turns, from the first."""
     drop_longer_than: Annotated[PositiveInt | None, Scope.MODEL] = None
     """Leave out training and validation turns whose uncut input has more positions than this."""
     transform: Annotated[str | None, Scope.DATA] = None
@@ -403,7 +403,7 @@ class MixerSettings(Block):
     kind: Annotated[str, Scope.MODEL] = "mst"
     """`mst`, `knn` (no learned graphs), `none`, or the dotted path of your own class."""
     every: Annotated[PositiveInt, Scope.MODEL] = 4
-    """Run before every so many layers, from the first, and before the last."""
+    """Run before every N-th layer, from the first, and before the last."""
     selector: Annotated[str, Scope.MODEL] = "attention"
     """How nodes are chosen: `attention`, or the dotted path of your own function."""
     top_k: Annotated[PositiveInt, Scope.MODEL] = 10
@@ -488,7 +488,7 @@ class TrainSettings(Block):
     epochs: Annotated[PositiveInt, Scope.LEARNING] = 12
     """Passes over the training data."""
     max_steps: Annotated[PositiveInt | None, Scope.LEARNING] = None
-    """End after so many optimiser steps, if that is sooner; the schedule shrinks to fit."""
+    """End after this many optimiser steps, if that is sooner; the schedule shrinks to fit."""
     effective_batch: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Examples in an optimiser step, on any number of devices."""
     batch_size: Annotated[PositiveInt | Literal["auto"] | None, Scope.BATCHES] = None
@@ -515,14 +515,14 @@ class TrainSettings(Block):
     save_every: Annotated[PositiveInt, Scope.NOTHING] = 500
     """Steps between checkpoints to resume from."""
     keep_epochs: Annotated[NonNegativeInt, Scope.LEARNING] = 0
-    """Keep the weights of the last so many epochs, to average."""
+    """Keep the weights of this many last epochs, to average."""
     select_by: Annotated[str | None, Scope.LEARNING] = None
     """What picks the best checkpoint: `gen_loss`, a score of the task such as `CIDEr`, or a name under `metrics`. If
     unset, supervised training goes by `gen_loss`, and any other objective keeps its last checkpoint."""
     validate_every: Annotated[PositiveInt | None, Scope.LEARNING] = None
-    """Validate every so many steps too, and not only after each epoch."""
+    """Validate every N steps, and not only after each epoch."""
     patience: Annotated[PositiveInt | None, Scope.LEARNING] = None
-    """Stop early, after so many validations in a row that are no better than the best."""
+    """Stop early, after this many validations in a row that are no better than the best."""
     samples: Annotated[NonNegativeInt, Scope.NOTHING] = 3
     """Validation questions whose answers are shown at each validation."""
     label_smoothing: Annotated[float, Field(ge=0, lt=1), Scope.LEARNING] = 0
@@ -530,7 +530,7 @@ class TrainSettings(Block):
     freeze: Annotated[tuple[str, ...], Scope.LEARNING] = ()
     """Patterns of the weights that do not train, such as `backbone.model.encoder` or `*.fc1.*`."""
     freeze_steps: Annotated[PositiveInt | None, Scope.LEARNING] = None
-    """Freeze them for the first so many steps only."""
+    """Freeze them only for this many steps."""
     init_from: Annotated[UserPath | None, Scope.LEARNING] = None
     """A run whose best weights to start from; weights that it lacks are listed."""
     init_checkpoint: Annotated[str | None, Scope.LEARNING] = None

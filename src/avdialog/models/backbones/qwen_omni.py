@@ -1,4 +1,4 @@
-"""Qwen2.5-Omni's thinker as the backbone. It is Qwen2.5-VL with ears: picture and sound share one time line.
+"""Qwen2.5-Omni's thinker as the backbone. It is Qwen2.5-VL that hears: picture and sound share one time line.
 
 Their tokens alternate in chunks of two seconds, and a token's position in time counts 25 to the second (TMRoPE).
 """
