@@ -188,6 +188,16 @@ def test_a_stored_video_model_and_its_export_answer_as_they_did(stored, folder):
     assert now["gen_loss"] == pytest.approx(read("models/finished/val/scores.json")["gen_loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize("stored", stored_with("with-code"), indirect=True)
+def test_a_stored_export_answers_with_its_code_and_a_stored_run_gives_its_copy(stored):
+    with pytest.raises(UserError, match="trust"):
+        avdialog.evaluate("with-code", split="val", out="out", meteor=False)
+    avdialog.export("models/module", "again", trust_code=True)
+    for folder in ("with-code", "again"):
+        out, _ = avdialog.evaluate(folder, split="val", meteor=False, trust_code=True)
+        assert read(out / "answers.json") == read("models/module/val/answers.json")
+
+
 def header_of(checkpoint):
     with safe_open(checkpoint, "numpy") as file:
         return json.loads(file.metadata()["record"])

@@ -67,6 +67,16 @@ def write_preference_runs():
     write("preferences.json", overrides)
 
 
+def write_module_run():
+    """A run with a module of the user's, and its export, which carries that code."""
+    shutil.copy(ROOT / "tests/models/modules.py", "kept_modules.py")
+    plain = [setting for setting in SETTINGS if "kept_ideas" not in setting]
+    trained = avdialog.train(avdialog.load_settings("mixer", [*plain, "modules.m=kept_modules.Causal"]), "module")
+    avdialog.evaluate(trained, split="val", meteor=False)
+    avdialog.export(trained, "with-code")
+    Path("kept_modules.py").unlink()  # the run and its export have their copies
+
+
 def train_until_stopped(settings, tag):
     with pytest.MonkeyPatch.context() as patch, suppress(Interrupted):
         at_step(patch, 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
@@ -74,7 +84,7 @@ def train_until_stopped(settings, tag):
 
 
 def write_video_workspace():
-    """A video-language model with ears and LoRA, its features, and its export."""
+    """A video-language model with sound and LoRA, its features, and its export."""
     tiny_encoder("whisper")
     ears = "extract.sound.model=whisper", "streams.sound.width=16", "backbone.lora.rank=2", "train.precision=float32"
     settings = "--model", "smolvlm", *tiny_video_model("smolvlm", frames=2), *ears, *SHORT
@@ -106,7 +116,10 @@ if __name__ == "__main__":
         make_demo_workspace(Path(), train=2, val=1, test=1)
         write_workspace()
         write_preference_runs()
-        shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*unneeded, "i3d_*", "best.safetensors"))
+        for checkpoint in Path("models").glob("*/best.safetensors"):
+            checkpoint.unlink()
+        write_module_run()
+        shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*unneeded, "i3d_*"))
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         make_demo_workspace(Path(), video=True, train=2, val=1, test=1)
         write_video_workspace()

@@ -95,7 +95,7 @@ def add_benchmark(parser: ArgumentParser) -> None:
 
 def add_bootstrap(parser: ArgumentParser) -> None:
     parser.add_argument("--dstc", type=int, choices=[7, 8, 10], help="the edition's rules, for references of your own")
-    parser.add_argument("--seed", type=_seed, default=0, help="seeds the bootstrap (default: 0)")
+    parser.add_argument("--seed", type=whole_number, default=0, help="seeds the bootstrap (default: 0)")
 
 
 def add_own_scoring(parser: ArgumentParser) -> None:
@@ -172,9 +172,9 @@ def add_format(parser: ArgumentParser) -> None:
     parser.add_argument("--format", choices=["text", "markdown", "latex", "csv"], default="text", help="default: text")
 
 
-def _seed(text: str) -> int:
-    if not text.isdecimal():
-        raise ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+def whole_number(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
     return int(text)
 
 

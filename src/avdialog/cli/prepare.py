@@ -6,10 +6,19 @@ import subprocess
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from avdialog.cli.arguments import add_benchmark, add_preset, add_trust, chosen_run, preset_settings, user_path
+from avdialog.cli.arguments import (
+    add_benchmark,
+    add_preset,
+    add_trust,
+    chosen_run,
+    preset_settings,
+    user_path,
+    whole_number,
+)
 from avdialog.errors import UserError
 from avdialog.workspace import write_workspace
 
@@ -36,7 +45,12 @@ def extract_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=user_path, metavar="DIR", help="default: the setting dataset.features")
     parser.add_argument("--streams", metavar="A,B", help="only these of the preset's extractors")
     parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="I/N", help="part I of N, from 0 to N-1")
-    parser.add_argument("--workers", type=_count, metavar="N", help="videos decoded at once (default: one a core)")
+    parser.add_argument(
+        "--workers",
+        type=partial(whole_number, least=1),
+        metavar="N",
+        help="videos decoded at once (default: one a core)",
+    )
     parser.add_argument("--run", type=user_path, metavar="DIR", help="extract as for this run, in place of a preset")
     add_trust(parser)
     add_preset(parser, default="mixer_video")
@@ -93,12 +107,6 @@ def _places_and_overrides(words: list[str]) -> tuple[list[Path], list[str]]:
     if not places:
         raise UserError("Name a video file, or a folder of them.")
     return places, overrides
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text} is not a whole number from 1 on")
-    return int(text)
 
 
 def _shard(text: str) -> tuple[int, int]:

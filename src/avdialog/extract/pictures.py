@@ -15,6 +15,7 @@ from avdialog.extract.decode import Video
 from avdialog.extract.encoders import PROCESSOR_FILES, ExtractedFeatures, Extractor, on_host, pooled, takes
 from avdialog.files.hub import from_pretrained
 from avdialog.files.text import read_own_json
+from avdialog.runtime.execution import without_autocast
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -188,7 +189,7 @@ class Objects(Extractor):
             good_masks, their_qualities = self._masks_at(points, embeddings, width, height)
             masks.append(good_masks)
             qualities.append(their_qualities)
-        with torch.autocast(self.device.type, enabled=False):  # areas are counts, beyond half precision's digits
+        with without_autocast(self.device):  # areas are counts, beyond half precision's digits
             objects = distinct(torch.cat(masks), torch.cat(qualities))
             return pool(objects, embeddings[0].float()).cpu().numpy()
 

@@ -72,9 +72,7 @@ class Connector(nn.Module):
             self.whitening = nn.Buffer(torch.eye(stream.width))
 
     def fit(self, rows: Tensor) -> None:
-        mean, matrix = whitening(rows)
-        self.mean.copy_(mean)
-        self.whitening.copy_(matrix)
+        self.mean[:], self.whitening[:] = whitening(rows)
 
     def forward(self, rows: Tensor, times: Tensor, counts: tuple[int, ...]) -> Tensor:
         """`rows` are those of all examples, one after another, and `counts` say how many each has."""

@@ -280,9 +280,7 @@ class StreamProjection(nn.Linear):
 
     def fit(self, rows: Tensor) -> None:
         """Set the mean and P from training rows."""
-        mean, matrix = whitening(rows)
-        self.mean.copy_(mean)
-        self.whitening.copy_(matrix)
+        self.mean[:], self.whitening[:] = whitening(rows)
 
     def forward(self, rows: Tensor, times: Tensor, counts: tuple[int, ...] = ()) -> Tensor:  # type: ignore[override]
         if self.standardize:

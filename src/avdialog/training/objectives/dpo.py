@@ -127,7 +127,6 @@ class Dpo(PolicyObjective):
 
     def _check_has_pairs(self, dataset: DialogDataset) -> None:
         dataset.require("rejected")
-        dialogs = dataset.dialogs()
         rejected = sum(bool(_rejected(dataset, index)) for index in range(len(dataset)))
         swapped = [self.streams[stream] for stream in self._videos_with[dataset]]
         if not rejected and not swapped:
@@ -135,9 +134,9 @@ class Dpo(PolicyObjective):
                 f"{dataset.source} gives no pairs to prefer one of: it has no dataset.columns.rejected, "
                 "and no stream of dpo.swap that two of its videos have."
             )
-        if rejected < len(dialogs):
+        if rejected < len(dataset):
             fate = f"are paired with another video's {' or '.join(swapped)}" if swapped else "teach nothing"
-            log.info("%s: %d answers have no rejected one, and %s.", dataset.source, len(dialogs) - rejected, fate)
+            log.info("%s: %d answers have no rejected one, and %s.", dataset.source, len(dataset) - rejected, fate)
 
 
 def _rejected(dataset: DialogDataset, index: int) -> str:
