@@ -15,12 +15,13 @@ def progress_bar(
 
     It appears with its first update that takes a while, or with `keep` or `at_once`, before any.
     """
-    seconds = 0.2 if sys.stderr.isatty() else 30  # between redraws, all of which a log file keeps
+    is_terminal = sys.stderr.isatty()
+    seconds = 0.2 if is_terminal else 30  # between redraws, all of which a log file keeps
     return tqdm(
         items,
         title,
         unit=unit,
-        leave=keep,
+        leave=keep or not is_terminal,  # a log or a notebook cannot rub it out, so there it ends full
         disable=os.environ.get("RANK", "0") != "0",
         delay=0 if keep or at_once else seconds,
         mininterval=seconds,

@@ -61,7 +61,7 @@ def test_a_way_of_decoding_that_training_reads_trains_again():
 
 
 def test_another_test_file_or_more_workers_find_the_same_runs():
-    later = ["train.epochs=2", "dataset.test=other.json", "train.workers=2", "decode.beams=5"]
+    later = ["train.epochs=2", "dataset.test=other.json", "train.workers=2", "decode.batch_size=5"]
     assert planned({}, later, [1]) == planned({"seed": [1]}, later[:1]) == {"mixer-train.epochs=2-seed=1": 1}
     assert list(planned({"model": ["mixer", "mixer_knn"]}, later, tag="t")) == ["t-mixer", "t-mixer_knn"]
 
@@ -81,6 +81,7 @@ def test_another_test_file_or_more_workers_find_the_same_runs():
         (["--vary", "dataset.dstc=7,8"], "give --split test"),
         (["--seeds", "1", "2", "seed=3"], "seed is varied"),
         (["--seeds", "one"], "whole numbers"),
+        (["--metric", "CIDER"], "no metric CIDER. Did you mean"),
         (["--job", "3/2"], "no job 3 of 2"),
         (["dataset.val=null"], "dataset.holdout"),
     ],
@@ -90,9 +91,24 @@ def test_a_mistake_is_found_before_anything_is_trained(cli, arguments, message):
     assert not list(Path("models").glob("*/"))
 
 
-def test_python_wants_a_list_of_values():
+def test_one_value_is_a_list_of_one_and_no_value_is_refused():
+    assert planned({"mixer.kind": "none"}, seeds=2) == {"mixer-mixer.kind=none-seed=2": 1}
     with pytest.raises(UserError, match="must be a list"):
-        sweep("mixer", {"mixer.kind": "none"})
+        sweep("mixer", {"mixer.kind": []})
+
+
+def test_a_fixed_way_of_decoding_is_the_runs_own_and_a_varied_one_is_not():
+    (run,) = Grid("mixer", {"decode.beams": [2, 3]}, (), {"decode.max_length": 8}, None, None, None).runs()
+    assert run.settings == avdialog.load_settings("mixer", {"decode.max_length": 8})
+    assert run.tag == "mixer-decode.max_length=8"
+    assert [each.settings.decode.beams for each in run.combinations] == [2, 3]
+
+
+def test_real_metrics_and_the_parts_of_ones_own_pass_the_early_check():
+    runs = Grid("mixer", {}, (), ["metrics.mine=ideas.mine"], None, None, None).runs()
+    sweeping._check_metrics(["BLEU-4", "ROUGE_L", "mine", "mine_recall", "mine recall"], runs, "val")
+    with pytest.raises(UserError, match="no metric miner"):
+        sweeping._check_metrics(["miner"], runs, "val")
 
 
 def test_jobs_share_out_every_run_once(monkeypatch):
@@ -168,7 +184,7 @@ def test_a_sweep_keeps_what_it_has_done_and_ends_in_the_ordinary_table(cli, monk
     with_two_beams = [
         each["scores"]["ROUGE_L"] for each in evaluations if each["changed_settings"].get("decode.beams") == 2
     ]
-    assert float(records[3]["val (decode.max_length=3) ROUGE-L"]) == pytest.approx(50 * sum(with_two_beams), abs=1e-3)
+    assert float(records[3]["val ROUGE-L"]) == pytest.approx(50 * sum(with_two_beams), abs=1e-3)
     assert {each["split"] for each in evaluations} == {"val"} and len(evaluations) == 4
     assert Run("models/s-mixer.kind=none-seed=2").settings.seed == 2
     ordinary = avdialog.table(metrics=["ROUGE-L"], settings=list(vary))

@@ -1,7 +1,7 @@
 """`evaluate`: what the command of that name does, for any kind of model."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,6 +15,7 @@ from avdialog.evaluation.folder import (
 from avdialog.evaluation.job import Job
 from avdialog.files.atomic import locked_by_first_process
 from avdialog.inference.choosing import choose_model
+from avdialog.lists import OneOrMore, as_list
 from avdialog.report.html import redraw_sibling, write_report
 from avdialog.runs.evaluations import ANSWERS, Evaluation
 from avdialog.runs.run import Run
@@ -40,9 +41,9 @@ def evaluate(
     out: str | Path | None = None,
     blind: bool = False,
     meteor: bool = True,
-    pictured: Sequence[str] = (),
+    pictured: OneOrMore[str] = (),
     report: bool = True,
-    metrics: Sequence[Metric] = (),
+    metrics: OneOrMore[Metric] = (),
     videos: str | Path | None = None,
     trust_code: bool = False,
 ) -> tuple[Path, dict[str, Any] | None]:
@@ -51,6 +52,8 @@ def evaluate(
     Give the evaluation's folder, and the content of `scores.json` if it has scores. Under a launcher every process
     answers, and only the first gets that content.
     """
+    pictured = as_list(pictured or ())
+    metrics = as_list(metrics or ())
     if callable(run):
         if answerer is not None:
             raise UserError("Two functions are given, and one is evaluated at a time.")

@@ -297,9 +297,10 @@ class VideoReader:
 
     @contextmanager
     def naming_faults(self) -> Iterator[None]:
+        ffmpeg_error = self.av.FFmpegError  # a file that is open as Python exits is closed after `av` is emptied
         try:
             yield
-        except self.av.FFmpegError as error:
+        except ffmpeg_error as error:
             problem = "is damaged, or is not a video or sound in a format that avdialog reads"
             raise UserError(f"{self.path} {problem}: {error.strerror}.") from error
         except OSError as error:

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -116,12 +118,29 @@ def load_weights(model_class: Any, name: str, **options: Any) -> Any:
         return _with_adapter_merged(model_class, folder, options)
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else even a cached `.bin` model calls the hub
     options = {"dtype": "float32", "use_kernels": False, "output_loading_info": True} | options
-    model, report = from_pretrained(model_class.from_pretrained, name, **options)
+    with _bars_only_in_a_terminal():
+        model, report = from_pretrained(model_class.from_pretrained, name, **options)
     if report["missing_keys"]:
         raise UserError(f"{name} lacks the weights {some_of(sorted(report['missing_keys']))}.")
     if getattr(model, "peft_config", None):
         raise UserError(f"{name} holds a PEFT adapter. Save it with `hf download --local-dir`, and name that folder.")
     return model
+
+
+@contextmanager
+def _bars_only_in_a_terminal() -> Iterator[None]:
+    """Keep the library's "Loading weights" out of logs and notebooks, and then leave its bars as they were."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    def make_bar(bar_class: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        hidden = {} if sys.stderr.isatty() else {"disable": True}
+        return bar_class(*arguments, **options | hidden)
+
+    earlier = set_tqdm_hook(make_bar)
+    try:
+        yield
+    finally:
+        set_tqdm_hook(earlier)
 
 
 def _with_adapter_merged(model_class: Any, folder: Path, options: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.errors import UserError
+from avdialog.lists import OneOrMore, as_list
 from avdialog.report.groups import check_grouping, group_notes, group_title, lacks_grouping, with_groups
 from avdialog.report.render import (
     MAJORITY_BASELINES,
@@ -40,7 +41,7 @@ from avdialog.tasks.score import open_scorer, read_answers
 
 log = logging.getLogger(__name__)
 
-Paths = Sequence[str | Path]
+Paths = OneOrMore[str | Path | Run]
 Sources = dict[Path, Evaluation | None]  # a system's paths, each with its evaluation unless it is a bare file
 
 MINOR_METRICS = ("Bleu_1", "Bleu_2", "Bleu_3")
@@ -65,6 +66,10 @@ class Comparison(NamedTuple):
     notes: list[str]  # how to read them, and their signatures
     scored: dict[str, list[Scored]]  # each system's table of questions, for each of its runs
     evaluations: list[Evaluation]  # those that the tables were read from
+
+    def __repr__(self) -> str:
+        """The table with its notes, for `print` and for a notebook."""
+        return "\n".join([self.render(), "", *self.notes])
 
     def render(self, style: str = "text", all_metrics: bool = False) -> str:
         """The table as `text`, `markdown`, `latex` or `csv`."""
@@ -102,11 +107,12 @@ def compare(
     meteor: bool = True,
     published: bool = False,
     seed: int = 0,
-    metrics: Sequence[Metric] = (),
+    metrics: OneOrMore[Metric] = (),
     by: str | None = None,
 ) -> Comparison:
     """Compare systems: one path each, or by name, a path for each of their seeds. `by` is `turn` or `type`."""
     check_grouping(by, published)
+    metrics = as_list(metrics)
     sources = _find_sources(systems, on)
     scored = _score_sources(sources, references, meteor)
     for runs in scored.values():
@@ -137,10 +143,10 @@ def score_systems(
 
 def _find_sources(systems: Mapping[str, Paths] | Paths, on: str | None) -> dict[str, Sources]:
     if not isinstance(systems, Mapping):
-        systems = name_systems([Path(path) for path in systems])
+        systems = name_systems([Path(path) for path in as_list(systems)])
     if not systems:
         raise UserError("Give the files of answers to compare.")
-    paths = {name: each_once(map(Path, theirs)) for name, theirs in systems.items()}
+    paths = {name: each_once(map(Path, as_list(theirs))) for name, theirs in systems.items()}
     evaluations = _find_evaluations([path for theirs in paths.values() for path in theirs], on)
     sources = {}
     for name, theirs in paths.items():
@@ -169,14 +175,14 @@ def _score_sources(
     return scored
 
 
-def name_systems(paths: Sequence[Path], named: Sequence[tuple[str, Paths]] = ()) -> dict[str, Paths]:
+def name_systems(paths: Sequence[Path], named: Sequence[tuple[str, Paths]] = ()) -> dict[str, list[Path]]:
     """A system for each path, and then the named ones. No two get the same name."""
     unnamed = [(name, [path]) for name, path in zip(_short_names(paths), paths, strict=True)]
-    systems: dict[str, Paths] = {}
+    systems: dict[str, list[Path]] = {}
     for name, theirs in [*unnamed, *named]:
         while name in systems:
             name += " (again)"
-        systems[name] = theirs
+        systems[name] = [Path(path) for path in as_list(theirs)]
     return systems
 
 

@@ -50,7 +50,7 @@ def export(run: Run | str | Path, out: str | Path, checkpoint: str | None = None
         write_text(folder / "README.md", model_card(out.resolve().name, Run(folder), run, weights.stem))
     code = _code_files(out)
     if code:
-        log.info("The export holds the code that %s was trained with: %s.", run.folder, ", ".join(code))
+        log.warning("The export holds your code, so read it before you share it: %s.", ", ".join(code))
     return out
 
 

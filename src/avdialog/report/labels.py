@@ -8,7 +8,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from avdialog.config.carried import is_carried, top_level
 from avdialog.config.load import setting_names
+from avdialog.config.settings import PLUGIN_SECTIONS
+from avdialog.config.value_id import MAIN
 from avdialog.errors import some_of
 
 ROOM = 40  # characters, for the settings in a label, or a value in a cell
@@ -130,7 +133,15 @@ def value_labels(setting: str, values: Sequence[Any]) -> list[Label]:
 def short_name(setting: str) -> str:
     """Such as `lr` for `optim.lr`. A name keeps its section where that tells something, as in `mixer.kind`."""
     section, _, rest = setting.partition(".")
+    if section in PLUGIN_SECTIONS:
+        return plugin_or_setting(setting).removeprefix("modules.")
     return rest if section in PLAIN_SECTIONS and _sections_with()[rest] == 1 else setting
+
+
+def plugin_or_setting(setting: str) -> str:
+    """`modules.memory` for `modules.memory.path`, as a plugin goes by its path. Any other setting is itself."""
+    section, *rest = setting.split(".")
+    return setting.removesuffix(".path") if section in PLUGIN_SECTIONS and rest[1:] == ["path"] else setting
 
 
 @cache
@@ -141,9 +152,9 @@ def _sections_with() -> Counter[str]:
 
 
 def _short_value(value: Any) -> str:
-    """A path or a model's name on the hub goes by its last part, and a notebook's class by its name."""
+    """A path or a model's name on the hub goes by its last part."""
     if isinstance(value, str):
-        return value if " " in value else Path(value).name.removeprefix("__main__.") or value
+        return value if " " in value else _as_written(Path(value).name) or value
     if isinstance(value, list):
         return f"[{', '.join(map(_short_value, value))}]"
     if isinstance(value, float):
@@ -151,5 +162,11 @@ def _short_value(value: Any) -> str:
     return "none" if value is None else json.dumps(value)
 
 
+def _as_written(path: str) -> str:
+    """A dotted path without the package that stands for a notebook, or for an export's code."""
+    package = top_level(path)
+    return path.removeprefix(f"{package}.") if package == MAIN or is_carried(path) else path
+
+
 def _whole_value(value: Any) -> str:
-    return value if isinstance(value, str) and " " not in value else json.dumps(value, ensure_ascii=False)
+    return _as_written(value) if isinstance(value, str) and " " not in value else json.dumps(value, ensure_ascii=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 from avdialog.config.hocon import flatten
 from avdialog.config.settings import GENERATION_LOSS
+from avdialog.lists import OneOrMore, as_list
 from avdialog.report.render import Table, label_of, points
 from avdialog.runs.evaluations import (
     Evaluation,
@@ -21,9 +22,9 @@ from avdialog.runs.run import Run, read_metrics
 Described = dict[str, Any]  # one entry of `avdialog runs --json`
 
 
-def list_runs(places: Sequence[Run | str | Path] | str | Path = ()) -> list[Described]:
+def list_runs(places: OneOrMore[Run | str | Path] = ()) -> list[Described]:
     """Describe runs and baselines, or those in some folders; by default, in `models`."""
-    places = [places] if isinstance(places, str | Path) else places or ["models"]
+    places = as_list(places or "models")
     runs, baselines = runs_and_baselines(Path(place).expanduser() for place in places)
     all_settings = _differing_settings(runs)
     described = [_describe(run, settings) for run, settings in zip(runs, all_settings, strict=True)]

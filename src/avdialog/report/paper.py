@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from avdialog.errors import UserError, some_of, suggestion
+from avdialog.lists import OneOrMore, as_list
 from avdialog.report.compare import (
     Paths,
     comparison_records,
@@ -51,6 +52,10 @@ class PaperTable(NamedTuple):
     latex_names: Collection[str]  # the rows whose names are LaTeX, and not text
     by: str | None = None  # what groups the questions, if each system has a line for each group
 
+    def __repr__(self) -> str:
+        """The table with its notes, for `print` and for a notebook."""
+        return "\n".join([self.render(), "", *self.notes])
+
     def render(self, style: str = "text") -> str:
         """The table as `text`, `markdown`, `latex` or `csv`."""
         make_table = _records if style == "csv" else _for_reading
@@ -61,13 +66,13 @@ def table(
     runs: Paths = (),
     systems: Mapping[str, Paths] | None = None,
     *,
-    on: Sequence[str] = (),
-    metrics: Sequence[str] = (),
+    on: OneOrMore[str] = (),
+    metrics: OneOrMore[str] = (),
     published: bool = False,
     errors: str = "intervals",
-    latex_names: Collection[str] = (),
+    latex_names: OneOrMore[str] = (),
     by: str | None = None,
-    settings: Sequence[str] = (),
+    settings: OneOrMore[str] = (),
 ) -> PaperTable:
     """The table of `runs`, baselines, evaluations or folders of them, and of named `systems`; by default, of models/.
 
@@ -75,11 +80,14 @@ def table(
     Each of the `settings` gets a column, and `all` stands for those in which the rows differ.
     """
     check_options(errors, by, published)
-    places = [Path(path) for path in runs]
+    on = as_list(on or ())
+    metrics = as_list(metrics)
+    latex_names = as_list(latex_names)
+    places = [Path(path) for path in as_list(runs)]
     if not (places or systems):
         places = [Path("models")]
-    named = {name: [Path(path) for path in paths] for name, paths in (systems or {}).items()}
-    rows, settings = find_rows(places, named, [settings] if isinstance(settings, str) else settings)
+    named = {name: [Path(path) for path in as_list(paths)] for name, paths in (systems or {}).items()}
+    rows, settings = find_rows(places, named, as_list(settings))
     columns = find_columns(rows, on, settings)
 
     _check_measured(columns, metrics)

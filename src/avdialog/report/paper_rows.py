@@ -14,9 +14,10 @@ from typing import Any
 from avdialog.config.experiment import SHAPING_ENTRIES, SHAPING_SETTINGS, orders_of, saved_setup
 from avdialog.config.hocon import flatten
 from avdialog.config.scopes import Scope, diff, values_in
+from avdialog.config.settings import PLUGIN_SECTIONS
 from avdialog.errors import UserError, some_of
 from avdialog.report.groups import numbers_by_value
-from avdialog.report.labels import Label, Subject, labels_of, short_name, value_labels
+from avdialog.report.labels import Label, Subject, labels_of, plugin_or_setting, short_name, value_labels
 from avdialog.report.row_settings import Entry, differing_in_runs, shown_settings, value_at, without
 from avdialog.runs.evaluations import (
     SCORES,
@@ -263,8 +264,15 @@ def _subject(row: Row, everyone: Sequence[Row], shown: Sequence[str]) -> Subject
     namesakes = [other.runs[0] for other in everyone if other.runs and other.label == row.label]
     names = [name for run in namesakes for name in _settings_in_name(run)] + differing_in_runs(namesakes)
     values = row.runs[0].settings.model_dump(mode="json")
-    settings = without({name: value_at(values, name) for name in names}, shown)
+    unshown = without({name: value_at(values, name) for name in names}, shown)
+    settings = {plugin_or_setting(name): value for name, value in unshown.items()}
+    if len(namesakes) > 1:  # the row that has a plugin says so, which is enough
+        settings = {name: value for name, value in settings.items() if not _is_absent_plugin(name, value)}
     return Subject(row.label, settings, row.folders, read_name(row.runs[0].name).has_hash, lines)
+
+
+def _is_absent_plugin(setting: str, value: Any) -> bool:
+    return value is None and setting.partition(".")[0] in PLUGIN_SECTIONS
 
 
 def _settings_in_name(run: Run) -> list[str]:

@@ -5,12 +5,14 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from avdialog.config.carried import is_carried
 from avdialog.config.experiment import orders_of
 from avdialog.config.hocon import flatten, parse_override
 from avdialog.config.load import Overrides, override_layer
 from avdialog.config.plugins import code_fingerprint
 from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import Settings
+from avdialog.config.value_id import MAIN
 from avdialog.files.formats import fingerprint
 from avdialog.migrate import FIRST_NAMES
 from avdialog.runs.run import Run, is_run
@@ -66,6 +68,10 @@ def _hash(value: Any) -> str:
 
 
 def _as_plain_override(name: str, value: Any) -> str | None:
+    if isinstance(value, str):
+        if is_carried(value):  # an export's `ideas.Memory` is not the user's
+            return None
+        value = value.removeprefix(f"{MAIN}.")
     text = f"{name}={value if isinstance(value, str) else json.dumps(value)}"
     is_plain = PLAIN_OVERRIDE.fullmatch(text) and flatten(parse_override(text)) == {name: value}
     return text if is_plain else None

@@ -35,6 +35,7 @@ from avdialog.files.formats import VERSIONS
 from avdialog.files.hub import download_folder
 from avdialog.files.text import read_own_json
 from avdialog.files.videos import video_key
+from avdialog.lists import OneOrMore, as_list
 from avdialog.migrate import code_fingerprint_in_format, for_a_new_run
 from avdialog.runs.run_records import Progress, RunRecord, read_checkpoint_record
 
@@ -122,11 +123,11 @@ class Run:
         spec.layout.answer_room = self.record.answer_room
         return spec
 
-    def average(self, names: list[str] | None = None) -> Path:
+    def average(self, names: OneOrMore[str] | None = None) -> Path:
         """Write the mean of some checkpoints, by default of the kept epochs, as the checkpoint `average`."""
         from avdialog.runs.weights import write_average
 
-        names = names or [name for name in self.checkpoints if name.startswith("epoch-")]
+        names = as_list(names or [name for name in self.checkpoints if name.startswith("epoch-")])
         if len(names) < 2:
             raise UserError(
                 f"Averaging needs two or more checkpoints; {self.folder} has {', '.join(self.checkpoints)}. "

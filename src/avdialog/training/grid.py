@@ -1,6 +1,6 @@
 """The runs and evaluations of a sweep: one for each combination of values and seeds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -13,6 +13,7 @@ from avdialog.config.scopes import Scope, values_in
 from avdialog.config.settings import Settings
 from avdialog.errors import UserError
 from avdialog.files.formats import fingerprint
+from avdialog.lists import OneOrMore, as_list
 from avdialog.runs.names import default_tag
 
 MODEL = "model"  # among the varied settings, it stands for the preset
@@ -52,8 +53,8 @@ class Grid:
     def __init__(
         self,
         model: str,
-        vary: Mapping[str, Iterable[Any]],
-        seeds: Iterable[int],
+        vary: Mapping[str, Any],
+        seeds: OneOrMore[int],
         overrides: Overrides,
         benchmark: str | None,
         config: str | Path | None,
@@ -65,7 +66,7 @@ class Grid:
         self.tag = tag
         self.fixed = _one_by_one(overrides)
         self.axes = {name: _values_of(name, values) for name, values in vary.items()}
-        seeds = list(seeds)
+        seeds = as_list(seeds)
         if seeds and "seed" in self.axes:
             raise UserError("The seeds are given twice: as --seeds, and as a varied setting.")
         seeds = seeds or self.axes.pop("seed", [])
@@ -105,11 +106,8 @@ class Grid:
 
         # Only what shapes training is in a run's name, so the run is found again for another test or more workers.
         varied_in_training = [each for each in varied if shapes_training(each, settings)]
-        fixed_in_training = [
-            each for each in self.fixed if shapes_training(each, settings) or _picks_best(each, settings)
-        ]
-        trained_with = [each for each in self.fixed if each in fixed_in_training or not _is_decoding(each)]
-        trained_with += varied_in_training
+        fixed_in_training = [each for each in self.fixed if _sets_runs_apart(each, settings)]
+        trained_with = [*self.fixed, *varied_in_training]
         run_settings = load_settings(model, trained_with, self.config, benchmark=self.benchmark)
         in_name = varied_in_training if self.tag else fixed_in_training + varied_in_training
         tag = default_tag(self._stem(model), in_name, run_settings)
@@ -141,6 +139,12 @@ def shapes_training(override: Override, settings: Settings) -> bool:
     if _is_decoding(override):
         samples_answers = settings.train.objective not in ("supervised", "dpo")
         return "decode.choices" in names or (samples_answers and "decode.max_length" in names)
+    return _sets_runs_apart(override, settings)
+
+
+def _sets_runs_apart(override: Override, settings: Settings) -> bool:
+    """Whether a run that is trained with the override is another than one without it. Most of `decode` counts."""
+    names = _settings_of([override])
     others = flatten(settings.model_dump()).keys() - flatten(values_in(settings, SHAPING_SETTINGS)).keys()
     return not (names and others.issuperset(names))
 
@@ -148,11 +152,6 @@ def shapes_training(override: Override, settings: Settings) -> bool:
 def _is_decoding(override: Override) -> bool:
     names = _settings_of([override])
     return bool(names) and all(name.startswith("decode.") and name != "decode.batch_size" for name in names)
-
-
-def _picks_best(override: Override, settings: Settings) -> bool:
-    """Whether validation decodes with it. A varied one is left out there, so that all values get the same weights."""
-    return _is_decoding(override) and settings.train.selects_by_score
 
 
 def _settings_of(overrides: Sequence[Override]) -> list[str]:
@@ -172,8 +171,7 @@ def _one_by_one(overrides: Overrides) -> list[Override]:
 
 
 def _values_of(name: str, values: Any) -> list[Any]:
-    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-    listed = list(values) if is_list else []
+    listed = as_list(values)
     if not listed:
         raise UserError(f"The values of {name} must be a list of one or more, and not {values!r}.")
     return listed

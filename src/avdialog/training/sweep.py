@@ -3,7 +3,7 @@
 import logging
 import os
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, get_args
@@ -14,19 +14,22 @@ from avdialog.config.load import Overrides, refuse_stored_only
 from avdialog.config.plugins import plugin, refuse_edited_since_import
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings, Split
-from avdialog.errors import Interrupted, UserError, first_line, place_in_plugin
+from avdialog.errors import Interrupted, UserError, first_line, place_in_plugin, suggestion
 from avdialog.evaluation.evaluate import evaluate
 from avdialog.evaluation.folder import default_folder
 from avdialog.evaluation.job import Job
 from avdialog.files.atomic import locked
 from avdialog.inference.answerers.answerer import ModelChoice
+from avdialog.lists import OneOrMore, as_list
 from avdialog.migrate import as_it_began
 from avdialog.models.build import ModelSpec
 from avdialog.report.paper import PaperTable, check_options, table
+from avdialog.report.render import LABELS, label_of
 from avdialog.runs.evaluations import SCORES, Evaluation
 from avdialog.runs.run import FINISHED, Run
 from avdialog.runtime.devices import release_memory
-from avdialog.scoring.scored import Metric
+from avdialog.scoring.dialogs import DIALOG_SCORES
+from avdialog.scoring.scored import METRIC_ORDER, Metric
 from avdialog.tasks import get_task
 from avdialog.tasks.task import NAME_A_SPLIT
 from avdialog.training.counting import without_weights
@@ -48,17 +51,17 @@ class SweepError(UserError):
 
 def sweep(
     model: str,
-    vary: Mapping[str, Iterable[Any]] | None = None,
+    vary: Mapping[str, OneOrMore[Any]] | None = None,
     *,
-    seeds: Iterable[int] = (),
+    seeds: OneOrMore[int] = (),
     overrides: Overrides = (),
     benchmark: str | None = None,
     config: str | Path | None = None,
     tag: str | None = None,
     split: Split = "val",
-    judges: Sequence[Metric] = (),
+    judges: OneOrMore[Metric] = (),
     job: tuple[int, int] | None = None,
-    metrics: Sequence[str] = (),
+    metrics: OneOrMore[str] = (),
     errors: str = "intervals",
     by: str | None = None,
     published: bool = False,
@@ -73,10 +76,14 @@ def sweep(
     if split not in get_args(Split):
         raise UserError(f"There is no split named {split!r}. There are: {', '.join(get_args(Split))}.")
     check_options(errors, by, published)
+    judges = as_list(judges)
+    metrics = as_list(metrics)
     grid = Grid(model, vary or {}, seeds, overrides, benchmark, config, tag)
     everything = grid.runs()
     runs = _share_of(everything, job) if job else everything
     _check(grid, everything, split)
+    if not judges:  # whose scores have names only once they are measured
+        _check_metrics(metrics, everything, split)
 
     work = Work(split, judges)
     work.do(runs)
@@ -120,6 +127,22 @@ def _check(grid: Grid, runs: Sequence[PlannedRun], split: Split) -> None:
                     _check_model(combination)
             except UserError as error:
                 raise UserError(f"With {combination}: {error}" if combination.values else str(error)) from error
+
+
+def _check_metrics(asked: Sequence[str], runs: Sequence[PlannedRun], split: Split) -> None:
+    """Refuse a name that no score can have. Only the table can tell whether these answers get that score."""
+    if not asked or any((run.folder / FINISHED).exists() for run in runs):  # its evaluations may have had a judge
+        return
+    every_settings = [combination.settings for run in runs for combination in run.combinations]
+    own = {name for settings in every_settings for name in settings.metrics}
+    known = {*METRIC_ORDER, *DIALOG_SCORES, *LABELS, "Precision", "Recall", "F1", *own}
+    for settings in every_settings:
+        known.update(get_task(settings.dataset, split).metrics)
+    known |= set(map(label_of, known))
+    for metric in asked:
+        is_part_of_own = any(metric.startswith((f"{name}_", f"{label_of(name)} ")) for name in own)
+        if metric not in known and not is_part_of_own:
+            raise UserError(f"There is no metric {metric}.{suggestion(metric, known)}")
 
 
 def _check_folder(run: PlannedRun, tag: str | None) -> None:
