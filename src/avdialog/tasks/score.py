@@ -14,6 +14,7 @@ from avdialog.files.formats import fingerprint
 from avdialog.files.tables import find_column, is_table, read_table, suffixes
 from avdialog.files.text import read_json
 from avdialog.files.videos import video_key
+from avdialog.lists import OneOrMore, as_list
 from avdialog.scoring.scored import Metric, Scored
 from avdialog.tasks import TASKS
 from avdialog.tasks.music_avqa import MusicAvqaTask
@@ -108,7 +109,7 @@ def score(
     dstc: int | None = None,
     durations: str | Path | None = None,
     extra_references: str | Path | None = None,
-    metrics: Sequence[Metric] = (),
+    metrics: OneOrMore[Metric] = (),
     answer_style: str | None = None,
 ) -> Scored:
     """The official scores of a file of answers. `dstc` is needed only for references of no known edition."""
@@ -118,7 +119,7 @@ def score(
     )
     if answer_style:
         record.dataset = {"answer_style": answer_style}
-    return open_scorer(record, content).score(content, Path(answers), meteor, metrics)
+    return open_scorer(record, content).score(content, Path(answers), meteor, as_list(metrics))
 
 
 # A model's answers to a split.

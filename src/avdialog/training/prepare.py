@@ -9,6 +9,7 @@ from avdialog.config.settings import ExtractorSettings, Settings, Split
 from avdialog.data import store
 from avdialog.errors import UserError, some_of, suggestion
 from avdialog.files.videos import find_named, find_videos, video_name
+from avdialog.lists import OneOrMore, as_list
 from avdialog.runs.run import Run, as_run, check_overrides, check_trusted
 from avdialog.tasks import corrupt_videos
 
@@ -32,7 +33,7 @@ def extract_features(
     *,
     run: Run | str | Path | None = None,
     out: str | Path | None = None,
-    streams: Sequence[str] = (),
+    streams: OneOrMore[str] = (),
     only_in_dialogs: bool = False,
     shard: tuple[int, int] = (0, 1),
     workers: int | None = None,
@@ -46,6 +47,7 @@ def extract_features(
     from avdialog.inference.stream_loader import check_extractors, extractors_of
     from avdialog.runtime.devices import best_device
 
+    streams = as_list(streams or ())
     part, parts = shard
     if not 0 <= part < parts:
         raise UserError(f"A shard is (I, N) with I from 0 to N-1, and not {shard}.")
