@@ -44,8 +44,8 @@ def plugin(setting: str, name: str, built_in: Mapping[str, Any] | None = None) -
         choices = "".join(f"{choice}, " for choice in built_in)
         raise UserError(f"{setting} = {name!r}: expected {choices}a dotted path such as my_module.my_idea.")
     import_from_current_folder()
-    # Errors will name their place in this package. Not in torch or transformers, which most errors pass through.
-    if name not in built_in and not found.startswith(("torch.", "transformers.")):
+    # Errors will name their place in this package. Not in ours or a library's, which most errors pass through.
+    if name not in built_in and not found.startswith(LIBRARIES):
         PLUGIN_PACKAGES.add(top_level(found))
     try:
         return pkgutil.resolve_name(found)
