@@ -46,7 +46,7 @@ mine {
 | `mixer_nextqa`, `mixer_nextqa_choice`, `mixer_music_avqa`, `mixer_simmc` | [other benchmarks](benchmarks.md) |
 | `daily_omni`, `avqa` and others | datasets alone, for [`--benchmark`](benchmarks.md#benchmarks-that-are-tables) |
 | `mixer_t5` | on Flan-T5 base |
-| `smolvlm`, `qwen_vl_7b`, `qwen3_5_9b`, `gemma4_e4b` | a [video-language model](video.md#fine-tuning-a-video-language-model) that also gets the sound |
+| `smolvlm`, `qwen_vl_7b` and others | a [video-language model](video.md#fine-tuning-a-video-language-model) |
 | `mixer_smollm`, `mixer_smollm_text` | a [decoder-only backbone](model.md#decoder-only-backbones) |
 | `mixer_video`, `mixer_video_large` | streams [extracted from video files](video.md), on a laptop or a GPU |
 | `mixer_clips` | a small model for [a few hundred short clips](video.md#training-on-your-own-videos), on a laptop |
