@@ -53,7 +53,7 @@ mine {
 | `mixer_long` | the same for [questions with a time](dialog.md#time), with a window of ten seconds |
 | `pretrained` | what `--pretrained` starts from |
 
-The tables below are written by `python docs/settings.py`.
+The tables below give the defaults, which a preset may change; `config/` has the presets.
 """
 
 

@@ -30,6 +30,10 @@ def test_the_published_recipe_names_the_preset_for_them_before_it_reads_a_file(c
     assert "mixer_text" not in message and "damaged" not in message
 
 
+def test_a_missing_stream_is_named_before_the_backbone_is_fetched(cli):
+    assert "mixer_official" in cli.refuses("train", "--model", "mixer", "backbone.name=./not-there")
+
+
 def test_the_commands_that_it_names_work(cli):
     message = cli.refuses("preprocess")
     cli("preprocess", *re.search(r"python data/preprocess.py (.*)", message)[1].split())

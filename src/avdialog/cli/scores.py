@@ -221,7 +221,7 @@ def print_evaluation(record: "EvaluationRecord") -> None:
     if record.unfinished:
         notes.append(f"The run is unfinished: its training stopped after {record.unfinished}.")
     if record.limit:
-        notes.append(f"These are the scores of the first {record.limit} dialogs only.")
+        notes.append(f"These scores are of no more than the first {record.limit} dialogs.")
     if record.gen_loss is not None:
         losses = {"gen_loss": record.gen_loss} | record.auxiliary_losses
         notes.append(", ".join(f"{name} {value:.4g}" for name, value in losses.items()))

@@ -357,7 +357,7 @@ class Source:
 
     def read_clips(self, extract: ExtractStretches | None = None) -> Iterator[tuple[str, VideoRows]]:
         """The aligned rows of each readable video's clips. At the end, raise for all the others at once."""
-        self._check_has_streams()
+        self.check_has_streams()
         clips = clips_by_video(self.dialogs)
         problems = Problems()
         origins = OriginCheck()
@@ -377,7 +377,7 @@ class Source:
                 raise UserError(report)
             log.warning(report)
 
-    def _check_has_streams(self) -> None:
+    def check_has_streams(self) -> None:
         """Refuse a stream that no video has, before the other streams' files take minutes to read."""
         if self.task.features:
             return

@@ -310,6 +310,9 @@ class Job:
             if self.answerer.run and self.settings.decode.length_reward > 0:
                 message += " If it is high already, the search is following repeats: lower decode.length_reward."
             log.warning(message, cut, len(answers))
+        empty = sum(not answer.reply for answer in answers)
+        if empty and self.answerer.run:
+            log.warning("%d of %d answers are empty, as is usual early in training.", empty, len(answers))
 
 
 def _window_caveats(questions: Sequence[Question], window: float | None) -> list[str]:

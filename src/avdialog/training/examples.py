@@ -139,11 +139,13 @@ class TrainingSources:
         self.validation = {name: Source(settings, task) for name, task in training_tasks(settings, "val").items()}
         check_no_shared_features(source.features for source in [*self.training, *self.validation.values()])
         if settings.train.spans and not any(map(_may_have_spans, self.training)):
-            raise UserError(
-                NO_SPANS
-            )  # now, as their columns may have been taken for stretches, which take long to make
+            # Now, as their columns may have been taken for stretches, which take long to make.
+            raise UserError(NO_SPANS)
         self._check_selection()
         check_frozen_weights(settings)
+        if not settings.extract:  # downloaded features; extracted ones depend on the backbone, which comes first
+            for source in self.training:
+                source.check_has_streams()
 
     def open(self, layout: Layout, store: Callable[[Source], Store] = open_store) -> TrainingData:
         """Lay out the examples, from stores that are preprocessed first if need be."""
