@@ -46,9 +46,13 @@ def test_the_first_dialogs_are_scored_alone_marked_and_kept_from_published_score
         avdialog.evaluate(echo, overrides=overrides, limit=3, out=full, **QUIET)
 
 
-@pytest.mark.parametrize("reader", WRITERS)
+@pytest.mark.parametrize(
+    "reader", [pytest.param(name, marks=pytest.mark.slow) if name == "simmc" else name for name in WRITERS]
+)
 @pytest.mark.parametrize("has_references", [False, True])
-def test_every_kind_of_benchmark_has_a_limit(workspace, reader, has_references):
+def test_every_kind_of_benchmark_has_a_limit(workspace, reader, has_references, request):
+    if reader == "simmc":  # its BLEU needs more than pip installs
+        request.getfixturevalue("nltk_data")
     overrides = dataset(reader)
     if has_references:
         overrides.append(overrides[-1].replace("dataset.test", "dataset.references"))
