@@ -233,9 +233,8 @@ def test_a_mixture_with_avsd_is_tested_on_each_and_makes_the_papers_table(traine
     header, _, mix, each, floor = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
     assert header == ["system", "dstc7 CIDEr", "music-avqa-test Accuracy", "simmc2-test BLEU"]
     accuracy = 50 * sum(read(f"models/mix-{seed}/test/scores.json")["scores"]["Accuracy"] for seed in (1, 2))
-    assert (
-        mix[0] == "mix (2 seeds)" and mix[2].startswith(f"**{accuracy:.1f} [") and mix[3] == each[2] == floor[1] == "–"
-    )
+    assert mix[0] == "mix (2 seeds)" and mix[3] == each[2] == floor[1] == "–"
+    assert mix[2].startswith(f"{accuracy:.1f} [")  # not bold, as no other system has a score in that column
     assert float(floor[2]) == round(100 * read("models/mix-1/test/scores.json")["floor"]["score"], 1)
     records = list(csv.DictReader(cli(*arguments, "csv").out.splitlines()))
     assert float(records[0]["music-avqa-test Accuracy"]) == pytest.approx(accuracy, abs=1e-3)
