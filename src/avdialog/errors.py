@@ -37,6 +37,11 @@ def some_of(items: Iterable[object], most: int = 5) -> str:
     return listed
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 step" or "2,000 steps", for a noun whose plural just adds an s."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def install_hint(extra: str) -> str:
     """The pip command that adds an extra to this very interpreter."""
     return f'run `{shlex.quote(sys.executable)} -m pip install "avdialog[{extra}]"`'

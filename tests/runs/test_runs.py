@@ -48,10 +48,17 @@ def test_runs_are_listed_with_what_differs(cli, monkeypatch):
     assert "is not a run" in cli.refuses("runs", "data")
 
     cli("train", "--tag", "c", *SHORT, "top_k=4", "streams=null", "train.max_steps=1")
-    header, *_, note = cli("runs").out.splitlines()
     everything = json.loads(cli("runs", "--json").out)[0]["settings"]
-    assert header.split()[-6:-4] == ["mixer.top_k", "train.max_steps"]
-    assert note.startswith(f"{len(everything) - 6} more of the settings differ")
+    shown = {}
+    for width in (40, 160, 100_000):
+        monkeypatch.setenv("COLUMNS", str(width))
+        header, *lines = cli("runs").out.splitlines()
+        shown[width] = [name for name in header.split() if name in everything]
+        assert shown[width][:2] == ["mixer.top_k", "train.max_steps"]
+        assert len(shown[width]) == 2 or max(map(len, [header, *lines])) <= width
+        hidden = len(everything) - len(shown[width])
+        assert lines[-1].startswith(f"{hidden} more of the settings differ") == (hidden > 0)
+    assert 2 == len(shown[40]) < len(shown[160]) < len(shown[100_000]) == len(everything)
 
 
 def test_a_presets_name_stands_for_its_only_run(cli):

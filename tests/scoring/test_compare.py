@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 
+from avdialog.cli.arguments import print_notes
 from avdialog.report.render import Table, render
 from avdialog.scoring.comparison import compare_scores
 from avdialog.scoring.scored import Item, Scored
@@ -84,3 +85,8 @@ def test_the_command_groups_seeds_and_writes_csv(tmp_path, cli):
 def test_names_stay_text_in_every_format(style, expected):
     lines = render(Table(["system", "score"], [["=a_b|<i>&\\x", "-1.5"]]), style).splitlines()
     assert expected in [" ".join(line.split()) for line in lines]
+
+
+def test_a_note_stays_text_in_markdown(capsys):
+    print_notes(["*mine* is <b>models/a_b_c</b>."], "markdown")
+    assert capsys.readouterr().out.strip() == r"\*mine\* is \<b\>models/a\_b\_c\</b\>."

@@ -258,7 +258,9 @@ def chosen_assistant(args: Namespace) -> "Assistant":
 
 def print_notes(notes: Iterable[str | None], style: str) -> None:
     """Print notes under a table, in a way that does not spoil it for pasting."""
+    from avdialog.report.render import as_markdown
+
     for note in filter(None, notes):
         note = " ".join(note.split())  # a second line would be no comment in LaTeX
-        line = {"latex": f"% {note}", "markdown": f"\n{note}"}.get(style, note)
+        line = {"latex": f"% {note}", "markdown": f"\n{as_markdown(note)}"}.get(style, note)
         print(line, file=sys.stderr if style == "csv" else sys.stdout)

@@ -1,13 +1,14 @@
 """The commands about runs that exist: `runs`, `table`, `average` and `export`."""
 
 import json
+import shutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
 from avdialog.cli.arguments import add_format, add_systems, add_trust, named_systems, print_notes, user_path
 
-SHOWN_SETTINGS = 6  # in a terminal; two presets can differ in a hundred
+FEWEST_SETTINGS = 2  # are shown, however narrow the terminal; two presets can differ in a hundred
 
 
 def runs_arguments(parser: ArgumentParser) -> None:
@@ -34,10 +35,25 @@ def runs_command(args: Namespace) -> None:
     elif args.csv:
         print(render(runs_table(described), "csv"))
     else:
-        print(render(runs_table(described, SHOWN_SETTINGS)))
-        hidden = len(described[0]["settings"]) - SHOWN_SETTINGS
-        if hidden > 0:
-            print(f"{hidden} more of the settings differ. Name fewer runs, or see all with --csv or --json.")
+        _print_runs(described)
+
+
+def _print_runs(described: list[dict[str, Any]]) -> None:
+    """With as many of the differing settings as fit the terminal's width."""
+    from avdialog.report.listing import runs_table
+    from avdialog.report.render import render
+
+    def lines_with(settings: int) -> list[str]:
+        return render(runs_table(described, settings)).splitlines()
+
+    width = shutil.get_terminal_size(fallback=(120, 0)).columns
+    differing = len(described[0]["settings"])
+    shown = FEWEST_SETTINGS
+    while shown < differing and max(map(len, lines_with(shown + 1))) <= width:
+        shown += 1
+    print(*lines_with(shown), sep="\n")
+    if shown < differing:
+        print(f"{differing - shown} more of the settings differ. Name fewer runs, or see all with --csv or --json.")
 
 
 def table_arguments(parser: ArgumentParser) -> None:

@@ -27,7 +27,7 @@ from avdialog.cli.arguments import (
     print_notes,
     user_path,
 )
-from avdialog.errors import UserError
+from avdialog.errors import UserError, counted
 
 if TYPE_CHECKING:
     from avdialog.runs.evaluations import EvaluationRecord
@@ -221,7 +221,7 @@ def print_evaluation(record: "EvaluationRecord") -> None:
     if record.unfinished:
         notes.append(f"The run is unfinished: its training stopped after {record.unfinished}.")
     if record.limit:
-        notes.append(f"These scores are of no more than the first {record.limit} dialogs.")
+        notes.append(f"These scores are of no more than the first {counted(record.limit, 'dialog')}.")
     if record.gen_loss is not None:
         losses = {"gen_loss": record.gen_loss} | record.auxiliary_losses
         notes.append(", ".join(f"{name} {value:.4g}" for name, value in losses.items()))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from avdialog.dialog.turns import Dialog, Turn
-from avdialog.errors import UserError
+from avdialog.errors import UserError, counted
 from avdialog.scoring.spans import MAX_SECONDS
 
 log = logging.getLogger(__name__)
@@ -154,7 +154,7 @@ def sparse_frames(stretch: Stretch, frames: int) -> str:
     """Words for so few frames of so long a stretch that the model misses most of it, and else none."""
     if not frames or stretch.seconds <= SPARSE_SECONDS * frames:
         return ""
-    return f"{frames} {'frame' if frames == 1 else 'frames'} of {as_clock(round(stretch.seconds))} minutes"
+    return f"{counted(frames, 'frame')} of {as_clock(round(stretch.seconds))} minutes"
 
 
 def warn_of_sparse_frames(seen: Sequence[str], advice: str, source: object = None) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from avdialog.errors import UserError
+from avdialog.errors import UserError, counted
 from avdialog.scoring.comparison import compare_in, paired_indices
 from avdialog.scoring.dialogs import DIALOG_SCORES, right_so_far
 from avdialog.scoring.scored import Scored
@@ -121,7 +121,7 @@ def group_notes(comparisons: Mapping[str, Results], metrics: Collection[str]) ->
 
 
 def guessed_types_note(count: int, where: str = "") -> str:
-    questions = "1 question" if count == 1 else f"{count} questions"
+    questions = counted(count, "question")
     return f"The data gives no type for {questions}{where}, so we have guessed roughly from keywords."
 
 

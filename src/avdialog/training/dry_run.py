@@ -22,7 +22,7 @@ from avdialog.data.sampler import StepSampler
 from avdialog.data.store import Extent, Source, Store, present_splits
 from avdialog.data.stretches import WholeVideo
 from avdialog.dialog.time import Stretch
-from avdialog.errors import UserError, first_line, some_of
+from avdialog.errors import UserError, counted, first_line, some_of
 from avdialog.extract.extraction import Extraction
 from avdialog.files.videos import video_key
 from avdialog.inference.stream_loader import questions_of
@@ -137,7 +137,7 @@ def estimate_run(spec: ModelSpec, data: TrainingData) -> Iterator[Forecast]:
     seconds = _seconds_per_step(trainer, size)
     yield Forecast(
         True,
-        f"Time: about {_as_duration(seconds * len(sampler))} for {len(sampler):,} steps on one {device.type}, "
+        f"Time: about {_as_duration(seconds * len(sampler))} for {counted(len(sampler), 'step')} on one {device.type}, "
         f"at {sampler.effective_batch / seconds:,.1f} examples a second in batches of {size}, "
         "uncompiled and without validation.",
     )
@@ -271,7 +271,7 @@ def check(settings: Settings, *, download: bool = False, measure: bool = True) -
         else:
             print(f"{level:4}  {text}", flush=True)
     if problems:
-        count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
+        count = counted(len(problems), "problem")
         raise UserError("\n".join([f"The check found {count}.", *problems]))
     print("Ready to train.")
 

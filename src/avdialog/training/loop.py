@@ -11,7 +11,7 @@ from avdialog.config.load import refuse_stored_only
 from avdialog.config.plugins import refuse_edited_since_import
 from avdialog.config.settings import Settings
 from avdialog.data.sampler import StepSampler
-from avdialog.errors import Interrupted, UserError
+from avdialog.errors import Interrupted, UserError, counted
 from avdialog.files.atomic import locked_by_first_process, remove_temporary_files
 from avdialog.models.build import ModelSpec
 from avdialog.runs.names import tag_of_settings
@@ -128,12 +128,13 @@ def set_up(folder: Path, settings: Settings, earlier: Earlier | None) -> Trainin
 def _announce(state: TrainingState) -> None:
     trainer = state.trainer
     sampler = trainer.sampler
-    steps = f"{len(sampler)} steps of {sampler.effective_batch} examples in batches of up to {sampler.batch_size}"
+    steps = counted(len(sampler), "step")
+    work = f"{steps} of {counted(sampler.effective_batch, 'example')} in batches of up to {sampler.batch_size}"
     devices = f"{trainer.accelerator.num_processes} × {trainer.device.type}"
-    log.info("Training %s: %s, on %s, in %s.", state.run.folder, steps, devices, trainer.precision)
+    log.info("Training %s: %s, on %s, in %s.", state.run.folder, work, devices, trainer.precision)
     if len(sampler) < FEW_STEPS and not trainer.settings.train.max_steps:
-        message = "%d examples make only %d steps. Raise train.epochs, or lower train.effective_batch."
-        log.warning(message, sampler.epoch_size, len(sampler))
+        message = "%d examples make only %s. Raise train.epochs, or lower train.effective_batch."
+        log.warning(message, sampler.epoch_size, steps)
 
 
 def fit(state: TrainingState, callbacks: list[Callback], recorders: list[Callback]) -> None:

@@ -248,6 +248,7 @@ class CausalModel(MixerModel):
         earlier = pack([len(prefix) for prefix in prefixes])
         is_earlier = earlier.mask.to(self.device)
         rows = torch.cat([earlier.rows.to(self.device), batch.inputs.rows + len(known)], 1)
+        # Only the mask and the rows are set, as answering reads no more of the keys' packing.
         keys = batch.inputs._replace(mask=torch.cat([is_earlier, batch.mask], 1), rows=rows)
         length = batch.ids.shape[1]
         visible = keys.mask[:, None, None].expand(-1, -1, length, -1).tril(is_earlier.shape[1])
