@@ -95,7 +95,9 @@ def test_a_run_tries_a_few_beside_its_full_evaluation(trained, cli):
     quiet = "--no-meteor", "--no-report"
     cli("evaluate", *quiet)
     stores = {path: path.stat().st_mtime_ns for path in Path("processed").rglob("manifest.json")}
-    assert "the first 2 dialogs" in cli("evaluate", "--limit", 2, *quiet).out
+    tried = cli("evaluate", "--limit", 2, *quiet)
+    first = lines_of(trained / "dstc7-first2/questions.jsonl")[0]
+    assert "the first 2 dialogs" in tried.out and f"{first['question']!r} -> {first['answer']!r}" in tried.err
     assert read(trained / "dstc7-first2/answers.json")["dialogs"] == read(trained / "dstc7/answers.json")["dialogs"][:2]
     assert all(path.stat().st_mtime_ns == time for path, time in stores.items())
 

@@ -20,6 +20,7 @@ from avdialog.inference.generator import Generator, measure_losses
 from avdialog.inference.stream_loader import questions_of
 from avdialog.models.mst_mixer import Model
 from avdialog.runtime.memory import Batching
+from avdialog.training.dry_run import USABLE_SHARE
 from tests.helpers import DROPOUT, QUICK, ROOT, at_step, chat_backbone, last, logged, same_weights, spec_of, split_of
 
 
@@ -184,6 +185,25 @@ def test_check_forecasts_recomputing_only_where_no_batch_fits(workspace, cli, mo
     halving = report(too_little, "train.batch_size=auto")
     assert ["activations kept" in text for text in (roomy, fixed, halving)] == [False, True, False]
     assert megabytes(fixed) < megabytes(roomy) and "for a batch of 32" in fixed and "for a batch of 32" not in halving
+
+
+@pytest.mark.slow
+def test_check_promises_no_batch_that_would_not_fit(workspace, cli, monkeypatch):
+    monkeypatch.setattr("avdialog.training.dry_run._seconds_per_step", lambda trainer, size: 1)
+
+    def report(free, size):
+        monkeypatch.setattr("avdialog.training.dry_run.free_memory", lambda device: free)
+        # So many weights that a small batch's peak is the optimiser's.
+        wide = ["mixer.kind=none", "backbone.config.vocab_size=50000", "train.effective_batch=64"]
+        return cli("check", *wide, f"train.batch_size={size}").out
+
+    def bytes_for(size):
+        return 1e6 * float(re.search(r"Memory: about ([\d.]+) MB", report(10**12, size))[1])
+
+    assert "fits a batch of at least 64." in report(10**12, 1)
+    free = bytes_for(32) / USABLE_SHARE
+    promised = int(re.search(r"fits a batch of about (\d+)", report(free, 1))[1])
+    assert 24 <= promised <= 36
 
 
 def test_an_earlier_runs_defaults_fit_themselves_and_its_own_choices_stay(tmp_path):

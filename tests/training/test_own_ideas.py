@@ -194,6 +194,7 @@ def test_validation_shows_the_same_questions_and_a_short_run_is_warned_of(cli):
     first, second = (record["samples"] for record in logged("a"))
     assert len(first) == 3 and [sample["question"] for sample in first] == [sample["question"] for sample in second]
     assert f"{second[0]['question']!r} -> {second[0]['answer']!r}" in shown and "8 examples make only 2 steps" in shown
+    assert shown.count(" -> ") == 3 + sum(sample not in first for sample in second)
     assert metrics_of("a")[-1]["speed/seconds_left"] == 0
 
 

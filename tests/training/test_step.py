@@ -214,7 +214,7 @@ def test_check_plans_memory_and_time_and_writes_nothing(cli):
 
     def memory(*overrides):
         report = cli("check", *overrides).out
-        assert re.search(r"Time: about [\d.]+ \w+ for 6 steps", report) and "fits a batch of about" in report
+        assert re.search(r"Time: about [\d.]+ \w+ for 6 steps", report) and "fits a batch of at least" in report
         return float(re.search(r"Memory: about ([\d.]+) MB", report)[1])
 
     assert memory("batch_size=32") > 1.5 * memory("batch_size=8") and set(Path().rglob("*")) == before

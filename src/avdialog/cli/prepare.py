@@ -19,7 +19,7 @@ from avdialog.cli.arguments import (
     user_path,
     whole_number,
 )
-from avdialog.errors import UserError
+from avdialog.errors import UserError, counted
 from avdialog.workspace import write_workspace
 
 if TYPE_CHECKING:
@@ -37,7 +37,13 @@ def init_command(args: Namespace) -> None:
     example:
       avdialog init --out my-experiments
     """
-    print("\n".join(map(str, write_workspace(args.out))) or "Everything is there already.")
+    written = write_workspace(args.out)
+    if not written:
+        print("Everything is there already.")
+        return
+    names = sorted({path.relative_to(args.out).parts[0] for path in written})
+    print(f"Wrote {counted(len(written), 'file')} to {args.out.resolve()}: {', '.join(names)}")
+    print("docs/data.md says where AVSD's files go, and docs/paper.md is the tutorial.")
 
 
 def extract_arguments(parser: ArgumentParser) -> None:
@@ -174,7 +180,8 @@ def demo_command(args: Namespace) -> None:
     if args.clips:
         folder = args.out or Path("clips")
         clips.write_clips(folder)
-        print(f"{folder} has synthetic clips and their dialogs. Scores on them say nothing about real videos.")
+        print(f"Wrote synthetic clips to {folder / 'videos'}, and their dialogs to train.json and test.json beside it.")
+        print("Scores on them say nothing about real videos.")
         return
     folder = args.out or Path("demo-video" if args.video else "demo")
     print(f"Making a synthetic corpus in {folder}. Its scores say nothing about real videos.", flush=True)

@@ -1,6 +1,7 @@
 """The commands that score: `evaluate`, `report`, `score`, `compare`, `correlate` and `sheets`."""
 
 import json
+import logging
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -30,7 +31,11 @@ from avdialog.cli.arguments import (
 from avdialog.errors import UserError, counted
 
 if TYPE_CHECKING:
-    from avdialog.runs.evaluations import EvaluationRecord
+    from avdialog.runs.evaluations import Evaluation, EvaluationRecord
+
+log = logging.getLogger(__name__)
+
+SHOWN_ANSWERS = 5  # by a trial with --limit
 
 
 def evaluate_arguments(parser: ArgumentParser) -> None:
@@ -89,12 +94,21 @@ def evaluate_command(args: Namespace) -> None:
         metrics=chosen_judge(args),
         videos=args.videos,
     )
+    if args.limit:
+        _log_first_answers(Evaluation(folder))
     if summary and args.json:
         print(json.dumps(summary, indent=1))
     elif summary:
         print_evaluation(Evaluation(folder).record)
     if (folder / "answers.json").exists():
         print(f"The answers {'' if args.no_report else 'and report.html '}are in {folder}.", file=sys.stderr)
+
+
+def _log_first_answers(evaluation: "Evaluation") -> None:
+    details = evaluation.details()
+    if details:  # under a launcher, only the first process is sure to find them
+        for reply in details.asked[:SHOWN_ANSWERS]:
+            log.info("  %r -> %r", reply.question, reply.answer)
 
 
 def report_arguments(parser: ArgumentParser) -> None:
@@ -221,7 +235,7 @@ def print_evaluation(record: "EvaluationRecord") -> None:
     if record.unfinished:
         notes.append(f"The run is unfinished: its training stopped after {record.unfinished}.")
     if record.limit:
-        notes.append(f"These scores are of no more than the first {counted(record.limit, 'dialog')}.")
+        notes.append(f"These scores cover at most the first {counted(record.limit, 'dialog')}.")
     if record.gen_loss is not None:
         losses = {"gen_loss": record.gen_loss} | record.auxiliary_losses
         notes.append(", ".join(f"{name} {value:.4g}" for name, value in losses.items()))

@@ -524,7 +524,7 @@ class TrainSettings(Block):
     patience: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Stop early, after this many validations in a row that are no better than the best."""
     samples: Annotated[NonNegativeInt, Scope.NOTHING] = 3
-    """Validation questions whose answers are shown at each validation."""
+    """Validation questions that are answered at each validation. An answer is printed when it changes."""
     label_smoothing: Annotated[float, Field(ge=0, lt=1), Scope.LEARNING] = 0
     """Label smoothing of the training loss. Validation's is never smoothed."""
     freeze: Annotated[tuple[str, ...], Scope.LEARNING] = ()
@@ -615,7 +615,8 @@ class DecodeSettings(Block):
     metric: Annotated[Literal["CIDEr", "Bleu_4", "ROUGE_L"], Scope.MODEL] = "CIDEr"
     """What consensus measures agreement by."""
     span_threshold: Annotated[PositiveFloat, Scope.MODEL] = 0.8
-    """An answer's time span covers where its attention is above this many times the mean."""
+    """An answer's time span covers where its attention is above this many times the mean. It has not been tuned on
+    real features."""
 
     @property
     def fixed_batch_size(self) -> int:
@@ -867,3 +868,7 @@ class Settings(Block):
             if name in LOSS_WEIGHTS or name in self.losses:
                 raise ValueError(f"a metric cannot be named like the loss {name}")
         return self
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """How a notebook shows them: as a nested dictionary, and not in one long line."""
+        printer.pretty(self.model_dump(mode="json"))

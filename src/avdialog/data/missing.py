@@ -16,7 +16,8 @@ NO_SAM = (
 )
 NOT_DOWNLOADED = "docs/data.md says where to get features. With none, run `python train.py --model mixer_text`."
 NOT_EXTRACTED = (
-    "A video's name must be its file's. `avdialog extract VIDEOS` makes the features, given the same --model or --run."
+    "A video's name must be its file's. `avdialog extract VIDEOS` makes the features, given the same --model or --run "
+    "and the same settings; in Python, `extract_features(videos, settings)`."
 )
 TEST_SET_APART = (
     "The organisers give the test videos' features as downloads of their own; docs/data.md says where. "

@@ -301,7 +301,7 @@ class Job:
     def _note_cuts(self, answers: list[Answer]) -> None:
         """Say what had no room. Turns that are not scored count too, as their answers shape the later ones."""
         self.caveats += _cut_caveats(answers)
-        cut = sum(answer.truncated for answer in answers)
+        cut = sum(answer.truncated for answer in answers if answer.reply)
         if cut:
             limit = self.settings.decode.max_length
             message = f"%d of %d answers were cut off at decode.max_length = {limit} tokens. Raise it to let them end."

@@ -45,7 +45,7 @@ PEAK_FLOPS = {
 
 
 def start_accelerator(cpu: bool) -> Accelerator:
-    """Join the other processes, if a launcher started any."""
+    """Join the other processes, if a launcher started any. On CPUs only torchrun starts several."""
     # One process may validate or save for long while the others wait.
     long_timeout = InitProcessGroupKwargs(timeout=timedelta(hours=6))
     # Without `cpu=True`, processes on the CPU would each train alone, silently. Precision is ours to set.

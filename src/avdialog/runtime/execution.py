@@ -155,7 +155,7 @@ def compile_methods(methods: Iterable[tuple[Any, str]], cuda_graphs: bool) -> No
         setattr(owner, name, compiled)
 
 
-# The CPU speed-ups behind the setting `cpu_speedups`. docs/performance.md gives what each one gains.
+# The CPU speed-ups behind the setting `cpu_speedups`. `python -m benchmarks.cpu_speedups` measures each.
 
 _LEVELS = 1 << 16  # of the random number that dropout draws for each entry
 _LEAST_WEIGHTS_FOR_ONEDNN = 1 << 15  # for smaller layers, building a kernel for each shape costs more than it saves

@@ -31,7 +31,8 @@ _WALK_BEGINS = re.compile(r"^(?:- )?(?:Option )?\(?A[.):] ?\w", re.MULTILINE)  #
 def final_answer(reply: str) -> str:
     """The reply without reasoning or invented turns, or the part that it marks as its answer.
 
-    An ordinary answer stays as it is. Reasoning that was cut off gives nothing.
+    An ordinary answer stays as it is. Reasoning that was cut off gives nothing. Reasoning with no tag or label cannot
+    be told from an open answer.
     """
     text = _after_label(own_words(reply))
     boxed = [without_latex_styles(each).strip() for each in BOXED.findall(text)]

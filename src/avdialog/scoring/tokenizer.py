@@ -2,6 +2,7 @@
 
 As in the original, the longest match of any rule is the next token, and the first rule wins a tie. If a rule has a
 named group, only that is the token; the rest is context that counts towards the length but is read again.
+A carriage return is a space here, where the original would end the line and shift all later answers.
 """
 
 import re

@@ -204,6 +204,7 @@ class AvsdScorer(Scorer):
 
     def describe(self, items: list[Item], given: list[Item], path: Path) -> Scored:
         caveats = self._check_dialogs(items, given, path) + self._caveats_of_references()
+        # The DSTC10 test file in circulation holds the gold spans. No model is shown them.
         copied = sum(bool(item.spans) and item.spans == item.reference_spans for item in items)
         if copied > len(items) / 2 and self.edition is not PLAIN:  # of templated spans, a model may get all right
             log.warning("%s: most time spans equal the gold ones. Were they copied from the test file?", path)
@@ -271,8 +272,8 @@ class AvsdScorer(Scorer):
             if count == total:  # one reference is all that such a question has
                 return []
             return [f"accuracy-of-yes-or-no:{count}-of-{total}", f"text-scores-of-the-other:{total - count}"]
-        if self.most == 1:
-            return ["one-reference:not-comparable-with-papers"]
+        if self.most == 1:  # papers have six for an edition, and the user's own data has no papers
+            return ["one-reference" if self.edition is PLAIN else "one-reference:not-comparable-with-papers"]
         if self.fingerprint != self.edition.references:
             return ["unofficial-references:not-comparable-with-papers"]
         return []

@@ -44,6 +44,7 @@ from avdialog.training.step import Trainer, can_recompute
 # How much memory a run will take, by counting, and how much time, from a few steps with random weights.
 
 USABLE_SHARE = 0.9  # of the free memory; the rest is for workspaces and fragmentation
+LARGE_BATCH = 128  # no larger one is counted unless it is asked for, as its examples take real memory
 
 
 class WeightCounts(NamedTuple):
@@ -55,17 +56,20 @@ class WeightCounts(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """The bytes of a step, as a straight line through one batch size's."""
+    """The bytes of a step at some batch sizes, from 1 up.
 
-    size: int
-    peak: int
-    per_example: int
+    Nothing is said of larger ones: a small batch's peak may be the optimiser's, which does not grow with the batch.
+    """
+
+    sizes: list[int]
+    peaks: list[int]
 
     def of(self, size: int) -> int:
-        return self.peak + (size - self.size) * self.per_example
+        return int(np.interp(size, self.sizes, self.peaks))
 
     def largest_batch(self, available: float) -> int:
-        return max(0, self.size + int((available - self.peak) // self.per_example))
+        fitting = [size for size in range(1, self.sizes[-1] + 1) if self.of(size) <= available]
+        return max(fitting, default=0)
 
 
 class Forecast(NamedTuple):
@@ -117,16 +121,17 @@ def estimate_run(spec: ModelSpec, data: TrainingData) -> Iterator[Forecast]:
         precision = choose_precision(settings.train.precision, device)
         if recomputes:
             yield RECOMPUTING_ON_A_CPU if device.type == "cpu" else RECOMPUTING
+        room = f"at least {fitting}" if fitting == memory.sizes[-1] else f"about {fitting}"
         yield Forecast(
             size <= fitting,
-            f"Memory: about {as_size(memory.of(size))} for a batch of {size}, of the longest examples and in "
-            f"{precision}. This {device.type} has {as_size(free)} free, which fits a batch of about {fitting:,}.",
+            f"Memory: about {as_size(memory.of(size))} of tensors for a batch of {size} long examples, in {precision}. "
+            f"The {_name_of(device)} has {as_size(free)} free, which fits a batch of {room}.",
         )
         if not fitting:
             return
         size = min(size, fitting)
         if device.type == "cpu":  # a large model's time grows with the batch there, so a part of one tells it
-            size = min(size, max(4, 10**9 // memory.per_example))
+            size = min(size, max(4, memory.largest_batch(memory.of(1) + 10**9)))
 
     if objective_class(settings).makes_examples:
         yield Forecast(True, f"Time is not estimated for train.objective = {settings.train.objective}.")
@@ -137,22 +142,25 @@ def estimate_run(spec: ModelSpec, data: TrainingData) -> Iterator[Forecast]:
     seconds = _seconds_per_step(trainer, size)
     yield Forecast(
         True,
-        f"Time: about {_as_duration(seconds * len(sampler))} for {counted(len(sampler), 'step')} on one {device.type}, "
-        f"at {sampler.effective_batch / seconds:,.1f} examples a second in batches of {size}, "
-        "uncompiled and without validation.",
+        f"Time: about {_as_duration(seconds * len(sampler))} for {counted(len(sampler), 'step')} on one "
+        f"{_name_of(device)}, at {sampler.effective_batch / seconds:,.1f} examples a second, without validation "
+        f"(timed uncompiled, on a batch of {size}).",
     )
+
+
+def _name_of(device: torch.device) -> str:
+    return "GPU" if device.type == "cuda" else "CPU"
 
 
 def _count_memory(
     spec: ModelSpec, settings: Settings, data: TrainingData, accelerator: Accelerator, size: int
 ) -> Memory:
-    """A step's memory, from counts at this batch size and at another."""
+    """A step's memory, from counts for one example, for this batch size, and for a whole step."""
     dataset = max(data.training, key=lambda dataset: dataset.lengths.max())
-    other = 1 if size > 1 else 2
     sampler = StepSampler(data.training, settings)
+    sizes = sorted({1, size, min(sampler.largest_share, LARGE_BATCH)})
     longest = int(dataset.lengths.argmax())
-    peak, other_peak = peak_bytes(spec, settings, sampler, accelerator, dataset, longest, [size, other])
-    return Memory(size, peak, per_example=max(1, (peak - other_peak) // (size - other)))
+    return Memory(sizes, peak_bytes(spec, settings, sampler, accelerator, dataset, longest, sizes))
 
 
 def _seconds_per_step(trainer: Trainer, batch_size: int) -> float:
@@ -290,6 +298,8 @@ def _findings(settings: Settings, download: bool, measure: bool) -> Iterator[Fin
         weights = count_weights(spec)
         cached = "; all that it needs is cached" if download else ""
         origin = "" if settings.backbone.pretrained else "'s architecture, from random weights"
+        if settings.backbone.config and origin:
+            origin += " and with backbone.config's changes"
         yield Finding("ok", f"{settings.backbone.label}{origin}: {weights.trained:,} weights to train{cached}.")
         if sources:
             data = sources.open(spec.layout, stores.open)
@@ -314,7 +324,7 @@ def _findings(settings: Settings, download: bool, measure: bool) -> Iterator[Fin
     for dataset in datasets:
         yield from _describe(dataset, settings, data.videos.training)
 
-    yield _disk("stores", stores.size, settings.processed)
+    yield _disk("cached data", stores.size, settings.processed)
     yield _disk("run", _run_bytes(weights, settings.train.keep_epochs), settings.runs)
     with _noting(problems):
         if settings.train.init_from:
@@ -349,13 +359,16 @@ def _download(spec: ModelSpec) -> None:
 def _describe(dataset: DialogDataset, settings: Settings, trained_on: Videos) -> Iterator[Finding]:
     videos = dataset.videos
     clips = dataset.clips
-    parts = [f"{dataset.split}, {dataset.source}: {len(dataset.turns):,} turns of {len(videos):,} videos"]
+    contents = f"{counted(len(dataset.turns), 'turn')} of {counted(len(videos), 'video')}"
+    if len(clips) > len(videos):
+        contents += f", asked of {len(clips):,} stretches"
+    if len(dataset) < len(dataset.turns):
+        contents += f", which make {counted(len(dataset), 'example')}"
+    yield Finding("ok", f"{dataset.split}, {dataset.source}: {contents}.")
     for index, (name, stream) in enumerate(settings.streams.items()):
         lengths = [dataset.store.extents[clip][index].original_rows for clip in clips]
-        present = [length for length in lengths if length]
-        if present:
-            parts.append(f"{name} {min(present)} to {max(present)} rows of {stream.width} in {len(present)}")
-    yield Finding("ok", "; ".join(parts) + ".")
+        if any(lengths):
+            yield Finding("ok", f"  {name}: {_describe_rows(lengths, stream.width)}.")
 
     if dataset.cut_count:
         text = f"{dataset.source}: {dataset.cut_count} of {len(dataset.turns)} turns will be cut to input.max_length."
@@ -364,6 +377,15 @@ def _describe(dataset: DialogDataset, settings: Settings, trained_on: Videos) ->
     if shared and dataset.split != "train":  # by design or with the user's leave, as a leak has been refused
         text = f"{len(shared)} videos of {dataset.source} are also in the training data: {some_of(shared)}."
         yield Finding("note", text)
+
+
+def _describe_rows(lengths: list[int], width: int) -> str:
+    present = [length for length in lengths if length]
+    rows = counted(max(present), "row")
+    if min(present) < max(present):
+        rows = f"{min(present)} to {rows}"
+    absent = len(lengths) - len(present)
+    return f"{rows} of {width} features" + (f", and masked for {absent} of {len(lengths)}" if absent else "")
 
 
 def _run_bytes(weights: WeightCounts, kept_epochs: int) -> int:

@@ -49,6 +49,7 @@ class Logger(Callback):
         self.path = state.run.folder / "metrics.jsonl"
         self.pending: list[tuple[int, Metrics]] = []
         self.speed: dict[str, float] = {}
+        self.samples: list[dict[str, str]] = []  # of the last validation
         self.peak_rate = _examples_per_second_at_peak(state)
         self.wandb = WandbLog(self.path)
         if state.is_main_process:
@@ -80,8 +81,11 @@ class Logger(Callback):
         ]
         if shown:
             log.info("Validation after step %d: %s", state.step, ", ".join(shown))
-        for sample in metrics.get("samples", ()):
-            log.info("  %r -> %r (reference: %r)", *sample.values())
+        samples = metrics.get("samples", [])
+        for sample in samples:
+            if sample not in self.samples:
+                log.info("  %r -> %r (reference: %r)", *sample.values())
+        self.samples = samples
         self._restart_clock(state)
 
     def on_end(self, state: TrainingState) -> None:
