@@ -260,6 +260,19 @@ def test_an_id_follows_code_values_and_weights(here):
     assert len(set(ids)) == len(ids)
 
 
+def test_an_id_follows_how_a_librarys_model_generates():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1))
+    ids = [value_id(model.generate)]
+    assert value_id(model.generate) == ids[0]
+    model.generation_config.max_new_tokens = 6
+    ids.append(value_id(model.generate))
+    model.config.use_cache = False
+    ids.append(value_id(model.generate))
+    assert len(set(ids)) == 3
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

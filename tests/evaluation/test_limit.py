@@ -107,3 +107,12 @@ def test_a_run_tries_a_few_beside_its_full_evaluation(trained, cli):
     assert "first2" in next(iter(avdialog.table(on=["hidden"]).results))
     assert "hidden-first2" in cli("runs").out
     assert "from 1 up" in cli.refuses("evaluate", "--limit", 0)
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_a_table_that_mixes_kinds_of_question_is_refused_with_a_limit_too(tmp_path, monkeypatch, limit):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"video": "a", "question": "what ?", "answer": "a box", "options": []}]
+    write("test.json", [*rows, {"video": "b", "question": "red ?", "answer": "yes", "options": ["yes", "no"]}])
+    with pytest.raises(UserError, match="mixes open questions"):
+        avdialog.evaluate(echo, overrides=["dataset.reader=table", "dataset.test=test.json"], limit=limit, **QUIET)

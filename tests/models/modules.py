@@ -84,3 +84,22 @@ class Unusual(nn.Module):
 
     def forward(self, hidden, batch):
         return hidden + nn.functional.dropout(self.linear(hidden), 0.5, self.training) * self.variance.sqrt()
+
+
+class NeedsValues(nn.Module):
+    """Reads values in its constructor, as timm's blocks do, and checks its input."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.rates = [rate.item() for rate in torch.linspace(0, 0.1, 2)]
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, hidden, batch):
+        assert not hidden.isnan().any()
+        return hidden + self.linear(hidden)
+
+
+class MeanOfRows(nn.Module):
+    def forward(self, hidden, batch):
+        rows = batch.modality["i3d_rgb"][..., None]
+        return hidden + (hidden * rows).sum(1, keepdim=True) / rows.sum(1, keepdim=True)

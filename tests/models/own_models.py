@@ -27,3 +27,13 @@ class ReadsNextToken(Recurrent):
     def forward(self, hidden, batch):
         following = self.embeddings(batch.ids) * batch.mask[..., None]
         return super().forward(hidden, batch) + self.gate * nn.functional.pad(following[:, 1:], (0, 0, 0, 1))
+
+
+class WithPositions(Recurrent):
+    def __init__(self, tokens, positions=128):
+        super().__init__(tokens)
+        self.most_positions = positions
+        self.places = nn.Embedding(positions, 24)
+
+    def forward(self, hidden, batch):
+        return super().forward(hidden + self.places(torch.arange(hidden.shape[1])), batch)

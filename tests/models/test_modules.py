@@ -125,6 +125,8 @@ def test_decoding_and_shared_prompts_give_the_probabilities_of_training(family, 
             for gate in ("training", "buffer", "above", "below")
         ],
         ("bart", module("NotFiniteAtPadding"), "not finite"),
+        ("llama", module("MeanOfRows"), "not finite for a question with no streams"),
+        ("gpt2", module("MeanOfRows"), "not finite for a question with no streams"),
         ("bart", module("Shorter"), "must give hidden states of the shape"),
     ],
 )
@@ -186,3 +188,12 @@ def test_it_trains_resumes_exports_and_answers(cli, more):
     for run in ("models/whole", "exported"):
         cli("evaluate", "--run", run, "--split", "val", "--no-meteor", "--trust-code")
     assert read("exported/val/answers.json") == read("models/whole/val/answers.json")
+
+
+def test_a_module_that_needs_values_is_checked_and_trained_where_it_cannot_be_counted(cli, monkeypatch):
+    monkeypatch.setattr("avdialog.training.logger.peak_flops", lambda device: 1e15)  # as on a GPU
+    overrides = [*QUICK, *module("NeedsValues"), "train.precision=bfloat16", "train.max_steps=1", "train.samples=0"]
+    report = cli("check", *overrides).out
+    assert "Memory cannot be counted" in report and "Ready to train" in report
+    assert "MFU is not shown" in cli("train", "--tag", "a", *overrides).err
+    assert len(logged("a")) == 1

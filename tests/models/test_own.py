@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 from avdialog import Run, UserError
 from avdialog.config.settings import OptimSettings
+from avdialog.inference.generator import Generator
+from avdialog.inference.stream_loader import questions_of
 from avdialog.training.module_check import check_modules
 from avdialog.training.step import parameter_groups
 from tests.helpers import QUICK, last, logged, random_example, read, same_weights, spec_of, split_of
@@ -41,6 +43,14 @@ def test_decoding_gives_the_probabilities_of_training():
     assert_close(decoder.log_probs, expected[[0, 2], :, 2].flip(1))
 
 
+def test_a_prompt_and_its_answer_stay_within_its_positions():
+    spec = spec_of(*own("WithPositions"), "input.max_length=null", "decode.max_length=null", "decode.min_length=15")
+    questions = questions_of(split_of(spec), spec.settings).questions[:10]
+    assert max(len(spec.layout.example(question).ids) for question in questions) > 100
+    generator = Generator(spec.build(), spec.settings)
+    assert generator.decode.max_length == 17 and all(answer.reply for answer in generator.answer(questions))
+
+
 def test_all_its_weights_train_at_the_rate_of_new_ones():
     groups = parameter_groups(spec_of(*own()).build().named_parameters(), OptimSettings(lr=0.5, backbone_lr=0.1))
     assert {group["lr"] for group in groups} == {0.5}
@@ -53,6 +63,8 @@ def test_all_its_weights_train_at_the_rate_of_new_ones():
         ([*own(), "backbone.family.both_ways=true"], "Recurrent gives an example other values in a batch"),
         ([*own(), "backbone.family.widht=8"], "Did you mean width"),
         ([*own(), "backbone.lora.rank=2"], "backbone.lora.rank is for a model of transformers"),
+        ([*own("WithPositions"), "input.max_length=128"], "leaves none of the model's positions"),
+        ([*own("WithPositions"), "input.max_length=127"], "Lower input.max_length to leave the answer room"),
         ([*own(), "mixer.kind=mst"], "Set mixer.kind=none"),
     ],
 )

@@ -5,21 +5,24 @@ import re
 import signal
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from accelerate import Accelerator
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.exc import BackendCompilerFailed
 
 from avdialog import Run
 from avdialog.cli.main import run
 from avdialog.config.settings import DecodeSettings
+from avdialog.data.sampler import _copied_ahead
 from avdialog.evaluation.answering import agenda_of, answer_agenda
 from avdialog.inference.generator import Generator, measure_losses
 from avdialog.inference.stream_loader import questions_of
 from avdialog.models.mst_mixer import Model
-from avdialog.runtime.memory import Batching
+from avdialog.runtime.memory import Batching, is_out_of_memory
 from avdialog.training.dry_run import USABLE_SHARE
 from tests.helpers import DROPOUT, QUICK, ROOT, at_step, chat_backbone, last, logged, same_weights, spec_of, split_of
 
@@ -62,6 +65,19 @@ def test_a_number_is_kept_to_and_other_errors_are_not_hidden():
     assert batching.size == 4
 
 
+def test_running_out_of_memory_in_the_compiler_is_recognised():
+    error = BackendCompilerFailed(print, torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), None)
+    assert not isinstance(error, torch.OutOfMemoryError) and is_out_of_memory(error)
+
+
+def test_batches_that_cannot_be_copied_ahead_stay_on_the_host(monkeypatch):
+    monkeypatch.setattr("avdialog.data.sampler.torch.cuda", MagicMock())
+    fits, too_large = MagicMock(), MagicMock()
+    too_large.map.side_effect = torch.OutOfMemoryError
+    steps = _copied_ahead(iter([[fits], [too_large], [fits]]), torch.device("cuda"))
+    assert list(steps) == [[fits.map.return_value], [too_large], [fits.map.return_value]]
+
+
 def test_answering_starts_large_only_on_a_gpu():
     gpu, cpu = torch.device("cuda"), torch.device("cpu")
     assert Batching.for_decoding(DecodeSettings(), gpu) == Batching(256, fits=True)
@@ -73,7 +89,7 @@ def test_answering_starts_large_only_on_a_gpu():
     ("family", "method"),
     [("bart", "beam"), ("bart", "consensus"), ("bart", "choose"), ("qwen3", "sample"), ("qwen3", "beam")],
 )
-def test_halving_keeps_the_answers_and_their_spans(workspace, family, method):
+def test_halving_keeps_the_answers_and_their_spans(workspace, monkeypatch, family, method):
     backbone = [] if family == "bart" else chat_backbone(family)
     spec = spec_of(*backbone, "decode={max_length = 4, samples = 3, batch_size = auto}", f"decode.method={method}")
     dataset = split_of(spec)
@@ -92,6 +108,8 @@ def test_halving_keeps_the_answers_and_their_spans(workspace, family, method):
     generator.batching.size = 8
     assert generator.with_spans(questions, [replace(answer, span=None) for answer in expected]) == expected
     assert all(answer.span for answer in expected)
+    monkeypatch.setattr("avdialog.inference.generator.MOST_TRACED", 1)  # one example at a time
+    assert generator.with_spans(questions, [replace(answer, span=None) for answer in expected]) == expected
 
 
 def test_with_own_history_fewer_dialogs_go_side_by_side_and_fewer_prompts_are_kept(workspace):

@@ -190,7 +190,7 @@ def test_a_sweep_keeps_what_it_has_done_and_ends_in_the_ordinary_table(cli, monk
     ordinary = avdialog.table(metrics=["ROUGE-L"], settings=list(vary))
     assert sorted(ordinary.render("csv").splitlines()) == sorted(printed.out.splitlines())
     refusal = cli.refuses(*command, *TINY, "train.epochs=3")
-    assert "train.epochs was" in refusal and "--tag s-2" in refusal
+    assert "train.epochs was" in refusal and "another --tag" in refusal and "such as s-2" in refusal
 
 
 @pytest.mark.slow
@@ -211,3 +211,9 @@ def test_a_finished_run_is_tested_on_the_file_that_its_benchmark_names_now(monke
     for name, dialog in zip(("a.json", "b.json"), dialogs, strict=False):
         assert asked_videos(write(name, {"dialogs": [dialog]})) == {dialog["image_id"]}
     assert len(avdialog.list_runs()) == 1
+
+
+def test_test_sets_that_are_varied_are_columns_of_one_row():
+    made = sweep("mixer", {"dataset.dstc": [7, 8]}, overrides=TINY, split="test", tag="a", errors="none")
+    header, row = csv.reader(io.StringIO(made.render("csv")))
+    assert list(made.results) == ["dstc7", "dstc8"] and "dstc" not in header and row[0] == "a"

@@ -86,6 +86,8 @@ def _parts(value: Any) -> list[Any]:
     """What a value consists of."""
     if _is_torch(value, "Tensor") or isinstance(value, np.ndarray | np.generic):
         return _sample(value)
+    if _is_configuration(value):
+        return [value.to_dict()]
     if hasattr(type(value), "to_numpy"):  # a data frame
         return [value.to_numpy()]
     if isinstance(value, dict):
@@ -154,9 +156,15 @@ def _is_torch(value: Any, kind: str) -> bool:
 
 
 def _plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """The public ones that are numbers, texts or paths."""
+    """The public ones that are numbers, texts, paths, arrays or configurations."""
     public = {name: value for name, value in attributes.items() if not name.startswith("_")}
-    return {name: value for name, value in public.items() if isinstance(value, (*PLAIN, str, Path))}
+    kinds = (*PLAIN, str, Path, np.ndarray)
+    return {name: value for name, value in public.items() if isinstance(value, kinds) or _is_configuration(value)}
+
+
+def _is_configuration(value: Any) -> bool:
+    """Whether it is one of those of `transformers`, such as a model's `generation_config` or an image processor."""
+    return type(value).__module__.startswith("transformers.") and hasattr(type(value), "to_dict")
 
 
 def _sample(numbers: Any) -> list[Any]:

@@ -196,10 +196,14 @@ class Layout(ABC):
 
     def with_room(self, decode: DecodeSettings) -> DecodeSettings:
         """The settings with a `max_length` that is a number, and no more than the model can write."""
-        max_length = min(decode.max_length or self.answer_room, self.positions)
+        max_length = min(decode.max_length or self.answer_room, self.room_for_any_answer())
         if decode.min_length >= max_length:
             raise UserError(f"decode.min_length is {decode.min_length}, and there is room for {max_length} tokens.")
         return decode.model_copy(update={"max_length": max_length})
+
+    def room_for_any_answer(self) -> int:
+        """The most tokens that decoding may write."""
+        return self.positions
 
     def room_for_answer(self, prompt: Example) -> int:
         """The most tokens that the model can write after a prompt."""

@@ -7,7 +7,7 @@ import math
 import signal
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -226,8 +226,11 @@ def _copied_ahead(steps: Iterator[list[Batch]], device: torch.device) -> Generat
         return copied
 
     def load() -> tuple[list[Batch], torch.cuda.Event]:
+        batches = next(steps, [])
         with torch.cuda.stream(copying):
-            batches = [batch.map(copy) for batch in next(steps, [])]
+            # If the step under way has filled the card, they stay on the host, and the trainer copies each in turn.
+            with suppress(torch.OutOfMemoryError):
+                batches = [batch.map(copy) for batch in batches]
             return batches, copying.record_event()
 
     # A thread, as a worker process would need shared memory, of which a container may have little.

@@ -345,6 +345,10 @@ class Source:
             self.dialogs = list(map(self._with_transcript, self.dialogs))
         self.videos = {dialog.video: dialog for dialog in self.dialogs}
 
+    @property
+    def has_times(self) -> bool:
+        return any(turn.is_timed for dialog in self.dialogs for turn in dialog.turns)
+
     def _with_transcript(self, dialog: Dialog) -> Dialog:
         _, record = self.transcripts[dialog.video]
         return replace(dialog, caption=record.text or "", summary="")
@@ -355,14 +359,19 @@ class Source:
         readable = [video for video in videos if video not in self.task.corrupt_videos]
         self.features.check_extracted(readable, self.settings.extract)
 
-    def read_clips(self, extract: ExtractStretches | None = None) -> Iterator[tuple[str, VideoRows]]:
-        """The aligned rows of each readable video's clips. At the end, raise for all the others at once."""
+    def read_clips(
+        self, extract: ExtractStretches | None = None, verb: str = "Reading"
+    ) -> Iterator[tuple[str, VideoRows]]:
+        """The aligned rows of each readable video's clips. At the end, raise for all the others at once.
+
+        `verb` is for the progress bar.
+        """
         self.check_has_streams()
         clips = clips_by_video(self.dialogs)
         problems = Problems()
         origins = OriginCheck()
         unreadable = 0
-        for video, dialog in progress_bar(f"Reading {self.split}", "video", self.videos.items()):
+        for video, dialog in progress_bar(f"{verb} {self.split}", "video", self.videos.items()):
             known = len(problems)
             streams = self.features.read(dialog, problems)
             if len(problems) > known:
@@ -416,7 +425,7 @@ class Source:
             )
         shape = self._shape()
         states = [self.features.state(dialog) for dialog in self.videos.values()]
-        if any(turn.is_timed for dialog in self.dialogs for turn in dialog.turns):
+        if self.has_times:
             # These decide what a stretch holds.
             states.append([self.task.listed_seconds, [record.as_json() for _, record in self.transcripts.values()]])
         inputs = data_id(self.dialogs, states)
@@ -458,9 +467,10 @@ class Source:
 
     def _write(self, folder: Path, shape: dict[str, Any], inputs: str, extract: ExtractStretches | None) -> None:
         widths = {name: stream.width for name, stream in self.settings.streams.items()}
+        verb = "Extracting the stretches of" if self.has_times and self.settings.extract else "Reading"
         remove_temporary_files(folder.parent, folder.name)
         with replacing(folder) as temporary:
-            write_store(temporary, self.dialogs, self.read_clips(extract), widths, shape, inputs)
+            write_store(temporary, self.dialogs, self.read_clips(extract, verb), widths, shape, inputs)
             shutil.rmtree(folder, ignore_errors=True)
 
 

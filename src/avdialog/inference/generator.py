@@ -40,6 +40,7 @@ from avdialog.runtime.memory import Batching
 from avdialog.scoring.spans import Span
 
 MOST_CANDIDATES = 2048  # in a closed set, and in a batch: each has a row of logits
+MOST_TRACED = 4_000_000  # pairs of positions in one traced pass: 44 examples of 300 positions, or one of 1,500
 
 
 class Generator:
@@ -281,7 +282,7 @@ class Generator:
         return [replace(answer, span=span) for answer, span in zip(answers, spans, strict=True)]
 
     def _attended_spans(self, examples: list[Example], timelines: list[Timeline | None]) -> list[Span | None]:
-        attention = self.prefixes.attention(examples) if self.prefixes else self.trace(examples)[1]
+        attention = self.prefixes.attention(examples) if self.prefixes else self._traced_attention(examples)
         spans: list[Span | None] = []
         for timeline, example, weights in zip(timelines, examples, attention, strict=True):
             by_stream = [weights[example.row_positions(stream)] for stream in range(len(example.streams))]
@@ -291,6 +292,15 @@ class Generator:
             times = [example.position_times(stream, times) for stream, times in enumerate(timeline.row_times)]
             spans.append(attended_span(by_stream, timeline._replace(row_times=times), self.decode.span_threshold))
         return spans
+
+    def _traced_attention(self, examples: list[Example]) -> list[np.ndarray]:
+        """A few examples at a time, as a traced pass keeps each layer's attention between all positions."""
+        longest = max(len(example.ids) for example in examples)
+        size = max(1, MOST_TRACED // longest**2)
+        attention: list[np.ndarray] = []
+        for start in range(0, len(examples), size):
+            attention.extend(self.trace(examples[start : start + size])[1])
+        return attention
 
     def _as_answer(self, ids: list[int], truncated: bool) -> Answer:
         """Sampling and the published search stop at one end token alone, and a pretrained model may have more."""

@@ -106,7 +106,7 @@ class ModelSpec:
         """A new model, on the CPU. The same settings give the same new weights."""
         settings = self.settings
         if self._make_own:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
                 torch.manual_seed(settings.seed)
                 return OwnModel(OwnBackbone(self._make_own()), settings, self.layout).eval()
         pretrained = settings.backbone.pretrained if pretrained is None else pretrained
@@ -121,7 +121,8 @@ class ModelSpec:
             table = backbone.get_input_embeddings()
             embeddings = table.weight
             noise = self._token_noise(known, embeddings.shape[1])
-            model = _with_options(self.family, settings, positional=3)(backbone, settings, self.layout)
+            with torch.device("cpu"):  # even beside a backbone on the meta device, as a user's part may need values
+                model = _with_options(self.family, settings, positional=3)(backbone, settings, self.layout)
             # Each added token starts at the mean embedding plus noise of its own.
             added = embeddings.detach()[self.vocabulary.added_ids] + model.token_noise() * noise
             store_in(backbone, self.dtype)

@@ -16,6 +16,7 @@ from avdialog.runs.run import Run
 from avdialog.scoring.scored import Protocol
 
 ALL = "all"  # stands for every setting in which the rows differ
+EDITION = ("dataset.dstc", "dataset.one_reference")  # a column's name tells them, as in `dstc7-1ref`
 WINDOW = "input.window"
 WINDOW_MARK = "window:"  # in a signature, as in `window:60s` or `window:all`
 BASELINE_SECTIONS = ("decode.", "pretrained.", "input.", "extract.")  # the settings that a pretrained model has
@@ -112,7 +113,7 @@ def shown_settings(asked: Sequence[str], entries: Sequence[Entry]) -> list[str]:
         one.window != other.window and one.protocol.matches(other.protocol) for one, other in combinations(timed, 2)
     ):
         names.append(WINDOW)
-    return [name for name in dict.fromkeys(names) if name not in IN_SPLIT_NAME]
+    return [name for name in dict.fromkeys(names) if name not in (*IN_SPLIT_NAME, *EDITION)]
 
 
 def _all_differing(entries: Sequence[Entry]) -> list[str]:

@@ -66,5 +66,6 @@ def halved(too_large: int) -> int:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    signs = "can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
+    """Also where it comes wrapped in another error, as it does from the compiler."""
+    signs = "can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

@@ -29,6 +29,7 @@ from avdialog.tasks.pairing import (
 )
 from avdialog.tasks.task import Task
 
+MIXES_KINDS = "mixes open questions with multiple choice. Give each kind a file of its own."
 ANY_KIND = ""  # among the majority baseline's answers, the key of that for all questions
 
 
@@ -128,7 +129,7 @@ def checked_questions(dialogs: Iterable[Dialog], path: Path) -> list[Dialog]:
     if not dialogs:
         raise UserError(f"{path} holds no questions.")
     if len({bool(dialog.last.options) for dialog in dialogs}) > 1:
-        raise UserError(f"{path} mixes open questions with multiple choice. Give each kind a file of its own.")
+        raise UserError(f"{path} {MIXES_KINDS}")
     ids = set()
     for dialog in dialogs:
         turn = dialog.last

@@ -19,7 +19,14 @@ from avdialog.tasks.avsd import DialogTask, ends_at_each_turn, last_turn_only
 from avdialog.tasks.avsd_format import layout_key, named_items, parse_answers, repeats_videos, with_whole_questions
 from avdialog.tasks.avsd_scores import AvsdScorer
 from avdialog.tasks.pairing import NO_ANSWER, References, Scorer, answer_to, as_reply
-from avdialog.tasks.questions import QuestionScorer, QuestionTask, majority_answers, read_replies, right_option
+from avdialog.tasks.questions import (
+    MIXES_KINDS,
+    QuestionScorer,
+    QuestionTask,
+    majority_answers,
+    read_replies,
+    right_option,
+)
 from avdialog.tasks.table_columns import REJECTED, TIMES
 from avdialog.tasks.table_replies import replies_by_id
 from avdialog.tasks.table_rows import RowReader
@@ -279,6 +286,8 @@ class TableTask(DialogTask):
     def scorer(self, dialogs: Sequence[Dialog]) -> Scorer:
         if not self.has_options:
             return super().scorer(dialogs)
+        if not any(dialog.last.options for dialog in dialogs):  # a limit has left only the open ones
+            raise UserError(f"{self.source} {MIXES_KINDS}")
         if self.references:
             references = References(file=self.references, reader="table", dataset=how_to_read(self.settings))
             return self.open_scorer(references)

@@ -29,7 +29,7 @@ UNCOMPILED = ["train.compile=false", "train.cuda_graphs=false"]
 def without_weights(spec: ModelSpec) -> Model:
     """The model on the meta device."""
     with torch.device("meta"):
-        return spec.build(pretrained=False)
+        return spec.build(pretrained=False).to("meta")
 
 
 def flops_per_example(spec: ModelSpec, sampler: StepSampler) -> float:

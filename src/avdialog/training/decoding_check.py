@@ -26,7 +26,7 @@ def check_decoding(model: Model) -> None:
     name = settings.backbone.label
     words = layout.vocabulary.encode("yes , there is a man in the room and he is not alone")
     answers = [words[:2], words[2:4]]
-    prompts = [_prompt(layout, words[:1]), _prompt(layout, words)]
+    prompts = [bare_prompt(layout, words[:1]), bare_prompt(layout, words)]
     is_half = any(weight.dtype in HALF_TYPES.values() for weight in model.parameters())
     with _refusing_failure(f"{name} cannot be run as a backbone", "backbone.dtype=float32" if is_half else ""):
         batch = layout.collate([layout.with_answers(prompt, [[*each, 0] for each in answers]) for prompt in prompts])
@@ -41,13 +41,14 @@ def check_decoding(model: Model) -> None:
         decoder.extend(torch.zeros_like(tokens[..., 0]), tokens[..., 0])
         # The two hypotheses change places, as they do in beam search.
         decoder.extend(tokens.new_tensor([[1, 0], [1, 0]]), tokens[..., 1].flip(1))
-    tolerance = (0.05 if is_half else 1e-3) * float(trained.std())
+    tolerance = (0.05 if is_half else 1e-3) * float(trained.nan_to_num(0, 0, 0).std())
     if not torch.allclose(decoder.log_probs.flip(1), trained[:, :, 2], rtol=0, atol=tolerance):
         hint = f" If its cache is the cause, set {remedy}." if remedy else ""
         raise UserError(f"{name} would answer with other probabilities than it is trained on.{hint}")
 
 
-def _prompt(layout: Layout, question: list[int]) -> Example:
+def bare_prompt(layout: Layout, question: list[int]) -> Example:
+    """A question with no streams, caption or history."""
     no_rows = [np.zeros((0, stream.width), np.float32) for stream in layout.settings.streams.values()]
     return layout.encode(TokenDialog([question], [None], [], []), [0], no_rows)
 

@@ -111,7 +111,9 @@ def estimate_run(spec: ModelSpec, data: TrainingData) -> Iterator[Forecast]:
             size = smallest
             settings = change_settings(settings, ["train.checkpoint_activations=true"])
             memory = _count_memory(spec, settings, data, accelerator, size)
-    except RuntimeError as error:  # a plugin's shapes may depend on values
+    except UserError:
+        raise
+    except Exception as error:  # a plugin may need real values, for its shapes or its own checks
         yield Forecast(False, f"Memory cannot be counted for this model: {first_line(error)}")
         size = sampler.batch_size
     else:
@@ -362,6 +364,7 @@ def _describe(dataset: DialogDataset, settings: Settings, trained_on: Videos) ->
     contents = f"{counted(len(dataset.turns), 'turn')} of {counted(len(videos), 'video')}"
     if len(clips) > len(videos):
         contents += f", asked of {len(clips):,} stretches"
+        contents += " (each is extracted when it is first used)" if settings.extract else ""
     if len(dataset) < len(dataset.turns):
         contents += f", which make {counted(len(dataset), 'example')}"
     yield Finding("ok", f"{dataset.split}, {dataset.source}: {contents}.")

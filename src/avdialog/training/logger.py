@@ -55,7 +55,9 @@ class Logger(Callback):
         if state.is_main_process:
             self._drop_repeated_steps(state)
             self.wandb.start(state.run, trainer.settings.wandb)
-        self.bar = progress_bar("Training", "step", keep=True, initial=state.step, total=len(trainer.sampler))
+        is_announced = log.isEnabledFor(logging.INFO)  # in a notebook, the bar may be all that is shown
+        title = "Training" if is_announced else f"Training {state.run.folder.name}"
+        self.bar = progress_bar(title, "step", keep=True, initial=state.step, total=len(trainer.sampler))
         self._restart_clock(state)
 
     def on_step(self, state: TrainingState, metrics: Metrics) -> None:
@@ -144,7 +146,7 @@ def _examples_per_second_at_peak(state: TrainingState) -> float | None:
         return None
     try:
         per_example = flops_per_example(state.run.model_spec(trainer.settings), trainer.sampler)
-    except RuntimeError as error:  # a plugin's shapes may depend on values
+    except Exception as error:  # a plugin may need real values, for its shapes or its own checks
         log.info("MFU is not shown, as the model's arithmetic cannot be counted: %s", first_line(error))
         return None
     return flops * trainer.accelerator.num_processes / per_example

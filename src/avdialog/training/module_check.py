@@ -18,6 +18,7 @@ from avdialog.models.backbones.own import OwnModel
 from avdialog.models.build import ModelSpec
 from avdialog.models.modules import Modules, call_module
 from avdialog.training.counting import without_weights
+from avdialog.training.decoding_check import bare_prompt
 from avdialog.training.objectives.policy import turn_off_dropout
 
 TOLERANCE = 3e-5  # of the outputs' spread. Rounding in float32 stays well below it
@@ -31,12 +32,14 @@ def check_modules(spec: ModelSpec, datasets: Sequence[DialogDataset]) -> None:
         return
     examples = [dataset.example(index) for dataset in datasets for index in _telling_indices(dataset)]
     batch = spec.layout.collate(examples, Rounding()).sequences()
+    bare = spec.layout.collate([bare_prompt(spec.layout, spec.vocabulary.encode("what ?"))]).sequences()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         modules, width = _new_modules(spec)
         hidden = torch.randn(*batch.ids.shape, width)
         for name, module in modules.items():
             Trial(name, module.float(), hidden, batch, examples).run()
+            _check_finite_without_inputs(name, module.eval(), torch.randn(*bare.ids.shape, width), bare)
 
 
 def _new_modules(spec: ModelSpec) -> tuple[dict[str, nn.Module], int]:
@@ -48,6 +51,14 @@ def _new_modules(spec: ModelSpec) -> tuple[dict[str, nn.Module], int]:
     width = model.backbone.get_input_embeddings().embedding_dim
     modules = Modules(spec.settings, width, len(model.layers))
     return {f"modules.{name}": module for name, module in modules.items()}, width
+
+
+def _check_finite_without_inputs(name: str, module: nn.Module, hidden: Tensor, bare: Sequences) -> None:
+    if not call_module(name, module, hidden, bare).isfinite().all():
+        raise UserError(
+            f"{name} gives values that are not finite for a question with no streams, caption or history, which blind "
+            "tests take away. Divide a mean by at least 1, and mask a softmax with -1e4."
+        )
 
 
 def _telling_indices(dataset: DialogDataset) -> list[int]:

@@ -4,7 +4,7 @@ import logging
 import os
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
@@ -153,8 +153,8 @@ def _check_folder(run: PlannedRun, tag: str | None) -> None:
         if not tag:
             raise
         raise UserError(
-            f"{error} A sweep's tag stands for all that it does not vary. Run this one with --tag {tag}-2, or with "
-            "no tag, which puts the overrides in its runs' names. The earlier runs are kept either way."
+            f"{error} A sweep's tag stands for all that it does not vary, so take one such as {tag}-2. With no tag, "
+            "the runs' names have the overrides."
         ) from error
 
 
@@ -177,9 +177,7 @@ def _check_model(combination: Combination) -> None:
     for setting, path in settings.named_code().items():
         plugin(setting, path)
     objective_class(settings)
-    spec = ModelSpec(settings)
-    with suppress(RuntimeError):  # a plugin may need the values of its weights
-        without_weights(spec.unquantised())
+    without_weights(ModelSpec(settings).unquantised())
 
 
 def _finished(planned: PlannedRun) -> Run | None:
@@ -221,7 +219,8 @@ class Work:
                 self._train_and_evaluate(run, titles[run.tag])
 
     def _train_and_evaluate(self, planned: PlannedRun, title: str) -> None:
-        log.info("%s: %s", title, planned.folder)
+        is_trained = (planned.folder / FINISHED).exists()
+        log.info("%s: %s%s", title, planned.folder, " is trained already." if is_trained else "")
         run = None
         with self._noting_failure(str(planned.folder)):
             run = _finished(planned) or train(planned.settings, planned.tag, planned.given)

@@ -1,15 +1,19 @@
 """A model that is wholly the user's: `DialogModel`, which they subclass, and what makes a backbone of it."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from avdialog.config.settings import Settings
-from avdialog.data.batch import Sequences
+from avdialog.data.batch import Example, Sequences
+from avdialog.data.layout import NO_LIMIT
 from avdialog.data.packing import take
+from avdialog.data.vocabulary import TokenDialog, Vocabulary
 from avdialog.errors import UserError
-from avdialog.models.backbones.padded import PaddedModel
+from avdialog.models.backbones.padded import PaddedLayout, PaddedModel
 from avdialog.models.modules import call_module
 from avdialog.runtime.execution import at_least_float32
 
@@ -55,8 +59,42 @@ class OwnBackbone(nn.Module):
         return self.own.output
 
 
+class OwnLayout(PaddedLayout):
+    """Keeps a prompt and its answer together within the model's positions, if it has a limit."""
+
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, config: Any = None) -> None:
+        super().__init__(settings, vocabulary, config)
+        if self.max_length == self.positions:
+            raise UserError(
+                f"input.max_length = {self.max_length} leaves none of the model's positions for an answer. "
+                "Lower it, or set it to null."
+            )
+
+    def encode(
+        self,
+        dialog: TokenDialog,
+        turns: Sequence[int],
+        streams: list[np.ndarray],
+        rng: np.random.Generator | None = None,
+    ) -> Example:
+        example = super().encode(dialog, turns, streams, rng)
+        if len(example.ids) > self.positions:
+            raise UserError(
+                f"a prompt and its answer take {len(example.ids)} positions, and the model reads {self.positions}. "
+                "Lower input.max_length to leave the answer room"
+            )
+        return example
+
+    def room_for_any_answer(self) -> int:
+        if self.positions == NO_LIMIT:
+            return NO_LIMIT
+        return self.positions - self.max_length + 1  # the end token is predicted, and takes no position
+
+
 class OwnModel(PaddedModel):
     """Trains and decodes a `DialogModel`, which has no layers that we know of, and no pretrained weights."""
+
+    layout_class = OwnLayout
 
     @classmethod
     def check(cls, settings: Settings) -> None:
