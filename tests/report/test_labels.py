@@ -143,6 +143,8 @@ def test_every_format_has_the_settings_and_names_on_the_left():
     made = avdialog.table(settings=["mixer.kind"], by="type", metrics=["Exact"])
     assert r"\begin{tabular}{lllrr}" in made.render("latex")
     assert made.render("markdown").splitlines()[1].count("|:-") == 3
+    in_a_notebook = made._repr_markdown_()
+    assert in_a_notebook.startswith(made.render("markdown")) and r"\|n:" in in_a_notebook
     records = list(csv.DictReader(io.StringIO(made.render("csv"))))
     assert [list(each.values())[:5] for each in records[:2]] == [
         ["mixer", kind, "heard", "24", "measured"] for kind in ("mst", "none")

@@ -217,3 +217,11 @@ def test_test_sets_that_are_varied_are_columns_of_one_row():
     made = sweep("mixer", {"dataset.dstc": [7, 8]}, overrides=TINY, split="test", tag="a", errors="none")
     header, row = csv.reader(io.StringIO(made.render("csv")))
     assert list(made.results) == ["dstc7", "dstc8"] and "dstc" not in header and row[0] == "a"
+
+
+def test_answering_in_another_way_under_one_tag_is_not_sent_to_train_again(monkeypatch):
+    sweep("mixer", overrides=TINY, tag="a")
+    monkeypatch.setattr(sweeping, "train", None)
+    with pytest.raises(UserError, match=r"another decode\.history\. .* among the varied settings"):
+        sweep("mixer", overrides=[*TINY, "decode.history=own"], tag="a")
+    assert list(sweep("mixer", {"decode.history": "own"}, overrides=TINY, tag="a").results) == ["val-own"]

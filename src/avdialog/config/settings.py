@@ -240,7 +240,7 @@ class DatasetSettings(Block):
     max_examples: Annotated[PositiveInt | None, Scope.LEARNING] = None
     """Train on only this many turns, from the first."""
     max_val_examples: Annotated[PositiveInt | None, Scope.MODEL] = None
-    """Validate on only this many turns, from the first."""
+    """Validate on only this many turns, from the first. That holds for `evaluate --split val` and sweeps too."""
     drop_longer_than: Annotated[PositiveInt | None, Scope.MODEL] = None
     """Leave out training and validation turns whose uncut input has more positions than this."""
     transform: Annotated[str | None, Scope.DATA] = None

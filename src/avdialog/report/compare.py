@@ -12,6 +12,7 @@ from avdialog.report.groups import check_grouping, group_notes, group_title, lac
 from avdialog.report.render import (
     MAJORITY_BASELINES,
     Table,
+    as_markdown,
     bracketed,
     dialog_notes,
     label_of,
@@ -47,7 +48,7 @@ Sources = dict[Path, Evaluation | None]  # a system's paths, each with its evalu
 MINOR_METRICS = ("Bleu_1", "Bleu_2", "Bleu_3")
 CSV_PARTS = ["", " low", " high", " spread", " difference", " difference low", " difference high", " p"]
 WHY_UNTESTED = {
-    FEW_VIDEOS: f"A difference on fewer than {FEWEST_VIDEOS} videos is not tested, as so few show too little.",
+    FEW_VIDEOS: f"A difference on fewer than {FEWEST_VIDEOS} videos is not tested, as no test is reliable on so few.",
     ONE_SEED: (
         "A difference is not tested where either side is a single trained seed: the luck of training is then unknown, "
         "and the intervals cover only the choice of test videos. Train each system with three seeds or more."
@@ -68,8 +69,12 @@ class Comparison(NamedTuple):
     evaluations: list[Evaluation]  # those that the tables were read from
 
     def __repr__(self) -> str:
-        """The table with its notes, for `print` and for a notebook."""
+        """The table with its notes."""
         return "\n".join([self.render(), "", *self.notes])
+
+    def _repr_markdown_(self) -> str:
+        """The same, as a notebook shows it."""
+        return "\n\n".join([self.render("markdown"), *map(as_markdown, self.notes)])
 
     def render(self, style: str = "text", all_metrics: bool = False) -> str:
         """The table as `text`, `markdown`, `latex` or `csv`."""
@@ -278,7 +283,7 @@ def _shared_name(offered: dict[Path, dict[str, Path]], asked: str | None) -> str
 
 def _notes(results: dict[str, Any], first: Scored, has_bare_file: bool) -> list[str]:
     systems = list(results["systems"].values())
-    legend = "Scores are x 100, with 95% intervals over videos in brackets."
+    legend = "Scores are × 100, with 95% intervals over videos in brackets."
     if any(system["runs"] > 1 for system in systems):
         legend += " With several runs, they are over seeds too, and the standard deviation follows the mean."
     notes = [legend, *untested_notes([results])]

@@ -20,7 +20,7 @@ from avdialog.report.groups import check_grouping, group_labels, group_notes, gr
 from avdialog.report.labels import label_notes, short_name
 from avdialog.report.paper_columns import Column, find_columns
 from avdialog.report.paper_rows import Row, find_rows
-from avdialog.report.render import Table, bracketed, dialog_notes, label_of, points, render
+from avdialog.report.render import Table, as_markdown, bracketed, dialog_notes, label_of, points, render
 from avdialog.runs.evaluations import is_one_seed, with_meteor
 from avdialog.scoring.comparison import compare_scores
 from avdialog.scoring.dialogs import DIALOG_SCORES
@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 
 # What stands beside each mean, and how the legend says so.
 ERRORS = {
-    "intervals": "Scores are x 100, with 95% intervals over videos, and over seeds where a row has several.",
-    "deviation": "Scores are x 100: the mean, and where a row has several runs, their standard deviation.",
-    "none": "Scores are x 100, and means where a row has several runs.",
+    "intervals": "Scores are × 100, with 95% intervals over videos, and over seeds where a row has several.",
+    "deviation": "Scores are × 100: the mean, and where a row has several runs, their standard deviation.",
+    "none": "Scores are × 100, and means where a row has several runs.",
 }
 DAGGER = "A dagger marks p < 0.05 against a column's first row."
 DAGGER_IN_GROUPS = "A dagger marks p < 0.05 against a column's first row of the same group."
@@ -53,8 +53,12 @@ class PaperTable(NamedTuple):
     by: str | None = None  # what groups the questions, if each system has a line for each group
 
     def __repr__(self) -> str:
-        """The table with its notes, for `print` and for a notebook."""
+        """The table with its notes."""
         return "\n".join([self.render(), "", *self.notes])
+
+    def _repr_markdown_(self) -> str:
+        """The same, as a notebook shows it."""
+        return "\n\n".join([self.render("markdown"), *map(as_markdown, self.notes)])
 
     def render(self, style: str = "text") -> str:
         """The table as `text`, `markdown`, `latex` or `csv`."""

@@ -173,7 +173,9 @@ class Evaluation:
 
         if self.has_scores:
             record = self.record
-            scored.caveats = list(dict.fromkeys(scored.caveats + record.marks))
+            # A mark stays as it was recorded, also where an earlier release gave it a suffix.
+            found = [each for each in scored.caveats if not any(mark.startswith(f"{each}:") for mark in record.marks)]
+            scored.caveats = list(dict.fromkeys(found + record.marks))
             scored.questions = None if scorer else record.protocol.questions
             scored.choices = record.protocol.choices
             scored.history = record.protocol.history

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,12 +82,13 @@ class Logger(Callback):
         shown = [
             f"{name.removeprefix('val/')} {value:.4g}" for name, value in metrics.items() if name.startswith("val/")
         ]
-        if shown:
-            log.info("Validation after step %d: %s", state.step, ", ".join(shown))
         samples = metrics.get("samples", [])
-        for sample in samples:
-            if sample not in self.samples:
-                log.info("  %r -> %r (reference: %r)", *sample.values())
+        with self.bar.external_write_mode(sys.stderr):  # or a user's own handler would write on the bar's line
+            if shown:
+                log.info("Validation after step %d: %s", state.step, ", ".join(shown))
+            for sample in samples:
+                if sample not in self.samples:
+                    log.info("  %r -> %r (reference: %r)", *sample.values())
         self.samples = samples
         self._restart_clock(state)
 

@@ -14,7 +14,7 @@ from avdialog.config.load import Overrides, refuse_stored_only
 from avdialog.config.plugins import plugin, refuse_edited_since_import
 from avdialog.config.scopes import Scope, diff
 from avdialog.config.settings import Settings, Split
-from avdialog.errors import Interrupted, UserError, first_line, place_in_plugin, suggestion
+from avdialog.errors import Interrupted, UserError, first_line, place_in_plugin, some_of, suggestion
 from avdialog.evaluation.evaluate import evaluate
 from avdialog.evaluation.folder import default_folder
 from avdialog.evaluation.job import Job
@@ -26,7 +26,7 @@ from avdialog.models.build import ModelSpec
 from avdialog.report.paper import PaperTable, check_options, table
 from avdialog.report.render import LABELS, label_of
 from avdialog.runs.evaluations import SCORES, Evaluation
-from avdialog.runs.run import FINISHED, Run
+from avdialog.runs.run import FINISHED, Run, is_run
 from avdialog.runtime.devices import release_memory
 from avdialog.scoring.dialogs import DIALOG_SCORES
 from avdialog.scoring.scored import METRIC_ORDER, Metric
@@ -152,10 +152,27 @@ def _check_folder(run: PlannedRun, tag: str | None) -> None:
     except UserError as error:
         if not tag:
             raise
+        changes = _changes_in_answering(run)
+        if changes:
+            raise UserError(
+                f"{run.folder} began with another {some_of(changes)}. For the same runs to answer in this way, give it "
+                "among the varied settings (--vary, or in Python `vary`), where one value will do."
+            ) from error
         raise UserError(
             f"{error} A sweep's tag stands for all that it does not vary, so take one such as {tag}-2. With no tag, "
             "the runs' names have the overrides."
         ) from error
+
+
+def _changes_in_answering(run: PlannedRun) -> list[str]:
+    """The settings that differ from those of the run in its folder, if none of them needs another training."""
+    if not is_run(run.folder):
+        return []
+    changes = diff(Run(run.folder).settings, run.settings, Scope.STORE | Scope.LEARNING)
+    for name, change in changes.items():
+        if not name.startswith("decode.") or shapes_training({name: change.after}, run.settings):
+            return []
+    return list(changes)
 
 
 def _check_split(combination: Combination, split: Split) -> None:
