@@ -288,3 +288,10 @@ def test_an_id_follows_how_a_librarys_model_generates():
 def test_what_is_refused(here, arguments, message):
     with pytest.raises(UserError, match=message):
         avdialog.evaluate(**arguments)
+
+
+def test_a_runs_settings_name_the_dataset_and_do_not_describe_the_function(workspace):
+    settings = avdialog.load_settings("mixer", {"backbone.lora.rank": 4})
+    _, summary = avdialog.evaluate(lambda question: "yes", settings, limit=2, meteor=False, report=False)
+    described = [*summary["asked_with"], *summary["changed_settings"]]
+    assert not [name for name in described if "backbone" in name or "streams" in name or "mixer" in name]

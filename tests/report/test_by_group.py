@@ -53,6 +53,23 @@ def test_each_turn_has_its_score_its_count_and_its_own_dagger(cli):
     assert "fewer than 10 videos" in printed
 
 
+def test_a_wide_table_has_the_same_cells_side_by_side_and_those_of_all_questions(cli):
+    rows = rows_of(types=("all", "plain"))
+    evaluation("poor/val", the_first_turn, rows)
+    evaluation("good/val", everything, rows)
+    table = "table", "poor", "good", *EXACT
+    for by, titles in (("turn", ["turn 1", "turn 2", "turn 3", "all"]), ("type", ["all", "plain", "overall"])):
+        header, *lines = cells(cli(*table, "--by", by, "--wide").out)
+        assert header == ["system", *(f"{title} Exact" for title in titles)]
+        long = cells(cli(*table, "--by", by).out)[1:]
+        for line, (system, overall) in zip(lines, cells(cli(*table).out)[1:], strict=True):
+            assert line == [system, *(each[3] for each in long if each[0] == system), overall]
+    assert r"\textbf{100.0" in cli(*table, "--by", "type", "--wide", "--format", "latex").out
+    records = list(csv.DictReader(io.StringIO(cli(*table, "--by", "turn", "--wide", "--format", "csv").out)))
+    assert [float(each["turn 2 Exact"]) for each in records] == [0, 100]
+    assert "needs --by" in cli.refuses(*table, "--wide")
+
+
 def test_a_group_has_the_intervals_that_its_questions_alone_would_have():
     folders = [
         evaluation(f"s{seed}/val", lambda video, turn, seed=seed: (video * turn) % 5 > seed, seed=seed, pretrained=None)

@@ -212,3 +212,19 @@ def test_one_file_evaluated_as_two_splits_keeps_both():
     for split in ("test", "val"):
         avdialog.evaluate(answer, split=split, overrides=overrides, meteor=False, report=False)
     assert printed()[0] == [["system", "test Exact", "val Exact"], [f"{__name__}.answer", "100.0", "100.0"]]
+
+
+def test_two_seeds_get_a_note_and_three_do_not():
+    for seed in range(3):
+        evaluated(run_with(f"seed={seed}"))
+        assert any("two seeds" in note for note in avdialog.table().notes) == (seed == 1)
+
+
+def test_only_the_runs_that_lack_a_column_are_named():
+    evaluated(run_with(tag="done"))
+    run_with("seed=1", tag="abandoned")
+    with pytest.raises(UserError, match="models/abandoned has none") as refusal:
+        avdialog.table(on="val")
+    assert "models/done" not in str(refusal.value)
+    with pytest.raises(UserError, match="Only a shell expands"):
+        avdialog.table("models/d*")

@@ -116,6 +116,26 @@ def test_a_conversation_at_the_same_times_gives_the_answers_and_spans_of_evaluat
     assert 2 <= said[3][1][0] < said[3][1][1] <= 4  # in the seconds of the whole video
 
 
+def test_a_run_that_was_trained_on_windows_says_so_in_chat_and_on_its_card(twins, cli):
+    cli("extract", "twins", *TINY)
+    record = read("models/mixer/run.json")
+    record["settings"]["input"]["window"] = 1.5
+    write("models/mixer/run.json", record)
+    chat = avdialog.load_run("models/mixer").open("twins/one.mkv")
+    chat.ask("what ?", time=3)
+    assert not any("windows" in warning for warning in chat.warnings)
+    chat.ask("what ?")
+    assert any("trained on windows of 1.5 seconds, and is given 4" in warning for warning in chat.warnings)
+    assert "gets the 1.5 seconds before it" in (avdialog.export("models/mixer", "shared") / "README.md").read_text()
+
+
+def test_only_the_first_answers_get_a_span_for_the_report(twins, cli, monkeypatch):
+    monkeypatch.setattr("avdialog.inference.stream_loader.SPANS_IN_REPORT", 3)
+    cli("extract", "twins", *TINY)
+    cli("evaluate", "--out", "out", "--no-meteor", "dataset.test=timed.json")
+    assert [bool(each[3]) for each in read("out/details.json")["asked"]] == [True] * 3 + [False] * 5
+
+
 @pytest.mark.slow
 def test_stretches_are_extracted_once_and_then_need_no_video(twins, cli, monkeypatch):
     cli("extract", "twins", *TINY)

@@ -4,9 +4,13 @@ import json
 import shutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from avdialog.cli.arguments import add_format, add_systems, add_trust, named_systems, print_notes, user_path
+from avdialog.errors import UserError
+
+if TYPE_CHECKING:
+    from avdialog.report.paper import PaperTable
 
 FEWEST_SETTINGS = 2  # are shown, however narrow the terminal; two presets can differ in a hundred
 
@@ -79,11 +83,14 @@ def add_table_options(parser: ArgumentParser) -> None:
         "--errors", choices=["intervals", "deviation", "none"], default="intervals", help="beside each mean"
     )
     parser.add_argument("--by", choices=["turn", "type"], help="score each turn, or each type of question")
+    parser.add_argument("--wide", action="store_true", help="with --by: a column for each, and not a line")
     parser.add_argument("--published", action="store_true", help="add the published results, marked as such")
     add_format(parser)
 
 
 def table_options(args: Namespace) -> dict[str, Any]:
+    if args.wide and not args.by:  # now, and not after a sweep
+        raise UserError("--wide puts turns or types side by side, so it needs --by.")
     return {"metrics": args.metric or (), "errors": args.errors, "by": args.by, "published": args.published}
 
 
@@ -101,8 +108,13 @@ def table_command(args: Namespace) -> None:
     made = table(
         args.runs, systems, on=args.on or (), latex_names=args.latex_name, settings=args.setting, **table_options(args)
     )
-    print(made.render(args.format))
-    print_notes(made.notes, args.format)
+    print_table(made, args)
+
+
+def print_table(table: "PaperTable | None", args: Namespace) -> None:
+    if table:
+        print((table.wide() if args.wide else table).render(args.format))
+        print_notes(table.notes, args.format)
 
 
 def export_arguments(parser: ArgumentParser) -> None:

@@ -2,14 +2,11 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from avdialog.cli.arguments import add_benchmark, add_judge, add_preset, chosen_judge, print_notes
-from avdialog.cli.runs import add_table_options, table_options
+from avdialog.cli.arguments import add_benchmark, add_judge, add_preset, chosen_judge
+from avdialog.cli.runs import add_table_options, print_table, table_options
 from avdialog.errors import UserError
-
-if TYPE_CHECKING:
-    from avdialog.report.paper import PaperTable
 
 QUOTED_OR_ONE_CHARACTER = re.compile(r'"(?:\\.|[^"\\])*"|“[^”]*”|.', re.DOTALL)
 
@@ -61,17 +58,11 @@ def sweep_command(args: Namespace) -> None:
             **table_options(args),
         )
     except SweepError as error:
-        _print(error.table, args.format)
+        print_table(error.table, args)
         raise
-    _print(made, args.format)
+    print_table(made, args)
     if args.job:
         print("This job's share is done. The same command without --job prints the table.")
-
-
-def _print(table: "PaperTable | None", style: str) -> None:
-    if table:
-        print(table.render(style))
-        print_notes(table.notes, style)
 
 
 def varied_values(flags: list[str]) -> dict[str, list[Any]]:

@@ -265,7 +265,12 @@ class Generator:
         def of_batch(indices: list[int]) -> list[Answer]:
             return self._with_spans([questions[i] for i in indices], [answers[i] for i in indices])
 
-        return list(itertools.chain(*self.batching.run(of_batch, range(len(questions)))))
+        spanned: list[Answer] = []
+        with progress_bar("Finding time spans", "answer", total=len(questions)) as bar:
+            for batch in self.batching.run(of_batch, range(len(questions))):
+                spanned += batch
+                bar.update(len(batch))
+        return spanned
 
     def _with_spans(self, questions: list[Question], answers: list[Answer]) -> list[Answer]:
         timelines = [question.media.timeline() if question.wants_span else None for question in questions]

@@ -42,6 +42,8 @@ from avdialog.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+SPANS_IN_REPORT = 100  # each takes a pass of its own, so spans for all answers would double an evaluation's time
+
 KEPT_CLIPS = 4  # of a conversation, whose next question is often asked at the same time
 LONG_SECONDS = 60
 SOUND_KINDS = ("sound", "audio_tower")  # the extractors whose rows are of the sound
@@ -234,7 +236,7 @@ def questions_of(dataset: DialogDataset, settings: Settings) -> QuestionSet:
 
 
 def timed_questions(asked: QuestionSet) -> dict[int, Question]:
-    """By index, the questions whose video can be played from a time span, made to ask for one."""
+    """By index, the first questions whose video can be played from a time span, made to ask for one."""
     dataset = asked.dataset
     assert dataset is not None
     timed = {}
@@ -243,6 +245,8 @@ def timed_questions(asked: QuestionSet) -> dict[int, Question]:
         if question.wants_span or not (question.dialog.video in asked.files or dataset.store.timelines.get(clip)):
             continue
         timed[index] = dataset.asking_for_span(question)
+        if len(timed) == SPANS_IN_REPORT:
+            break
     return timed
 
 

@@ -54,6 +54,7 @@ WHY_UNTESTED = {
         "and the intervals cover only the choice of test videos. Train each system with three seeds or more."
     ),
 }
+TWO_SEEDS = "An interval over two seeds is very wide, or too narrow if they happen to agree. Train three or more."
 ONLY_THESE_ANSWERS = (
     "Where a system is one file of answers, p is about those very answers on other videos. "
     "It does not cover the luck of training, so it cannot show that a method is better."
@@ -286,7 +287,7 @@ def _notes(results: dict[str, Any], first: Scored, has_bare_file: bool) -> list[
     legend = "Scores are × 100, with 95% intervals over videos in brackets."
     if any(system["runs"] > 1 for system in systems):
         legend += " With several runs, they are over seeds too, and the standard deviation follows the mean."
-    notes = [legend, *untested_notes([results])]
+    notes = [legend, *untested_notes([results]), *two_seeds_notes([results])]
     if "groups" in results:
         notes += group_notes({"": results}, _metrics_of(results))
     else:
@@ -314,6 +315,11 @@ def untested_notes(comparisons: Sequence[dict[str, Any]], metrics: Collection[st
     """Why differences in the metrics, or in any, have no p."""
     reasons = {each.get("untested") for results in comparisons for each in _differences(results, metrics)}
     return [note for reason, note in WHY_UNTESTED.items() if reason in reasons]
+
+
+def two_seeds_notes(comparisons: Sequence[dict[str, Any]]) -> list[str]:
+    has_two = any(system["runs"] == 2 for results in comparisons for system in results["systems"].values())
+    return [TWO_SEEDS] if has_two else []
 
 
 def _differences(results: dict[str, Any], metrics: Collection[str] | None = None) -> list[dict[str, Any]]:

@@ -303,6 +303,10 @@ def _recipe(run: Run, checkpoint: str) -> str:
         sentences.append(
             f"Its objective was {_code(objective)}{f', on the rewards {_code(rewards)}' if rewards else ''}."
         )
+    for name, module in run.settings.modules.items():
+        sentences.append(f"Its module {_code(name)} is {_code(module.path.rpartition('.')[2])}.")
+    if run.settings.input.window:
+        sentences.append(f"A question with a time gets the {run.settings.input.window:g} seconds before it.")
     if run.settings.losses:
         sentences.append(f"It was trained with losses of its author's own: {_text(', '.join(run.settings.losses))}.")
     return " ".join(sentences)

@@ -14,6 +14,7 @@ from avdialog.report.compare import (
     quoted_label,
     quoted_rows,
     signature_notes,
+    two_seeds_notes,
     untested_notes,
 )
 from avdialog.report.groups import check_grouping, group_labels, group_notes, group_title, lacks_grouping, with_groups
@@ -64,6 +65,22 @@ class PaperTable(NamedTuple):
         """The table as `text`, `markdown`, `latex` or `csv`."""
         make_table = _records if style == "csv" else _for_reading
         return render(_by_group(self, make_table) if self.by else make_table(self), style)
+
+    def wide(self) -> "PaperTable":
+        """A table by turn or by type with one line for each system: a column for each group, and one for all."""
+        if not self.by:
+            return self
+        results = {}
+        metrics = {}
+        for name, comparison in self.results.items():
+            prefix = f"{name} " if len(self.results) > 1 else ""
+            groups = comparison["groups"]
+            titled = {f"turn {label}" if self.by == "turn" else label: groups[label] for label in groups}
+            overall = "overall" if "all" in titled else "all"
+            for title, part in (titled | {overall: comparison}).items():
+                results[prefix + title] = part
+                metrics[prefix + title] = self.metrics[name]
+        return self._replace(results=results, metrics=metrics, by=None)
 
 
 def table(
@@ -127,6 +144,8 @@ def _notes(
 ) -> list[str]:
     comparisons = list(results.values())
     notes = [f"{ERRORS[errors]} {DAGGER_IN_GROUPS if by else DAGGER}", *untested_notes(comparisons, metrics)]
+    if errors == "intervals":
+        notes += two_seeds_notes(comparisons)
     notes += group_notes(results, metrics) if by else dialog_notes(metrics)
     own = [name for name, each in results.items() if next(iter(each["systems"].values()))["history"] == "own"]
     if own:

@@ -199,8 +199,10 @@ def _choose(columns: list[Column], asked: Sequence[str], offered: dict[Path, lis
         chosen = _default_columns(columns, offered)
 
     unknown = [wanted for wanted in asked if not any(wanted in _spellings(column) for column in chosen)]
-    if chosen and not unknown and all(any(column.has(theirs) for column in chosen) for theirs in offered.values()):
-        return chosen
+    if chosen and not unknown:  # then only the runs that lack them are at fault
+        offered = {run: theirs for run, theirs in offered.items() if not any(column.has(theirs) for column in chosen)}
+        if not offered:
+            return chosen
     found = [f"{folder} has {_with_changes(theirs) or 'none'}" for folder, theirs in offered.items()]
     raise UserError(
         f"The runs do not share {' and '.join(asked or ['any evaluation'])}: "
@@ -238,7 +240,7 @@ def _with_changes(entries: Sequence[Entry]) -> str:
     described = []
     for entry in entries:
         name = entry.evaluation.folder.name
-        changed = entry.evaluation.record.changed_settings
+        changed = without(entry.evaluation.record.changed_settings, IN_SPLIT_NAME)
         described.append(f"{name} (with another {some_of(list(changed), 3)})" if changed else name)
     return ", ".join(described)
 

@@ -332,6 +332,8 @@ def _not_a_run(folder: Path) -> UserError:
     cause = "it has no run.json" if folder.exists() else "it does not exist"
     others = runs_in(folder.parent)
     beside = f" Beside it are {some_of(others)}." if others else ""
+    if set("*?") & set(folder.name):
+        beside += " Only a shell expands a pattern: in Python, give sorted(Path().glob(pattern))."
     return UserError(f"{folder} is not a run: {cause}.{beside}")
 
 

@@ -10,8 +10,11 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
+from avdialog.config.load import load_settings
 from avdialog.config.plugins import code_fingerprint, plugin, with_options
+from avdialog.config.settings import Settings
 from avdialog.config.value_id import MAIN, keep_id, value_id
+from avdialog.data.extracted import TRANSCRIPT
 from avdialog.dialog import users_question
 from avdialog.dialog.question import Answer, Listener, Question
 from avdialog.errors import UserError, some_of
@@ -30,7 +33,7 @@ class FunctionAnswerer(Answerer):
     loader: FileLoader
 
     def __init__(self, choice: ModelChoice) -> None:
-        self.settings = choice.settings
+        self.settings = _without_a_runs_model(choice.settings)
         self.loader = FileLoader(self.settings, choice.videos, can_hear=True)
         found: Any = choice.function
         name = found if isinstance(found, str) else _name_of(found)
@@ -48,8 +51,8 @@ class FunctionAnswerer(Answerer):
         self._with_options = self.function, dict(choice.options)  # a class need not keep its own
         self._id = value_id(self._with_options)
         weights = fingerprint([self._id, _code_of_its_file(found)], 16)
-        self.identity = baseline_identity(replace(choice, name=name), weights)
-        unused = [setting for setting in self.identity.asked_with if setting.startswith(("decode.", "backbone."))]
+        self.identity = baseline_identity(replace(choice, name=name, settings=self.settings), weights)
+        unused = [setting for setting in self.identity.asked_with if setting.startswith("decode.")]
         if unused:
             log.warning("%s decodes by itself, so these settings change nothing: %s.", name, some_of(unused))
         self.identity.asked_with |= {option: _as_shown(value) for option, value in choice.options.items()}
@@ -143,6 +146,14 @@ def _code_of_its_file(function: Any) -> str | None:
     """A script's has no part in the identity, as it also holds the call that evaluates."""
     module = _named(function).__module__
     return code_fingerprint(f"{module}:") if module in sys.modules and module != MAIN else None
+
+
+def _without_a_runs_model(settings: Settings) -> Settings:
+    """A run's settings may be given for their dataset. Their backbone and streams must not describe the function."""
+    plain = load_settings("pretrained")
+    transcript = {name: each for name, each in settings.extract.items() if name == TRANSCRIPT}
+    model = {"backbone": plain.backbone, "mixer": plain.mixer, "streams": plain.streams, "modules": plain.modules}
+    return settings.model_copy(update=model | {"extract": transcript})
 
 
 def _name_of(function: Any) -> str:

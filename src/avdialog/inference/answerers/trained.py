@@ -106,6 +106,17 @@ class RunAnswerer(Answerer):
     def too_few_frames(self, media: Media) -> str:
         return too_few_frames(media, self.settings, self.run.origins)
 
+    def limits(self, media: Media) -> list[str]:
+        limits = super().limits(media)
+        window = self.run.settings.input.window
+        seconds = media.stretch().seconds
+        if window and seconds > 2 * window:
+            limits.append(
+                f"This model was trained on windows of {window:g} seconds, and is given {seconds:.0f}. "
+                "It answers better about a short stretch: give the question a time."
+            )
+        return limits
+
     def has_seen(self, asked: QuestionSet) -> bool:
         assert asked.dataset is not None
         return bool(training_leaks(self.run, asked.dataset.task, asked.videos))
