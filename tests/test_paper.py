@@ -42,6 +42,11 @@ def commands(page):
             yield shlex.split(line, comments=True)[1:]
 
 
+def expanded(word):
+    """As a shell does."""
+    return sorted(Path().glob(word)) if "*" in word else [word]
+
+
 @pytest.mark.slow  # it downloads the judge
 def test_the_page_ends_with_a_table_of_its_five_systems(corpus, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
@@ -60,9 +65,14 @@ def test_the_page_ends_with_a_table_of_its_five_systems(corpus, tmp_path, monkey
     with MockServer() as server:
         server.usual = completion("It is red.")
         stand_ins = {"HuggingFaceTB/SmolVLM2-256M-Video-Instruct": "smolvlm", "http://localhost:8000/v1": server.url}
+        stand_ins["models/pretrained-SmolVLM2-256M-Video-Instruct"] = "models/pretrained-smolvlm"
+        outputs = []
         for command in commands("docs/paper.md"):
-            printed = cli(*(stand_ins.get(word, word) for word in command)).out
+            outputs.append(cli(*(each for word in command for each in expanded(stand_ins.get(word, word)))).out)
 
+    *_, printed, named = outputs
+    rows = [line.split("&")[0].strip() for line in named.splitlines() if "&" in line]
+    assert rows == ["system", "SmolVLM2", "SmolVLM2 + LoRA", "BART (3 seeds)", "BART + mixer (3 seeds)"]
     assert "\\toprule" in printed and "tuned" in printed
     assert "bart (mixer.kind=none, 3 seeds)" in printed and "bart (mixer.kind=mst, 3 seeds)" in printed
     assert "smolvlm (frames=2)" in printed and "MODEL (served" in printed

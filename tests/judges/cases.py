@@ -121,4 +121,11 @@ CASES = [
         ["After lying on the couch he takes off his shoes.", "he does something on the sofa"],
     ),
     ("when does she smile ?", ["after she reads the letter"], ["she reads it , then smiles"], ["before she reads it"]),
+    (
+        "Which way does it move?",
+        ["It moves up."],
+        ["up", "It moves upwards.", "It is moving up."],
+        ["It moves.", "It moves right.", "It moves down.", "It moves in a circular motion."],
+    ),
+    ("Where does he go?", ["He goes out."], ["out", "He walks out."], ["He goes.", "He goes in."]),
 ]

@@ -79,6 +79,10 @@ def test_declining_is_told_from_guessing_and_from_denying(text, declines, claim)
         ("who comes in?", "a lady comes in", ["woman"]),
         ("is the tone high or low?", "the tone is high", ["high"]),
         ("is the tone high or low?", "it is high or low", []),
+        ("which way does it move?", "it moves up", ["up"]),
+        ("which way does it move?", "it moves", []),
+        ("what does he do with the light?", "he turns it off", ["turn"]),
+        ("what does he pick up?", "he picks something up", []),
     ],
 )
 def test_news_is_what_a_text_adds_to_its_question(question, text, words):

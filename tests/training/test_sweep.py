@@ -13,6 +13,8 @@ from avdialog import Run, UserError
 from avdialog.cli.sweep import varied_values
 from avdialog.errors import Interrupted
 from avdialog.files.atomic import locked
+from avdialog.scoring.scored import Metric
+from avdialog.scoring.statistics import mean_of
 from avdialog.training import sweep as sweeping
 from avdialog.training.grid import Grid
 from avdialog.training.sweep import SweepError, Work, sweep
@@ -217,6 +219,12 @@ def test_test_sets_that_are_varied_are_columns_of_one_row():
     made = sweep("mixer", {"dataset.dstc": [7, 8]}, overrides=TINY, split="test", tag="a", errors="none")
     header, row = csv.reader(io.StringIO(made.render("csv")))
     assert list(made.results) == ["dstc7", "dstc8"] and "dstc" not in header and row[0] == "a"
+
+
+def test_a_judges_score_is_shown_unless_metrics_are_named():
+    judge = Metric(lambda items: {"Correct": mean_of([1.0] * len(items))}, "judge:made-up")
+    assert sweep("mixer", overrides=TINY, judges=judge).metrics == {"val": ["CIDEr", "Correct"]}
+    assert sweep("mixer", overrides=TINY, judges=judge, metrics="Exact").metrics == {"val": ["Exact"]}
 
 
 def test_answering_in_another_way_under_one_tag_is_not_sent_to_train_again(monkeypatch):

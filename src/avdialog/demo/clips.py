@@ -75,7 +75,7 @@ def _turn(key: str, facts: dict[str, str], rng: np.random.Generator, split: str)
         question = str(rng.choice([question, question.lower()]))
         question = question.replace("?", str(rng.choice(["?", " ?", ""])))
         question = question.replace("colour", str(rng.choice(["colour", "color"])))
-    return {"question": question, "answer": TOPICS[key].answer.format(facts[key])}
+    return {"question": question, "answer": TOPICS[key].answer.format(facts[key]), "type": key}
 
 
 def write_clip(path: Path, facts: dict[str, str], rng: np.random.Generator) -> None:

@@ -79,7 +79,7 @@ class PairModel:
 
 SIMILARITY_MODEL = ("cross-encoder/stsb-distilroberta-base", "6b71347df6e2b34246b53e06d6bce70ef67de368")
 ENTAILMENT_MODEL = ("cross-encoder/nli-deberta-v3-xsmall", "a150876415327c80daeff35ca6f68f5ed8cf5c24")
-FORMULA_VERSION = 2  # raise it with any change to the values
+FORMULA_VERSION = 3  # raise it with any change to the values
 
 NEAREST = 3
 TEMPERATURE = 2  # the entailment model is too sure of itself
@@ -267,6 +267,8 @@ class LocalJudge:
         if case.has_news:
             return 1.0
         in_other_words = _stretched(self._coverage(case), VAGUE, AS_PRECISE)
+        if wording.echoes(case.question, case.answer):  # the model takes "he walks" to imply "he walks out"
+            in_other_words = 0.0
         if wording.as_statement(case.question):  # "he does smile" has only the question's words, and is a yes
             return max(in_other_words, _stretched(abs(self._side(case, case.answer)), UNDECIDED, DECIDED))
         are_vague = [not wording.news(case.question, wording.claim(reference)) for reference in case.references]

@@ -247,7 +247,7 @@ def news(question: str, text: str) -> Words:
     """The stems of the words that tell something, and are not the question's. Any negation counts as "no"."""
     if _repeats_the_choice(question, text) or re.search(rf"\bdo(?:es|ing)? {_SOMETHING}", text):
         return set()
-    words = _stems(text) - _given_by(question)
+    words = (_stems(text) - _given_by(question)) or _last_particle(question, text)
     if not _ASKS_FOR_THING.search(question):
         return words
     # Where a thing is asked for, "he is holding" and "he puts something on the bed" do not tell it.
@@ -255,6 +255,17 @@ def news(question: str, text: str) -> Words:
     if re.match(_SOMETHING, rest):
         return set()
     return words & _stems(rest) or words
+
+
+def _last_particle(question: str, text: str) -> Words:
+    """A word such as "up" or "off" is mostly grammar, but at a text's end it may be all that is told: "it moves up"."""
+    return set(re.findall(r"\b(?:up|down|in|out|on|off)$", text)) - set(re.findall(r"\w+", question))
+
+
+def echoes(question: str, text: str) -> bool:
+    """Whether a text has no word that its question lacks, as "he walks" after "where does he walk?"."""
+    asked, said = ({stem(word) for word in re.findall(r"\w+", each)} for each in (question, text))
+    return said <= asked
 
 
 def _repeats_the_choice(question: str, text: str) -> bool:

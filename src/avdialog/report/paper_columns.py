@@ -217,7 +217,7 @@ def _default_columns(columns: list[Column], offered: dict[Path, list[Entry]]) ->
     chosen = [column for column in shared if not column.is_trial] or shared
     left_out = [str(column.label) for column in columns if column not in chosen]
     if left_out:
-        log.info("Left out, as they had --limit or only some runs have them; --on names them: %s.", ", ".join(left_out))
+        log.info("Not shown unless --on names them: %s.", ", ".join(left_out))
     return chosen
 
 

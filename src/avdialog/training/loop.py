@@ -73,6 +73,8 @@ def train(settings: Settings, tag: str | None = None, given: Collection[str] = (
         _announce(state)
         fit(state, [SampleAnswers(), *state.callbacks.values()], [Logger(), Checkpointer()])
         state.trainer.accelerator.wait_for_everyone()
+        if state.progress.best_step:
+            log.info("Finished. The best checkpoint is that of step %d.", state.progress.best_step)
         return state.run
 
 

@@ -28,7 +28,7 @@ from avdialog.report.render import LABELS, label_of
 from avdialog.runs.evaluations import SCORES, Evaluation
 from avdialog.runs.run import FINISHED, Run, is_run
 from avdialog.runtime.devices import release_memory
-from avdialog.scoring.dialogs import DIALOG_SCORES
+from avdialog.scoring.dialogs import DIALOG_SCORES, JUDGES
 from avdialog.scoring.scored import METRIC_ORDER, Metric
 from avdialog.tasks import get_task
 from avdialog.tasks.task import NAME_A_SPLIT
@@ -90,6 +90,9 @@ def sweep(
     folders = [folder for run in runs for folder in work.evaluations.get(run.tag, [])]
     made = None
     if folders and not job:
+        if judges and not metrics:
+            record = Evaluation(folders[0]).record
+            metrics = [record.main_metric, *(name for name in JUDGES if name in record.scores)]
         options: dict[str, Any] = {"metrics": metrics, "errors": errors, "by": by, "published": published}
         made = table(folders, settings=grid.varied_settings, **options)
     if work.failures:
