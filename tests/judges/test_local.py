@@ -107,6 +107,12 @@ def test_events_come_in_the_order_of_time_however_they_are_phrased(phrasing):
     assert wording.agreement(told, other, 1 - np.eye(2)) == -1
 
 
+def test_an_echo_of_the_question_is_no_answer_unless_it_offers_a_choice():
+    assert wording.echoes("where does he walk?", "he walks")
+    assert not wording.echoes("where does he walk?", "he walks out")
+    assert not wording.echoes("does he walk or run?", "he walks")
+
+
 def test_things_that_are_only_listed_have_no_order():
     listed = wording.events("what does he take?", "a cup and a plate")
     assert not wording.can_differ(listed, listed)

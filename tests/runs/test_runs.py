@@ -54,11 +54,11 @@ def test_runs_are_listed_with_what_differs(cli, monkeypatch):
         monkeypatch.setenv("COLUMNS", str(width))
         header, *lines = cli("runs").out.splitlines()
         shown[width] = [name for name in header.split() if name in everything]
-        assert shown[width][:2] == ["mixer.top_k", "train.max_steps"]
-        assert len(shown[width]) == 2 or max(map(len, [header, *lines])) <= width
+        assert not shown[width] or max(map(len, [header, *lines])) <= width
         hidden = len(everything) - len(shown[width])
-        assert lines[-1].startswith(f"{hidden} more of the settings differ") == (hidden > 0)
-    assert 2 == len(shown[40]) < len(shown[160]) < len(shown[100_000]) == len(everything)
+        assert lines[-1].startswith(f"There is no room for {hidden} differing") == (hidden > 0)
+    assert shown[160][:2] == ["mixer.top_k", "train.max_steps"]
+    assert 0 == len(shown[40]) < len(shown[160]) < len(shown[100_000]) == len(everything)
 
 
 def test_a_presets_name_stands_for_its_only_run(cli):

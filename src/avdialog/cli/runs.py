@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from avdialog.cli.arguments import add_format, add_systems, add_trust, named_systems, print_notes, user_path
-from avdialog.errors import UserError
+from avdialog.errors import UserError, counted
 
 if TYPE_CHECKING:
     from avdialog.report.paper import PaperTable
-
-FEWEST_SETTINGS = 2  # are shown, however narrow the terminal; two presets can differ in a hundred
 
 
 def runs_arguments(parser: ArgumentParser) -> None:
@@ -43,7 +41,7 @@ def runs_command(args: Namespace) -> None:
 
 
 def _print_runs(described: list[dict[str, Any]]) -> None:
-    """With as many of the differing settings as fit the terminal's width."""
+    """With as many of the differing settings as fit the terminal's width. Two presets can differ in a hundred."""
     from avdialog.report.listing import runs_table
     from avdialog.report.render import render
 
@@ -52,12 +50,13 @@ def _print_runs(described: list[dict[str, Any]]) -> None:
 
     width = shutil.get_terminal_size(fallback=(120, 0)).columns
     differing = len(described[0]["settings"])
-    shown = FEWEST_SETTINGS
+    shown = 0
     while shown < differing and max(map(len, lines_with(shown + 1))) <= width:
         shown += 1
     print(*lines_with(shown), sep="\n")
     if shown < differing:
-        print(f"{differing - shown} more of the settings differ. Name fewer runs, or see all with --csv or --json.")
+        hidden = counted(differing - shown, "differing setting")
+        print(f"There is no room for {hidden}. Name fewer runs, or see all with --csv or --json.")
 
 
 def table_arguments(parser: ArgumentParser) -> None:

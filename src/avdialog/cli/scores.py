@@ -94,7 +94,7 @@ def evaluate_command(args: Namespace) -> None:
         metrics=chosen_judge(args),
         videos=args.videos,
     )
-    if args.limit:
+    if args.limit and log.isEnabledFor(logging.INFO):  # under a launcher, in the first process alone
         _log_first_answers(Evaluation(folder))
     if summary and args.json:
         print(json.dumps(summary, indent=1))
@@ -106,7 +106,7 @@ def evaluate_command(args: Namespace) -> None:
 
 def _log_first_answers(evaluation: "Evaluation") -> None:
     details = evaluation.details()
-    if details:  # under a launcher, only the first process is sure to find them
+    if details:
         for reply in details.asked[:SHOWN_ANSWERS]:
             log.info("  %r -> %r", reply.question, reply.answer)
 

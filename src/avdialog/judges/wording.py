@@ -265,7 +265,7 @@ def _last_particle(question: str, text: str) -> Words:
 def echoes(question: str, text: str) -> bool:
     """Whether a text has no word that its question lacks, as "he walks" after "where does he walk?"."""
     asked, said = ({stem(word) for word in re.findall(r"\w+", each)} for each in (question, text))
-    return said <= asked
+    return said <= asked and "or" not in asked  # a question that offers a choice holds its own answer
 
 
 def _repeats_the_choice(question: str, text: str) -> bool:

@@ -109,7 +109,7 @@ def group_labels(comparisons: Sequence[Results]) -> list[str]:
 
 def group_notes(comparisons: Mapping[str, Results], metrics: Collection[str]) -> list[str]:
     """How to read the groups of these comparisons, which go by their names if there are several."""
-    notes = ["n counts a group's questions. Each group is tested by itself, so among many, a small p may be chance."]
+    notes = ["Each group is tested by itself, so among many, a small p may be chance."]
     for name, results in comparisons.items():
         if results["guessed_types"]:
             notes.append(guessed_types_note(results["guessed_types"], f" of {name}" if len(comparisons) > 1 else ""))
