@@ -301,11 +301,8 @@ class Generator:
     def _traced_attention(self, examples: list[Example]) -> list[np.ndarray]:
         """A few examples at a time, as a traced pass keeps each layer's attention between all positions."""
         longest = max(len(example.ids) for example in examples)
-        size = max(1, MOST_TRACED // longest**2)
-        attention: list[np.ndarray] = []
-        for start in range(0, len(examples), size):
-            attention.extend(self.trace(examples[start : start + size])[1])
-        return attention
+        traced = Batching(max(1, MOST_TRACED // longest**2)).run(lambda few: self.trace(few)[1], examples)
+        return list(itertools.chain(*traced))
 
     def _as_answer(self, ids: list[int], truncated: bool) -> Answer:
         """Sampling and the published search stop at one end token alone, and a pretrained model may have more."""

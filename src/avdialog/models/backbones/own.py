@@ -70,14 +70,8 @@ class OwnLayout(PaddedLayout):
                 "Lower it, or set it to null."
             )
 
-    def encode(
-        self,
-        dialog: TokenDialog,
-        turns: Sequence[int],
-        streams: list[np.ndarray],
-        rng: np.random.Generator | None = None,
-    ) -> Example:
-        example = super().encode(dialog, turns, streams, rng)
+    def _fit(self, dialog: TokenDialog, turns: Sequence[int], streams: list[np.ndarray], caption: list[int]) -> Example:
+        example = super()._fit(dialog, turns, streams, caption)
         if len(example.ids) > self.positions:
             raise UserError(
                 f"a prompt and its answer take {len(example.ids)} positions, and the model reads {self.positions}. "
